@@ -1,0 +1,1 @@
+"""Groups of workers, and the processes they live in."""

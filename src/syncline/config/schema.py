@@ -1,0 +1,235 @@
+"""Every config key, with its default and its allowed values."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number, not true or false")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Number = Annotated[float, BeforeValidator(_not_a_switch)]
+Whole = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1)]
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Decay = Annotated[Number, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+Auto = Literal["auto"]
+Dtype = Literal["auto", "float32", "bfloat16"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    def changed(self, *keys: str) -> list[str]:
+        """Those of `keys` whose value is not the default."""
+        return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
+
+
+class ModelConfig(Section):
+    path: Text
+    revision: Text | None = None
+    chat_template: Text | None = None  # Jinja text, or a file that holds it
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+
+class DataConfig(Section):
+    train: Text | None = None
+    eval: Text | None = None
+    columns: dict[str, str] = {}  # the name syncline or a reward expects -> the name in the file
+    shuffle: bool = True
+    max_length: Count | None = None
+
+
+class RewardConfig(Section):
+    name: Text
+    weight: Number = 1.0
+    args: dict[str, Any] = {}
+    timeout_s: Positive = 60.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+
+class AlgorithmConfig(Section):
+    name: Literal["grpo"] = "grpo"
+    num_generations: Annotated[Count, Field(ge=2)] = 8
+    beta: NonNegative = 0.0
+    epsilon: NonNegative = 0.2
+    epsilon_high: NonNegative | None = None
+    loss_type: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    mask_truncated_completions: bool = False
+    num_minibatches: Count = 1
+    num_iterations: Count = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _scale_as_in_trl(cls, value: Any) -> Any:
+        if isinstance(value, dict) and isinstance(value.get("scale_rewards"), bool):
+            return {**value, "scale_rewards": "group" if value["scale_rewards"] else "none"}
+        return value
+
+    @property
+    def steps_per_batch(self) -> int:
+        return self.num_minibatches * self.num_iterations
+
+
+class OptimizerConfig(Section):
+    name: Literal["adamw", "sgd"] = "adamw"
+    learning_rate: NonNegative | Auto = "auto"
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Whole = 0
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: Positive | None = 1.0
+
+    @model_validator(mode="after")
+    def _no_idle_keys(self) -> Self:
+        if self.name == "sgd" and (keys := self.changed("betas", "eps")):
+            raise ValueError(
+                f"optimizer.{keys[0]} has no effect with optimizer.name=sgd. Remove it, or use adamw."
+            )
+        return self
+
+    @property
+    def peak_learning_rate(self) -> float:
+        return 1e-6 if self.learning_rate == "auto" else self.learning_rate
+
+
+class ShardingConfig(Section):
+    stage: Annotated[Whole, Field(le=3)] | Auto = "auto"
+    group_size: Count | Auto = "auto"
+    reduce_avg: bool = True
+
+
+class PipelineConfig(Section):
+    schedule: Literal["gpipe", "1f1b", "interleaved", "zero_bubble"] = "1f1b"
+    num_micro_batches: Count | Auto = "auto"
+    num_slots: Count | Auto = "auto"
+    chunks: Count | Auto = "auto"
+    timeline_step: Count | None = None
+
+
+class TrainerConfig(Section):
+    dp: Count = 1
+    tp: Count = 1
+    pp: Count = 1
+    micro_batch_tokens: Count | Auto = "auto"
+    activation_checkpointing: bool | Auto = "auto"
+    sharding: ShardingConfig = ShardingConfig()
+    pipeline: PipelineConfig = PipelineConfig()
+
+    @model_validator(mode="after")
+    def _groups_fit(self) -> Self:
+        size = self.sharding.group_size
+        if size != "auto" and self.dp % size:
+            divisors = ", ".join(str(n) for n in range(1, self.dp + 1) if self.dp % n == 0)
+            raise ValueError(
+                f"trainer.sharding.group_size={size} does not divide trainer.dp={self.dp}. Use one of {divisors}."
+            )
+        if self.sharding.stage == 0 and size not in ("auto", 1):
+            raise ValueError(
+                f"trainer.sharding.group_size={size} has no effect at stage 0, which shards nothing. "
+                "Remove it, or use stage 1, 2 or 3."
+            )
+        return self
+
+    @property
+    def ranks(self) -> int:
+        return self.dp * self.tp * self.pp
+
+
+class RolloutConfig(Section):
+    dp: Count | Auto = "auto"
+    tp: Count = 1
+    pp: Count = 1
+    dtype: Dtype = "auto"
+    kv_cache_mb: Positive | Auto = "auto"
+    max_completion_length: Count = 512
+    temperature: Positive = 1.0
+    top_p: Annotated[Positive, Field(le=1)] = 1.0
+    top_k: Whole = 0
+    stop: Annotated[tuple[Text, ...], BeforeValidator(_listed)] = ()
+
+
+class SyncConfig(Section):
+    validate_: bool = Field(True, alias="validate")  # pydantic keeps the name `validate` for itself
+    bucket_mb: Positive = 64.0
+
+
+class ExportConfig(Section):
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+
+
+class EvalConfig(Section):
+    every: Count | None = None
+    temperature: NonNegative = 0.0
+    num_generations: Count = 1
+
+    @model_validator(mode="after")
+    def _samples_can_differ(self) -> Self:
+        if self.temperature == 0 and self.num_generations > 1:
+            raise ValueError(
+                f"eval.num_generations={self.num_generations} at eval.temperature=0 would give the same answer "
+                "every time. Set eval.temperature above 0, or eval.num_generations=1."
+            )
+        return self
+
+
+class LogConfig(Section):
+    samples_per_step: Whole | Literal["all"] = 16
+
+
+class Config(Section):
+    """A whole run. docs/config.md describes every key."""
+
+    model: ModelConfig
+    output_dir: Text | None = None
+    max_steps: Count | None = None
+    epochs: Positive | None = None
+    batch_size: Count = 8
+    seed: Whole = 0
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Dtype = "auto"
+    data: DataConfig = DataConfig()
+    rewards: Annotated[tuple[RewardConfig, ...], BeforeValidator(_listed)] = ()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    sync: SyncConfig = SyncConfig()
+    export: ExportConfig = ExportConfig()
+    eval: EvalConfig = EvalConfig()
+    log: LogConfig = LogConfig()
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.max_steps is not None and self.epochs is not None:
+            raise ValueError("max_steps and epochs are both set. Keep one, and set the other to null.")
+        samples = self.batch_size * self.algorithm.num_generations
+        if self.algorithm.num_minibatches > samples:
+            raise ValueError(
+                f"algorithm.num_minibatches={self.algorithm.num_minibatches}, but a batch has {samples} "
+                f"completions. Use {samples} or fewer."
+            )
+        if self.eval.every is not None and self.data.eval is None:
+            raise ValueError(
+                "eval.every has no effect without data.eval. Set data.eval, or remove eval.every."
+            )
+        return self

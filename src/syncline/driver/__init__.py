@@ -1,0 +1,1 @@
+"""Who runs when: weight versions and the step budget."""

@@ -1,0 +1,17 @@
+"""The two ways a run can fail. The command line prints either as a message, with no traceback."""
+
+
+class SynclineError(Exception):
+    """Base of every error that syncline raises on purpose."""
+
+    exit_status = 1
+
+
+class InputError(SynclineError):
+    """A bad config, row, reward, model or checkpoint. The message gives the place and the fix."""
+
+    exit_status = 2
+
+
+class RunError(SynclineError):
+    """The input was accepted, and the run failed all the same."""

@@ -1,0 +1,1 @@
+"""Pipeline schedules as task graphs, and their execution."""

@@ -1,0 +1,1 @@
+"""The loops, and the assembly of a run from its config."""

@@ -1,0 +1,51 @@
+"""The records that travel between data, sampler, rewards and trainer. Token ids are never re-tokenised."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Messages = list[dict[str, Any]]
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A dataset row, ready to be answered."""
+
+    row: int  # index in the data, from 0
+    place: str  # where a person finds it, such as "train.jsonl, line 412"
+    content: str | Messages
+    columns: dict[str, Any]  # the row's other columns, for reward functions
+    token_ids: list[int]
+    max_new_tokens: int
+
+
+@dataclass
+class Completion:
+    """One sampled answer. The lists have one entry per token, the end token included."""
+
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # after temperature, before top-k and top-p
+    entropies: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    finish_reason: FinishReason = "length"
+    text: str = ""
+    reward: float | None = None  # None: not scored
+    scores: dict[str, float | None] = field(default_factory=dict)  # per reward function, unweighted
+    extras: dict[str, Any] = field(default_factory=dict)  # what reward functions logged about it
+
+
+@dataclass
+class Group:
+    """The completions of one draw of a row."""
+
+    draw: int  # unique within a run
+    prompt: Prompt
+    completions: list[Completion]
+
+
+@dataclass(frozen=True)
+class Example:
+    """A sequence as the trainer sees it: the model is scored on `completion_ids`, given `prompt_ids`."""
+
+    prompt_ids: list[int]
+    completion_ids: list[int]

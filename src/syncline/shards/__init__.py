@@ -1,0 +1,1 @@
+"""Pieces of tensors, and the one planner for every move of them."""

@@ -1,0 +1,1 @@
+"""Moves weights from the trainer to the sampler, and proves that they arrived."""
