@@ -2,36 +2,21 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-
-def _not_a_switch(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("must be a number, not true or false")
-    return value
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-Number = Annotated[float, BeforeValidator(_not_a_switch)]
-Whole = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0)]
-Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1)]
-Positive = Annotated[Number, Field(gt=0)]
-NonNegative = Annotated[Number, Field(ge=0)]
-Decay = Annotated[Number, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
-Auto = Literal["auto"]
-Dtype = Literal["auto", "float32", "bfloat16"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    def changed(self, *keys: str) -> list[str]:
-        """Those of `keys` whose value is not the default."""
-        return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
+from syncline.config.fields import (
+    Auto,
+    Count,
+    Decay,
+    Dtype,
+    NonNegative,
+    Number,
+    Positive,
+    Section,
+    Text,
+    Whole,
+    listed,
+)
 
 
 class ModelConfig(Section):
@@ -165,7 +150,7 @@ class RolloutConfig(Section):
     temperature: Positive = 1.0
     top_p: Annotated[Positive, Field(le=1)] = 1.0
     top_k: Whole = 0
-    stop: Annotated[tuple[Text, ...], BeforeValidator(_listed)] = ()
+    stop: Annotated[tuple[Text, ...], BeforeValidator(listed)] = ()
 
 
 class SyncConfig(Section):
@@ -208,7 +193,7 @@ class Config(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Dtype = "auto"
     data: DataConfig = DataConfig()
-    rewards: Annotated[tuple[RewardConfig, ...], BeforeValidator(_listed)] = ()
+    rewards: Annotated[tuple[RewardConfig, ...], BeforeValidator(listed)] = ()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     trainer: TrainerConfig = TrainerConfig()
