@@ -1,0 +1,199 @@
+"""Hugging Face folders: one safetensors file, or several with an index."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from syncline.checkpoint.stored import Piece, Stored, is_moment
+from syncline.checkpoint.tensorfile import (
+    PIECE_NUMEL,
+    DamageError,
+    Entry,
+    as_bytes,
+    fsync,
+    make_header,
+    read_header,
+)
+from syncline.errors import InputError, RunError
+from syncline.shards.box import Box, Shard, ShardSpec
+from syncline.shards.planner import cut, plan
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+FILE_BYTES = 2 << 30
+BATCH_BYTES = 32 << 20  # what a writer holds at a time
+
+
+def read_tensors(folder: Path) -> dict[str, Stored]:
+    if (folder / SINGLE).exists():  # from_pretrained prefers it to an index too
+        arrays = read_header(folder / SINGLE)
+    elif (folder / INDEX).exists():
+        file_of = _read_index(folder / INDEX)
+        arrays = [
+            array
+            for file in sorted(set(file_of.values()))
+            for array in read_header(folder / file)
+            if file_of.get(array.entry.key) == file
+        ]
+        for name in sorted(file_of.keys() - {array.entry.key for array in arrays}):
+            raise DamageError(f"{folder / file_of[name]}: it lacks {name}, which {INDEX} places there.")
+    elif any(folder.glob("pytorch_model*.bin")):
+        raise InputError(
+            f"{folder}: the weights are pickles (pytorch_model.bin), which can run code when read. Load "
+            "the model with transformers and call save_pretrained, which writes safetensors."
+        )
+    else:
+        raise InputError(f"{folder}: no weights here. A Hugging Face folder has {SINGLE} or {INDEX}.")
+    return {
+        array.entry.key: Stored(
+            array.entry.shape, array.entry.dtype, [Piece(Box.whole(array.entry.shape), array.read)]
+        )
+        for array in arrays
+    }
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    try:
+        file_of = dict(json.loads(path.read_bytes())["weight_map"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DamageError(f"{path}: not a JSON index with a weight_map ({error}).") from error
+    for file in file_of.values():
+        if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
+            raise DamageError(f"{path}: {file!r} is not a file inside this folder.")
+    return file_of
+
+
+def write_weights(folder: Path, shards: Sequence[Shard], dtype: torch.dtype, device: torch.device) -> None:
+    """Write the weights that the ranks hold between them, as `dtype`. Moments are left out.
+
+    Every rank of the default process group must call this, or one process that has no group. The ranks
+    share out the files, and each gathers a few rows at a time on `device`. All return once all is on disk.
+    """
+    shards = [shard for shard in shards if not is_moment(shard.spec.name)]
+    grouped = dist.is_initialized()
+    rank, size = (dist.get_rank(), dist.get_world_size()) if grouped else (0, 1)
+    held = _from_every_rank([shard.spec for shard in shards])
+    shapes = {spec.name: spec.shape for specs in held for spec in specs}
+    files = _share_out([Entry(name, dtype, shape) for name, shape in shapes.items()])
+    turns = [list(_batches(dict(list(files.items())[writer::size]))) for writer in range(size)]
+    try:
+        _start_files(Path(folder), dict(list(files.items())[rank::size]))
+        for turn in zip_longest(*turns, fillvalue=("", [])):
+            file, specs = turn[rank]
+            targets = [Shard(spec, torch.empty(spec.box.shape, dtype=dtype, device=device)) for spec in specs]
+            _gather(shards, held, targets, [specs for _, specs in turn], rank, dtype)
+            if targets:
+                _append(Path(folder) / file, targets)
+        for file in list(files)[rank::size]:
+            fsync(Path(folder) / file)
+        if rank == 0:
+            _write_index(Path(folder), files)
+    except OSError as error:
+        raise RunError(f"{folder}: can't write the weights: {error.strerror}.") from error
+    _from_every_rank(None)
+
+
+def stream_weights(folder: Path, entries: Sequence[Entry], fill: Callable[[Sequence[Shard]], None]) -> None:
+    """In one process, write weights that `fill` supplies a few rows at a time."""
+    files = _share_out(entries)
+    dtypes = {entry.key: entry.dtype for entry in entries}
+    _start_files(folder, files)
+    for file, specs in _batches(files):
+        targets = [Shard(spec, torch.empty(spec.box.shape, dtype=dtypes[spec.name])) for spec in specs]
+        fill(targets)
+        _append(folder / file, targets)
+    for file in files:
+        fsync(folder / file)
+    _write_index(folder, files)
+
+
+def _from_every_rank(value: Any) -> list[Any]:
+    if not dist.is_initialized():
+        return [value]
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _gather(
+    shards: Sequence[Shard],
+    held: Sequence[Sequence[ShardSpec]],
+    targets: Sequence[Shard],
+    wanted: Sequence[Sequence[ShardSpec]],
+    rank: int,
+    dtype: torch.dtype,
+) -> None:
+    names = {spec.name for specs in wanted for spec in specs}
+    sources = [shard for shard in shards if shard.spec.name in names]
+    moves = plan(
+        [[spec for spec in specs if spec.name in names] for specs in held], wanted, same_holders=True
+    )
+    if len(held) == 1:
+        for move in moves:
+            targets[move.target.shard].view(move.box).copy_(
+                sources[move.source.shard].view(move.box).detach()
+            )
+        return
+    from syncline.parallel.transfer import Transfer
+
+    Transfer(moves, rank, BATCH_BYTES).run(sources, targets, dtype)
+
+
+def _share_out(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
+    """The entries of each file. Wider dtypes come first, which keeps every array aligned."""
+    groups: list[list[Entry]] = [[]]
+    used = 0
+    for entry in sorted(entries, key=lambda entry: (-entry.dtype.itemsize, entry.key)):
+        if groups[-1] and used + entry.nbytes > FILE_BYTES:
+            groups.append([])
+            used = 0
+        groups[-1].append(entry)
+        used += entry.nbytes
+    if len(groups) == 1:
+        return {SINGLE: groups[0]}
+    return {f"model-{i:05}-of-{len(groups):05}.safetensors": group for i, group in enumerate(groups, 1)}
+
+
+def _batches(files: Mapping[str, Sequence[Entry]]) -> Iterator[tuple[str, list[ShardSpec]]]:
+    """The files' contents in order, as runs of boxes of about BATCH_BYTES."""
+    for file, entries in files.items():
+        batch, used = [], 0
+        for entry in entries:
+            for box in cut(Box.whole(entry.shape), PIECE_NUMEL):
+                batch.append(ShardSpec(entry.key, entry.shape, box))
+                used += box.numel * entry.dtype.itemsize
+                if used >= BATCH_BYTES:
+                    yield file, batch
+                    batch, used = [], 0
+        if batch:
+            yield file, batch
+
+
+def _start_files(folder: Path, files: Mapping[str, Sequence[Entry]]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for file, entries in files.items():
+        (folder / file).write_bytes(make_header(entries))
+
+
+def _append(path: Path, shards: Sequence[Shard]) -> None:
+    with path.open("ab") as file:
+        for shard in shards:
+            file.write(as_bytes(shard.tensor.cpu()))
+
+
+def _write_index(folder: Path, files: Mapping[str, Sequence[Entry]]) -> None:
+    """Even one file gets an index: it tells other loaders which safetensors files are the model's."""
+    index = {
+        "metadata": {"total_size": sum(entry.nbytes for entries in files.values() for entry in entries)},
+        "weight_map": {entry.key: file for file, entries in files.items() for entry in entries},
+    }
+    if SINGLE not in files:
+        (folder / SINGLE).unlink(missing_ok=True)  # an older export's would hide the new files
+    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+    fsync(folder / INDEX)
+    fsync(folder)

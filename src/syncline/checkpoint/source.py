@@ -1,0 +1,97 @@
+"""Any checkpoint or model folder, opened to be read box by box."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from syncline.checkpoint import hf
+from syncline.checkpoint.stored import Stored, is_moment, relative
+from syncline.errors import InputError
+from syncline.shards.box import Shard, ShardSpec
+from syncline.shards.planner import Move, PlanError, plan
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    format: str
+    tensors: Mapping[str, Stored]
+    run_state: dict[str, Any] | None = None
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: stored.shape for name, stored in self.tensors.items()}
+
+    def keeps(self, name: str) -> bool:
+        """Whether a remap rule leaves this tensor at the value that it has before loading."""
+        return False
+
+    def require(
+        self, expected: Mapping[str, tuple[int, ...]], ignore: Callable[[str], bool] = lambda name: False
+    ) -> None:
+        """Refuse a source whose tensors are not `expected`, listing every difference.
+
+        An extra tensor is let pass if `ignore` says so, and so are moments if none is expected.
+        """
+        shapes = self.shapes
+        with_moments = any(map(is_moment, expected))
+        faults = [
+            f"missing: {name} {list(shape)}"
+            for name, shape in expected.items()
+            if name not in shapes and not self.keeps(name)
+        ]
+        faults += [
+            f"extra: {name} {list(shape)}"
+            for name, shape in shapes.items()
+            if name not in expected and (with_moments or not is_moment(name)) and not ignore(name)
+        ]
+        faults += [
+            f"wrong shape: {name} is {list(shapes[name])}, and the model needs {list(shape)}"
+            for name, shape in expected.items()
+            if name in shapes and shapes[name] != tuple(shape)
+        ]
+        if faults:
+            raise InputError(
+                f"{self.path} doesn't fit the model:\n  " + "\n  ".join(faults) + "\n"
+                "If it is the right folder, load it with checkpoint.load_from and checkpoint.remap rules."
+            )
+
+    def read_into(self, targets: Sequence[Shard]) -> None:
+        """Fill `targets`, whatever their dtype, device and strides, reading only the rows that they need."""
+        targets = [shard for shard in targets if not self.keeps(shard.spec.name)]
+        names = [name for name in dict.fromkeys(shard.spec.name for shard in targets) if name in self.tensors]
+        pieces = [piece for name in names for piece in self.tensors[name].pieces]
+        specs = [
+            ShardSpec(name, self.tensors[name].shape, piece.box)
+            for name in names
+            for piece in self.tensors[name].pieces
+        ]
+        try:
+            moves = plan([specs], [[shard.spec for shard in targets]])
+        except PlanError as error:
+            raise InputError(f"{self.path}: {error}") from error
+
+        @torch.inference_mode()  # targets may be parameters, or tensors made in inference mode
+        def read(move: Move) -> None:
+            piece = pieces[move.source.shard]
+            piece.read(relative(move.box, piece.box), targets[move.target.shard].view(move.box))
+
+        threads = min(torch.get_num_threads(), 4)
+        if threads == 1 or not all(shard.tensor.is_cpu for shard in targets):  # a stream is a thread's own
+            for move in moves:
+                read(move)
+            return
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(read, moves))
+
+
+def open_source(path: str | Path, format: str = "auto", remap: Sequence[Any] = ()) -> Source:
+    """Read a folder's headers, and no tensor."""
+    folder = Path(path)
+    if not folder.is_dir():
+        raise InputError(f"{folder}: no such folder.")
+    return Source(folder, "hf", hf.read_tensors(folder))

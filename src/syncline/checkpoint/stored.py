@@ -1,0 +1,38 @@
+"""What every format's reader gives: tensors on disk, as pieces that can be read box by box."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from syncline.shards.box import Box
+
+MOMENTS = ("@exp_avg", "@exp_avg_sq")
+
+
+class Piece(NamedTuple):
+    box: Box  # in whole-tensor coordinates
+    read: Callable[[Box, Tensor], None]  # fills the tensor with a box, counted from this piece's corner
+
+
+class Stored(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    pieces: list[Piece]
+
+
+def relative(box: Box, outer: Box) -> Box:
+    """`box`, counted from the corner of `outer`."""
+    index = box.within(outer)
+    return Box(tuple(span.start for span in index), tuple(span.stop for span in index))
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """A tensor's name as its weight's name and its moment's suffix, which is empty for a weight."""
+    weight, mark, moment = name.partition("@")
+    return weight, mark + moment
+
+
+def is_moment(name: str) -> bool:
+    return "@" in name

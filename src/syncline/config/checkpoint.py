@@ -1,0 +1,144 @@
+"""The `checkpoint` section, and the rules that remap tensors as they are loaded."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
+
+from syncline.config.fields import Auto, Count, Section, Text, Whole, listed
+
+Format = Literal["flex", "hf", "dcp"]
+Quantize = Literal["none", "int8", "int4"]
+WILDCARD = re.compile(r"\{\w+\}|\*")  # {name} stands for one part of a dotted name, and * for any text
+
+
+def _same_wildcards(*patterns: str) -> None:
+    first, *others = patterns
+    for other in others:
+        if sorted(WILDCARD.findall(other)) != sorted(WILDCARD.findall(first)):
+            raise ValueError(f'"{first}" and "{other}" must have the same wildcards')
+
+
+class Rename(Section):
+    rename: Text
+    to: Text
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _same_wildcards(self.rename, self.to)
+        return self
+
+
+class Split(Section):
+    split: Text
+    to: list[Text] = Field(min_length=2)
+    dim: Whole = 0
+    sizes: list[Count] | None = None  # lengths, or numbers in their proportion such as head counts
+    groups: Count = 1  # the parts alternate this many times, as in a QKV that is fused by KV head
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _same_wildcards(self.split, *self.to)
+        if self.sizes is not None and len(self.sizes) != len(self.to):
+            raise ValueError(f"sizes has {len(self.sizes)} numbers, but there are {len(self.to)} parts")
+        return self
+
+
+class Merge(Section):
+    merge: list[Text] = Field(min_length=2)
+    to: Text
+    dim: Whole = 0
+    groups: Count = 1
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _same_wildcards(self.to, *self.merge)
+        if len(set(self.merge)) < len(self.merge):
+            raise ValueError("merge names a tensor twice")
+        return self
+
+
+class Transpose(Section):
+    transpose: Text
+    dims: tuple[Whole, Whole] = (0, 1)
+
+
+class Cast(Section):
+    cast: Text
+    to: Literal["float32", "bfloat16", "float16"]
+
+
+class Drop(Section):
+    drop: Text
+
+
+class Keep(Section):
+    keep: Text
+
+
+VERBS = ("rename", "split", "merge", "transpose", "cast", "drop", "keep")
+
+
+def verb_of(rule: Any) -> str | None:
+    keys = rule if isinstance(rule, dict) else getattr(type(rule), "model_fields", ())
+    return next((verb for verb in VERBS if verb in keys), None)
+
+
+Rule = Annotated[
+    Annotated[Rename, Tag("rename")]
+    | Annotated[Split, Tag("split")]
+    | Annotated[Merge, Tag("merge")]
+    | Annotated[Transpose, Tag("transpose")]
+    | Annotated[Cast, Tag("cast")]
+    | Annotated[Drop, Tag("drop")]
+    | Annotated[Keep, Tag("keep")],
+    Discriminator(
+        verb_of,
+        custom_error_type="remap_rule",
+        custom_error_message=f"a rule has one of the keys {', '.join(VERBS)}",
+    ),
+]
+
+
+class KeepBest(Section):
+    metric: Text  # as in metrics.jsonl, such as eval/reward
+    mode: Literal["max", "min"]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_mode(cls, value: Any) -> Any:
+        value = {"metric": value} if isinstance(value, str) else value
+        if isinstance(value, dict):
+            return {"mode": "min" if str(value.get("metric")).endswith("loss") else "max", **value}
+        return value
+
+    @field_validator("metric")
+    @classmethod
+    def _from_evaluation(cls, metric: str) -> str:
+        if not metric.startswith("eval/"):
+            raise ValueError(f"must be an evaluation metric, such as eval/reward or eval/loss, not {metric}")
+        return metric
+
+
+class CheckpointConfig(Section):
+    every: Count | Auto = "auto"
+    keep: Count = 2
+    keep_best: KeepBest | None = None
+    save_formats: Annotated[list[Literal["flex", "hf"]], BeforeValidator(listed), Field(min_length=1)] = [
+        "flex"
+    ]
+    load_from: Text | None = None
+    load_format: Format | Auto = "auto"
+    load_state: Literal["weights", "all"] = "weights"
+    quantize: Quantize = "none"
+    remap: list[Rule] = []
+
+    @model_validator(mode="after")
+    def _refuse_keys_without_effect(self) -> Self:
+        if self.load_from is None and (keys := self.changed("load_format", "load_state", "remap")):
+            raise ValueError(f"{keys[0]} has no effect without checkpoint.load_from")
+        if self.load_format == "hf" and self.load_state == "all":
+            raise ValueError("load_state=all needs optimizer state, and the hf format holds only weights")
+        if self.quantize != "none" and "flex" not in self.save_formats:
+            raise ValueError("quantize applies to optimizer moments, so it needs flex in save_formats")
+        return self
