@@ -106,7 +106,7 @@ def _interleaved(shape: _Shape) -> Graph:
 
 def _zero_bubble(shape: _Shape) -> Graph:
     """1F1B whose weight gradients fill idle time. No rank holds more than 1F1B's first rank does."""
-    graph = _flow(shape, {"backward": 1, "forward": 1, "weight_gradient": 1})
+    graph = _flow(shape, {"forward": 1, "backward": 1, "weight_gradient": 1})
     _hold(graph, shape, "forward", "backward", lambda rank: shape.ranks - rank)
     _hold(graph, shape, "backward", "weight_gradient", lambda rank: shape.ranks)
     _hold(graph, shape, "forward", "weight_gradient", lambda rank: shape.ranks)
