@@ -1,0 +1,218 @@
+"""A process that imports heavy modules once, forks workers, and ends them when the controller goes.
+
+multiprocessing's fork server runs the caller's `__main__` again in each child, hands out the environment
+of its own start, and leaves busy children behind when the controller is killed.
+"""
+
+import atexit
+import importlib
+import os
+import pkgutil
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import NamedTuple, NoReturn
+
+_BOOT = "import sys; sys.path[:] = sys.argv[4:]; from syncline.cluster.forkserver import serve; serve()"
+_PARENT_POLL_S = 0.2
+
+
+class _Request(NamedTuple):
+    entry: str  # module:function, which the child calls with its end of the channel
+    preload: tuple[str, ...]
+    folder: str
+    environment: dict[str, str]
+    path: list[str]
+
+
+class Child:
+    """The controller's handle on a forked process."""
+
+    def __init__(self, channel: Connection, status: Connection) -> None:
+        self.channel = channel
+        self.status = status  # to the server; readable once the child has ended
+
+    def kill(self) -> None:
+        with suppress(OSError):
+            self.status.send_bytes(b"")
+
+    def exit_code(self, timeout_s: float) -> int | None:
+        """Waits for the end. Negative for a signal; None if the server is gone or doesn't say in time."""
+        with suppress(EOFError, OSError):
+            if self.status.poll(timeout_s):
+                return self.status.recv()
+        return None
+
+    def close(self) -> None:
+        self.channel.close()
+        self.status.close()
+
+
+class ForkServer:
+    """The controller's side of the server."""
+
+    def __init__(self) -> None:
+        self.scratch = tempfile.mkdtemp(prefix="syncline-")  # removed however the controller ends
+        self._owner = os.getpid()
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(self._owner), self.scratch, *_path()],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,  # so that one signal reaches the workers and all that they started
+            )
+        atexit.register(self.stop)
+
+    @property
+    def usable(self) -> bool:
+        return os.getpid() == self._owner and self._process.poll() is None
+
+    def fork(self, entry: str, preload: Sequence[str]) -> Child:
+        """A process with this one's folder, environment, import path and output, as they are now."""
+        (channel, their_channel), (status, their_status) = Pipe(), Pipe()
+        # If the server has died, the child's status says so.
+        with their_channel, their_status, suppress(ConnectionError):
+            socket.send_fds(self._socket, [b"f"], [their_status.fileno(), their_channel.fileno(), 1, 2])
+            status.send(_Request(entry, tuple(preload), os.getcwd(), dict(os.environ), _path()))
+        return Child(channel, status)
+
+    def stop(self) -> None:
+        if self.usable:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        if os.getpid() == self._owner:
+            shutil.rmtree(self.scratch, ignore_errors=True)
+        self._socket.close()
+
+
+_server: ForkServer | None = None
+
+
+def shared_server() -> ForkServer:
+    """This process's server, started on first use and kept for later groups."""
+    global _server
+    if _server is None or not _server.usable:
+        _server = ForkServer()
+    return _server
+
+
+def _path() -> list[str]:
+    return [str(entry) for entry in sys.path]
+
+
+def serve() -> None:
+    """The server's main."""
+    control, controller, scratch = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), sys.argv[3]
+    del sys.argv[1:]
+    # Workers inherit this. A scheduler signals every process of a job, and the controller may want to save.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    _end_with_parent(controller, scratch)
+    try:
+        _Server(control, scratch).run()
+    except Exception:
+        traceback.print_exc()
+    _end_session(scratch)
+
+
+def _end_with_parent(parent: int, scratch: str) -> None:
+    # Polled, since a pipe from the parent would stay open in any process that the parent has forked.
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_PARENT_POLL_S)
+        _end_session(scratch)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _end_session(scratch: str) -> None:
+    shutil.rmtree(scratch, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+
+class _Server:
+    def __init__(self, control: socket.socket, scratch: str) -> None:
+        self._control = control
+        self._scratch = scratch
+        self._pid = os.getpid()
+        self._children: dict[int, Connection] = {}
+        self._woken, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        signal.set_wakeup_fd(self._waker.fileno())
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def run(self) -> None:
+        """Returns when the controller has closed its end."""
+        while True:
+            ready = wait([self._control, self._woken, *self._children.values()])
+            if self._woken in ready:
+                self._woken.recv(4096)
+            for pid, status in list(self._children.items()):
+                self._tend(pid, kill=status in ready)
+            if self._control in ready:
+                message, fds, _, _ = socket.recv_fds(self._control, 1, 4)
+                if not message:
+                    return
+                self._fork(Connection(fds[0]), fds[1:])
+
+    def _tend(self, pid: int, kill: bool) -> None:
+        if kill:
+            os.kill(pid, signal.SIGKILL)
+        ended, wait_status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            with self._children.pop(pid) as status, suppress(OSError):
+                status.send(os.waitstatus_to_exitcode(wait_status))
+        elif kill:
+            time.sleep(0.002)  # the request stays readable until the child is gone
+
+    def _fork(self, status: Connection, fds: list[int]) -> None:
+        with suppress(EOFError):  # the controller was interrupted while it asked
+            request = status.recv()
+            _adopt(request)
+            with suppress(Exception):  # the child tries again, and has a channel to report on
+                for name in request.preload:
+                    importlib.import_module(name)
+            if not (pid := os.fork()):
+                status.close()
+                self._become_child(request.entry, *fds)
+            self._children[pid] = status
+        for fd in fds:
+            os.close(fd)
+
+    def _become_child(self, entry: str, channel: int, stdout: int, stderr: int) -> NoReturn:
+        try:
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for inherited in (self._control, self._woken, self._waker, *self._children.values()):
+                inherited.close()
+            for theirs, ours in ((stdout, 1), (stderr, 2)):
+                os.dup2(theirs, ours)
+                os.close(theirs)
+            sys.stdout = os.fdopen(1, "w", buffering=1, closefd=False)
+            os.set_inheritable(channel, False)
+            _end_with_parent(self._pid, self._scratch)
+            pkgutil.resolve_name(entry)(Connection(channel))
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+
+def _adopt(request: _Request) -> None:
+    os.chdir(request.folder)
+    os.environ.clear()
+    os.environ.update(request.environment)
+    sys.path[:] = request.path
+    importlib.invalidate_caches()

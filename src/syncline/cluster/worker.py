@@ -1,0 +1,106 @@
+"""What a local worker process does: join the process group, build its worker, and answer calls."""
+
+import importlib
+import logging
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from logging.handlers import QueueHandler
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from syncline.cluster.group import Rank, rank_error
+from syncline.cluster.pickling import dumps
+from syncline.errors import SynclineError
+
+
+class Setup(NamedTuple):
+    """The first message to a worker. The second is its factory, and each later one a call."""
+
+    rank: Rank
+    store_path: str
+    threads: int
+    preload: tuple[str, ...]
+
+
+class Reply(NamedTuple):
+    """Ends a call. Any number of log records may come before it."""
+
+    result: Any = None
+    error: Exception | None = None
+    unforeseen: bool = False  # the error may be no more than the echo of a peer's death
+
+
+class _Outbox:
+    def __init__(self, channel: Connection) -> None:
+        self._channel = channel
+        self._lock = threading.Lock()  # any thread may log
+
+    def put_nowait(self, message: Reply | logging.LogRecord) -> None:
+        payload = dumps(message)
+        with self._lock:
+            self._channel.send_bytes(payload)
+
+
+def serve(channel: Connection) -> None:
+    """A worker process's main. It returns only when the controller has gone."""
+    with suppress(EOFError, ConnectionError):
+        setup: Setup = pickle.loads(channel.recv_bytes())
+        outbox = _Outbox(channel)
+        _forward_warnings(outbox)
+        try:
+            _answer(setup, channel, outbox)
+        except BaseException as error:
+            named = rank_error(setup.rank.index, error)
+            outbox.put_nowait(Reply(error=named, unforeseen=not isinstance(error, SynclineError)))
+        # Leaving now would break the peers' connections, and their errors could overtake the real one.
+        while True:
+            channel.recv_bytes()
+
+
+def _answer(setup: Setup, channel: Connection, outbox: _Outbox) -> None:
+    pickled_factory = channel.recv_bytes()
+    for name in setup.preload:
+        importlib.import_module(name)
+    _join(setup)
+    factory: Callable[[Rank], Any] = pickle.loads(pickled_factory)
+    worker = factory(setup.rank)
+    del factory, pickled_factory
+    outbox.put_nowait(Reply())
+    while True:
+        fn, args = pickle.loads(channel.recv_bytes())
+        outbox.put_nowait(Reply(fn(worker, *args)))
+        del fn, args
+
+
+def _join(setup: Setup) -> None:
+    """Every rank must call this. The ranks meet in a file and talk over loopback, so no port is exposed."""
+    rank = setup.rank
+    torch.set_num_threads(setup.threads)
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    on_gpu = rank.device.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(rank.device)
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=dist.FileStore(setup.store_path, rank.world_size),
+        rank=rank.index,
+        world_size=rank.world_size,
+        # NCCL then connects at once, so a first transfer needn't involve every rank.
+        device_id=rank.device if on_gpu else None,
+    )
+
+
+def _forward_warnings(outbox: _Outbox) -> None:
+    handler = QueueHandler(outbox)  # type: ignore[arg-type]
+    handler.setLevel(logging.WARNING)
+    logger = logging.getLogger("syncline")
+    logger.handlers = [handler]
+    logger.propagate = False
