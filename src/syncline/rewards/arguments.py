@@ -1,0 +1,95 @@
+"""Turns a group into the keyword arguments of TRL's and verl's reward functions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from syncline.errors import InputError
+from syncline.rewards.builtin import BUILT_IN
+from syncline.rewards.loading import Reward, Signature
+from syncline.samples import Completion, Group, Prompt
+
+LOGGERS = ("log_metric", "log_extra")  # the worker fills these in
+_TRL_GIVEN = {"prompts", "completions", "completion_ids", "trainer_state", *LOGGERS}
+_VERL_GIVEN = {"data_source", "solution_str", "ground_truth", "extra_info"}
+_GROUND_TRUTH_COLUMNS = {"reward_model", "ground_truth", "answer"}
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """Where the run stands, under the names of transformers' class."""
+
+    global_step: int
+    max_steps: int
+    epoch: float
+
+
+def check_columns(reward: Reward, signature: Signature, columns: set[str], key: str) -> None:
+    missing = set(signature.required - columns - (_VERL_GIVEN if signature.per_sample else _TRL_GIVEN))
+    if signature.per_sample and "ground_truth" in signature.required and not columns & _GROUND_TRUTH_COLUMNS:
+        missing.add("answer")
+    if not missing:
+        return
+    column = min(missing)
+    spare = columns - signature.named - {"prompt"}
+    found = ", ".join(f'"{name}"' for name in sorted(columns))
+    message = (
+        f'Reward "{reward.name}" needs the column "{column}", which {key} lacks; found {found}. '
+        f"Set data.columns.{column}={min(spare) if len(spare) == 1 else 'COLUMN'}"
+    )
+    if column in signature.required:
+        message += f", or give it a value in the reward's args.{column}"
+    if not signature.named & {"completions", "completion_ids", "solution_str"}:
+        message += ". The model's answers are passed as `completions`, or one at a time as `solution_str`"
+    raise InputError(message + ".")
+
+
+def trl_arguments(
+    signature: Signature, group: Group, columns: set[str], state: TrainerState
+) -> dict[str, Any]:
+    """Lists with one entry per completion. `columns` are those that any row has."""
+    prompt, size = group.prompt, len(group.completions)
+    texts: list[Any] = [completion.text for completion in group.completions]
+    if not isinstance(prompt.content, str):
+        texts = [[{"role": "assistant", "content": text}] for text in texts]
+    offered = {
+        **{name: [value] * size for name, value in _row(signature, prompt, columns).items()},
+        "prompts": [prompt.content] * size,
+        "completions": texts,
+        "completion_ids": [completion.token_ids for completion in group.completions],
+        "trainer_state": state,
+        **dict.fromkeys(LOGGERS),
+    }
+    return _taken(signature, offered)
+
+
+def verl_arguments(
+    reward: Reward, signature: Signature, prompt: Prompt, completion: Completion, columns: set[str]
+) -> dict[str, Any]:
+    offered = {
+        **_row(signature, prompt, columns & signature.named),
+        "data_source": prompt.columns.get("data_source"),
+        "solution_str": completion.text,
+        "ground_truth": _ground_truth(reward, prompt.columns),
+        "extra_info": prompt.columns.get("extra_info"),
+    }
+    return _taken(signature, offered)
+
+
+def _row(signature: Signature, prompt: Prompt, columns: set[str]) -> dict[str, Any]:
+    row = {
+        name: prompt.columns.get(name) for name in sorted(columns | signature.required) if name != "prompt"
+    }
+    return {**row, "prompt": prompt.content} if "prompt" in signature.named else row
+
+
+def _ground_truth(reward: Reward, row: dict[str, Any]) -> Any:
+    nested = row.get("reward_model")
+    verl = [nested.get("ground_truth") if isinstance(nested, Mapping) else None, row.get("ground_truth")]
+    built_in = isinstance(reward.source, str) and reward.source in BUILT_IN
+    candidates = [row.get("answer"), *verl] if built_in else [*verl, row.get("answer")]
+    return next((value for value in candidates if value is not None), None)
+
+
+def _taken(signature: Signature, offered: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in offered.items() if signature.takes_any or name in signature.named}

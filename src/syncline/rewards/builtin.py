@@ -1,0 +1,77 @@
+"""The rewards that a config names with one word. Each scores one completion, so each has its own deadline."""
+
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+from syncline.errors import InputError
+
+# Only a number that ends its line: "#### 1. Add the eggs" is a Markdown heading.
+_GSM8K_RESULT = re.compile(r"####[ \t]*\$?(-?\d[\d,]*(?:[./]\d+)?)\.?[ \t\r]*$", re.MULTILINE)
+_LATEX_DELIMITER = re.compile(r"\$.+\$|\\boxed|\\\(|\\\[", re.DOTALL)
+
+
+def _spellings(answer: Any) -> list[str]:
+    """The ways to write a row's answer, plainest first. Empty if the row has none."""
+    if answer is None or answer != answer:  # tables mark a missing number with NaN
+        return []
+    if isinstance(answer, list | tuple | dict):
+        raise InputError(f"the answer is {answer!r:.80}. Make it one text or number.")
+    if isinstance(answer, float):  # a column that holds 7 and 7.5 is read as 7.0 and 7.5
+        return [format(Decimal(str(answer)).normalize(), "f"), str(answer)]
+    return [str(answer).strip()]
+
+
+def _exact_match() -> Callable[..., float | None]:
+    def score(solution_str: str, ground_truth: Any) -> float | None:
+        spellings = _spellings(ground_truth)
+        return float(solution_str.strip() in spellings) if spellings else None
+
+    return score
+
+
+def _regex(pattern: str) -> Callable[..., float | None]:
+    if not isinstance(pattern, str):
+        raise InputError(f"args.pattern is {pattern!r}, not text. Put it in quotes.")
+    try:
+        compiled = re.compile(pattern)
+    except re.error as error:
+        raise InputError(f"args.pattern={pattern!r} is not a regular expression: {error}.") from None
+
+    def score(solution_str: str) -> float:
+        return float(compiled.search(solution_str) is not None)
+
+    return score
+
+
+def _math() -> Callable[..., float | None]:
+    from math_verify import parse, verify  # brings in sympy, which the other rewards needn't wait for
+
+    def parse_solution(text: str) -> list[Any]:
+        results = _GSM8K_RESULT.findall(text)
+        return parse(results[-1].replace(",", "") if results else text)
+
+    def parse_answer(text: str) -> list[Any]:
+        if _GSM8K_RESULT.search(text) or _LATEX_DELIMITER.search(text):
+            return parse_solution(text)
+        # Without delimiters, math-verify would read "2\sqrt{3}" as 2; with them, a sentence as a product.
+        is_sentence = "\\" not in text and re.search(r"[A-Za-z]{3,}\s|\s[A-Za-z]{3,}", text)
+        return (is_sentence and parse(text)) or parse(f"${text}$")
+
+    def score(solution_str: str, ground_truth: Any) -> float | None:
+        spellings = _spellings(ground_truth)
+        if not spellings or not (answer := parse_answer(spellings[0])):
+            return None
+        return float(verify(answer, parse_solution(solution_str)))
+
+    score("$1$", "1")  # the parser builds its tables on first use, which shouldn't count against a deadline
+    return score
+
+
+# name -> a function that takes the entry's `args` and returns the reward function
+BUILT_IN: dict[str, Callable[..., Callable[..., float | None]]] = {
+    "exact_match": _exact_match,
+    "regex": _regex,
+    "math": _math,
+}

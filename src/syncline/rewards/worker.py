@@ -1,0 +1,142 @@
+"""The process that calls reward functions. It says which call is running, and the parent keeps the time.
+
+Its messages are (kind, id, value). While loading: "loaded", "error" or "unpicklable", by function index.
+Then: "running" (None when the call lets go), "done" or "error", with a call's id.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import inspect
+import pickle
+from collections.abc import Awaitable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+from syncline.errors import InputError
+from syncline.rewards.arguments import LOGGERS
+from syncline.rewards.loading import Reward, describe_exception, load
+from syncline.rewards.outcome import Outcome
+
+_CALL_ID: contextvars.ContextVar[int] = contextvars.ContextVar("call_id")
+is_loading = False  # True while a worker imports the user's code, which must not start a run of its own
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of one function."""
+
+    id: int  # unique within a scorer
+    reward: int  # index of the function
+    draw: int  # which group it scores
+    size: int  # how many completions it scores
+    arguments: bytes  # pickled apart, so that no function sees what another did to its input
+
+
+class _ReportingLoop(asyncio.SelectorEventLoop):
+    """Says whose code it runs: when one of many async calls blocks the loop, only that one is to blame."""
+
+    def __init__(self, parent: Connection) -> None:
+        super().__init__()
+        self._parent = parent
+        self._call_id: int | None = None
+
+    @contextlib.contextmanager
+    def running(self, call_id: int) -> Iterator[None]:
+        outer, self._call_id = self._call_id, call_id  # a plain function may run the loop itself
+        self._parent.send(("running", call_id, None))
+        try:
+            yield
+        finally:
+            self._call_id = outer
+            self._parent.send(("running", outer, None))
+
+    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
+        # Every step of a task comes through here, and the tasks that a call starts inherit its context.
+        call_id = None if context is None else context.get(_CALL_ID)
+        if call_id is not None:
+            callback = self.running(call_id)(callback)
+        return super().call_soon(callback, *args, context=context)
+
+
+class _Worker:
+    def __init__(self, parent: Connection) -> None:
+        self._parent = parent
+        self._loop = _ReportingLoop(parent)  # one for the whole run, since clients bind themselves to it
+        asyncio.set_event_loop(self._loop)
+
+    def load(self, rewards: Sequence[Reward] | bytes) -> bool:
+        try:
+            self._rewards = pickle.loads(rewards) if isinstance(rewards, bytes) else rewards
+        except BaseException:  # such as a function from a module that only the parent can find
+            self._parent.send(("unpicklable", None, None))
+            return False
+        self._functions = []
+        for index, reward in enumerate(self._rewards):
+            try:
+                function, signature = load(reward)
+            except Exception as error:
+                self._parent.send(("error", index, _explain(error)))
+                return False
+            self._functions.append((function, signature))
+            self._parent.send(("loaded", index, signature))
+        return True
+
+    def run(self, calls: Sequence[Call]) -> None:
+        """Plain functions one after another, then all the async ones together."""
+        waiting = []
+        for call in calls:
+            outcome, context = Outcome(call.size), contextvars.copy_context()
+            context.run(_CALL_ID.set, call.id)
+            with self._loop.running(call.id), self._reporting_errors(call):
+                returned = context.run(self._invoke, call, outcome)
+                if inspect.isawaitable(returned):
+                    waiting.append((self._await(call, outcome, returned), context))
+                else:
+                    self._finish(call, outcome, returned)
+        if waiting:
+            tasks = [self._loop.create_task(coroutine, context=context) for coroutine, context in waiting]
+            self._loop.run_until_complete(asyncio.wait(tasks))
+
+    def _invoke(self, call: Call, outcome: Outcome) -> Any:
+        function, signature = self._functions[call.reward]
+        arguments = pickle.loads(call.arguments)
+        if not signature.per_sample:
+            arguments.update({name: getattr(outcome, name) for name in LOGGERS if name in arguments})
+        return function(**arguments)
+
+    async def _await(self, call: Call, outcome: Outcome, returned: Awaitable[Any]) -> None:
+        with self._reporting_errors(call):
+            self._finish(call, outcome, await returned)
+
+    def _finish(self, call: Call, outcome: Outcome, returned: Any) -> None:
+        _, signature = self._functions[call.reward]
+        if signature.per_sample:
+            outcome.read_verl(returned, self._rewards[call.reward].name)
+        else:
+            outcome.read_trl(returned)
+        self._parent.send(("done", call.id, outcome))
+
+    @contextlib.contextmanager
+    def _reporting_errors(self, call: Call) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:  # sys.exit() in a function is a mistake like any other
+            self._parent.send(("error", call.id, _explain(error)))
+
+
+def _explain(error: BaseException) -> str:
+    return str(error) if isinstance(error, InputError) else f"it raised {describe_exception(error)}"
+
+
+def serve(parent: Connection, inherited: Sequence[Reward] | None) -> None:
+    """Load the functions, from the parent unless they came with a fork, and run calls until told to stop."""
+    global is_loading
+    worker = _Worker(parent)
+    with contextlib.suppress(EOFError, ConnectionError):
+        is_loading = True
+        loaded = worker.load(inherited or parent.recv_bytes())
+        is_loading = False
+        while loaded and (calls := parent.recv()):
+            worker.run(calls)
