@@ -183,8 +183,8 @@ class Runner:
         any_overdue = False
         while pending:
             try:
-                ready = connection.poll(clocks.wait_s())
-                kind, call_id, value = connection.recv() if ready else ("silence", None, None)
+                message: Any = connection.recv() if connection.poll(clocks.wait_s()) else (None, None, None)
+                kind, call_id, value = message
             except (EOFError, OSError):
                 results.update(dict.fromkeys(clocks.ticking(), Lost(f"crashed its process ({self._kill()})")))
                 return
