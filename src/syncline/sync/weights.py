@@ -1,0 +1,90 @@
+"""Weight sync: plan once, then move and check at every publish."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from syncline.errors import RunError
+from syncline.parallel.transfer import Transfer
+from syncline.shards.box import Shard, ShardSpec
+from syncline.shards.planner import plan
+from syncline.sync.checksum import Checksum
+from syncline.sync.validation import Validator
+
+
+@dataclass(frozen=True)
+class SyncReport:
+    """One rank's share of one sync."""
+
+    bytes_received: int  # from other ranks
+
+
+class WeightSync:
+    """Fills the sampler's shards (`targets`, of `dtype`) from the trainer's (`sources`).
+
+    Every rank of the world must build one, at the same time. Either list may be empty.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[Shard],
+        targets: Sequence[Shard],
+        *,
+        dtype: torch.dtype,
+        device: torch.device,
+        bucket_bytes: int,
+        validate: bool,
+    ) -> None:
+        self._dtype = dtype
+        self._source_specs = [shard.spec for shard in sources]
+        self._target_specs = [shard.spec for shard in targets]
+        rank = dist.get_rank() if dist.is_initialized() else 0
+        all_sources, all_targets = zip(*_all_gather((self._source_specs, self._target_specs)), strict=True)
+        self._transfer = Transfer(plan(all_sources, all_targets, same_holders=True), rank, bucket_bytes)
+        self._validator = None
+        if validate:
+            checksum = Checksum(dtype, device, scratch_bytes=bucket_bytes)
+            self._validator = Validator(all_sources, all_targets, rank, checksum, device)
+
+    def run(self, sources: Sequence[Shard], targets: Sequence[Shard]) -> SyncReport:
+        """Every rank must call this, with views of the live tensors under the specs that it planned with.
+
+        With validation, a rank that ends up with a wrong or non-finite tensor raises `RunError`.
+        """
+        _check_shards("trainer", sources, self._source_specs)
+        _check_shards("sampler", targets, self._target_specs)
+        for target in targets:
+            if target.tensor.dtype != self._dtype:
+                raise RunError(
+                    f"Weight sync: the sampler's {target.spec.name} is {target.tensor.dtype}, "
+                    f"but the sync was planned for {self._dtype}."
+                )
+        bytes_received = self._transfer.run(sources, targets, self._dtype)
+        if self._validator is not None:
+            self._validator.check(sources, targets)
+        return SyncReport(bytes_received)
+
+
+def _all_gather(value: Any) -> list[Any]:
+    if not dist.is_initialized():
+        return [value]
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _check_shards(side: str, shards: Sequence[Shard], planned: Sequence[ShardSpec]) -> None:
+    """A wrong size would pass in silence otherwise: gloo accepts a short message, and `copy_` broadcasts."""
+    for spec, planned_spec in zip_longest((shard.spec for shard in shards), planned):
+        if spec != planned_spec:
+            raise RunError(f"Weight sync: the {side} lists {spec} where the plan has {planned_spec}.")
+    for shard in shards:
+        if shard.tensor.shape != shard.spec.box.shape:
+            raise RunError(
+                f"Weight sync: the {side}'s {shard.spec.name} has shape {tuple(shard.tensor.shape)}, "
+                f"but stands for the box {shard.spec.box}."
+            )
