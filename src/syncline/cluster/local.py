@@ -19,7 +19,7 @@ from syncline.cluster.group import R, Rank, W, WorkerGroup
 from syncline.cluster.pickling import dumps
 from syncline.errors import RunError
 
-_EXIT_TIMEOUT_S = 10.0
+_EXIT_TIMEOUT_S = 5.0
 _ECHO_S = 0.5  # how long the news of a death may trail the errors that it causes in the peers
 
 

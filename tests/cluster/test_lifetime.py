@@ -1,0 +1,89 @@
+"""Each test has a controller of its own, in a script with no `__main__` guard."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+
+SCRIPT = """
+import os, re, subprocess, sys, time
+import torch, torch.distributed as dist
+from syncline.cluster.start import start_group
+
+def hang(rank):
+    if rank.index == 0:
+        subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    dist.barrier()
+    if rank.index == 0:
+        print("hanging")
+        dist.recv(torch.zeros(1), 1)
+    re.match("(a+)+b", "a" * 99)  # never lets go of the interpreter
+
+print("main", flush=True)
+group = start_group(lambda rank: rank, 2, "cpu")
+try:
+    group.call(hang)
+except (KeyboardInterrupt, Exception) as error:
+    print(type(error).__name__, flush=True)
+    with start_group(lambda rank: rank.index, 2, "cpu") as group:
+        print(group.call(lambda index: index), flush=True)
+"""
+
+
+def alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@contextmanager
+def hanging_controller(tmp_path, from_stdin=False):
+    """Yields the controller and its fork server. Afterwards no process and no scratch folder may be left."""
+    script = tmp_path / "script.py"
+    script.write_text(SCRIPT)
+    with script.open() as text:
+        controller = subprocess.Popen(
+            [sys.executable, "-" if from_stdin else script],
+            stdin=text,
+            stdout=subprocess.PIPE,
+            text=True,
+            env={**os.environ, "TMPDIR": str(tmp_path)},
+        )
+    family = [psutil.Process(controller.pid)]
+    try:
+        assert [controller.stdout.readline() for _ in range(2)] == ["main\n", "hanging\n"]
+        [server] = family[0].children()
+        family += family[0].children(recursive=True)
+        assert len(family) == 5  # with two ranks, and the child of one
+        yield controller, server
+        deadline = time.monotonic() + 60
+        while any(map(alive, family)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert not list(filter(alive, family))
+        assert not list(tmp_path.glob("syncline-*"))
+    finally:
+        for process in filter(alive, family):
+            process.kill()
+        controller.stdout.close()
+        controller.wait()
+
+
+def test_nothing_is_left_when_the_controller_is_killed(tmp_path):
+    with hanging_controller(tmp_path) as (controller, _):
+        controller.kill()
+
+
+def test_ctrl_c_ends_busy_ranks_and_a_new_group_can_start(tmp_path):
+    with hanging_controller(tmp_path, from_stdin=True) as (controller, _):
+        controller.send_signal(signal.SIGINT)
+        assert controller.communicate(timeout=120)[0] == "KeyboardInterrupt\n[0, 1]\n"
+
+
+def test_a_killed_server_takes_its_ranks_along_and_is_replaced(tmp_path):
+    with hanging_controller(tmp_path) as (controller, server):
+        server.kill()
+        assert controller.communicate(timeout=120)[0] == "RunError\n[0, 1]\n"
