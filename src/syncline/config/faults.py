@@ -1,0 +1,100 @@
+"""Pydantic's errors, reworded: the place, the key, the value and the fix."""
+
+import json
+import re
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from syncline.config.document import Document
+from syncline.config.keys import Key, child, choices, describe, dotted, fields
+from syncline.config.schema import Config
+from syncline.config.suggest import closest, suggest_keys
+
+_UNKNOWN = ("extra_forbidden", "invalid_key")
+
+
+def explain(error: ValidationError, document: Document) -> list[str]:
+    """One message a key, though pydantic reports each alternative of a union apart."""
+    by_key: dict[Key, list[ErrorDetails]] = {}
+    for detail in error.errors():
+        by_key.setdefault(_key_of(detail), []).append(detail)
+    messages = {key: _message(key, details, document) for key, details in by_key.items()}
+    for key, details in by_key.items():
+        # Pydantic drops a faulty item from its list, and then finds the list too short.
+        if details[0]["type"] == "too_short" and any(other[:-1] == key for other in by_key):
+            del messages[key]
+    in_order = sorted(messages, key=lambda key: document.origin(key).line or float("inf"))
+    return [messages[key] for key in in_order]
+
+
+def _key_of(detail: ErrorDetails) -> Key:
+    """The error's location, less the labels that pydantic adds for the alternatives of a union."""
+    key: Key = ()
+    annotation: Any = Config
+    unknown = detail["loc"][-1:] if detail["type"] in _UNKNOWN else ()
+    for part in detail["loc"][: len(detail["loc"]) - len(unknown)]:
+        if (below := child(annotation, part)) is not None:
+            key, annotation = (*key, part), below
+    return (*key, *unknown)
+
+
+def _annotation(key: Key) -> Any:
+    annotation: Any = Config
+    for part in key:
+        annotation = child(annotation, part)
+    return annotation
+
+
+def _message(key: Key, details: list[ErrorDetails], document: Document) -> str:
+    first, annotation, place = details[0], _annotation(key), document.origin(key).place
+    if first["type"] in _UNKNOWN:
+        return f"{place}: {_unknown(key)}"
+    if first["type"] == "missing":
+        return f"{place}: {dotted(key)} is missing. Set it to {_wanted(annotation)}."
+    value = first["input"]
+    setting = f"{dotted(key)}={_shown(value)}"
+    if first["type"] == "value_error" and len(details) == 1:
+        reason = str(first["ctx"]["error"])
+        if fields(annotation) or reason.endswith("."):  # a whole sentence, which names its own keys
+            return f"{_blame(reason, key, document)}: {reason}"
+        return f"{place}: {setting} {reason}. Use {describe(annotation)}."
+    words = [choice for choice in choices(annotation) if isinstance(choice, str)]
+    guess = closest(value, words) if isinstance(value, str) else None
+    hint = f' Did you mean "{guess}"?' if guess else ""
+    if value is None:
+        hint = " Give it a value, or remove the key."
+    return f"{place}: {setting} must be {_wanted(annotation)}.{hint}"
+
+
+def _wanted(annotation: Any) -> str:
+    required = [name for name, field in fields(annotation).items() if field.is_required()]
+    if required == ["path"]:
+        return f"a hub id, a folder or {describe(annotation)}"
+    return describe(annotation)
+
+
+def _unknown(key: Key) -> str:
+    siblings = list(fields(_annotation(key[:-1])))
+    fault = f'unknown key "{dotted(key)}".'
+    if "\xa0" in str(key[-1]):
+        return f"{fault} Replace its no-break space (U+00A0) with a plain space."
+    guesses = suggest_keys(key, siblings)
+    if dotted(key) in guesses:
+        return f"{fault} Only overrides use dots: here, nest each name inside the one before it."
+    if guesses:
+        return f"{fault} Did you mean {' or '.join(guesses)}?"
+    return f"{fault} Remove it. The keys of {dotted(key[:-1]) or 'a config'} are {', '.join(siblings)}."
+
+
+def _blame(reason: str, section: Key, document: Document) -> str:
+    """The places of the keys that a rule across keys names."""
+    written = {dotted(key): origin.place for key, origin in document.origins.items()}
+    places = [written[word] for word in re.findall(r"\w+(?:\.\w+)*", reason) if word in written]
+    return " and ".join(dict.fromkeys(places)) or document.origin(section).place
+
+
+def _shown(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=repr, skipkeys=True)
+    return text if len(text) <= 60 else f"{text[:60]}..."

@@ -1,0 +1,102 @@
+"""`key.path=value` from the command line."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from syncline.config.document import MAX_DEPTH, Document, Origin, parse_yaml
+from syncline.config.keys import Key, child, describe, dotted, fields, is_section, kinds
+from syncline.config.schema import Config
+from syncline.errors import InputError
+
+
+def apply_override(document: Document, override: str) -> None:
+    """Replace the value at one key, making the sections on the way to it."""
+    source = f"override {override if len(override) <= 100 else override[:100] + '...'}"
+    name, equals, text = override.partition("=")
+    parts = name.strip().split(".")
+    if not equals or not all(parts) or len(parts) > MAX_DEPTH:
+        raise InputError(f"{source}: write it as key.path=value, such as optimizer.learning_rate=2e-5.")
+    if text.lstrip().startswith("#"):
+        raise InputError(f"{source}: in YAML, # starts a comment. Quote the value: {name}=\"'{text}'\".")
+
+    written = _written_depth(document.values, parts)
+    holder, key = _find_holder(document.values, parts, source)
+    value = parse_yaml(text, source, Path.cwd(), under=key)
+    if isinstance(holder, list) and key[-1] == len(holder):
+        holder.append(None)
+    holder[key[-1]] = value.values
+    kept = {old: origin for old, origin in document.origins.items() if old[: len(key)] != key}
+    document.origins = kept | value.origins
+    document.faults += value.faults
+    # Sections that the override made are its own: a fault in their names is not the file's.
+    for length in range(written + 1, len(key)):
+        document.origins[key[:length]] = Origin(source, Path.cwd())
+
+
+def _written_depth(values: Any, parts: list[str]) -> int:
+    """How many leading parts of a key are there already."""
+    for depth, part in enumerate(parts):
+        if isinstance(values, list):
+            values = {str(index): item for index, item in enumerate(values)}
+        if not isinstance(values, dict):
+            return depth if values is None else len(parts)  # a short form stands for what is inside it
+        if part not in values:
+            return depth
+        values = values[part]
+    return len(parts)
+
+
+def _find_holder(values: dict[str, Any], parts: list[str], source: str) -> tuple[Any, Key]:
+    """The mapping or list that the last part indexes, and the whole key."""
+    holder: Any = values
+    annotation: Any = Config
+    key: Key = ()
+    for part in parts[:-1]:
+        step = _step(holder, part, key, source)
+        if isinstance(holder, list) and step == len(holder):
+            holder.append(None)
+        value = holder[step] if isinstance(holder, list) else holder.get(step)
+        default = getattr(fields(annotation).get(part), "default", None)
+        annotation, key = child(annotation, step), (*key, step)
+        opened = _open(default if value is None and isinstance(default, tuple) else value, annotation)
+        if opened is None:
+            allowed = "a single value" if annotation in (None, Any) else describe(annotation)
+            raise InputError(
+                f"{source}: {dotted(key)} has no keys inside it. Set {dotted(key)} to {allowed}."
+            )
+        holder[step] = opened
+        holder = opened
+    return holder, (*key, _step(holder, parts[-1], key, source))
+
+
+def _step(holder: Any, part: str, key: Key, source: str) -> str | int:
+    if not isinstance(holder, list):
+        return part
+    if part not in map(str, range(len(holder) + 1)):
+        existing = f"0 to {len(holder) - 1} for an item, or " if holder else ""
+        raise InputError(
+            f'{source}: {dotted(key)} is a list of {len(holder)}, so it has no "{part}". '
+            f"Use the index {existing}{len(holder)} to add one."
+        )
+    return int(part)
+
+
+def _open(value: Any, annotation: Any) -> dict[str, Any] | list[Any] | None:
+    """The value as a mapping or list, with short forms such as `model: name` written out."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list | tuple):
+        return list(value)
+    allowed = kinds(annotation)
+    if allowed & {tuple, list}:
+        return [] if value is None else [value]
+    if value is None:
+        return {} if annotation in (None, Any) or dict in allowed or fields(annotation) else None
+    for section in filter(is_section, allowed):
+        try:
+            return section.model_validate(value).model_dump(by_alias=True, exclude_unset=True)
+        except ValidationError:
+            continue
+    return None

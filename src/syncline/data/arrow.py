@@ -1,0 +1,103 @@
+"""Parquet files and `datasets`. Arrow gives each nested object the keys of all the others, as nulls."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from syncline.data.table import Table
+from syncline.errors import InputError
+
+BATCH_ROWS = 4096
+
+
+def read_parquet(path: Path, name: str) -> Table:
+    return Table(name, "row", enumerate(_parquet_rows(path, name), 1), is_json=False)
+
+
+def read_dataset(dataset: Any, name: str) -> Table:
+    """`dataset` is a `datasets.Dataset` or a finite `datasets.IterableDataset`."""
+    if getattr(dataset, "format", {}).get("type") not in (None, "custom"):
+        dataset = dataset.with_format(None)  # Python values, not tensors
+    return Table(name, "index", enumerate(_dataset_rows(dataset)), is_json=False)
+
+
+def read_hub(source: str, name: str, subset: str | None, split: str | None, key: str) -> Table:
+    import datasets
+
+    try:
+        loaded = datasets.load_dataset(name, subset, split=split)
+    except Exception as error:  # the hub, the network and each file format raise their own kinds
+        raise InputError(
+            f"{key}={source} is not a local file, and did not load as a hub dataset: {str(error).strip()}\n"
+            "Name a file, or a dataset as owner/name[:subset][@split], such as openai/gsm8k:main@test."
+        ) from None
+    if split is None:
+        wanted = ("test", "validation") if key == "data.eval" else ("train",)
+        split = next((option for option in wanted if option in loaded), None)
+        if split is None:
+            raise InputError(
+                f"{key}={source} has no {' or '.join(wanted)} split; it has {', '.join(loaded)}. "
+                f"Choose one with {key}={source}@SPLIT."
+            )
+        loaded, source = loaded[split], f"{source}@{split}"
+    return read_dataset(loaded, source)
+
+
+def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
+    for batch in dataset.iter(batch_size=BATCH_ROWS):
+        for values in zip(*batch.values(), strict=True):
+            yield dict(zip(batch, map(_without_nulls, values), strict=True))
+
+
+def _parquet_rows(path: Path, name: str) -> Iterator[dict[str, Any]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            nested = {column.name: _shape(column.type) for column in file.schema_arrow}
+            nested = {column: shape for column, shape in nested.items() if shape}
+            for batch in file.iter_batches(BATCH_ROWS):
+                for row in batch.to_pylist():
+                    for column, shape in nested.items():
+                        row[column] = _restored(row[column], shape)
+                    yield row
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise InputError(
+            f"{name}: not a readable Parquet file ({error}). Export or download it again."
+        ) from None
+
+
+def _shape(arrow_type: Any) -> tuple[str, Any] | None:
+    """What `_restored` must do to values of this type; None if nothing."""
+    from pyarrow import types
+
+    if getattr(arrow_type, "extension_name", None) == "arrow.json":  # how `datasets` stores mixed objects
+        return "json", None
+    if types.is_struct(arrow_type):
+        return "struct", {member.name: _shape(member.type) for member in arrow_type}
+    if types.is_map(arrow_type):
+        return "map", _shape(arrow_type.item_type)
+    if types.is_nested(arrow_type) and (item := _shape(arrow_type.value_type)):
+        return "list", item
+    return None
+
+
+def _restored(value: Any, shape: tuple[str, Any] | None) -> Any:
+    if value is None or shape is None:
+        return value
+    kind, inner = shape
+    if kind == "struct":
+        return {name: _restored(item, inner[name]) for name, item in value.items() if item is not None}
+    if kind == "list":
+        return [_restored(item, inner) for item in value]
+    if kind == "map":
+        return {name: _restored(item, inner) for name, item in value}
+    return json.loads(value)
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,131 @@
+"""CSV and TSV as spreadsheets save them. Every cell stays text, so "007" is never 7."""
+
+import csv
+import io
+import logging
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+from syncline.config.text import read_utf8
+from syncline.data.table import MAX_ROW_BYTES, TOO_BIG, Table
+from syncline.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+HEADER_WITHIN_ROWS = 20
+_TOTALS = ("total", "totals", "grand total", "sum")
+_QUOTE_IT = (
+    'Put "double quotes" around a cell that holds {!r}, a quote or a line break, and double its quotes.'
+)
+
+
+@dataclass(frozen=True)
+class _Sheet:
+    """A file, and one way to cut it into cells."""
+
+    data: bytes
+    name: str
+    separator: str
+    padded: bool = False  # a space follows each separator
+    quoted: bool = True
+
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        """The rows that are not blank, with the line that each starts on."""
+        reader = csv.reader(
+            io.TextIOWrapper(io.BytesIO(self.data), "utf-8"),
+            delimiter=self.separator,
+            skipinitialspace=self.padded,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            strict=True,
+        )
+        line = 1
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            bad_quote = f"a quote is not closed at the end of its cell. {_QUOTE_IT.format(self.separator)}"
+            cause = TOO_BIG if "field limit" in str(error) else bad_quote
+            raise InputError(f"{self.name}, line {line}: {cause}") from None
+
+    def top(self) -> list[tuple[int, list[str]]]:
+        rows = []
+        with suppress(InputError):  # the separator may be wrong; a real fault is met again later
+            for row in islice(self.rows(), HEADER_WITHIN_ROWS):
+                rows.append(row)
+        return rows
+
+
+def read_csv(path: Path, name: str, expected: Collection[str]) -> Table:
+    """`expected` has lower-case column names, by which the header is told from a title above it."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    data = read_utf8(path, name)
+    separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    if declared := re.match(rb'"?sep=([\t -~])"?[ ,;]*(?=\n)', data):  # Excel's own convention
+        data, separators = data[declared.end() :], declared[1].decode()
+    sheet, header_line = _find_header([_Sheet(data, name, separator) for separator in separators], expected)
+    if sheet.separator == "\t":
+        sheet = _with_tsv_quoting(sheet)
+    return Table(name, "line", _records(sheet, header_line), is_json=True)
+
+
+def _find_header(sheets: list[_Sheet], expected: Collection[str]) -> tuple[_Sheet, int]:
+    """The row with the most expected names, then the widest, then the first."""
+
+    def likeness(cells: list[str]) -> tuple[int, int]:
+        names = {cell.strip().strip('"').lower() for cell in cells} - {""}
+        return sum(name in expected for name in names), len(names)
+
+    tops = [[(sheet, line, cells) for line, cells in sheet.top()] for sheet in sheets]
+    candidates = [row for top in tops for row in top if likeness(row[2])[0]] or [t[0] for t in tops if t]
+    if not candidates:
+        return sheets[0], 1
+    sheet, line, cells = max(candidates, key=lambda row: likeness(row[2]))
+    padded = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+    return replace(sheet, padded=padded), line
+
+
+def _with_tsv_quoting(sheet: _Sheet) -> _Sheet:
+    """Spreadsheets quote the cells of a TSV file as in CSV, while scripts write quotes as they are."""
+    try:
+        for _ in sheet.rows():
+            pass
+    except InputError:
+        logger.warning("%s is not quoted as a spreadsheet would, so its quotes are kept as text.", sheet.name)
+        return replace(sheet, quoted=False)
+    return sheet
+
+
+def _records(sheet: _Sheet, header_line: int) -> Iterator[tuple[int, dict[str, str]]]:
+    rows = sheet.rows()
+    header: list[str] = []
+    for above, (line, cells) in enumerate(rows):
+        if line >= header_line:
+            header = cells
+            if above:
+                logger.warning("%s: line %d is the header; what is above it is left out.", sheet.name, line)
+            break
+    names = [cell.strip() for cell in header]
+    while names and not names[-1]:
+        names.pop()
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise InputError(f'{sheet.name}, line {header_line}: two columns are named "{twice[0]}". Rename one.')
+    cells = header
+    for line, cells in rows:
+        if cells == header:  # repeated by joining files end to end
+            continue
+        if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
+            raise InputError(
+                f"{sheet.name}, line {line}: {len(cells)} cells, but the header on line {header_line} names "
+                f"{len(names)}. {_QUOTE_IT.format(sheet.separator)}"
+            )
+        record = dict(zip(names, cells, strict=False))
+        record.pop("", None)  # a column with no name, such as the index that pandas writes
+        yield line, record
+    if cells and cells[0].strip(" :").lower() in _TOTALS and not all(cells[: len(names)]):
+        raise InputError(f"{sheet.name}, line {line}: the last row looks like a row of totals. Remove it.")

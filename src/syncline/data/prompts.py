@@ -1,0 +1,144 @@
+"""Rows as prompts to answer. Every row is checked at the start, and tokenised only when it is drawn."""
+
+import json
+import logging
+from typing import Any
+
+from syncline.data.messages import check_content
+from syncline.data.rows import Row, Rows
+from syncline.data.table import RowError, excerpt, quoted
+from syncline.errors import InputError
+from syncline.samples import Prompt
+
+logger = logging.getLogger(__name__)
+
+_PROMPT_LIKE = ("question", "problem", "instruction", "query", "input", "messages", "text")
+
+
+class Prompts:
+    """`tokenizer` is a transformers tokenizer. `max_length` bounds prompt and completion together."""
+
+    def __init__(self, rows: Rows, tokenizer: Any, max_length: int, max_completion_length: int) -> None:
+        self.rows = rows
+        self.tokenizer = tokenizer
+        self.max_length = max_length
+        self.max_completion_length = max_completion_length
+        self._check_rows()
+        self._check_room()
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Prompt | None:
+        """None if the prompt leaves no room to answer. Prompts are never cut."""
+        row = self.rows[index]
+        token_ids = self._tokenise(row, index)
+        room = self.max_length - len(token_ids)
+        if room < 1:
+            return None
+        content = row.pop("prompt")
+        max_new_tokens = min(self.max_completion_length, room)
+        return Prompt(index, self.rows.place(index), content, row, token_ids, max_new_tokens)
+
+    def _check_rows(self) -> None:
+        has_template = bool(self.tokenizer.chat_template)
+        answered = []
+        for index, row in enumerate(self.rows):
+            try:
+                self._check_row(row, has_template)
+            except RowError as error:
+                raise InputError(f"{self.rows.place(index)}: {error}") from None
+            if isinstance(row["prompt"], list) and row["prompt"][-1]["role"] == "assistant":
+                answered.append(index)
+        if answered:
+            logger.warning(
+                "%s: the prompt ends with an assistant message (%d of %d rows do). The model will see it "
+                "and write another turn; if it is the answer, move it to its own column.",
+                self.rows.place(answered[0]),
+                len(answered),
+                len(self),
+            )
+
+    def _check_row(self, row: Row, has_template: bool) -> None:
+        if "prompt" not in row:
+            fix = "Add one as in the other rows, or remove the row."
+            if "prompt" not in self.rows.column_names:
+                fix = (
+                    f"Set data.columns.prompt={next((name for name in _PROMPT_LIKE if name in row), 'NAME')}."
+                )
+            raise RowError(f'no "prompt" column; found {quoted(row)}. {fix}')
+        check_content(row["prompt"], "prompt")
+        if isinstance(row["prompt"], str):
+            return
+        if not has_template:
+            raise RowError(
+                "the prompt is a list of messages, but the model's tokenizer has no chat template. "
+                "Set model.chat_template, or use an instruct model."
+            )
+        if "tools" in row or "chat_template_kwargs" in row:
+            _template_arguments(row)
+
+    def _check_room(self) -> None:
+        lengths = []
+        for index, row in enumerate(self.rows):
+            length = len(self._tokenise(row, index))
+            if length < self.max_length:
+                return
+            lengths.append(length)
+        length = min(lengths)
+        index = lengths.index(length)
+        raise InputError(
+            f"data.max_length={self.max_length} leaves no row of {self.rows.key} room to answer: "
+            f"the shortest prompt ({self.rows.place(index)}) has {length} tokens. "
+            "Raise data.max_length, or shorten the prompts."
+        )
+
+    def _tokenise(self, row: Row, index: int) -> list[int]:
+        if isinstance(row["prompt"], str):
+            encoded = self.tokenizer(row["prompt"])
+        else:
+            try:
+                encoded = self.tokenizer.apply_chat_template(
+                    row["prompt"],
+                    add_generation_prompt=True,
+                    tokenize=True,
+                    return_dict=True,
+                    **_template_arguments(row),
+                )
+            except Exception as error:  # a template is a program, and may raise anything
+                raise InputError(
+                    f"{self.rows.place(index)}: the chat template failed on this row ({error}). "
+                    "Mend the row, or set model.chat_template."
+                ) from None
+        if not encoded["input_ids"]:
+            raise InputError(
+                f"{self.rows.place(index)}: the prompt has no tokens. Check the row and model.chat_template."
+            )
+        return list(encoded["input_ids"])
+
+
+def _template_arguments(row: Row) -> dict[str, Any]:
+    tools = _structured(row, "tools", list)
+    if tools and not all(isinstance(tool, dict) for tool in tools):
+        raise RowError(f'"tools" is {excerpt(tools)}. Make each tool a JSON schema object.')
+    arguments = {"tools": tools, **(_structured(row, "chat_template_kwargs", dict) or {})}
+    if taken := arguments.keys() & {"add_generation_prompt", "tokenize", "return_dict", "truncation"}:
+        raise RowError(f'"chat_template_kwargs" may not set {quoted(sorted(taken))}. Remove that.')
+    return arguments
+
+
+def _structured(row: Row, column: str, kind: type) -> Any:
+    """The column's list or object, which may be stored as JSON text. None if it is empty."""
+    value = row.get(column)
+    if isinstance(value, str) and value.strip():
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise RowError(f'"{column}" is not valid JSON ({error}). Mend it.') from None
+    if value is None or value == "":
+        return None
+    if not isinstance(value, kind):
+        raise RowError(
+            f'"{column}" is {excerpt(value)}. Make it {"a list" if kind is list else "an object"}.'
+        )
+    return value or None  # given an empty list of tools, some templates still explain how to call one

@@ -1,0 +1,138 @@
+"""A dataset in memory: rows with standard names and shapes, each of which knows where it came from."""
+
+import os
+import pickle
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import xxhash
+from pydantic_core import from_json, to_json
+
+from syncline.data.columns import TEXT_COLUMNS, Renamer
+from syncline.data.messages import standard_content
+from syncline.data.sources import Source, read_tables
+from syncline.data.table import (
+    MAX_ROW_BYTES,
+    MAX_ROW_DEPTH,
+    TOO_BIG,
+    TOO_DEEP,
+    RowError,
+    Table,
+    excerpt,
+    quoted,
+)
+from syncline.errors import InputError
+
+Row = dict[str, Any]
+
+
+class Rows:
+    """Rows are kept packed: a fraction of the memory of dicts, and each reader gets its own copy."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key  # "data.train", "data.eval" or "dataset"
+        self.column_names: set[str] = set()
+        self.fingerprint = ""  # of the rows as they are read, whatever the path, format or encoding
+        self._packed: list[bytes] = []
+        self._numbers = array("q")
+        self._table_starts: list[int] = []
+        self._table_labels: list[str] = []
+
+    def __len__(self) -> int:
+        return len(self._packed)
+
+    def __getitem__(self, index: int) -> Row:
+        return _unpack(self._packed[index])
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(_unpack, self._packed)
+
+    def place(self, index: int) -> str:
+        """Where a person finds the row, such as "train.jsonl, line 412"."""
+        table = bisect_right(self._table_starts, index) - 1
+        return f"{self._table_labels[table]} {self._numbers[index]}"
+
+    def _extend(self, table: Table, rename: Renamer, digest: xxhash.xxh3_128) -> None:
+        label = f"{table.name}, {table.unit}"
+        self._table_starts.append(len(self))
+        self._table_labels.append(label)
+        for number, record in table.records:
+            try:
+                row = _standard_row(record, rename)
+                encoded = _encode(row)
+                self._packed.append(encoded if table.is_json else _pickled(row))
+            except RowError as error:
+                raise InputError(f"{label} {number}: {error}") from None
+            except RecursionError:
+                raise InputError(f"{label} {number}: {TOO_DEEP}") from None
+            self._numbers.append(number)
+            self.column_names.update(row)
+            digest.update(encoded)
+
+
+def load_rows(source: Source, columns: Mapping[str, str], key: str) -> Rows:
+    """Read a file, a glob, a hub dataset or rows in memory. `columns` maps our names to the source's."""
+    rows, rename, digest = Rows(key), Renamer(columns), xxhash.xxh3_128()
+    for table in read_tables(source, key, rename.expected):
+        rows._extend(table, rename, digest)
+    rows.fingerprint = digest.hexdigest()
+    name = f"{key}={os.fspath(source)}" if isinstance(source, str | os.PathLike) else key
+    if not rows:
+        raise InputError(f"{name} has no rows. Add some, or name other data.")
+    for new, old in rename.unmatched.items():
+        if new in rows.column_names and key == "data.eval":
+            continue  # one mapping serves both sets, and this one already has our name
+        fix = "Name one of those."
+        if new in rows.column_names and old in (*TEXT_COLUMNS, "answer"):
+            fix = f"The name in the data goes on the right: data.columns.{old}={new}."
+        raise InputError(
+            f'data.columns.{new}={old}, but {name} has no "{old}" column; '
+            f"found {quoted(rename.written)}. {fix}"
+        )
+    return rows
+
+
+def _standard_row(record: Any, rename: Renamer) -> Row:
+    if not isinstance(record, dict):
+        if not isinstance(record, Mapping):
+            raise RowError(f'the row is {excerpt(record)}. Make it an object, such as {{"prompt": "..."}}.')
+        record = dict(record)
+    row = rename(record)
+    for column in TEXT_COLUMNS:
+        if column in row:
+            row[column] = standard_content(row[column], column)
+    return row
+
+
+def _encode(row: Row) -> bytes:
+    """The row as JSON, checked against the limits. Values that JSON lacks only need to hash the same."""
+    try:
+        encoded = to_json(row, bytes_mode="hex", fallback=_pickled)
+    except ValueError as error:
+        if "Circular reference" in str(error):  # also pydantic's word for very deep nesting
+            raise RowError(TOO_DEEP) from None
+        raise RowError(f"the row holds a value that can't be stored ({error}). Mend or remove it.") from None
+    if len(encoded) > MAX_ROW_BYTES:
+        raise RowError(TOO_BIG)
+    if encoded.count(b"[") + encoded.count(b"{") > MAX_ROW_DEPTH and _depth(row) > MAX_ROW_DEPTH:
+        raise RowError(TOO_DEEP)
+    return encoded
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list | tuple):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
+
+
+def _pickled(value: Any) -> bytes:
+    try:
+        return pickle.dumps(value)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise RowError(f"the row can't be pickled ({error}). Keep plain data in it.") from None
+
+
+def _unpack(packed: bytes) -> Row:
+    return from_json(packed) if packed.startswith(b"{") else pickle.loads(packed)

@@ -1,0 +1,73 @@
+"""The order in which prompts are drawn. It depends on the seed alone, so a resume needs only two counters."""
+
+import logging
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+
+import numpy as np
+
+from syncline.data.prompts import Prompts
+from syncline.samples import Prompt
+
+logger = logging.getLogger(__name__)
+
+
+class PromptStream:
+    """Goes through the prompts `epochs` times, or without end if that is None."""
+
+    def __init__(self, prompts: Prompts, *, shuffle: bool, seed: int, epochs: float | None) -> None:
+        self.prompts = prompts
+        self.shuffle = shuffle
+        self.seed = seed
+        self.skipped = 0  # times that a row was passed over, in all epochs
+        self._position = 0  # rows drawn or passed over, in all epochs
+        # In floating point, 1.1 epochs of 100 rows would be 111 rows.
+        self._end = math.inf if epochs is None else math.ceil(Fraction(str(epochs)) * len(prompts))
+        self._order_epoch = -1
+        self._order = np.arange(0)
+        self._warned = False
+
+    @property
+    def epoch(self) -> float:
+        return self._position / len(self.prompts)
+
+    def take(self, count: int) -> list[tuple[int, Prompt]]:
+        """The next (draw, prompt) pairs. There are fewer than `count` only once the last epoch ends."""
+        taken: list[tuple[int, Prompt]] = []
+        while len(taken) < count and self._position < self._end:
+            index = self._row_at(self._position)
+            prompt = self.prompts[index]
+            if prompt is None:
+                self._skip(index)
+            else:
+                taken.append((self._position - self.skipped, prompt))
+            self._position += 1
+        return taken
+
+    def state(self) -> dict[str, int]:
+        return {"position": self._position, "skipped": self.skipped}
+
+    def restore(self, state: Mapping[str, int]) -> None:
+        self._position, self.skipped = state["position"], state["skipped"]
+
+    def _row_at(self, position: int) -> int:
+        epoch, offset = divmod(position, len(self.prompts))
+        if not self.shuffle:
+            return offset
+        if epoch != self._order_epoch:
+            # NumPy keeps a bit generator's raw stream the same across releases, but not `permutation`.
+            noise = np.random.PCG64([self.seed, epoch]).random_raw(len(self.prompts))
+            self._order_epoch, self._order = epoch, np.argsort(noise, kind="stable")
+        return int(self._order[offset])
+
+    def _skip(self, index: int) -> None:
+        self.skipped += 1
+        if not self._warned:
+            self._warned = True
+            logger.warning(
+                "%s: the prompt leaves no room to answer within data.max_length=%d. Such rows are skipped "
+                "and counted; raise data.max_length to use them.",
+                self.prompts.rows.place(index),
+                self.prompts.max_length,
+            )

@@ -1,0 +1,33 @@
+"""What every reader gives, and the limits on a row."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+MAX_ROW_BYTES = 16 * 2**20
+MAX_ROW_DEPTH = 64
+TOO_BIG = "the row is over 16 MiB, the limit. Shorten or remove it."
+TOO_DEEP = f"the row is nested more than {MAX_ROW_DEPTH} levels deep. Flatten or remove it."
+
+
+class RowError(Exception):
+    """A fault in one row. Whoever knows the row's place adds it and raises InputError."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """The records of one file or dataset, as written."""
+
+    name: str
+    unit: str  # what the numbers count: "line" or "row" from 1, "index" from 0
+    records: Iterable[tuple[int, Any]]
+    is_json: bool  # whether JSON can hold every value
+
+
+def quoted(names: Iterable[Any]) -> str:
+    return ", ".join(f'"{name}"' for name in names) or "none"
+
+
+def excerpt(value: Any) -> str:
+    text = "null" if value is None else repr(value)
+    return text if len(text) <= 60 else f"{text[:60]}..."
