@@ -2,13 +2,15 @@
 
 import json
 import re
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
-from pydantic import ValidationError
+from pydantic import Tag, ValidationError
 from pydantic_core import ErrorDetails
+from pydantic_core.core_schema import ErrorType
 
 from syncline.config.document import Document
-from syncline.config.keys import Key, child, choices, describe, dotted, fields
+from syncline.config.keys import Key, child, choices, describe, dotted, fields, options
 from syncline.config.schema import Config
 from syncline.config.suggest import closest, suggest_keys
 
@@ -19,8 +21,8 @@ def explain(error: ValidationError, document: Document) -> list[str]:
     """One message a key, though pydantic reports each alternative of a union apart."""
     by_key: dict[Key, list[ErrorDetails]] = {}
     for detail in error.errors():
-        by_key.setdefault(_key_of(detail), []).append(detail)
-    messages = {key: _message(key, details, document) for key, details in by_key.items()}
+        by_key.setdefault(_locate(detail)[0], []).append(detail)
+    messages = {key: _message(details, document) for key, details in by_key.items()}
     for key, details in by_key.items():
         # Pydantic drops a faulty item from its list, and then finds the list too short.
         if details[0]["type"] == "too_short" and any(other[:-1] == key for other in by_key):
@@ -29,28 +31,26 @@ def explain(error: ValidationError, document: Document) -> list[str]:
     return [messages[key] for key in in_order]
 
 
-def _key_of(detail: ErrorDetails) -> Key:
-    """The error's location, less the labels that pydantic adds for the alternatives of a union."""
+def _locate(detail: ErrorDetails) -> tuple[Key, Any, Any]:
+    """The error's key, its type and its section's type. Pydantic also labels each union's branch."""
     key: Key = ()
     annotation: Any = Config
-    unknown = detail["loc"][-1:] if detail["type"] in _UNKNOWN else ()
-    for part in detail["loc"][: len(detail["loc"]) - len(unknown)]:
-        if (below := child(annotation, part)) is not None:
-            key, annotation = (*key, part), below
-    return (*key, *unknown)
+    section = None
+    parts = iter(detail["loc"])
+    for part in parts:
+        key, section, annotation = (*key, part), annotation, child(annotation, part)
+        branches = [(option, notes) for option, notes in options(annotation) if option is not NoneType]
+        if len(branches) > 1 and (label := next(parts, None)):
+            annotation = next((option for option, notes in branches if Tag(str(label)) in notes), annotation)
+    return key, annotation, section
 
 
-def _annotation(key: Key) -> Any:
-    annotation: Any = Config
-    for part in key:
-        annotation = child(annotation, part)
-    return annotation
-
-
-def _message(key: Key, details: list[ErrorDetails], document: Document) -> str:
-    first, annotation, place = details[0], _annotation(key), document.origin(key).place
+def _message(details: list[ErrorDetails], document: Document) -> str:
+    first = details[0]
+    key, annotation, section = _locate(first)
+    place = document.origin(key).place
     if first["type"] in _UNKNOWN:
-        return f"{place}: {_unknown(key)}"
+        return f"{place}: {_unknown(key, list(fields(section)))}"
     if first["type"] == "missing":
         return f"{place}: {dotted(key)} is missing. Set it to {_wanted(annotation)}."
     value = first["input"]
@@ -58,8 +58,10 @@ def _message(key: Key, details: list[ErrorDetails], document: Document) -> str:
     if first["type"] == "value_error" and len(details) == 1:
         reason = str(first["ctx"]["error"])
         if fields(annotation) or reason.endswith("."):  # a whole sentence, which names its own keys
-            return f"{_blame(reason, key, document)}: {reason}"
-        return f"{place}: {setting} {reason}. Use {describe(annotation)}."
+            return f"{_blame(reason, key, document)}: {reason.removesuffix('.')}."
+        return f"{place}: {setting} {reason}."
+    if first["type"] not in get_args(ErrorType):  # the schema's own wording
+        return f"{place}: {setting}: {first['msg']}."
     words = [choice for choice in choices(annotation) if isinstance(choice, str)]
     guess = closest(value, words) if isinstance(value, str) else None
     hint = f' Did you mean "{guess}"?' if guess else ""
@@ -75,8 +77,7 @@ def _wanted(annotation: Any) -> str:
     return describe(annotation)
 
 
-def _unknown(key: Key) -> str:
-    siblings = list(fields(_annotation(key[:-1])))
+def _unknown(key: Key, siblings: list[str]) -> str:
     fault = f'unknown key "{dotted(key)}".'
     if "\xa0" in str(key[-1]):
         return f"{fault} Replace its no-break space (U+00A0) with a plain space."
@@ -91,7 +92,9 @@ def _unknown(key: Key) -> str:
 def _blame(reason: str, section: Key, document: Document) -> str:
     """The places of the keys that a rule across keys names."""
     written = {dotted(key): origin.place for key, origin in document.origins.items()}
-    places = [written[word] for word in re.findall(r"\w+(?:\.\w+)*", reason) if word in written]
+    words = re.findall(r"\w+(?:\.\w+)*", reason)
+    named = [word if "." in word else dotted((*section, word)) for word in words]
+    places = [written[name] for name in named if name in written]
     return " and ".join(dict.fromkeys(places)) or document.origin(section).place
 
 

@@ -57,7 +57,7 @@ def _find_holder(values: dict[str, Any], parts: list[str], source: str) -> tuple
         step = _step(holder, part, key, source)
         if isinstance(holder, list) and step == len(holder):
             holder.append(None)
-        value = holder[step] if isinstance(holder, list) else holder.get(step)
+        value = holder[int(step)] if isinstance(holder, list) else holder.get(step)
         default = getattr(fields(annotation).get(part), "default", None)
         annotation, key = child(annotation, step), (*key, step)
         opened = _open(default if value is None and isinstance(default, tuple) else value, annotation)

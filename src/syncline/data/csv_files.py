@@ -121,8 +121,8 @@ def _records(sheet: _Sheet, header_line: int) -> Iterator[tuple[int, dict[str, s
             continue
         if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
             raise InputError(
-                f"{sheet.name}, line {line}: {len(cells)} cells, but the header on line {header_line} names "
-                f"{len(names)}. {_QUOTE_IT.format(sheet.separator)}"
+                f"{sheet.name}, line {line}: {len(cells)} cell(s), but the header on line {header_line} "
+                f"names {len(names)}. {_QUOTE_IT.format(sheet.separator)}"
             )
         record = dict(zip(names, cells, strict=False))
         record.pop("", None)  # a column with no name, such as the index that pandas writes
