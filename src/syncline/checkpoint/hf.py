@@ -16,10 +16,12 @@ from syncline.checkpoint.tensorfile import (
     Entry,
     as_bytes,
     fsync,
+    is_inside,
     make_header,
     read_header,
 )
 from syncline.errors import InputError, RunError
+from syncline.parallel.transfer import Transfer
 from syncline.shards.box import Box, Shard, ShardSpec
 from syncline.shards.planner import cut, plan
 
@@ -63,7 +65,7 @@ def _read_index(path: Path) -> dict[str, str]:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DamageError(f"{path}: not a JSON index with a weight_map ({error}).") from error
     for file in file_of.values():
-        if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
+        if not isinstance(file, str) or not is_inside(file):
             raise DamageError(f"{path}: {file!r} is not a file inside this folder.")
     return file_of
 
@@ -75,31 +77,32 @@ def write_weights(folder: Path, shards: Sequence[Shard], dtype: torch.dtype, dev
     share out the files, and each gathers a few rows at a time on `device`. All return once all is on disk.
     """
     shards = [shard for shard in shards if not is_moment(shard.spec.name)]
-    grouped = dist.is_initialized()
-    rank, size = (dist.get_rank(), dist.get_world_size()) if grouped else (0, 1)
     held = _from_every_rank([shard.spec for shard in shards])
+    rank, size = dist.get_rank() if dist.is_initialized() else 0, len(held)
     shapes = {spec.name: spec.shape for specs in held for spec in specs}
     files = _share_out([Entry(name, dtype, shape) for name, shape in shapes.items()])
     turns = [list(_batches(dict(list(files.items())[writer::size]))) for writer in range(size)]
     try:
-        _start_files(Path(folder), dict(list(files.items())[rank::size]))
+        _start_files(folder, dict(list(files.items())[rank::size]))
         for turn in zip_longest(*turns, fillvalue=("", [])):
             file, specs = turn[rank]
             targets = [Shard(spec, torch.empty(spec.box.shape, dtype=dtype, device=device)) for spec in specs]
             _gather(shards, held, targets, [specs for _, specs in turn], rank, dtype)
             if targets:
-                _append(Path(folder) / file, targets)
+                _append(folder / file, targets)
         for file in list(files)[rank::size]:
-            fsync(Path(folder) / file)
+            fsync(folder / file)
         if rank == 0:
-            _write_index(Path(folder), files)
+            _write_index(folder, files)
     except OSError as error:
         raise RunError(f"{folder}: can't write the weights: {error.strerror}.") from error
-    _from_every_rank(None)
+    _from_every_rank(None)  # a barrier
 
 
-def stream_weights(folder: Path, entries: Sequence[Entry], fill: Callable[[Sequence[Shard]], None]) -> None:
-    """In one process, write weights that `fill` supplies a few rows at a time."""
+def stream_weights(
+    folder: Path, entries: Sequence[Entry], fill: Callable[[Sequence[Shard]], None]
+) -> list[str]:
+    """In one process, write weights that `fill` supplies a few rows at a time. Returns the files' names."""
     files = _share_out(entries)
     dtypes = {entry.key: entry.dtype for entry in entries}
     _start_files(folder, files)
@@ -110,6 +113,7 @@ def stream_weights(folder: Path, entries: Sequence[Entry], fill: Callable[[Seque
     for file in files:
         fsync(folder / file)
     _write_index(folder, files)
+    return [*files, INDEX]
 
 
 def _from_every_rank(value: Any) -> list[Any]:
@@ -133,14 +137,6 @@ def _gather(
     moves = plan(
         [[spec for spec in specs if spec.name in names] for specs in held], wanted, same_holders=True
     )
-    if len(held) == 1:
-        for move in moves:
-            targets[move.target.shard].view(move.box).copy_(
-                sources[move.source.shard].view(move.box).detach()
-            )
-        return
-    from syncline.parallel.transfer import Transfer
-
     Transfer(moves, rank, BATCH_BYTES).run(sources, targets, dtype)
 
 

@@ -8,8 +8,11 @@ from typing import Any
 
 import torch
 
-from syncline.checkpoint import hf
+from syncline.checkpoint import dcp, flex, hf
+from syncline.checkpoint.manifest import MANIFEST, has_manifest, read_manifest
+from syncline.checkpoint.remap import apply_rules, matches
 from syncline.checkpoint.stored import Stored, is_moment, relative
+from syncline.config.checkpoint import Keep, Rule
 from syncline.errors import InputError
 from syncline.shards.box import Shard, ShardSpec
 from syncline.shards.planner import Move, PlanError, plan
@@ -21,6 +24,7 @@ class Source:
     format: str
     tensors: Mapping[str, Stored]
     run_state: dict[str, Any] | None = None
+    kept: Sequence[str] = ()  # the patterns of `keep` rules
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -28,7 +32,7 @@ class Source:
 
     def keeps(self, name: str) -> bool:
         """Whether a remap rule leaves this tensor at the value that it has before loading."""
-        return False
+        return any(matches(pattern, name) for pattern in self.kept)
 
     def require(
         self, expected: Mapping[str, tuple[int, ...]], ignore: Callable[[str], bool] = lambda name: False
@@ -53,6 +57,11 @@ class Source:
             f"wrong shape: {name} is {list(shapes[name])}, and the model needs {list(shape)}"
             for name, shape in expected.items()
             if name in shapes and shapes[name] != tuple(shape)
+        ]
+        faults += [
+            f"keep: {pattern} matches no tensor of the model"
+            for pattern in self.kept
+            if not any(matches(pattern, name) for name in expected)
         ]
         if faults:
             raise InputError(
@@ -89,9 +98,37 @@ class Source:
             list(pool.map(read, moves))
 
 
-def open_source(path: str | Path, format: str = "auto", remap: Sequence[Any] = ()) -> Source:
+def open_source(path: str | Path, format: str = "auto", remap: Sequence[Rule] = ()) -> Source:
     """Read a folder's headers, and no tensor."""
     folder = Path(path)
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder.")
-    return Source(folder, "hf", hf.read_tensors(folder))
+    format, tensors, run_state = _read_headers(folder, format)
+    kept = [rule.keep for rule in remap if isinstance(rule, Keep)]
+    return Source(folder, format, apply_rules(remap, tensors), run_state, kept)
+
+
+def _read_headers(folder: Path, format: str) -> tuple[str, dict[str, Stored], dict[str, Any] | None]:
+    found = detect_format(folder) if format == "auto" else format
+    if found == "dcp":
+        return "dcp", *dcp.read_tensors(folder)
+    if found == "flex":
+        manifest = read_manifest(folder)
+        if manifest.tensors:
+            return "flex", flex.read_tensors(folder, manifest), manifest.run_state
+        if format == "flex":
+            raise InputError(f"{folder} was saved in the hf format only. Load it as hf, or as auto.")
+    return "hf", hf.read_tensors(folder), None
+
+
+def detect_format(folder: Path) -> str:
+    """Any trace of a format counts, so that its reader gets to name the file that is missing."""
+    if has_manifest(folder) or any(folder.glob(flex.PART_PATTERN)):
+        return "flex"
+    if (folder / hf.SINGLE).exists() or (folder / hf.INDEX).exists():
+        return "hf"
+    if (folder / dcp.INDEX).exists() or any(folder.glob("*.distcp")):
+        return "dcp"
+    if steps := sorted([*folder.glob("step-*"), *folder.glob("checkpoints/step-*")]):
+        raise InputError(f"{folder} holds checkpoints, and is not one itself. Name one, such as {steps[-1]}.")
+    return "flex" if (folder / MANIFEST).exists() else "hf"

@@ -7,7 +7,7 @@ rows, with checksums over the same bytes, and writers need to stream.
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,17 +68,17 @@ class StoredArray:
 
     def read(self, box: Box, out: Tensor) -> None:
         """Fill `out` with `box` of the array. `out` may have any strides, dtype and device."""
-        shape, dtype = self.entry.shape, self.entry.dtype
-        strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+        strides = row_major(self.entry.shape)
         first, length = _span(box, strides)
-        if length == box.numel and out.is_cpu and out.dtype == dtype and out.is_contiguous():
-            self.read_bytes(first * dtype.itemsize, as_bytes(out))
-            return
-        for part in cut(box, max(1, PIECE_NUMEL * box.numel // length)):
-            first, length = _span(part, strides)
-            rows = torch.empty(length, dtype=dtype, device="cpu")
-            self.read_bytes(first * dtype.itemsize, as_bytes(rows))
-            out[part.within(box)].copy_(rows.as_strided(part.shape, strides))
+        if length == box.numel and out.is_cpu and out.dtype == self.entry.dtype and out.is_contiguous():
+            self.read_bytes(first * out.itemsize, as_bytes(out))
+        else:
+            read_box(self.read_flat, strides, box, out)
+
+    def read_flat(self, first: int, length: int) -> Tensor:
+        values = torch.empty(length, dtype=self.entry.dtype, device="cpu")
+        self.read_bytes(first * values.itemsize, as_bytes(values))
+        return values
 
     def read_bytes(self, start: int, out: memoryview) -> None:
         stop = start + len(out)
@@ -106,6 +106,16 @@ class StoredArray:
             done += count
 
 
+def read_box(read_flat: Callable[[int, int], Tensor], strides: Sequence[int], box: Box, out: Tensor) -> None:
+    """Fill `out` with `box` of an array, of which `read_flat(first, length)` gives any run of elements."""
+    for part in cut(box, max(1, PIECE_NUMEL * box.numel // _span(box, strides)[1])):
+        out[part.within(box)].copy_(read_flat(*_span(part, strides)).as_strided(part.shape, strides))
+
+
+def row_major(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+
+
 def _span(box: Box, strides: Sequence[int]) -> tuple[int, int]:
     """The flat index of the box's first element, and the length from there to its last."""
     first = sum(start * stride for start, stride in zip(box.start, strides, strict=True))
@@ -120,6 +130,11 @@ def as_bytes(tensor: Tensor) -> memoryview:
 
 def checksum(data: bytes | memoryview) -> str:
     return xxhash.xxh3_64_hexdigest(data)
+
+
+def is_inside(name: str) -> bool:
+    """Whether a file name that an index gives stays inside the index's folder."""
+    return all(part not in ("", ".", "..") for part in name.split("/")) and not set(name) & set("\\\0")
 
 
 @contextmanager
@@ -137,7 +152,7 @@ def read_header(path: Path) -> list[StoredArray]:
     """The arrays of a safetensors file."""
     with open_to_read(path) as file:
         try:
-            with safe_open(path, "pt"):  # the library checks the header against itself and the file's size
+            with safe_open(path, "np"):  # the library checks the header against itself and the file's size
                 length = int.from_bytes(file.read(8), "little")
         except SafetensorError as error:
             raise DamageError(f"{path}: truncated, or not a safetensors file ({error}).") from error

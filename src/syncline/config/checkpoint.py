@@ -120,21 +120,25 @@ class KeepBest(Section):
         return metric
 
 
+def _formats(value: Any) -> Any:
+    return ["flex", "hf"] if listed(value) == ["both"] else listed(value)
+
+
 class CheckpointConfig(Section):
     every: Count | Auto = "auto"
     keep: Count = 2
     keep_best: KeepBest | None = None
-    save_formats: Annotated[list[Literal["flex", "hf"]], BeforeValidator(listed), Field(min_length=1)] = [
-        "flex"
-    ]
+    save_formats: Annotated[tuple[Literal["flex", "hf"], ...], BeforeValidator(_formats)] = ("flex",)
     load_from: Text | None = None
     load_format: Format | Auto = "auto"
     load_state: Literal["weights", "all"] = "weights"
     quantize: Quantize = "none"
-    remap: list[Rule] = []
+    remap: tuple[Rule, ...] = ()
 
     @model_validator(mode="after")
     def _refuse_keys_without_effect(self) -> Self:
+        if not self.save_formats:
+            raise ValueError("save_formats is empty. Use flex, hf or both")
         if self.load_from is None and (keys := self.changed("load_format", "load_state", "remap")):
             raise ValueError(f"{keys[0]} has no effect without checkpoint.load_from")
         if self.load_format == "hf" and self.load_state == "all":

@@ -1,0 +1,111 @@
+"""Verify and convert checkpoints, in one process and a few rows at a time."""
+
+import logging
+import shutil
+import uuid
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from syncline.checkpoint import dcp, flex, hf
+from syncline.checkpoint.manifest import has_manifest, read_manifest, write_manifest
+from syncline.checkpoint.model_files import CONFIG, read_model_files, write_model_files
+from syncline.checkpoint.source import Source, open_source
+from syncline.checkpoint.stored import is_moment
+from syncline.checkpoint.tensorfile import PIECE_NUMEL, Entry, fsync
+from syncline.config.checkpoint import Rule
+from syncline.errors import InputError, RunError
+from syncline.shards.box import Box, Shard, ShardSpec
+from syncline.shards.planner import cut
+
+logger = logging.getLogger(__name__)
+
+
+def verify(folder: Path) -> str:
+    """Check all that the folder's format allows, and say what that was. Damage raises DamageError."""
+    if has_manifest(folder):
+        manifest = read_manifest(folder)
+        flex.verify(folder, manifest)
+        return f"every byte of its {len(manifest.files) + 1} files matches its checksum"
+    if open_source(folder).format == "dcp":
+        dcp.verify(folder)
+        return "every tensor matches its CRC-32; the dcp format has no checksum for its index"
+    return "the headers and file sizes agree; the hf format has no checksums, so the values were not checked"
+
+
+def convert(
+    source_path: Path,
+    target: Path,
+    format: str,
+    *,
+    load_format: str = "auto",
+    remap: Sequence[Rule] = (),
+    quantize: str = "none",
+) -> None:
+    """`target` appears only once it is whole."""
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} already exists. Name a new or empty folder.")
+    source = open_source(source_path, load_format, remap)
+    if not source.tensors:
+        raise InputError(f"{source_path}: no tensor is left to convert.")
+    if quantize != "none" and (format != "flex" or not any(map(is_moment, source.tensors))):
+        raise InputError("--quantize applies only to optimizer moments, and only with --format flex.")
+    if source.kept:
+        logger.warning("There is no initial value to keep here, so %s is left out.", ", ".join(source.kept))
+    if source.format == "dcp":
+        dcp.verify(source.path)  # its reads check nothing
+    files = _model_files(source)
+    target = target.resolve()
+    folder = target.with_name(f".{target.name}.converting-{uuid.uuid4().hex[:8]}")
+    try:
+        folder.mkdir(parents=True)
+        write_model_files(folder, files, [entry.dtype for entry in weight_entries(source)])
+        if format == "flex":
+            _write_flex(source, folder, list(files), quantize)
+        elif format == "hf":
+            hf.stream_weights(folder, weight_entries(source), source.read_into)
+        else:
+            dcp.write(folder, source.tensors, partial(_read, source), source.run_state)
+        fsync(folder)
+        folder.rename(target)
+        fsync(target.parent)
+    except OSError as error:
+        raise RunError(f"Can't write {target}: {error.strerror}.") from error
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def weight_entries(source: Source) -> list[Entry]:
+    return [Entry(name, t.dtype, t.shape) for name, t in source.tensors.items() if not is_moment(name)]
+
+
+def _model_files(source: Source) -> dict[str, bytes]:
+    files = read_model_files(source.path)
+    if has_manifest(source.path):  # else damage would be copied, under a fresh checksum
+        manifest = read_manifest(source.path)
+        flex.verify(source.path, manifest, only=None if source.format == "hf" else list(files))
+    if CONFIG not in files:
+        logger.warning(
+            "%s has no %s. Add it and the tokenizer's files for from_pretrained.", source.path, CONFIG
+        )
+    return files
+
+
+def _read(source: Source, spec: ShardSpec) -> Tensor:
+    values = torch.empty(spec.box.shape, dtype=source.tensors[spec.name].dtype)
+    source.read_into([Shard(spec, values)])
+    return values
+
+
+def _write_flex(source: Source, folder: Path, other_files: Sequence[str], quantize: str) -> None:
+    dtypes = {
+        ShardSpec(name, stored.shape, box): stored.dtype
+        for name, stored in source.tensors.items()
+        for box in cut(Box.whole(stored.shape), PIECE_NUMEL)
+    }
+    manifest = flex.write_part(folder / flex.part_name(0), dtypes, partial(_read, source), quantize)
+    manifest.files.update(flex.describe_files(folder, other_files))
+    write_manifest(folder, manifest.model_copy(update={"run_state": source.run_state}))

@@ -1,0 +1,235 @@
+"""The controller's half of a save, and the keeper of `output_dir/checkpoints`.
+
+A folder gets and loses a `step-*` name only by a rename, so that a kill at any moment leaves each one whole.
+"""
+
+import json
+import logging
+import math
+import re
+import shutil
+import threading
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from syncline.checkpoint import flex
+from syncline.checkpoint.commit import collect_parts, complete_folder
+from syncline.checkpoint.manifest import read_manifest, write_manifest
+from syncline.checkpoint.source import Source, open_source
+from syncline.checkpoint.stored import is_moment
+from syncline.checkpoint.tensorfile import DamageError, fsync
+from syncline.checkpoint.writer import SaveJob, assign_writers
+from syncline.config.checkpoint import CheckpointConfig
+from syncline.errors import InputError, RunError, SynclineError
+from syncline.shards.box import ShardSpec
+
+logger = logging.getLogger(__name__)
+
+AUTO_EVERY_S = 600.0
+SAVING, DELETING, REPLACED, DAMAGED = ".saving-", ".deleting-", ".replaced-", "damaged-"
+
+
+class CheckpointStore:
+    """Clears away what killed saves left, so make it only once the run's folder is locked."""
+
+    def __init__(
+        self, folder: Path, config: CheckpointConfig, model_files: Mapping[str, bytes], timeout_s: float = 120
+    ) -> None:
+        self.folder = Path(folder).absolute()  # ranks may have another working folder
+        self._config, self._model_files, self._timeout_s = config, model_files, timeout_s
+        self._last_step, self._last_time = 0, time.monotonic()
+        self._last_metrics: Mapping[str, float] = {}
+        self._scores: dict[int, float] = {}  # by step; higher is better
+        self._pending: Future[None] | None = None
+        self._awaited, self._abandoned = threading.Event(), threading.Event()
+        if "flex" not in config.save_formats:
+            logger.warning("checkpoint.save_formats lacks flex, so this run can't be resumed.")
+        self._clear_leftovers()
+        self._read_scores()
+
+    def newest(self) -> Source | None:
+        """The newest checkpoint that passes every checksum, or None in a new run. Damaged ones go aside."""
+        damaged: dict[int, DamageError] = {}
+        reasons = []
+        for step in reversed(self._steps()):
+            try:
+                manifest = read_manifest(self._path(step))
+                flex.verify(self._path(step), manifest)
+            except DamageError as error:
+                damaged[step] = error
+                reasons.append(str(error))
+                continue
+            if not manifest.tensors:
+                reasons.append(f"{self._path(step)} has only hf weights, which checkpoint.load_from takes.")
+                continue
+            for bad_step, damage in damaged.items():
+                self._set_aside(bad_step, damage)
+            self._last_step, self._last_metrics = step, manifest.metrics
+            return open_source(self._path(step), "flex")
+        if reasons:  # starting again from step 0 would overwrite the run's logs
+            advice = f"To start again, remove {self.folder} or choose another output_dir."
+            raise InputError("\n".join(["No checkpoint here can be resumed from:", *reasons, advice]))
+        return None
+
+    def is_due(self, step: int, metrics: Mapping[str, float] | None = None) -> bool:
+        """Whether `every` or `keep_best` wants a save now. Raises if the last save has failed."""
+        if self._pending and self._pending.done():
+            self.wait()
+        score = self._score(metrics or {})
+        if score is not None and score > max(self._scores.values(), default=-math.inf):
+            return True
+        every = self._config.every
+        if every == "auto":
+            return time.monotonic() - self._last_time >= AUTO_EVERY_S
+        return step // every > self._last_step // every
+
+    def begin(
+        self,
+        run_state: Mapping[str, Any],
+        held: Sequence[Sequence[ShardSpec]],
+        metrics: Mapping[str, float] | None = None,
+    ) -> list[SaveJob]:
+        """Start saving `run_state["step"]`, once the last save has ended, and return each rank's job.
+
+        `held` is what each rank's `ShardWriter.prepare` gave. `metrics` are this step's evaluation.
+        """
+        self.wait()
+        step = run_state["step"]
+        metrics = {**(self._last_metrics if step == self._last_step else {}), **(metrics or {})}
+        fields = {
+            "run_state": json.loads(json.dumps(run_state)),  # the caller's dict goes on changing
+            "metrics": {name: float(value) for name, value in metrics.items() if math.isfinite(value)},
+        }
+        if "flex" not in self._config.save_formats:
+            held = [[spec for spec in specs if not is_moment(spec.name)] for specs in held]
+        # A name of its own, in case a killed run's ranks are still writing.
+        draft = self.folder / f"{SAVING}{step:06}-{uuid.uuid4().hex[:8]}"
+        shares = assign_writers(held)
+        jobs = [SaveJob(draft, rank, specs, self._config.quantize) for rank, specs in enumerate(shares)]
+        try:
+            draft.mkdir(parents=True)
+        except OSError as error:
+            raise self._failure(step, error) from error
+        if (score := self._score(metrics)) is not None:
+            self._scores = {**self._scores, step: score}
+        self._last_step, self._last_metrics, self._last_time = step, metrics, time.monotonic()
+        self._pending, self._awaited, self._abandoned = Future(), threading.Event(), threading.Event()
+        threading.Thread(target=self._finish, args=(self._pending, step, jobs, fields), daemon=True).start()
+        return jobs
+
+    def wait(self) -> None:
+        """Return once the last save has its name and older ones are pruned, or raise its failure."""
+        if self._pending:
+            self._awaited.set()
+            error = self._pending.exception()
+            self._pending = None
+            if error:
+                raise error
+
+    def close(self) -> None:
+        """For a run that is failing: finish the last save if the ranks did their part, or else drop it."""
+        self._abandoned.set()
+        try:
+            self.wait()
+        except RunError as error:
+            logger.warning("%s", error)
+
+    def _finish(self, done: Future[None], step: int, jobs: Sequence[SaveJob], fields: dict[str, Any]) -> None:
+        draft = jobs[0].folder
+        try:
+            shards = collect_parts(jobs, self._awaited, self._abandoned, self._timeout_s)
+            manifest = complete_folder(draft, shards, self._config.save_formats, self._model_files)
+            write_manifest(draft, manifest.model_copy(update=fields))
+            fsync(draft)
+            self._name(draft, step)
+            self._prune(step)
+        except Exception as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            self._scores = {
+                other: score for other, score in self._scores.items() if self._path(other).exists()
+            }
+            done.set_exception(self._failure(step, error))
+        else:
+            done.set_result(None)
+
+    def _failure(self, step: int, cause: Exception) -> RunError:
+        error = RunError(f"Saving {self._path(step)} failed; earlier checkpoints are unharmed. {cause}")
+        error.__cause__ = cause
+        return error
+
+    def _name(self, draft: Path, step: int) -> None:
+        path = self._path(step)
+        older = path.with_name(REPLACED + path.name)
+        if path.exists():  # batches that make no step move the data position, but not the step
+            path.rename(older)
+        draft.rename(path)
+        fsync(self.folder)
+        fsync(self.folder.parent)
+        if older.exists():
+            self._delete(older)
+
+    def _prune(self, newest: int) -> None:
+        steps = [step for step in self._steps() if step <= newest]
+        scored = [step for step in steps if step in self._scores]
+        best = max(scored, key=self._scores.__getitem__, default=None)
+        for step in steps[: -self._config.keep]:
+            if step != best:
+                self._delete(self._path(step))
+
+    def _delete(self, path: Path) -> None:
+        doomed = path.rename(self.folder / f"{DELETING}{uuid.uuid4().hex[:8]}")
+        fsync(self.folder)
+        shutil.rmtree(doomed, ignore_errors=True)  # what stays is cleared by the next run
+
+    def _set_aside(self, step: int, damage: DamageError) -> None:
+        path = self._path(step)
+        aside = path.with_name(DAMAGED + path.name)
+        if aside.exists():
+            aside = aside.with_name(f"{aside.name}-{uuid.uuid4().hex[:8]}")
+        path.rename(aside)
+        self._scores.pop(step, None)
+        logger.warning("%s is damaged, and is now %s. An older one is used.\n%s", path, aside.name, damage)
+
+    def _clear_leftovers(self) -> None:
+        for path in list(self.folder.glob(f"{REPLACED}*")):
+            original = path.with_name(path.name.removeprefix(REPLACED))
+            if original.exists():
+                self._delete(path)
+            else:
+                path.rename(original)
+        for path in [*self.folder.glob(f"{SAVING}*"), *self.folder.glob(f"{DELETING}*")]:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def _read_scores(self) -> None:
+        best = self._config.keep_best
+        if best is None:
+            return
+        for step in self._steps():
+            try:
+                metrics = read_manifest(self._path(step)).metrics
+            except SynclineError as error:
+                logger.warning("checkpoint.keep_best passes over %s. %s", self._path(step).name, error)
+                continue
+            if best.metric in metrics and (score := self._score(metrics)) is not None:
+                self._scores[step] = score
+
+    def _score(self, metrics: Mapping[str, float]) -> float | None:
+        best = self._config.keep_best
+        evaluated = sorted(name for name in metrics if name.startswith("eval/"))
+        if best is None or not evaluated:
+            return None
+        if best.metric not in metrics:
+            raise InputError(f"checkpoint.keep_best is {best.metric}. Use one of {', '.join(evaluated)}.")
+        value = metrics[best.metric]
+        return (value if best.mode == "max" else -value) if math.isfinite(value) else None
+
+    def _steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step-{step:06}"

@@ -1,0 +1,111 @@
+"""`syncline checkpoint`. The commands import torch only when they run, so that --help is quick."""
+
+import math
+from collections.abc import Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from syncline.config.checkpoint import Rule
+from syncline.errors import InputError
+
+if TYPE_CHECKING:
+    from syncline.checkpoint.source import Source
+
+app = typer.Typer(help="Inspect, verify and convert checkpoints.", no_args_is_help=True)
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A flex, hf or dcp folder.")]
+
+
+class Format(StrEnum):
+    flex = "flex"
+    hf = "hf"
+    dcp = "dcp"
+
+
+class Quantize(StrEnum):
+    none = "none"
+    int8 = "int8"
+    int4 = "int4"
+
+
+@app.command()
+def inspect(
+    folder: Folder,
+    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
+) -> None:
+    """Describe a checkpoint, from its headers alone."""
+    from syncline.checkpoint.source import open_source
+
+    source = open_source(folder)
+    for label, value in _summary(source):
+        typer.echo(f"{label:<17}{value}")
+    if tensors:
+        for name, stored in sorted(source.tensors.items()):
+            dtype = str(stored.dtype).removeprefix("torch.")
+            typer.echo(f"{name}  {dtype}  {list(stored.shape)}  shards: {len(stored.pieces)}")
+
+
+@app.command()
+def verify(folder: Folder) -> None:
+    """Check every byte of a checkpoint, and name each damaged file."""
+    from syncline.checkpoint.convert import verify
+
+    typer.echo(f"{folder} is sound: {verify(folder)}.")
+
+
+@app.command()
+def convert(
+    source: Annotated[Path, typer.Argument(metavar="SRC", help="A flex, hf or dcp folder.")],
+    target: Annotated[Path, typer.Argument(metavar="DST", help="A new or empty folder.")],
+    format: Annotated[Format, typer.Option(help="The format to write. hf holds only weights.")],
+    load_format: Annotated[Format | None, typer.Option(help="The format to read, if SRC has two.")] = None,
+    remap: Annotated[Path | None, typer.Option(help="A YAML list of rules, as in checkpoint.remap.")] = None,
+    quantize: Annotated[Quantize, typer.Option(help="How flex stores optimizer moments.")] = Quantize.none,
+) -> None:
+    """Convert a checkpoint, in one process and a few rows at a time."""
+    rules = _read_rules(remap) if remap else []
+    from syncline.checkpoint.convert import convert
+
+    read_as = load_format.value if load_format else "auto"
+    convert(source, target, format.value, load_format=read_as, remap=rules, quantize=quantize.value)
+    typer.echo(f"Wrote {target} ({format.value}).")
+
+
+def _read_rules(path: Path) -> list[Rule]:
+    try:
+        return TypeAdapter(list[Rule]).validate_python(yaml.safe_load(path.read_bytes()))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from error
+    except yaml.YAMLError as error:
+        raise InputError(f"{path}: not YAML. Put patterns in quotes.\n{error}") from error
+    except ValidationError as error:
+        faults = [f"{'.'.join(map(str, ('remap', *e['loc'])))}: {e['msg']}" for e in error.errors()]
+        raise InputError("\n  ".join([f"{path}: not a list of remap rules.", *faults])) from error
+
+
+def _summary(source: "Source") -> Iterator[tuple[str, object]]:
+    from syncline.checkpoint.manifest import VERSION, has_manifest, read_manifest
+    from syncline.checkpoint.stored import is_moment
+
+    yield "format", f"flex, version {VERSION}" if source.format == "flex" else source.format
+    for key in ("step", "optimizer_steps"):
+        if source.run_state and key in source.run_state:
+            yield key.replace("_", " "), source.run_state[key]
+    for label, moments in (("weights", False), ("moments", True)):
+        group = [stored for name, stored in source.tensors.items() if is_moment(name) == moments]
+        dtypes = ", ".join(sorted({str(stored.dtype).removeprefix("torch.") for stored in group}))
+        numel = sum(math.prod(stored.shape) for stored in group)
+        yield label, f"{len(group)} tensors, {numel:,} values, {dtypes}" if group else "none"
+    if has_manifest(source.path):
+        manifest = read_manifest(source.path)
+        encodings = {shard.encoding for tensor in manifest.tensors.values() for shard in tensor.shards}
+        if encodings - {"raw"}:
+            yield "quantized", ", ".join(sorted(encodings - {"raw"}))
+        yield from ((f"{name} ", value) for name, value in manifest.metrics.items())
+    sizes = [path.stat().st_size for path in source.path.rglob("*") if path.is_file()]
+    yield "on disk", f"{len(sizes)} files, {sum(sizes):,} bytes"

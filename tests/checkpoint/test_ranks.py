@@ -1,0 +1,68 @@
+"""Saving, loading and export on real processes."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from syncline.checkpoint import hf
+from syncline.checkpoint.source import open_source
+from syncline.checkpoint.store import CheckpointStore
+from syncline.checkpoint.writer import ShardWriter
+from syncline.cluster.start import start_group
+from syncline.config.checkpoint import CheckpointConfig
+from syncline.shards.box import Shard
+from tests.checkpoint.states import assert_same, lay_out, make_state, weights_of
+
+
+class Worker:
+    def __init__(self, rank):
+        self.rank, self.writer, self.shards = rank, ShardWriter(), []
+
+    def hold(self, layout):
+        self.shards = [*lay_out(make_state(), **layout), [], []][self.rank.index]
+
+    def prepare(self):
+        return self.writer.prepare(self.shards)
+
+    def save(self, job):
+        self.writer.save(job, self.shards)
+
+    def load(self, folder):
+        self.shards = [Shard(shard.spec, torch.zeros(shard.spec.box.shape)) for shard in self.shards]
+        open_source(folder).read_into(self.shards)
+        return [shard.tensor for shard in self.shards]
+
+    def export(self, folder):
+        hf.FILE_BYTES, hf.BATCH_BYTES, hf.PIECE_NUMEL = 250, 60, 20  # many files, turns and pieces
+        hf.write_weights(folder, self.shards, torch.bfloat16, self.rank.device)
+
+
+@pytest.fixture(scope="module")
+def group():
+    with start_group(Worker, 3, "cpu") as group:
+        yield group
+
+
+def test_two_ranks_save_beside_an_idle_one_and_three_load(group, tmp_path):
+    store = CheckpointStore(tmp_path, CheckpointConfig(), {})
+    group.call(Worker.hold, {"dp": 2})
+    jobs = store.begin({"step": 5, "optimizer_steps": 5}, group.call(Worker.prepare))
+    group.call_each(Worker.save, [(job,) for job in jobs])
+    store.wait()
+    group.call(Worker.hold, {"tp": 3})
+    expected = [[shard.tensor for shard in shards] for shards in lay_out(make_state(), tp=3)]
+    assert_same(group.call(Worker.load, store.newest().path), expected)
+
+
+@pytest.mark.parametrize("layout", [{"dp": 3}, {"tp": 2}, {"pp": 2}, {"replicas": 3}], ids=str)
+def test_ranks_export_one_indexed_folder(group, tmp_path, layout):
+    (tmp_path / hf.SINGLE).write_bytes(b"an older export")
+    group.call(Worker.hold, layout)
+    group.call(Worker.export, tmp_path)
+    file_of = json.loads((tmp_path / hf.INDEX).read_text())["weight_map"]
+    assert {path.name for path in tmp_path.glob("*.safetensors")} == set(file_of.values())
+    assert len(set(file_of.values())) > 3
+    exported = {name: load_file(tmp_path / file)[name] for name, file in file_of.items()}
+    assert_same(exported, {name: weight.bfloat16() for name, weight in weights_of(make_state()).items()})
