@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from syncline.config.checkpoint import CheckpointConfig
 from syncline.config.fields import (
     Auto,
     Count,
@@ -199,6 +200,7 @@ class Config(Section):
     trainer: TrainerConfig = TrainerConfig()
     rollout: RolloutConfig = RolloutConfig()
     sync: SyncConfig = SyncConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
     export: ExportConfig = ExportConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
@@ -213,6 +215,8 @@ class Config(Section):
                 f"algorithm.num_minibatches={self.algorithm.num_minibatches}, but a batch has {samples} "
                 f"completions. Use {samples} or fewer."
             )
+        if self.checkpoint.keep_best is not None and self.data.eval is None:
+            raise ValueError("checkpoint.keep_best needs evaluations. Set data.eval, or remove it.")
         if self.eval.every is not None and self.data.eval is None:
             raise ValueError(
                 "eval.every has no effect without data.eval. Set data.eval, or remove eval.every."

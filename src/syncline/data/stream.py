@@ -32,6 +32,10 @@ class PromptStream:
     def epoch(self) -> float:
         return self._position / len(self.prompts)
 
+    @property
+    def ended(self) -> bool:
+        return self._position >= self._end
+
     def take(self, count: int) -> list[tuple[int, Prompt]]:
         """The next (draw, prompt) pairs. There are fewer than `count` only once the last epoch ends."""
         taken: list[tuple[int, Prompt]] = []

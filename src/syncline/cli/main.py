@@ -1,0 +1,100 @@
+"""The `syncline` command. Each command reads its config before it imports torch, so mistakes answer at once."""
+
+import json
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from syncline.cli import checkpoint
+from syncline.config.load import load_config
+from syncline.errors import SynclineError
+
+app = typer.Typer(
+    help="Post-training for language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.add_typer(checkpoint.app, name="checkpoint")
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Changes to the config, as YAML.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="End with the figures as one line of JSON.")]
+
+
+@app.command()
+def train(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Train. The same command again resumes."""
+    loaded = load_config(config, overrides or ())
+    from syncline.recipes import online
+
+    online.train(loaded, loaded.rewards, None)
+
+
+@app.command("eval")
+def evaluate(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    show: Annotated[int, typer.Option(min=0, help="How many rows' outputs to show.")] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """Score the model on data.eval, and show sample outputs."""
+    loaded = load_config(config, overrides or ())
+    from syncline.recipes import evaluate
+
+    metrics = evaluate.evaluate(loaded, loaded.rewards, show)
+    if as_json:
+        print(json.dumps(metrics))
+
+
+@app.command()
+def check(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    layers: Annotated[int | None, typer.Option(help="Use only the model's first layers.")] = None,
+) -> None:
+    """Compare this layout with one process, in float32. Exits 1 if they differ."""
+    loaded = load_config(config, overrides or ())
+    from syncline.recipes import check
+
+    findings = check.check(loaded, layers)
+    for finding in findings:
+        print(f"{'ok' if finding.passed else 'DIFFERS':<8}{finding.text}")
+    if not all(finding.passed for finding in findings):
+        raise typer.Exit(1)
+
+
+@app.command()
+def plan(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Predict ranks, memory, sync bytes and the pipeline's bubble. Starts nothing and loads no weights."""
+    loaded = load_config(config, overrides or ())
+    from syncline.cli import plan as printing
+    from syncline.recipes.plan import make_plan
+
+    planned = make_plan(loaded)
+    print(printing.as_text(planned))
+    if as_json:
+        print(json.dumps(printing.as_json(planned)))
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, because the progress bar swaps sys.stderr to keep lines above itself.
+        print(f"warning: {record.getMessage()}", file=sys.stderr)
+
+
+def main() -> None:
+    logging.getLogger("syncline").addHandler(_Warnings(logging.WARNING))
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app()
+    except SynclineError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)

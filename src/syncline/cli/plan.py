@@ -1,0 +1,54 @@
+"""Prints a plan."""
+
+from dataclasses import asdict
+from typing import Any
+
+from syncline.recipes.plan import ASSUMED_PROMPT_TOKENS, Plan
+from syncline.trainer.sharding import sharding_stage
+
+_ROWS = {
+    "trainer_state": "trainer state (between steps)",
+    "step_buffers": "gradients, gathered weights",
+    "activations": "activations",
+    "sampler_weights": "sampler weights",
+    "peak": "peak, without KV cache",
+    "sync_received": "received in a sync",
+}
+
+
+def as_json(plan: Plan) -> dict[str, Any]:
+    return {
+        "parameters": plan.parameters,
+        "micro_batches": plan.micro_batches,
+        "bubble": plan.schedule.bubble,
+        "sync_bytes": sum(rank.sync_received for rank in plan.ranks),
+        "kv_bytes_per_token": plan.kv_bytes_per_token,
+        "ranks": [asdict(rank) | {"peak": rank.peak} for rank in plan.ranks],
+    }
+
+
+def as_text(plan: Plan) -> str:
+    setup, trainer = plan.setup, plan.setup.config.trainer
+    dtype = str(setup.dtype).removeprefix("torch.")
+    sharding = f", sharding stage {sharding_stage(trainer)}" if trainer.dp > 1 else ""
+    lines = [
+        f"model     {setup.config.model.path}: {plan.parameters / 1e6:,.0f}M parameters, {setup.device_type}, {dtype}",
+        f"ranks     {setup.ranks}",
+        f"trainer   {setup.trainer}{sharding}",
+        f"sampler   {setup.sampler}" + (", on the trainer's own weights" if setup.shares_weights else ""),
+        f"pipeline  {trainer.pipeline.schedule}, {plan.micro_batches} micro-batches, "
+        f"bubble {plan.schedule.bubble:.1%}, peak slots {max(plan.schedule.peak_slots)}",
+        f"sync      {_size(sum(rank.sync_received for rank in plan.ranks))} between ranks",
+        f"KV cache  {_size(1000 * plan.kv_bytes_per_token)} per 1,000 tokens on a rank",
+        "",
+        f"{'memory per rank':<32}{'least':>11}{'most':>11}",
+    ]
+    for name, title in _ROWS.items():
+        sizes = [getattr(rank, name) for rank in plan.ranks]
+        lines.append(f"{title:<32}{_size(min(sizes)):>11}{_size(max(sizes)):>11}")
+    note = f"Predictions, for prompts of {ASSUMED_PROMPT_TOKENS} tokens and completions of full length."
+    return "\n".join([*lines, "", note])
+
+
+def _size(size_bytes: int) -> str:
+    return f"{size_bytes / 2**30:,.2f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:,.1f} MiB"

@@ -1,0 +1,125 @@
+"""The controller's handles on the roles: each call deals work out to the ranks and puts the answers together."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from syncline.cluster.group import WorkerGroup
+from syncline.cluster.start import start_group
+from syncline.driver.setup import Setup
+from syncline.driver.worker import Role, Worker
+from syncline.pipeline.timeline import Event
+from syncline.rollout.engine import Request
+from syncline.rollout.sampling import Sampling
+from syncline.samples import Completion, Example
+from syncline.shards.box import Shard, split_evenly
+from syncline.trainer.batching import deal
+from syncline.trainer.trainer import Result
+from syncline.trainer.work import Job, Loss
+
+
+def start_workers(setup: Setup) -> WorkerGroup[Worker]:
+    family = setup.spec.config.model_type
+    preload = [Worker.__module__, f"transformers.models.{family}.modeling_{family}"]
+    return start_group(partial(Worker, setup), setup.ranks, setup.device_type, preload)
+
+
+def least_micro_batches(setup: Setup, examples: int) -> tuple[int, int | None]:
+    """The fewest micro-batches that a dp rank gets, and the token budget, if any, that may make it more."""
+    config = setup.config.trainer
+    count = config.pipeline.num_micro_batches
+    if count != "auto":
+        return count, None if config.micro_batch_tokens == "auto" else setup.token_budget
+    # A pipeline needs a few micro-batches to keep its stages busy.
+    return 1 if config.pp == 1 else min(2 * config.pp, math.ceil(examples / config.dp)), setup.token_budget
+
+
+@dataclass(frozen=True)
+class Update:
+    loss: float
+    grad_norm: float
+    logprobs: list[list[float]]  # per example, from before the update
+    peak_slots: int
+    events: list[list[Event]]  # per rank, if traced
+
+    @property
+    def happened(self) -> bool:
+        return math.isfinite(self.grad_norm)
+
+
+class Model:
+    """A model on the trainer's layout."""
+
+    def __init__(self, workers: WorkerGroup[Worker], setup: Setup, role: Role) -> None:
+        assert setup.trainer is not None
+        self._workers, self._setup, self._layout, self._role = workers, setup, setup.trainer, role
+        self.steps_made = 0
+
+    def logprobs(self, examples: Sequence[Example], temperature: float) -> list[list[float]]:
+        order, jobs = self._deal(examples, Job([], temperature))
+        return _in_order(order, self._workers.call_each(Worker.logprobs, [(self._role, job) for job in jobs]))
+
+    def step(
+        self,
+        examples: Sequence[Example],
+        temperature: float,
+        loss: Loss,
+        denominator: float,
+        rate: float,
+        trace: bool = False,
+    ) -> Update:
+        order, jobs = self._deal(examples, Job([], temperature, loss, denominator, trace))
+        results = self._workers.call_each(Worker.step, [(job, rate) for job in jobs])
+        self.steps_made += math.isfinite(results[0].grad_norm)
+        return Update(
+            loss=sum(result.loss for result in results),
+            grad_norm=results[0].grad_norm,
+            logprobs=_in_order(order, results),
+            peak_slots=max(result.peak_slots for result in results),
+            events=[result.events for result in results[: self._layout.ranks]],
+        )
+
+    def gradients(
+        self, examples: Sequence[Example], temperature: float, loss: Loss, denominator: float
+    ) -> list[list[Shard]]:
+        """Every rank's shards of the gradient that `step` would use."""
+        _, jobs = self._deal(examples, Job([], temperature, loss, denominator))
+        return self._workers.call_each(Worker.gradients, [(job,) for job in jobs])
+
+    def _deal(self, examples: Sequence[Example], job: Job) -> tuple[list[int], list[Job]]:
+        """The examples' indices in the order that results come back, and each rank's job."""
+        if not examples:
+            return [], [job] * self._workers.size
+        layout = self._layout
+        count, budget = least_micro_batches(self._setup, len(examples))
+        dealt = deal(examples, layout.dp, budget, count)
+        jobs = [
+            replace(job, micro_batches=[[examples[i] for i in batch] for batch in hand]) for hand in dealt
+        ]
+        by_rank = [
+            jobs[layout.dp_index(rank)] if rank < layout.ranks else job for rank in range(self._workers.size)
+        ]
+        return [index for hand in dealt for batch in hand for index in batch], by_rank
+
+
+def _in_order(order: Sequence[int], results: Sequence[Result]) -> list[list[float]]:
+    by_index = dict(zip(order, (logprobs for result in results for logprobs in result.logprobs), strict=True))
+    return [by_index[index] for index in range(len(order))]
+
+
+class Sampler:
+    def __init__(self, workers: WorkerGroup[Worker], setup: Setup) -> None:
+        self._workers, self._layout = workers, setup.sampler
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        """Each replica takes a stretch of the requests, so neighbours that share a prompt mostly stay together."""
+        layout = self._layout
+        spans = (
+            split_evenly(len(requests), layout.dp, layout.dp_index(rank))
+            for rank in range(self._workers.size)
+        )
+        results = self._workers.call_each(
+            Worker.generate, [(requests[s.start : s.stop], sampling) for s in spans]
+        )
+        return [completion for completions in results for completion in completions]

@@ -1,0 +1,88 @@
+"""What a config's `auto` values come to, for one model on this machine. Every worker gets this."""
+
+from dataclasses import dataclass
+
+import torch
+
+from syncline.config.schema import Config
+from syncline.errors import InputError
+from syncline.models.spec import ModelSpec
+from syncline.models.split import check_layout
+from syncline.parallel.mesh import Layout
+from syncline.pipeline.schedules import resolve_chunks
+from syncline.trainer.memory import token_budget
+from syncline.trainer.sharding import trainer_layout
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    spec: ModelSpec
+    device_type: str
+    dtype: torch.dtype  # the trainer's compute dtype
+    sampler_dtype: torch.dtype
+    trainer: Layout | None  # None when only evaluating
+    sampler: Layout
+    token_budget: int
+    end_token_ids: frozenset[int]
+
+    @property
+    def ranks(self) -> int:
+        return max(self.sampler.ranks, self.trainer.ranks if self.trainer else 0)
+
+    @property
+    def shares_weights(self) -> bool:
+        """A single rank can sample straight from the trainer's float32 weights, with no copy."""
+        return (
+            self.trainer is not None and self.ranks == 1 and self.dtype == self.sampler_dtype == torch.float32
+        )
+
+    @property
+    def export_dtype(self) -> torch.dtype:
+        return _dtype(self.config.export.dtype, self.dtype)
+
+
+def make_setup(
+    config: Config,
+    spec: ModelSpec,
+    end_token_ids: frozenset[int],
+    *,
+    trains: bool = True,
+    needs_device: bool = True,
+) -> Setup:
+    """Refuses a layout that the model can't take. Without `needs_device`, `device: cuda` needs no GPU here."""
+    has_gpu = torch.cuda.is_available()
+    if config.device == "cuda" and needs_device and not has_gpu:
+        raise InputError(
+            "device=cuda, but torch finds no GPU. Use device=cpu, or install a CUDA build of torch."
+        )
+    on_gpu = config.device == "cuda" or (config.device == "auto" and has_gpu)
+    dtype = _dtype(config.dtype, torch.bfloat16 if on_gpu else torch.float32)
+    rollout = config.rollout
+    replicas = (
+        max(1, config.trainer.ranks // (rollout.tp * rollout.pp)) if rollout.dp == "auto" else rollout.dp
+    )
+    sampler, trainer = (
+        Layout(pp=rollout.pp, replicate=replicas, tp=rollout.tp),
+        trainer_layout(config.trainer),
+    )
+    check_layout(spec, trainer, resolve_chunks(config.trainer.pipeline, trainer.pp), "trainer")
+    check_layout(spec, sampler, 1, "rollout")
+    gpu_bytes = None
+    if on_gpu:
+        gpu_bytes = torch.cuda.get_device_properties(0).total_memory if has_gpu else 80 * 2**30
+    return Setup(
+        config,
+        spec,
+        "cuda" if on_gpu else "cpu",
+        dtype,
+        _dtype(rollout.dtype, dtype),
+        trainer if trains else None,
+        sampler,
+        token_budget(spec, config.trainer, dtype, gpu_bytes),
+        end_token_ids,
+    )
+
+
+def _dtype(name: str, auto: torch.dtype) -> torch.dtype:
+    return auto if name == "auto" else getattr(torch, name)

@@ -1,0 +1,136 @@
+"""What one rank holds: its part of each role that is placed on its device."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from syncline.checkpoint.hf import write_weights
+from syncline.checkpoint.source import Source
+from syncline.checkpoint.writer import SaveJob, ShardWriter
+from syncline.cluster.group import Rank
+from syncline.driver.setup import Setup
+from syncline.models.decoder import Decoder
+from syncline.parallel.mesh import make_mesh
+from syncline.rollout.engine import MB, Engine, Request
+from syncline.rollout.sampling import Sampling
+from syncline.samples import Completion
+from syncline.shards.box import Shard, ShardSpec
+from syncline.sync.weights import WeightSync
+from syncline.trainer.trainer import Result, Trainer
+from syncline.trainer.work import Job
+
+Role = Literal["policy", "reference"]
+
+
+class Worker:
+    """Every rank of the group must make the same calls. A rank without a role does nothing for it."""
+
+    def __init__(self, setup: Setup, rank: Rank) -> None:
+        self.setup, self.rank = setup, rank
+        self.trainers = self._make_trainers()
+        self.engine = self._make_engine()
+        self._sampler_shards = self.engine.decoder.shards() if self.engine else []
+        self._writer = ShardWriter()
+        self._sync = None
+        if setup.trainer is not None:
+            self._sync = WeightSync(
+                self._policy_shards(),
+                self._sampler_shards,
+                dtype=setup.sampler_dtype,
+                device=rank.device,
+                bucket_bytes=max(1, int(setup.config.sync.bucket_mb * MB)),
+                validate=setup.config.sync.validate_,
+            )
+
+    def _make_trainers(self) -> dict[Role, Trainer]:
+        setup, config = self.setup, self.setup.config
+        mesh = make_mesh(setup.trainer, self.rank.index) if setup.trainer else None
+        if mesh is None:
+            return {}
+        roles: list[Role] = ["policy", "reference"] if config.algorithm.beta else ["policy"]
+        return {
+            role: Trainer(
+                setup.spec,
+                mesh,
+                config.trainer,
+                config.optimizer if role == "policy" else None,
+                self.rank.device,
+                setup.dtype,
+                setup.token_budget,
+            )
+            for role in roles
+        }
+
+    def _make_engine(self) -> Engine | None:
+        setup = self.setup
+        mesh = make_mesh(setup.sampler, self.rank.index)
+        if mesh is None:
+            return None
+        if setup.shares_weights:
+            decoder = self.trainers["policy"].decoder
+        else:
+            decoder = Decoder(setup.spec, mesh, setup.sampler_dtype)
+            decoder.allocate(self.rank.device, setup.sampler_dtype)
+        cap_mb = setup.config.rollout.kv_cache_mb
+        tokenizer = setup.spec.load_tokenizer() if setup.config.rollout.stop else None
+        return Engine(
+            decoder, self.rank.device, tokenizer, setup.end_token_ids, None if cap_mb == "auto" else cap_mb
+        )
+
+    def _policy_shards(self) -> list[Shard]:
+        policy = self.trainers.get("policy")
+        return policy.owned(policy.weights) if policy else []
+
+    def load(self, role: Role, source: Source) -> None:
+        """With no trainer in the run, the policy's weights go straight to the sampler."""
+        if self.setup.trainer is None:
+            source.read_into(self._sampler_shards)
+        elif role in self.trainers:
+            source.read_into(self.trainers[role].weights)
+
+    def load_optimizer(self, source: Source, steps: int) -> None:
+        if self.trainers and (optimizer := self.trainers["policy"].optimizer):
+            source.read_into([shard for shards in optimizer.moments.values() for shard in shards])
+            optimizer.steps = steps
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        """Only the first rank of each replica gives its completions."""
+        if self.engine is None:
+            return []
+        completions = self.engine.generate(requests, sampling)
+        return completions if self.engine.decoder.mesh.model.index == 0 else []
+
+    def logprobs(self, role: Role, job: Job) -> Result:
+        return self.trainers[role].logprobs(job) if self.trainers else Result()
+
+    def step(self, job: Job, rate: float) -> Result:
+        return self.trainers["policy"].step(job, rate) if self.trainers else Result()
+
+    def gradients(self, job: Job) -> list[Shard]:
+        return self.trainers["policy"].gradients(job) if self.trainers else []
+
+    def publish(self, version: int) -> int:
+        """Gives the sampler the policy's weights. Returns the bytes that came from other ranks."""
+        assert self._sync is not None
+        report = self._sync.run(self._policy_shards(), self._sampler_shards)
+        if self.engine is not None:
+            self.engine.version = version
+        return report.bytes_received
+
+    def state_shards(self) -> list[Shard]:
+        """This rank's part of what a checkpoint holds."""
+        shards = self._policy_shards()
+        if (policy := self.trainers.get("policy")) and policy.optimizer:
+            shards += [
+                shard for moment in policy.optimizer.moments.values() for shard in policy.owned(moment)
+            ]
+        return shards
+
+    def prepare_save(self) -> list[ShardSpec]:
+        return self._writer.prepare(self.state_shards())
+
+    def save(self, job: SaveJob) -> None:
+        self._writer.save(job, self.state_shards())
+
+    def export(self, folder: Path) -> None:
+        write_weights(folder, self._policy_shards(), self.setup.export_dtype, self.rank.device)

@@ -1,0 +1,58 @@
+"""The seam where transformers' layers hand attention over to the trainer or the sampler."""
+
+from typing import Any, Protocol
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from syncline.parallel.tensor import HeadSplit
+
+IMPLEMENTATION = "syncline"
+
+
+class Attention(Protocol):
+    """Knows which of a forward pass's tokens see which."""
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        """query and the result are [KV heads, queries per KV head, tokens, head_dim]; key and value are
+        [KV heads, tokens, head_dim]. With a window, a token sees that many positions, itself included."""
+
+
+def attend_masked(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Shapes as in `Attention`, with mask [query tokens, key tokens]."""
+    shape = (-1, query.shape[1], -1, -1)
+    return F.scaled_dot_product_attention(
+        query, key[:, None].expand(shape), value[:, None].expand(shape), mask, scale=scale
+    )
+
+
+def _hand_over(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    scaling: float,
+    attention: Attention,
+    heads: HeadSplit,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    # A float32 norm weight (Qwen3) promotes queries and keys under bfloat16.
+    query, key, value = query[0].to(value.dtype), key[0].to(value.dtype), value[0]
+    if heads.evened:
+        query = query[heads.evened[0]]
+    layer: Any = module.layer_idx
+    outputs = attention(
+        layer, query.unflatten(0, (len(key), -1)), key, value, scaling, sliding_window
+    ).flatten(0, 1)
+    if heads.evened:
+        outputs = outputs[heads.evened[1]]
+    return outputs.transpose(0, 1)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _hand_over)

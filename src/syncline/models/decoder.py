@@ -1,0 +1,147 @@
+"""One rank's part of a language model, made of transformers' own layers. Trainer and sampler both run it."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+import transformers
+from torch import Tensor, nn
+
+from syncline.models.attention import IMPLEMENTATION, Attention
+from syncline.models.head import Targets, target_logprobs
+from syncline.models.linear import Embedding, Fused, WeightGradients
+from syncline.models.spec import ModelSpec
+from syncline.models.split import LayerSplitter, Placement, replicated, sliced, split_layers
+from syncline.parallel.mesh import Mesh
+from syncline.shards.box import Shard
+
+EMBEDDING = "model.embed_tokens"
+_FUSED = (("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), ("mlp.gate_proj", "mlp.up_proj"))
+
+
+@dataclass(frozen=True)
+class Packed:
+    """The tokens of one forward pass, end to end with no padding."""
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens] within each token's own sequence
+    attention: Attention
+
+
+class Decoder(nn.Module):
+    """Built on the meta device, with parameters under their Hugging Face names. Of the model's
+    pp * `chunks` stages, stage s is on pp rank s % pp."""
+
+    def __init__(self, spec: ModelSpec, mesh: Mesh, dtype: torch.dtype, chunks: int = 1) -> None:
+        super().__init__()
+        self.spec, self.mesh, self.dtype = spec, mesh, dtype
+        self.gradients = WeightGradients()
+        splitter = LayerSplitter(spec, mesh.tp, dtype, self.gradients)
+        self.heads = splitter.heads
+        self.last_stage = mesh.pp.size * chunks - 1
+        self.stages = dict(
+            list(enumerate(split_layers(spec, self.last_stage + 1)))[mesh.pp.index :: mesh.pp.size]
+        )
+        stock = _stock_model(spec).model
+        self.model: Any = nn.Module()
+        self.model.layers = nn.ModuleDict(
+            {str(i): stock.layers[i] for span in self.stages.values() for i in span}
+        )
+        placements = [
+            p for i, layer in self.model.layers.items() for p in splitter.split(layer, f"model.layers.{i}")
+        ]
+        placements += self._add_ends(stock)
+        self.placements = {placement.spec.name: placement for placement in placements}
+        # In a list to keep it out of the module tree, where allocation would wipe its buffers.
+        self._rotary = [type(stock.rotary_emb)(stock.config)]
+        self.eval()  # dropout would make the trainer and the sampler disagree
+
+    def _add_ends(self, stock: Any) -> list[Placement]:
+        config, tp, pp = self.spec.config, self.mesh.tp, self.mesh.pp
+        shape, rows = (config.vocab_size, config.hidden_size), tp.share(config.vocab_size)
+        placements = []
+        if pp.index == 0 or (pp.is_last and config.tie_word_embeddings):
+            self.model.embed_tokens = Embedding(*shape, stock.embed_tokens.padding_idx, tp)
+            owned = rows if pp.index == 0 else range(rows.start, rows.start)
+            placements.append(sliced(f"{EMBEDDING}.weight", shape, 0, rows, owned))
+        if pp.is_last:
+            self.model.norm = stock.norm
+            placements.append(replicated("model.norm.weight", stock.norm.weight, tp))
+            if not config.tie_word_embeddings:
+                self.lm_head = Embedding(*shape, None, tp)
+                placements.append(sliced("lm_head.weight", shape, 0, rows, rows))
+        return placements
+
+    @property
+    def head(self) -> Embedding:
+        return self.model.embed_tokens if self.spec.config.tie_word_embeddings else self.lm_head
+
+    def allocate(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Gives the parameters storage of `dtype`, to be filled by a load or a sync."""
+        self.to(dtype).to_empty(device=device)
+        for layer in self.model.layers.values():
+            for paths in _FUSED:
+                Fused([layer.get_submodule(path) for path in paths], device, dtype)
+
+    def shards(self) -> list[Shard]:
+        return [
+            Shard(self.placements[name].spec, tensor.detach()) for name, tensor in self.named_parameters()
+        ]
+
+    def forward(
+        self,
+        stage: int,
+        packed: Packed,
+        hidden: Tensor | None = None,
+        targets: Targets | None = None,
+        recompute: bool = False,
+    ) -> Tensor:
+        """Runs one stage: from the tokens on the first and from `hidden` on the others, to hidden states
+        [tokens, width]. With `targets`, the last stage goes on to their log-probs. Every tp rank must call it."""
+        if hidden is None:
+            hidden = self.model.embed_tokens(packed.token_ids).to(self.dtype)
+        hidden = hidden[None]
+        rotary = self._rotary[0].to(hidden.device)(hidden, packed.positions[None])
+        shared = {"position_embeddings": rotary, "attention": packed.attention, "heads": self.heads}
+        for index in self.stages[stage]:
+            layer = self.model.layers[str(index)]
+            if recompute:
+                hidden = torch.utils.checkpoint.checkpoint(layer, hidden, use_reentrant=False, **shared)
+            else:
+                hidden = layer(hidden, **shared)
+        if stage == self.last_stage and targets is not None:
+            return target_logprobs(self.head_inputs(hidden[0, targets.positions]), self.head, targets)
+        return hidden[0]
+
+    def head_inputs(self, hidden: Tensor) -> Tensor:
+        return self.model.norm(hidden).to(self.dtype)
+
+
+def tensor_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
+    """Every weight of the whole model. A tied head is listed only as the embedding."""
+    return {name: tuple(tensor.shape) for name, tensor in _stock_model(spec).named_parameters()}
+
+
+def is_derived(spec: ModelSpec, name: str) -> bool:
+    """Whether a tensor that a file may hold follows from the others, and so needn't be read."""
+    return name.endswith("rotary_emb.inv_freq") or (
+        name == "lm_head.weight" and spec.config.tie_word_embeddings
+    )
+
+
+def first_layers(spec: ModelSpec, count: int) -> ModelSpec:
+    """The same model cut down to its first `count` layers."""
+    config = copy.deepcopy(spec.config)
+    config.num_hidden_layers = count
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[:count]
+    return replace(spec, config=config)
+
+
+def _stock_model(spec: ModelSpec) -> Any:
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(spec.config), attn_implementation=IMPLEMENTATION, dtype=torch.float32
+        )

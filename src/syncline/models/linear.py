@@ -1,0 +1,201 @@
+"""Linear layers and embeddings that hold one rank's slice, and add weight gradients in place."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from syncline.parallel.mesh import Axis
+from syncline.parallel.tensor import leave_split
+
+_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+_FEW_ROWS = 128
+
+
+def product(inputs: Tensor, weight: Tensor) -> Tensor:
+    """inputs [rows, in] times weight [out, in] transposed."""
+    if _ONEDNN and len(inputs) <= _FEW_ROWS and weight.is_cpu and weight.dtype == torch.float32:
+        # A CPU kernel repacks its second operand on every call, which is most of the work when decoding.
+        # With the operands swapped it repacks the few rows, and no packed copy of the weights can go stale.
+        return torch.ops.mkldnn._linear_pointwise(weight, inputs, None, "none", [], "").T.contiguous()
+    return F.linear(inputs, weight)
+
+
+def add_product(weight: Tensor, grad: Tensor, inputs: Tensor) -> None:
+    """weight.grad += grad.T @ inputs, without a temporary of the weight's size where the dtypes allow."""
+    if weight.grad is None:
+        weight.grad = (grad.T @ inputs).to(weight.dtype)
+    elif weight.grad.dtype == grad.dtype:
+        weight.grad.addmm_(grad.T, inputs)
+    else:
+        weight.grad.add_(grad.T @ inputs)
+
+
+def gradient_of(parameter: Tensor) -> Tensor:
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
+
+
+class WeightGradients:
+    """Runs the weight-gradient half of a backward pass: at once, or later if `deferred` is a list."""
+
+    def __init__(self) -> None:
+        self.deferred: list[Callable[[], None]] | None = None
+
+    def submit(self, task: Callable[[], None]) -> None:
+        if self.deferred is None:
+            task()
+        else:
+            self.deferred.append(task)
+
+
+@dataclass(frozen=True)
+class SharedRows:
+    """The rows of a layer that other tp ranks hold too (KV heads), each rank with a part of their gradient."""
+
+    tp: Axis
+    total: int  # such rows over all ranks
+    spans: Sequence[tuple[slice, slice]]  # (among this rank's rows, among the `total`)
+
+    def sum_over_owners(self, grad: Tensor) -> None:
+        """In place. Every tp rank must call this, whether or not it shares a row."""
+        pooled = grad.new_zeros((self.total, *grad.shape[1:]))
+        for here, there in self.spans:
+            pooled[there] = grad[here]
+        self.tp.all_reduce(pooled)
+        for here, there in self.spans:
+            grad[here] = pooled[there]
+
+
+class Linear(nn.Module):
+    """A slice of output rows, or with `summed_over` a slice of input columns."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        has_bias: bool,
+        dtype: torch.dtype,
+        gradients: WeightGradients,
+        summed_over: Axis | None = None,
+        shared: SharedRows | None = None,
+    ) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(shape, device="meta"))
+        self.bias = nn.Parameter(torch.empty(shape[0], device="meta")) if has_bias else None
+        self.dtype, self.gradients, self.summed_over, self.shared = dtype, gradients, summed_over, shared
+        self.fused: Fused | None = None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows = inputs[0].to(self.dtype)  # transformers' layers see one packed sequence: [1, tokens, width]
+        if torch.is_grad_enabled():
+            outputs = _Product.apply(rows, self.weight, self)
+        elif self.fused is not None:
+            outputs = self.fused.outputs_of(self, rows)
+        else:
+            outputs = product(rows, self.weight.to(self.dtype))
+        if self.summed_over is not None:
+            outputs = leave_split(outputs, self.summed_over)
+        if self.bias is not None:
+            bias = self.bias if self.shared is None else _SumOverOwners.apply(self.bias, self.shared)
+            outputs = outputs + bias.to(self.dtype)
+        return outputs[None]
+
+    def add_gradient(self, weight: Tensor, grad: Tensor, inputs: Tensor) -> None:
+        if self.shared is None:
+            add_product(weight, grad, inputs)
+        else:
+            # Summed here, before FSDP scatters it: the head sits at another offset on each of its owners.
+            update = (grad.T @ inputs).to(weight.dtype)
+            self.shared.sum_over_owners(update)
+            gradient_of(weight).add_(update)
+
+
+class Fused:
+    """Layers with one input (Q, K and V; gate and up), stored as one matrix and run as one product when no
+    gradient is wanted. The first member's call computes for all, so members must be called in order."""
+
+    def __init__(self, members: Sequence[Linear], device: torch.device, dtype: torch.dtype) -> None:
+        self.members = members
+        self.sizes = [len(member.weight) for member in members]
+        self.weight = torch.empty((sum(self.sizes), members[0].weight.shape[1]), device=device, dtype=dtype)
+        self._waiting: dict[Linear, Tensor] = {}
+        for member, rows in zip(members, self.weight.split(self.sizes), strict=True):
+            member.weight = nn.Parameter(rows)
+            member.fused = self
+
+    def outputs_of(self, member: Linear, inputs: Tensor) -> Tensor:
+        if member is self.members[0]:
+            parts = product(inputs, self.weight.to(inputs.dtype)).split(self.sizes, dim=1)
+            self._waiting.update(zip(self.members, parts, strict=True))
+        return self._waiting.pop(member)
+
+
+class Embedding(nn.Module):
+    """This rank's rows of a table of token vectors. It serves as the head's weight too."""
+
+    def __init__(self, vocab_size: int, width: int, padding_id: int | None, tp: Axis) -> None:
+        super().__init__()
+        self.vocab_size, self.vocabulary, self.padding_id, self.tp = (
+            vocab_size,
+            tp.share(vocab_size),
+            padding_id,
+            tp,
+        )
+        self.weight = nn.Parameter(torch.empty((len(self.vocabulary), width), device="meta"))
+
+    def forward(self, token_ids: Tensor) -> Tensor:
+        rows, held = locate(token_ids, self.vocabulary)
+        # As in torch's own embedding, looking up the padding token doesn't train it.
+        trained = held if self.padding_id is None else held & (token_ids != self.padding_id)
+        return leave_split(_Lookup.apply(self.weight, rows, held, trained), self.tp)
+
+
+def locate(token_ids: Tensor, vocabulary: range) -> tuple[Tensor, Tensor]:
+    """Each token's row in a slice of the vocabulary (some row, if it's outside), and whether it's inside."""
+    offsets = token_ids - vocabulary.start
+    rows = offsets.clamp(0, len(vocabulary) - 1)
+    return rows, rows == offsets
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, layer: Linear) -> Tensor:
+        ctx.save_for_backward(inputs)
+        ctx.weight, ctx.layer = weight, layer
+        return product(inputs, weight.to(inputs.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (inputs,) = ctx.saved_tensors
+        ctx.layer.gradients.submit(partial(ctx.layer.add_gradient, ctx.weight, grad, inputs))
+        return grad @ ctx.weight.to(grad.dtype), None, None
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, rows: Tensor, held: Tensor, trained: Tensor) -> Tensor:
+        ctx.weight, ctx.rows, ctx.trained = weight, rows, trained
+        return weight[rows] * held[:, None]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None, None]:
+        gradient_of(ctx.weight).index_add_(0, ctx.rows, grad * ctx.trained[:, None])
+        return None, None, None, None
+
+
+class _SumOverOwners(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, bias: Tensor, shared: SharedRows) -> Tensor:
+        ctx.shared = shared
+        return bias
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        grad = grad.clone()
+        ctx.shared.sum_over_owners(grad)
+        return grad, None

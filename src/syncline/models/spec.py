@@ -1,0 +1,148 @@
+"""Finds a model, and learns everything about it that needs no weights."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+
+from syncline.config.schema import ModelConfig
+from syncline.config.text import read_utf8
+from syncline.errors import InputError
+
+# model_type -> name. These have nothing between the embedding, the layers, the norm and the head,
+# and no attention feature beyond a sliding window.
+FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+
+_TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
+_WEIGHT_FILES = ["model*.safetensors"]
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    source: ModelConfig
+    folder: Path
+    config: Any  # transformers' config
+
+    @property
+    def context_length(self) -> int:
+        return self.config.max_position_embeddings
+
+    @property
+    def head_dim(self) -> int:
+        return (
+            getattr(self.config, "head_dim", None)
+            or self.config.hidden_size // self.config.num_attention_heads
+        )
+
+    @cached_property
+    def weights_folder(self) -> Path:
+        """The folder, with the weights downloaded if the model is on the hub."""
+        if not Path(self.source.path).is_dir():
+            # The folder is named after its commit, and the branch may have moved on since.
+            _download(self.source.model_copy(update={"revision": self.folder.name}), _WEIGHT_FILES)
+        return self.folder
+
+    def fingerprint(self) -> str:
+        """Tells one model from another wherever its folder lies, from a sample of its weights' bytes."""
+        digest = hashlib.sha256()
+        for path in sorted(self.weights_folder.glob("model*.safetensors")):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, size // 256 + 1):
+                    file.seek(offset)
+                    digest.update(file.read(4096))
+        return digest.hexdigest()[:16]
+
+    def load_tokenizer(self) -> Any:
+        with _blame(self.source, "its tokenizer can't be loaded"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise InputError(
+                f"model: {self.source.path} has no tokenizer files. Save the tokenizer there too."
+            )
+        if (template := self.source.chat_template) is not None:
+            is_text = "{{" in template or "{%" in template
+            tokenizer.chat_template = template if is_text else read_utf8(Path(template), template).decode()
+        return tokenizer
+
+    def end_token_ids(self, tokenizer: Any) -> frozenset[int]:
+        """Every token that the config, the generation config or the tokenizer says ends an answer."""
+        found = [self.config.eos_token_id, tokenizer.eos_token_id]
+        if (path := self.folder / "generation_config.json").exists():
+            with _blame(self.source, "its generation_config.json can't be read"):
+                found.append(json.loads(path.read_bytes()).get("eos_token_id"))
+        return frozenset(
+            i for ids in found if ids is not None for i in (ids if isinstance(ids, list) else [ids])
+        )
+
+    def save_without_weights(self, folder: Path, tokenizer: Any, dtype: torch.dtype) -> None:
+        """Writes what `from_pretrained` needs beside the weights."""
+        config = transformers.AutoConfig.from_pretrained(self.folder)
+        config.dtype = dtype
+        config.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        if (path := self.folder / "generation_config.json").exists():
+            shutil.copyfile(path, folder / path.name)
+
+
+def find_model(source: ModelConfig) -> ModelSpec:
+    """Reads the model's config, and refuses a model that isn't supported. Downloads no weights."""
+    folder = Path(source.path)
+    if folder.is_dir():
+        if source.revision is not None:
+            raise InputError(f"model.revision has no effect on the folder {folder}. Remove it.")
+    elif folder.is_absolute() or folder.exists():
+        raise InputError(
+            f"model: {folder} is not a folder. Give a model's folder, or a hub id like org/name."
+        )
+    else:
+        folder = _download(source, _TEXT_FILES)
+    if not (folder / "config.json").exists():
+        raise InputError(
+            f"model: {source.path} has no config.json. Give a folder written by save_pretrained."
+        )
+    with _blame(source, "its config.json can't be read"):
+        raw = dict(json.loads((folder / "config.json").read_bytes()))
+    if raw.get("model_type") not in FAMILIES:
+        raise InputError(
+            f"model: {source.path} is of the family {raw.get('model_type')!r}, which isn't supported. "
+            f"Use one of: {', '.join(FAMILIES.values())}."
+        )
+    with _blame(source, "its config.json isn't valid"):
+        config = transformers.AutoConfig.from_pretrained(folder)
+    if raw.get("quantization_config"):
+        raise InputError(
+            f"model: {source.path} is quantised, so it can't be trained. Use the original model."
+        )
+    if config.rope_parameters.get("rope_type") == "longrope":
+        raise InputError(
+            f"model: {source.path} uses longrope, which isn't supported: it makes a sample's log-probs depend "
+            "on the rest of its batch. Use a model with another rope_type."
+        )
+    return ModelSpec(source, folder, config)
+
+
+def _download(source: ModelConfig, patterns: list[str]) -> Path:
+    with _blame(
+        source, "no such folder, and the hub didn't give it. Check the name, the revision and your login"
+    ):
+        return Path(snapshot_download(source.path, revision=source.revision, allow_patterns=patterns))
+
+
+@contextmanager
+def _blame(source: ModelConfig, fault: str) -> Iterator[None]:
+    """The libraries raise errors of many types for a bad model, and all of them are the input's fault."""
+    try:
+        yield
+    except Exception as error:
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise InputError(f"model: {source.path}: {fault} ({cause}).") from error

@@ -1,0 +1,109 @@
+"""Ranks arranged on named axes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+from torch import Tensor
+
+from syncline.shards.box import split_evenly
+
+# Outermost first: neighbouring ranks share a host, and tp talks the most.
+AXES = ("pp", "replicate", "shard", "tp")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How many ranks lie along each axis. Data parallelism is `replicate` copies of a `shard` group."""
+
+    pp: int = 1
+    replicate: int = 1
+    shard: int = 1
+    tp: int = 1
+
+    @property
+    def dp(self) -> int:
+        return self.replicate * self.shard
+
+    @property
+    def ranks(self) -> int:
+        return self.pp * self.dp * self.tp
+
+    def dp_index(self, rank: int) -> int:
+        return rank // self.tp % self.dp
+
+    def lines(self, *axes: str) -> list[tuple[int, ...]]:
+        """The sets of ranks that differ only along `axes`."""
+        grid = np.arange(self.ranks).reshape([getattr(self, axis) for axis in AXES])
+        grid = np.moveaxis(grid, [AXES.index(axis) for axis in axes], range(-len(axes), 0))
+        size = int(np.prod(grid.shape[-len(axes) :]))
+        return [tuple(line) for line in grid.reshape(-1, size).tolist()]
+
+    def __str__(self) -> str:
+        return f"dp={self.dp} tp={self.tp} pp={self.pp}"
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One rank's line through the mesh. Every rank on the line must call its collectives."""
+
+    ranks: tuple[int, ...] = (0,)
+    index: int = 0
+    group: dist.ProcessGroup | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def is_last(self) -> bool:
+        return self.index == self.size - 1
+
+    def share(self, total: int) -> range:
+        return split_evenly(total, self.size, self.index)
+
+    def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+        """The reduced tensor. A contiguous `tensor` is reduced in place."""
+        if self.size > 1:
+            tensor = tensor.contiguous()  # gloo would write over a view's neighbours
+            dist.all_reduce(tensor, op, group=self.group)
+        return tensor
+
+
+@dataclass(frozen=True)
+class Mesh:
+    pp: Axis = Axis()
+    replicate: Axis = Axis()
+    shard: Axis = Axis()
+    tp: Axis = Axis()
+    model: Axis = Axis()  # pp and tp together: the ranks that work on the same samples
+    ends: Axis = Axis()  # the first and last pp rank, on those two; they share tied embeddings
+    everyone: Axis = Axis()
+
+    @property
+    def dp_size(self) -> int:
+        return self.replicate.size * self.shard.size
+
+
+def make_mesh(layout: Layout, rank: int, *, connect: bool = True) -> Mesh | None:
+    """The mesh as `rank` sees it, or None if the layout doesn't use it.
+
+    With `connect`, every rank of the world must call this, in the layout or not. Without, the axes
+    have no process groups, which is enough to work out who holds what.
+    """
+    lines = {axis: layout.lines(axis) for axis in AXES}
+    lines["model"] = layout.lines("pp", "tp")
+    lines["ends"] = [tuple(sorted({line[0], line[-1]})) for line in lines["pp"]]
+    lines["everyone"] = layout.lines(*AXES)
+    groups: dict[tuple[int, ...], Any] = {}
+    axes = {}
+    for name, axis_lines in lines.items():
+        for line in axis_lines:
+            # FSDP wants a group for its shard axis even where that is a single rank.
+            needed = len(line) > 1 or (name == "shard" and layout.dp > 1)
+            if connect and needed and line not in groups:
+                groups[line] = dist.new_group(list(line))
+            if rank in line:
+                axes[name] = Axis(line, line.index(rank), groups.get(line))
+    return Mesh(**axes) if rank < layout.ranks else None

@@ -1,0 +1,131 @@
+"""`syncline check`: does this layout give the numbers that one process gives?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss
+from syncline.checkpoint.source import Source
+from syncline.config.load import load_config
+from syncline.config.schema import Config, TrainerConfig
+from syncline.data.stream import PromptStream
+from syncline.driver.groups import sample_groups
+from syncline.driver.roles import Model, Sampler, start_workers
+from syncline.driver.setup import Setup, make_setup
+from syncline.driver.worker import Worker
+from syncline.errors import InputError
+from syncline.models.decoder import first_layers
+from syncline.recipes.inputs import Inputs, read_model, read_rows
+from syncline.recipes.loading import load_weights, starting_weights
+from syncline.rollout.sampling import Sampling
+from syncline.samples import Completion, Prompt
+from syncline.shards.box import Shard
+
+GRADIENT_TOLERANCE = 1e-4  # of each tensor's norm
+LOGPROB_TOLERANCE = 1e-3
+_NEW_TOKENS = 16  # longer answers would take longer and show no more
+_FLOAT32 = ["dtype=float32", "rollout.dtype=float32", "algorithm.beta=0", "sync.validate=true"]
+_ONE_PROCESS = ["rollout.dp=1", "rollout.tp=1", "rollout.pp=1", "rollout.kv_cache_mb=auto"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    passed: bool
+    text: str
+
+
+@dataclass(frozen=True)
+class _Trial:
+    examples: list[PolicyExample]
+    gradients: list[list[Shard]]  # by rank
+    greedy: list[Completion]
+
+
+def check(config: Config, layers: int | None) -> list[Finding]:
+    config = load_config(config, _FLOAT32)
+    rows = read_rows(config, "train", None)
+    inputs = read_model(config)
+    weights, spec = starting_weights(inputs.setup), inputs.setup.spec
+    if layers is not None:
+        if not 1 <= layers <= (total := spec.config.num_hidden_layers):
+            raise InputError(f"--layers={layers}, but the model has {total} layers. Use 1 to {total}.")
+        spec = first_layers(spec, layers)
+    one_process = load_config(config.model_copy(update={"trainer": TrainerConfig()}), _ONE_PROCESS)
+    alone, split = (make_setup(each, spec, inputs.setup.end_token_ids) for each in (one_process, config))
+    stream = PromptStream(inputs.prompts(rows), shuffle=config.data.shuffle, seed=config.seed, epochs=None)
+    draws = [
+        (draw, replace(p, max_new_tokens=min(p.max_new_tokens, _NEW_TOKENS)))
+        for draw, p in stream.take(config.batch_size)
+    ]
+    expected = _trial(inputs, alone, weights, draws, None)
+    found = _trial(inputs, split, weights, draws, expected.examples)
+    return [
+        Finding(True, f"layout: trainer {split.trainer}, sampler {split.sampler}, against one process"),
+        compare_gradients(found.gradients, expected.gradients[0]),
+        Finding(True, "sync: the sampler's checksums equal the trainer's"),  # it would have raised
+        compare_greedy(found.greedy, expected.greedy),
+    ]
+
+
+def _trial(
+    inputs: Inputs,
+    setup: Setup,
+    weights: Sequence[Source],
+    draws: Sequence[tuple[int, Prompt]],
+    examples: list[PolicyExample] | None,
+) -> _Trial:
+    temperature = setup.config.rollout.temperature
+    with start_workers(setup) as workers:
+        load_weights(workers, "policy", weights)
+        workers.call(Worker.publish, 0)
+        sampler = Sampler(workers, setup)
+        if examples is None:
+            size = setup.config.algorithm.num_generations
+            groups = sample_groups(sampler, inputs.tokenizer, draws, size, Sampling(temperature), ("check",))
+            # Made-up advantages, since real rewards could all be equal and leave no gradient to compare.
+            examples = [
+                PolicyExample(
+                    group.prompt.token_ids, completion.token_ids, (index + 1) / size * (-1) ** index
+                )
+                for group in groups
+                for index, completion in enumerate(group.completions)
+            ]
+        tokens = sum(len(example.completion_ids) for example in examples)
+        gradients = Model(workers, setup, "policy").gradients(
+            examples, temperature, PolicyLoss(0.2, 0.2, 0), tokens
+        )
+        greedy = sample_groups(sampler, inputs.tokenizer, draws, 1, Sampling(0), ("check",))
+    return _Trial(examples, gradients, [group.completions[0] for group in greedy])
+
+
+def compare_gradients(found: Sequence[Sequence[Shard]], expected: Sequence[Shard]) -> Finding:
+    """Every rank's every shard, replicas included."""
+    wholes = {shard.spec.name: shard for shard in expected}
+    norms = {name: shard.tensor.norm().item() for name, shard in wholes.items()}
+    floor = 1e-3 * max(norms.values())  # a gradient that is zero but for rounding has no scale of its own
+    errors = [
+        (
+            (shard.tensor - wholes[shard.spec.name].view(shard.spec.box)).norm().item()
+            / max(norms[shard.spec.name], floor),
+            shard.spec.name,
+            rank,
+        )
+        for rank, shards in enumerate(found)
+        for shard in shards
+    ]
+    error, name, rank = next((entry for entry in errors if entry[0] != entry[0]), max(errors))  # NaN first
+    text = f"gradient: relative difference {error:.1e} at most, in {name} on rank {rank}"
+    return Finding(error <= GRADIENT_TOLERANCE, f"{text} (limit {GRADIENT_TOLERANCE:.0e})")
+
+
+def compare_greedy(found: Sequence[Completion], expected: Sequence[Completion]) -> Finding:
+    """Two outputs may part at a near-tie: there the tokens differ and the log-probs don't."""
+    gap, parted = 0.0, 0
+    for ours, theirs in zip(found, expected, strict=True):
+        for position, (token, other) in enumerate(zip(ours.token_ids, theirs.token_ids, strict=False)):
+            gap = max(gap, abs(ours.logprobs[position] - theirs.logprobs[position]))
+            if token != other:
+                parted += 1
+                break
+    text = f"greedy outputs: {len(found) - parted} of {len(found)} equal, log-probs within {gap:.1e}"
+    passed = gap <= LOGPROB_TOLERANCE and 2 * parted <= len(found)
+    return Finding(passed, f"{text} (limit {LOGPROB_TOLERANCE:.0e})")

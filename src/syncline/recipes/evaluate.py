@@ -1,0 +1,57 @@
+"""Scoring the sampler's weights on held-out rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from syncline.config.schema import Config
+from syncline.data.prompts import Prompts
+from syncline.driver.groups import sample_groups
+from syncline.driver.roles import Sampler, start_workers
+from syncline.recipes.inputs import Inputs, read_model, read_rows
+from syncline.recipes.loading import load_weights, starting_weights
+from syncline.report.metrics import group_metrics, pass_metrics
+from syncline.report.progress import Progress
+from syncline.rewards.scorer import RewardEntry, Scorer, TrainerState
+from syncline.rollout.sampling import Sampling
+from syncline.samples import Group
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    inputs: Inputs
+    prompts: Prompts
+    scorer: Scorer
+
+    def run(self, sampler: Sampler, state: TrainerState) -> tuple[dict[str, float], list[Group]]:
+        """Each row gets the same noise at every evaluation, so a change in the score is the weights' doing."""
+        config = self.inputs.setup.config
+        sampling = Sampling(
+            config.eval.temperature, config.rollout.top_k, config.rollout.top_p, config.rollout.stop
+        )
+        draws = [
+            (row, prompt) for row in range(len(self.prompts)) if (prompt := self.prompts[row]) is not None
+        ]
+        size = config.eval.num_generations
+        groups = sample_groups(sampler, self.inputs.tokenizer, draws, size, sampling, (config.seed, "eval"))
+        metrics = self.scorer.score(groups, state)
+        metrics |= group_metrics(groups) | pass_metrics(groups, self.scorer.names[0])
+        metrics["skipped_rows"] = len(self.prompts) - len(draws)
+        return {f"eval/{name}": value for name, value in metrics.items()}, groups
+
+
+def evaluate(config: Config, rewards: Sequence[RewardEntry], shown_samples: int) -> dict[str, float]:
+    with Scorer(rewards) as scorer, Progress() as progress:
+        rows = read_rows(config, "eval", scorer)
+        inputs = read_model(config, trains=False)
+        evaluator = Evaluator(inputs, inputs.prompts(rows), scorer)
+        sources = starting_weights(inputs.setup)
+        with start_workers(inputs.setup) as workers:
+            load_weights(workers, "policy", sources)
+            progress.doing("evaluating")
+            metrics, groups = evaluator.run(Sampler(workers, inputs.setup), TrainerState(0, 0, 0.0))
+        progress.samples(groups[:shown_samples])
+        skipped = (
+            f" ({metrics['eval/skipped_rows']} too long, skipped)" if metrics["eval/skipped_rows"] else ""
+        )
+        progress.evaluation(f"{len(groups)} rows{skipped}", metrics)
+    return metrics

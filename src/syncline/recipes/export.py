@@ -1,0 +1,43 @@
+"""`final/`: the trained model, as a folder that stock transformers loads."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+from syncline.checkpoint.model_files import read_model_files
+from syncline.cluster.group import WorkerGroup
+from syncline.driver.worker import Worker
+from syncline.recipes.inputs import Inputs
+
+_MARKER = ".syncline-step"
+
+
+def model_files(inputs: Inputs) -> dict[str, bytes]:
+    """The config and tokenizer files that go beside weights."""
+    with tempfile.TemporaryDirectory() as scratch:
+        inputs.setup.spec.save_without_weights(Path(scratch), inputs.tokenizer, inputs.setup.export_dtype)
+        return read_model_files(Path(scratch))
+
+
+def export_final(workers: WorkerGroup[Worker], inputs: Inputs, final: Path, step: int) -> None:
+    """The folder gets its name only once it is whole."""
+    draft, old = final.with_name(".final-draft"), final.with_name(".final-old")
+    for leftover in (draft, old):
+        shutil.rmtree(leftover, ignore_errors=True)
+    draft.mkdir()
+    inputs.setup.spec.save_without_weights(draft, inputs.tokenizer, inputs.setup.export_dtype)
+    workers.call(Worker.export, draft)
+    (draft / _MARKER).write_text(_marker(inputs, step))
+    if final.exists():
+        final.rename(old)
+    draft.rename(final)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def is_exported(inputs: Inputs, final: Path, step: int) -> bool:
+    return (final / _MARKER).exists() and (final / _MARKER).read_text() == _marker(inputs, step)
+
+
+def _marker(inputs: Inputs, step: int) -> str:
+    return json.dumps({"step": step, "dtype": str(inputs.setup.export_dtype)})

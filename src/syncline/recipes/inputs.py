@@ -1,0 +1,47 @@
+"""Everything a run reads before it loads weights, so that a fault in any of it shows early."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from syncline.config.schema import Config
+from syncline.data.prompts import Prompts
+from syncline.data.rows import Rows, load_rows
+from syncline.driver.setup import Setup, make_setup
+from syncline.errors import InputError
+from syncline.models.spec import find_model
+from syncline.rewards.scorer import Scorer
+
+Dataset = Iterable[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    setup: Setup
+    tokenizer: Any
+
+    def prompts(self, rows: Rows) -> Prompts:
+        config, context = self.setup.config, self.setup.spec.context_length
+        max_length = config.data.max_length or context
+        if max_length > context:
+            raise InputError(
+                f"data.max_length={max_length}, but the model's context is {context}. Use that or less."
+            )
+        return Prompts(rows, self.tokenizer, max_length, config.rollout.max_completion_length)
+
+
+def read_model(config: Config, *, trains: bool = True) -> Inputs:
+    spec = find_model(config.model)
+    tokenizer = spec.load_tokenizer()
+    return Inputs(make_setup(config, spec, spec.end_token_ids(tokenizer), trains=trains), tokenizer)
+
+
+def read_rows(config: Config, split: str, scorer: Scorer | None, dataset: Dataset | None = None) -> Rows:
+    """The rows of `dataset` if one is given, and otherwise of data.train or data.eval."""
+    key, source = (f"data.{split}", getattr(config.data, split)) if dataset is None else ("dataset", dataset)
+    if source is None:
+        raise InputError(f"{key} is not set. Name a file, such as {key}={split}.jsonl.")
+    rows = load_rows(source, config.data.columns, key)
+    if scorer is not None and "prompt" in rows.column_names:  # a missing prompt gets its own message
+        scorer.check_columns(rows.column_names, key)
+    return rows

@@ -1,0 +1,120 @@
+"""Where a run starts: from its newest checkpoint if it is the same run, or else from the beginning."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from syncline.checkpoint.source import Source
+from syncline.data.rows import Rows
+from syncline.driver.setup import Setup
+from syncline.errors import InputError
+from syncline.recipes.loading import require_tensors, starting_weights
+
+logger = logging.getLogger(__name__)
+
+# A change to these makes it another run. The model and the data count by content, so they may move.
+_IDENTITY = (
+    "algorithm.",
+    "seed",
+    "data.shuffle",
+    "data.columns",
+    "data.max_length",
+    "optimizer.name",
+    "model.chat",
+)
+# These may change, with a warning, since the run is then no longer the one it would have been.
+_STEERING = (
+    "optimizer.",
+    "batch_size",
+    "dtype",
+    "rewards",
+    "rollout.max_",
+    "rollout.temp",
+    "rollout.top_",
+    "rollout.stop",
+)
+
+
+class RunState(BaseModel):
+    """All of a run that isn't a tensor, as of the end of a batch. Checkpoints hold it as JSON."""
+
+    step: int = 0
+    optimizer_steps: int = 0
+    version: int = 0
+    stream: dict[str, int] = {"position": 0, "skipped": 0}
+    evaluated_step: int | None = None
+    evaluated_to_close: bool = False  # that evaluation was only made because the run ended
+    fingerprints: dict[str, str] = {}  # of "model" and "data.train"
+    config: dict[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class Start:
+    state: RunState
+    weights: list[Source]
+    optimizer: Source | None = None
+    resumes: bool = False
+
+
+def find_start(setup: Setup, rows: Rows, newest: Source | None) -> Start:
+    config = setup.config
+    identity = {
+        "fingerprints": {"model": setup.spec.fingerprint(), "data.train": rows.fingerprint},
+        "config": config.model_dump(mode="json", by_alias=True),
+    }
+    if newest is not None:
+        state = _state_of(newest)
+        _check_same_run(state, state.model_copy(update=identity), newest)
+        require_tensors(newest, setup.spec, config.optimizer.name)
+        return Start(state.model_copy(update=identity), [newest], newest, resumes=True)
+    weights = starting_weights(setup)
+    if config.checkpoint.load_state == "weights":
+        return Start(RunState.model_validate(identity), weights)
+    state = _state_of(weights[-1]).model_copy(update={**identity, "evaluated_step": None})
+    return Start(state, weights, weights[-1])
+
+
+def _state_of(source: Source) -> RunState:
+    if source.run_state is None:
+        raise InputError(f"{source.path} holds no run state. Load it with checkpoint.load_state=weights.")
+    try:
+        return RunState.model_validate(source.run_state)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError(
+            f"{source.path}: its run state is not valid at {fault['loc']}: {fault['msg']}."
+        ) from error
+
+
+def _check_same_run(saved: RunState, now: RunState, source: Source) -> None:
+    before, after = dict(_flatten(saved.config)), dict(_flatten(now.config))
+    # A key that the checkpoint lacks is newer than it, and new keys default to the old behaviour.
+    changes = {
+        key: f"{key} was {before[key]!r} and is now {after[key]!r}"
+        for key in after
+        if before.get(key, after[key]) != after[key]
+    }
+    refused = [change for key, change in changes.items() if key.startswith(_IDENTITY)]
+    for name, key in (("model", "model.path"), ("data.train", "data.train")):
+        if saved.fingerprints.get(name, now.fingerprints[name]) != now.fingerprints[name]:
+            refused.append(changes.get(key, f"the contents of {name} have changed"))
+    if refused:
+        raise InputError(
+            f"{source.path} belongs to another run:\n  " + "\n  ".join(refused) + "\n"
+            "Undo that to resume it, or choose another output_dir. To start a new run from its weights, "
+            f"also set checkpoint.load_from={source.path}."
+        )
+    for key, change in changes.items():
+        if key.startswith(_STEERING):
+            logger.warning("Resuming with a change: %s.", change)
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict) and key != "columns":
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

@@ -1,0 +1,131 @@
+"""What happens around the RL loop: loading, logging, evaluating, saving and exporting."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from syncline.checkpoint.store import CheckpointStore
+from syncline.cluster.group import WorkerGroup
+from syncline.driver.colocated import Batch, Driver
+from syncline.driver.worker import Worker
+from syncline.errors import RunError
+from syncline.pipeline.timeline import write_timeline
+from syncline.recipes.evaluate import Evaluator
+from syncline.recipes.export import export_final
+from syncline.recipes.grpo import Outcome
+from syncline.recipes.inputs import Inputs
+from syncline.recipes.resume import RunState
+from syncline.recipes.signals import StopRequest
+from syncline.report.folder import METRICS, SAMPLES, RunFolder
+from syncline.report.metrics import group_metrics, sample_record
+from syncline.report.progress import Progress
+
+_PHASES = ("time/sample", "time/score", "time/update", "time/sync")
+
+
+@dataclass
+class Run:
+    inputs: Inputs
+    workers: WorkerGroup[Worker]
+    driver: Driver
+    folder: RunFolder
+    store: CheckpointStore
+    evaluator: Evaluator | None
+    progress: Progress
+    stop_request: StopRequest
+    state: RunState  # as of the last batch's end
+    saved: RunState | None  # what the newest checkpoint holds
+    metrics: dict[str, Any] = field(default_factory=dict)  # the latest value of each
+
+    def begin(self) -> None:
+        if self.saved is None:
+            self._evaluate()
+        self.progress.doing("training")
+
+    def finish_batch(self, batch: Batch, outcome: Outcome, published: Mapping[str, float]) -> None:
+        """Logs the batch's steps, then evaluates, saves and stops if any of those is due."""
+        self._log(batch, outcome, published)
+        driver, previous_step = self.driver, self.state.step
+        self._note(
+            step=driver.budget.step,
+            optimizer_steps=self.state.optimizer_steps + len(outcome.steps),
+            version=driver.version,
+            stream=driver.stream.state(),
+        )
+        every = self.inputs.setup.config.eval.every
+        due = every is not None and self.state.step // every > previous_step // every
+        evaluation = self._evaluate() if due else {}
+        if not driver.budget.left:
+            return
+        if self.store.is_due(self.state.step, evaluation) or self.stop_request.signal:
+            self.save(evaluation)
+        if self.stop_request.signal:
+            self.store.wait()
+            self.progress.say(f"Stopped and saved at step {self.state.step}. The same command resumes.")
+            self.stop_request.stop()
+
+    def finish(self) -> None:
+        if self.state.step == 0:
+            raise RunError(
+                "The data ran out before any batch made an optimizer step. See the warnings above."
+            )
+        if self.state.evaluated_step != self.state.step and self._evaluate():
+            self._note(evaluated_to_close=True)
+        self.progress.doing("saving")
+        if self.state != self.saved:
+            self.save({name: value for name, value in self.metrics.items() if name.startswith("eval/")})
+        self.store.wait()
+        export_final(self.workers, self.inputs, self.folder.path / "final", self.state.step)
+        self.progress.say(f"Done after {self.state.step} steps. The model is in {self.folder.path / 'final'}")
+
+    def rescue(self) -> None:
+        """After a failure that left the weights as the last batch did, keeps the steps made so far."""
+        if not self.workers.closed and self.state.step > (self.saved.step if self.saved else 0):
+            self.save({})
+            self.store.wait()
+            self.progress.say(
+                f"Saved step {self.state.step}. Once the fault is mended, the same command resumes."
+            )
+
+    def save(self, evaluation: Mapping[str, float]) -> None:
+        """Returns once the ranks have copied their state. The writing goes on in the background."""
+        self.folder.flush()
+        self.store.wait()
+        jobs = self.store.begin(self.state.model_dump(), self.workers.call(Worker.prepare_save), evaluation)
+        self.workers.call_each(Worker.save, [(job,) for job in jobs])
+        self.saved = self.state
+
+    def _note(self, **changes: Any) -> None:
+        self.state = self.state.model_copy(update=changes)
+
+    def _evaluate(self) -> dict[str, float]:
+        if self.evaluator is None:
+            return {}
+        self.progress.doing("evaluating")
+        metrics, _ = self.evaluator.run(self.driver.sampler, self.driver.trainer_state)
+        self.folder.append(METRICS, [{"step": self.state.step, **metrics}])
+        self.metrics |= metrics
+        self._note(evaluated_step=self.state.step, evaluated_to_close=False)
+        self.progress.evaluation(f"held-out, step {self.state.step}", metrics)
+        self.progress.doing("training")
+        return metrics
+
+    def _log(self, batch: Batch, outcome: Outcome, published: Mapping[str, float]) -> None:
+        """A batch's first step is charged with its sampling and scoring, and its last with the sync."""
+        limit = self.inputs.setup.config.log.samples_per_step
+        shared = batch.metrics | group_metrics(batch.groups)
+        for step in outcome.steps:
+            line = step.metrics | {name: value for name, value in shared.items() if name not in step.metrics}
+            line |= published if step is outcome.steps[-1] else dict.fromkeys(published, 0)
+            line["step_time"] = sum(line[phase] for phase in _PHASES)
+            shared |= {"time/sample": 0.0, "time/score": 0.0}
+            samples = step.samples if limit == "all" else step.samples[:limit]
+            records = (
+                sample_record(line["step"], s.group, s.completion, s.example.advantage) for s in samples
+            )
+            self.folder.append(SAMPLES, records)
+            self.folder.append(METRICS, [line])
+            self.metrics |= line
+            self.progress.step(line, self.driver.budget.total)
+            if any(step.events):
+                write_timeline(self.folder.path / "timeline.json", step.events)

@@ -1,0 +1,85 @@
+"""A run's folder: its lock, its config and its two logs."""
+
+import fcntl
+import json
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from syncline.errors import InputError, RunError
+
+METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
+Record = Mapping[str, Any]
+
+
+class RunFolder:
+    """Holds the lock until it is closed. The system drops the lock with the process, so none goes stale."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock = (path / ".lock").open("w")
+        except OSError as error:
+            raise InputError(
+                f"output_dir: can't write to {path} ({error.strerror}). Choose another."
+            ) from error
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._lock.close()
+            raise InputError(
+                f"output_dir: another run is using {path}. Stop it, or choose another."
+            ) from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.close()
+
+    def write(self, name: str, lines: Iterable[bytes]) -> None:
+        """Replaces a file, whole or not at all."""
+        draft = self.path / f".{name}.draft"
+        with draft.open("wb") as file:
+            file.writelines(lines)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.path / name)
+
+    def append(self, name: str, records: Iterable[Record]) -> None:
+        try:
+            with (self.path / name).open("a", encoding="utf-8") as file:
+                file.writelines(
+                    json.dumps({k: _finite(v) for k, v in record.items()}) + "\n" for record in records
+                )
+        except OSError as error:
+            raise RunError(f"Can't write to {self.path / name}: {error.strerror}.") from error
+
+    def flush(self) -> None:
+        """Before a save: a checkpoint on disk must never be ahead of the logs."""
+        for name in (METRICS, SAMPLES):
+            with (self.path / name).open("ab") as file:
+                os.fsync(file.fileno())
+
+    def rewind(self, keep: Callable[[Record], bool]) -> None:
+        """Drops from both logs what `keep` doesn't want, and any line that a kill tore."""
+        for name in (METRICS, SAMPLES):
+            (self.path / name).touch()
+            with (self.path / name).open("rb") as file:
+                self.write(name, (line for line in file if (record := _parse(line)) and keep(record)))
+
+
+def _parse(line: bytes) -> Record | None:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return record if line.endswith(b"\n") and isinstance(record, dict) and "step" in record else None
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,64 @@
+"""What is logged about groups of completions, under TRL's names."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from syncline.samples import Completion, Group
+
+
+def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """A figure that no completion has a value for is left out."""
+    completions = [completion for group in groups for completion in group.completions]
+    lengths = [len(completion.token_ids) for completion in completions]
+    metrics = _mean_and_std([completion.reward for completion in completions], "reward", "reward_std")
+    for name in dict.fromkeys(name for completion in completions for name in completion.scores):
+        scores = [completion.scores.get(name) for completion in completions]
+        metrics |= _mean_and_std(scores, f"rewards/{name}/mean", f"rewards/{name}/std")
+    uniform = [len({c.reward for c in group.completions} - {None}) <= 1 for group in groups]
+    return metrics | {
+        "frac_reward_zero_std": statistics.fmean(uniform),
+        "entropy": statistics.fmean(value for completion in completions for value in completion.entropies),
+        "completions/mean_length": statistics.fmean(lengths),
+        "completions/min_length": min(lengths),
+        "completions/max_length": max(lengths),
+        "completions/clipped_ratio": statistics.fmean(c.finish_reason == "length" for c in completions),
+    }
+
+
+def _mean_and_std(values: Sequence[float | None], mean_name: str, std_name: str) -> dict[str, float]:
+    known = [value for value in values if value is not None]
+    if not known:
+        return {}
+    return {mean_name: statistics.fmean(known), std_name: statistics.stdev(known) if len(known) > 1 else 0.0}
+
+
+def pass_metrics(groups: Sequence[Group], reward_name: str) -> dict[str, float]:
+    """pass@k for k = 1, 2, 4, ... and the group's size. A completion passes if it scores 1 or more."""
+    size = len(groups[0].completions)
+    passes = [sum((c.scores.get(reward_name) or 0) >= 1 for c in group.completions) for group in groups]
+    ks = sorted({size, *(2**power for power in range(size.bit_length()))})
+    return {f"pass@{k}": statistics.fmean(pass_at(k, size, passed) for passed in passes) for k in ks}
+
+
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """The chance that k of the samples, drawn without replacement, include one that passed."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def sample_record(step: int, group: Group, completion: Completion, advantage: float) -> dict[str, Any]:
+    record = {
+        "step": step,
+        "row": group.prompt.row,
+        "group": group.draw,
+        "prompt_ids": group.prompt.token_ids,
+        "completion_ids": completion.token_ids,
+        "completion": completion.text,
+        "finish_reason": completion.finish_reason,
+        "logprobs": completion.logprobs,
+        "versions": completion.versions,
+        "reward": completion.reward,
+        "advantage": advantage,
+    }
+    return record | {key: value for key, value in completion.extras.items() if key not in record}

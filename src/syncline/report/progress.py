@@ -1,0 +1,78 @@
+"""What a run shows as it goes: a line for each event and, on a terminal, a live bar under them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from rich import progress
+from rich.console import Console
+
+from syncline.samples import Group
+
+_STEP_COLUMNS = {
+    "reward": "reward {:.3f}",
+    "loss": "loss {:+.4f}",
+    "grad_norm": "grad {:.3g}",
+    "kl": "kl {:.2g}",
+    "completions/mean_length": "length {:.1f}",
+    "step_time": "{:.1f} s",
+}
+_SHOWN_CHARACTERS = 300
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar = progress.Progress(
+            progress.SpinnerColumn(),
+            progress.TextColumn("{task.description}"),
+            progress.BarColumn(),
+            progress.TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("starting", total=None)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def doing(self, activity: str) -> None:
+        self._bar.update(self._task, description=activity)
+
+    def step(self, metrics: Mapping[str, Any], total: int) -> None:
+        figures = [form.format(metrics[name]) for name, form in _STEP_COLUMNS.items() if name in metrics]
+        self.say("  ".join([f"step {metrics['step']:>{len(str(total))}}/{total}", *figures]))
+        self._bar.update(self._task, completed=metrics["step"], total=total)
+
+    def evaluation(self, title: str, metrics: Mapping[str, float]) -> None:
+        figures = [f"accuracy (pass@1) {metrics['eval/pass@1']:.1%}"]
+        figures += [
+            f"{name.removeprefix('eval/')} {value:.1%}"
+            for name, value in metrics.items()
+            if name.startswith("eval/pass@") and name != "eval/pass@1"
+        ]
+        if "eval/reward" in metrics:
+            figures.append(f"reward {metrics['eval/reward']:.3f}")
+        figures.append(f"length {metrics['eval/completions/mean_length']:.1f}")
+        self.say(f"{title}: {', '.join(figures)}")
+
+    def samples(self, groups: Sequence[Group]) -> None:
+        for group in groups:
+            content, completion = group.prompt.content, group.completions[0]
+            prompt = content if isinstance(content, str) else str(content[-1].get("content"))
+            self.say(f"{group.prompt.place}\n  prompt      {_shown(prompt)}")
+            self.say(f"  completion  {_shown(completion.text)}\n  reward      {completion.reward}")
+
+
+def _shown(text: str) -> str:
+    """As a literal, so that control characters in a model's text can't steer the terminal."""
+    return repr(text[:_SHOWN_CHARACTERS]) + ("..." if len(text) > _SHOWN_CHARACTERS else "")

@@ -1,0 +1,157 @@
+"""The KV cache's tensors, and attention over its pages."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from syncline.models.attention import attend_masked
+from syncline.rollout.pages import PAGE_TOKENS, pages_for
+from syncline.rollout.scheduler import Span
+
+_GATHER_PAGES = 2048  # the most that one attention call copies out of the cache, unless one sequence has more
+_PREFILL_TILE_TOKENS = 256
+
+
+class KVCache:
+    """A tensor [K and V heads, pages, tokens, head_dim] a layer. It grows with use, up to `capacity` pages."""
+
+    def __init__(
+        self,
+        layers: Iterable[int],
+        kv_heads: int,
+        head_dim: int,
+        capacity: int,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self.capacity, self.device, self.dtype = capacity, device, dtype
+        self.heads, self.pages = 2 * kv_heads, 0
+        shape = (self.heads, 0, PAGE_TOKENS, head_dim)
+        self.layers = {layer: torch.zeros(shape, device=device, dtype=dtype) for layer in layers}
+
+    def grow_to(self, pages: int) -> None:
+        if pages > self.pages:
+            added = min(self.capacity, pages + pages // 2) - self.pages
+            self.pages += added
+            for layer, tensor in self.layers.items():
+                # Zeros, since attention reads unused slots before it masks them, and NaN would get through.
+                self.layers[layer] = F.pad(tensor, (0, 0, 0, 0, 0, added))
+
+    def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
+        if copies:
+            sources, targets = torch.tensor(copies, device=self.device).T
+            for tensor in self.layers.values():
+                tensor.index_copy_(1, targets, tensor.index_select(1, sources))
+
+
+@dataclass(frozen=True)
+class _Read:
+    """One attention call: either one token each of several sequences, or several tokens of one."""
+
+    queries: Tensor | slice  # among the pass's tokens
+    rows: Tensor  # of a layer's cache, seen as [heads * pages, ...]
+    mask: Tensor  # [queries, keys]
+
+
+class PagedAttention:
+    """Attention for one pass: writes its keys and values to the cache, then reads each sequence's pages."""
+
+    def __init__(self, cache: KVCache, spans: Sequence[Span]) -> None:
+        self._cache = cache
+        self._spans = list(
+            zip(spans, accumulate((span.stop - span.start for span in spans), initial=0), strict=False)
+        )
+        self._slots = self._tensor(
+            [
+                span.branch.pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
+                for span in spans
+                for position in range(span.start, span.stop)
+            ]
+        )
+        self._reads: dict[int | None, list[_Read]] = {}
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        if window not in self._reads:
+            self._reads[window] = [*self._decode_reads(window), *self._prefill_reads(window)]
+        store = self._cache.layers[layer]
+        store.flatten(1, 2).index_copy_(1, self._slots, torch.cat([key, value]))
+        outputs = torch.empty_like(query)
+        for read in self._reads[window]:
+            gathered = store.flatten(0, 1).index_select(0, read.rows)
+            keys, values = gathered.view(2, len(key), -1, read.mask.shape[1], key.shape[2])
+            if isinstance(read.queries, slice):
+                result = attend_masked(query[:, :, read.queries], keys[:, 0], values[:, 0], read.mask, scale)
+            else:
+                # The queries that share a KV head stand in for a sequence, so each key is read once.
+                queries, mask = query[:, :, read.queries].transpose(1, 2), read.mask[None, :, None]
+                result = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale).transpose(
+                    1, 2
+                )
+            outputs[:, :, read.queries] = result
+        return outputs
+
+    def _decode_reads(self, window: int | None) -> Iterator[_Read]:
+        """Sequences are padded to the longest in their call, so calls group those of like length."""
+        single = [
+            (span, offset, _visible(span, window))
+            for span, offset in self._spans
+            if span.stop - span.start == 1
+        ]
+        single.sort(key=lambda entry: -len(entry[2]))
+        while single:
+            width = len(single[0][2])
+            count = sum(2 * len(entry[2]) >= width for entry in single[: max(1, _GATHER_PAGES // width)])
+            batch, single = single[:count], single[count:]
+            pages = [
+                span.branch.pages[seen.start : seen.stop] + [0] * (width - len(seen))
+                for span, _, seen in batch
+            ]
+            positions = [span.start - seen.start * PAGE_TOKENS for span, _, seen in batch]
+            yield self._read(self._tensor([offset for _, offset, _ in batch]), pages, positions, window)
+
+    def _prefill_reads(self, window: int | None) -> Iterator[_Read]:
+        for span, offset in self._spans:
+            if span.stop - span.start > 1:
+                for start in range(span.start, span.stop, _PREFILL_TILE_TOKENS):
+                    tile = Span(span.branch, start, min(start + _PREFILL_TILE_TOKENS, span.stop))
+                    seen = _visible(tile, window)
+                    queries = slice(offset + tile.start - span.start, offset + tile.stop - span.start)
+                    positions = [
+                        position - seen.start * PAGE_TOKENS for position in range(tile.start, tile.stop)
+                    ]
+                    yield self._read(queries, [span.branch.pages[seen.start : seen.stop]], positions, window)
+
+    def _read(
+        self, queries: Tensor | slice, pages: list[list[int]], positions: list[int], window: int | None
+    ) -> _Read:
+        """`positions` are the queries', counted from the first of their `pages`."""
+        cache = self._cache
+        rows = (
+            torch.arange(cache.heads, device=cache.device)[:, None] * cache.pages
+            + self._tensor(pages).flatten()
+        )
+        distance = self._tensor(positions)[:, None] - torch.arange(
+            len(pages[0]) * PAGE_TOKENS, device=cache.device
+        )
+        hidden = distance < 0 if window is None else (distance < 0) | (distance >= window)
+        return _Read(
+            queries,
+            rows.flatten(),
+            torch.zeros_like(hidden, dtype=cache.dtype).masked_fill_(hidden, -torch.inf),
+        )
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64, device=self._cache.device)
+
+
+def _visible(span: Span, window: int | None) -> range:
+    """Which of its branch's pages a span's tokens can see."""
+    first = 0 if window is None else max(0, span.start - window + 1)
+    return range(first // PAGE_TOKENS, pages_for(span.stop))

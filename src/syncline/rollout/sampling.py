@@ -1,0 +1,123 @@
+"""Picks next tokens from one rank's slice of the logits, with noise that no layout or batch can change.
+
+A token is drawn by the Gumbel-max rule twice: first a block of the vocabulary, then a token in it. That
+is exact, needs a few hundred random numbers and not one for each token, and, unlike inverting the
+cumulative distribution, changes its pick under rounding only when two candidates nearly tie.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from syncline.models.head import shifted_logits
+from syncline.models.linear import Embedding, locate
+from syncline.parallel.mesh import Axis
+
+_BLOCK = 256
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    stop: tuple[str, ...] = ()
+
+
+def noise_key(*coordinates: int | str) -> int:
+    """A sample's 64-bit key, from whatever names it: (seed, purpose, draw, sample)."""
+    return int.from_bytes(hashlib.blake2b(repr(coordinates).encode(), digest_size=8).digest(), "little")
+
+
+def gumbel_noise(keys: Sequence[int], positions: Sequence[int], count: int) -> np.ndarray:
+    """[samples, count], a pure function of each sample's key and position."""
+    streams = _mix(np.array(keys, dtype=np.uint64) + np.array(positions, dtype=np.uint64) * _GOLDEN)
+    bits = _mix(streams[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN)
+    uniform = ((bits >> np.uint64(12)) + 0.5) * 2.0**-52
+    return (-np.log(-np.log(uniform))).astype(np.float32)
+
+
+def _mix(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def sample(
+    hidden: Tensor,
+    head: Embedding,
+    rows: Tensor,
+    keys: Sequence[int],
+    positions: Sequence[int],
+    sampling: Sampling,
+) -> Tensor:
+    """Sample i draws from hidden[rows[i]]. Gives float64 [samples, 3]: token id, its log-prob, and the
+    entropy, both before top-k and top-p. Every tp rank must call this, and all get the same result."""
+    tp, greedy = head.tp, sampling.temperature == 0
+    logits = shifted_logits(hidden, head.weight, sampling.temperature or 1.0, tp)
+    odds = logits.exp()
+    total, weighted = tp.all_reduce(torch.stack([odds.sum(1), logits.mul_(odds).sum(1)]))
+    if not greedy and (sampling.top_k or sampling.top_p < 1):
+        odds.masked_fill_(odds < _cutoff(odds, total, head, sampling), 0)
+
+    block_odds = _block_odds(odds, head, greedy)[rows]
+    blocks = block_odds.shape[1]
+    noise = odds.new_zeros((len(rows), blocks + _BLOCK))
+    if not greedy:
+        noise.copy_(torch.from_numpy(gumbel_noise(keys, positions, blocks + _BLOCK)))
+    block = (block_odds.log() + noise[:, :blocks]).argmax(1, keepdim=True)
+    candidates = block * _BLOCK + torch.arange(_BLOCK, device=odds.device)
+    columns, held = locate(candidates, head.vocabulary)
+    log_odds = tp.all_reduce(odds[rows[:, None], columns] * held).log()
+    pick = (log_odds + noise[:, blocks:]).argmax(1, keepdim=True)
+
+    logprobs = log_odds.gather(1, pick)[:, 0] - total.log()[rows]
+    entropies = (total.log() - weighted / total)[rows]
+    return torch.stack(
+        [candidates.gather(1, pick)[:, 0].double(), logprobs.double(), entropies.double()], dim=1
+    )
+
+
+def _block_odds(odds: Tensor, head: Embedding, greedy: bool) -> Tensor:
+    """[rows, blocks of the whole vocabulary]: each block's sum, or if greedy its maximum."""
+    first, left = divmod(head.vocabulary.start, _BLOCK)
+    right = -head.vocabulary.stop % _BLOCK
+    blocks = (F.pad(odds, (left, right)) if left or right else odds).unflatten(1, (-1, _BLOCK))
+    local = blocks.amax(2) if greedy else blocks.sum(2)
+    after = -(-head.vocab_size // _BLOCK) - first - local.shape[1]
+    return head.tp.all_reduce(
+        F.pad(local, (first, after)), dist.ReduceOp.MAX if greedy else dist.ReduceOp.SUM
+    )
+
+
+def _cutoff(odds: Tensor, total: Tensor, head: Embedding, sampling: Sampling) -> Tensor:
+    """[rows, 1]: the lowest odds that top-k, then top-p on what top-k left, let through."""
+    count = sampling.top_k or _BLOCK
+    while True:  # without top-k, look at more and more of the best tokens until they hold enough mass
+        count = min(count, head.vocab_size)
+        best = _best(odds, count, head.tp)
+        if sampling.top_p == 1:
+            return best[:, -1:]
+        mass = best.cumsum(1)
+        wanted = sampling.top_p * (mass[:, -1:] if sampling.top_k else total[:, None])
+        if sampling.top_k or count == head.vocab_size or bool((mass[:, -1:] >= wanted).all()):
+            return best.gather(1, (mass < wanted).sum(1, keepdim=True).clamp(max=count - 1))
+        count *= 8
+
+
+def _best(odds: Tensor, count: int, tp: Axis) -> Tensor:
+    """The `count` highest odds of each row over all ranks, in falling order."""
+    local = odds.topk(min(count, odds.shape[1])).values
+    if tp.size == 1:
+        return local
+    pooled = odds.new_zeros((len(odds), tp.size, count))
+    pooled[:, tp.index, : local.shape[1]] = local
+    return tp.all_reduce(pooled).flatten(1).topk(count).values

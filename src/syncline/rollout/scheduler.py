@@ -1,0 +1,126 @@
+"""Continuous batching: which tokens go into the next forward pass."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from syncline.rollout.pages import PAGE_TOKENS, PagePool, pages_for
+
+MAX_RUNNING_SAMPLES = 256
+MAX_PASS_TOKENS = 1024
+
+
+@dataclass(eq=False)
+class Branch:
+    """Samples whose tokens are the same so far, and so are computed once. A group starts as one branch."""
+
+    tokens: list[int]
+    samples: list[int]
+    pages: list[int] = field(default_factory=list)
+    filled: int = 0  # tokens whose keys and values are in the cache
+
+
+@dataclass(frozen=True)
+class Span:
+    """The tokens of a branch that one pass computes."""
+
+    branch: Branch
+    start: int
+    stop: int
+
+    @property
+    def reaches_end(self) -> bool:
+        return self.stop == len(self.branch.tokens)
+
+
+@dataclass
+class Pass:
+    spans: list[Span] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)  # (from page, to page), to be made first
+    tokens: int = 0
+
+
+class Scheduler:
+    """Older branches come first. When pages run out, the youngest gives its pages up and is computed again."""
+
+    def __init__(self, pool: PagePool) -> None:
+        self.pool = pool
+        self.waiting: deque[Branch] = deque()
+        self.running: list[Branch] = []
+        self.preemptions = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def next_pass(self) -> Pass:
+        planned, preemptions = Pass(), self.preemptions
+        while len(planned.spans) < len(self.running):
+            branch = self.running[len(planned.spans)]
+            if self._reserve(branch, planned):
+                self._include(branch, planned)
+            else:
+                self._preempt(self.running.pop())
+        if self.preemptions == preemptions:
+            self._admit(planned)
+        return planned
+
+    def advance(self, successors: dict[Branch, Sequence[tuple[int, list[int]]]]) -> None:
+        """Replaces each branch with one for each (next token, samples that go on with it). None ends it."""
+        running = []
+        for branch in self.running:
+            if branch not in successors:
+                running.append(branch)
+            elif not successors[branch]:
+                self.pool.release(branch.pages)
+            else:
+                (first_token, branch.samples), *others = successors[branch]
+                running.append(branch)
+                for token, samples in others:
+                    running.append(
+                        Branch([*branch.tokens, token], samples, self.pool.share(branch.pages), branch.filled)
+                    )
+                branch.tokens.append(first_token)
+        self.running = running
+
+    def _admit(self, planned: Pass) -> None:
+        samples = sum(len(branch.samples) for branch in self.running)
+        while self.waiting and planned.tokens < MAX_PASS_TOKENS:
+            branch = self.waiting[0]
+            prefix = self.pool.match(branch.tokens)
+            samples += len(branch.samples)
+            # A spare page for each sample keeps a newcomer from being pre-empted straight away.
+            needed = pages_for(len(branch.tokens)) - len(prefix) + samples
+            if self.running and (samples > MAX_RUNNING_SAMPLES or needed > self.pool.available):
+                return
+            branch.pages, branch.filled = self.pool.share(prefix), len(prefix) * PAGE_TOKENS
+            self._reserve(branch, planned)
+            self.running.append(self.waiting.popleft())
+            self._include(branch, planned)
+
+    def _reserve(self, branch: Branch, planned: Pass) -> bool:
+        """Gives the branch pages of its own for every token it has yet to write, if there are enough."""
+        index, offset = divmod(branch.filled, PAGE_TOKENS)
+        must_copy = offset > 0 and self.pool.is_shared(branch.pages[index])
+        missing = pages_for(len(branch.tokens)) - len(branch.pages)
+        if missing + must_copy > self.pool.available:
+            return False
+        if must_copy:
+            shared, branch.pages[index] = branch.pages[index], self.pool.take()
+            planned.copies.append((shared, branch.pages[index]))
+            self.pool.release([shared])
+        branch.pages += [self.pool.take() for _ in range(missing)]
+        return True
+
+    def _include(self, branch: Branch, planned: Pass) -> None:
+        start = branch.filled
+        branch.filled = min(len(branch.tokens), start + max(1, MAX_PASS_TOKENS - planned.tokens))
+        # Each layer writes a whole pass's keys before it reads any, so this very pass may share these pages.
+        self.pool.publish(branch.pages, branch.tokens, start, branch.filled)
+        planned.spans.append(Span(branch, start, branch.filled))
+        planned.tokens += branch.filled - start
+
+    def _preempt(self, branch: Branch) -> None:
+        self.pool.release(branch.pages)
+        branch.pages, branch.filled = [], 0
+        self.waiting.appendleft(branch)
+        self.preemptions += 1

@@ -1,0 +1,31 @@
+"""How much memory a micro-batch's activations take, and so how many tokens it may have."""
+
+import torch
+
+from syncline.config.schema import TrainerConfig
+from syncline.models.spec import ModelSpec
+
+_CPU_ACTIVATION_BYTES = 2**30  # a CPU gains no speed from larger micro-batches
+_GPU_ACTIVATION_SHARE = 0.2
+_AUTO_TOKENS = (512, 16384)
+
+
+def activation_bytes_per_token(spec: ModelSpec, tp: int, dtype: torch.dtype, recompute: bool) -> int:
+    """What all layers keep for the backward pass, on one tp rank."""
+    config = spec.config
+    attention = (3 * config.num_attention_heads + 2 * config.num_key_value_heads) * spec.head_dim
+    layer = 6 * config.hidden_size + (attention + 4 * config.intermediate_size) // tp
+    layers = config.num_hidden_layers
+    return dtype.itemsize * (layer + layers * config.hidden_size if recompute else layers * layer)
+
+
+def token_budget(spec: ModelSpec, config: TrainerConfig, dtype: torch.dtype, gpu_bytes: int | None) -> int:
+    """`gpu_bytes` is one GPU's memory, or None on a CPU. A pipeline rank has 1/pp of the layers and about pp
+    micro-batches in flight, so pp doesn't come into it."""
+    if config.micro_batch_tokens != "auto":
+        return config.micro_batch_tokens
+    room = _CPU_ACTIVATION_BYTES if gpu_bytes is None else int(gpu_bytes * _GPU_ACTIVATION_SHARE)
+    tokens = room // activation_bytes_per_token(
+        spec, config.tp, dtype, config.activation_checkpointing is True
+    )
+    return min(max(tokens, _AUTO_TOKENS[0]), _AUTO_TOKENS[1])

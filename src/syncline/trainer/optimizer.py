@@ -1,0 +1,82 @@
+"""AdamW and SGD over one rank's shards, and the learning-rate schedule."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from syncline.config.schema import OptimizerConfig
+from syncline.shards.box import Shard
+
+MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}
+
+
+def learning_rate(config: OptimizerConfig, steps_done: int, total_steps: int) -> float:
+    """The rate of the next step, by the formulas of transformers' schedules."""
+    if steps_done < config.warmup_steps:
+        return config.peak_learning_rate * steps_done / config.warmup_steps
+    progress = min(1.0, (steps_done - config.warmup_steps) / max(1, total_steps - config.warmup_steps))
+    factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return config.peak_learning_rate * factors[config.schedule]
+
+
+class Optimizer:
+    """Its state is plain shards with the weights' boxes, so that any other layout can load it."""
+
+    def __init__(self, config: OptimizerConfig, weights: Sequence[Shard]) -> None:
+        self.config, self.weights = config, weights
+        self.steps = 0
+        self.moments = {
+            moment: [
+                Shard(
+                    weight.spec._replace(name=f"{weight.spec.name}@{moment}"), torch.zeros_like(weight.tensor)
+                )
+                for weight in weights
+            ]
+            for moment in MOMENTS[config.name]
+        }
+
+    def step(self, grads: Sequence[Tensor], grad_norm: float, rate: float) -> None:
+        """`grad_norm` is that of the whole model's gradient, which `grads` are a part of."""
+        limit = self.config.max_grad_norm
+        shrink = 1.0 if limit is None else max(1.0, (grad_norm + 1e-6) / limit)
+        update = self._adamw if self.config.name == "adamw" else self._sgd
+        # As in transformers and TRL, biases and norm weights don't decay.
+        for dims, decay in ((2, self.config.weight_decay), (1, 0.0)):
+            chosen = [i for i, grad in enumerate(grads) if grad.ndim == dims and grad.numel()]
+            if chosen:
+                update(chosen, [grads[i] for i in chosen], shrink, rate, decay)
+        self.steps += 1
+
+    def _sgd(self, chosen: list[int], grads: list[Tensor], shrink: float, rate: float, decay: float) -> None:
+        for index, grad in zip(chosen, grads, strict=True):
+            weight = self.weights[index].tensor
+            if decay:
+                weight.mul_(1 - rate * decay)
+            weight.add_(grad, alpha=-rate / shrink)
+
+    def _adamw(
+        self, chosen: list[int], grads: list[Tensor], shrink: float, rate: float, decay: float
+    ) -> None:
+        def scalar(value: float) -> Tensor:
+            return grads[0].new_full((), value)
+
+        adamw(
+            [self.weights[i].tensor for i in chosen],
+            grads,
+            [self.moments["exp_avg"][i].tensor for i in chosen],
+            [self.moments["exp_avg_sq"][i].tensor for i in chosen],
+            [],
+            [scalar(self.steps) for _ in chosen],
+            fused=True,
+            grad_scale=None if shrink == 1 else scalar(shrink),
+            amsgrad=False,
+            beta1=self.config.betas[0],
+            beta2=self.config.betas[1],
+            lr=rate,
+            weight_decay=decay,
+            eps=self.config.eps,
+            maximize=False,
+        )

@@ -1,0 +1,132 @@
+"""Data parallelism: where a trainer's weights live, and how its gradients are averaged over dp ranks."""
+
+import logging
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from syncline.config.schema import TrainerConfig
+from syncline.models.decoder import Decoder
+from syncline.parallel.mesh import Axis, Layout, Mesh
+from syncline.shards.box import Box
+
+logger = logging.getLogger(__name__)
+
+
+def sharding_stage(config: TrainerConfig) -> int:
+    """Stage 1 moves the same bytes as stage 0 and keeps less, so it is the default."""
+    return 1 if config.sharding.stage == "auto" else config.sharding.stage
+
+
+def trainer_layout(config: TrainerConfig) -> Layout:
+    size = config.sharding.group_size
+    shard = 1 if sharding_stage(config) == 0 else config.dp if size == "auto" else size
+    return Layout(pp=config.pp, replicate=config.dp // shard, shard=shard, tp=config.tp)
+
+
+def shard_box(box: Box, shard: Axis) -> Box:
+    """This rank's rows of `box`. FSDP2 cuts as `torch.chunk` does, so the last ranks may get none."""
+    size = -(-box.shape[0] // shard.size)
+    start, stop = (min(box.start[0] + index * size, box.stop[0]) for index in (shard.index, shard.index + 1))
+    return box.along(0, range(start, stop))
+
+
+class Unsharded:
+    """One data-parallel rank: nothing to gather or reduce."""
+
+    def __init__(self, decoder: Decoder, device: torch.device, dtype: torch.dtype) -> None:
+        decoder.allocate(device, dtype)
+
+    def local(self, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    def before_backward(self, is_last: bool) -> None:
+        return None
+
+    def finish_reduction(self) -> None:
+        return None
+
+    def release(self) -> None:
+        return None
+
+
+class Sharded:
+    """FSDP2, with a unit for each layer and one for the rest. Every dp rank must make the same calls."""
+
+    def __init__(
+        self, decoder: Decoder, config: TrainerConfig, device: torch.device, dtype: torch.dtype, trains: bool
+    ) -> None:
+        mesh = decoder.mesh
+        # A pipeline has many micro-batches in flight, so it gathers and reduces once a step at any stage.
+        self._pipelined = mesh.pp.size > 1
+        self._stage = min(1, sharding_stage(config)) if self._pipelined else sharding_stage(config)
+        options: dict[str, Any] = {
+            "mesh": _device_mesh(mesh, device),
+            "mp_policy": MixedPrecisionPolicy(decoder.dtype, torch.float32, cast_forward_inputs=False),
+        }
+        decoder.to(dtype)
+        for layer in decoder.model.layers.values():
+            fully_shard(layer, reshard_after_forward=self._stage == 3, **options)
+        fully_shard(decoder, reshard_after_forward=False, **options)  # the backward pass starts at the head
+        decoder.to_empty(device=device)
+        self._root: Any = decoder
+        self._units = [module for module in decoder.modules() if isinstance(module, FSDPModule)]
+        if trains and not (config.sharding.reduce_avg and _can_average(mesh, device)):
+            for unit in self._units:  # this setting doesn't recurse
+                unit.set_force_sum_reduction_for_comms(True)  # FSDP then divides by dp itself, once
+
+    def local(self, tensor: Any) -> Tensor:
+        return tensor.detach().to_local()
+
+    def before_backward(self, is_last: bool) -> None:
+        """Reducing during the last backward pass overlaps the two. A pipeline can't: weight gradients may lag."""
+        finish = is_last and not self._pipelined
+        self._set(reduce=finish or self._stage >= 2, reshard=finish or self._stage == 3)
+
+    def finish_reduction(self) -> None:
+        if self._pipelined:
+            self._set(reduce=True, reshard=True)
+            # FSDP has no public way to reduce outside a backward pass; this is what ends one.
+            self._root._get_fsdp_state()._root_post_backward_final_callback()
+
+    def release(self) -> None:
+        """Frees the weights that a forward-only pass gathered."""
+        for unit in self._units:
+            unit.reshard()
+
+    def _set(self, reduce: bool, reshard: bool) -> None:
+        self._root.set_requires_gradient_sync(reduce)
+        self._root.set_reshard_after_backward(reshard)
+
+
+def _device_mesh(mesh: Mesh, device: torch.device) -> DeviceMesh:
+    shard: Any = mesh.shard.group
+    replicate: Any = mesh.replicate.group
+    if mesh.replicate.size == 1:
+        return DeviceMesh.from_group(shard, device.type)
+    me = mesh.shard.ranks[mesh.shard.index]
+    grid = [[row + column - me for column in mesh.shard.ranks] for row in mesh.replicate.ranks]
+    return DeviceMesh.from_group([replicate, shard], device.type, grid, mesh_dim_names=("replicate", "shard"))
+
+
+def _can_average(mesh: Mesh, device: torch.device) -> bool:
+    """Tries the collectives that FSDP will use. A back end without AVG refuses on all ranks, before sending."""
+    ones = torch.ones(mesh.shard.size, device=device)
+    try:
+        if mesh.shard.size > 1:
+            dist.reduce_scatter(ones[:1].clone(), list(ones.split(1)), dist.ReduceOp.AVG, mesh.shard.group)
+        mesh.replicate.all_reduce(ones, dist.ReduceOp.AVG)
+    except (RuntimeError, ValueError) as error:
+        if mesh.everyone.index == 0:
+            logger.warning(
+                "trainer.sharding.reduce_avg: the %s back end has no AVG reduction (%s). Gradients are summed "
+                "and scaled instead, with the same result. Set reduce_avg=false to hide this warning.",
+                dist.get_backend(),
+                str(error).splitlines()[0],
+            )
+        return False
+    return True

@@ -1,0 +1,164 @@
+"""One rank of a model that is trained, or that only gives log-probs."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from syncline.config.schema import OptimizerConfig, TrainerConfig
+from syncline.models.decoder import EMBEDDING, Decoder
+from syncline.models.spec import ModelSpec
+from syncline.parallel.mesh import Mesh
+from syncline.pipeline.executor import execute
+from syncline.pipeline.schedules import make_schedule, resolve_chunks
+from syncline.pipeline.timeline import Event
+from syncline.shards.box import Shard
+from syncline.trainer.optimizer import Optimizer
+from syncline.trainer.sharding import Sharded, Unsharded, shard_box
+from syncline.trainer.work import Job, Work
+
+
+@dataclass(frozen=True)
+class Result:
+    """One rank's part. Of each data-parallel replica, only one rank gives the loss and the log-probs."""
+
+    loss: float = 0.0
+    logprobs: list[list[float]] = field(default_factory=list)  # per example, in the job's order
+    grad_norm: float = 0.0  # of the whole model, before clipping
+    peak_slots: int = 0
+    events: list[Event] = field(default_factory=list)
+
+
+class Trainer:
+    """Every rank of the mesh must make the same calls. Without `optimizer`, the model is frozen."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        mesh: Mesh,
+        config: TrainerConfig,
+        optimizer: OptimizerConfig | None,
+        device: torch.device,
+        dtype: torch.dtype,
+        token_budget: int,
+    ) -> None:
+        self.mesh, self.config, self.device, self.token_budget = mesh, config, device, token_budget
+        self.decoder = Decoder(spec, mesh, dtype, resolve_chunks(config.pipeline, config.pp))
+        storage = dtype if optimizer is None else torch.float32
+        self._replicas = (
+            Unsharded(self.decoder, device, storage)
+            if mesh.dp_size == 1
+            else Sharded(self.decoder, config, device, storage, trains=optimizer is not None)
+        )
+        self._parameters = dict(self.decoder.named_parameters())
+        self._placements = [self.decoder.placements[name] for name in self._parameters]
+        self.weights = [
+            Shard(
+                place.spec._replace(box=shard_box(place.spec.box, mesh.shard)),
+                self._replicas.local(parameter),
+            )
+            for place, parameter in zip(self._placements, self._parameters.values(), strict=True)
+        ]
+        self.optimizer = None if optimizer is None else Optimizer(optimizer, self.weights)
+        self._grad_norm = 0.0
+
+    def owned(self, shards: Sequence[Shard]) -> list[Shard]:
+        """Of `weights`, or a list that runs beside it, the parts that no other pp or tp rank answers for."""
+        boxes = (
+            place.owned.intersect(shard.spec.box)
+            for place, shard in zip(self._placements, shards, strict=True)
+        )
+        return [shard.narrow(box) for shard, box in zip(shards, boxes, strict=True) if box is not None]
+
+    def logprobs(self, job: Job) -> Result:
+        result = self._run(job, lambda: None)
+        self._replicas.release()
+        return result
+
+    def step(self, job: Job, rate: float) -> Result:
+        """One optimizer step. A gradient that isn't finite changes nothing."""
+
+        def optimize() -> None:
+            assert self.optimizer is not None
+            if math.isfinite(self._grad_norm):
+                self.optimizer.step([shard.tensor for shard in self._gradients()], self._grad_norm, rate)
+            self.decoder.zero_grad()
+
+        return replace(self._run(job, optimize), grad_norm=self._grad_norm)
+
+    def gradients(self, job: Job) -> list[Shard]:
+        """The gradient that `step` would use, without the step."""
+        self._run(job, lambda: None)
+        gradients = self._gradients()
+        self.decoder.zero_grad()
+        return gradients
+
+    def _run(self, job: Job, optimize: Callable[[], None]) -> Result:
+        pp, tp = self.mesh.pp, self.mesh.tp
+        if not job.micro_batches:  # nothing has a loss, yet the optimizer's momentum and decay go on
+            self._grad_norm = 0.0
+            optimize()
+            return Result()
+        schedule = make_schedule(
+            self.config.pipeline, pp.size, len(job.micro_batches), forward_only=job.loss is None
+        )
+        work = Work(self.decoder, job, self, self.device, schedule.splits_backward, optimize)
+        execution = execute(schedule, work, pp.index, pp.group, trace=job.trace)
+        result = Result(peak_slots=execution.peak_slots, events=execution.events)
+        if not pp.is_last or tp.index > 0:
+            return result
+        logprobs = [
+            part.tolist()
+            for index, examples in enumerate(job.micro_batches)
+            if examples
+            for part in work.logprobs[index]
+            .cpu()
+            .split([len(example.completion_ids) for example in examples])
+        ]
+        return replace(result, loss=work.loss.item(), logprobs=logprobs)
+
+    def wants_recompute(self, tokens: int) -> bool:
+        setting = self.config.activation_checkpointing
+        return tokens > self.token_budget if setting == "auto" else setting
+
+    def before_backward(self, is_last: bool) -> None:
+        self._replicas.before_backward(is_last)
+
+    @torch.no_grad()
+    def reduce_gradients(self) -> None:
+        """Completes the gradient over every axis, and measures it."""
+        self._replicas.finish_reduction()
+        gradients = self._gradients()
+        partial = [
+            shard.tensor
+            for shard, place in zip(gradients, self._placements, strict=True)
+            if place.partial_gradient
+        ]
+        if partial and self.mesh.tp.size > 1:
+            summed = self.mesh.tp.all_reduce(torch.cat(partial))
+            for tensor, part in zip(partial, summed.split([len(tensor) for tensor in partial]), strict=True):
+                tensor.copy_(part)
+        if self.decoder.spec.config.tie_word_embeddings:
+            for shard in gradients:
+                if shard.spec.name == f"{EMBEDDING}.weight":
+                    self.mesh.ends.all_reduce(shard.tensor)
+        squares = torch.zeros((), device=self.device, dtype=torch.float64)
+        for shard in self.owned(gradients):
+            squares += _sum_of_squares(shard.tensor)
+        self._grad_norm = self.mesh.shard.all_reduce(self.mesh.model.all_reduce(squares)).sqrt().item()
+
+    def _gradients(self) -> list[Shard]:
+        return [
+            Shard(
+                weight.spec,
+                torch.zeros_like(weight.tensor) if p.grad is None else self._replicas.local(p.grad),
+            )
+            for weight, p in zip(self.weights, self._parameters.values(), strict=True)
+        ]
+
+
+def _sum_of_squares(tensor: Tensor) -> Tensor:
+    """Row by row: one float32 sum over millions of elements is off by enough to differ between layouts."""
+    return torch.linalg.vector_norm(tensor, dim=-1).double().square().sum()

@@ -1,0 +1,162 @@
+"""A micro-batch as a prefix tree: tokens that samples share are packed, and so computed, once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from syncline.models.attention import attend_masked
+from syncline.models.decoder import Packed
+from syncline.models.head import Targets
+from syncline.samples import Example
+
+TILE_TOKENS = 128
+_KEPT_MASK_ELEMENTS = 2**22  # beyond this, masks are rebuilt in every layer, so memory stays linear
+
+
+def input_ids(example: Example) -> list[int]:
+    """The last token is only predicted, so it needs no forward pass."""
+    return (example.prompt_ids + example.completion_ids)[:-1]
+
+
+def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+class Tree:
+    """The tokens in depth-first order. The examples' completion tokens, in order, are its targets.
+
+    No examples give one token with no weight on it, so that an idle rank still joins every collective.
+    """
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        examples = examples or [Example([0], [0])]
+        sequences = [input_ids(example) for example in examples]
+        self.token_ids: list[int] = []
+        self.positions: list[int] = []
+        ends = np.empty(sum(map(len, sequences)), dtype=np.int64)
+        predictors = [ends[:0]] * len(examples)
+        previous: list[int] = []
+        path = ends[:0]  # where each token of `previous` was packed
+        for index in sorted(range(len(examples)), key=sequences.__getitem__):
+            sequence = sequences[index]
+            shared = common_prefix(previous, sequence)
+            path = np.concatenate([path[:shared], len(self.token_ids) + np.arange(len(sequence) - shared)])
+            self.token_ids += sequence[shared:]
+            self.positions += range(shared, len(sequence))
+            ends[path] = len(self.token_ids)
+            predictors[index] = path[len(examples[index].prompt_ids) - 1 :]
+            previous = sequence
+        self._ends = ends[: len(self.token_ids)]
+        self._scored, self._rows = np.unique(np.concatenate(predictors), return_inverse=True)
+        self._labels = [token for example in examples for token in example.completion_ids]
+
+    def pack(self, temperature: float, device: torch.device) -> tuple[Packed, Targets]:
+        def tensor(values: Any) -> Tensor:
+            return torch.as_tensor(values, dtype=torch.int64, device=device)
+
+        attention = TreeAttention(self._ends, np.array(self.positions), device)
+        targets = Targets(tensor(self._scored), tensor(self._rows), tensor(self._labels), temperature)
+        return Packed(tensor(self.token_ids), tensor(self.positions), attention), targets
+
+
+@dataclass
+class _Tile:
+    queries: slice
+    keys: Tensor
+    window: int | None
+    mask: Tensor | None = None
+
+
+class TreeAttention:
+    """Each token sees its ancestors: token i sees j if j <= i < ends[j], the end of j's subtree.
+
+    It works a tile of consecutive tokens at a time. In depth-first order, whatever a tile sees before
+    itself is an ancestor of its first token, so the cost follows each sample's length, not the tree's size.
+    """
+
+    def __init__(self, ends: np.ndarray, positions: np.ndarray, device: torch.device) -> None:
+        self._ends, self._positions, self._device = ends, positions, device
+        self._device_ends = torch.as_tensor(ends, device=device)
+        self._device_positions = torch.as_tensor(positions, device=device)
+        self._tiles: dict[int | None, list[_Tile]] = {}
+        self._mask_room = _KEPT_MASK_ELEMENTS
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        if window not in self._tiles:
+            self._tiles[window] = [
+                self._tile(start, window) for start in range(0, len(self._ends), TILE_TOKENS)
+            ]
+        return _Tiled.apply(query, key, value, scale, self, self._tiles[window])
+
+    def _tile(self, start: int, window: int | None) -> _Tile:
+        stop = min(start + TILE_TOKENS, len(self._ends))
+        seen = self._ends[:stop] > start
+        if window is not None:
+            seen &= self._positions[:stop] > self._positions[start:stop].min() - window
+        return _Tile(slice(start, stop), torch.as_tensor(np.flatnonzero(seen), device=self._device), window)
+
+    def mask(self, tile: _Tile, dtype: torch.dtype) -> Tensor:
+        if tile.mask is not None:
+            return tile.mask
+        queries = torch.arange(tile.queries.start, tile.queries.stop, device=self._device)[:, None]
+        hidden = (tile.keys > queries) | (queries >= self._device_ends[tile.keys])
+        if tile.window is not None:
+            hidden |= self._device_positions[queries] - self._device_positions[tile.keys] >= tile.window
+        mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        if mask.numel() <= self._mask_room:
+            self._mask_room -= mask.numel()
+            tile.mask = mask
+        return mask
+
+
+class _Tiled(torch.autograd.Function):
+    """Keeps only Q, K and V for the backward pass. Autograd would keep every tile's copy of its ancestors."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        tree: TreeAttention,
+        tiles: list[_Tile],
+    ) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        ctx.scale, ctx.tree, ctx.tiles = scale, tree, tiles
+        outputs = torch.empty_like(query)
+        for tile in tiles:
+            inputs = (
+                query[:, :, tile.queries],
+                key.index_select(1, tile.keys),
+                value.index_select(1, tile.keys),
+            )
+            outputs[:, :, tile.queries] = attend_masked(*inputs, tree.mask(tile, query.dtype), scale)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value = (tensor.detach() for tensor in ctx.saved_tensors)
+        query_grad = torch.empty_like(query)
+        key_grad, value_grad = (key.new_zeros(key.shape, dtype=torch.float32) for _ in range(2))
+        for tile in ctx.tiles:
+            inputs = (
+                query[:, :, tile.queries],
+                key.index_select(1, tile.keys),
+                value.index_select(1, tile.keys),
+            )
+            for tensor in inputs:
+                tensor.requires_grad_()
+            with torch.enable_grad():
+                outputs = attend_masked(*inputs, ctx.tree.mask(tile, query.dtype), ctx.scale)
+            grads = torch.autograd.grad(outputs, inputs, grad[:, :, tile.queries])
+            query_grad[:, :, tile.queries] = grads[0]
+            key_grad.index_add_(1, tile.keys, grads[1].float())
+            value_grad.index_add_(1, tile.keys, grads[2].float())
+        return query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype), None, None, None
