@@ -4,6 +4,7 @@ import pickle
 import pytest
 import torch
 import torch.distributed.checkpoint as stock
+from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -104,6 +105,13 @@ def test_a_bad_index_is_refused(tmp_path, edit, message):
     (tmp_path / ".metadata").write_bytes(pickle.dumps(index))
     with pytest.raises(InputError, match=message):
         open_source(tmp_path)
+
+
+def test_the_safetensors_variant_is_refused(tmp_path):
+    writer = stock.FileSystemWriter(tmp_path, serialization_format=SerializationFormat.SAFETENSORS)
+    stock.save({"w": torch.randn(64)}, storage_writer=writer)
+    with pytest.raises(InputError, match="not a sound torch.save archive"):
+        load(open_source(tmp_path))
 
 
 def test_a_flipped_value_is_found_by_verify_and_by_convert(tmp_path):

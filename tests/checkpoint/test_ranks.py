@@ -11,7 +11,7 @@ from syncline.checkpoint.source import open_source
 from syncline.checkpoint.store import CheckpointStore
 from syncline.checkpoint.writer import ShardWriter
 from syncline.cluster.start import start_group
-from syncline.config.checkpoint import CheckpointConfig
+from syncline.config.checkpoint import CheckpointConfig, Transpose
 from syncline.shards.box import Shard
 from tests.checkpoint.states import assert_same, lay_out, make_state, weights_of
 
@@ -29,9 +29,9 @@ class Worker:
     def save(self, job):
         self.writer.save(job, self.shards)
 
-    def load(self, folder):
+    def load(self, source):
         self.shards = [Shard(shard.spec, torch.zeros(shard.spec.box.shape)) for shard in self.shards]
-        open_source(folder).read_into(self.shards)
+        source.read_into(self.shards)
         return [shard.tensor for shard in self.shards]
 
     def export(self, folder):
@@ -53,7 +53,9 @@ def test_two_ranks_save_beside_an_idle_one_and_three_load(group, tmp_path):
     store.wait()
     group.call(Worker.hold, {"tp": 3})
     expected = [[shard.tensor for shard in shards] for shards in lay_out(make_state(), tp=3)]
-    assert_same(group.call(Worker.load, store.newest().path), expected)
+    assert_same(group.call(Worker.load, store.newest()), expected)
+    there_and_back = [Transpose(transpose="*.o.weight")] * 2  # a remapped source must travel too
+    assert_same(group.call(Worker.load, open_source(store.newest().path, remap=there_and_back)), expected)
 
 
 @pytest.mark.parametrize("layout", [{"dp": 3}, {"tp": 2}, {"pp": 2}, {"replicas": 3}], ids=str)

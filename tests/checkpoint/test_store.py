@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 from itertools import count
 
 import pytest
@@ -50,8 +51,9 @@ def test_a_save_that_fails_halfway_is_loud_and_harms_no_earlier_one(tmp_path, mo
     monkeypatch.setattr(flex, "write_part", full_disk)
     run.start(2, make_state(2))
     with pytest.raises(RunError, match="step-000002 failed.*Rank 1.*No space left"):
-        while True:
+        for _ in range(6000):
             run.store.is_due(3)
+            time.sleep(0.01)
     with pytest.raises(RunError, match="No space left"):
         run.writers[1].wait()
     assert run.names() == ["step-000001"]
