@@ -1,0 +1,38 @@
+import json
+from functools import cache
+
+import pytest
+
+from tests import tiny
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """tiny_model(family, **config) -> the folder of a small random model."""
+
+    @cache
+    def make(family="llama", **changes):
+        return tiny.save_model(tmp_path_factory.mktemp(family), family, **changes)
+
+    return make
+
+
+@pytest.fixture
+def run_config(tiny_model, tmp_path):
+    """run_config(name, *overrides) -> the config of a short SGD run that logs every sample."""
+    from syncline.config.load import load_config
+
+    (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in tiny.ROWS))
+    base = {
+        "model": str(tiny_model()),
+        "max_steps": 3,
+        "batch_size": 3,
+        "device": "cpu",
+        "data": {"train": str(tmp_path / "train.jsonl")},
+        "rewards": [f"{tiny.REWARDS}:letters"],
+        "algorithm": {"num_generations": 4},
+        "optimizer": {"name": "sgd", "learning_rate": 0.1, "max_grad_norm": None},
+        "rollout": {"max_completion_length": 12},
+        "log": {"samples_per_step": "all"},
+    }
+    return lambda name, *overrides: load_config({**base, "output_dir": str(tmp_path / name)}, overrides)

@@ -1,0 +1,128 @@
+"""The reference: stock transformers, one process, one sequence at a time, float32."""
+
+import random
+import statistics
+
+import torch
+import transformers
+
+from syncline.algorithms.policy_loss import PolicyExample
+from tests.tiny import VOCAB_SIZE
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
+def distributions(model, prompt_ids, completion_ids, temperature=1.0):
+    logits = model(torch.tensor([prompt_ids + completion_ids])).logits[0, len(prompt_ids) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)
+
+
+def logprobs(model, prompt_ids, completion_ids, temperature=1.0):
+    return distributions(model, prompt_ids, completion_ids, temperature)[
+        range(len(completion_ids)), completion_ids
+    ]
+
+
+def gradients(folder, examples, temperature=1.0):
+    model = load(folder)
+    loss = sum(
+        -e.advantage * logprobs(model, e.prompt_ids, e.completion_ids, temperature).sum() for e in examples
+    )
+    (loss / sum(len(e.completion_ids) for e in examples)).backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def ragged_examples(groups=4, longest=14, seed=0):
+    """Groups under one system prompt, with duplicates, nested completions and the padding token."""
+    rng = random.Random(seed)
+
+    def tokens(count):
+        return [rng.randrange(VOCAB_SIZE) for _ in range(count)]
+
+    system, examples = [1, *tokens(4), 2], []
+    for _ in range(groups):
+        prompt, first = system + tokens(rng.randint(1, 9)), [*tokens(rng.randint(3, longest)), 2]
+        for completion in (first, first, first[:2] + tokens(3), first[:1], tokens(rng.randint(1, longest))):
+            examples.append(PolicyExample(prompt, completion, rng.gauss(0, 1)))
+    examples.append(PolicyExample([7], [2], 0.5))
+    rng.shuffle(examples)
+    return examples
+
+
+def replay(config, samples):
+    """The model after GRPO's steps on a run's logged samples, and each step's loss and gradient norm."""
+    algorithm, temperature = config.algorithm, config.rollout.temperature
+    model, reference = load(config.model.path), load(config.model.path)
+    optimizer, steps = _optimizer(model, config.optimizer), []
+    size = config.batch_size * algorithm.num_generations
+    for batch in (samples[start : start + size] for start in range(0, len(samples), size)):
+        with torch.no_grad():
+            for sample in batch:
+                ids = sample["prompt_ids"], sample["completion_ids"]
+                sample["old"], sample["ref"] = (logprobs(m, *ids, temperature) for m in (model, reference))
+                sample["own_advantage"] = _advantage(sample, batch, algorithm.scale_rewards)
+        minibatches = [[s for s in batch if s["step"] == step] for step in sorted({s["step"] for s in batch})]
+        for minibatch in (minibatches * algorithm.num_iterations)[: config.max_steps - len(steps)]:
+            optimizer.zero_grad()
+            loss = _loss(model, minibatch, config)
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(
+                model.parameters(), config.optimizer.max_grad_norm or torch.inf
+            )
+            optimizer.step()
+            steps.append((loss.item(), norm.item()))
+    return model, steps
+
+
+def _optimizer(model, config):
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim == dims], "weight_decay": decay}
+        for dims, decay in ((2, config.weight_decay), (1, 0.0))
+    ]
+    if config.name == "sgd":
+        return torch.optim.SGD(groups, config.learning_rate)
+    return torch.optim.AdamW(groups, config.learning_rate, config.betas, config.eps)
+
+
+def _advantage(sample, batch, scale):
+    if sample["reward"] is None:
+        return 0.0
+    scored = [s for s in batch if s["reward"] is not None]
+    group = [s["reward"] for s in scored if s["group"] == sample["group"]]
+    pool = group if scale == "group" else [s["reward"] for s in scored]
+    std = statistics.stdev(pool) if len(pool) > 1 else 0
+    return (sample["reward"] - statistics.mean(group)) / (1 if scale == "none" else std + 1e-4)
+
+
+def _loss(model, samples, config):
+    algorithm, losses = config.algorithm, []
+    for sample in samples:
+        new = logprobs(model, sample["prompt_ids"], sample["completion_ids"], config.rollout.temperature)
+        ratio, advantage = (new - sample["old"]).exp(), sample["own_advantage"]
+        clipped = ratio.clamp(1 - algorithm.epsilon, 1 + (algorithm.epsilon_high or algorithm.epsilon))
+        kl = ((sample["ref"] - new).exp() - (sample["ref"] - new) - 1) * ratio
+        loss = -torch.min(ratio * advantage, clipped * advantage) + algorithm.beta * kl
+        masked = algorithm.mask_truncated_completions and sample["finish_reason"] == "length"
+        losses.append(loss[:0] if masked else loss)
+    if algorithm.loss_type == "grpo":
+        return sum(loss.sum() / max(1, len(loss)) for loss in losses) / len(samples)
+    tokens = torch.cat(losses)
+    fixed = len(samples) * config.rollout.max_completion_length
+    return tokens.sum() / (fixed if algorithm.loss_type == "dr_grpo" else max(1, len(tokens)))
+
+
+def assert_same_update(found, expected, start, tolerance=1e-4):
+    """Every tensor, to `tolerance` of its update's size."""
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        size = (tensor - start[name]).norm()
+        assert size > 0, name
+        assert (found[name] - tensor).norm() <= tolerance * size, name
+
+
+def weights(model):
+    return {name: parameter.detach() for name, parameter in model.named_parameters()}
