@@ -194,7 +194,9 @@ class _Server:
         try:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for inherited in (self._control, self._woken, self._waker, *self._children.values()):
+            for status in self._children.values():
+                status.close()
+            for inherited in (self._control, self._woken, self._waker):
                 inherited.close()
             for theirs, ours in ((stdout, 1), (stderr, 2)):
                 os.dup2(theirs, ours)

@@ -31,14 +31,14 @@ class LocalGroup(WorkerGroup[W]):
     ) -> None:
         super().__init__(len(devices))
         pickled_factory = dumps(factory)
-        server = shared_server()
+        self._server = shared_server()
         modules = (worker.__name__, *preload)
         threads = max(1, torch.get_num_threads() // self.size)
-        self._store = Path(server.scratch, uuid.uuid4().hex)
+        self._store = Path(self._server.scratch, uuid.uuid4().hex)
         self._children: list[Child] = []
         try:
             for _ in devices:
-                self._children.append(server.fork(f"{worker.__name__}:serve", modules))
+                self._children.append(self._server.fork(f"{worker.__name__}:serve", modules))
             for index, device in enumerate(devices):
                 setup = worker.Setup(Rank(index, self.size, device), str(self._store), threads, modules)
                 self._send(index, dumps(setup))
@@ -102,6 +102,7 @@ class LocalGroup(WorkerGroup[W]):
     def _death(self, index: int) -> RunError:
         code = self._children[index].exit_code(_EXIT_TIMEOUT_S)
         if code is None:
+            self._server.stop()  # while it is dying, the next group could still take it for alive
             return RunError(f"rank {index} was lost, along with the process that started it.")
         if code >= 0:
             return RunError(f"rank {index} exited with status {code}.")
