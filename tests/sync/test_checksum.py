@@ -18,7 +18,7 @@ def whole(tensor):
 
 def summer(dtype, scratch_bytes=2**20):
     checksum = Checksum(dtype, torch.device("cpu"), scratch_bytes)
-    return lambda *shards: tuple((sum(checksum(shard).long() for shard in shards) % 2**32).tolist())
+    return lambda *shards: tuple((sum(checksum(s, s.spec.box).long() for s in shards) % 2**32).tolist())
 
 
 def randn(shape, dtype=torch.float32):

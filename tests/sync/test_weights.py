@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from dataclasses import dataclass
 from unittest import mock
 
@@ -10,6 +11,7 @@ from syncline.parallel import transfer
 from syncline.shards.box import Box, Shard, ShardSpec, split_evenly
 from syncline.shards.planner import plan
 from syncline.sync.checksum import Checksum
+from syncline.sync.digest import Digest
 from syncline.sync.weights import WeightSync
 
 HEAD, HEADS, KV_HEADS, WIDTH = 4, 6, 2, 24
@@ -91,11 +93,12 @@ def sampler_shards(dtype, size, index):
 
 
 class Worker:
-    def __init__(self, rank, layout, dtype, bucket_bytes, validate):
+    def __init__(self, rank, layout, dtype, bucket_bytes, validate, checksum):
         self.rank, self.layout = rank.index, layout
         self.targets = [s for at in place(layout.sampler, self.rank) for s in sampler_shards(dtype, *at)]
         options = {"dtype": dtype, "device": rank.device, "bucket_bytes": bucket_bytes, "validate": validate}
-        self.sync = WeightSync(self.sources(weights(0)), self.targets, **options)
+        with mock.patch("syncline.sync.weights._checksum", Checksum) if checksum == "gpu" else nullcontext():
+            self.sync = WeightSync(self.sources(weights(0)), self.targets, **options)
 
     def sources(self, tensors):
         return [s for at in place(self.layout.trainer, self.rank) for s in trainer_shards(tensors, *at)]
@@ -130,20 +133,23 @@ class Worker:
             self.publish(tensors)
 
 
-def start(layout, dtype=torch.float32, bucket_bytes=1000, validate=True):
+def start(layout, dtype=torch.float32, bucket_bytes=1000, validate=True, checksum="cpu"):
     layout = LAYOUTS[layout]
     return start_group(
-        lambda rank: Worker(rank, layout, dtype, bucket_bytes, validate),
+        lambda rank: Worker(rank, layout, dtype, bucket_bytes, validate, checksum),
         layout.size,
         "cpu",
         preload=["pytest", "unittest.mock"],
     )
 
 
-@pytest.mark.parametrize(("dtype", "bucket_bytes"), [(torch.float32, 2**20), (torch.bfloat16, 300)])
+@pytest.mark.parametrize(
+    ("dtype", "bucket_bytes", "checksum"),
+    [(torch.float32, 2**20, "cpu"), (torch.bfloat16, 300, "cpu"), (torch.float32, 300, "gpu")],
+)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_sampler_holds_each_steps_weights(layout, dtype, bucket_bytes):
-    with start(layout, dtype, bucket_bytes) as group:
+def test_the_sampler_holds_each_steps_weights(layout, dtype, bucket_bytes, checksum):
+    with start(layout, dtype, bucket_bytes, checksum=checksum) as group:
         for tensors in (weights(1), weights(2)):
             for rank, (report, targets) in enumerate(group.call(Worker.publish, tensors)):
                 assert bool(targets) == bool(place(LAYOUTS[layout].sampler, rank))
@@ -198,8 +204,9 @@ def write_nan(live, before):
         (write_nan, "norm"),
     ],
 )
-def test_a_planted_fault_is_named(fault, name, layout, rank, dtype):
-    with start(layout, dtype) as group:
+@pytest.mark.parametrize("checksum", ["cpu", "gpu"])
+def test_a_planted_fault_is_named(fault, name, layout, rank, dtype, checksum):
+    with start(layout, dtype, checksum=checksum) as group:
         group.call(Worker.publish, weights(1))
         with pytest.raises(RunError, match=rf"sampler's {name} \[.*\] on rank {rank} .*differs"):
             group.call(Worker.publish_then_spoil, weights(2), fault, rank)
@@ -258,7 +265,7 @@ def test_shared_storage_is_only_searched_for_non_finite_values():
     shards = [Shard(spec(name), tensor) for name, tensor in weights(1).items()]
     shards[0].tensor.fill_(3e38)  # finite, though its sum is not
     sync = sync_in_place(shards)
-    with mock.patch.object(Checksum, "__call__", side_effect=AssertionError):
+    with mock.patch.object(Digest, "__call__", side_effect=AssertionError):
         assert sync.run(shards, shards).bytes_received == 0
         shards[1].tensor[2, 3] = torch.nan
         with pytest.raises(RunError, match=r"q .* on rank 0 holds NaN"):

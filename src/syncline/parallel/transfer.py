@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from itertools import cycle, zip_longest
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,8 @@ from syncline.shards.box import Box, Shard
 from syncline.shards.planner import Move, cut
 
 # A piece of this size is worth a message of its own, which can go from storage to storage with no copy.
-_OWN_MESSAGE_BYTES = 256 * 1024
+_OWN_MESSAGE_BYTES = 64 * 1024
+_CPU_BUCKET_BYTES = 32 * 2**20  # a larger one is no faster over gloo, and would keep more memory
 _STEPS_IN_FLIGHT = 2  # one on the wire while the next is packed
 
 
@@ -35,8 +36,36 @@ class _Step(NamedTuple):
 
 class _Posted(NamedTuple):
     works: list[dist.Work]
-    operations: list[dist.P2POp]  # keeps the buffers alive
     staged: list[tuple[Tensor, list[Tensor]]]  # a buffer being received, and the views that it is for
+
+
+class _Staging:
+    """Room for one bucket. It is kept between runs, because fresh pages cost more than the copy does."""
+
+    def __init__(self, size_bytes: int, device: torch.device) -> None:
+        self._size_bytes = size_bytes
+        self._device = device
+        self._room: Tensor | None = None
+
+    def buffers(
+        self, messages: Sequence[_Message], shards: Sequence[Shard], dtype: torch.dtype
+    ) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """Each message's buffer, with the views staged in it: none where the buffer is the view itself."""
+        used = 0
+        for message in messages:
+            views = [shards[shard].view(box) for shard, box in message]
+            first = views[0]
+            if (
+                len(views) == 1
+                and first.is_contiguous()
+                and (first.dtype, first.device) == (dtype, self._device)
+            ):
+                yield first, []
+                continue
+            if self._room is None:
+                self._room = torch.empty(self._size_bytes, dtype=torch.uint8, device=self._device)
+            start, used = used, used + sum(view.numel() for view in views) * dtype.itemsize
+            yield self._room[start:used].view(dtype), views
 
 
 class Transfer:
@@ -49,7 +78,14 @@ class Transfer:
     def __init__(self, moves: Sequence[Move], rank: int, bucket_bytes: int) -> None:
         self._rank = rank
         self._world_size = dist.get_world_size() if dist.is_initialized() else 1
-        self._bucket_bytes = bucket_bytes
+        device = _wire_device()
+        if device.type == "cpu":
+            bucket_bytes = min(bucket_bytes, _CPU_BUCKET_BYTES)
+        self._bucket_bytes = max(bucket_bytes, torch.float64.itemsize)
+        self._staging = [
+            (_Staging(self._bucket_bytes, device), _Staging(self._bucket_bytes, device))
+            for _ in range(_STEPS_IN_FLIGHT)
+        ]
         self._local: list[Move] = []
         self._sends: dict[int, list[_Piece]] = defaultdict(list)  # by distance
         self._receives: dict[int, list[_Piece]] = defaultdict(list)
@@ -71,10 +107,10 @@ class Transfer:
         Each value is cast to `wire_dtype` on its way, so a target is the same whichever rank fills it.
         """
         posted: deque[_Posted] = deque()
-        for step in self._schedule(wire_dtype.itemsize):
+        for step, staging in zip(self._schedule(wire_dtype.itemsize), cycle(self._staging)):
             if len(posted) == _STEPS_IN_FLIGHT:
                 _finish(posted.popleft())
-            posted.append(self._post(step, sources, targets, wire_dtype))
+            posted.append(self._post(step, staging, sources, targets, wire_dtype))
         while posted:
             _finish(posted.popleft())
         for source, target, box in self._local:
@@ -83,7 +119,7 @@ class Transfer:
         return numel * wire_dtype.itemsize
 
     def _bucket_numel(self, itemsize: int) -> int:
-        return max(1, self._bucket_bytes // itemsize)
+        return self._bucket_bytes // itemsize
 
     def _schedule(self, itemsize: int) -> list[_Step]:
         if itemsize not in self._steps:
@@ -100,24 +136,23 @@ class Transfer:
         return self._steps[itemsize]
 
     def _post(
-        self, step: _Step, sources: Sequence[Shard], targets: Sequence[Shard], dtype: torch.dtype
+        self,
+        step: _Step,
+        staging: tuple[_Staging, _Staging],
+        sources: Sequence[Shard],
+        targets: Sequence[Shard],
+        dtype: torch.dtype,
     ) -> _Posted:
-        device = _wire_device()
-        operations, staged = [], []
-        for message in step.receives:
-            views = [targets[shard].view(box) for shard, box in message]
-            buffer = _buffer(views, dtype, device)
-            if buffer is not views[0]:
-                staged.append((buffer, views))
-            operations.append(dist.P2POp(dist.irecv, buffer, (self._rank - step.distance) % self._world_size))
-        for message in step.sends:
-            views = [sources[shard].view(box) for shard, box in message]
-            buffer = _buffer(views, dtype, device)
-            if buffer is not views[0]:
-                for part, view in _parts(buffer, views):
-                    part.copy_(view)
-            operations.append(dist.P2POp(dist.isend, buffer, (self._rank + step.distance) % self._world_size))
-        return _Posted(dist.batch_isend_irecv(operations), operations, staged)
+        inbound, outbound = staging
+        giver, taker = ((self._rank + sign * step.distance) % self._world_size for sign in (-1, 1))
+        world = dist.group.WORLD
+        received = list(inbound.buffers(step.receives, targets, dtype))
+        operations = [dist.P2POp(dist.irecv, buffer, giver, world) for buffer, _ in received]
+        for buffer, views in outbound.buffers(step.sends, sources, dtype):
+            for part, view in _parts(buffer, views):
+                part.copy_(view)
+            operations.append(dist.P2POp(dist.isend, buffer, taker, world))
+        return _Posted(dist.batch_isend_irecv(operations), [entry for entry in received if entry[1]])
 
     def _copy(self, source: Shard, target: Shard, box: Box, dtype: torch.dtype) -> None:
         origin, destination = source.view(box), target.view(box)
@@ -160,22 +195,16 @@ def _messages(bucket: Sequence[_Piece], own_numel: int) -> list[_Message]:
 
 
 def _wire_device() -> torch.device:
-    if dist.get_backend() == dist.Backend.NCCL:
+    if dist.is_initialized() and dist.get_backend() == dist.Backend.NCCL:
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 
 
-def _buffer(views: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The one view itself if it can go on the wire as it is, or else room for all of them."""
-    first = views[0]
-    if len(views) == 1 and first.is_contiguous() and first.dtype == dtype and first.device == device:
-        return first
-    return torch.empty(sum(view.numel() for view in views), dtype=dtype, device=device)
-
-
 def _parts(buffer: Tensor, views: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-    for part, view in zip(buffer.split([view.numel() for view in views]), views, strict=True):
-        yield part.view(view.shape), view
+    start = 0
+    for view in views:
+        yield buffer[start : start + view.numel()].view(view.shape), view
+        start += view.numel()
 
 
 def _finish(posted: _Posted) -> None:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from syncline.errors import RunError
 from syncline.parallel.transfer import same_storage
-from syncline.shards.box import Box, Shard
+from syncline.shards.box import Box, Shard, ShardSpec
 from syncline.shards.planner import Holders, Slot
 from syncline.sync.checksum import LANES, Checksum
+from syncline.sync.digest import Digest
 
 
 class Validator:
@@ -22,7 +23,7 @@ class Validator:
     """
 
     def __init__(
-        self, sources: Holders, targets: Holders, rank: int, checksum: Checksum, device: torch.device
+        self, sources: Holders, targets: Holders, rank: int, checksum: Checksum | Digest, device: torch.device
     ) -> None:
         self._rank = rank
         self._alone = len(sources) == 1
@@ -31,6 +32,9 @@ class Validator:
         lines = {spec: line for line, spec in enumerate(dict.fromkeys(s for specs in targets for s in specs))}
         self._num_lines = len(lines)
         self._target_lines = [lines[spec] for spec in targets[rank]]
+        self._target_parts = [[spec.box] for spec in targets[rank]]
+        if not checksum.additive:
+            self._target_parts = _cut_like(sources, targets[rank])
         wanted = defaultdict(list)
         for spec, line in lines.items():
             wanted[spec.name].append((spec.box, line))
@@ -45,24 +49,34 @@ class Validator:
     def check(self, sources: Sequence[Shard], targets: Sequence[Shard]) -> None:
         """Every rank must call this. A rank raises `RunError` if a tensor of its own is wrong."""
         shared = self._shared_lines(sources, targets) if self._alone else set()
-        expected = self._table(self._num_lines)
-        for line, parts in self._parts.items():
-            if line not in shared:
-                for shard, box in parts:
-                    expected[line].add_(self._checksum(sources[shard].narrow(box)))
-        found = self._table(len(targets))
-        sums = torch.zeros(len(targets), device=self._device)
-        for index, (target, line) in enumerate(zip(targets, self._target_lines, strict=True)):
-            sums[index] = target.tensor.sum()  # finite only if every element is, and far cheaper to learn
-            if line not in shared:
-                found[index] = self._checksum(target)
+        trainer_checksums = [
+            (line, self._checksum(sources[shard], box))
+            for line, parts in self._parts.items()
+            if line not in shared
+            for shard, box in parts
+        ]
+        sums, sampler_checksums = [], []
+        for index, target in enumerate(targets):
+            sums.append(target.tensor.sum())  # finite only if every element is, and far cheaper to learn
+            if self._target_lines[index] not in shared:
+                sampler_checksums += [
+                    (index, self._checksum(target, box)) for box in self._target_parts[index]
+                ]
+        expected = self._table(self._num_lines, trainer_checksums)
         if not self._alone:
             dist.all_reduce(expected)
-        differs = ((found - expected[self._target_lines]) % 2**32).any(dim=1)
-        self._judge(targets, differs.tolist(), sums.isfinite().tolist())
+        if targets:
+            difference = self._table(len(targets), sampler_checksums) - expected[self._target_lines]
+            differs = (difference % 2**32).any(dim=1)
+            self._judge(targets, differs.tolist(), torch.stack(sums).isfinite().tolist())
 
-    def _table(self, lines: int) -> Tensor:
-        return torch.zeros(lines, LANES, dtype=torch.int64, device=self._device)
+    def _table(self, size: int, checksums: Sequence[tuple[int, Tensor]]) -> Tensor:
+        """[size, LANES]: each line's sum, in int64 so that the all-reduce can't overflow."""
+        table = torch.zeros(size, LANES, dtype=torch.int64, device=self._device)
+        if checksums:
+            lines, values = zip(*checksums, strict=True)
+            table.index_add_(0, torch.tensor(lines, device=self._device), torch.stack(values).long())
+        return table
 
     def _shared_lines(self, sources: Sequence[Shard], targets: Sequence[Shard]) -> set[int]:
         """Where the sampler uses the trainer's own storage. With no other rank, nothing can differ there."""
@@ -91,6 +105,15 @@ class Validator:
                 f"Weight sync: the sampler's {place} {fault} from the trainer's weights. Tensors that differ "
                 f"on this rank: {sum(differs)} of {len(targets)}."
             )
+
+
+def _cut_like(sources: Holders, targets: Sequence[ShardSpec]) -> list[list[Box]]:
+    """Each target's box, cut where the trainer's boxes meet."""
+    boxes = defaultdict(set)
+    for specs in sources:
+        for spec in specs:
+            boxes[spec.name].add(spec.box)
+    return [[part for box in boxes[t.name] if (part := box.intersect(t.box)) is not None] for t in targets]
 
 
 def _vouched_for(sources: Holders, rank: int) -> list[int]:

@@ -13,6 +13,7 @@ from syncline.parallel.transfer import Transfer
 from syncline.shards.box import Shard, ShardSpec
 from syncline.shards.planner import plan
 from syncline.sync.checksum import Checksum
+from syncline.sync.digest import Digest
 from syncline.sync.validation import Validator
 
 
@@ -47,7 +48,7 @@ class WeightSync:
         self._transfer = Transfer(plan(all_sources, all_targets, same_holders=True), rank, bucket_bytes)
         self._validator = None
         if validate:
-            checksum = Checksum(dtype, device, scratch_bytes=bucket_bytes)
+            checksum = _checksum(dtype, device, bucket_bytes)
             self._validator = Validator(all_sources, all_targets, rank, checksum, device)
 
     def run(self, sources: Sequence[Shard], targets: Sequence[Shard]) -> SyncReport:
@@ -67,6 +68,10 @@ class WeightSync:
         if self._validator is not None:
             self._validator.check(sources, targets)
         return SyncReport(bytes_received)
+
+
+def _checksum(dtype: torch.dtype, device: torch.device, scratch_bytes: int) -> Checksum | Digest:
+    return Digest(dtype, scratch_bytes) if device.type == "cpu" else Checksum(dtype, device, scratch_bytes)
 
 
 def _all_gather(value: Any) -> list[Any]:
