@@ -31,7 +31,7 @@ class WorkerGroup(ABC, Generic[W]):
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._closed = False
+        self.closed = False
 
     def call(self, fn: Callable[..., R], *args: Any) -> list[R]:
         """`fn(worker, *args)` on every rank at once. The results are in rank order."""
@@ -41,7 +41,7 @@ class WorkerGroup(ABC, Generic[W]):
         """As `call`, with each rank's own arguments."""
         if len(args_by_rank) != self.size:
             raise ValueError(f"Got arguments for {len(args_by_rank)} ranks, but the group has {self.size}.")
-        if self._closed:
+        if self.closed:
             raise RunError("This group of workers has ended. Start a new one.")
         try:
             return self._run(fn, args_by_rank)
@@ -52,8 +52,8 @@ class WorkerGroup(ABC, Generic[W]):
 
     def close(self) -> None:
         """Ends the workers, whatever they are doing. Closing again does nothing."""
-        if not self._closed:
-            self._closed = True
+        if not self.closed:
+            self.closed = True
             self._end()
 
     def __enter__(self) -> Self:
