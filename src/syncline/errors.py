@@ -15,3 +15,7 @@ class InputError(SynclineError):
 
 class RunError(SynclineError):
     """The input was accepted, and the run failed all the same."""
+
+
+class WorkerLost(RunError):
+    """A rank died, was stopped or was cut off. No code is at fault, so starting it again may help."""

@@ -10,6 +10,7 @@ from syncline.checkpoint.writer import SaveJob, ShardWriter
 from syncline.cluster.group import Rank
 from syncline.driver.setup import Setup
 from syncline.models.decoder import Decoder
+from syncline.parallel.allocator import keep_freed_memory
 from syncline.parallel.mesh import make_mesh
 from syncline.rollout.engine import MB, Engine, Request
 from syncline.rollout.sampling import Sampling
@@ -27,6 +28,8 @@ class Worker:
 
     def __init__(self, setup: Setup, rank: Rank) -> None:
         self.setup, self.rank = setup, rank
+        if rank.device.type == "cpu":
+            keep_freed_memory()
         self.trainers = self._make_trainers()
         self.engine = self._make_engine()
         self._sampler_shards = self.engine.decoder.shards() if self.engine else []

@@ -33,7 +33,7 @@ def target_logprobs(hidden: Tensor, head: Embedding, targets: Targets) -> Tensor
 
 def shifted_logits(hidden: Tensor, weight: Tensor, temperature: float, tp: Axis) -> Tensor:
     """Float32 logits [rows, local vocabulary] after temperature, less each row's maximum over all ranks."""
-    logits = product(hidden, weight.to(hidden.dtype)).float()
+    logits = product(hidden, weight.to(hidden.dtype)).contiguous().float()
     if temperature != 1:
         logits /= temperature
     return logits.sub_(tp.all_reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX))

@@ -12,17 +12,20 @@ from torch import Tensor, nn
 from syncline.parallel.mesh import Axis
 from syncline.parallel.tensor import leave_split
 
-_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-_FEW_ROWS = 128
+_FEW_ROWS = 256
 
 
 def product(inputs: Tensor, weight: Tensor) -> Tensor:
-    """inputs [rows, in] times weight [out, in] transposed."""
-    if _ONEDNN and len(inputs) <= _FEW_ROWS and weight.is_cpu and weight.dtype == torch.float32:
-        # A CPU kernel repacks its second operand on every call, which is most of the work when decoding.
-        # With the operands swapped it repacks the few rows, and no packed copy of the weights can go stale.
-        return torch.ops.mkldnn._linear_pointwise(weight, inputs, None, "none", [], "").T.contiguous()
-    return F.linear(inputs, weight)
+    """inputs [rows, in] times weight [out, in] transposed. The result need not be contiguous."""
+    rows = len(inputs)
+    if rows > _FEW_ROWS or not weight.is_cpu:
+        return F.linear(inputs, weight)
+    # A CPU kernel repacks its second operand on every call, which is most of the work when decoding. With
+    # the operands swapped it repacks only the few rows, and it is quickest when they fill whole vectors.
+    padding = -rows % (2 if rows <= 2 else 4 if rows <= 4 else 8 if rows <= 8 else 16)
+    if padding:
+        inputs = F.pad(inputs, (0, 0, 0, padding))
+    return (weight @ inputs.T).T[:rows]
 
 
 def add_product(weight: Tensor, grad: Tensor, inputs: Tensor) -> None:
@@ -167,7 +170,7 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, layer: Linear) -> Tensor:
         ctx.save_for_backward(inputs)
         ctx.weight, ctx.layer = weight, layer
-        return product(inputs, weight.to(inputs.dtype))
+        return product(inputs, weight.to(inputs.dtype)).contiguous()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

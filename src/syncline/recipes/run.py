@@ -60,7 +60,7 @@ class Run:
         if self.store.is_due(self.state.step, evaluation) or self.stop_request.signal:
             self.save(evaluation)
         if self.stop_request.signal:
-            self.store.wait()
+            self._wait_for_save()
             self.progress.say(f"Stopped and saved at step {self.state.step}. The same command resumes.")
             self.stop_request.stop()
 
@@ -74,7 +74,7 @@ class Run:
         self.progress.doing("saving")
         if self.state != self.saved:
             self.save({name: value for name, value in self.metrics.items() if name.startswith("eval/")})
-        self.store.wait()
+        self._wait_for_save()
         export_final(self.workers, self.inputs, self.folder.path / "final", self.state.step)
         self.progress.say(f"Done after {self.state.step} steps. The model is in {self.folder.path / 'final'}")
 
@@ -82,7 +82,7 @@ class Run:
         """After a failure that left the weights as the last batch did, keeps the steps made so far."""
         if not self.workers.closed and self.state.step > (self.saved.step if self.saved else 0):
             self.save({})
-            self.store.wait()
+            self._wait_for_save()
             self.progress.say(
                 f"Saved step {self.state.step}. Once the fault is mended, the same command resumes."
             )
@@ -90,10 +90,13 @@ class Run:
     def save(self, evaluation: Mapping[str, float]) -> None:
         """Returns once the ranks have copied their state. The writing goes on in the background."""
         self.folder.flush()
-        self.store.wait()
         jobs = self.store.begin(self.state.model_dump(), self.workers.call(Worker.prepare_save), evaluation)
         self.workers.call_each(Worker.save, [(job,) for job in jobs])
         self.saved = self.state
+
+    def _wait_for_save(self) -> None:
+        self.workers.call(Worker.prepare_save)  # waits on the ranks, and notices at once if one has died
+        self.store.wait()
 
     def _note(self, **changes: Any) -> None:
         self.state = self.state.model_copy(update=changes)

@@ -1,0 +1,29 @@
+"""Makes glibc keep the memory that a CPU run frees, as torch's own allocator does on a GPU.
+
+By default every large tensor is mapped afresh and unmapped when freed, so each step faults in its
+gradients and activations again, a 4 KiB page at a time.
+"""
+
+import ctypes
+import mmap
+import platform
+from functools import cache
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_HUGE_HEAP_BYTES = 8 * 2**30
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Lasts for the rest of the process. Does nothing with another C library."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    # Stretch the heap once, touching none of it, and ask for huge pages there.
+    if start := libc.malloc(ctypes.c_size_t(_HUGE_HEAP_BYTES)):
+        aligned = ctypes.c_void_p(start - start % mmap.PAGESIZE)
+        libc.madvise(aligned, ctypes.c_size_t(_HUGE_HEAP_BYTES), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))
