@@ -41,6 +41,13 @@ class Group:
     draw: int  # unique within a run
     prompt: Prompt
     completions: list[Completion]
+    logged: dict[str, list[float]] = field(default_factory=dict)  # metrics that reward functions gave
+    failed: dict[str, int] = field(default_factory=dict)  # per reward function, samples it failed on
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether no two scores differ, which leaves nothing to learn from."""
+        return len({completion.reward for completion in self.completions} - {None}) <= 1
 
 
 @dataclass(frozen=True)

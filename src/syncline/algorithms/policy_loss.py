@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from syncline.algorithms.off_policy import Correction
 from syncline.samples import Example
 
 
@@ -13,8 +14,9 @@ from syncline.samples import Example
 class PolicyExample(Example):
     advantage: float
     weight: float = 1.0  # of each of its tokens
-    old_logprobs: list[float] | None = None  # None: the weights haven't changed since it was sampled
+    old_logprobs: list[float] | None = None  # None: the weights haven't changed since the batch began
     ref_logprobs: list[float] | None = None
+    sampler_logprobs: list[float] | None = None  # for the off-policy correction
 
 
 def clipped_objective(log_ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
@@ -35,14 +37,26 @@ class PolicyLoss:
     epsilon_low: float
     epsilon_high: float
     beta: float
+    correction: Correction | None = None
 
     def __call__(self, logprobs: Tensor, examples: Sequence[PolicyExample]) -> Tensor:
         log_ratio = _log_ratio(logprobs, examples)
         advantages = _repeated(logprobs, examples, [example.advantage for example in examples])
         losses = clipped_objective(log_ratio, advantages, self.epsilon_low, self.epsilon_high)
+        if self.correction:
+            losses = losses * self.importance_weights((logprobs - log_ratio).detach(), examples)
         if self.beta:
             losses = losses + self.beta * kl_estimate(logprobs, _ref_logprobs(logprobs, examples), log_ratio)
         return (losses * _repeated(logprobs, examples, [example.weight for example in examples])).sum()
+
+    def importance_weights(self, old_logprobs: Tensor, examples: Sequence[PolicyExample]) -> Tensor:
+        assert self.correction is not None
+        sampler = old_logprobs.new_tensor(
+            [value for example in examples for value in example.sampler_logprobs or ()]
+        )
+        return self.correction.weights(
+            old_logprobs - sampler, [len(example.completion_ids) for example in examples]
+        )
 
     def token_sums(self, logprobs: Tensor, examples: Sequence[PolicyExample]) -> dict[str, float]:
         """Metrics, summed over tokens."""

@@ -92,6 +92,7 @@ class CheckpointStore:
         run_state: Mapping[str, Any],
         held: Sequence[Sequence[ShardSpec]],
         metrics: Mapping[str, float] | None = None,
+        extra_files: Mapping[str, bytes] | None = None,
     ) -> list[SaveJob]:
         """Start saving `run_state["step"]`, once the last save has ended, and return each rank's job.
 
@@ -118,7 +119,10 @@ class CheckpointStore:
             self._scores = {**self._scores, step: score}
         self._last_step, self._last_metrics, self._last_time = step, metrics, time.monotonic()
         self._pending, self._awaited, self._abandoned = Future(), threading.Event(), threading.Event()
-        threading.Thread(target=self._finish, args=(self._pending, step, jobs, fields), daemon=True).start()
+        files = {**self._model_files, **(extra_files or {})}
+        threading.Thread(
+            target=self._finish, args=(self._pending, step, jobs, fields, files), daemon=True
+        ).start()
         return jobs
 
     def wait(self) -> None:
@@ -138,11 +142,18 @@ class CheckpointStore:
         except RunError as error:
             logger.warning("%s", error)
 
-    def _finish(self, done: Future[None], step: int, jobs: Sequence[SaveJob], fields: dict[str, Any]) -> None:
+    def _finish(
+        self,
+        done: Future[None],
+        step: int,
+        jobs: Sequence[SaveJob],
+        fields: dict[str, Any],
+        files: Mapping[str, bytes],
+    ) -> None:
         draft = jobs[0].folder
         try:
             shards = collect_parts(jobs, self._awaited, self._abandoned, self._timeout_s)
-            manifest = complete_folder(draft, shards, self._config.save_formats, self._model_files)
+            manifest = complete_folder(draft, shards, self._config.save_formats, files)
             write_manifest(draft, manifest.model_copy(update=fields))
             fsync(draft)
             self._name(draft, step)

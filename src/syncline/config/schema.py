@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from syncline.config.checkpoint import CheckpointConfig
+from syncline.config.cluster import ClusterConfig
 from syncline.config.fields import (
     Auto,
     Count,
@@ -62,6 +63,10 @@ class AlgorithmConfig(Section):
     mask_truncated_completions: bool = False
     num_minibatches: Count = 1
     num_iterations: Count = 1
+    off_policy_correction: Literal[
+        "auto", "none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask"
+    ] = "auto"
+    importance_cap: Annotated[Number, Field(ge=1)] = 3.0
 
     @model_validator(mode="before")
     @classmethod
@@ -84,10 +89,11 @@ class OptimizerConfig(Section):
     warmup_steps: Whole = 0
     weight_decay: NonNegative = 0.0
     max_grad_norm: Positive | None = 1.0
+    offload: bool = False
 
     @model_validator(mode="after")
     def _no_idle_keys(self) -> Self:
-        if self.name == "sgd" and (keys := self.changed("betas", "eps")):
+        if self.name == "sgd" and (keys := self.changed("betas", "eps", "offload")):
             raise ValueError(
                 f"optimizer.{keys[0]} has no effect with optimizer.name=sgd. Remove it, or use adamw."
             )
@@ -154,7 +160,30 @@ class RolloutConfig(Section):
     stop: Annotated[tuple[Text, ...], BeforeValidator(listed)] = ()
 
 
+class DriverConfig(Section):
+    mode: Literal["colocated", "disaggregated", "one_step_off", "async"] = "colocated"
+    max_staleness: Whole = 2
+    partial_rollout: bool = True
+    dynamic_sampling: bool = False
+    max_draw_batches: Annotated[Count, Field(ge=2)] = 4
+
+    @model_validator(mode="after")
+    def _no_idle_keys(self) -> Self:
+        if self.mode != "async" and (keys := self.changed("max_staleness", "partial_rollout")):
+            raise ValueError(
+                f"driver.{keys[0]} has no effect with driver.mode={self.mode}. Remove it, or use async."
+            )
+        if not self.dynamic_sampling and self.changed("max_draw_batches"):
+            raise ValueError("driver.max_draw_batches has no effect without driver.dynamic_sampling=true.")
+        return self
+
+    @property
+    def staleness_bound(self) -> int:
+        return {"async": self.max_staleness, "one_step_off": 1}.get(self.mode, 0)
+
+
 class SyncConfig(Section):
+    every: Count = 1
     validate_: bool = Field(True, alias="validate")  # pydantic keeps the name `validate` for itself
     bucket_mb: Positive = 64.0
 
@@ -199,11 +228,13 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     trainer: TrainerConfig = TrainerConfig()
     rollout: RolloutConfig = RolloutConfig()
+    driver: DriverConfig = DriverConfig()
     sync: SyncConfig = SyncConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     export: ExportConfig = ExportConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
+    cluster: ClusterConfig = ClusterConfig()
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -6,14 +6,14 @@ A checksum can't see a wrong list of shards or a stale copy of a weight, and thi
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
+from syncline.data.prompts import Prompts
 from syncline.driver.roles import Model, Sampler
 from syncline.driver.setup import Setup
 from syncline.errors import RunError
 from syncline.rollout.engine import Request
 from syncline.rollout.sampling import Sampling, noise_key
-from syncline.samples import Example, Prompt
+from syncline.samples import Example
 
 # Both are far above rounding. In bfloat16 single tokens are noisy, so only the mean says anything.
 _FLOAT32_MAX = 5e-3
@@ -21,10 +21,10 @@ _BFLOAT16_MEAN = 0.25
 _PROBE_PROMPTS, _PROBE_TOKENS = 4, 4
 
 
-def compare_logprobs(
-    sampler: Sequence[Sequence[float]], trainer: Sequence[Sequence[float]], setup: Setup
-) -> dict[str, float]:
-    """Metrics of the difference. With `sync.validate`, raises if rounding can't explain it."""
+def logprob_gaps(
+    sampler: Sequence[Sequence[float]], trainer: Sequence[Sequence[float]]
+) -> tuple[float, float]:
+    """The mean and the largest difference."""
     gaps = np.abs(
         [
             a - b
@@ -32,10 +32,16 @@ def compare_logprobs(
             for a, b in zip(left, right, strict=True)
         ]
     )
-    mean, largest = (float(gaps.mean()), float(gaps.max())) if len(gaps) else (0.0, 0.0)
-    exact = setup.dtype == setup.sampler_dtype == torch.float32
+    return (float(gaps.mean()), float(gaps.max())) if len(gaps) else (0.0, 0.0)
+
+
+def require_agreement(
+    sampler: Sequence[Sequence[float]], trainer: Sequence[Sequence[float]], setup: Setup
+) -> None:
+    """For log-probs from the same weights. With `sync.validate`, raises if rounding can't explain their gap."""
+    mean, largest = logprob_gaps(sampler, trainer)
     # A cold temperature magnifies rounding in the logits.
-    gap = (largest / _FLOAT32_MAX if exact else mean / _BFLOAT16_MEAN) * min(
+    gap = (largest / _FLOAT32_MAX if setup.is_exact else mean / _BFLOAT16_MEAN) * min(
         1.0, setup.config.rollout.temperature
     )
     if setup.config.sync.validate_ and gap > 1:
@@ -44,12 +50,12 @@ def compare_logprobs(
             "on the same weights, which is more than rounding. Run `syncline check` on this config, or set "
             "sync.validate=false to go on regardless."
         )
-    return {"sampling/sampling_logp_difference/mean": mean, "sampling/sampling_logp_difference/max": largest}
 
 
-def probe(policy: Model, sampler: Sampler, setup: Setup, prompt: Prompt) -> None:
+def probe(policy: Model, sampler: Sampler, setup: Setup, prompts: Prompts) -> None:
     """Has every replica sample a few tokens, and the trainer score them."""
     temperature = setup.config.rollout.temperature
+    prompt = next(prompt for row in range(len(prompts)) if (prompt := prompts[row]) is not None)
     count = _PROBE_PROMPTS * setup.sampler.dp
     requests = [
         Request(prompt.token_ids, min(_PROBE_TOKENS, prompt.max_new_tokens), noise_key("probe", index))
@@ -57,4 +63,4 @@ def probe(policy: Model, sampler: Sampler, setup: Setup, prompt: Prompt) -> None
     ]
     completions = sampler.generate(requests, Sampling(temperature))
     examples = [Example(prompt.token_ids, completion.token_ids) for completion in completions]
-    compare_logprobs([c.logprobs for c in completions], policy.logprobs(examples, temperature), setup)
+    require_agreement([c.logprobs for c in completions], policy.logprobs(examples, temperature), setup)

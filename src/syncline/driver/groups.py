@@ -3,10 +3,27 @@
 from collections.abc import Sequence
 from typing import Any
 
+from syncline.config.schema import Config
 from syncline.driver.roles import Sampler
 from syncline.rollout.engine import Request
 from syncline.rollout.sampling import Sampling, noise_key
-from syncline.samples import Group, Prompt
+from syncline.samples import Completion, Group, Prompt
+
+
+def training_sampling(config: Config) -> Sampling:
+    rollout = config.rollout
+    return Sampling(rollout.temperature, rollout.top_k, rollout.top_p, rollout.stop)
+
+
+def request_for(prompt: Prompt, *coordinates: int | str) -> Request:
+    """The sample's noise follows from its `coordinates` alone, and not from where or when it is sampled."""
+    return Request(prompt.token_ids, prompt.max_new_tokens, noise_key(*coordinates))
+
+
+def make_group(draw: int, prompt: Prompt, completions: list[Completion], tokenizer: Any) -> Group:
+    for completion in completions:
+        completion.text = tokenizer.decode(completion.token_ids, skip_special_tokens=True)
+    return Group(draw, prompt, completions)
 
 
 def sample_groups(
@@ -17,15 +34,10 @@ def sample_groups(
     sampling: Sampling,
     stream: tuple[int | str, ...],
 ) -> list[Group]:
-    """`size` completions for each (draw, prompt). Their noise follows from `stream`, the draw and their index."""
-    requests = [
-        Request(prompt.token_ids, prompt.max_new_tokens, noise_key(*stream, draw, index))
-        for draw, prompt in draws
-        for index in range(size)
-    ]
+    """`size` completions for each (draw, prompt), in one call."""
+    requests = [request_for(prompt, *stream, draw, index) for draw, prompt in draws for index in range(size)]
     completions = sampler.generate(requests, sampling)
-    for completion in completions:
-        completion.text = tokenizer.decode(completion.token_ids, skip_special_tokens=True)
     return [
-        Group(draw, prompt, completions[i * size : (i + 1) * size]) for i, (draw, prompt) in enumerate(draws)
+        make_group(draw, prompt, completions[index * size : (index + 1) * size], tokenizer)
+        for index, (draw, prompt) in enumerate(draws)
     ]

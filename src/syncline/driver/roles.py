@@ -1,16 +1,19 @@
 """The controller's handles on the roles: each call deals work out to the ranks and puts the answers together."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, TypeVar
 
 from syncline.cluster.group import WorkerGroup
 from syncline.cluster.start import start_group
 from syncline.driver.setup import Setup
 from syncline.driver.worker import Role, Worker
+from syncline.errors import WorkerLost
 from syncline.pipeline.timeline import Event
-from syncline.rollout.engine import Request
+from syncline.rollout.engine import Advance, Request
 from syncline.rollout.sampling import Sampling
 from syncline.samples import Completion, Example
 from syncline.shards.box import Shard, split_evenly
@@ -18,11 +21,16 @@ from syncline.trainer.batching import deal
 from syncline.trainer.trainer import Result
 from syncline.trainer.work import Job, Loss
 
+T = TypeVar("T")
+
 
 def start_workers(setup: Setup) -> WorkerGroup[Worker]:
-    family = setup.spec.config.model_type
-    preload = [Worker.__module__, f"transformers.models.{family}.modeling_{family}"]
-    return start_group(partial(Worker, setup), setup.ranks, setup.device_type, preload)
+    """One local group that holds every role of a colocated setup."""
+    return start_group(partial(Worker, setup), setup.ranks, setup.device_type, preloaded_modules(setup))
+
+
+def preloaded_modules(setup: Setup) -> list[str]:
+    return [Worker.__module__, type(setup.spec.config).__module__.replace(".configuration_", ".modeling_")]
 
 
 def least_micro_batches(setup: Setup, examples: int) -> tuple[int, int | None]:
@@ -108,18 +116,43 @@ def _in_order(order: Sequence[int], results: Sequence[Result]) -> list[list[floa
     return [by_index[index] for index in range(len(order))]
 
 
+class SamplerLost(WorkerLost):
+    """A sampler with ranks of its own was lost, and the trainer was not."""
+
+
+@contextmanager
+def losing_the_sampler() -> Iterator[None]:
+    try:
+        yield
+    except WorkerLost as error:
+        raise SamplerLost(f"The sampler's {error}") from error
+
+
 class Sampler:
     def __init__(self, workers: WorkerGroup[Worker], setup: Setup) -> None:
-        self._workers, self._layout = workers, setup.sampler
+        self.workers, self._layout = workers, setup.sampler
+        self._is_apart = setup.trainer is not None and not setup.colocated
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        """Each replica takes a stretch of the requests, so neighbours that share a prompt mostly stay together."""
+        """Samples these to their ends."""
+        results = self._call(Worker.generate, [(share, sampling) for share in self._shares(requests)])
+        return [completion for completions in results for completion in completions]
+
+    def advance(self, requests: Mapping[Hashable, Request], sampling: Sampling, passes: int) -> Advance:
+        """Adds these to the unfinished ones, and has every replica run up to `passes` forward passes."""
+        shares = self._shares(list(requests.items()))
+        results = self._call(Worker.advance, [(dict(share), sampling, passes) for share in shares])
+        finished = {ticket: each for result in results for ticket, each in result.finished.items()}
+        return Advance(finished, sum(result.unfinished for result in results))
+
+    def _shares(self, requests: Sequence[T]) -> list[Sequence[T]]:
+        """Each replica takes a stretch, so that neighbours that share a prompt mostly stay together."""
         layout = self._layout
         spans = (
-            split_evenly(len(requests), layout.dp, layout.dp_index(rank))
-            for rank in range(self._workers.size)
+            split_evenly(len(requests), layout.dp, layout.dp_index(rank)) for rank in range(self.workers.size)
         )
-        results = self._workers.call_each(
-            Worker.generate, [(requests[s.start : s.stop], sampling) for s in spans]
-        )
-        return [completion for completions in results for completion in completions]
+        return [requests[span.start : span.stop] for span in spans]
+
+    def _call(self, method: Callable[..., T], args_by_rank: Sequence[tuple[Any, ...]]) -> list[T]:
+        with losing_the_sampler() if self._is_apart else nullcontext():
+            return self.workers.call_each(method, args_by_rank)

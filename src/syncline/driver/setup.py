@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from syncline.algorithms.off_policy import Correction
 from syncline.config.schema import Config
 from syncline.errors import InputError
 from syncline.models.spec import ModelSpec
@@ -28,14 +29,31 @@ class Setup:
 
     @property
     def ranks(self) -> int:
-        return max(self.sampler.ranks, self.trainer.ranks if self.trainer else 0)
+        sides = (self.sampler.ranks, self.trainer.ranks if self.trainer else 0)
+        return max(sides) if self.colocated else sum(sides)
+
+    @property
+    def colocated(self) -> bool:
+        return self.config.driver.mode == "colocated"
 
     @property
     def shares_weights(self) -> bool:
         """A single rank can sample straight from the trainer's float32 weights, with no copy."""
-        return (
-            self.trainer is not None and self.ranks == 1 and self.dtype == self.sampler_dtype == torch.float32
-        )
+        return self.trainer is not None and self.ranks == 1 and self.is_exact and self.config.sync.every == 1
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether, on the same weights, the two sides differ by no more than float32's rounding."""
+        return self.dtype == self.sampler_dtype == torch.float32
+
+    @property
+    def correction(self) -> Correction | None:
+        algorithm = self.config.algorithm
+        mode: str = algorithm.off_policy_correction
+        if mode == "auto":
+            can_be_stale = self.config.driver.staleness_bound > 0 or self.config.sync.every > 1
+            mode = "token_truncate" if can_be_stale or not self.is_exact else "none"
+        return None if mode == "none" else Correction.named(mode, algorithm.importance_cap)
 
     @property
     def export_dtype(self) -> torch.dtype:
@@ -59,9 +77,8 @@ def make_setup(
     on_gpu = config.device == "cuda" or (config.device == "auto" and has_gpu)
     dtype = _dtype(config.dtype, torch.bfloat16 if on_gpu else torch.float32)
     rollout = config.rollout
-    replicas = (
-        max(1, config.trainer.ranks // (rollout.tp * rollout.pp)) if rollout.dp == "auto" else rollout.dp
-    )
+    fitting = config.trainer.ranks // (rollout.tp * rollout.pp) if config.driver.mode == "colocated" else 1
+    replicas = max(1, fitting) if rollout.dp == "auto" else rollout.dp
     sampler, trainer = (
         Layout(pp=rollout.pp, replicate=replicas, tp=rollout.tp),
         trainer_layout(config.trainer),
@@ -71,7 +88,7 @@ def make_setup(
     gpu_bytes = None
     if on_gpu:
         gpu_bytes = torch.cuda.get_device_properties(0).total_memory if has_gpu else 80 * 2**30
-    return Setup(
+    setup = Setup(
         config,
         spec,
         "cuda" if on_gpu else "cpu",
@@ -82,6 +99,12 @@ def make_setup(
         token_budget(spec, config.trainer, dtype, gpu_bytes),
         end_token_ids,
     )
+    if trains and setup.correction is None and config.algorithm.changed("importance_cap"):
+        raise InputError(
+            "algorithm.importance_cap has no effect, as this run makes no off-policy correction. "
+            "Remove it, or set algorithm.off_policy_correction."
+        )
+    return setup
 
 
 def _dtype(name: str, auto: torch.dtype) -> torch.dtype:

@@ -1,6 +1,6 @@
 """What one rank holds: its part of each role that is placed on its device."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -11,8 +11,9 @@ from syncline.cluster.group import Rank
 from syncline.driver.setup import Setup
 from syncline.models.decoder import Decoder
 from syncline.parallel.allocator import keep_freed_memory
+from syncline.parallel.bridge import Bridge, Rendezvous
 from syncline.parallel.mesh import make_mesh
-from syncline.rollout.engine import MB, Engine, Request
+from syncline.rollout.engine import MB, Advance, Engine, Request
 from syncline.rollout.sampling import Sampling
 from syncline.samples import Completion
 from syncline.shards.box import Shard, ShardSpec
@@ -26,24 +27,35 @@ Role = Literal["policy", "reference"]
 class Worker:
     """Every rank of the group must make the same calls. A rank without a role does nothing for it."""
 
-    def __init__(self, setup: Setup, rank: Rank) -> None:
+    def __init__(self, setup: Setup, rank: Rank, *, trains: bool = True, samples: bool = True) -> None:
         self.setup, self.rank = setup, rank
         if rank.device.type == "cpu":
             keep_freed_memory()
-        self.trainers = self._make_trainers()
-        self.engine = self._make_engine()
+        self.trainers = self._make_trainers() if trains else {}
+        self.engine = self._make_engine() if samples else None
         self._sampler_shards = self.engine.decoder.shards() if self.engine else []
         self._writer = ShardWriter()
-        self._sync = None
-        if setup.trainer is not None:
-            self._sync = WeightSync(
-                self._policy_shards(),
-                self._sampler_shards,
-                dtype=setup.sampler_dtype,
-                device=rank.device,
-                bucket_bytes=max(1, int(setup.config.sync.bucket_mb * MB)),
-                validate=setup.config.sync.validate_,
-            )
+        self._bridge: Bridge | None = None
+        self._sync = self._make_sync() if setup.trainer is not None and trains and samples else None
+
+    def connect(self, meeting: Rendezvous, first_index: int, size: int) -> None:
+        """Joins the bridge between a trainer's and a sampler's groups. Every rank of both must call this."""
+        if self._bridge is not None:
+            self._bridge.close()
+        self._bridge = Bridge(meeting, first_index + self.rank.index, size, self.rank.device)
+        self._sync = self._make_sync()
+
+    def _make_sync(self) -> WeightSync:
+        config = self.setup.config.sync
+        return WeightSync(
+            self._policy_shards(),
+            self._sampler_shards,
+            dtype=self.setup.sampler_dtype,
+            device=self.rank.device,
+            bucket_bytes=max(1, int(config.bucket_mb * MB)),
+            validate=config.validate_,
+            bridge=self._bridge,
+        )
 
     def _make_trainers(self) -> dict[Role, Trainer]:
         setup, config = self.setup, self.setup.config
@@ -103,6 +115,12 @@ class Worker:
         completions = self.engine.generate(requests, sampling)
         return completions if self.engine.decoder.mesh.model.index == 0 else []
 
+    def advance(self, requests: Mapping[Hashable, Request], sampling: Sampling, passes: int) -> Advance:
+        if self.engine is None:
+            return Advance({}, 0)
+        advance = self.engine.advance(requests, sampling, passes)
+        return advance if self.engine.decoder.mesh.model.index == 0 else Advance({}, 0)
+
     def logprobs(self, role: Role, job: Job) -> Result:
         return self.trainers[role].logprobs(job) if self.trainers else Result()
 
@@ -117,7 +135,7 @@ class Worker:
         assert self._sync is not None
         report = self._sync.run(self._policy_shards(), self._sampler_shards)
         if self.engine is not None:
-            self.engine.version = version
+            self.engine.set_version(version)
         return report.bytes_received
 
     def state_shards(self) -> list[Shard]:

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from syncline.algorithms.advantages import group_advantages
+from syncline.algorithms.off_policy import effective_sample_share
 from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss, step_weight, token_weight
 from syncline.cluster.group import WorkerGroup
-from syncline.driver.agreement import compare_logprobs
+from syncline.driver.agreement import logprob_gaps, require_agreement
 from syncline.driver.budget import Budget
+from syncline.driver.driver import Batch
 from syncline.driver.roles import Model
 from syncline.driver.setup import Setup
 from syncline.driver.worker import Worker
@@ -51,14 +53,14 @@ class Grpo:
         self.policy, self.reference = Model(workers, setup, "policy"), Model(workers, setup, "reference")
         self.temperature = setup.config.rollout.temperature
         high = self.config.epsilon if self.config.epsilon_high is None else self.config.epsilon_high
-        self.loss = PolicyLoss(self.config.epsilon, high, self.config.beta)
+        self.loss = PolicyLoss(self.config.epsilon, high, self.config.beta, setup.correction)
 
-    def update(self, groups: Sequence[Group], budget: Budget) -> Outcome:
+    def update(self, batch: Batch, budget: Budget) -> Outcome:
         """Makes as many of the batch's steps as the budget has room for, and leaves the spending to the driver."""
-        if all(completion.reward is None for group in groups for completion in group.completions):
+        if all(completion.reward is None for group in batch.groups for completion in group.completions):
             return Outcome(idle_reason="no reward function gave any completion a score. Check `rewards`")
         started = time.perf_counter()
-        samples = self._samples(groups)
+        samples = self._samples(batch.groups)
         count = min(self.config.num_minibatches, len(samples))
         spans = (split_evenly(len(samples), count, index) for index in range(count))
         minibatches = [samples[span.start : span.stop] for span in spans]
@@ -73,7 +75,7 @@ class Grpo:
             if len(outcome.steps) == budget.left:
                 break
             step = self._step(minibatches[index], budget.step + len(outcome.steps), budget.total)
-            agreement = agreement or self._agreement(samples)
+            agreement = agreement or self._agreement(samples, batch.trainer_version)
             if step is not None:
                 started, elapsed = time.perf_counter(), time.perf_counter() - started
                 step.metrics.update(agreement, **{"time/update": elapsed})
@@ -88,6 +90,8 @@ class Grpo:
             for completion, advantage in zip(group.completions, advantages, strict=True):
                 weight = token_weight(config.loss_type, len(completion.token_ids))
                 example = PolicyExample(group.prompt.token_ids, completion.token_ids, advantage, weight)
+                if self.loss.correction:
+                    example = replace(example, sampler_logprobs=completion.logprobs)
                 counts = not (config.mask_truncated_completions and completion.finish_reason == "length")
                 samples.append(
                     Sample(group, completion, example, counts, counts and bool(advantage or config.beta))
@@ -101,12 +105,22 @@ class Grpo:
                 changes: dict[str, Any] = {name: logprobs}
                 sample.example = replace(sample.example, **changes)
 
-    def _agreement(self, samples: Sequence[Sample]) -> dict[str, float]:
+    def _agreement(self, samples: Sequence[Sample], trainer_version: int | None) -> dict[str, float]:
+        """How far the sampler was from the trainer. Where they had the same weights, that is also checked."""
         computed = [sample for sample in samples if sample.computed]
-        sampler = [sample.completion.logprobs for sample in computed]
-        return compare_logprobs(
-            sampler, [sample.example.old_logprobs or [] for sample in computed], self.setup
-        )
+        on_policy = [sample for sample in computed if sample.completion.versions[0] == trainer_version]
+        require_agreement(*_both_sides(on_policy), self.setup)
+        sampler, trainer = _both_sides(computed)
+        mean, largest = logprob_gaps(sampler, trainer)
+        metrics = {
+            "sampling/sampling_logp_difference/mean": mean,
+            "sampling/sampling_logp_difference/max": largest,
+        }
+        if self.loss.correction:
+            weights = self.loss.importance_weights(_flat(trainer), [sample.example for sample in computed])
+            metrics["sampling/importance_sampling_ratio/mean"] = weights.mean().item() if computed else 1.0
+            metrics["sampling/effective_sample_size"] = effective_sample_share(weights)
+        return metrics
 
     def _step(self, samples: Sequence[Sample], steps_done: int, total_steps: int) -> Step | None:
         """None if the gradient wasn't finite, which changes nothing."""
@@ -125,9 +139,6 @@ class Grpo:
                 sample.example = replace(sample.example, old_logprobs=logprobs)
         if not update.happened:
             return None
-        flat = torch.tensor(
-            [value for logprobs in update.logprobs for value in logprobs], dtype=torch.float64
-        )
         metrics = {
             "step": steps_done + 1,
             "loss": update.loss,
@@ -135,6 +146,15 @@ class Grpo:
             "learning_rate": rate,
         }
         metrics |= {
-            name: total / max(1, tokens) for name, total in self.loss.token_sums(flat, examples).items()
+            name: total / max(1, tokens)
+            for name, total in self.loss.token_sums(_flat(update.logprobs), examples).items()
         }
         return Step(metrics | {"pipeline/peak_slots": update.peak_slots}, [], update.events)
+
+
+def _both_sides(samples: Sequence[Sample]) -> tuple[list[list[float]], list[list[float]]]:
+    return [s.completion.logprobs for s in samples], [s.example.old_logprobs or [] for s in samples]
+
+
+def _flat(logprobs: Sequence[Sequence[float]]) -> torch.Tensor:
+    return torch.tensor([value for row in logprobs for value in row], dtype=torch.float64)

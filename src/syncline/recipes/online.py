@@ -3,29 +3,32 @@
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from syncline.checkpoint.store import CheckpointStore
+from syncline.cluster.start import Cluster, open_cluster
 from syncline.config.load import dump_config
 from syncline.config.schema import Config
+from syncline.data.prompts import Prompts
 from syncline.data.stream import PromptStream
 from syncline.driver.agreement import probe
 from syncline.driver.budget import Budget
-from syncline.driver.colocated import Driver
-from syncline.driver.roles import start_workers
+from syncline.driver.driver import Driver
+from syncline.driver.feed import Feed
+from syncline.driver.placement import Placement, Restarts
 from syncline.driver.setup import Setup
-from syncline.driver.worker import Worker
-from syncline.errors import InputError, SynclineError
+from syncline.errors import InputError, SynclineError, WorkerLost
 from syncline.recipes.evaluate import Evaluator
 from syncline.recipes.export import is_exported, model_files
 from syncline.recipes.grpo import Grpo
-from syncline.recipes.inputs import Dataset, read_model, read_rows
-from syncline.recipes.loading import load_weights, model_weights
-from syncline.recipes.resume import RunState, Start, find_start
+from syncline.recipes.inputs import Dataset, Inputs, read_model, read_rows
+from syncline.recipes.lookahead import read_lookahead
+from syncline.recipes.resume import Start, find_start, load_start, refuse_overwrite, rewind_logs
 from syncline.recipes.run import Run
 from syncline.recipes.signals import StopRequest
-from syncline.report.folder import Record, RunFolder
+from syncline.report.folder import RunFolder
 from syncline.report.progress import Progress
 from syncline.rewards.scorer import RewardEntry, Scorer
 
@@ -33,10 +36,24 @@ from syncline.rewards.scorer import RewardEntry, Scorer
 def loop(driver: Driver, algorithm: Grpo, run: Run) -> None:
     run.begin()
     for batch in driver.batches():
-        outcome = algorithm.update(batch.groups, driver.budget)
-        published = driver.commit(len(outcome.steps), outcome.idle_reason)
-        run.finish_batch(batch, outcome, published)
+        outcome = algorithm.update(batch, driver.budget)
+        committed = driver.commit(len(outcome.steps), outcome.idle_reason)
+        run.finish_batch(batch, outcome, committed)
     run.finish()
+
+
+@dataclass(frozen=True)
+class _Fixtures:
+    """What outlasts a restart of the workers."""
+
+    inputs: Inputs
+    prompts: Prompts
+    scorer: Scorer
+    evaluator: Evaluator | None
+    folder: RunFolder
+    cluster: Cluster
+    restarts: Restarts
+    progress: Progress
 
 
 def train(config: Config, rewards: Sequence[RewardEntry], dataset: Dataset | None) -> dict[str, Any]:
@@ -48,47 +65,60 @@ def train(config: Config, rewards: Sequence[RewardEntry], dataset: Dataset | Non
         rows = read_rows(config, "train", scorer, dataset)
         eval_rows = read_rows(config, "eval", scorer) if config.data.eval else None
         inputs = read_model(config)
-        setup, prompts = inputs.setup, inputs.prompts(rows)
-        evaluator = None if eval_rows is None else Evaluator(inputs, inputs.prompts(eval_rows), scorer)
-
-        folder = stack.enter_context(RunFolder(Path(config.output_dir).absolute()))
-        store = CheckpointStore(folder.path / "checkpoints", config.checkpoint, model_files(inputs))
-        start = find_start(setup, rows, store.newest())
-        stream = PromptStream(prompts, shuffle=config.data.shuffle, seed=config.seed, epochs=_epochs(config))
-        stream.restore(start.state.stream)
-        budget = Budget(_total_steps(config, len(prompts)), start.state.step)
-        progress = stack.enter_context(Progress())
-        finished = not budget.left or stream.ended
-        if start.resumes and finished and is_exported(inputs, folder.path / "final", budget.step):
-            progress.say(
-                f"{folder.path} is already finished, at step {budget.step}. Raise max_steps or epochs to go on."
-            )
-            return {}
-        _refuse_overwrite(folder, start, finished)
-
-        progress.say(_describe(setup, start, budget))
-        workers = stack.enter_context(start_workers(setup))
-        stack.enter_context(closing(store))  # before the workers end, since they may still be writing
-        driver, algorithm = (
-            Driver(workers, setup, stream, budget, inputs.tokenizer, scorer),
-            Grpo(workers, setup),
+        fixtures = _Fixtures(
+            inputs,
+            inputs.prompts(rows),
+            scorer,
+            None if eval_rows is None else Evaluator(inputs, inputs.prompts(eval_rows), scorer),
+            stack.enter_context(RunFolder(Path(config.output_dir).absolute())),
+            stack.enter_context(open_cluster(config.cluster, inputs.setup.device_type, inputs.setup.ranks)),
+            Restarts(config.cluster.max_restarts),
+            stack.enter_context(Progress()),
         )
-        load_weights(workers, "policy", start.weights)
-        if start.optimizer is not None:
-            workers.call(Worker.load_optimizer, start.optimizer, start.state.optimizer_steps)
-        if config.algorithm.beta:
-            load_weights(workers, "reference", [model_weights(setup.spec)])
-        driver.version = start.state.version
-        driver.publish()
-        if config.sync.validate_:
-            first = next(prompt for row in range(len(prompts)) if (prompt := prompts[row]) is not None)
-            probe(algorithm.policy, driver.sampler, setup, first)
+        while True:
+            try:
+                return _attempt(fixtures)
+            except WorkerLost as loss:
+                fixtures.restarts.spend(loss, "Starting again from the last checkpoint")
 
-        state = _rewind(folder, start, finished)
+
+def _attempt(fixtures: _Fixtures) -> dict[str, Any]:
+    inputs, prompts, folder, progress = fixtures.inputs, fixtures.prompts, fixtures.folder, fixtures.progress
+    setup, config = inputs.setup, inputs.setup.config
+    store = CheckpointStore(folder.path / "checkpoints", config.checkpoint, model_files(inputs))
+    start = find_start(setup, prompts.rows, store.newest())
+    stream = PromptStream(prompts, shuffle=config.data.shuffle, seed=config.seed, epochs=_epochs(config))
+    stream.restore(start.state.stream)
+    budget = Budget(_total_steps(config, len(prompts)), start.state.step)
+    finished = not budget.left or (stream.ended and not start.state.pending)
+    if start.resumes and finished and is_exported(inputs, folder.path / "final", budget.step):
+        progress.say(
+            f"{folder.path} is already finished, at step {budget.step}. Raise max_steps or epochs to go on."
+        )
+        return {}
+    refuse_overwrite(folder, start, finished)
+    progress.say(_describe(setup, start, budget))
+
+    with ExitStack() as stack:
+        placement = stack.enter_context(Placement(fixtures.cluster, setup, fixtures.restarts))
+        stack.enter_context(closing(store))  # before the workers end, since they may still be writing
+        fixtures.cluster.check_shared(placement.trainers, folder.path)
+        load_start(placement.trainers, setup, start)
+        feed = stack.enter_context(
+            closing(Feed(config, placement.sampler, fixtures.scorer, inputs.tokenizer))
+        )
+        driver, algorithm = Driver(config, placement, feed, stream, budget), Grpo(placement.trainers, setup)
+        driver.start(start.state, read_lookahead(start.weights[0].path, prompts) if start.resumes else {})
+        if config.sync.validate_:
+            driver.borrow_sampler(lambda: probe(algorithm.policy, placement.sampler, setup, prompts))
+
+        state = rewind_logs(folder, start, finished)
         folder.write("config.yaml", [dump_config(config).encode()])
         stop_request = stack.enter_context(StopRequest())
         saved = state if start.resumes else None
-        run = Run(inputs, workers, driver, folder, store, evaluator, progress, stop_request, state, saved)
+        run = Run(
+            inputs, placement, driver, folder, store, fixtures.evaluator, progress, stop_request, state, saved
+        )
         try:
             loop(driver, algorithm, run)
         except SynclineError:
@@ -108,39 +138,9 @@ def _total_steps(config: Config, rows: int) -> int:
     return math.ceil(epochs * rows / config.batch_size) * config.algorithm.steps_per_batch
 
 
-def _refuse_overwrite(folder: RunFolder, start: Start, finished: bool) -> None:
-    if start.resumes:
-        return
-    if (folder.path / "final").exists():
-        raise InputError(
-            f"output_dir: {folder.path} holds a finished model, and no checkpoint to resume it from. "
-            "Choose another output_dir, or remove this one."
-        )
-    if finished:
-        raise InputError(
-            f"checkpoint.load_state=all starts at step {start.state.step}, which leaves nothing to do. "
-            "Raise max_steps or epochs, or use load_state=weights."
-        )
-
-
-def _rewind(folder: RunFolder, start: Start, finished: bool) -> RunState:
-    """Makes the logs end where the run starts, as those of a run that never stopped would."""
-    state = start.state
-    if state.evaluated_to_close and not finished:
-        state = state.model_copy(update={"evaluated_step": None, "evaluated_to_close": False})
-
-    def keep(record: Record) -> bool:
-        if record["step"] == state.step and "eval/pass@1" in record:
-            return state.evaluated_step == state.step
-        return record["step"] <= state.step
-
-    folder.rewind(lambda record: start.resumes and keep(record))
-    return state
-
-
 def _describe(setup: Setup, start: Start, budget: Budget) -> str:
     dtype = str(setup.dtype).removeprefix("torch.")
     text = f"GRPO on {setup.config.model.path}: {budget.total} steps, {setup.device_type}, {dtype}"
     if setup.ranks > 1:
-        text += f", {setup.ranks} ranks (trainer {setup.trainer}, sampler {setup.sampler})"
+        text += f", {setup.config.driver.mode} on {setup.ranks} ranks (trainer {setup.trainer}, sampler {setup.sampler})"
     return text + (f"\nResuming from {start.weights[0].path}" if start.resumes else "")

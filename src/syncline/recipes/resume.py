@@ -5,13 +5,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from syncline.checkpoint.source import Source
+from syncline.cluster.group import WorkerGroup
 from syncline.data.rows import Rows
+from syncline.driver.driver import DriverState
 from syncline.driver.setup import Setup
+from syncline.driver.worker import Worker
 from syncline.errors import InputError
-from syncline.recipes.loading import require_tensors, starting_weights
+from syncline.recipes.loading import load_weights, model_weights, require_tensors, starting_weights
+from syncline.report.folder import Record, RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +32,8 @@ _IDENTITY = (
 # These may change, with a warning, since the run is then no longer the one it would have been.
 _STEERING = (
     "optimizer.",
+    "driver.",
+    "sync.every",
     "batch_size",
     "dtype",
     "rewards",
@@ -38,13 +44,11 @@ _STEERING = (
 )
 
 
-class RunState(BaseModel):
+class RunState(DriverState):
     """All of a run that isn't a tensor, as of the end of a batch. Checkpoints hold it as JSON."""
 
     step: int = 0
     optimizer_steps: int = 0
-    version: int = 0
-    stream: dict[str, int] = {"position": 0, "skipped": 0}
     evaluated_step: int | None = None
     evaluated_to_close: bool = False  # that evaluation was only made because the run ended
     fingerprints: dict[str, str] = {}  # of "model" and "data.train"
@@ -74,7 +78,47 @@ def find_start(setup: Setup, rows: Rows, newest: Source | None) -> Start:
     if config.checkpoint.load_state == "weights":
         return Start(RunState.model_validate(identity), weights)
     state = _state_of(weights[-1]).model_copy(update={**identity, "evaluated_step": None})
+    if rows.fingerprint != _state_of(weights[-1]).fingerprints.get("data.train"):
+        state = state.model_copy(update={"pending": []})  # rows of other data
     return Start(state, weights, weights[-1])
+
+
+def load_start(workers: WorkerGroup[Worker], setup: Setup, start: Start) -> None:
+    load_weights(workers, "policy", start.weights)
+    if start.optimizer is not None:
+        workers.call(Worker.load_optimizer, start.optimizer, start.state.optimizer_steps)
+    if setup.config.algorithm.beta:
+        load_weights(workers, "reference", [model_weights(setup.spec)])
+
+
+def refuse_overwrite(folder: RunFolder, start: Start, finished: bool) -> None:
+    if start.resumes:
+        return
+    if (folder.path / "final").exists():
+        raise InputError(
+            f"output_dir: {folder.path} holds a finished model, and no checkpoint to resume it from. "
+            "Choose another output_dir, or remove this one."
+        )
+    if finished:
+        raise InputError(
+            f"checkpoint.load_state=all starts at step {start.state.step}, which leaves nothing to do. "
+            "Raise max_steps or epochs, or use load_state=weights."
+        )
+
+
+def rewind_logs(folder: RunFolder, start: Start, finished: bool) -> RunState:
+    """Makes the logs end where the run starts, as those of a run that never stopped would."""
+    state = start.state
+    if state.evaluated_to_close and not finished:
+        state = state.model_copy(update={"evaluated_step": None, "evaluated_to_close": False})
+
+    def keep(record: Record) -> bool:
+        if record["step"] == state.step and "eval/pass@1" in record:
+            return state.evaluated_step == state.step
+        return record["step"] <= state.step
+
+    folder.rewind(lambda record: start.resumes and keep(record))
+    return state
 
 
 def _state_of(source: Source) -> RunState:
@@ -108,7 +152,7 @@ def _check_same_run(saved: RunState, now: RunState, source: Source) -> None:
             f"also set checkpoint.load_from={source.path}."
         )
     for key, change in changes.items():
-        if key.startswith(_STEERING):
+        if key.startswith(_STEERING) and key != "optimizer.offload":
             logger.warning("Resuming with a change: %s.", change)
 
 

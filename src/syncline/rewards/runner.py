@@ -97,6 +97,7 @@ class Runner:
                 'or start the run under `if __name__ == "__main__":`.'
             )
         self._rewards = rewards
+        self.retired = False  # set before closing, so that a run on another thread starts no new worker
         self._keeper: Keeper | None = None
         self._worker: Connection | None = None
         self._pickled: bytes | None = None  # None: the functions reach the worker by a fork of this process
@@ -166,6 +167,8 @@ class Runner:
 
     def _send(self, calls: list[Call]) -> Connection:
         for _ in range(2):  # the worker may have died while idle, which is no row's fault
+            if self.retired:
+                raise RunError("The reward functions were closed while they were scoring.")
             if self._worker is None:
                 self._start()
             assert self._worker is not None

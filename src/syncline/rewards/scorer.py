@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import statistics
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from syncline.rewards.runner import CallError, Lost, Runner
 from syncline.rewards.worker import Call
 from syncline.samples import Completion, Group
 
-__all__ = ["RewardEntry", "Scorer", "TrainerState"]
+__all__ = ["RewardEntry", "Scorer", "TrainerState", "logged_metrics"]
 
 logger = logging.getLogger(__name__)
 
@@ -35,12 +36,12 @@ class _Request:
 
     call: Call
     reward: Reward
-    place: str
+    group: Group
     completions: list[Completion]
 
 
 class Scorer:
-    """Holds a child process until `close()`. Any thread may use it, one at a time."""
+    """Holds a child process until `close()`. Any thread may use it."""
 
     def __init__(self, entries: Sequence[RewardEntry]) -> None:
         if not entries:
@@ -51,6 +52,7 @@ class Scorer:
         self.names = [reward.name for reward in self._rewards]
         self._columns: set[str] = set()
         self._call_ids = itertools.count()
+        self._lock = threading.Lock()
         self._runner = Runner(self._rewards)
 
     def __enter__(self) -> Self:
@@ -60,6 +62,7 @@ class Scorer:
         self.close()
 
     def close(self) -> None:
+        self._runner.retired = True
         self._runner.close()
 
     def check_columns(self, columns: set[str], key: str) -> None:
@@ -75,15 +78,19 @@ class Scorer:
         """
         requests = {request.call.id: request for request in self._requests(groups, state)}
         try:
-            results = self._runner.run([request.call for request in requests.values()])
+            with self._lock:
+                results = self._runner.run([request.call for request in requests.values()])
         except CallError as error:
             request = requests[error.call.id]
-            raise InputError(f'Reward "{request.reward.name}" on {request.place}: {error}') from None
+            raise InputError(
+                f'Reward "{request.reward.name}" on {request.group.prompt.place}: {error}'
+            ) from None
         for group in groups:
+            group.logged, group.failed = {}, dict.fromkeys(self.names, 0)
             for completion in group.completions:
                 completion.scores, completion.extras = {}, {}
-        failures = self._record([(request, results[call_id]) for call_id, request in requests.items()])
-        return _means([results[call_id] for call_id in requests]) | failures
+        self._record([(request, results[call_id]) for call_id, request in requests.items()])
+        return logged_metrics(groups)
 
     def _requests(self, groups: Sequence[Group], state: TrainerState) -> Iterator[_Request]:
         columns = self._columns.union(*(group.prompt.columns for group in groups))
@@ -99,18 +106,22 @@ class Scorer:
                 for completions, arguments in parts:
                     pickled = _pickle(arguments, reward, group.prompt.place)
                     call = Call(next(self._call_ids), index, group.draw, len(completions), pickled)
-                    yield _Request(call, reward, group.prompt.place, completions)
+                    yield _Request(call, reward, group, completions)
 
-    def _record(self, results: list[tuple[_Request, Outcome | Lost]]) -> dict[str, float]:
-        """Writes results into their completions. Warns of the failures, and returns their counts."""
+    def _record(self, results: list[tuple[_Request, Outcome | Lost]]) -> None:
+        """Writes results into their groups and completions, and warns of the failures."""
         faults: Counter[tuple[str, str, str]] = Counter()
         failed: set[int] = set()
         for request, result in results:
-            name = request.reward.name
+            name, group = request.reward.name, request.group
+            for key, value in result.metrics if isinstance(result, Outcome) else ():
+                if math.isfinite(value):
+                    group.logged.setdefault(key, []).append(value)
             for position, completion in enumerate(request.completions):
                 completion.scores[name], fault = _score_or_fault(result, position)
                 if fault:
-                    faults[name, request.place, fault] += 1
+                    faults[name, group.prompt.place, fault] += 1
+                    group.failed[name] += 1
                     failed.add(id(completion))
                 if isinstance(result, Outcome):
                     for key, values in result.extras.items():
@@ -121,11 +132,8 @@ class Scorer:
         for completion in {id(c): c for request, _ in results for c in request.completions}.values():
             terms = [weights[name] * score for name, score in completion.scores.items() if score is not None]
             completion.reward = sum(terms) if terms and id(completion) not in failed else None
-        counts = {f"rewards/{name}/failed": 0.0 for name in self.names}
         for (name, place, fault), count in faults.items():
             logger.warning('Reward "%s" on %s: it %s. Samples left unscored: %d.', name, place, fault, count)
-            counts[f"rewards/{name}/failed"] += count
-        return counts
 
 
 def _score_or_fault(result: Outcome | Lost, position: int) -> tuple[float | None, str | None]:
@@ -135,13 +143,15 @@ def _score_or_fault(result: Outcome | Lost, position: int) -> tuple[float | None
     return (score, None) if score is None or math.isfinite(score) else (None, f"returned {score}")
 
 
-def _means(results: list[Outcome | Lost]) -> dict[str, float]:
-    logged = defaultdict(list)
-    for result in results:
-        for name, value in result.metrics if isinstance(result, Outcome) else ():
-            if math.isfinite(value):
-                logged[name].append(value)
-    return {name: statistics.fmean(values) for name, values in logged.items()}
+def logged_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """The means of what reward functions logged about these groups, and each one's count of failed samples."""
+    logged, failed = defaultdict(list), defaultdict[str, float](float)
+    for group in groups:
+        for name, values in group.logged.items():
+            logged[name] += values
+        for name, count in group.failed.items():
+            failed[f"rewards/{name}/failed"] += count
+    return {name: statistics.fmean(values) for name, values in logged.items()} | failed
 
 
 def _pickle(arguments: dict[str, Any], reward: Reward, place: str) -> bytes:

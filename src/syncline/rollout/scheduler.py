@@ -82,6 +82,10 @@ class Scheduler:
                 branch.tokens.append(first_token)
         self.running = running
 
+    def preempt_all(self) -> None:
+        while self.running:
+            self._preempt(self.running.pop())
+
     def _admit(self, planned: Pass) -> None:
         samples = sum(len(branch.samples) for branch in self.running)
         while self.waiting and planned.tokens < MAX_PASS_TOKENS:

@@ -1,6 +1,7 @@
 """AdamW and SGD over one rank's shards, and the learning-rate schedule."""
 
 import math
+import tempfile
 from collections.abc import Sequence
 
 import torch
@@ -22,17 +23,24 @@ def learning_rate(config: OptimizerConfig, steps_done: int, total_steps: int) ->
     return config.peak_learning_rate * factors[config.schedule]
 
 
+def _offloaded_zeros(like: Tensor) -> Tensor:
+    """Off the device: in pinned host memory for a GPU, and for a CPU in a file that the system can page out."""
+    if not like.is_cpu or not like.numel():
+        return torch.zeros(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+    with tempfile.NamedTemporaryFile(prefix="syncline-moments-") as file:  # the mapping outlives the name
+        return torch.from_file(file.name, shared=True, size=like.numel(), dtype=like.dtype).view(like.shape)
+
+
 class Optimizer:
     """Its state is plain shards with the weights' boxes, so that any other layout can load it."""
 
     def __init__(self, config: OptimizerConfig, weights: Sequence[Shard]) -> None:
         self.config, self.weights = config, weights
         self.steps = 0
+        zeros = _offloaded_zeros if config.offload else torch.zeros_like
         self.moments = {
             moment: [
-                Shard(
-                    weight.spec._replace(name=f"{weight.spec.name}@{moment}"), torch.zeros_like(weight.tensor)
-                )
+                Shard(weight.spec._replace(name=f"{weight.spec.name}@{moment}"), zeros(weight.tensor))
                 for weight in weights
             ]
             for moment in MOMENTS[config.name]
@@ -60,14 +68,36 @@ class Optimizer:
     def _adamw(
         self, chosen: list[int], grads: list[Tensor], shrink: float, rate: float, decay: float
     ) -> None:
+        if not self.config.offload:
+            moments = [[shards[index].tensor for index in chosen] for shards in self.moments.values()]
+            self._adamw_in_place(chosen, grads, moments, shrink, rate, decay)
+            return
+        for index, grad in zip(
+            chosen, grads, strict=True
+        ):  # a tensor at a time, so the device never has them all
+            stored = [shards[index].tensor for shards in self.moments.values()]
+            moments = [[tensor.to(grad.device, copy=True)] for tensor in stored]
+            self._adamw_in_place([index], [grad], moments, shrink, rate, decay)
+            for tensor, (updated,) in zip(stored, moments, strict=True):
+                tensor.copy_(updated)
+
+    def _adamw_in_place(
+        self,
+        chosen: list[int],
+        grads: list[Tensor],
+        moments: list[list[Tensor]],
+        shrink: float,
+        rate: float,
+        decay: float,
+    ) -> None:
         def scalar(value: float) -> Tensor:
             return grads[0].new_full((), value)
 
         adamw(
             [self.weights[i].tensor for i in chosen],
             grads,
-            [self.moments["exp_avg"][i].tensor for i in chosen],
-            [self.moments["exp_avg_sq"][i].tensor for i in chosen],
+            moments[0],
+            moments[1],
             [],
             [scalar(self.steps) for _ in chosen],
             fused=True,

@@ -1,0 +1,250 @@
+"""Who runs when. The four modes differ in their staleness bound, and in whether the sampler has its own ranks."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Protocol, TypeVar
+
+from pydantic import BaseModel
+
+from syncline.config.schema import Config
+from syncline.data.stream import PromptStream
+from syncline.driver.budget import Budget
+from syncline.driver.feed import Feed
+from syncline.driver.ledger import Entry, Freshness
+from syncline.driver.roles import SamplerLost
+from syncline.rewards.scorer import TrainerState, logged_metrics
+from syncline.samples import Completion, Group, Prompt
+
+T = TypeVar("T")
+
+
+class Weights(Protocol):
+    def publish(self, version: int) -> int:
+        """Gives the sampler the trainer's weights. Returns the bytes that moved between ranks."""
+
+    def replace_sampler(self, loss: SamplerLost) -> None:
+        """Starts a sampler with no weights yet, or raises if too many have been lost."""
+
+
+class Pending(BaseModel):
+    """A row that was drawn and not yet trained on."""
+
+    draw: int
+    row: int
+    version: int
+
+
+class DriverState(BaseModel):
+    """What a checkpoint holds of the driver, beside the finished groups of `pending`."""
+
+    version: int = 0
+    stream: dict[str, int] = {"position": 0, "skipped": 0}
+    pending: list[Pending] = []
+    off_policy_consumed: int = 0
+    dropped_stale: int = 0
+
+
+@dataclass(frozen=True)
+class Batch:
+    groups: list[Group]
+    metrics: dict[str, float]
+    trainer_version: int | None  # None if the trainer has made steps since it last published
+
+
+class Driver:
+    def __init__(
+        self, config: Config, weights: Weights, feed: Feed, stream: PromptStream, budget: Budget
+    ) -> None:
+        self._config, self._weights, self._feed, self.stream, self.budget = (
+            config,
+            weights,
+            feed,
+            stream,
+            budget,
+        )
+        self._freshness = Freshness(
+            config.batch_size, config.driver.staleness_bound, config.driver.mode != "async"
+        )
+        self._entries: list[Entry] = []  # in draw order
+        self._owed: deque[tuple[int, Prompt]] = deque()  # drawn before a resume, and waiting for room
+        self.version = 0
+        self.unpublished = 0  # batches that made a step since the last publish
+        self._off_policy_consumed = self._dropped_stale = 0
+        self._batch: list[Group] = []
+        self._batch_started = self._waited_s = 0.0
+
+    @property
+    def trainer_state(self) -> TrainerState:
+        return TrainerState(self.budget.step, self.budget.total, self.stream.epoch)
+
+    @property
+    def is_done(self) -> bool:
+        return not self.budget.left or (self.stream.ended and not self._entries and not self._owed)
+
+    def start(self, state: DriverState, finished: Mapping[int, Group]) -> None:
+        """Syncs the starting weights, and takes up the rows that a checkpoint left in flight."""
+        self.version, self._off_policy_consumed = state.version, state.off_policy_consumed
+        self._dropped_stale = state.dropped_stale
+        self._recovering(lambda: self._weights.publish(self.version))
+        for pending in state.pending:
+            if (prompt := self.stream.prompts[pending.row]) is None:
+                continue
+            if len(self._entries) == self._freshness.capacity:
+                self._owed.append((pending.draw, prompt))
+            elif group := finished.get(pending.draw):
+                self._entries.append(
+                    Entry(
+                        pending.draw, prompt, pending.version, self.trainer_state, [*group.completions], group
+                    )
+                )
+            else:
+                self._entries.append(self._entry(pending.draw, prompt))
+        self._resubmit()
+
+    def batches(self) -> Iterator[Batch]:
+        """Scored groups within the staleness bound, until the budget or the data is spent."""
+        while not self.is_done:
+            self._batch_started = time.perf_counter()
+            entries, dropped = self._assemble()
+            if not entries:  # the rest of the data was skipped or dropped
+                self._recovering(self._publish)
+                return
+            now = time.perf_counter()
+            self._batch = [entry.group for entry in entries if entry.group]
+            self._waited_s = now - self._batch_started
+            scoring_s = min(self._waited_s, now - max(entry.sampled_at for entry in entries))
+            spans = [c.versions[-1] - c.versions[0] for c in self._completions()]
+            metrics = logged_metrics(self._batch) | {
+                "time/sample": self._waited_s - scoring_s,
+                "time/score": scoring_s,
+                "epoch": self.stream.epoch,
+                "skipped_rows": self.stream.skipped,
+                "version_span_mean": fmean(spans),
+                "partial_ratio": fmean(span > 0 for span in spans),
+            }
+            if self._config.driver.dynamic_sampling:
+                metrics["dropped_uniform"] = dropped
+            yield Batch(self._batch, metrics, None if self.unpublished else self.version)
+
+    def commit(self, steps: int, idle_reason: str) -> dict[str, float]:
+        """Spends the steps that the batch really made, and publishes if that is due."""
+        self.budget.spend(steps, idle_reason)
+        started, moved = time.perf_counter(), 0
+        if steps:
+            self.unpublished += 1
+            self._off_policy_consumed += sum(c.versions[0] < self.version for c in self._completions())
+        blocked_s = 0.0
+        if self.unpublished and (self.unpublished >= self._config.sync.every or self.is_done):
+            moved, blocked_s = self._recovering(self._publish)
+        now = time.perf_counter()
+        return {
+            "sync/bytes": moved,
+            "time/sync": now - started,
+            "off_policy_consumed": self._off_policy_consumed,
+            "dropped_stale": self._dropped_stale,
+            "trainer_idle_ratio": (self._waited_s + blocked_s) / (now - self._batch_started),
+        }
+
+    def borrow_sampler(self, use: Callable[[], T]) -> T:
+        """Calls `use` while the sampler does nothing else, and again if the sampler is lost meanwhile."""
+
+        def paused() -> T:
+            with self._feed.paused(drain=False):
+                return use()
+
+        return self._recovering(paused)
+
+    def state(self) -> DriverState:
+        """Between batches. A resume syncs the trainer's weights, so if they are ahead that is a publish."""
+        pending = [Pending(draw=e.draw, row=e.prompt.row, version=e.version) for e in self._entries]
+        pending += [Pending(draw=draw, row=prompt.row, version=self.version) for draw, prompt in self._owed]
+        return DriverState(
+            version=self.version + bool(self.unpublished),
+            stream=self.stream.state(),
+            pending=pending,
+            off_policy_consumed=self._off_policy_consumed,
+            dropped_stale=self._dropped_stale,
+        )
+
+    def finished_groups(self) -> list[Group]:
+        """The look-ahead, for a checkpoint. Outside `async` that is all of it, since its weights are gone."""
+        if self._freshness.in_order:
+            self._wait_for(lambda: all(entry.group for entry in self._entries) or None)
+        return [entry.group for entry in self._entries if entry.group]
+
+    def _completions(self) -> list[Completion]:
+        return [completion for group in self._batch for completion in group.completions]
+
+    def _assemble(self) -> tuple[list[Entry], int]:
+        """A batch, and how many groups dynamic sampling dropped on the way."""
+        driver = self._config.driver
+        limit = (driver.max_draw_batches - 1) * self._config.batch_size if driver.dynamic_sampling else 0
+        dropped = 0
+        while True:
+            self._admit()
+            chosen = self._wait_for(lambda: self._freshness.choose(self._entries, self.version))
+            uniform = [entry for entry in chosen if entry.group and entry.group.is_uniform][: limit - dropped]
+            leaving = set(uniform or chosen)
+            self._entries = [entry for entry in self._entries if entry not in leaving]
+            if not uniform:
+                return chosen, dropped
+            dropped += len(uniform)
+
+    def _wait_for(self, find: Callable[[], T | None]) -> T:
+        return self._recovering(lambda: self._feed.wait_for(find))
+
+    def _admit(self) -> None:
+        room = self._freshness.capacity - len(self._entries)
+        draws = [self._owed.popleft() for _ in range(min(room, len(self._owed)))]
+        entries = [self._entry(draw, prompt) for draw, prompt in draws + self.stream.take(room - len(draws))]
+        self._entries += entries
+        self._submit(entries)
+
+    def _entry(self, draw: int, prompt: Prompt) -> Entry:
+        return Entry(
+            draw, prompt, self.version, self.trainer_state, [None] * self._config.algorithm.num_generations
+        )
+
+    def _submit(self, entries: Sequence[Entry]) -> None:
+        for start in range(0, len(entries), self._config.batch_size):
+            self._feed.submit(entries[start : start + self._config.batch_size])
+
+    def _resubmit(self) -> None:
+        """After a resume or a failure, which may have left samples too old to be trained on in time."""
+        for place, entry in enumerate(self._entries):
+            if not self._freshness.can_wait(entry, place, self.version):
+                self._dropped_stale += sum(completion is not None for completion in entry.completions)
+                self._entries[place] = self._entry(entry.draw, entry.prompt)
+        self._submit([entry for entry in self._entries if not entry.is_sampled])
+
+    def _publish(self) -> tuple[int, float]:
+        """The bytes moved, and the seconds spent waiting for the sampler."""
+        if not self.unpublished:  # replacing a lost sampler has seen to it
+            return 0, 0.0
+        started, driver = time.perf_counter(), self._config.driver
+        with self._feed.paused(drain=driver.mode != "async" or not driver.partial_rollout):
+            blocked_s = time.perf_counter() - started
+            return self._sync(), blocked_s
+
+    def _sync(self) -> int:
+        version = self.version + bool(self.unpublished)
+        moved = self._weights.publish(version)
+        self.version, self.unpublished = version, 0
+        return moved
+
+    def _recovering(self, action: Callable[[], T]) -> T:
+        """Whenever the sampler is lost, replaces it and tries again. The trainer keeps its state."""
+        loss = None
+        while True:
+            try:
+                if loss is not None:
+                    self._feed.forget_sampler()
+                    self._weights.replace_sampler(loss)
+                    self._sync()
+                    self._resubmit()
+                return action()
+            except SamplerLost as error:
+                loss = error

@@ -1,0 +1,195 @@
+"""Takes admitted entries through the sampler and the reward functions, off the trainer's path."""
+
+import logging
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any, Protocol, TypeVar
+
+from syncline.config.schema import Config
+from syncline.driver.groups import make_group, request_for, training_sampling
+from syncline.driver.ledger import Entry
+from syncline.errors import RunError
+from syncline.rewards.scorer import Scorer
+from syncline.rollout.engine import Advance, Request
+from syncline.rollout.sampling import Sampling
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_MAX_RETRIES = 2
+
+
+class StreamingSampler(Protocol):
+    def advance(self, requests: Mapping[Hashable, Request], sampling: Sampling, passes: int) -> Advance: ...
+
+
+class Feed:
+    """One thread scores. With a sampler on ranks of its own, another drives it; a colocated one runs
+    only while the caller waits. One condition guards all state, and every change notifies it."""
+
+    def __init__(self, config: Config, sampler: StreamingSampler, scorer: Scorer, tokenizer: Any) -> None:
+        self._config, self._sampler, self._scorer, self._tokenizer = config, sampler, scorer, tokenizer
+        # Otherwise one round is sampled at a time, so that what is decoded together never depends on timing.
+        self._overlaps = config.driver.mode == "async"
+        self._changed = threading.Condition()
+        self._rounds: deque[Sequence[Entry]] = deque()
+        self._sampling: dict[Any, Entry] = {}  # by ticket: (draw, index in the group)
+        self._unscored: list[Entry] = []
+        self._retries: Counter[int] = Counter()
+        self._in_call = self._paused = self._closed = False
+        self._sampler_error: BaseException | None = None
+        self._scorer_error: BaseException | None = None
+        self._inline = config.driver.mode == "colocated"
+        for loop in (self._score_loop,) if self._inline else (self._score_loop, self._sample_loop):
+            threading.Thread(target=loop, name=f"syncline{loop.__name__}", daemon=True).start()
+
+    def submit(self, entries: Sequence[Entry]) -> None:
+        with self._changing():
+            self._rounds.append(entries)
+
+    def wait_for(self, find: Callable[[], T | None]) -> T:
+        """The first value of `find` that isn't None. Ends, too, with an error of the sampler or a reward."""
+        while True:
+            with self._changed:
+                if (found := find()) is not None:
+                    return found
+                if error := self._sampler_error or self._scorer_error:
+                    raise error
+                if not (self._inline and self._has_work()):
+                    self._changed.wait()
+                    continue
+                self._in_call = True
+            self._sample()
+
+    @contextmanager
+    def paused(self, *, drain: bool) -> Iterator[None]:
+        """Leaves the sampler to the caller: between two tokens, or with `drain` once all is sampled."""
+        try:
+            with self._changed:
+                if drain and not self._inline:
+                    self._changed.wait_for(lambda: self._sampler_error or not self._has_work())
+                self._paused = True
+                self._changed.wait_for(lambda: not self._in_call)
+                if self._sampler_error:
+                    raise self._sampler_error
+            yield
+        finally:
+            with self._changing():
+                self._paused = False
+
+    def forget_sampler(self) -> None:
+        """For a sampler that is about to be replaced. What it had not finished must be submitted again."""
+        with self._changing():
+            self._rounds.clear()
+            self._changed.wait_for(lambda: not self._in_call)
+            self._rounds.clear()
+            self._sampling.clear()
+            self._sampler_error = None
+
+    def close(self) -> None:
+        with self._changing():
+            self._closed = True
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._changed:
+            yield
+            self._changed.notify_all()
+
+    def _has_work(self) -> bool:
+        return bool(self._rounds or self._sampling)
+
+    def _sample_loop(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: (
+                        self._closed or (self._has_work() and not self._paused and not self._sampler_error)
+                    )
+                )
+                if self._closed:
+                    return
+                self._in_call = True
+            self._sample()
+
+    def _sample(self) -> None:
+        """One call to the sampler. The caller has set `_in_call`."""
+        try:
+            with self._changed:
+                requests = self._next_requests()
+            # A publish waits for the call to end, so keep it short where one can come in mid-sample.
+            advance = self._sampler.advance(
+                requests, training_sampling(self._config), 2 if self._overlaps else 8
+            )
+            with self._changing():
+                self._take(advance)
+                self._in_call = False
+        except BaseException as error:
+            with self._changing():
+                self._sampler_error, self._in_call = error, False
+
+    def _next_requests(self) -> dict[Hashable, Request]:
+        requests: dict[Hashable, Request] = {}
+        while self._rounds and (self._overlaps or not self._sampling):
+            for entry in self._rounds.popleft():
+                for index in (i for i, completion in enumerate(entry.completions) if completion is None):
+                    requests[entry.draw, index] = request_for(
+                        entry.prompt, self._config.seed, "train", entry.draw, index
+                    )
+                    self._sampling[entry.draw, index] = entry
+        return requests
+
+    def _take(self, advance: Advance) -> None:
+        ticket: Any
+        for ticket, completion in advance.finished.items():
+            entry = self._sampling.pop(ticket)
+            entry.completions[ticket[1]] = completion
+            if entry.is_sampled:
+                entry.sampled_at = time.perf_counter()
+                self._unscored.append(entry)
+                del self._retries[entry.draw]
+        if self._sampling and not advance.unfinished:
+            self._ask_again(list(dict.fromkeys(self._sampling.values())))
+
+    def _ask_again(self, entries: list[Entry]) -> None:
+        """The sampler has nothing left to do, and yet these have completions that never came."""
+        for entry in entries:
+            self._retries[entry.draw] += 1
+            if self._retries[entry.draw] > _MAX_RETRIES:
+                raise RunError(
+                    f"{entry.prompt.place}: the sampler was asked {_MAX_RETRIES + 1} times and gave no answer."
+                )
+            logger.warning("%s: the sampler's answer was lost, and is asked for again.", entry.prompt.place)
+        self._sampling.clear()
+        self._rounds.appendleft(entries)
+
+    def _score_loop(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed or self._unscored)
+                if self._closed:
+                    return
+                entries, self._unscored = self._unscored, []
+            try:
+                for _, alike in groupby(entries, lambda entry: entry.trainer_state):
+                    self._score(list(alike))
+            except BaseException as error:
+                with self._changing():
+                    self._scorer_error = error
+                return
+
+    def _score(self, entries: list[Entry]) -> None:
+        groups = [
+            make_group(
+                entry.draw, entry.prompt, [each for each in entry.completions if each], self._tokenizer
+            )
+            for entry in entries
+        ]
+        self._scorer.score(groups, entries[0].trainer_state)
+        with self._changing():
+            for entry, group in zip(entries, groups, strict=True):
+                entry.group = group

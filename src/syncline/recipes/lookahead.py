@@ -1,0 +1,46 @@
+"""The finished groups that a checkpoint holds and that have yet to be trained on, as a file in its folder."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from syncline.data.prompts import Prompts
+from syncline.errors import InputError
+from syncline.samples import Completion, Group
+
+NAME = "lookahead.jsonl"
+
+
+def dump_lookahead(groups: Sequence[Group]) -> dict[str, bytes]:
+    records = (
+        {
+            "draw": group.draw,
+            "row": group.prompt.row,
+            "logged": group.logged,
+            "failed": group.failed,
+            "completions": [asdict(completion) for completion in group.completions],
+        }
+        for group in groups
+    )
+    return {NAME: "".join(json.dumps(record) + "\n" for record in records).encode()} if groups else {}
+
+
+def read_lookahead(folder: Path, prompts: Prompts) -> dict[int, Group]:
+    """By draw. Rows in flight that the file lacks are sampled again."""
+    if not (folder / NAME).exists():
+        return {}
+    groups = {}
+    for number, line in enumerate((folder / NAME).read_bytes().splitlines(), 1):
+        try:
+            record = json.loads(line)
+            completions = [Completion(**fields) for fields in record["completions"]]
+            if (prompt := prompts[record["row"]]) is not None:
+                groups[record["draw"]] = Group(
+                    record["draw"], prompt, completions, record["logged"], record["failed"]
+                )
+        except (ValueError, LookupError, TypeError) as error:
+            raise InputError(
+                f"{folder / NAME}, line {number}: not a group of samples ({error!r})."
+            ) from error
+    return groups
