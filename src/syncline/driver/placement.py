@@ -42,7 +42,7 @@ class Placement:
         self._cluster, self._setup, self._restarts = cluster, setup, restarts
         assert setup.trainer is not None
         self._trainer_ranks = setup.ranks if setup.colocated else setup.trainer.ranks
-        together = math.lcm(setup.trainer.tp, setup.sampler.tp) if setup.colocated else setup.trainer.tp
+        together = math.gcd(math.lcm(setup.trainer.tp, setup.sampler.tp if setup.colocated else 1), self._trainer_ranks)
         self.trainers = self._start(
             range(self._trainer_ranks), together, trains=True, samples=setup.colocated
         )
@@ -88,7 +88,7 @@ class Placement:
         except WorkerLost as error:
             if self.trainers.closed:
                 raise
-            raise SamplerLost(f"The sampler's {error}") from error
+            raise SamplerLost(str(error)) from error
         for result in (*results[0], *results[1]):
             if isinstance(result, BridgeBroken):
                 raise SamplerLost(str(result))
@@ -100,7 +100,8 @@ class Placement:
 
     def _start(self, seats: range, together: int, trains: bool, samples: bool) -> WorkerGroup[Worker]:
         factory = partial(Worker, self._setup, trains=trains, samples=samples)
-        return self._cluster.start(factory, seats, preloaded_modules(self._setup), together)
+        name = "" if trains and samples else "trainer" if trains else "sampler"
+        return self._cluster.start(factory, seats, preloaded_modules(self._setup), together, name)
 
 
 def _surviving(method: Callable[..., Any], worker: Worker, *args: Any) -> Any:

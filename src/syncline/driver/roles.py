@@ -125,7 +125,7 @@ def losing_the_sampler() -> Iterator[None]:
     try:
         yield
     except WorkerLost as error:
-        raise SamplerLost(f"The sampler's {error}") from error
+        raise SamplerLost(str(error)) from error
 
 
 class Sampler:

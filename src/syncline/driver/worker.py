@@ -11,7 +11,7 @@ from syncline.cluster.group import Rank
 from syncline.driver.setup import Setup
 from syncline.models.decoder import Decoder
 from syncline.parallel.allocator import keep_freed_memory
-from syncline.parallel.bridge import Bridge, Rendezvous
+from syncline.parallel.bridge import Bridge, MeetingPoint
 from syncline.parallel.mesh import make_mesh
 from syncline.rollout.engine import MB, Advance, Engine, Request
 from syncline.rollout.sampling import Sampling
@@ -38,7 +38,7 @@ class Worker:
         self._bridge: Bridge | None = None
         self._sync = self._make_sync() if setup.trainer is not None and trains and samples else None
 
-    def connect(self, meeting: Rendezvous, first_index: int, size: int) -> None:
+    def connect(self, meeting: MeetingPoint, first_index: int, size: int) -> None:
         """Joins the bridge between a trainer's and a sampler's groups. Every rank of both must call this."""
         if self._bridge is not None:
             self._bridge.close()

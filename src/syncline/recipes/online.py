@@ -142,5 +142,6 @@ def _describe(setup: Setup, start: Start, budget: Budget) -> str:
     dtype = str(setup.dtype).removeprefix("torch.")
     text = f"GRPO on {setup.config.model.path}: {budget.total} steps, {setup.device_type}, {dtype}"
     if setup.ranks > 1:
-        text += f", {setup.config.driver.mode} on {setup.ranks} ranks (trainer {setup.trainer}, sampler {setup.sampler})"
+        text += f", {setup.config.driver.mode} on {setup.ranks} ranks"
+        text += f" (trainer {setup.trainer}, sampler {setup.sampler})"
     return text + (f"\nResuming from {start.weights[0].path}" if start.resumes else "")
