@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from syncline.cluster.group import Rank
 from syncline.cluster.start import start_group
-from syncline.errors import InputError, RunError
+from syncline.errors import InputError, RunError, WorkerLost
 
 
 class Counter:
@@ -144,8 +144,8 @@ def refuse():
         (refuse, InputError, r"rank 1: row 3 is empty\.$"),
         (lambda: 1 / 0, RunError, r"(?s)rank 1 failed with ZeroDivisionError.*in fail_while_peers_wait"),
         (lambda: sys.exit(4), RunError, "rank 1 failed with SystemExit"),
-        (lambda: os._exit(3), RunError, "rank 1 exited with status 3"),
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), RunError, "rank 1 was ended by signal 9"),
+        (lambda: os._exit(3), WorkerLost, "rank 1 exited with status 3"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), WorkerLost, "rank 1 was ended by signal 9"),
     ],
 )
 def test_the_first_real_error_is_raised_and_all_ranks_end(fail, kind, message):
@@ -153,7 +153,7 @@ def test_the_first_real_error_is_raised_and_all_ranks_end(fail, kind, message):
     workers = [psutil.Process(pid) for pid in pids(group)]
     with pytest.raises(kind) as raised:
         group.call(fail_while_peers_wait, fail)
-    assert re.match(message, str(raised.value))
+    assert raised.type is kind and re.match(message, str(raised.value))
     assert not any(worker.is_running() for worker in workers)
 
 
@@ -168,7 +168,7 @@ def test_errors_in_the_factory_are_of_the_same_kind_in_every_home(size):
 def test_a_rank_that_died_between_calls_is_named():
     with start() as group:
         psutil.Process(pids(group)[2]).kill()
-        with pytest.raises(RunError, match="rank 2 was ended by signal 9"):
+        with pytest.raises(WorkerLost, match="rank 2 was ended by signal 9"):
             group.call(sum_of_ranks)
 
 

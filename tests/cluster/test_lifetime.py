@@ -86,4 +86,4 @@ def test_ctrl_c_ends_busy_ranks_and_a_new_group_can_start(tmp_path):
 def test_a_killed_server_takes_its_ranks_along_and_is_replaced(tmp_path):
     with hanging_controller(tmp_path) as (controller, server):
         server.kill()
-        assert controller.communicate(timeout=120)[0] == "RunError\n[0, 1]\n"
+        assert controller.communicate(timeout=120)[0] == "WorkerLost\n[0, 1]\n"

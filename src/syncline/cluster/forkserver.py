@@ -22,6 +22,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import NamedTuple, NoReturn
 
+import psutil
+
 _BOOT = "import sys; sys.path[:] = sys.argv[4:]; from syncline.cluster.forkserver import serve; serve()"
 _PARENT_POLL_S = 0.2
 
@@ -35,26 +37,46 @@ class _Request(NamedTuple):
 
 
 class Child:
-    """The controller's handle on a forked process."""
+    """The controller's handle on a forked process. Any thread may use it."""
 
     def __init__(self, channel: Connection, status: Connection) -> None:
         self.channel = channel
-        self.status = status  # to the server; readable once the child has ended
+        self.process: psutil.Process | None = None  # once the server has said which it is
+        self.exit_code: int | None = None  # negative for a signal; stays None if the server is gone
+        self._status = status  # the server sends the process's id, and later its exit code
+        self._ended = False
+        self._lock = threading.Lock()
 
     def kill(self) -> None:
         with suppress(OSError):
-            self.status.send_bytes(b"")
+            self._status.send_bytes(b"")
+        if self.process is not None:  # the server may be busy with imports
+            with suppress(psutil.NoSuchProcess):
+                self.process.kill()
 
-    def exit_code(self, timeout_s: float) -> int | None:
-        """Waits for the end. Negative for a signal; None if the server is gone or doesn't say in time."""
-        with suppress(EOFError, OSError):
-            if self.status.poll(timeout_s):
-                return self.status.recv()
-        return None
+    def has_ended(self, timeout_s: float) -> bool:
+        with self._lock:
+            try:
+                while not self._ended and self._status.poll(timeout_s):
+                    pid, self.exit_code = self._status.recv()
+                    self._ended = self.exit_code is not None
+                    if not self._ended:
+                        with suppress(psutil.NoSuchProcess):
+                            self.process = psutil.Process(pid)
+            except (EOFError, OSError):
+                self._ended = True
+            return self._ended
+
+    def hang_up(self) -> None:
+        """Wakes the threads that are reading from the channel or writing to it."""
+        with suppress(OSError), socket.socket(fileno=os.dup(self.channel.fileno())) as end:
+            end.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        self.channel.close()
-        self.status.close()
+        with self._lock:
+            self._ended, self.exit_code = True, self.exit_code or 0
+            self.channel.close()
+            self._status.close()
 
 
 class ForkServer:
@@ -72,6 +94,7 @@ class ForkServer:
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,  # so that one signal reaches the workers and all that they started
             )
+        self.pid = self._process.pid
         atexit.register(self.stop)
 
     @property
@@ -89,7 +112,8 @@ class ForkServer:
 
     def stop(self) -> None:
         if self.usable:
-            os.killpg(self._process.pid, signal.SIGKILL)
+            with suppress(ProcessLookupError):  # another thread was first
+                os.killpg(self.pid, signal.SIGKILL)
             self._process.wait()
         if os.getpid() == self._owner:
             shutil.rmtree(self.scratch, ignore_errors=True)
@@ -97,14 +121,16 @@ class ForkServer:
 
 
 _server: ForkServer | None = None
+_server_lock = threading.Lock()
 
 
 def shared_server() -> ForkServer:
     """This process's server, started on first use and kept for later groups."""
     global _server
-    if _server is None or not _server.usable:
-        _server = ForkServer()
-    return _server
+    with _server_lock:
+        if _server is None or not _server.usable:
+            _server = ForkServer()
+        return _server
 
 
 def _path() -> list[str]:
@@ -172,7 +198,7 @@ class _Server:
         ended, wait_status = os.waitpid(pid, os.WNOHANG)
         if ended:
             with self._children.pop(pid) as status, suppress(OSError):
-                status.send(os.waitstatus_to_exitcode(wait_status))
+                status.send((pid, os.waitstatus_to_exitcode(wait_status)))
         elif kill:
             time.sleep(0.002)  # the request stays readable until the child is gone
 
@@ -187,6 +213,8 @@ class _Server:
                 status.close()
                 self._become_child(request.entry, *fds)
             self._children[pid] = status
+            with suppress(OSError):
+                status.send((pid, None))
         for fd in fds:
             os.close(fd)
 

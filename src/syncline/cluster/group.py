@@ -1,5 +1,6 @@
 """The one interface to a group of workers, and its simplest home: this process."""
 
+import threading
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import torch
 
-from syncline.errors import InputError, RunError, SynclineError
+from syncline.errors import InputError, RunError, SynclineError, WorkerLost
 
 W = TypeVar("W")
 R = TypeVar("R")
@@ -26,12 +27,16 @@ class Rank:
 class WorkerGroup(ABC, Generic[W]):
     """One worker a rank, all running the same code.
 
-    An error on any rank ends the group. An `InputError` stays one, and anything else becomes a `RunError`.
+    An error on any rank ends the group. An `InputError` stays one, a rank that dies, stops or is cut
+    off raises `WorkerLost`, and anything else becomes a `RunError`. One thread at a time may make calls.
     """
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.closed = False
+        self.on_end: Callable[[], None] = lambda: None
+        self._loss: WorkerLost | None = None
+        self._closing = threading.RLock()
 
     def call(self, fn: Callable[..., R], *args: Any) -> list[R]:
         """`fn(worker, *args)` on every rank at once. The results are in rank order."""
@@ -41,8 +46,7 @@ class WorkerGroup(ABC, Generic[W]):
         """As `call`, with each rank's own arguments."""
         if len(args_by_rank) != self.size:
             raise ValueError(f"Got arguments for {len(args_by_rank)} ranks, but the group has {self.size}.")
-        if self.closed:
-            raise RunError("This group of workers has ended. Start a new one.")
+        self.check_open()
         try:
             return self._run(fn, args_by_rank)
         except BaseException:
@@ -50,11 +54,27 @@ class WorkerGroup(ABC, Generic[W]):
             self.close()
             raise
 
+    def check_open(self) -> None:
+        """Raises if the group has ended: `WorkerLost` if that was why."""
+        if self.closed:
+            self.close()  # another thread may still be ending it
+            raise self._why_ended()
+
     def close(self) -> None:
-        """Ends the workers, whatever they are doing. Closing again does nothing."""
-        if not self.closed:
-            self.closed = True
-            self._end()
+        """Ends the workers, whatever they are doing, from any thread. Closing again does nothing."""
+        self._close(None)
+
+    def _close(self, loss: WorkerLost | None) -> None:
+        with self._closing:
+            if not self.closed:
+                self._loss, self.closed = loss, True
+                try:
+                    self._end()
+                finally:
+                    self.on_end()
+
+    def _why_ended(self) -> RunError:
+        return self._loss or RunError("This group of workers has ended. Start a new one.")
 
     def __enter__(self) -> Self:
         return self
@@ -69,13 +89,46 @@ class WorkerGroup(ABC, Generic[W]):
     def _end(self) -> None: ...
 
 
-def rank_error(index: int, error: BaseException) -> SynclineError:
+def call_together(*calls: tuple[WorkerGroup[Any], Callable[..., Any], tuple[Any, ...]]) -> list[list[Any]]:
+    """Each `group.call(fn, *args)` at once. Returns or raises only when all of them are over.
+
+    A group that fails ends alone. Of several errors, a fault in code or input goes before a lost rank.
+    """
+    for group, _, _ in calls:
+        group.check_open()
+    results: list[list[Any]] = [[] for _ in calls]
+    errors: list[BaseException] = []
+
+    def call(position: int) -> None:
+        group, fn, args = calls[position]
+        try:
+            results[position] = group.call(fn, *args)
+        except BaseException as error:
+            errors.append(error)
+
+    threads = [threading.Thread(target=call, args=(i,), daemon=True) for i in range(len(calls))]
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    except BaseException:  # Ctrl-C
+        for group, _, _ in calls:
+            group.close()
+        raise
+    if errors:
+        raise min(errors, key=lambda error: isinstance(error, WorkerLost))
+    return results
+
+
+def rank_error(label: str, error: BaseException) -> SynclineError:
     """What the controller raises for a rank's exception. Unlike the original, it can always be pickled."""
     trace = "".join(traceback.format_exception(error)).rstrip()
     if not isinstance(error, SynclineError):
-        return RunError(f"rank {index} failed with {type(error).__name__}: {error}\n\n{trace}")
+        return RunError(f"{label} failed with {type(error).__name__}: {error}\n\n{trace}")
     # An error raised on purpose says all that a user needs, so its traceback stays out of the message.
-    named = (InputError if isinstance(error, InputError) else RunError)(f"rank {index}: {error}")
+    kind = next((kind for kind in (InputError, WorkerLost) if isinstance(error, kind)), RunError)
+    named = kind(f"{label}: {error}")
     named.add_note(trace)
     return named
 
@@ -100,4 +153,4 @@ def _as_only_rank(fn: Callable[..., R], *args: Any) -> R:
     except SynclineError:
         raise
     except Exception as error:
-        raise rank_error(0, error) from error
+        raise rank_error("rank 0", error) from error

@@ -1,38 +1,20 @@
-"""Chooses a home for a group of workers."""
+"""Chooses a home for a run's workers."""
 
 from collections.abc import Callable, Sequence
 
-import torch
+from syncline.cluster.base import Cluster
+from syncline.cluster.group import Rank, W, WorkerGroup
+from syncline.cluster.local import LocalCluster
+from syncline.config.cluster import ClusterConfig
 
-from syncline.cluster.group import InProcessGroup, Rank, W, WorkerGroup
-from syncline.cluster.local import LocalGroup
-from syncline.errors import InputError
+
+def open_cluster(config: ClusterConfig, device_type: str, ranks: int) -> Cluster:
+    """The seats of a run that uses `ranks` ranks in all. Use it in a `with`, which ends every group."""
+    return LocalCluster(device_type, ranks, config.timeout_s)
 
 
 def start_group(
     factory: Callable[[Rank], W], size: int, device_type: str, preload: Sequence[str] = ()
 ) -> WorkerGroup[W]:
-    """`size` workers, each built by `factory` on its own rank.
-
-    One worker lives in this process. More are local processes that share the default process group.
-    The modules named in `preload` are imported once for all of them, and must not start CUDA.
-    """
-    devices = _devices(size, device_type)
-    if size == 1:
-        return InProcessGroup(factory, devices[0])
-    return LocalGroup(factory, devices, preload)
-
-
-def _devices(size: int, device_type: str) -> list[torch.device]:
-    if size < 1:
-        raise InputError(f"A group of {size} ranks can't run anything. Use 1 or more.")
-    if device_type == "cpu":
-        return [torch.device("cpu")] * size
-    if device_type != "cuda":
-        raise InputError(f"device={device_type} is not supported. Use cpu or cuda.")
-    if size > (gpus := torch.cuda.device_count()):
-        raise InputError(
-            f"This layout needs one GPU for each of its {size} rank(s), but this machine shows {gpus}. "
-            "Use a smaller layout, or device=cpu."
-        )
-    return [torch.device("cuda", index) for index in range(size)]
+    """A lone group on this machine: in this process if `size` is 1. See `Cluster.start`."""
+    return open_cluster(ClusterConfig(), device_type, size).start(factory, range(size), preload)

@@ -1,4 +1,4 @@
-"""What a local worker process does: join the process group, build its worker, and answer calls."""
+"""What a worker process does: join the process group, build its worker, and answer calls."""
 
 import importlib
 import logging
@@ -12,19 +12,23 @@ from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from syncline.cluster.group import Rank, rank_error
 from syncline.cluster.pickling import dumps
-from syncline.errors import SynclineError
+from syncline.cluster.rendezvous import PATIENCE, Rendezvous
+from syncline.errors import SynclineError, WorkerLost
 
 
 class Setup(NamedTuple):
     """The first message to a worker. The second is its factory, and each later one a call."""
 
     rank: Rank
-    store_path: str
+    label: str
+    meeting: Rendezvous
+    host: str | None  # the address at which other hosts reach this one; None keeps the rank on loopback
     threads: int
     preload: tuple[str, ...]
 
@@ -57,8 +61,8 @@ def serve(channel: Connection) -> None:
         try:
             _answer(setup, channel, outbox)
         except BaseException as error:
-            named = rank_error(setup.rank.index, error)
-            outbox.put_nowait(Reply(error=named, unforeseen=not isinstance(error, SynclineError)))
+            unforeseen = isinstance(error, WorkerLost) or not isinstance(error, SynclineError)
+            outbox.put_nowait(Reply(error=rank_error(setup.label, error), unforeseen=unforeseen))
         # Leaving now would break the peers' connections, and their errors could overtake the real one.
         while True:
             channel.recv_bytes()
@@ -80,22 +84,33 @@ def _answer(setup: Setup, channel: Connection, outbox: _Outbox) -> None:
 
 
 def _join(setup: Setup) -> None:
-    """Every rank must call this. The ranks meet in a file and talk over loopback, so no port is exposed."""
+    """Every rank must call this."""
     rank = setup.rank
     torch.set_num_threads(setup.threads)
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    _choose_interface(setup.host)
     on_gpu = rank.device.type == "cuda"
     if on_gpu:
         torch.cuda.set_device(rank.device)
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
-        store=dist.FileStore(setup.store_path, rank.world_size),
+        store=setup.meeting.connect(),
+        timeout=PATIENCE,
         rank=rank.index,
         world_size=rank.world_size,
         # NCCL then connects at once, so a first transfer needn't involve every rank.
         device_id=rank.device if on_gpu else None,
     )
+
+
+def _choose_interface(host: str | None) -> None:
+    if host is None:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        return
+    # Left alone, gloo takes whatever the host's name resolves to, and that is often a loopback address.
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(entry.address == host for entry in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
 def _forward_warnings(outbox: _Outbox) -> None:

@@ -1,14 +1,15 @@
-"""Carries out a plan between the ranks of the default process group."""
+"""Carries out a plan between the ranks of the default process group, or of a bridge."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from itertools import cycle, zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from syncline.parallel.bridge import Bridge
 from syncline.shards.box import Box, Shard
 from syncline.shards.planner import Move, cut
 
@@ -16,6 +17,38 @@ from syncline.shards.planner import Move, cut
 _OWN_MESSAGE_BYTES = 64 * 1024
 _CPU_BUCKET_BYTES = 32 * 2**20  # a larger one is no faster over gloo, and would keep more memory
 _STEPS_IN_FLIGHT = 2  # one on the wire while the next is packed
+
+
+class World:
+    """The default process group, or this process alone where there is none. `Bridge` can stand in for it."""
+
+    def __init__(self) -> None:
+        self.index, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.device = torch.device("cpu")  # where a tensor must be to be sent
+        if dist.is_initialized() and dist.get_backend() == dist.Backend.NCCL:
+            self.device = torch.device("cuda", torch.cuda.current_device())
+
+    def all_gather(self, value: Any) -> list[Any]:
+        """Every rank must call this."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Sums in place. Every rank must call this."""
+        dist.all_reduce(tensor)
+
+    def post(self, receives: Sequence[Tensor], giver: int, sends: Sequence[Tensor], taker: int) -> list[Any]:
+        """Starts to fill `receives` from rank `giver` and to send `sends` to rank `taker`."""
+        return dist.batch_isend_irecv(
+            [dist.P2POp(dist.irecv, buffer, giver, dist.group.WORLD) for buffer in receives]
+            + [dist.P2POp(dist.isend, buffer, taker, dist.group.WORLD) for buffer in sends]
+        )
+
+    def wait(self, works: Sequence[Any]) -> None:
+        for work in works:
+            work.wait()
 
 
 class _Piece(NamedTuple):
@@ -75,10 +108,12 @@ class Transfer:
     receives as one batch. So the earliest unfinished step can always finish, even where sends block.
     """
 
-    def __init__(self, moves: Sequence[Move], rank: int, bucket_bytes: int) -> None:
+    def __init__(
+        self, moves: Sequence[Move], rank: int, bucket_bytes: int, bridge: Bridge | None = None
+    ) -> None:
         self._rank = rank
-        self._world_size = dist.get_world_size() if dist.is_initialized() else 1
-        device = _wire_device()
+        self._world = bridge or World()
+        device = self._world.device
         if device.type == "cpu":
             bucket_bytes = min(bucket_bytes, _CPU_BUCKET_BYTES)
         self._bucket_bytes = max(bucket_bytes, torch.float64.itemsize)
@@ -92,7 +127,7 @@ class Transfer:
         self._steps: dict[int, list[_Step]] = {}  # by the size of an element on the wire
         for move in moves:
             source, target, box = move
-            distance = (target.holder - source.holder) % self._world_size
+            distance = (target.holder - source.holder) % self._world.size
             if source.holder == target.holder == rank:
                 self._local.append(move)
             elif source.holder == rank:
@@ -109,10 +144,10 @@ class Transfer:
         posted: deque[_Posted] = deque()
         for step, staging in zip(self._schedule(wire_dtype.itemsize), cycle(self._staging)):
             if len(posted) == _STEPS_IN_FLIGHT:
-                _finish(posted.popleft())
+                self._finish(posted.popleft())
             posted.append(self._post(step, staging, sources, targets, wire_dtype))
         while posted:
-            _finish(posted.popleft())
+            self._finish(posted.popleft())
         for source, target, box in self._local:
             self._copy(sources[source.shard], targets[target.shard], box, wire_dtype)
         numel = sum(piece.box.numel for pieces in self._receives.values() for piece in pieces)
@@ -144,15 +179,20 @@ class Transfer:
         dtype: torch.dtype,
     ) -> _Posted:
         inbound, outbound = staging
-        giver, taker = ((self._rank + sign * step.distance) % self._world_size for sign in (-1, 1))
-        world = dist.group.WORLD
+        giver, taker = ((self._rank + sign * step.distance) % self._world.size for sign in (-1, 1))
         received = list(inbound.buffers(step.receives, targets, dtype))
-        operations = [dist.P2POp(dist.irecv, buffer, giver, world) for buffer, _ in received]
-        for buffer, views in outbound.buffers(step.sends, sources, dtype):
+        sent = list(outbound.buffers(step.sends, sources, dtype))
+        for buffer, views in sent:
             for part, view in _parts(buffer, views):
                 part.copy_(view)
-            operations.append(dist.P2POp(dist.isend, buffer, taker, world))
-        return _Posted(dist.batch_isend_irecv(operations), [entry for entry in received if entry[1]])
+        works = self._world.post([b for b, _ in received], giver, [b for b, _ in sent], taker)
+        return _Posted(works, [entry for entry in received if entry[1]])
+
+    def _finish(self, posted: _Posted) -> None:
+        self._world.wait(posted.works)
+        for buffer, views in posted.staged:
+            for part, view in _parts(buffer, views):
+                view.copy_(part)
 
     def _copy(self, source: Shard, target: Shard, box: Box, dtype: torch.dtype) -> None:
         origin, destination = source.view(box), target.view(box)
@@ -194,22 +234,8 @@ def _messages(bucket: Sequence[_Piece], own_numel: int) -> list[_Message]:
     return [[piece] for piece in bucket if piece.box.numel >= own_numel] + ([small] if small else [])
 
 
-def _wire_device() -> torch.device:
-    if dist.is_initialized() and dist.get_backend() == dist.Backend.NCCL:
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
-
-
 def _parts(buffer: Tensor, views: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     start = 0
     for view in views:
         yield buffer[start : start + view.numel()].view(view.shape), view
         start += view.numel()
-
-
-def _finish(posted: _Posted) -> None:
-    for work in posted.works:
-        work.wait()
-    for buffer, views in posted.staged:
-        for part, view in _parts(buffer, views):
-            view.copy_(part)

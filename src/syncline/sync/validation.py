@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from syncline.errors import RunError
-from syncline.parallel.transfer import same_storage
+from syncline.parallel.bridge import Bridge
+from syncline.parallel.transfer import World, same_storage
 from syncline.shards.box import Box, Shard, ShardSpec
 from syncline.shards.planner import Holders, Slot
 from syncline.sync.checksum import LANES, Checksum
@@ -23,9 +23,15 @@ class Validator:
     """
 
     def __init__(
-        self, sources: Holders, targets: Holders, rank: int, checksum: Checksum | Digest, device: torch.device
+        self,
+        sources: Holders,
+        targets: Holders,
+        world: World | Bridge,
+        checksum: Checksum | Digest,
+        device: torch.device,
     ) -> None:
-        self._rank = rank
+        self._world = world
+        rank = world.index
         self._alone = len(sources) == 1
         self._checksum = checksum
         self._device = device
@@ -64,7 +70,7 @@ class Validator:
                 ]
         expected = self._table(self._num_lines, trainer_checksums)
         if not self._alone:
-            dist.all_reduce(expected)
+            self._world.all_reduce(expected)
         if targets:
             difference = self._table(len(targets), sampler_checksums) - expected[self._target_lines]
             differs = (difference % 2**32).any(dim=1)
@@ -94,7 +100,7 @@ class Validator:
             finite = finite_sum or all(bound.isfinite() for bound in target.tensor.aminmax())
             if finite and not differ:
                 continue
-            place = f"{target.spec.name} {target.spec.box} on rank {self._rank}"
+            place = f"{target.spec.name} {target.spec.box} on rank {self._world.index}"
             if not differ:
                 raise RunError(
                     f"Weight sync: {place} holds NaN or inf, and so do the trainer's weights as "

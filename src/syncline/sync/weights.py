@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from syncline.errors import RunError
-from syncline.parallel.transfer import Transfer
+from syncline.parallel.bridge import Bridge
+from syncline.parallel.transfer import Transfer, World
 from syncline.shards.box import Shard, ShardSpec
 from syncline.shards.planner import plan
 from syncline.sync.checksum import Checksum
@@ -27,7 +26,8 @@ class SyncReport:
 class WeightSync:
     """Fills the sampler's shards (`targets`, of `dtype`) from the trainer's (`sources`).
 
-    Every rank of the world must build one, at the same time. Either list may be empty.
+    Every rank of the world, or of the `bridge`, must build one at the same time. Either list may be empty.
+    Over a bridge, building and running raise `BridgeBroken` once a rank is lost.
     """
 
     def __init__(
@@ -39,17 +39,20 @@ class WeightSync:
         device: torch.device,
         bucket_bytes: int,
         validate: bool,
+        bridge: Bridge | None = None,
     ) -> None:
         self._dtype = dtype
         self._source_specs = [shard.spec for shard in sources]
         self._target_specs = [shard.spec for shard in targets]
-        rank = dist.get_rank() if dist.is_initialized() else 0
-        all_sources, all_targets = zip(*_all_gather((self._source_specs, self._target_specs)), strict=True)
-        self._transfer = Transfer(plan(all_sources, all_targets, same_holders=True), rank, bucket_bytes)
+        world = bridge or World()
+        listed = world.all_gather((self._source_specs, self._target_specs))
+        all_sources, all_targets = zip(*listed, strict=True)
+        moves = plan(all_sources, all_targets, same_holders=True)
+        self._transfer = Transfer(moves, world.index, bucket_bytes, bridge)
         self._validator = None
         if validate:
             checksum = _checksum(dtype, device, bucket_bytes)
-            self._validator = Validator(all_sources, all_targets, rank, checksum, device)
+            self._validator = Validator(all_sources, all_targets, world, checksum, device)
 
     def run(self, sources: Sequence[Shard], targets: Sequence[Shard]) -> SyncReport:
         """Every rank must call this, with views of the live tensors under the specs that it planned with.
@@ -72,14 +75,6 @@ class WeightSync:
 
 def _checksum(dtype: torch.dtype, device: torch.device, scratch_bytes: int) -> Checksum | Digest:
     return Digest(dtype, scratch_bytes) if device.type == "cpu" else Checksum(dtype, device, scratch_bytes)
-
-
-def _all_gather(value: Any) -> list[Any]:
-    if not dist.is_initialized():
-        return [value]
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
 
 
 def _check_shards(side: str, shards: Sequence[Shard], planned: Sequence[ShardSpec]) -> None:

@@ -1,0 +1,29 @@
+"""The `cluster` section: where the ranks run, and what happens when one is lost."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from syncline.config.fields import Number, Section, Text, Whole
+
+
+class ClusterConfig(Section):
+    backend: Literal["local", "ray"] = "local"
+    address: Text | None = None  # of a running Ray cluster; without it the run starts a private one
+    max_restarts: Whole = 2
+    timeout_s: Annotated[Number, Field(ge=1)] = 60.0  # how long a rank may be stopped or out of reach
+
+    @model_validator(mode="after")
+    def _address_is_usable(self) -> Self:
+        if self.address is None:
+            return self
+        if self.backend != "ray":
+            raise ValueError(
+                "cluster.address has no effect with cluster.backend=local. Remove it, or use cluster.backend=ray."
+            )
+        if "://" in self.address or self.address == "local":
+            raise ValueError(
+                f"cluster.address={self.address} is not supported. Start the run on one of the cluster's hosts, "
+                "or with `ray job submit`, and give auto or the head's HOST:PORT."
+            )
+        return self
