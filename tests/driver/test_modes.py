@@ -122,8 +122,9 @@ def test_stale_samples_are_weighted_by_the_samplers_logprobs(run_config, mode):
             logprobs = stock.logprobs(model, sample["prompt_ids"], sample["completion_ids"])
             gap = logprobs.detach() - torch.tensor(sample["logprobs"])
             ratio = (gap.sum().expand_as(gap) if mode.startswith("sequence") else gap).exp()
-            weights.append(ratio * (ratio <= 1.2) if mode.endswith("mask") else ratio.clamp(max=1.2))
-            losses.append(-sample["advantage"] * logprobs * (1 if mode == "none" else weights[-1]))
+            weight = ratio * (ratio <= 1.2) if mode.endswith("mask") else ratio.clamp(max=1.2)
+            losses.append(-sample["advantage"] * logprobs * (1 if mode == "none" else weight))
+            weights += [weight] if sample["advantage"] else []  # the metric is over tokens with a gradient
         model.zero_grad()
         torch.cat(losses).mean().backward()
         torch.optim.SGD(model.parameters(), 0.1).step()

@@ -44,6 +44,7 @@ def require_agreement(
     gap = (largest / _FLOAT32_MAX if setup.is_exact else mean / _BFLOAT16_MEAN) * min(
         1.0, setup.config.rollout.temperature
     )
+    # NaN passes: it makes the gradient NaN too, and that step is then skipped with its own message.
     if setup.config.sync.validate_ and gap > 1:
         raise RunError(
             f"The sampler's log-probs differ from the trainer's by up to {largest:.3g} ({mean:.3g} on average) "

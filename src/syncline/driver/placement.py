@@ -42,7 +42,9 @@ class Placement:
         self._cluster, self._setup, self._restarts = cluster, setup, restarts
         assert setup.trainer is not None
         self._trainer_ranks = setup.ranks if setup.colocated else setup.trainer.ranks
-        together = math.gcd(math.lcm(setup.trainer.tp, setup.sampler.tp if setup.colocated else 1), self._trainer_ranks)
+        together = math.gcd(
+            math.lcm(setup.trainer.tp, setup.sampler.tp if setup.colocated else 1), self._trainer_ranks
+        )
         self.trainers = self._start(
             range(self._trainer_ranks), together, trains=True, samples=setup.colocated
         )

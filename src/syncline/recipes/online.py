@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -135,7 +136,7 @@ def _epochs(config: Config) -> float | None:
 def _total_steps(config: Config, rows: int) -> int:
     if (epochs := _epochs(config)) is None:
         return config.max_steps or 0
-    return math.ceil(epochs * rows / config.batch_size) * config.algorithm.steps_per_batch
+    return math.ceil(Fraction(str(epochs)) * rows / config.batch_size) * config.algorithm.steps_per_batch
 
 
 def _describe(setup: Setup, start: Start, budget: Budget) -> str:
