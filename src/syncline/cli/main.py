@@ -90,7 +90,8 @@ class _Warnings(logging.Handler):
 
 
 def main() -> None:
-    logging.getLogger("syncline").addHandler(_Warnings(logging.WARNING))
+    logger, warnings = logging.getLogger("syncline"), _Warnings(logging.WARNING)
+    logger.addHandler(warnings)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
@@ -98,3 +99,5 @@ def main() -> None:
     except SynclineError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
+    finally:
+        logger.removeHandler(warnings)

@@ -112,7 +112,7 @@ def find_model(source: ModelConfig) -> ModelSpec:
         )
     with _blame(source, "its config.json can't be read"):
         raw = dict(json.loads((folder / "config.json").read_bytes()))
-    if raw.get("model_type") not in FAMILIES:
+    if str(raw.get("model_type")) not in FAMILIES:
         raise InputError(
             f"model: {source.path} is of the family {raw.get('model_type')!r}, which isn't supported. "
             f"Use one of: {', '.join(FAMILIES.values())}."

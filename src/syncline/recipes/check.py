@@ -100,6 +100,8 @@ def _trial(
 def compare_gradients(found: Sequence[Sequence[Shard]], expected: Sequence[Shard]) -> Finding:
     """Every rank's every shard, replicas included."""
     wholes = {shard.spec.name: shard for shard in expected}
+    if missing := wholes.keys() - {shard.spec.name for shards in found for shard in shards}:
+        return Finding(False, f"gradient: no rank holds {min(missing)}")
     norms = {name: shard.tensor.norm().item() for name, shard in wholes.items()}
     floor = 1e-3 * max(norms.values())  # a gradient that is zero but for rounding has no scale of its own
     errors = [

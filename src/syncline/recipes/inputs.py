@@ -27,7 +27,22 @@ class Inputs:
             raise InputError(
                 f"data.max_length={max_length}, but the model's context is {context}. Use that or less."
             )
-        return Prompts(rows, self.tokenizer, max_length, config.rollout.max_completion_length)
+        prompts = Prompts(rows, self.tokenizer, max_length, config.rollout.max_completion_length)
+        self._refuse_unknown_tokens(prompts)
+        return prompts
+
+    def _refuse_unknown_tokens(self, prompts: Prompts) -> None:
+        """A token added to the tokenizer alone would be embedded as zeros. Unused, it does no harm."""
+        size = self.setup.spec.config.vocab_size
+        if max(self.tokenizer.get_vocab().values()) < size:
+            return
+        for row in range(len(prompts)):
+            if (prompt := prompts[row]) is not None and (token := max(prompt.token_ids)) >= size:
+                raise InputError(
+                    f"{prompt.place}: the prompt has the token {self.tokenizer.decode([token])!r} (id {token}), "
+                    f"but the model has embeddings for {size} tokens. Use the model's own tokenizer, or call "
+                    "resize_token_embeddings and save the model again."
+                )
 
 
 def read_model(config: Config, *, trains: bool = True) -> Inputs:

@@ -4,7 +4,8 @@ import fcntl
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -43,33 +44,38 @@ class RunFolder:
     def write(self, name: str, lines: Iterable[bytes]) -> None:
         """Replaces a file, whole or not at all."""
         draft = self.path / f".{name}.draft"
-        with draft.open("wb") as file:
-            file.writelines(lines)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path / name)
+        with self._writing(name):
+            with draft.open("wb") as file:
+                file.writelines(lines)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self.path / name)
 
     def append(self, name: str, records: Iterable[Record]) -> None:
-        try:
-            with (self.path / name).open("a", encoding="utf-8") as file:
-                file.writelines(
-                    json.dumps({k: _finite(v) for k, v in record.items()}) + "\n" for record in records
-                )
-        except OSError as error:
-            raise RunError(f"Can't write to {self.path / name}: {error.strerror}.") from error
+        with self._writing(name), (self.path / name).open("a", encoding="utf-8") as file:
+            file.writelines(
+                json.dumps({k: _finite(v) for k, v in record.items()}) + "\n" for record in records
+            )
 
     def flush(self) -> None:
         """Before a save: a checkpoint on disk must never be ahead of the logs."""
         for name in (METRICS, SAMPLES):
-            with (self.path / name).open("ab") as file:
+            with self._writing(name), (self.path / name).open("ab") as file:
                 os.fsync(file.fileno())
 
     def rewind(self, keep: Callable[[Record], bool]) -> None:
         """Drops from both logs what `keep` doesn't want, and any line that a kill tore."""
         for name in (METRICS, SAMPLES):
-            (self.path / name).touch()
-            with (self.path / name).open("rb") as file:
+            with self._writing(name), (self.path / name).open("a+b") as file:
+                file.seek(0)
                 self.write(name, (line for line in file if (record := _parse(line)) and keep(record)))
+
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(f"Can't write to {self.path / name}: {error.strerror}.") from error
 
 
 def _parse(line: bytes) -> Record | None:
