@@ -2,6 +2,7 @@
 
 import random
 import statistics
+from contextlib import contextmanager
 
 import torch
 import transformers
@@ -126,3 +127,16 @@ def assert_same_update(found, expected, start, tolerance=1e-4):
 
 def weights(model):
     return {name: parameter.detach() for name, parameter in model.named_parameters()}
+
+
+@contextmanager
+def counted_tokens():
+    """In this process, the tokens of each pass through a model's first layer."""
+    passes = []
+
+    def count(module, args):
+        if type(module).__name__.endswith("DecoderLayer") and module.self_attn.layer_idx == 0:
+            passes.append(args[0].shape[:-1].numel())
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(count):
+        yield passes

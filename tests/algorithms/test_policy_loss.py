@@ -1,0 +1,45 @@
+import math
+
+import pytest
+import torch
+
+from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss, kl_estimate, step_weight, token_weight
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "loss", "gradient", "clipped"),
+    [
+        (1.25, 2, -2.5, -2.5, (0, 0)),
+        (1.5, 2, -2.6, 0, (0, 1)),
+        (1.5, -2, 3, 3, (0, 0)),
+        (0.75, -2, 1.6, 0, (1, 0)),
+        (0.5, 2, -1, -1, (0, 0)),
+    ],
+)
+def test_clipping_worked_by_hand(ratio, advantage, loss, gradient, clipped):
+    logprobs = torch.tensor([math.log(ratio) - 1], requires_grad=True)
+    examples, objective = [PolicyExample([1], [2], advantage, old_logprobs=[-1.0])], PolicyLoss(0.2, 0.3, 0)
+    (found := objective(logprobs, examples)).backward()
+    assert (found.item(), logprobs.grad.item()) == pytest.approx((loss, gradient))
+    sums = objective.token_sums(logprobs, examples)
+    assert (sums["clip_ratio/low_mean"], sums["clip_ratio/high_mean"]) == clipped
+
+
+@pytest.mark.parametrize(("loss_type", "expected"), [("dapo", 1), ("grpo", 2), ("dr_grpo", 0.2)])
+def test_one_token_of_loss_4_and_three_of_loss_0_in_two_micro_batches(loss_type, expected):
+    total = sum(
+        PolicyLoss(0.2, 0.2, 0)(torch.zeros(n), [PolicyExample([1], [2] * n, a, token_weight(loss_type, n))])
+        for n, a in [(1, -4), (3, 0)]
+    )
+    assert total.item() / step_weight(loss_type, 4, 2, 10) == pytest.approx(expected)
+
+
+def test_the_kl_estimate_has_the_value_and_the_gradient_of_the_kl_on_average():
+    logits = torch.tensor([2.0, 1.0, 0.0], requires_grad=True)
+    policy, reference = logits.log_softmax(0), torch.tensor([0.2, 0.3, 0.5]).log()
+    exact = (policy.exp() * (policy - reference)).sum()
+    estimate = (policy.detach().exp() * kl_estimate(policy, reference, policy - policy.detach())).sum()
+    torch.testing.assert_close(estimate, exact)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(kl, logits, retain_graph=True) for kl in (estimate, exact))
+    )

@@ -1,0 +1,81 @@
+import json
+import shutil
+
+import pytest
+
+from syncline.config.schema import ModelConfig
+from syncline.errors import InputError
+from syncline.models.spec import find_model
+from tests import tiny
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model(), tmp_path / "model")
+
+
+def find(folder, **keys):
+    return find_model(ModelConfig(path=str(folder), **keys))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "family 'mamba'.*Use one of: Llama"),
+        ({"model_type": None}, "family None"),
+        ({"model_type": ["llama"]}, "family \\['llama'\\]"),
+        ({"hidden_size": "wide"}, "config.json isn't valid"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        (
+            {"rope_parameters": {"rope_type": "longrope", "short_factor": [1] * 4, "long_factor": [2] * 4}},
+            "longrope",
+        ),
+    ],
+)
+def test_a_model_that_cannot_be_trained_is_refused_from_its_config_alone(
+    tiny_model, tmp_path, changes, message
+):
+    config = json.loads((tiny_model() / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | changes))
+    with pytest.raises(InputError, match=message):
+        find(tmp_path)
+
+
+def test_folders_that_hold_no_model(tmp_path):
+    with pytest.raises(InputError, match="is not a folder"):
+        find(tmp_path / "missing")
+    with pytest.raises(InputError, match="has no config.json"):
+        find(tmp_path)
+    with pytest.raises(InputError, match="model.revision has no effect"):
+        find(tmp_path, revision="main")
+    (tmp_path / "config.json").write_text("{")
+    with pytest.raises(InputError, match="config.json can't be read"):
+        find(tmp_path)
+
+
+def test_a_folder_without_a_tokenizer(folder):
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    with pytest.raises(InputError, match="tokenizer"):
+        find(folder).load_tokenizer()
+
+
+def test_end_tokens_come_from_the_config_the_generation_config_and_the_tokenizer(folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": [0, 9]}))
+    spec = find(folder)
+    assert spec.end_token_ids(spec.load_tokenizer()) == {0, 9, *tiny.END_TOKENS}
+    (folder / "generation_config.json").unlink()
+    assert spec.end_token_ids(spec.load_tokenizer()) == {0, 9, 2}
+
+
+def test_a_chat_template_is_text_or_a_file(folder):
+    (folder / "mine.txt").write_text(template := "<{{ messages[0].content }}>")
+    for given in (template, str(folder / "mine.txt")):
+        tokenizer = find(folder, chat_template=given).load_tokenizer()
+        assert tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False) == "<Hi>"
+
+
+def test_the_fingerprint_follows_the_weights_and_not_the_folder(tiny_model, folder):
+    assert find(folder).fingerprint() == find(tiny_model()).fingerprint()
+    assert find(folder).fingerprint() != find(tiny_model("llama", initializer_range=0.1)).fingerprint()

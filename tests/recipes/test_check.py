@@ -1,0 +1,64 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from syncline.recipes.check import compare_gradients, compare_greedy
+from syncline.samples import Completion
+from syncline.shards.box import Box, Shard, ShardSpec
+from tests import faults
+from tests.command import syncline
+
+
+def verdicts(ended):
+    return {line.split()[1].rstrip(":"): line.split()[0] for line in ended.out.splitlines()}
+
+
+@pytest.fixture
+def config(run_config):
+    return run_config("run", "rollout.max_completion_length=4")
+
+
+def test_a_sound_layout_passes_in_float32_whatever_the_dtype(config):
+    ended = syncline("check", config, "trainer.dp=2", "trainer.pp=2", "rollout.tp=3", "dtype=bfloat16")
+    assert ended.status == 0
+    assert verdicts(ended) == dict.fromkeys(["layout", "gradient", "sync", "greedy"], "ok")
+    assert "trainer dp=2 tp=1 pp=2, sampler dp=1 tp=3 pp=1" in ended.out
+    assert not Path(config.output_dir).exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "finding"),
+    [(faults.loss_is_a_thousandth_too_large, "gradient"), (faults.sampler_lists_gate_as_up, "greedy")],
+)
+def test_a_planted_fault_fails(config, monkeypatch, fault, finding):
+    faults.plant(monkeypatch, fault)
+    ended = syncline("check", config, "trainer.tp=2")
+    assert ended.status == 1
+    assert [name for name, verdict in verdicts(ended).items() if verdict == "DIFFERS"] == [finding]
+
+
+def test_layers_shortens_the_model(config, tiny_model):
+    assert (
+        syncline("check", config, f"model={tiny_model('qwen2')}", "trainer.pp=2", "--layers", "3").status == 0
+    )
+    for arguments, message in [("trainer.pp=3 --layers=2", "has 2 layers"), ("--layers=5", "Use 1 to 4")]:
+        ended = syncline("check", config, *arguments.split())
+        assert ended.status == 2
+        assert message in ended.err
+
+
+def test_a_gradient_that_is_nan_or_missing_differs():
+    def shard(name, value):
+        return Shard(ShardSpec(name, (2,), Box.whole((2,))), torch.full((2,), value))
+
+    sound = [shard("a", 1.0), shard("b", 2.0)]
+    assert compare_gradients([sound, sound], sound).passed
+    assert not compare_gradients([sound, [sound[0], shard("b", torch.nan)]], sound).passed
+    assert not compare_gradients([sound[:1]], sound).passed
+
+
+def test_greedy_outputs_may_part_only_at_a_near_tie():
+    expected = Completion([5, 6, 7], [-1.0, -2.0, -3.0])
+    assert compare_greedy([expected, Completion([5, 9, 9], [-1.0, -2.00001, -8.0])], [expected] * 2).passed
+    assert not compare_greedy([expected, Completion([5, 9, 9], [-1.0, -2.1, -3.0])], [expected] * 2).passed

@@ -1,0 +1,44 @@
+import random
+
+from syncline.samples import Example
+from syncline.trainer.batching import deal
+from tests import stock
+
+
+def packed_tokens(examples, indices):
+    sequences = [examples[i].prompt_ids + examples[i].completion_ids for i in indices]
+    return len({tuple(ids[:stop]) for ids in sequences for stop in range(1, len(ids))})
+
+
+def groups(count, size):
+    return [Example([g] * 30, [i] * 5) for g in range(count) for i in range(size)]
+
+
+def test_every_example_is_dealt_once_within_the_budget_and_ranks_move_in_step():
+    for seed in range(200):
+        rng = random.Random(seed)
+        examples = stock.ragged_examples(rng.randint(0, 5), rng.choice([4, 40]), seed)
+        ranks, budget, at_least = rng.randint(1, 5), rng.choice([None, 1, 25, 60, 200]), rng.randint(1, 4)
+        dealt = deal(examples, ranks, budget, at_least)
+        batches = [batch for hand in dealt for batch in hand]
+        assert sorted(i for batch in batches for i in batch) == list(range(len(examples)))
+        assert [len(hand) for hand in dealt] == [max(at_least, len(dealt[0])) if budget else at_least] * ranks
+        assert all(len(b) < 2 or not budget or packed_tokens(examples, b) <= budget for b in batches)
+
+
+def test_the_budget_counts_a_shared_prompt_once():
+    assert deal(groups(1, 8), 1, 30 + 8 * 4) == [[list(range(8))]]
+    assert len(deal(groups(1, 8), 1, 30 + 8 * 4 - 1)[0]) == 2
+
+
+def test_groups_stay_whole_when_that_balances_the_ranks():
+    assert sorted(deal(groups(4, 4), 2, None)) == [[list(range(8))], [list(range(8, 16))]]
+
+
+def test_a_group_is_split_so_that_no_rank_idles():
+    assert [len(hand[0]) for hand in deal(groups(1, 8), 4, None)] == [2] * 4
+
+
+def test_ranks_are_balanced_by_tokens_and_not_by_samples():
+    examples = [Example([0], [0] * 60), *(Example([i], [0] * 10) for i in range(1, 7))]
+    assert sorted(deal(examples, 2, None)) == [[[0]], [[1, 2, 3, 4, 5, 6]]]
