@@ -2,13 +2,14 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
 from syncline.cluster.group import WorkerGroup, call_together
-from syncline.cluster.start import Cluster
+from syncline.cluster.start import Cluster, open_cluster
 from syncline.driver.roles import Sampler, SamplerLost, losing_the_sampler, preloaded_modules
 from syncline.driver.setup import Setup
 from syncline.driver.worker import Worker
@@ -40,17 +41,17 @@ class Placement:
 
     def __init__(self, cluster: Cluster, setup: Setup, restarts: Restarts) -> None:
         self._cluster, self._setup, self._restarts = cluster, setup, restarts
-        assert setup.trainer is not None
-        self._trainer_ranks = setup.ranks if setup.colocated else setup.trainer.ranks
-        together = math.gcd(
-            math.lcm(setup.trainer.tp, setup.sampler.tp if setup.colocated else 1), self._trainer_ranks
-        )
+        self._apart = setup.trainer is not None and not setup.colocated
+        self._trainer_ranks = setup.ranks - setup.sampler.ranks * self._apart
+        tp_sizes = (setup.trainer.tp if setup.trainer else 1, 1 if self._apart else setup.sampler.tp)
+        together = math.gcd(math.lcm(*tp_sizes), self._trainer_ranks)
         self.trainers = self._start(
-            range(self._trainer_ranks), together, trains=True, samples=setup.colocated
+            range(self._trainer_ranks), together, trains=True, samples=not self._apart
         )
-        self._connected = setup.colocated
+        self._connected = False
         try:
-            self.sampler = Sampler(self.trainers if setup.colocated else self._start_sampler(), setup)
+            cluster.check_shared(self.trainers, setup.spec.folder, "model")
+            self.sampler = Sampler(self._start_sampler() if self._apart else self.trainers, setup)
         except BaseException:
             self.trainers.close()
             raise
@@ -63,7 +64,7 @@ class Placement:
         self.trainers.close()
 
     def publish(self, version: int) -> int:
-        if self._setup.colocated:
+        if not self._apart:
             return sum(self.trainers.call(Worker.publish, version))
         if not self._connected:
             meeting, size = self._cluster.rendezvous(self.trainers), self._setup.ranks
@@ -98,12 +99,25 @@ class Placement:
 
     def _start_sampler(self) -> WorkerGroup[Worker]:
         seats = range(self._trainer_ranks, self._setup.ranks)
-        return self._start(seats, self._setup.sampler.tp, trains=False, samples=True)
+        workers = self._start(seats, self._setup.sampler.tp, trains=False, samples=True)
+        if self._setup.config.rollout.stop:  # it reads the tokenizer
+            self._cluster.check_shared(workers, self._setup.spec.folder, "model")
+        return workers
 
     def _start(self, seats: range, together: int, trains: bool, samples: bool) -> WorkerGroup[Worker]:
         factory = partial(Worker, self._setup, trains=trains, samples=samples)
         name = "" if trains and samples else "trainer" if trains else "sampler"
         return self._cluster.start(factory, seats, preloaded_modules(self._setup), together, name)
+
+
+@contextmanager
+def placed(setup: Setup) -> Iterator[Placement]:
+    """Workers for a short job, which a lost rank simply ends."""
+    with (
+        open_cluster(setup.config.cluster, setup.device_type, setup.ranks) as cluster,
+        Placement(cluster, setup, Restarts(0)) as placement,
+    ):
+        yield placement
 
 
 def _surviving(method: Callable[..., Any], worker: Worker, *args: Any) -> Any:

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss
 from syncline.checkpoint.source import Source
+from syncline.config.cluster import ClusterConfig
 from syncline.config.load import load_config
-from syncline.config.schema import Config, TrainerConfig
+from syncline.config.schema import Config, DriverConfig, TrainerConfig
 from syncline.data.stream import PromptStream
 from syncline.driver.groups import sample_groups
-from syncline.driver.roles import Model, Sampler, start_workers
+from syncline.driver.placement import placed
+from syncline.driver.roles import Model
 from syncline.driver.setup import Setup, make_setup
-from syncline.driver.worker import Worker
 from syncline.errors import InputError
 from syncline.models.decoder import first_layers
 from syncline.recipes.inputs import Inputs, read_model, read_rows
@@ -23,7 +24,9 @@ from syncline.shards.box import Shard
 GRADIENT_TOLERANCE = 1e-4  # of each tensor's norm
 LOGPROB_TOLERANCE = 1e-3
 _NEW_TOKENS = 16  # longer answers would take longer and show no more
-_FLOAT32 = ["dtype=float32", "rollout.dtype=float32", "algorithm.beta=0", "sync.validate=true"]
+_FLOAT32 = ["dtype=float32", "rollout.dtype=float32", "sync.validate=true"]
+_PLAIN_LOSS = ["algorithm.beta=0", "algorithm.off_policy_correction=none", "algorithm.importance_cap=3"]
+_ONE_PROCESS_SECTIONS = {"trainer": TrainerConfig(), "driver": DriverConfig(), "cluster": ClusterConfig()}
 _ONE_PROCESS = ["rollout.dp=1", "rollout.tp=1", "rollout.pp=1", "rollout.kv_cache_mb=auto"]
 
 
@@ -41,7 +44,7 @@ class _Trial:
 
 
 def check(config: Config, layers: int | None) -> list[Finding]:
-    config = load_config(config, _FLOAT32)
+    config = load_config(config, _FLOAT32 + _PLAIN_LOSS)
     rows = read_rows(config, "train", None)
     inputs = read_model(config)
     weights, spec = starting_weights(inputs.setup), inputs.setup.spec
@@ -49,7 +52,7 @@ def check(config: Config, layers: int | None) -> list[Finding]:
         if not 1 <= layers <= (total := spec.config.num_hidden_layers):
             raise InputError(f"--layers={layers}, but the model has {total} layers. Use 1 to {total}.")
         spec = first_layers(spec, layers)
-    one_process = load_config(config.model_copy(update={"trainer": TrainerConfig()}), _ONE_PROCESS)
+    one_process = load_config(config.model_copy(update=_ONE_PROCESS_SECTIONS), _ONE_PROCESS)
     alone, split = (make_setup(each, spec, inputs.setup.end_token_ids) for each in (one_process, config))
     stream = PromptStream(inputs.prompts(rows), shuffle=config.data.shuffle, seed=config.seed, epochs=None)
     draws = [
@@ -74,10 +77,10 @@ def _trial(
     examples: list[PolicyExample] | None,
 ) -> _Trial:
     temperature = setup.config.rollout.temperature
-    with start_workers(setup) as workers:
+    with placed(setup) as placement:
+        workers, sampler = placement.trainers, placement.sampler
         load_weights(workers, "policy", weights)
-        workers.call(Worker.publish, 0)
-        sampler = Sampler(workers, setup)
+        placement.publish(0)
         if examples is None:
             size = setup.config.algorithm.num_generations
             groups = sample_groups(sampler, inputs.tokenizer, draws, size, Sampling(temperature), ("check",))

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from syncline.config.schema import Config
 from syncline.data.prompts import Prompts
 from syncline.driver.groups import sample_groups
-from syncline.driver.roles import Sampler, start_workers
+from syncline.driver.placement import placed
+from syncline.driver.roles import Sampler
 from syncline.recipes.inputs import Inputs, read_model, read_rows
 from syncline.recipes.loading import load_weights, starting_weights
 from syncline.report.metrics import group_metrics, pass_metrics
@@ -45,10 +46,10 @@ def evaluate(config: Config, rewards: Sequence[RewardEntry], shown_samples: int)
         inputs = read_model(config, trains=False)
         evaluator = Evaluator(inputs, inputs.prompts(rows), scorer)
         sources = starting_weights(inputs.setup)
-        with start_workers(inputs.setup) as workers:
-            load_weights(workers, "policy", sources)
+        with placed(inputs.setup) as placement:
+            load_weights(placement.trainers, "policy", sources)
             progress.doing("evaluating")
-            metrics, groups = evaluator.run(Sampler(workers, inputs.setup), TrainerState(0, 0, 0.0))
+            metrics, groups = evaluator.run(placement.sampler, TrainerState(0, 0, 0.0))
         progress.samples(groups[:shown_samples])
         skipped = (
             f" ({metrics['eval/skipped_rows']} too long, skipped)" if metrics["eval/skipped_rows"] else ""

@@ -103,8 +103,9 @@ class _Planner:
         setup, config, layout = self.setup, self.setup.config, self.setup.trainer
         assert layout is not None
         wanted = _Holding(frozenset(), {}, {})
-        if rank < setup.sampler.ranks and not setup.shares_weights:
-            wanted = self.holding(setup.sampler, 1, rank)
+        sampler_rank = rank if setup.colocated else rank - layout.ranks
+        if 0 <= sampler_rank < setup.sampler.ranks and not setup.shares_weights:
+            wanted = self.holding(setup.sampler, 1, sampler_rank)
         sampler_bytes = wanted.numel * setup.sampler_dtype.itemsize
         if rank >= layout.ranks:
             return RankPlan(sampler_weights=sampler_bytes, sync_received=sampler_bytes)
@@ -114,9 +115,8 @@ class _Planner:
         kept = whole.sharded(Axis(tuple(range(layout.shard)), rank // layout.tp % layout.shard))
         local = kept.common(self.holding(layout, chunks, rank, owned=True)).common(wanted)
         compute_bytes = setup.dtype.itemsize
-        state = kept.numel * (
-            4 + 4 * len(MOMENTS[config.optimizer.name]) + bool(config.algorithm.beta) * compute_bytes
-        )
+        moments = 0 if config.optimizer.offload else len(MOMENTS[config.optimizer.name])
+        state = kept.numel * (4 + 4 * moments + bool(config.algorithm.beta) * compute_bytes)
 
         stage = sharding_stage(config.trainer) if layout.pp == 1 else 1
         in_flight = (
