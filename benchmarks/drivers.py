@@ -62,10 +62,9 @@ def stories() -> bool:
     )
     sampling, training = mean(alone, "time/sample"), mean(alone, "time/update")
     share = max(sampling, training) / overlapped
-    print(f"stories: alone, sampling takes {sampling:.1f} s and training {training:.1f} s; disaggregated")
-    print(
-        f"{mean(alone, 'step_time'):.1f} s a step, one_step_off {overlapped:.1f} s: {share:.0%} of the ideal (target 85%)"
-    )
+    print(f"stories, a step: sampling alone {sampling:.1f} s, training alone {training:.1f} s")
+    print(f"disaggregated {mean(alone, 'step_time'):.1f} s, one_step_off {overlapped:.1f} s")
+    print(f"one_step_off reaches {share:.0%} of the ideal (target 85%)")
     return share >= 0.85
 
 
