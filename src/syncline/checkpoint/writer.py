@@ -50,6 +50,10 @@ def assign_writers(held: Sequence[Sequence[ShardSpec]]) -> list[list[ShardSpec]]
     return shares
 
 
+class _ReportedError(RunError):
+    """A failed save whose complaint is on the disk."""
+
+
 class ShardWriter:
     """Makes no collective call, so a rank that is slow, dead or has nothing to write holds up no other."""
 
@@ -60,7 +64,9 @@ class ShardWriter:
 
     def prepare(self, shards: Sequence[Shard]) -> list[ShardSpec]:
         """Wait for the last save, and say what this rank holds, for `CheckpointStore.begin`."""
-        self.wait()
+        # The store raises that one. Raised here too, it would end the ranks, and no later save could work.
+        with suppress(_ReportedError):
+            self.wait()
         return [shard.spec for shard in shards]
 
     def save(self, job: SaveJob, shards: Sequence[Shard]) -> None:
@@ -99,6 +105,7 @@ class ShardWriter:
             with suppress(OSError):
                 path.unlink(missing_ok=True)  # on a full disk, this makes room for the complaint
                 _publish(job.complaint, message)
+                raise _ReportedError(message) from error
             raise RunError(message) from error
 
 

@@ -5,9 +5,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from syncline.checkpoint.model_files import read_model_files
+from syncline.checkpoint.model_files import read_model_files, write_model_files
+from syncline.checkpoint.tensorfile import fsync
 from syncline.cluster.group import WorkerGroup
 from syncline.driver.worker import Worker
+from syncline.errors import RunError
 from syncline.recipes.inputs import Inputs
 
 _MARKER = ".syncline-step"
@@ -21,17 +23,23 @@ def model_files(inputs: Inputs) -> dict[str, bytes]:
 
 
 def export_final(workers: WorkerGroup[Worker], inputs: Inputs, final: Path, step: int) -> None:
-    """The folder gets its name only once it is whole."""
+    """The folder gets its name only once it is whole and on the disk."""
     draft, old = final.with_name(".final-draft"), final.with_name(".final-old")
     for leftover in (draft, old):
         shutil.rmtree(leftover, ignore_errors=True)
-    draft.mkdir()
-    inputs.setup.spec.save_without_weights(draft, inputs.tokenizer, inputs.setup.export_dtype)
-    workers.call(Worker.export, draft)
-    (draft / _MARKER).write_text(_marker(inputs, step))
-    if final.exists():
-        final.rename(old)
-    draft.rename(final)
+    try:
+        draft.mkdir()
+        files = model_files(inputs) | {_MARKER: _marker(inputs, step).encode()}
+        write_model_files(draft, files, [inputs.setup.export_dtype])
+        workers.call(Worker.export, draft)
+        if final.exists():
+            final.rename(old)
+        draft.rename(final)
+        fsync(final.parent)
+    except OSError as error:
+        raise RunError(f"Can't write {final}: {error.strerror}.") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
     shutil.rmtree(old, ignore_errors=True)
 
 

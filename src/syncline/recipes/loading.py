@@ -7,6 +7,7 @@ from syncline.checkpoint.source import Source, open_source
 from syncline.cluster.group import WorkerGroup
 from syncline.driver.setup import Setup
 from syncline.driver.worker import Role, Worker
+from syncline.errors import InputError
 from syncline.models.decoder import is_derived, tensor_shapes
 from syncline.models.spec import ModelSpec
 from syncline.trainer.optimizer import MOMENTS
@@ -31,6 +32,10 @@ def starting_weights(setup: Setup) -> list[Source]:
     if config.load_from is None:
         return [model_weights(setup.spec)]
     source = open_source(config.load_from, config.load_format, config.remap)
+    if config.load_state == "all" and source.format == "hf":
+        raise InputError(
+            f"{source.path} is in the hf format, which holds only weights. Use checkpoint.load_state=weights."
+        )
     require_tensors(source, setup.spec, setup.config.optimizer.name if config.load_state == "all" else None)
     return [model_weights(setup.spec), source] if source.kept else [source]
 

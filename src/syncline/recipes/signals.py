@@ -3,9 +3,11 @@
 import os
 import signal
 import threading
+from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_NOTICE = b"\nStopping: saving at the end of this step. Press Ctrl-C again to stop without saving.\n"
 
 
 class StopRequest:
@@ -27,10 +29,10 @@ class StopRequest:
     def _note(self, number: int, frame: object) -> None:
         if self.signal is None:
             self.signal = number
-            # Not through sys.stderr, whose lock the interrupted code may hold.
-            os.write(
-                2, b"\nStopping: saving at the end of this step. Press Ctrl-C again to stop without saving.\n"
-            )
+            # Not through sys.stderr, whose lock the interrupted code may hold. The same signal may
+            # have ended whatever read our output, such as `tee`.
+            with suppress(OSError):
+                os.write(2, _NOTICE)
         elif number == signal.SIGINT:
             raise KeyboardInterrupt
 
