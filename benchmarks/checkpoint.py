@@ -30,6 +30,7 @@ from syncline.checkpoint.writer import SaveJob, ShardWriter
 from syncline.cluster.group import Rank, WorkerGroup
 from syncline.cluster.start import start_group
 from syncline.config.checkpoint import CheckpointConfig
+from syncline.parallel.allocator import keep_freed_memory
 from syncline.shards.box import Box, Shard, ShardSpec
 
 HIDDEN, MLP, KV, VOCAB, LAYERS = 576, 1536, 192, 49152, 30
@@ -54,6 +55,7 @@ class Worker:
 
     def __init__(self, rank: Rank) -> None:
         warnings.filterwarnings("ignore", "torch.distributed is")
+        keep_freed_memory()  # as a run's CPU ranks do
         mesh = init_device_mesh("cpu", (rank.world_size,)) if rank.world_size > 1 else None
         self.writer = ShardWriter()
         self.shards: list[Shard] = []
