@@ -87,7 +87,7 @@ def _attempt(fixtures: _Fixtures) -> dict[str, Any]:
     inputs, prompts, folder, progress = fixtures.inputs, fixtures.prompts, fixtures.folder, fixtures.progress
     setup, config = inputs.setup, inputs.setup.config
     store = CheckpointStore(folder.path / "checkpoints", config.checkpoint, model_files(inputs))
-    start = find_start(setup, prompts.rows, store.newest())
+    start = find_start(setup, prompts, store.newest())
     stream = PromptStream(prompts, shuffle=config.data.shuffle, seed=config.seed, epochs=_epochs(config))
     stream.restore(start.state.stream)
     budget = Budget(_total_steps(config, len(prompts)), start.state.step)

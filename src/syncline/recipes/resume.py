@@ -1,5 +1,6 @@
 """Where a run starts: from its newest checkpoint if it is the same run, or else from the beginning."""
 
+import hashlib
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from pydantic import ValidationError
 
 from syncline.checkpoint.source import Source
 from syncline.cluster.group import WorkerGroup
-from syncline.data.rows import Rows
+from syncline.data.prompts import Prompts
 from syncline.driver.driver import DriverState
 from syncline.driver.setup import Setup
 from syncline.driver.worker import Worker
@@ -27,7 +28,6 @@ _IDENTITY = (
     "data.columns",
     "data.max_length",
     "optimizer.name",
-    "model.chat",
 )
 # These may change, with a warning, since the run is then no longer the one it would have been.
 _STEERING = (
@@ -51,7 +51,8 @@ class RunState(DriverState):
     optimizer_steps: int = 0
     evaluated_step: int | None = None
     evaluated_to_close: bool = False  # that evaluation was only made because the run ended
-    fingerprints: dict[str, str] = {}  # of "model" and "data.train"
+    evaluation_due: bool = False  # and not made, because it failed
+    fingerprints: dict[str, str] = {}  # by config key
     config: dict[str, Any] = {}
 
 
@@ -63,10 +64,16 @@ class Start:
     resumes: bool = False
 
 
-def find_start(setup: Setup, rows: Rows, newest: Source | None) -> Start:
-    config = setup.config
+def find_start(setup: Setup, prompts: Prompts, newest: Source | None) -> Start:
+    config, rows = setup.config, prompts.rows
     identity = {
-        "fingerprints": {"model": setup.spec.fingerprint(), "data.train": rows.fingerprint},
+        "fingerprints": {
+            "model": setup.spec.fingerprint(),
+            "model.chat_template": hashlib.sha256(repr(prompts.tokenizer.chat_template).encode()).hexdigest()[
+                :16
+            ],
+            "data.train": rows.fingerprint,
+        },
         "config": config.model_dump(mode="json", by_alias=True),
     }
     if newest is not None:
@@ -142,7 +149,8 @@ def _check_same_run(saved: RunState, now: RunState, source: Source) -> None:
         if before.get(key, after[key]) != after[key]
     }
     refused = [change for key, change in changes.items() if key.startswith(_IDENTITY)]
-    for name, key in (("model", "model.path"), ("data.train", "data.train")):
+    for name in now.fingerprints:
+        key = "model.path" if name == "model" else name
         if saved.fingerprints.get(name, now.fingerprints[name]) != now.fingerprints[name]:
             refused.append(changes.get(key, f"the contents of {name} have changed"))
     if refused:
@@ -154,6 +162,10 @@ def _check_same_run(saved: RunState, now: RunState, source: Source) -> None:
     for key, change in changes.items():
         if key.startswith(_STEERING) and key != "optimizer.offload":
             logger.warning("Resuming with a change: %s.", change)
+        elif key == "checkpoint.load_from" and after[key] is not None:
+            logger.warning(
+                "%s, but a run that resumes ignores it. Choose another output_dir to use it.", change
+            )
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

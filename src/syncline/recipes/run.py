@@ -49,8 +49,11 @@ class Run:
 
     def begin(self) -> None:
         self._checked_step = self.state.step
-        if self.saved is None:
-            self._evaluate()
+        if self.saved is None or self.state.evaluation_due:
+            evaluation = self._evaluate()
+            # is_due comes first: it refuses a keep_best metric that evaluations don't give.
+            if self.store.is_due(self.state.step, evaluation) and self.saved is not None:
+                self.save(evaluation, self.driver.finished_groups())
         self.progress.doing("training")
 
     def finish_batch(self, batch: Batch, outcome: Outcome, committed: Mapping[str, float]) -> None:
@@ -77,6 +80,7 @@ class Run:
             raise RunError(
                 "The data ran out before any batch made an optimizer step. See the warnings above."
             )
+        self._note(**dict(self.driver.state()))  # the data may have ended on rows that made no batch
         if self.state.evaluated_step != self.state.step and self._evaluate():
             self._note(evaluated_to_close=True)
         self.progress.doing("saving")
@@ -121,6 +125,7 @@ class Run:
         every, step = self.inputs.setup.config.eval.every, self.state.step
         due = every is not None and step // every > self._checked_step // every
         self._checked_step = step
+        self._note(evaluation_due=due)
         return self._evaluate() if due else {}
 
     def _evaluate(self) -> dict[str, float]:
@@ -131,7 +136,7 @@ class Run:
         metrics, _ = self.driver.borrow_sampler(evaluate)
         self.folder.append(METRICS, [{"step": self.state.step, **metrics}])
         self.metrics |= metrics
-        self._note(evaluated_step=self.state.step, evaluated_to_close=False)
+        self._note(evaluated_step=self.state.step, evaluated_to_close=False, evaluation_due=False)
         self.progress.evaluation(f"held-out, step {self.state.step}", metrics)
         self.progress.doing("training")
         return metrics

@@ -1,6 +1,7 @@
 """What a run shows as it goes: a line for each event and, on a terminal, a live bar under them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 from rich import progress
@@ -19,9 +20,16 @@ _STEP_COLUMNS = {
 _SHOWN_CHARACTERS = 300
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit, but the Ctrl-C that ended `tee` has also asked the run to save."""
+        with suppress(SystemExit):
+            super().on_broken_pipe()
+
+
 class Progress:
     def __init__(self) -> None:
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar = progress.Progress(
             progress.SpinnerColumn(),
             progress.TextColumn("{task.description}"),

@@ -85,6 +85,7 @@ class Keeper:
 def keep(control_fd: int, parent: int, inherited: Sequence[Reward] | None) -> None:
     """The keeper's life. It returns in each worker too, when that has finished."""
     signal.signal(signal.SIGINT, lambda *_: None)  # unlike SIG_IGN, not passed on to programs a function runs
+    signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler signals every process of a job
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     keeper, worker = os.getpid(), None
     with socket.socket(fileno=control_fd) as control:
@@ -151,7 +152,6 @@ def _keep_in_fork(control_fd: int, parent: int, inherited: Sequence[Reward]) -> 
     try:
         os.setsid()
         signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         # The parent's streams may be a notebook's or a progress display's, whose threads a fork lacks.
         # They stay referenced: collecting them would flush the parent's pending output again.
         _parents_streams = sys.stdout, sys.stderr

@@ -1,0 +1,83 @@
+"""Runs that lose a rank at a chosen moment. The functions here also run in a controller on another host."""
+
+import os
+import signal
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import syncline
+from syncline.driver.placement import Placement
+from syncline.driver.roles import Model
+from syncline.parallel.transfer import Transfer
+from syncline.rollout.engine import Engine
+from syncline.trainer.trainer import Trainer
+
+
+def _whereabouts(worker):
+    return os.getpid(), os.readlink("/proc/self/ns/net")
+
+
+def _doom(worker, owner, method, number):
+    """The group's last rank signals itself when it next enters the method."""
+    if worker.rank.index == worker.rank.world_size - 1:
+        setattr(owner, method, lambda *args: (os.kill(os.getpid(), number), time.sleep(3600)))
+
+
+def _in(side, method, number):
+    def fault(placement):
+        owner = {"run": Transfer, "step": Trainer, "advance": Engine, "generate": Engine}[method]
+        group = placement.trainers if side == "trainer" else placement.sampler.workers
+        group.call(_doom, owner, method, number)
+
+    return fault
+
+
+FAULTS = {
+    "trainer killed in a step": _in("trainer", "step", signal.SIGKILL),
+    "trainer killed in a sync": _in("trainer", "run", signal.SIGKILL),
+    "trainer stopped": _in("trainer", "step", signal.SIGSTOP),
+    "sampler killed in a sync": _in("sampler", "run", signal.SIGKILL),
+    "sampler killed sampling": _in("sampler", "advance", signal.SIGKILL),
+    "sampler killed evaluating": _in("sampler", "generate", signal.SIGKILL),
+    "sampler stopped in a sync": _in("sampler", "run", signal.SIGSTOP),
+}
+
+
+def train(config, fault=None, times=1, gate=None):
+    """Plants the fault after the publish of version 1, or with `gate` waits there until that file exists.
+
+    Returns each side's ranks as (process id, network namespace), and the optimizer steps that were made.
+    """
+    seen, publish, step, steps, planted = (
+        {"trainer": set(), "sampler": set()},
+        Placement.publish,
+        Model.step,
+        [],
+        [],
+    )
+
+    def watched(placement, version):
+        moved = publish(placement, version)
+        seen["trainer"].update(placement.trainers.call(_whereabouts))
+        seen["sampler"].update(placement.sampler.workers.call(_whereabouts))
+        if version >= 1 and len(planted) < times:
+            planted.append(version)
+            if fault:
+                FAULTS[fault](placement)
+            if gate:
+                Path(f"{gate}.reached").touch()
+                while not Path(gate).exists():
+                    time.sleep(0.01)
+        return moved
+
+    def counted(*args):
+        steps.append(step(*args))
+        return steps[-1]
+
+    with patch.object(Placement, "publish", watched), patch.object(Model, "step", counted):
+        try:
+            syncline.train(config)
+        except syncline.SynclineError as error:
+            seen["error"] = error
+    return seen | {"steps": len(steps)}
