@@ -32,10 +32,10 @@ def train(
     from syncline.config.load import load_config
 
     loaded = load_config(config)
-    from syncline.recipes import online
+    from syncline.recipes import commands
 
     entries: Any = loaded.rewards if rewards is None else rewards
-    return online.train(loaded, entries if isinstance(entries, list | tuple) else [entries], dataset)
+    return commands.train(loaded, entries if isinstance(entries, list | tuple) else [entries], dataset)
 
 
 def __getattr__(name: str) -> Any:

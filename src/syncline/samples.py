@@ -1,5 +1,6 @@
 """The records that travel between data, sampler, rewards and trainer. Token ids are never re-tokenised."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -52,7 +53,28 @@ class Group:
 
 @dataclass(frozen=True)
 class Example:
-    """A sequence as the trainer sees it: the model is scored on `completion_ids`, given `prompt_ids`."""
+    """A sequence as the trainer sees it: the model is scored on `completion_ids`, given `prompt_ids`.
+
+    A reward model gives its score where it would predict a token, so its one completion token is any.
+    """
 
     prompt_ids: list[int]
     completion_ids: list[int]
+    scored: list[int] | None = field(default=None, kw_only=True)  # indices in `completion_ids`; None: all
+    bundle: int | None = field(default=None, kw_only=True)  # those with the same one run together, in order
+
+    @property
+    def scored_ids(self) -> list[int]:
+        return self.completion_ids if self.scored is None else [self.completion_ids[i] for i in self.scored]
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A row that carries its own answers: SFT's sequences, or a chosen one and then a rejected one."""
+
+    examples: list[Example]
+    margin: float = 0.0  # by how much a reward model should prefer the chosen one
+
+
+def common_prefix(a: Sequence[Any], b: Sequence[Any]) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

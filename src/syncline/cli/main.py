@@ -32,9 +32,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="End with the figures as on
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train. The same command again resumes."""
     loaded = load_config(config, overrides or ())
-    from syncline.recipes import online
+    from syncline.recipes import commands
 
-    online.train(loaded, loaded.rewards, None)
+    commands.train(loaded, loaded.rewards, None)
 
 
 @app.command("eval")
@@ -46,9 +46,9 @@ def evaluate(
 ) -> None:
     """Score the model on data.eval, and show sample outputs."""
     loaded = load_config(config, overrides or ())
-    from syncline.recipes import evaluate
+    from syncline.recipes import commands
 
-    metrics = evaluate.evaluate(loaded, loaded.rewards, show)
+    metrics = commands.evaluate(loaded, show)
     if as_json:
         print(json.dumps(metrics))
 

@@ -1,6 +1,6 @@
 """Every config key, with its default and its allowed values."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -19,6 +19,21 @@ from syncline.config.fields import (
     Whole,
     listed,
 )
+from syncline.config.lora import LoraConfig
+
+
+class _Algorithm(NamedTuple):
+    title: str
+    learning_rate: float
+    keys: tuple[str, ...] | None = None  # of an offline one, the keys of its section that it reads
+
+
+_ALGORITHMS = {
+    "grpo": _Algorithm("GRPO", 1e-6),
+    "sft": _Algorithm("SFT", 2e-5, ("name", "router_aux_loss_coef")),
+    "dpo": _Algorithm("DPO", 1e-6, ("name", "router_aux_loss_coef", "beta")),
+    "reward_model": _Algorithm("A reward model", 1e-4, ("name", "router_aux_loss_coef")),
+}
 
 
 class ModelConfig(Section):
@@ -53,7 +68,7 @@ class RewardConfig(Section):
 
 
 class AlgorithmConfig(Section):
-    name: Literal["grpo"] = "grpo"
+    name: Literal["grpo", "sft", "dpo", "reward_model"] = "grpo"
     num_generations: Annotated[Count, Field(ge=2)] = 8
     beta: NonNegative = 0.0
     epsilon: NonNegative = 0.2
@@ -74,6 +89,25 @@ class AlgorithmConfig(Section):
         if isinstance(value, dict) and isinstance(value.get("scale_rewards"), bool):
             return {**value, "scale_rewards": "group" if value["scale_rewards"] else "none"}
         return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _dpo_beta(cls, value: Any) -> Any:
+        return {"beta": 0.1, **value} if isinstance(value, dict) and value.get("name") == "dpo" else value
+
+    @model_validator(mode="after")
+    def _dpo_can_learn(self) -> Self:
+        if self.name == "dpo" and not self.beta:
+            raise ValueError("algorithm.beta=0 leaves dpo no gradient. Use more than 0, such as 0.1.")
+        return self
+
+    @property
+    def title(self) -> str:
+        return _ALGORITHMS[self.name].title
+
+    @property
+    def is_online(self) -> bool:
+        return _ALGORITHMS[self.name].keys is None
 
     @property
     def steps_per_batch(self) -> int:
@@ -98,10 +132,6 @@ class OptimizerConfig(Section):
                 f"optimizer.{keys[0]} has no effect with optimizer.name=sgd. Remove it, or use adamw."
             )
         return self
-
-    @property
-    def peak_learning_rate(self) -> float:
-        return 1e-6 if self.learning_rate == "auto" else self.learning_rate
 
 
 class ShardingConfig(Section):
@@ -222,6 +252,7 @@ class Config(Section):
     seed: Whole = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Dtype = "auto"
+    lora: LoraConfig | None = None
     data: DataConfig = DataConfig()
     rewards: Annotated[tuple[RewardConfig, ...], BeforeValidator(listed)] = ()
     algorithm: AlgorithmConfig = AlgorithmConfig()
@@ -236,6 +267,35 @@ class Config(Section):
     log: LogConfig = LogConfig()
     cluster: ClusterConfig = ClusterConfig()
 
+    @property
+    def peak_learning_rate(self) -> float:
+        rate = self.optimizer.learning_rate
+        return _ALGORITHMS[self.algorithm.name].learning_rate if rate == "auto" else rate
+
+    @model_validator(mode="after")
+    def _no_idle_keys(self) -> Self:
+        if (read := _ALGORITHMS[self.algorithm.name].keys) is None:
+            return self
+        unread = {
+            "algorithm": [key for key in AlgorithmConfig.model_fields if key not in read],
+            "rollout": list(RolloutConfig.model_fields),
+            "driver": list(DriverConfig.model_fields),
+            "sync": list(SyncConfig.model_fields),
+            "eval": ["temperature", "num_generations"],
+            "log": ["samples_per_step"],
+        }
+        idle = self.changed("rewards") + [
+            f"{section}.{key.removesuffix('_')}"
+            for section, keys in unread.items()
+            for key in getattr(self, section).changed(*keys)
+        ]
+        if idle:
+            verb, them = ("has", "it") if len(idle) == 1 else ("have", "them")
+            raise ValueError(
+                f"{', '.join(idle)} {verb} no effect with algorithm.name={self.algorithm.name}. Remove {them}."
+            )
+        return self
+
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         if self.max_steps is not None and self.epochs is not None:
@@ -245,6 +305,11 @@ class Config(Section):
             raise ValueError(
                 f"algorithm.num_minibatches={self.algorithm.num_minibatches}, but a batch has {samples} "
                 f"completions. Use {samples} or fewer."
+            )
+        if self.lora is not None and "hf" in self.checkpoint.save_formats:
+            raise ValueError(
+                "checkpoint.save_formats has hf, but with lora a checkpoint holds only the adapters. "
+                "Use flex; final/ has the merged model."
             )
         if self.checkpoint.keep_best is not None and self.data.eval is None:
             raise ValueError("checkpoint.keep_best needs evaluations. Set data.eval, or remove it.")

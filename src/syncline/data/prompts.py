@@ -18,6 +18,8 @@ _PROMPT_LIKE = ("question", "problem", "instruction", "query", "input", "message
 class Prompts:
     """`tokenizer` is a transformers tokenizer. `max_length` bounds prompt and completion together."""
 
+    too_long = "the prompt leaves no room to answer"
+
     def __init__(self, rows: Rows, tokenizer: Any, max_length: int, max_completion_length: int) -> None:
         self.rows = rows
         self.tokenizer = tokenizer
@@ -76,7 +78,7 @@ class Prompts:
                 "Set model.chat_template, or use an instruct model."
             )
         if "tools" in row or "chat_template_kwargs" in row:
-            _template_arguments(row)
+            template_arguments(row)
 
     def _check_room(self) -> None:
         lengths = []
@@ -103,7 +105,7 @@ class Prompts:
                     add_generation_prompt=True,
                     tokenize=True,
                     return_dict=True,
-                    **_template_arguments(row),
+                    **template_arguments(row),
                 )
             except Exception as error:  # a template is a program, and may raise anything
                 raise InputError(
@@ -117,7 +119,7 @@ class Prompts:
         return list(encoded["input_ids"])
 
 
-def _template_arguments(row: Row) -> dict[str, Any]:
+def template_arguments(row: Row) -> dict[str, Any]:
     tools = _structured(row, "tools", list)
     if tools and not all(isinstance(tool, dict) for tool in tools):
         raise RowError(f'"tools" is {excerpt(tools)}. Make each tool a JSON schema object.')

@@ -1,22 +1,37 @@
-"""The order in which prompts are drawn. It depends on the seed alone, so a resume needs only two counters."""
+"""The order in which rows are drawn. It depends on the seed alone, so a resume needs only two counters."""
 
 import logging
 import math
 from collections.abc import Mapping
 from fractions import Fraction
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from syncline.data.prompts import Prompts
-from syncline.samples import Prompt
+from syncline.data.rows import Rows
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T", covariant=True)
 
-class PromptStream:
+
+class Tokenised(Protocol[T]):
+    """Rows as prompts or as lessons. One that `max_length` leaves of no use is None."""
+
+    rows: Rows
+    tokenizer: Any
+    max_length: int
+    too_long: str  # what is wrong with such a row
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> T | None: ...
+
+
+class PromptStream(Generic[T]):
     """Goes through the prompts `epochs` times, or without end if that is None."""
 
-    def __init__(self, prompts: Prompts, *, shuffle: bool, seed: int, epochs: float | None) -> None:
+    def __init__(self, prompts: Tokenised[T], *, shuffle: bool, seed: int, epochs: float | None) -> None:
         self.prompts = prompts
         self.shuffle = shuffle
         self.seed = seed
@@ -36,9 +51,9 @@ class PromptStream:
     def ended(self) -> bool:
         return self._position >= self._end
 
-    def take(self, count: int) -> list[tuple[int, Prompt]]:
+    def take(self, count: int) -> list[tuple[int, T]]:
         """The next (draw, prompt) pairs. There are fewer than `count` only once the last epoch ends."""
-        taken: list[tuple[int, Prompt]] = []
+        taken: list[tuple[int, T]] = []
         while len(taken) < count and self._position < self._end:
             index = self._row_at(self._position)
             prompt = self.prompts[index]
@@ -70,8 +85,9 @@ class PromptStream:
         if not self._warned:
             self._warned = True
             logger.warning(
-                "%s: the prompt leaves no room to answer within data.max_length=%d. Such rows are skipped "
+                "%s: %s within data.max_length=%d. Such rows are skipped "
                 "and counted; raise data.max_length to use them.",
                 self.prompts.rows.place(index),
+                self.prompts.too_long,
                 self.prompts.max_length,
             )

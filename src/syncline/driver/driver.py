@@ -56,7 +56,7 @@ class Batch:
 
 class Driver:
     def __init__(
-        self, config: Config, weights: Weights, feed: Feed, stream: PromptStream, budget: Budget
+        self, config: Config, weights: Weights, feed: Feed, stream: PromptStream[Prompt], budget: Budget
     ) -> None:
         self._config, self._weights, self._feed, self.stream, self.budget = (
             config,

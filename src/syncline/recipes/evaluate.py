@@ -51,8 +51,5 @@ def evaluate(config: Config, rewards: Sequence[RewardEntry], shown_samples: int)
             progress.doing("evaluating")
             metrics, groups = evaluator.run(placement.sampler, TrainerState(0, 0, 0.0))
         progress.samples(groups[:shown_samples])
-        skipped = (
-            f" ({metrics['eval/skipped_rows']} too long, skipped)" if metrics["eval/skipped_rows"] else ""
-        )
-        progress.evaluation(f"{len(groups)} rows{skipped}", metrics)
+        progress.scored_rows(len(evaluator.prompts), metrics)
     return metrics

@@ -131,7 +131,7 @@ class Grpo:
         weight = step_weight(
             self.config.loss_type, tokens, len(samples), config.rollout.max_completion_length
         )
-        rate = learning_rate(config.optimizer, steps_done, total_steps)
+        rate = learning_rate(config, steps_done, total_steps)
         trace = config.trainer.pipeline.timeline_step == steps_done + 1
         update = self.policy.step(examples, self.temperature, self.loss, weight, rate, trace)
         for sample, logprobs in zip(computed, update.logprobs, strict=True):

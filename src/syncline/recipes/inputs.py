@@ -20,14 +20,18 @@ class Inputs:
     setup: Setup
     tokenizer: Any
 
-    def prompts(self, rows: Rows) -> Prompts:
-        config, context = self.setup.config, self.setup.spec.context_length
-        max_length = config.data.max_length or context
+    @property
+    def max_length(self) -> int:
+        context = self.setup.spec.context_length
+        max_length = self.setup.config.data.max_length or context
         if max_length > context:
             raise InputError(
                 f"data.max_length={max_length}, but the model's context is {context}. Use that or less."
             )
-        prompts = Prompts(rows, self.tokenizer, max_length, config.rollout.max_completion_length)
+        return max_length
+
+    def prompts(self, rows: Rows) -> Prompts:
+        prompts = Prompts(rows, self.tokenizer, self.max_length, self.setup.config.rollout.max_completion_length)
         self._refuse_unknown_tokens(prompts)
         return prompts
 

@@ -10,12 +10,12 @@ from pydantic import ValidationError
 
 from syncline.checkpoint.source import Source
 from syncline.cluster.group import WorkerGroup
-from syncline.data.prompts import Prompts
+from syncline.data.stream import Tokenised
 from syncline.driver.driver import DriverState
 from syncline.driver.setup import Setup
 from syncline.driver.worker import Worker
 from syncline.errors import InputError
-from syncline.recipes.loading import load_weights, model_weights, require_tensors, starting_weights
+from syncline.recipes.loading import load_reference, load_weights, require_trained, starting_weights
 from syncline.report.folder import Record, RunFolder
 
 logger = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 _IDENTITY = (
     "algorithm.",
     "seed",
+    "lora",
     "data.shuffle",
     "data.columns",
     "data.max_length",
@@ -64,12 +65,12 @@ class Start:
     resumes: bool = False
 
 
-def find_start(setup: Setup, prompts: Prompts, newest: Source | None) -> Start:
-    config, rows = setup.config, prompts.rows
+def find_start(setup: Setup, data: Tokenised[Any], newest: Source | None) -> Start:
+    config, rows = setup.config, data.rows
     identity = {
         "fingerprints": {
             "model": setup.spec.fingerprint(),
-            "model.chat_template": hashlib.sha256(repr(prompts.tokenizer.chat_template).encode()).hexdigest()[
+            "model.chat_template": hashlib.sha256(repr(data.tokenizer.chat_template).encode()).hexdigest()[
                 :16
             ],
             "data.train": rows.fingerprint,
@@ -79,8 +80,8 @@ def find_start(setup: Setup, prompts: Prompts, newest: Source | None) -> Start:
     if newest is not None:
         state = _state_of(newest)
         _check_same_run(state, state.model_copy(update=identity), newest)
-        require_tensors(newest, setup.spec, config.optimizer.name)
-        return Start(state.model_copy(update=identity), [newest], newest, resumes=True)
+        whole = require_trained(newest, setup.spec, config.optimizer.name)
+        return Start(state.model_copy(update=identity), [whole], newest, resumes=True)
     weights = starting_weights(setup)
     if config.checkpoint.load_state == "weights":
         return Start(RunState.model_validate(identity), weights)
@@ -94,8 +95,7 @@ def load_start(workers: WorkerGroup[Worker], setup: Setup, start: Start) -> None
     load_weights(workers, "policy", start.weights)
     if start.optimizer is not None:
         workers.call(Worker.load_optimizer, start.optimizer, start.state.optimizer_steps)
-    if setup.config.algorithm.beta:
-        load_weights(workers, "reference", [model_weights(setup.spec)])
+    load_reference(workers, setup)
 
 
 def refuse_overwrite(folder: RunFolder, start: Start, finished: bool) -> None:
@@ -120,7 +120,7 @@ def rewind_logs(folder: RunFolder, start: Start, finished: bool) -> RunState:
         state = state.model_copy(update={"evaluated_step": None, "evaluated_to_close": False})
 
     def keep(record: Record) -> bool:
-        if record["step"] == state.step and "eval/pass@1" in record:
+        if record["step"] == state.step and "eval/skipped_rows" in record:
             return state.evaluated_step == state.step
         return record["step"] <= state.step
 
@@ -141,7 +141,7 @@ def _state_of(source: Source) -> RunState:
 
 
 def _check_same_run(saved: RunState, now: RunState, source: Source) -> None:
-    before, after = dict(_flatten(saved.config)), dict(_flatten(now.config))
+    before, after = dict(_flatten({"lora": None} | saved.config)), dict(_flatten(now.config))
     # A key that the checkpoint lacks is newer than it, and new keys default to the old behaviour.
     changes = {
         key: f"{key} was {before[key]!r} and is now {after[key]!r}"
@@ -170,7 +170,7 @@ def _check_same_run(saved: RunState, now: RunState, source: Source) -> None:
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
-        if isinstance(value, dict) and key != "columns":
+        if isinstance(value, dict) and key not in ("columns", "lora"):
             yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value

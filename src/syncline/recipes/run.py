@@ -1,40 +1,62 @@
-"""What happens around the RL loop: loading, logging, evaluating, saving and exporting."""
+"""What happens around either loop: logging, evaluating, saving and exporting."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from syncline.checkpoint.store import CheckpointStore
 from syncline.cluster.group import WorkerGroup
-from syncline.driver.driver import Batch, Driver
-from syncline.driver.placement import Placement
+from syncline.driver.budget import Budget
+from syncline.driver.driver import DriverState
 from syncline.driver.worker import Worker
 from syncline.errors import RunError
-from syncline.pipeline.timeline import write_timeline
-from syncline.recipes.evaluate import Evaluator
+from syncline.pipeline.timeline import Event, write_timeline
 from syncline.recipes.export import export_final
-from syncline.recipes.grpo import Outcome
 from syncline.recipes.inputs import Inputs
 from syncline.recipes.lookahead import dump_lookahead
 from syncline.recipes.resume import RunState
 from syncline.recipes.signals import StopRequest
-from syncline.report.folder import METRICS, SAMPLES, RunFolder
-from syncline.report.metrics import group_metrics, sample_record
+from syncline.report.folder import METRICS, SAMPLES, Record, RunFolder
 from syncline.report.progress import Progress
 from syncline.samples import Group
 
-_PHASES = ("time/sample", "time/score", "time/update", "time/sync")
+Evaluate = Callable[[], dict[str, float]]
+
+
+class Pacer(Protocol):
+    """What gives a loop its batches. `driver.Driver` says what each of these means."""
+
+    @property
+    def budget(self) -> Budget: ...
+
+    @property
+    def unpublished(self) -> int: ...
+
+    @property
+    def is_done(self) -> bool: ...
+
+    def state(self) -> DriverState: ...
+
+    def finished_groups(self) -> list[Group]: ...
+
+
+@dataclass(frozen=True)
+class Logged:
+    """What one optimizer step leaves in the run's folder."""
+
+    metrics: dict[str, Any]
+    samples: Sequence[Record]
+    events: list[list[Event]]
 
 
 @dataclass
 class Run:
     inputs: Inputs
-    placement: Placement
-    driver: Driver
+    workers: WorkerGroup[Worker]
+    driver: Pacer
     folder: RunFolder
     store: CheckpointStore
-    evaluator: Evaluator | None
+    evaluate: Evaluate | None
     progress: Progress
     stop_request: StopRequest
     state: RunState  # as of the last batch's end
@@ -42,10 +64,6 @@ class Run:
     metrics: dict[str, Any] = field(default_factory=dict)  # the latest value of each
 
     _checked_step: int = 0  # when an evaluation was last considered
-
-    @property
-    def workers(self) -> WorkerGroup[Worker]:
-        return self.placement.trainers
 
     def begin(self) -> None:
         self._checked_step = self.state.step
@@ -56,11 +74,12 @@ class Run:
                 self.save(evaluation, self.driver.finished_groups())
         self.progress.doing("training")
 
-    def finish_batch(self, batch: Batch, outcome: Outcome, committed: Mapping[str, float]) -> None:
+    def finish_batch(self, steps: Sequence[Logged]) -> None:
         """Logs the batch's steps, then evaluates, saves and stops if any of those is due."""
-        self._log(batch, outcome, committed)
+        for step in steps:
+            self._log(step)
         driver = self.driver
-        optimizer_steps = self.state.optimizer_steps + len(outcome.steps)
+        optimizer_steps = self.state.optimizer_steps + len(steps)
         self._note(step=driver.budget.step, optimizer_steps=optimizer_steps, **dict(driver.state()))
         # Between publishes the sampler's weights aren't the trainer's, so evaluations and saves wait for one.
         evaluation = {} if driver.unpublished else self._evaluate_if_due()
@@ -129,11 +148,10 @@ class Run:
         return self._evaluate() if due else {}
 
     def _evaluate(self) -> dict[str, float]:
-        if self.evaluator is None:
+        if self.evaluate is None:
             return {}
         self.progress.doing("evaluating")
-        evaluate = partial(self.evaluator.run, self.placement.sampler, self.driver.trainer_state)
-        metrics, _ = self.driver.borrow_sampler(evaluate)
+        metrics = self.evaluate()
         self.folder.append(METRICS, [{"step": self.state.step, **metrics}])
         self.metrics |= metrics
         self._note(evaluated_step=self.state.step, evaluated_to_close=False, evaluation_due=False)
@@ -141,24 +159,10 @@ class Run:
         self.progress.doing("training")
         return metrics
 
-    def _log(self, batch: Batch, outcome: Outcome, committed: Mapping[str, float]) -> None:
-        """A batch's first step is charged with its sampling and scoring, and its last with the sync."""
-        limit = self.inputs.setup.config.log.samples_per_step
-        shared = batch.metrics | group_metrics(batch.groups)
-        for step in outcome.steps:
-            line = step.metrics | {name: value for name, value in shared.items() if name not in step.metrics}
-            line |= committed
-            if step is not outcome.steps[-1]:
-                line |= {"sync/bytes": 0, "time/sync": 0.0}
-            line["step_time"] = sum(line[phase] for phase in _PHASES)
-            shared |= {"time/sample": 0.0, "time/score": 0.0}
-            samples = step.samples if limit == "all" else step.samples[:limit]
-            records = (
-                sample_record(line["step"], s.group, s.completion, s.example.advantage) for s in samples
-            )
-            self.folder.append(SAMPLES, records)
-            self.folder.append(METRICS, [line])
-            self.metrics |= line
-            self.progress.step(line, self.driver.budget.total)
-            if any(step.events):
-                write_timeline(self.folder.path / "timeline.json", step.events)
+    def _log(self, step: Logged) -> None:
+        self.folder.append(SAMPLES, step.samples)
+        self.folder.append(METRICS, [step.metrics])
+        self.metrics |= step.metrics
+        self.progress.step(step.metrics, self.driver.budget.total)
+        if any(step.events):
+            write_timeline(self.folder.path / "timeline.json", step.events)

@@ -13,9 +13,19 @@ _STEP_COLUMNS = {
     "reward": "reward {:.3f}",
     "loss": "loss {:+.4f}",
     "grad_norm": "grad {:.3g}",
+    "accuracy": "accuracy {:.0%}",
+    "rewards/accuracies": "accuracy {:.0%}",
     "kl": "kl {:.2g}",
     "completions/mean_length": "length {:.1f}",
     "step_time": "{:.1f} s",
+}
+_EVALUATION_COLUMNS = {
+    "eval/loss": "loss {:.4f}",
+    "eval/accuracy": "accuracy {:.1%}",
+    "eval/rewards/accuracies": "accuracy {:.1%}",
+    "eval/logps/accuracies": "chosen is likelier in {:.1%}",
+    "eval/reward": "reward {:.3f}",
+    "eval/completions/mean_length": "length {:.1f}",
 }
 _SHOWN_CHARACTERS = 300
 
@@ -62,16 +72,18 @@ class Progress:
         self._bar.update(self._task, completed=metrics["step"], total=total)
 
     def evaluation(self, title: str, metrics: Mapping[str, float]) -> None:
-        figures = [f"accuracy (pass@1) {metrics['eval/pass@1']:.1%}"]
+        figures = [f"accuracy (pass@1) {metrics['eval/pass@1']:.1%}"] if "eval/pass@1" in metrics else []
         figures += [
             f"{name.removeprefix('eval/')} {value:.1%}"
             for name, value in metrics.items()
             if name.startswith("eval/pass@") and name != "eval/pass@1"
         ]
-        if "eval/reward" in metrics:
-            figures.append(f"reward {metrics['eval/reward']:.3f}")
-        figures.append(f"length {metrics['eval/completions/mean_length']:.1f}")
+        figures += [form.format(metrics[name]) for name, form in _EVALUATION_COLUMNS.items() if name in metrics]
         self.say(f"{title}: {', '.join(figures)}")
+
+    def scored_rows(self, rows: int, metrics: Mapping[str, float]) -> None:
+        skipped = metrics["eval/skipped_rows"]
+        self.evaluation(f"{rows - skipped} rows" + (f" ({skipped} too long, skipped)" if skipped else ""), metrics)
 
     def samples(self, groups: Sequence[Group]) -> None:
         for group in groups:

@@ -1,0 +1,104 @@
+"""A row's text and conversations as tokens, and which of those the assistant wrote."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from syncline.data.table import RowError
+from syncline.samples import Example, Messages, common_prefix
+
+_MARKS_ANSWERS = re.compile(r"\{%-?\s*generation\s*-?%\}")
+
+
+def example_of(token_ids: list[int], scored: list[int]) -> Example | None:
+    """`scored` are positions in `token_ids`, in order. Nothing predicts the first token, or one cut off."""
+    scored = [position for position in scored if 0 < position < len(token_ids)]
+    if not scored:
+        return None
+    start, stop = scored[0], scored[-1] + 1
+    offsets = None if len(scored) == stop - start else [position - start for position in scored]
+    return Example(token_ids[:start], token_ids[start:stop], scored=offsets)
+
+
+@dataclass(frozen=True)
+class Chat:
+    """Tokenises for one row. `arguments` are the row's tools and chat_template_kwargs."""
+
+    tokenizer: Any
+    end_token_ids: frozenset[int]
+    arguments: Mapping[str, Any]
+
+    def prompt(self, content: str | Messages) -> list[int]:
+        """What the model is given when it is to answer."""
+        if isinstance(content, str):
+            return list(self.tokenizer(content)["input_ids"])
+        return list(self._render(content, add_generation_prompt=True)["input_ids"])
+
+    def finished(self, content: str | Messages) -> list[int]:
+        """A text with its end token, or a conversation as the template closes it."""
+        if isinstance(content, str):
+            end = self.tokenizer.eos_token or ""
+            return self.prompt(content.removesuffix(end) + end)
+        return list(self._render(content)["input_ids"])
+
+    def answers(self, messages: Messages) -> list[tuple[list[int], list[int]]]:
+        """Sequences with their scored positions, which between them hold each answer once.
+
+        That is one sequence, unless the template rewrites a turn once another follows it.
+        """
+        template = self.tokenizer.get_chat_template(tools=self.arguments.get("tools"))
+        if _MARKS_ANSWERS.search(template):
+            return [self._marked(messages)]
+        sequences: list[tuple[list[int], list[int]]] = []
+        for token_ids, start in self._turns(messages):
+            scored: list[int] = []
+            if sequences and token_ids[: len(sequences[-1][0])] == sequences[-1][0]:
+                before, scored = sequences.pop()
+                start = max(start, len(before))
+            sequences.append((token_ids, [*scored, *range(start, len(token_ids))]))
+        return sequences
+
+    def _turns(self, messages: Messages) -> Iterator[tuple[list[int], int]]:
+        """The conversation up to the end of each answer, and where that answer starts."""
+        for index, message in enumerate(messages):
+            if index == 0 or message["role"] != "assistant":
+                continue
+            prompt, through = self.prompt(messages[:index]), self.finished(messages[: index + 1])
+            start = common_prefix(prompt, through)
+            if start < len(prompt) - 1:  # the history is written differently once it has an answer
+                other = self.finished([*messages[:index], {"role": "assistant", "content": "\ufffd"}])
+                start = max(start, common_prefix(other, through))
+            yield through[: self._answer_end(through, start)], start
+
+    def _answer_end(self, token_ids: list[int], start: int) -> int:
+        """Sampling stops at the first closing token, so what a template puts after it is never predicted."""
+        stop = len(token_ids)
+        for position in reversed(range(start, len(token_ids))):
+            if token_ids[position] in self.end_token_ids:
+                stop = position + 1
+            elif self.tokenizer.decode(token_ids[position : position + 1]).strip():
+                break
+        return stop
+
+    def _marked(self, messages: Messages) -> tuple[list[int], list[int]]:
+        rendered = self._render(messages, return_assistant_tokens_mask=True)
+        token_ids, marks = list(rendered["input_ids"]), rendered["assistant_masks"]
+        scored = [
+            position
+            for position, token in enumerate(token_ids[1:], 1)
+            # Some templates leave the closing token unmarked, and the model would never learn to stop.
+            if marks[position]
+            or (marks[position - 1] and token in self.end_token_ids and token_ids[position - 1] not in self.end_token_ids)
+        ]
+        return token_ids, scored
+
+    def _render(self, messages: Messages, **options: bool) -> Any:
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tokenize=True, return_dict=True, **options, **self.arguments
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RowError(
+                f"the chat template failed on this row ({error}). Mend the row, or set model.chat_template."
+            ) from None

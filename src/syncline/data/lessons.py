@@ -1,0 +1,191 @@
+"""Rows that carry their own answers. Every row is checked at the start, and tokenised only when drawn."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from syncline.data.chat import Chat, example_of
+from syncline.data.messages import check_content
+from syncline.data.prompts import template_arguments
+from syncline.data.rows import Row, Rows
+from syncline.data.table import RowError, excerpt, quoted
+from syncline.errors import InputError
+from syncline.samples import Example, Lesson, common_prefix
+
+
+class Lessons(ABC):
+    """`tokenizer` is a transformers tokenizer, and `vocab_size` is how many tokens the model embeds."""
+
+    too_long = "the row has nothing to learn from"
+
+    def __init__(
+        self, rows: Rows, tokenizer: Any, max_length: int, end_token_ids: frozenset[int], vocab_size: int
+    ) -> None:
+        self.rows, self.tokenizer, self.max_length = rows, tokenizer, max_length
+        self._end_token_ids, self._vocab_size = end_token_ids, vocab_size
+        for index, row in enumerate(rows):
+            with self._blame(index):
+                template_arguments(row)
+                self._check_template(self._read(row)[1])
+        if all(self[index] is None for index in range(len(self))):
+            raise InputError(
+                f"data.max_length={max_length} leaves no row of {rows.key} anything to learn from. "
+                "Raise data.max_length, or shorten the rows."
+            )
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Lesson | None:
+        """None if `max_length` leaves nothing to learn from."""
+        row = self.rows[index]
+        with self._blame(index):
+            lesson = self._lesson(row, Chat(self.tokenizer, self._end_token_ids, template_arguments(row)))
+            for example in lesson.examples if lesson else ():
+                self._check_tokens(example.prompt_ids + example.completion_ids)
+        return lesson
+
+    @abstractmethod
+    def _read(self, row: Row) -> tuple[Any, ...]:
+        """The row's prompt, or None, and then its whole texts or conversations. Raises RowError."""
+
+    @abstractmethod
+    def _lesson(self, row: Row, chat: Chat) -> Lesson | None: ...
+
+    def _check_template(self, content: Any) -> None:
+        if isinstance(content, list) and not self.tokenizer.chat_template:
+            raise RowError(
+                "the row has messages, but the model's tokenizer has no chat template. "
+                "Set model.chat_template, or use an instruct model."
+            )
+
+    def _check_tokens(self, token_ids: list[int]) -> None:
+        if (token := max(token_ids)) >= self._vocab_size:
+            raise RowError(
+                f"the row has the token {self.tokenizer.decode([token])!r} (id {token}), but the model has "
+                f"embeddings for {self._vocab_size} tokens. Use the model's own tokenizer, or call "
+                "resize_token_embeddings and save the model again."
+            )
+
+    @contextmanager
+    def _blame(self, index: int) -> Iterator[None]:
+        try:
+            yield
+        except RowError as error:
+            raise InputError(f"{self.rows.place(index)}: {error}") from None
+
+
+class Demonstrations(Lessons):
+    """For SFT: `prompt` and `completion`, or `messages`, or `text`. A long row is cut at its end."""
+
+    def _read(self, row: Row) -> tuple[Any, ...]:
+        if row.get("prompt") is not None and row.get("completion") is not None:
+            return _joined(row, "completion")
+        if (messages := row.get("messages")) is not None:
+            check_content(messages, "messages")
+            if isinstance(messages, str):
+                raise RowError('"messages" is text. Make it a list of messages, or name the column "text".')
+            if not any(message["role"] == "assistant" for message in messages[1:]):
+                raise RowError('"messages" has no answer by the assistant to learn. Add one, or remove the row.')
+            return None, messages
+        if "text" in row:
+            check_content(row["text"], "text")
+            if not isinstance(row["text"], str):
+                raise RowError('"text" is a list of messages. Set data.columns.messages=text.')
+            return None, row["text"]
+        raise RowError(
+            f'sft needs "messages", "text", or "prompt" and "completion"; found {_filled(row)}. '
+            "Name yours in data.columns, such as data.columns.completion=answer."
+        )
+
+    def _lesson(self, row: Row, chat: Chat) -> Lesson | None:
+        prompt, whole = self._read(row)
+        if prompt is None and isinstance(whole, list):
+            sequences = chat.answers(whole)
+        else:
+            token_ids = chat.finished(whole)
+            start = 0 if prompt is None else common_prefix(chat.prompt(prompt), token_ids)
+            sequences = [(token_ids, list(range(start, len(token_ids))))]
+        if not any(example_of(*sequence) for sequence in sequences):
+            raise RowError("the row has no token to learn. Check it and model.chat_template.")
+        examples = (example_of(token_ids[: self.max_length], scored) for token_ids, scored in sequences)
+        kept = [example for example in examples if example is not None]
+        return Lesson(kept) if kept else None
+
+
+class _Pairs(Lessons):
+    """`chosen` and `rejected`, with or without `prompt`."""
+
+    def _read(self, row: Row) -> tuple[Any, ...]:
+        for column in ("chosen", "rejected"):
+            if column not in row:
+                raise RowError(f'no "{column}" column; found {_filled(row)}. Set data.columns.{column}=NAME.')
+            check_content(row[column], column)
+        chosen, rejected = row["chosen"], row["rejected"]
+        if type(chosen) is not type(rejected):
+            raise RowError('one of "chosen" and "rejected" is text, and one is messages. Make them alike.')
+        # Many datasets have whole conversations, and repeat the question in a "prompt" column.
+        is_whole = isinstance(chosen, list) and chosen[0]["role"] in ("system", "user")
+        if row.get("prompt") is not None and not is_whole:
+            return (*_joined(row, "chosen"), _joined(row, "rejected")[1])
+        shared = 0 if isinstance(chosen, str) else common_prefix(chosen[:-1], rejected[:-1])
+        return chosen[:shared] or None, chosen, rejected
+
+
+class Preferences(_Pairs):
+    """For DPO: each answer's tokens, given the prompt. A long answer is cut at its end."""
+
+    def _lesson(self, row: Row, chat: Chat) -> Lesson | None:
+        prompt, *sides = self._read(row)
+        chosen, rejected = map(chat.finished, sides)
+        # With no prompt to go by, it is all that the two share, which would cancel in the loss anyway.
+        prompt_ids = chosen[:-1] if prompt is None else chat.prompt(prompt)
+        start = max(1, min(common_prefix(prompt_ids, side[:-1]) for side in (chosen, rejected)))
+        cut = [side[: self.max_length] for side in (chosen, rejected)]
+        if min(map(len, cut)) <= start or (cut[0] == cut[1] and chosen != rejected):
+            return None
+        return Lesson([Example(side[:start], side[start:]) for side in cut])
+
+
+class Rankings(_Pairs):
+    """For a reward model: each whole sequence. Its score is at its end, so none is ever cut."""
+
+    too_long = "the pair doesn't fit"
+
+    def _read(self, row: Row) -> tuple[Any, ...]:
+        margin = row.get("margin")
+        if margin is not None and not (type(margin) in (int, float) and math.isfinite(margin)):
+            raise RowError(f'"margin" is {excerpt(margin)}. Make it a number.')
+        return super()._read(row)
+
+    def _lesson(self, row: Row, chat: Chat) -> Lesson | None:
+        sides = [chat.finished(side) for side in self._read(row)[1:]]
+        if max(map(len, sides)) > self.max_length:
+            return None
+        # transformers' classifiers score the last token that isn't padding, even if that is the end token.
+        for token_ids in sides:
+            while len(token_ids) > 1 and token_ids[-1] == padding_id(self.tokenizer):
+                token_ids.pop()
+        return Lesson([Example(token_ids, [0]) for token_ids in sides], row.get("margin") or 0.0)
+
+
+def padding_id(tokenizer: Any) -> int | None:
+    return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+
+
+def _joined(row: Row, column: str) -> tuple[Any, Any]:
+    """The prompt, and the prompt with its answer. If one is messages and one is text, the text becomes a turn."""
+    prompt, answer = row["prompt"], row[column]
+    check_content(prompt, "prompt")
+    check_content(answer, column)
+    if isinstance(prompt, str) and isinstance(answer, list):
+        prompt = [{"role": "user", "content": prompt}]
+    if isinstance(prompt, list) and isinstance(answer, str):
+        answer = [{"role": "assistant", "content": answer}]
+    return prompt, prompt + answer
+
+
+def _filled(row: Row) -> str:
+    return quoted([name for name, value in row.items() if value is not None])

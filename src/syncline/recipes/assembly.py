@@ -1,0 +1,137 @@
+"""The assembly of a run around either loop: its folder, its workers, where it starts, and restarts."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from syncline.checkpoint.store import CheckpointStore
+from syncline.cluster.start import Cluster, open_cluster
+from syncline.config.load import dump_config
+from syncline.config.schema import Config
+from syncline.data.stream import PromptStream, Tokenised
+from syncline.driver.budget import Budget
+from syncline.driver.placement import Placement, Restarts
+from syncline.driver.roles import Model
+from syncline.driver.setup import Setup
+from syncline.errors import InputError, SynclineError, WorkerLost
+from syncline.recipes.export import checkpoint_files, is_exported
+from syncline.recipes.inputs import Inputs
+from syncline.recipes.resume import Start, find_start, load_start, refuse_overwrite, rewind_logs
+from syncline.recipes.run import Evaluate, Pacer, Run
+from syncline.recipes.signals import StopRequest
+from syncline.report.folder import RunFolder
+from syncline.report.progress import Progress
+
+
+@dataclass(frozen=True)
+class Training:
+    """A recipe's own parts, which last as long as the workers do."""
+
+    driver: Pacer
+    policy: Model
+    evaluate: Evaluate | None
+    loop: Callable[[Run], None]
+
+
+# Called whenever workers have been started and have loaded their weights. The stack closes with them.
+Begin = Callable[[ExitStack, Placement, PromptStream[Any], Budget, Start], Training]
+
+
+@dataclass(frozen=True)
+class _Fixtures:
+    """What outlasts a restart of the workers."""
+
+    inputs: Inputs
+    data: Tokenised[Any]
+    folder: RunFolder
+    cluster: Cluster
+    restarts: Restarts
+    progress: Progress
+
+
+def require_output_dir(config: Config) -> Path:
+    if config.output_dir is None:
+        raise InputError("output_dir is not set. Name a folder for the run, such as output_dir=runs/demo.")
+    return Path(config.output_dir).absolute()
+
+
+def run_training(inputs: Inputs, data: Tokenised[Any], begin: Begin) -> dict[str, Any]:
+    """Starts the run, or resumes it. Returns the latest value of each metric that this call logged."""
+    setup, config = inputs.setup, inputs.setup.config
+    with (
+        RunFolder(require_output_dir(config)) as folder,
+        open_cluster(config.cluster, setup.device_type, setup.ranks) as cluster,
+        Progress() as progress,
+    ):
+        fixtures = _Fixtures(inputs, data, folder, cluster, Restarts(config.cluster.max_restarts), progress)
+        while True:
+            try:
+                return _attempt(fixtures, begin)
+            except WorkerLost as loss:
+                fixtures.restarts.spend(loss, "Starting again from the last checkpoint")
+
+
+def _attempt(fixtures: _Fixtures, begin: Begin) -> dict[str, Any]:
+    inputs, data, folder, progress = fixtures.inputs, fixtures.data, fixtures.folder, fixtures.progress
+    setup, config = inputs.setup, inputs.setup.config
+    store = CheckpointStore(folder.path / "checkpoints", config.checkpoint, checkpoint_files(inputs))
+    start = find_start(setup, data, store.newest())
+    stream = PromptStream(data, shuffle=config.data.shuffle, seed=config.seed, epochs=_epochs(config))
+    stream.restore(start.state.stream)
+    budget = Budget(_total_steps(config, len(data)), start.state.step)
+    finished = not budget.left or (stream.ended and not start.state.pending)
+    if start.resumes and finished and is_exported(inputs, folder.path / "final", budget.step):
+        progress.say(
+            f"{folder.path} is already finished, at step {budget.step}. Raise max_steps or epochs to go on."
+        )
+        return {}
+    refuse_overwrite(folder, start, finished)
+    progress.say(_describe(setup, start, budget))
+
+    with ExitStack() as stack:
+        placement = stack.enter_context(Placement(fixtures.cluster, setup, fixtures.restarts))
+        stack.enter_context(closing(store))  # before the workers end, since they may still be writing
+        fixtures.cluster.check_shared(placement.trainers, folder.path)
+        load_start(placement.trainers, setup, start)
+        training = begin(stack, placement, stream, budget, start)
+
+        state = rewind_logs(folder, start, finished)
+        folder.write("config.yaml", [dump_config(config).encode()])
+        stop_request = stack.enter_context(StopRequest())
+        saved = state if start.resumes else None
+        run = Run(
+            inputs, placement.trainers, training.driver, folder, store, training.evaluate, progress, stop_request, state, saved
+        )
+        try:
+            training.loop(run)
+        except SynclineError:
+            if training.policy.steps_made == run.state.step - state.step:
+                run.rescue()
+            raise
+        return run.metrics
+
+
+def _epochs(config: Config) -> float | None:
+    return config.epochs or (None if config.max_steps else 1)
+
+
+def _total_steps(config: Config, rows: int) -> int:
+    if (epochs := _epochs(config)) is None:
+        return config.max_steps or 0
+    return math.ceil(Fraction(str(epochs)) * rows / config.batch_size) * config.algorithm.steps_per_batch
+
+
+def _describe(setup: Setup, start: Start, budget: Budget) -> str:
+    dtype = str(setup.dtype).removeprefix("torch.")
+    name = setup.config.algorithm.title + (" with LoRA" if setup.config.lora else "")
+    text = f"{name} on {setup.config.model.path}: {budget.total} steps, {setup.device_type}, {dtype}"
+    if setup.ranks > 1 and setup.samples:
+        text += f", {setup.config.driver.mode} on {setup.ranks} ranks"
+        text += f" (trainer {setup.trainer}, sampler {setup.sampler})"
+    elif setup.ranks > 1:
+        text += f", on {setup.ranks} ranks ({setup.trainer})"
+    return text + (f"\nResuming from {start.weights[0].path}" if start.resumes else "")

@@ -1,0 +1,100 @@
+"""What sets SFT, DPO and reward models apart: their rows, their loss and their metrics."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from syncline.algorithms.offline_losses import PairExample, PairLoss, likelihood_loss, pair_sums
+from syncline.cluster.group import WorkerGroup
+from syncline.data.lessons import Demonstrations, Lessons, Preferences, Rankings
+from syncline.driver.roles import Model
+from syncline.driver.setup import Setup
+from syncline.driver.worker import Worker
+from syncline.samples import Example, Lesson
+from syncline.trainer.work import Loss
+
+
+@dataclass(frozen=True)
+class Prepared:
+    examples: Sequence[Example]
+    weight: int  # what their summed loss is divided by
+
+
+class Objective(ABC):
+    reader: type[Lessons]
+    loss: Loss
+
+    def __init__(self, workers: WorkerGroup[Worker], setup: Setup) -> None:
+        self.policy = Model(workers, setup, "policy")
+
+    @abstractmethod
+    def prepare(self, lessons: Sequence[Lesson]) -> Prepared: ...
+
+    @abstractmethod
+    def metrics(self, outputs: Tensor, examples: Sequence) -> dict[str, float]:
+        """From the model's outputs for the examples, end to end. The names are TRL's."""
+
+
+class Sft(Objective):
+    reader = Demonstrations
+    loss = staticmethod(likelihood_loss)
+
+    def prepare(self, lessons: Sequence[Lesson]) -> Prepared:
+        examples = [example for lesson in lessons for example in lesson.examples]
+        return Prepared(examples, sum(len(example.scored_ids) for example in examples))
+
+    def metrics(self, outputs: Tensor, examples: Sequence[Example]) -> dict[str, float]:
+        return {"scored_tokens": len(outputs)}
+
+
+class Dpo(Objective):
+    reader = Preferences
+    loss: PairLoss
+
+    def __init__(self, workers: WorkerGroup[Worker], setup: Setup) -> None:
+        super().__init__(workers, setup)
+        self.reference, self.loss = Model(workers, setup, "reference"), PairLoss(setup.config.algorithm.beta)
+
+    def prepare(self, lessons: Sequence[Lesson]) -> Prepared:
+        logprobs = self.reference.logprobs(_paired(lessons, [0.0] * 2 * len(lessons)), 1.0)
+        return Prepared(_paired(lessons, [sum(values) for values in logprobs]), len(lessons))
+
+    def metrics(self, outputs: Tensor, examples: Sequence[PairExample]) -> dict[str, float]:
+        metrics = {}
+        for name, pairs in (("rewards", self.loss.rewards(outputs, examples)), ("logps", pair_sums(outputs, examples))):
+            chosen, rejected = pairs.unbind(1)
+            figures = {"chosen": chosen, "rejected": rejected, "accuracies": chosen > rejected, "margins": chosen - rejected}
+            metrics |= {f"{name}/{key}": values.double().mean().item() for key, values in figures.items()}
+        return metrics
+
+
+class RewardModel(Objective):
+    reader = Rankings
+    loss = PairLoss(1.0)
+
+    def prepare(self, lessons: Sequence[Lesson]) -> Prepared:
+        margins = [margin for lesson in lessons for margin in (lesson.margin, 0.0)]
+        return Prepared(_paired(lessons, margins), len(lessons))
+
+    def metrics(self, outputs: Tensor, examples: Sequence[PairExample]) -> dict[str, float]:
+        chosen, rejected = outputs.view(-1, 2).unbind(1)
+        return {
+            "accuracy": (chosen > rejected).double().mean().item(),
+            "margin": (chosen - rejected).mean().item(),
+            "min_reward": outputs.min().item(),
+            "mean_reward": outputs.mean().item(),
+            "max_reward": outputs.max().item(),
+        }
+
+
+OBJECTIVES: dict[str, type[Objective]] = {"sft": Sft, "dpo": Dpo, "reward_model": RewardModel}
+
+
+def _paired(lessons: Sequence[Lesson], baselines: Sequence[float]) -> list[PairExample]:
+    sides = (example for lesson in lessons for example in lesson.examples)
+    return [
+        PairExample(side.prompt_ids, side.completion_ids, baseline, bundle=index // 2)
+        for index, (side, baseline) in enumerate(zip(sides, baselines, strict=True))
+    ]

@@ -1,0 +1,144 @@
+"""The loop of SFT, DPO and reward models, which learn from rows as they are and start no sampler."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from syncline.config.schema import Config
+from syncline.data.lessons import Lessons
+from syncline.data.rows import Rows
+from syncline.data.stream import PromptStream
+from syncline.driver.budget import Budget
+from syncline.driver.driver import DriverState
+from syncline.driver.placement import Placement, placed
+from syncline.recipes.assembly import Training, require_output_dir, run_training
+from syncline.recipes.inputs import Dataset, Inputs, read_model, read_rows
+from syncline.recipes.loading import load_reference, load_weights, starting_weights
+from syncline.recipes.objectives import OBJECTIVES, Objective
+from syncline.recipes.resume import Start
+from syncline.recipes.run import Logged, Run
+from syncline.report.progress import Progress
+from syncline.samples import Group, Lesson
+from syncline.trainer.optimizer import learning_rate
+
+_NOT_FINITE = "the gradient was not finite. Lower the learning rate"
+
+
+@dataclass(frozen=True)
+class Batches:
+    """An offline run's driver. With no sampler, nothing is ever in flight or unpublished."""
+
+    stream: PromptStream[Lesson]
+    budget: Budget
+    size: int
+    unpublished: int = 0
+
+    def __iter__(self) -> Iterator[tuple[list[Lesson], float]]:
+        """Each batch, and when the work on it began."""
+        while not self.is_done:
+            started = time.perf_counter()
+            if draws := self.stream.take(self.size):
+                yield [lesson for _, lesson in draws], started
+
+    @property
+    def is_done(self) -> bool:
+        return not self.budget.left or self.stream.ended
+
+    def state(self) -> DriverState:
+        return DriverState(stream=self.stream.state())
+
+    def finished_groups(self) -> list[Group]:
+        return []
+
+
+def loop(config: Config, batches: Batches, objective: Objective, run: Run) -> None:
+    run.begin()
+    for lessons, started in batches:
+        steps = _update(config, objective, lessons, batches.budget)
+        batches.budget.spend(len(steps), _NOT_FINITE)
+        for step in steps:
+            step.metrics.update(epoch=batches.stream.epoch, skipped_rows=batches.stream.skipped)
+            step.metrics["step_time"] = time.perf_counter() - started
+        run.finish_batch(steps)
+    run.finish()
+
+
+def _update(config: Config, objective: Objective, lessons: Sequence[Lesson], budget: Budget) -> list[Logged]:
+    """One optimizer step, or none if the gradient wasn't finite."""
+    started = time.perf_counter()
+    batch, rate = objective.prepare(lessons), learning_rate(config, budget.step, budget.total)
+    trace = config.trainer.pipeline.timeline_step == budget.step + 1
+    update = objective.policy.step(batch.examples, 1.0, objective.loss, batch.weight, rate, trace)
+    if not update.happened:
+        return []
+    metrics = {
+        "step": budget.step + 1,
+        "loss": update.loss,
+        "grad_norm": update.grad_norm,
+        "learning_rate": rate,
+        **update.metrics,
+        **objective.metrics(_end_to_end(update.logprobs), batch.examples),
+        "pipeline/peak_slots": update.peak_slots,
+        "time/update": time.perf_counter() - started,
+    }
+    return [Logged(metrics, [], update.events)]
+
+
+def held_out_metrics(objective: Objective, data: Lessons) -> dict[str, float]:
+    """Over all the rows at once, so that they don't depend on the batch size."""
+    lessons = [lesson for row in range(len(data)) if (lesson := data[row]) is not None]
+    batch = objective.prepare(lessons)
+    outputs = _end_to_end(objective.policy.logprobs(batch.examples, 1.0))
+    metrics = {
+        "loss": objective.loss(outputs, batch.examples).item() / batch.weight,
+        **objective.metrics(outputs, batch.examples),
+        "skipped_rows": len(data) - len(lessons),
+    }
+    return {f"eval/{name}": value for name, value in metrics.items()}
+
+
+def read_lessons(inputs: Inputs, rows: Rows) -> Lessons:
+    setup = inputs.setup
+    reader = OBJECTIVES[setup.config.algorithm.name].reader
+    return reader(rows, inputs.tokenizer, inputs.max_length, setup.end_token_ids, setup.spec.config.vocab_size)
+
+
+def train(config: Config, dataset: Dataset | None) -> dict[str, Any]:
+    require_output_dir(config)
+    rows = read_rows(config, "train", None, dataset)
+    eval_rows = read_rows(config, "eval", None) if config.data.eval else None
+    inputs = read_model(config)
+    lessons = read_lessons(inputs, rows)
+    held_out = None if eval_rows is None else read_lessons(inputs, eval_rows)
+
+    def begin(
+        stack: ExitStack, placement: Placement, stream: PromptStream[Lesson], budget: Budget, start: Start
+    ) -> Training:
+        objective = OBJECTIVES[config.algorithm.name](placement.trainers, inputs.setup)
+        batches = Batches(stream, budget, config.batch_size)
+        evaluate = None if held_out is None else partial(held_out_metrics, objective, held_out)
+        return Training(batches, objective.policy, evaluate, partial(loop, config, batches, objective))
+
+    return run_training(inputs, lessons, begin)
+
+
+def evaluate(config: Config) -> dict[str, float]:
+    rows = read_rows(config, "eval", None)
+    inputs = read_model(config, trains=False)
+    setup, lessons, sources = inputs.setup, read_lessons(inputs, rows), starting_weights(inputs.setup)
+    with Progress() as progress, placed(setup) as placement:
+        load_weights(placement.trainers, "policy", sources)
+        load_reference(placement.trainers, setup)
+        progress.doing("evaluating")
+        metrics = held_out_metrics(OBJECTIVES[config.algorithm.name](placement.trainers, setup), lessons)
+        progress.scored_rows(len(lessons), metrics)
+    return metrics
+
+
+def _end_to_end(outputs: Sequence[Sequence[float]]) -> torch.Tensor:
+    return torch.tensor([value for row in outputs for value in row], dtype=torch.float64)
