@@ -42,7 +42,7 @@ def trainer_shards(decoder: Decoder) -> list[Shard]:
         box = shard.spec.box
         share = decoder.mesh.shard.share(box.shape[0])
         rows = box.along(0, range(box.start[0] + share.start, box.start[0] + share.stop))
-        if (owned := decoder.placements[shard.spec.name].owned.intersect(rows)) is not None:
+        if (owned := decoder.placements[shard.spec.name][0].owned.intersect(rows)) is not None:
             shards.append(shard.narrow(owned))
     return shards
 

@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
@@ -15,18 +16,36 @@ class Attention(Protocol):
     """Knows which of a forward pass's tokens see which."""
 
     def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float | None,
     ) -> Tensor:
         """query and the result are [KV heads, queries per KV head, tokens, head_dim]; key and value are
-        [KV heads, tokens, head_dim]. With a window, a token sees that many positions, itself included."""
+        [KV heads, tokens, head_dim]. With a window, a token sees that many positions, itself included.
+        With a cap, scores are soft-capped."""
 
 
-def attend_masked(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, cap: float | None
+) -> Tensor:
+    """torch's `scaled_dot_product_attention` with an additive mask, and soft-capping, which its kernels lack."""
+    if cap is None:
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    scores = torch.tanh((query @ key.mT).float() * (scale / cap)) * cap
+    return (scores + mask).softmax(-1).to(value.dtype) @ value
+
+
+def attend_masked(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, cap: float | None
+) -> Tensor:
     """Shapes as in `Attention`, with mask [query tokens, key tokens]."""
     shape = (-1, query.shape[1], -1, -1)
-    return F.scaled_dot_product_attention(
-        query, key[:, None].expand(shape), value[:, None].expand(shape), mask, scale=scale
-    )
+    return attend(query, key[:, None].expand(shape), value[:, None].expand(shape), mask, scale, cap)
 
 
 def _hand_over(
@@ -40,6 +59,7 @@ def _hand_over(
     attention: Attention,
     heads: HeadSplit,
     sliding_window: int | None = None,
+    softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     # A float32 norm weight (Qwen3) promotes queries and keys under bfloat16.
@@ -48,7 +68,7 @@ def _hand_over(
         query = query[heads.evened[0]]
     layer: Any = module.layer_idx
     outputs = attention(
-        layer, query.unflatten(0, (len(key), -1)), key, value, scaling, sliding_window
+        layer, query.unflatten(0, (len(key), -1)), key, value, scaling, sliding_window, softcap
     ).flatten(0, 1)
     if heads.evened:
         outputs = outputs[heads.evened[1]]

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from syncline.models.attention import IMPLEMENTATION, Attention
 from syncline.models.head import Targets, target_logprobs
 from syncline.models.linear import Embedding, Fused, WeightGradients
+from syncline.models.placement import Placement, in_rows, replicated, sliced
 from syncline.models.spec import ModelSpec
-from syncline.models.split import LayerSplitter, Placement, replicated, sliced, split_layers
+from syncline.models.split import LayerSplitter, split_layers
 from syncline.parallel.mesh import Mesh
 from syncline.shards.box import Shard
 
@@ -31,7 +32,7 @@ class Packed:
 
 
 class Decoder(nn.Module):
-    """Built on the meta device, with parameters under their Hugging Face names. Of the model's
+    """Built on the meta device, with shards under the names that the model's files use. Of the model's
     pp * `chunks` stages, stage s is on pp rank s % pp."""
 
     def __init__(self, spec: ModelSpec, mesh: Mesh, dtype: torch.dtype, chunks: int = 1) -> None:
@@ -49,11 +50,13 @@ class Decoder(nn.Module):
         self.model.layers = nn.ModuleDict(
             {str(i): stock.layers[i] for span in self.stages.values() for i in span}
         )
-        placements = [
-            p for i, layer in self.model.layers.items() for p in splitter.split(layer, f"model.layers.{i}")
-        ]
-        placements += self._add_ends(stock)
-        self.placements = {placement.spec.name: placement for placement in placements}
+        self.placements: dict[str, list[Placement]] = {}  # by the parameter's path in this module
+        for index, layer in self.model.layers.items():
+            self.placements |= splitter.split(layer, f"model.layers.{index}")
+        self.placements |= {place.spec.name: [place] for place in self._add_ends(stock)}
+        # Rounded to the compute dtype, as transformers rounds it.
+        scale = getattr(stock.embed_tokens, "scalar_embed_scale", 1)
+        self._embedding_scale = torch.tensor(scale, dtype=dtype).item()
         # In a list to keep it out of the module tree, where allocation would wipe its buffers.
         self._rotary = [type(stock.rotary_emb)(stock.config)]
         self.eval()  # dropout would make the trainer and the sampler disagree
@@ -61,16 +64,17 @@ class Decoder(nn.Module):
     def _add_ends(self, stock: Any) -> list[Placement]:
         config, tp, pp = self.spec.config, self.mesh.tp, self.mesh.pp
         shape, rows = (config.vocab_size, config.hidden_size), tp.share(config.vocab_size)
+        cap = getattr(config, "final_logit_softcapping", None)
         placements = []
         if pp.index == 0 or (pp.is_last and config.tie_word_embeddings):
-            self.model.embed_tokens = Embedding(*shape, stock.embed_tokens.padding_idx, tp)
+            self.model.embed_tokens = Embedding(*shape, stock.embed_tokens.padding_idx, tp, cap)
             owned = rows if pp.index == 0 else range(rows.start, rows.start)
             placements.append(sliced(f"{EMBEDDING}.weight", shape, 0, rows, owned))
         if pp.is_last:
             self.model.norm = stock.norm
             placements.append(replicated("model.norm.weight", stock.norm.weight, tp))
             if not config.tie_word_embeddings:
-                self.lm_head = Embedding(*shape, None, tp)
+                self.lm_head = Embedding(*shape, None, tp, cap)
                 placements.append(sliced("lm_head.weight", shape, 0, rows, rows))
         return placements
 
@@ -82,12 +86,16 @@ class Decoder(nn.Module):
         """Gives the parameters storage of `dtype`, to be filled by a load or a sync."""
         self.to(dtype).to_empty(device=device)
         for layer in self.model.layers.values():
+            modules = dict(layer.named_modules())
             for paths in _FUSED:
-                Fused([layer.get_submodule(path) for path in paths], device, dtype)
+                if paths[0] in modules:
+                    Fused([modules[path] for path in paths], device, dtype)
 
     def shards(self) -> list[Shard]:
         return [
-            Shard(self.placements[name].spec, tensor.detach()) for name, tensor in self.named_parameters()
+            Shard(place.spec, tensor.detach()[rows])
+            for name, tensor in self.named_parameters()
+            for place, rows in in_rows(self.placements[name], range(len(tensor)))
         ]
 
     def forward(
@@ -102,11 +110,13 @@ class Decoder(nn.Module):
         [tokens, width]. With `targets`, the last stage goes on to their log-probs. Every tp rank must call it."""
         if hidden is None:
             hidden = self.model.embed_tokens(packed.token_ids).to(self.dtype)
+            if self._embedding_scale != 1:
+                hidden = hidden * self._embedding_scale
         hidden = hidden[None]
-        rotary = self._rotary[0].to(hidden.device)(hidden, packed.positions[None])
-        shared = {"position_embeddings": rotary, "attention": packed.attention, "heads": self.heads}
-        for index in self.stages[stage]:
+        tables = self._rotary_tables(hidden, packed.positions, self.stages[stage])
+        for index, table in zip(self.stages[stage], tables, strict=True):
             layer = self.model.layers[str(index)]
+            shared = {"position_embeddings": table, "attention": packed.attention, "heads": self.heads}
             if recompute:
                 hidden = torch.utils.checkpoint.checkpoint(layer, hidden, use_reentrant=False, **shared)
             else:
@@ -115,13 +125,23 @@ class Decoder(nn.Module):
             return target_logprobs(self.head_inputs(hidden[0, targets.positions]), self.head, targets)
         return hidden[0]
 
+    def _rotary_tables(self, hidden: Tensor, positions: Tensor, layers: range) -> list[Any]:
+        """Cosines and sines for each of `layers`. Gemma 3 has one table for each type of layer."""
+        rotary = self._rotary[0].to(hidden.device)
+        if not hasattr(rotary, "layer_types"):
+            return [rotary(hidden, positions[None])] * len(layers)
+        kinds = self.spec.config.layer_types[layers.start : layers.stop]
+        tables = {kind: rotary(hidden, positions[None], kind) for kind in set(kinds)}
+        return [tables[kind] for kind in kinds]
+
     def head_inputs(self, hidden: Tensor) -> Tensor:
         return self.model.norm(hidden).to(self.dtype)
 
 
 def tensor_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    """Every weight of the whole model. A tied head is listed only as the embedding."""
-    return {name: tuple(tensor.shape) for name, tensor in _stock_model(spec).named_parameters()}
+    """Every weight of the whole model, as its files have it. A tied head is listed only as the embedding."""
+    placements = Decoder(spec, Mesh(), torch.float32).placements
+    return {place.spec.name: place.spec.shape for places in placements.values() for place in places}
 
 
 def is_derived(spec: ModelSpec, name: str) -> bool:

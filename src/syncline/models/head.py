@@ -31,9 +31,26 @@ def target_logprobs(hidden: Tensor, head: Embedding, targets: Targets) -> Tensor
     return _Logprobs.apply(enter_split(hidden, head.tp), head.weight, head, targets, torch.is_grad_enabled())
 
 
-def shifted_logits(hidden: Tensor, weight: Tensor, temperature: float, tp: Axis) -> Tensor:
+def shifted_logits(hidden: Tensor, head: Embedding, temperature: float) -> Tensor:
     """Float32 logits [rows, local vocabulary] after temperature, less each row's maximum over all ranks."""
+    return _shift(_logits(hidden, head.weight, head.cap), temperature, head.tp)
+
+
+def _logits(hidden: Tensor, weight: Tensor, cap: float | None) -> Tensor:
     logits = product(hidden, weight.to(hidden.dtype)).contiguous().float()
+    return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
+
+
+def _logits_and_slopes(
+    hidden: Tensor, weight: Tensor, head: Embedding, temperature: float
+) -> tuple[Tensor, Tensor | None]:
+    """`shifted_logits`, and the derivative of the soft cap if there is one."""
+    logits = _logits(hidden, weight, head.cap)
+    slopes = None if head.cap is None else 1 - (logits / head.cap).square_()
+    return _shift(logits, temperature, head.tp), slopes
+
+
+def _shift(logits: Tensor, temperature: float, tp: Axis) -> Tensor:
     if temperature != 1:
         logits /= temperature
     return logits.sub_(tp.all_reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX))
@@ -58,12 +75,12 @@ class _Logprobs(torch.autograd.Function):
         totals = hidden.new_zeros(len(hidden), dtype=torch.float32)
         ctx.kept = {}
         for index, chunk in enumerate(_chunks(len(hidden), head)):
-            logits = shifted_logits(hidden[chunk], weight, targets.temperature, head.tp)
+            logits, slopes = _logits_and_slopes(hidden[chunk], weight, head, targets.temperature)
             rows, inside = _in_chunk(targets.rows, chunk)
             picked = torch.where(held & inside, logits[rows, columns], picked)
             totals[chunk] = logits.exp_().sum(1)
             if keep and index < KEPT_LOGITS // CHUNK_LOGITS:
-                ctx.kept[index] = logits
+                ctx.kept[index] = logits, slopes
         picked, totals = head.tp.all_reduce(torch.cat([picked, totals])).split([len(picked), len(totals)])
         ctx.save_for_backward(hidden, totals)
         ctx.weight, ctx.head, ctx.targets = weight, head, targets
@@ -77,14 +94,15 @@ class _Logprobs(torch.autograd.Function):
         scales = -torch.zeros_like(totals).index_add_(0, targets.rows, grad) / totals
         hidden_grad = torch.empty_like(hidden)
         for index, chunk in enumerate(_chunks(len(hidden), head)):
-            odds = ctx.kept.pop(index, None)
+            odds, slopes = ctx.kept.pop(index, (None, None))
             if odds is None:
-                odds = shifted_logits(hidden[chunk], weight, targets.temperature, head.tp).exp_()
+                logits, slopes = _logits_and_slopes(hidden[chunk], weight, head, targets.temperature)
+                odds = logits.exp_()
             rows, inside = _in_chunk(targets.rows, chunk)
             odds.mul_(scales[chunk, None]).index_put_(
                 (rows, columns), grad * (held & inside), accumulate=True
             )
-            logits_grad = odds.to(hidden.dtype)
+            logits_grad = (odds if slopes is None else odds.mul_(slopes)).to(hidden.dtype)
             hidden_grad[chunk] = logits_grad @ weight.to(hidden.dtype)
             add_product(weight, logits_grad, hidden[chunk])
         return hidden_grad, None, None, None, None

@@ -74,6 +74,10 @@ class SharedRows:
         for here, there in self.spans:
             grad[here] = pooled[there]
 
+    def track(self, vector: Tensor) -> Tensor:
+        """`vector` itself, whose gradient will be summed over the rows' owners."""
+        return _SumOverOwners.apply(vector, self)
+
 
 class Linear(nn.Module):
     """A slice of output rows, or with `summed_over` a slice of input columns."""
@@ -104,7 +108,7 @@ class Linear(nn.Module):
         if self.summed_over is not None:
             outputs = leave_split(outputs, self.summed_over)
         if self.bias is not None:
-            bias = self.bias if self.shared is None else _SumOverOwners.apply(self.bias, self.shared)
+            bias = self.bias if self.shared is None else self.shared.track(self.bias)
             outputs = outputs + bias.to(self.dtype)
         return outputs[None]
 
@@ -141,8 +145,11 @@ class Fused:
 class Embedding(nn.Module):
     """This rank's rows of a table of token vectors. It serves as the head's weight too."""
 
-    def __init__(self, vocab_size: int, width: int, padding_id: int | None, tp: Axis) -> None:
+    def __init__(
+        self, vocab_size: int, width: int, padding_id: int | None, tp: Axis, cap: float | None = None
+    ) -> None:
         super().__init__()
+        self.cap = cap  # as a head, it soft-caps the logits at this
         self.vocab_size, self.vocabulary, self.padding_id, self.tp = (
             vocab_size,
             tp.share(vocab_size),

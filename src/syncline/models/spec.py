@@ -17,10 +17,7 @@ from huggingface_hub import snapshot_download
 from syncline.config.schema import ModelConfig
 from syncline.config.text import read_utf8
 from syncline.errors import InputError
-
-# model_type -> name. These have nothing between the embedding, the layers, the norm and the head,
-# and no attention feature beyond a sliding window.
-FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+from syncline.models.families import FAMILIES, require_causal
 
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
@@ -128,6 +125,7 @@ def find_model(source: ModelConfig) -> ModelSpec:
             f"model: {source.path} uses longrope, which isn't supported: it makes a sample's log-probs depend "
             "on the rest of its batch. Use a model with another rope_type."
         )
+    require_causal(config, source.path)
     return ModelSpec(source, folder, config)
 
 

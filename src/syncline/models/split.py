@@ -1,28 +1,33 @@
 """Which part of a model each rank holds: layers by pipeline stage, and slices of them by tp rank."""
 
-from dataclasses import dataclass
+import copy
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from syncline.errors import InputError
 from syncline.models.linear import Linear, SharedRows, WeightGradients
+from syncline.models.norm import SplitNorm
+from syncline.models.placement import Placement, parameter_shape, replicated, sliced
 from syncline.models.spec import ModelSpec
 from syncline.parallel.mesh import Axis, Layout
 from syncline.parallel.tensor import HeadSplit, enter_split
-from syncline.shards.box import Box, ShardSpec
 
-
-@dataclass(frozen=True)
-class Placement:
-    """Where a rank's parameter lies in the whole model."""
-
-    spec: ShardSpec
-    owned: Box  # the part that this rank answers for; over pp and tp, each element has one owner
-    partial_gradient: bool = False  # each tp rank sees only its own heads' share of the gradient
+# What the linear layers' rows stand for (o_proj's columns), in order: query heads, KV heads or MLP features.
+_FEATURES = {
+    "q_proj": ("query",),
+    "k_proj": ("kv",),
+    "v_proj": ("kv",),
+    "o_proj": ("query",),
+    "qkv_proj": ("query", "kv", "kv"),
+    "gate_proj": ("mlp",),
+    "up_proj": ("mlp",),
+    "down_proj": ("mlp",),
+    "gate_up_proj": ("mlp", "mlp"),
+}
 
 
 def check_layout(spec: ModelSpec, layout: Layout, chunks: int, section: str) -> None:
@@ -56,17 +61,6 @@ def split_layers(spec: ModelSpec, stages: int) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
 
 
-def replicated(name: str, parameter: Tensor, tp: Axis, partial_gradient: bool = False) -> Placement:
-    box = Box.whole(tuple(parameter.shape))
-    owned = box if tp.index == 0 else box.along(0, range(0))
-    return Placement(ShardSpec(name, box.stop, box), owned, partial_gradient)
-
-
-def sliced(name: str, shape: tuple[int, ...], dim: int, held: range, owned: range) -> Placement:
-    whole = Box.whole(shape)
-    return Placement(ShardSpec(name, shape, whole.along(dim, held)), whole.along(dim, owned))
-
-
 class LayerSplitter:
     """Swaps a transformers layer's linears for this rank's slices, as the model's own tp plan says."""
 
@@ -78,63 +72,99 @@ class LayerSplitter:
             path.removeprefix("layers.*."): style for path, style in config.base_model_tp_plan.items()
         }
 
-    def split(self, layer: nn.Module, prefix: str) -> list[Placement]:
+    def split(self, layer: Any, prefix: str) -> dict[str, list[Placement]]:
+        """The placements of each parameter, by its path in the model."""
         placements = {
-            f"{prefix}.{name}": replicated(
-                f"{prefix}.{name}",
-                parameter,
-                self.tp,
-                partial_gradient=self.styles.get(name.rpartition(".")[0]) == "replicated_with_grad_allreduce",
-            )
-            for name, parameter in layer.named_parameters()
+            f"{prefix}.{path}": [replicated(f"{prefix}.{path}", parameter, self.tp, self._is_partial(path))]
+            for path, parameter in layer.named_parameters()
         }
-        for path, module in list(layer.named_modules()):
-            if isinstance(module, nn.Linear):
-                linear, slices = self._slice(path, module, f"{prefix}.{path}")
-                layer.set_submodule(path, linear)
-                placements.update((placement.spec.name, placement) for placement in slices)
+        linears = {path: module for path, module in layer.named_modules() if isinstance(module, nn.Linear)}
+        for path, module in linears.items():
+            linear, slices = self._slice(path, module, f"{prefix}.{path}")
+            layer.set_submodule(path, linear)
+            placements |= slices
         if self.tp.size > 1:
-            for block in {
-                path.rpartition(".")[0] for path, style in self.styles.items() if style == "colwise"
-            }:
+            placements |= self._fit_attention(layer.self_attn, f"{prefix}.self_attn")
+            for block in {path.rpartition(".")[0] for path in linears}:
                 layer.get_submodule(block).register_forward_pre_hook(
                     partial(_enter, self.tp), with_kwargs=True
                 )
-        return list(placements.values())
+        return placements
 
-    def _slice(self, path: str, stock: nn.Linear, name: str) -> tuple[Linear, list[Placement]]:
+    def _is_partial(self, path: str) -> bool:
+        return self.styles.get(path.rpartition(".")[0]) == "replicated_with_grad_allreduce"
+
+    def _slice(self, path: str, stock: nn.Linear, name: str) -> tuple[Linear, dict[str, list[Placement]]]:
         shape, has_bias = tuple(stock.weight.shape), stock.bias is not None
-        dim = {"colwise": 0, "rowwise": 1}[self.styles[path]]
-        shared = None
-        if path.endswith(("k_proj", "v_proj")):
-            held, owned, shared = (
-                self._rows(self.heads.kv),
-                self._rows(self.heads.owned_kv),
-                self._shared_rows(),
-            )
-        elif path.endswith(("q_proj", "o_proj")):
-            held = owned = self._rows(self.heads.queries)
-        else:
-            held = owned = self.tp.share(shape[dim])
-        placements = [sliced(f"{name}.weight", shape, dim, held, owned)]
+        # Where the plan would gather the output, we keep it split and fit the block to that.
+        dim = {"colwise": 0, "rowwise": 1}[self.styles[path].partition("_")[0]]
+        kinds = _FEATURES[path.rpartition(".")[2]]
+        spans = self._spans(kinds, shape[dim])
+        weight = [sliced(f"{name}.weight", shape, dim, *span) for span in spans]
+        placements = {f"{name}.weight": weight}
         if has_bias and dim == 0:  # a bias after the sum over ranks stays whole
-            placements.append(sliced(f"{name}.bias", shape[:1], 0, held, owned))
+            placements[f"{name}.bias"] = [sliced(f"{name}.bias", shape[:1], 0, *span) for span in spans]
         summed_over = self.tp if dim == 1 and self.tp.size > 1 else None
         linear = Linear(
-            placements[0].spec.box.shape, has_bias, self.dtype, self.gradients, summed_over, shared
+            parameter_shape(weight),
+            has_bias,
+            self.dtype,
+            self.gradients,
+            summed_over,
+            self._shared_rows(kinds),
         )
         return linear, placements
 
-    def _rows(self, heads: range) -> range:
-        return range(heads.start * self.head_dim, heads.stop * self.head_dim)
+    def _fit_attention(self, attention: Any, name: str) -> dict[str, list[Placement]]:
+        """Mends what in an attention block counts on having all the heads."""
+        if hasattr(attention, "qkv_proj"):  # it cuts the projection's output by these counts
+            attention.config = copy.copy(attention.config)
+            attention.config.num_attention_heads = len(self.heads.queries)
+            attention.num_key_value_heads = len(self.heads.kv)
+        placements = {}
+        if hasattr(attention, "q_norm") and len(attention.q_norm.weight) > self.head_dim:
+            for path, kind in (("q_norm", "query"), ("k_norm", "kv")):
+                stock, weight = getattr(attention, path), f"{name}.{path}.weight"
+                width, shared = len(stock.weight), self._shared_rows((kind,))
+                ((held, owned),) = self._spans((kind,), width)
+                setattr(
+                    attention, path, SplitNorm(width, held, owned, stock.variance_epsilon, self.tp, shared)
+                )
+                placements[weight] = [sliced(weight, (width,), 0, held, owned)]
+        return placements
 
-    def _shared_rows(self) -> SharedRows | None:
+    def _spans(self, kinds: tuple[str, ...], total: int) -> list[tuple[range, range]]:
+        """Of `total` features of those kinds, the runs that this rank holds, each with the part that it owns."""
+        if self.tp.size == 1:
+            return [(range(total), range(total))]
+        heads, features = self.heads, total // len(kinds)
+        units = {  # (features in one, how many there are, held, owned)
+            "query": (self.head_dim, heads.num_heads, heads.queries, heads.queries),
+            "kv": (self.head_dim, heads.num_kv_heads, heads.kv, heads.owned_kv),
+            "mlp": (1, features, self.tp.share(features), self.tp.share(features)),
+        }
+        spans, offset = [], 0
+        for size, count, *chosen in (units[kind] for kind in kinds):
+            held, owned = (range(offset + size * run.start, offset + size * run.stop) for run in chosen)
+            spans.append((held, owned))
+            offset += size * count
+        return spans
+
+    def _shared_rows(self, kinds: tuple[str, ...]) -> SharedRows | None:
         def rows(head: int) -> slice:
             return slice(head * self.head_dim, (head + 1) * self.head_dim)
 
         shared, held = self.heads.shared_kv, self.heads.kv
-        spans = [(rows(head - held.start), rows(index)) for index, head in enumerate(shared) if head in held]
-        return SharedRows(self.tp, len(shared) * self.head_dim, spans) if shared else None
+        if not shared or "kv" not in kinds:
+            return None
+        first = kinds.count("query") * len(self.heads.queries) - held.start
+        spans = [
+            (rows(first + run * len(held) + head), rows(run * len(shared) + index))
+            for run in range(kinds.count("kv"))
+            for index, head in enumerate(shared)
+            if head in held
+        ]
+        return SharedRows(self.tp, kinds.count("kv") * len(shared) * self.head_dim, spans)
 
 
 def _enter(tp: Axis, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:

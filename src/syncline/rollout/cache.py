@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from syncline.models.attention import attend_masked
+from syncline.models.attention import attend, attend_masked
 from syncline.rollout.pages import PAGE_TOKENS, pages_for
 from syncline.rollout.scheduler import Span
 
@@ -76,7 +76,14 @@ class PagedAttention:
         self._reads: dict[int | None, list[_Read]] = {}
 
     def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float | None,
     ) -> Tensor:
         if window not in self._reads:
             self._reads[window] = [*self._decode_reads(window), *self._prefill_reads(window)]
@@ -87,13 +94,13 @@ class PagedAttention:
             gathered = store.flatten(0, 1).index_select(0, read.rows)
             keys, values = gathered.view(2, len(key), -1, read.mask.shape[1], key.shape[2])
             if isinstance(read.queries, slice):
-                result = attend_masked(query[:, :, read.queries], keys[:, 0], values[:, 0], read.mask, scale)
+                result = attend_masked(
+                    query[:, :, read.queries], keys[:, 0], values[:, 0], read.mask, scale, cap
+                )
             else:
                 # The queries that share a KV head stand in for a sequence, so each key is read once.
                 queries, mask = query[:, :, read.queries].transpose(1, 2), read.mask[None, :, None]
-                result = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale).transpose(
-                    1, 2
-                )
+                result = attend(queries, keys, values, mask, scale, cap).transpose(1, 2)
             outputs[:, :, read.queries] = result
         return outputs
 

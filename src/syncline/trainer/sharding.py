@@ -1,6 +1,7 @@
 """Data parallelism: where a trainer's weights live, and how its gradients are averaged over dp ranks."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from syncline.config.schema import TrainerConfig
 from syncline.models.decoder import Decoder
+from syncline.models.placement import Placement, in_rows, parameter_shape
 from syncline.parallel.mesh import Axis, Layout, Mesh
 from syncline.shards.box import Box
 
@@ -33,6 +35,12 @@ def shard_box(box: Box, shard: Axis) -> Box:
     size = -(-box.shape[0] // shard.size)
     start, stop = (min(box.start[0] + index * size, box.stop[0]) for index in (shard.index, shard.index + 1))
     return box.along(0, range(start, stop))
+
+
+def kept_rows(placements: Sequence[Placement], shard: Axis) -> list[tuple[Placement, slice]]:
+    """What this rank keeps of a parameter, and where in its local tensor."""
+    box = shard_box(Box.whole(parameter_shape(placements)), shard)
+    return list(in_rows(placements, range(box.start[0], box.stop[0])))
 
 
 class Unsharded:

@@ -16,7 +16,7 @@ from syncline.pipeline.schedules import make_schedule, resolve_chunks
 from syncline.pipeline.timeline import Event
 from syncline.shards.box import Shard
 from syncline.trainer.optimizer import Optimizer
-from syncline.trainer.sharding import Sharded, Unsharded, shard_box
+from syncline.trainer.sharding import Sharded, Unsharded, kept_rows
 from syncline.trainer.work import Job, Work
 
 
@@ -52,15 +52,12 @@ class Trainer:
             if mesh.dp_size == 1
             else Sharded(self.decoder, config, device, storage, trains=optimizer is not None)
         )
-        self._parameters = dict(self.decoder.named_parameters())
-        self._placements = [self.decoder.placements[name] for name in self._parameters]
-        self.weights = [
-            Shard(
-                place.spec._replace(box=shard_box(place.spec.box, mesh.shard)),
-                self._replicas.local(parameter),
-            )
-            for place, parameter in zip(self._placements, self._parameters.values(), strict=True)
+        self._parameters = [
+            (parameter, kept_rows(self.decoder.placements[name], mesh.shard))
+            for name, parameter in self.decoder.named_parameters()
         ]
+        self._placements = [place for _, kept in self._parameters for place, _ in kept]
+        self.weights = self._shards(self._replicas.local)
         self.optimizer = None if optimizer is None else Optimizer(optimizer, self.weights)
         self._grad_norm = 0.0
 
@@ -150,13 +147,13 @@ class Trainer:
         self._grad_norm = self.mesh.shard.all_reduce(self.mesh.model.all_reduce(squares)).sqrt().item()
 
     def _gradients(self) -> list[Shard]:
-        return [
-            Shard(
-                weight.spec,
-                torch.zeros_like(weight.tensor) if p.grad is None else self._replicas.local(p.grad),
-            )
-            for weight, p in zip(self.weights, self._parameters.values(), strict=True)
-        ]
+        local = self._replicas.local
+        return self._shards(lambda p: torch.zeros_like(local(p)) if p.grad is None else local(p.grad))
+
+    def _shards(self, tensor_of: Callable[[Tensor], Tensor]) -> list[Shard]:
+        """Views of a tensor like each parameter's local one, in the order of `_placements`."""
+        tensors = ((tensor_of(parameter), kept) for parameter, kept in self._parameters)
+        return [Shard(place.spec, tensor[rows]) for tensor, kept in tensors for place, rows in kept]
 
 
 def _sum_of_squares(tensor: Tensor) -> Tensor:

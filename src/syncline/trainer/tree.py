@@ -86,13 +86,20 @@ class TreeAttention:
         self._mask_room = _KEPT_MASK_ELEMENTS
 
     def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float | None,
     ) -> Tensor:
         if window not in self._tiles:
             self._tiles[window] = [
                 self._tile(start, window) for start in range(0, len(self._ends), TILE_TOKENS)
             ]
-        return _Tiled.apply(query, key, value, scale, self, self._tiles[window])
+        return _Tiled.apply(query, key, value, scale, cap, self, self._tiles[window])
 
     def _tile(self, start: int, window: int | None) -> _Tile:
         stop = min(start + TILE_TOKENS, len(self._ends))
@@ -125,11 +132,12 @@ class _Tiled(torch.autograd.Function):
         key: Tensor,
         value: Tensor,
         scale: float,
+        cap: float | None,
         tree: TreeAttention,
         tiles: list[_Tile],
     ) -> Tensor:
         ctx.save_for_backward(query, key, value)
-        ctx.scale, ctx.tree, ctx.tiles = scale, tree, tiles
+        ctx.scale, ctx.cap, ctx.tree, ctx.tiles = scale, cap, tree, tiles
         outputs = torch.empty_like(query)
         for tile in tiles:
             inputs = (
@@ -137,7 +145,7 @@ class _Tiled(torch.autograd.Function):
                 key.index_select(1, tile.keys),
                 value.index_select(1, tile.keys),
             )
-            outputs[:, :, tile.queries] = attend_masked(*inputs, tree.mask(tile, query.dtype), scale)
+            outputs[:, :, tile.queries] = attend_masked(*inputs, tree.mask(tile, query.dtype), scale, cap)
         return outputs
 
     @staticmethod
@@ -154,9 +162,9 @@ class _Tiled(torch.autograd.Function):
             for tensor in inputs:
                 tensor.requires_grad_()
             with torch.enable_grad():
-                outputs = attend_masked(*inputs, ctx.tree.mask(tile, query.dtype), ctx.scale)
+                outputs = attend_masked(*inputs, ctx.tree.mask(tile, query.dtype), ctx.scale, ctx.cap)
             grads = torch.autograd.grad(outputs, inputs, grad[:, :, tile.queries])
             query_grad[:, :, tile.queries] = grads[0]
             key_grad.index_add_(1, tile.keys, grads[1].float())
             value_grad.index_add_(1, tile.keys, grads[2].float())
-        return query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype), None, None, None
+        return query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype), None, None, None, None
