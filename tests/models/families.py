@@ -21,6 +21,14 @@ TINY = {
     "phi3": {"sliding_window": 11, "partial_rotary_factor": 0.5},
     "olmo2": {},
     "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 9},
+    # Only layers 1 and 3 have experts.
+    "qwen3_moe": {
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 20,
+        "decoder_sparse_step": 2,
+    },
+    "mixtral": {"num_local_experts": 4, "intermediate_size": 28, "sliding_window": 11},
 }
 
 

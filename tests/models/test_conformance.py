@@ -102,7 +102,7 @@ def test_soft_caps_over_many_tiles_and_recomputed_chunks(tiny_model, monkeypatch
         ranks.assert_shards_match(run.gradients(EXAMPLES, TEMPERATURE), reference(folder).gradients)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "phi3", "olmo2"])
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "phi3", "olmo2", "qwen3_moe", "mixtral"])
 def test_bfloat16_stays_near_the_reference(tiny_model, family):
     folder = tiny_model(family, **TINY[family])
     with ranks.start(folder, "dtype=bfloat16") as run:

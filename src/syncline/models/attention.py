@@ -23,7 +23,7 @@ class Attention(Protocol):
         value: Tensor,
         scale: float,
         window: int | None,
-        cap: float | None,
+        cap: float | None = None,
     ) -> Tensor:
         """query and the result are [KV heads, queries per KV head, tokens, head_dim]; key and value are
         [KV heads, tokens, head_dim]. With a window, a token sees that many positions, itself included.

@@ -10,9 +10,11 @@ import transformers
 from torch import Tensor, nn
 
 from syncline.models.attention import IMPLEMENTATION, Attention
+from syncline.models.families import expert_layers
 from syncline.models.head import Targets, target_logprobs
 from syncline.models.linear import Embedding, Fused, WeightGradients
 from syncline.models.placement import Placement, in_rows, replicated, sliced
+from syncline.models.routing import Routing
 from syncline.models.spec import ModelSpec
 from syncline.models.split import LayerSplitter, split_layers
 from syncline.parallel.mesh import Mesh
@@ -29,6 +31,7 @@ class Packed:
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens] within each token's own sequence
     attention: Attention
+    routing: Routing | None = None  # to have the routers' choices counted
 
 
 class Decoder(nn.Module):
@@ -39,8 +42,8 @@ class Decoder(nn.Module):
         super().__init__()
         self.spec, self.mesh, self.dtype = spec, mesh, dtype
         self.gradients = WeightGradients()
-        splitter = LayerSplitter(spec, mesh.tp, dtype, self.gradients)
-        self.heads = splitter.heads
+        splitter = LayerSplitter(spec, mesh, dtype, self.gradients)
+        self.heads, self.expert_layers = splitter.heads, expert_layers(spec.config)
         self.last_stage = mesh.pp.size * chunks - 1
         self.stages = dict(
             list(enumerate(split_layers(spec, self.last_stage + 1)))[mesh.pp.index :: mesh.pp.size]
@@ -107,16 +110,18 @@ class Decoder(nn.Module):
         recompute: bool = False,
     ) -> Tensor:
         """Runs one stage: from the tokens on the first and from `hidden` on the others, to hidden states
-        [tokens, width]. With `targets`, the last stage goes on to their log-probs. Every tp rank must call it."""
+        [tokens, width]. With `targets`, the last stage goes on to their log-probs. Every tp and ep rank
+        must call it, with the same `recompute`."""
         if hidden is None:
             hidden = self.model.embed_tokens(packed.token_ids).to(self.dtype)
             if self._embedding_scale != 1:
                 hidden = hidden * self._embedding_scale
         hidden = hidden[None]
         tables = self._rotary_tables(hidden, packed.positions, self.stages[stage])
+        common = {"attention": packed.attention, "heads": self.heads, "routing": packed.routing}
         for index, table in zip(self.stages[stage], tables, strict=True):
             layer = self.model.layers[str(index)]
-            shared = {"position_embeddings": table, "attention": packed.attention, "heads": self.heads}
+            shared = {"position_embeddings": table, **common}
             if recompute:
                 hidden = torch.utils.checkpoint.checkpoint(layer, hidden, use_reentrant=False, **shared)
             else:

@@ -11,11 +11,12 @@ from syncline.shards.box import Box, ShardSpec
 
 @dataclass(frozen=True)
 class Placement:
-    """A run of a parameter's rows. Most parameters are one run; a fused projection is several, end to end."""
+    """A run of a parameter's rows. Most parameters are one run; fused projections and experts are more."""
 
     spec: ShardSpec
     owned: Box  # the part that this rank answers for; over pp and tp, each element has one owner
     partial_gradient: bool = False  # each tp rank sees only its own heads' share of the gradient
+    is_expert: bool = False  # only one rank of an ep group has it
 
 
 def replicated(name: str, parameter: Tensor, tp: Axis, partial_gradient: bool = False) -> Placement:

@@ -1,4 +1,4 @@
-"""Which part of a model each rank holds: layers by pipeline stage, and slices of them by tp rank."""
+"""Which part of a model each rank holds: layers by pipeline stage, experts by ep rank, slices by tp rank."""
 
 import copy
 from functools import partial
@@ -9,11 +9,14 @@ import torch
 from torch import nn
 
 from syncline.errors import InputError
+from syncline.models.experts import Experts
+from syncline.models.families import EXPERT_NAMES, active_mlp_features, expert_layers
 from syncline.models.linear import Linear, SharedRows, WeightGradients
 from syncline.models.norm import SplitNorm
 from syncline.models.placement import Placement, parameter_shape, replicated, sliced
+from syncline.models.routing import RouterWatch
 from syncline.models.spec import ModelSpec
-from syncline.parallel.mesh import Axis, Layout
+from syncline.parallel.mesh import Axis, Layout, Mesh
 from syncline.parallel.tensor import HeadSplit, enter_split
 
 # What the linear layers' rows stand for (o_proj's columns), in order: query heads, KV heads or MLP features.
@@ -36,6 +39,10 @@ def check_layout(spec: ModelSpec, layout: Layout, chunks: int, section: str) -> 
         raise InputError(
             f"{section}.tp={layout.tp}, but the model has {heads} query heads. Use {heads} or fewer."
         )
+    experts = spec.config.num_experts if expert_layers(spec.config) else 0
+    if layout.ep > max(1, experts):
+        fix = f"{experts} experts a layer. Use {experts} or fewer" if experts else "no experts. Remove it"
+        raise InputError(f"{section}.ep={layout.ep}, but the model has {fix}.")
     if layout.pp > layers:
         raise InputError(
             f"{section}.pp={layout.pp}, but the model has {layers} layers. Use {layers} or fewer."
@@ -52,7 +59,7 @@ def split_layers(spec: ModelSpec, stages: int) -> list[range]:
     """Each stage's layers, so that the slowest stage is as quick as can be. The last also runs the head."""
     config = spec.config
     layer_cost = 2 * (config.num_attention_heads + config.num_key_value_heads) * spec.head_dim
-    layer_cost += 3 * config.intermediate_size
+    layer_cost += 3 * active_mlp_features(config)
     counts = [1] * stages
     extra = [0] * (stages - 1) + [config.vocab_size]
     for _ in range(config.num_hidden_layers - stages):
@@ -64,8 +71,9 @@ def split_layers(spec: ModelSpec, stages: int) -> list[range]:
 class LayerSplitter:
     """Swaps a transformers layer's linears for this rank's slices, as the model's own tp plan says."""
 
-    def __init__(self, spec: ModelSpec, tp: Axis, dtype: torch.dtype, gradients: WeightGradients) -> None:
-        config = spec.config
+    def __init__(self, spec: ModelSpec, mesh: Mesh, dtype: torch.dtype, gradients: WeightGradients) -> None:
+        config, tp = spec.config, mesh.tp
+        self.mesh, self.family = mesh, config.model_type
         self.tp, self.dtype, self.gradients, self.head_dim = tp, dtype, gradients, spec.head_dim
         self.heads = HeadSplit(config.num_attention_heads, config.num_key_value_heads, tp.size, tp.index)
         self.styles = {
@@ -83,6 +91,8 @@ class LayerSplitter:
             linear, slices = self._slice(path, module, f"{prefix}.{path}")
             layer.set_submodule(path, linear)
             placements |= slices
+        if hasattr(layer.mlp, "experts"):
+            placements |= self._split_experts(layer, prefix)
         if self.tp.size > 1:
             placements |= self._fit_attention(layer.self_attn, f"{prefix}.self_attn")
             for block in {path.rpartition(".")[0] for path in linears}:
@@ -90,6 +100,16 @@ class LayerSplitter:
                     partial(_enter, self.tp), with_kwargs=True
                 )
         return placements
+
+    def _split_experts(self, layer: Any, prefix: str) -> dict[str, list[Placement]]:
+        names = EXPERT_NAMES[self.family]
+        layer.mlp.experts = experts = Experts(layer.mlp.experts, self.mesh, self.dtype, self.gradients)
+        RouterWatch(layer)
+        router = replicated(f"{prefix}.{names.block}.gate.weight", layer.mlp.gate.weight, self.tp)
+        return {f"{prefix}.mlp.gate.weight": [router]} | {
+            f"{prefix}.mlp.experts.{path}": places
+            for path, places in experts.placements(prefix, names).items()
+        }
 
     def _is_partial(self, path: str) -> bool:
         return self.styles.get(path.rpartition(".")[0]) == "replicated_with_grad_allreduce"

@@ -1,5 +1,6 @@
 """Ranks arranged on named axes."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,8 @@ from syncline.shards.box import split_evenly
 
 # Outermost first: neighbouring ranks share a host, and tp talks the most.
 AXES = ("pp", "replicate", "shard", "tp")
+# The same ranks as experts see them: ep takes its ranks out of the data-parallel ones.
+EXPERT_AXES = ("pp", "expert_replicate", "expert_shard", "ep", "tp")
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,16 @@ class Layout:
     replicate: int = 1
     shard: int = 1
     tp: int = 1
+    ep: int = 1  # divides dp
+
+    @property
+    def expert_shard(self) -> int:
+        """ep has spread the experts already, so only what it leaves of a `shard` group cuts them further."""
+        return self.shard // math.gcd(self.shard, self.ep)
+
+    @property
+    def expert_replicate(self) -> int:
+        return self.dp // self.ep // self.expert_shard
 
     @property
     def dp(self) -> int:
@@ -35,13 +48,14 @@ class Layout:
 
     def lines(self, *axes: str) -> list[tuple[int, ...]]:
         """The sets of ranks that differ only along `axes`."""
-        grid = np.arange(self.ranks).reshape([getattr(self, axis) for axis in AXES])
-        grid = np.moveaxis(grid, [AXES.index(axis) for axis in axes], range(-len(axes), 0))
+        order = AXES if set(axes) <= set(AXES) else EXPERT_AXES
+        grid = np.arange(self.ranks).reshape([getattr(self, axis) for axis in order])
+        grid = np.moveaxis(grid, [order.index(axis) for axis in axes], range(-len(axes), 0))
         size = int(np.prod(grid.shape[-len(axes) :]))
         return [tuple(line) for line in grid.reshape(-1, size).tolist()]
 
     def __str__(self) -> str:
-        return f"dp={self.dp} tp={self.tp} pp={self.pp}"
+        return f"dp={self.dp} tp={self.tp} pp={self.pp}" + (f" ep={self.ep}" if self.ep > 1 else "")
 
 
 @dataclass(frozen=True)
@@ -80,6 +94,9 @@ class Mesh:
     model: Axis = Axis()  # pp and tp together: the ranks that work on the same samples
     ends: Axis = Axis()  # the first and last pp rank, on those two; they share tied embeddings
     everyone: Axis = Axis()
+    ep: Axis = Axis()
+    expert_replicate: Axis = Axis()
+    expert_shard: Axis = Axis()
 
     @property
     def dp_size(self) -> int:
@@ -92,7 +109,7 @@ def make_mesh(layout: Layout, rank: int, *, connect: bool = True) -> Mesh | None
     With `connect`, every rank of the world must call this, in the layout or not. Without, the axes
     have no process groups, which is enough to work out who holds what.
     """
-    lines = {axis: layout.lines(axis) for axis in AXES}
+    lines = {axis: layout.lines(axis) for axis in (*AXES, *EXPERT_AXES)}
     lines["model"] = layout.lines("pp", "tp")
     lines["ends"] = [tuple(sorted({line[0], line[-1]})) for line in lines["pp"]]
     lines["everyone"] = layout.lines(*AXES)
@@ -101,7 +118,7 @@ def make_mesh(layout: Layout, rank: int, *, connect: bool = True) -> Mesh | None
     for name, axis_lines in lines.items():
         for line in axis_lines:
             # FSDP wants a group for its shard axis even where that is a single rank.
-            needed = len(line) > 1 or (name == "shard" and layout.dp > 1)
+            needed = len(line) > 1 or (name in ("shard", "expert_shard") and layout.dp > 1)
             if connect and needed and line not in groups:
                 groups[line] = dist.new_group(list(line))
             if rank in line:

@@ -83,7 +83,7 @@ class PagedAttention:
         value: Tensor,
         scale: float,
         window: int | None,
-        cap: float | None,
+        cap: float | None = None,
     ) -> Tensor:
         if window not in self._reads:
             self._reads[window] = [*self._decode_reads(window), *self._prefill_reads(window)]

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from syncline.config.schema import TrainerConfig
 from syncline.models.decoder import Decoder
+from syncline.models.experts import Experts
 from syncline.models.placement import Placement, in_rows, parameter_shape
 from syncline.parallel.mesh import Axis, Layout, Mesh
 from syncline.shards.box import Box
@@ -27,7 +29,7 @@ def sharding_stage(config: TrainerConfig) -> int:
 def trainer_layout(config: TrainerConfig) -> Layout:
     size = config.sharding.group_size
     shard = 1 if sharding_stage(config) == 0 else config.dp if size == "auto" else size
-    return Layout(pp=config.pp, replicate=config.dp // shard, shard=shard, tp=config.tp)
+    return Layout(pp=config.pp, replicate=config.dp // shard, shard=shard, tp=config.tp, ep=config.ep)
 
 
 def shard_box(box: Box, shard: Axis) -> Box:
@@ -37,8 +39,9 @@ def shard_box(box: Box, shard: Axis) -> Box:
     return box.along(0, range(start, stop))
 
 
-def kept_rows(placements: Sequence[Placement], shard: Axis) -> list[tuple[Placement, slice]]:
+def kept_rows(placements: Sequence[Placement], mesh: Mesh) -> list[tuple[Placement, slice]]:
     """What this rank keeps of a parameter, and where in its local tensor."""
+    shard = mesh.expert_shard if placements[0].is_expert else mesh.shard
     box = shard_box(Box.whole(parameter_shape(placements)), shard)
     return list(in_rows(placements, range(box.start[0], box.stop[0])))
 
@@ -73,10 +76,11 @@ class Sharded:
         self._pipelined = mesh.pp.size > 1
         self._stage = min(1, sharding_stage(config)) if self._pipelined else sharding_stage(config)
         options: dict[str, Any] = {
-            "mesh": _device_mesh(mesh, device),
+            "mesh": _device_mesh(mesh.replicate, mesh.shard, device),
             "mp_policy": MixedPrecisionPolicy(decoder.dtype, torch.float32, cast_forward_inputs=False),
         }
         decoder.to(dtype)
+        options["ignored_params"] = self._shard_experts(decoder, device, options["mp_policy"])
         for layer in decoder.model.layers.values():
             fully_shard(layer, reshard_after_forward=self._stage == 3, **options)
         fully_shard(decoder, reshard_after_forward=False, **options)  # the backward pass starts at the head
@@ -87,8 +91,24 @@ class Sharded:
             for unit in self._units:  # this setting doesn't recurse
                 unit.set_force_sum_reduction_for_comms(True)  # FSDP then divides by dp itself, once
 
+    def _shard_experts(
+        self, decoder: Decoder, device: torch.device, policy: MixedPrecisionPolicy
+    ) -> set[nn.Parameter]:
+        """Under ep, a layer's experts are a unit over the ranks that hold the same ones. Gives the parameters
+        that no other dp rank has, which FSDP would only make a second copy of."""
+        mesh = decoder.mesh
+        blocks = [module for module in decoder.modules() if isinstance(module, Experts)]
+        if mesh.ep.size == mesh.dp_size:
+            return {parameter for block in blocks for parameter in block.parameters()}
+        if mesh.ep.size > 1:
+            ranks = _device_mesh(mesh.expert_replicate, mesh.expert_shard, device)
+            for block in blocks:
+                fully_shard(block, mesh=ranks, mp_policy=policy, reshard_after_forward=self._stage == 3)
+        return set()
+
     def local(self, tensor: Any) -> Tensor:
-        return tensor.detach().to_local()
+        tensor = tensor.detach()
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
     def before_backward(self, is_last: bool) -> None:
         """Reducing during the last backward pass overlaps the two. A pipeline can't: weight gradients may lag."""
@@ -111,14 +131,13 @@ class Sharded:
         self._root.set_reshard_after_backward(reshard)
 
 
-def _device_mesh(mesh: Mesh, device: torch.device) -> DeviceMesh:
-    shard: Any = mesh.shard.group
-    replicate: Any = mesh.replicate.group
-    if mesh.replicate.size == 1:
-        return DeviceMesh.from_group(shard, device.type)
-    me = mesh.shard.ranks[mesh.shard.index]
-    grid = [[row + column - me for column in mesh.shard.ranks] for row in mesh.replicate.ranks]
-    return DeviceMesh.from_group([replicate, shard], device.type, grid, mesh_dim_names=("replicate", "shard"))
+def _device_mesh(replicate: Axis, shard: Axis, device: torch.device) -> DeviceMesh:
+    groups: list[Any] = [replicate.group, shard.group]
+    if replicate.size == 1:
+        return DeviceMesh.from_group(groups[1], device.type)
+    me = shard.ranks[shard.index]
+    grid = [[row + column - me for column in shard.ranks] for row in replicate.ranks]
+    return DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=("replicate", "shard"))
 
 
 def _can_average(mesh: Mesh, device: torch.device) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from syncline.config.schema import OptimizerConfig, TrainerConfig
@@ -15,6 +16,7 @@ from syncline.pipeline.executor import execute
 from syncline.pipeline.schedules import make_schedule, resolve_chunks
 from syncline.pipeline.timeline import Event
 from syncline.shards.box import Shard
+from syncline.trainer.balance import Load, step_load
 from syncline.trainer.optimizer import Optimizer
 from syncline.trainer.sharding import Sharded, Unsharded, kept_rows
 from syncline.trainer.work import Job, Work
@@ -29,6 +31,7 @@ class Result:
     grad_norm: float = 0.0  # of the whole model, before clipping
     peak_slots: int = 0
     events: list[Event] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)  # of the whole step, the same on every rank
 
 
 class Trainer:
@@ -53,7 +56,7 @@ class Trainer:
             else Sharded(self.decoder, config, device, storage, trains=optimizer is not None)
         )
         self._parameters = [
-            (parameter, kept_rows(self.decoder.placements[name], mesh.shard))
+            (parameter, kept_rows(self.decoder.placements[name], mesh))
             for name, parameter in self.decoder.named_parameters()
         ]
         self._placements = [place for _, kept in self._parameters for place, _ in kept]
@@ -98,12 +101,15 @@ class Trainer:
             self._grad_norm = 0.0
             optimize()
             return Result()
-        schedule = make_schedule(
-            self.config.pipeline, pp.size, len(job.micro_batches), forward_only=job.loss is None
-        )
-        work = Work(self.decoder, job, self, self.device, schedule.splits_backward, optimize)
-        execution = execute(schedule, work, pp.index, pp.group, trace=job.trace)
-        result = Result(peak_slots=execution.peak_slots, events=execution.events)
+        coef = job.router_aux_loss_coef if job.loss is not None and self.decoder.expert_layers else 0.0
+        work, result = self._execute(job, optimize, self._balance_prices(job) if coef else None)
+        loss = work.loss
+        if job.loss is not None and self.decoder.expert_layers:
+            load = self._load(work)
+            result.metrics.update(load.metrics())
+            if coef:
+                result.metrics["aux_loss"] = load.balance_loss()
+                loss = loss + coef * result.metrics["aux_loss"] / self.mesh.dp_size
         if not pp.is_last or tp.index > 0:
             return result
         logprobs = [
@@ -114,11 +120,34 @@ class Trainer:
             .cpu()
             .split([len(example.completion_ids) for example in examples])
         ]
-        return replace(result, loss=work.loss.item(), logprobs=logprobs)
+        return replace(result, loss=loss.item(), logprobs=logprobs)
+
+    def _execute(self, job: Job, optimize: Callable[[], None], prices: Tensor | None) -> tuple[Work, Result]:
+        pp = self.mesh.pp
+        schedule = make_schedule(
+            self.config.pipeline, pp.size, len(job.micro_batches), forward_only=job.loss is None
+        )
+        work = Work(self.decoder, job, self, self.device, schedule.splits_backward, optimize, prices)
+        execution = execute(schedule, work, pp.index, pp.group, trace=job.trace)
+        return work, Result(peak_slots=execution.peak_slots, events=execution.events)
+
+    def _load(self, work: Work) -> Load:
+        return step_load(self.decoder, work.routings.values(), self.device)
+
+    def _balance_prices(self, job: Job) -> Tensor:
+        """Takes a forward pass of its own, to count the whole step's tokens by expert."""
+        work, _ = self._execute(replace(job, loss=None, trace=False), lambda: None, None)
+        # Times dp, as the ranks' gradients get averaged.
+        return (self._load(work).prices() * job.router_aux_loss_coef * self.mesh.dp_size).float()
 
     def wants_recompute(self, tokens: int) -> bool:
         setting = self.config.activation_checkpointing
-        return tokens > self.token_budget if setting == "auto" else setting
+        if setting != "auto":
+            return setting
+        if self.mesh.ep.size > 1:  # recomputing sends the tokens to the experts again, so all must or none
+            most = self.mesh.ep.all_reduce(torch.tensor([tokens], device=self.device), dist.ReduceOp.MAX)
+            tokens = int(most)
+        return tokens > self.token_budget
 
     def before_backward(self, is_last: bool) -> None:
         self._replicas.before_backward(is_last)
@@ -141,10 +170,21 @@ class Trainer:
             for shard in gradients:
                 if shard.spec.name == f"{EMBEDDING}.weight":
                     self.mesh.ends.all_reduce(shard.tensor)
+        if self.mesh.ep.size > 1:
+            # An expert's gradient is a sum over its ep group's tokens, and FSDP averaged only over groups.
+            for shard, place in zip(gradients, self._placements, strict=True):
+                if place.is_expert:
+                    shard.tensor.div_(self.mesh.ep.size)
+        self._grad_norm = self._norm(gradients)
+
+    def _norm(self, gradients: Sequence[Shard]) -> float:
+        """Each element counts on one rank: its owner in the first replica."""
         squares = torch.zeros((), device=self.device, dtype=torch.float64)
-        for shard in self.owned(gradients):
-            squares += _sum_of_squares(shard.tensor)
-        self._grad_norm = self.mesh.shard.all_reduce(self.mesh.model.all_reduce(squares)).sqrt().item()
+        for shard, place in zip(gradients, self._placements, strict=True):
+            replicas = self.mesh.expert_replicate if place.is_expert else self.mesh.replicate
+            if replicas.index == 0 and (box := place.owned.intersect(shard.spec.box)):
+                squares += _sum_of_squares(shard.view(box))
+        return self.mesh.everyone.all_reduce(squares).sqrt().item()
 
     def _gradients(self) -> list[Shard]:
         local = self._replicas.local

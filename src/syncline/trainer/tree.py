@@ -11,6 +11,7 @@ from torch import Tensor
 from syncline.models.attention import attend_masked
 from syncline.models.decoder import Packed
 from syncline.models.head import Targets
+from syncline.models.routing import Routing
 from syncline.samples import Example
 
 TILE_TOKENS = 128
@@ -33,11 +34,13 @@ class Tree:
     """
 
     def __init__(self, examples: Sequence[Example]) -> None:
+        is_idle = not examples
         examples = examples or [Example([0], [0])]
         sequences = [input_ids(example) for example in examples]
         self.token_ids: list[int] = []
         self.positions: list[int] = []
         ends = np.empty(sum(map(len, sequences)), dtype=np.int64)
+        copies = np.zeros_like(ends)
         predictors = [ends[:0]] * len(examples)
         previous: list[int] = []
         path = ends[:0]  # where each token of `previous` was packed
@@ -48,19 +51,23 @@ class Tree:
             self.token_ids += sequence[shared:]
             self.positions += range(shared, len(sequence))
             ends[path] = len(self.token_ids)
+            copies[path] += not is_idle
             predictors[index] = path[len(examples[index].prompt_ids) - 1 :]
             previous = sequence
         self._ends = ends[: len(self.token_ids)]
+        self.copies = copies[: len(self.token_ids)]  # how many examples each token is a part of
         self._scored, self._rows = np.unique(np.concatenate(predictors), return_inverse=True)
         self._labels = [token for example in examples for token in example.completion_ids]
 
-    def pack(self, temperature: float, device: torch.device) -> tuple[Packed, Targets]:
+    def pack(
+        self, temperature: float, device: torch.device, routing: Routing | None = None
+    ) -> tuple[Packed, Targets]:
         def tensor(values: Any) -> Tensor:
             return torch.as_tensor(values, dtype=torch.int64, device=device)
 
         attention = TreeAttention(self._ends, np.array(self.positions), device)
         targets = Targets(tensor(self._scored), tensor(self._rows), tensor(self._labels), temperature)
-        return Packed(tensor(self.token_ids), tensor(self.positions), attention), targets
+        return Packed(tensor(self.token_ids), tensor(self.positions), attention, routing), targets
 
 
 @dataclass
@@ -93,7 +100,7 @@ class TreeAttention:
         value: Tensor,
         scale: float,
         window: int | None,
-        cap: float | None,
+        cap: float | None = None,
     ) -> Tensor:
         if window not in self._tiles:
             self._tiles[window] = [

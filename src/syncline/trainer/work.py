@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from syncline.models.decoder import Decoder
+from syncline.models.routing import Routing
 from syncline.samples import Example
 from syncline.trainer.tree import Tree
 
@@ -24,6 +25,7 @@ class Job:
     loss: Loss | None = None  # None: forward only
     denominator: float = 1.0  # the whole step's weight, over all ranks
     trace: bool = False
+    router_aux_loss_coef: float = 0.0  # the weight of the experts' balance loss, beside `loss`
 
 
 class StepHooks(Protocol):
@@ -43,11 +45,17 @@ class Work:
         device: torch.device,
         splits_backward: bool,
         optimize: Callable[[], None],
+        prices: Tensor | None = None,
     ) -> None:
         self.reduce_gradients, self.optimize = hooks.reduce_gradients, optimize
         self._decoder, self._job, self._hooks, self._device = decoder, job, hooks, device
         self._splits_backward = splits_backward
         self._trees = [Tree(batch) for batch in job.micro_batches]
+        self.routings = {
+            index: Routing(torch.as_tensor(tree.copies, device=device), prices)
+            for index, tree in enumerate(self._trees)
+            if decoder.expert_layers
+        }
         self._graphs: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
         self._deferred: dict[tuple[int, int], list[Callable[[], None]]] = {}
         self._backwards_left = len(job.micro_batches) * len(decoder.stages)
@@ -56,7 +64,8 @@ class Work:
 
     def forward(self, stage: int, micro_batch: int, inputs: Tensor | None) -> Tensor | None:
         job = self._job
-        packed, targets = self._trees[micro_batch].pack(job.temperature, self._device)
+        tree, routing = self._trees[micro_batch], self.routings.get(micro_batch)
+        packed, targets = tree.pack(job.temperature, self._device, routing)
         trains = job.loss is not None
         with torch.set_grad_enabled(trains):
             if inputs is not None:

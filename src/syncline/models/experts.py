@@ -1,0 +1,61 @@
+"""One rank's experts of a mixture-of-experts layer. The router stays transformers' own."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from syncline.models.families import ExpertNames
+from syncline.models.grouped import Groups, grouped_product
+from syncline.models.linear import WeightGradients
+from syncline.models.placement import Placement, sliced
+from syncline.parallel.expert import Dispatch
+from syncline.parallel.mesh import Mesh
+from syncline.parallel.tensor import enter_split, leave_split
+
+
+class Experts(nn.Module):
+    """This ep rank's experts, each cut over tp as an MLP is. Every ep and tp rank must call it.
+
+    The experts' matrices lie end to end along the rows, so that FSDP cuts evenly however few they are.
+    """
+
+    def __init__(self, stock: Any, mesh: Mesh, dtype: torch.dtype, gradients: WeightGradients) -> None:
+        super().__init__()
+        self.total, self.width, self.inner = stock.down_proj.shape
+        self.held, self.features = mesh.ep.share(self.total), mesh.tp.share(self.inner)
+        count, features = len(self.held), len(self.features)
+        self.gate_up_proj = nn.Parameter(torch.empty((count * 2 * features, self.width), device="meta"))
+        self.down_proj = nn.Parameter(torch.empty((count * self.width, features), device="meta"))
+        self.act_fn, self.mesh, self.dtype, self.gradients = stock.act_fn, mesh, dtype, gradients
+
+    def placements(self, layer: str, names: ExpertNames) -> dict[str, list[Placement]]:
+        """By parameter. The files hold each matrix of each expert as a tensor of its own."""
+
+        def place(expert: int, matrix: str, shape: tuple[int, int], dim: int) -> Placement:
+            name = f"{layer}.{names.block}.experts.{expert}.{matrix}.weight"
+            return replace(sliced(name, shape, dim, self.features, self.features), is_expert=True)
+
+        shape = (self.inner, self.width)
+        return {
+            "gate_up_proj": [
+                place(e, matrix, shape, 0) for e in self.held for matrix in (names.gate, names.up)
+            ],
+            "down_proj": [place(e, names.down, (self.width, self.inner), 1) for e in self.held],
+        }
+
+    def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """hidden [tokens, width]; the router's chosen experts and their weights, both [tokens, k]."""
+        tp, choices = self.mesh.tp, chosen.flatten()
+        # The weights scale a partial sum. With their gradient summed here, the router's is whole on each rank.
+        hidden, weights = enter_split(hidden.to(self.dtype), tp), enter_split(weights, tp)
+        order = choices.argsort(stable=True)
+        counts = choices.new_zeros(self.total).index_add_(0, choices, torch.ones_like(choices))
+        dispatch = Dispatch(counts, self.mesh.ep)
+        groups = Groups(dispatch.counts)
+        rows = dispatch.send(hidden.index_select(0, order // chosen.shape[1]))
+        gate, up = grouped_product(rows, self.gate_up_proj, groups, self.gradients).chunk(2, dim=1)
+        rows = grouped_product(self.act_fn(gate) * up, self.down_proj, groups, self.gradients)
+        outputs = dispatch.bring_back(rows).index_select(0, order.argsort()).unflatten(0, chosen.shape)
+        return leave_split((outputs * weights[..., None]).sum(1).to(self.dtype), tp)

@@ -1,0 +1,101 @@
+"""Grouped matrix products: consecutive runs of rows, each times its own matrix of a stack."""
+
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from syncline.models.linear import WeightGradients
+
+
+class Groups:
+    """How many rows each matrix gets. Some may get none."""
+
+    def __init__(self, counts: Tensor) -> None:
+        self.counts = counts
+
+    @cached_property
+    def ends(self) -> Tensor:
+        return self.counts.cumsum(0, dtype=torch.int32)
+
+    @cached_property
+    def spans(self) -> list[tuple[int, slice]]:
+        """The matrices that get rows, with their rows."""
+        edges = pairwise(accumulate(self.counts.tolist(), initial=0))
+        return [(index, slice(start, stop)) for index, (start, stop) in enumerate(edges) if start < stop]
+
+    def stack(self, weight: Tensor) -> Tensor:
+        return weight.unflatten(0, (len(self.counts), -1))
+
+
+def grouped_product(rows: Tensor, weight: Tensor, groups: Groups, gradients: WeightGradients) -> Tensor:
+    """rows [n, in] and weight [groups * out, in] -> [n, out]."""
+    if torch.is_grad_enabled():
+        return _GroupedProduct.apply(rows, weight, groups, gradients)
+    return _forward(rows, groups.stack(weight), groups)
+
+
+def has_kernel(rows: Tensor) -> bool:
+    """torch has a single kernel only here. Elsewhere it loops too, and can't add to a gradient in place."""
+    return (
+        rows.is_cuda
+        and rows.dtype == torch.bfloat16
+        and torch.cuda.get_device_capability(rows.device) >= (9, 0)
+    )
+
+
+def _in_one_call(rows: Tensor, matrices: Tensor) -> bool:
+    aligned = all(size * rows.itemsize % 16 == 0 for size in matrices.shape[1:])
+    return has_kernel(rows) and aligned and len(rows) > 0
+
+
+def _forward(rows: Tensor, matrices: Tensor, groups: Groups) -> Tensor:
+    if _in_one_call(rows, matrices):
+        return F.grouped_mm(rows, matrices.to(rows.dtype).mT, offs=groups.ends)
+    outputs = rows.new_empty((len(rows), matrices.shape[1]))
+    for index, span in groups.spans:
+        torch.mm(rows[span], matrices[index].to(rows.dtype).T, out=outputs[span])
+    return outputs
+
+
+def _add_gradient(weight: Tensor, grad: Tensor, rows: Tensor, groups: Groups) -> None:
+    in_place = weight.dtype == grad.dtype and not _in_one_call(rows, groups.stack(weight))
+    overwrites = in_place and weight.grad is None
+    # Made even if no row came: FSDP mixes gradients up unless all its ranks have the same ones.
+    if weight.grad is None:
+        weight.grad = torch.empty_like(weight) if overwrites else torch.zeros_like(weight)
+    totals = groups.stack(weight.grad)
+    if overwrites:
+        totals.index_fill_(0, (groups.counts == 0).nonzero()[:, 0], 0)
+    if in_place:
+        for index, span in groups.spans:
+            totals[index].addmm_(grad[span].T, rows[span], beta=0 if overwrites else 1)
+    elif _in_one_call(rows, totals):
+        updates = F.grouped_mm(grad.T, rows, offs=groups.ends)
+        totals.add_(updates.masked_fill_(groups.counts[:, None, None] == 0, 0))
+    else:
+        for index, span in groups.spans:
+            totals[index].add_(grad[span].T @ rows[span])
+
+
+class _GroupedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, groups: Groups, gradients: WeightGradients) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.weight, ctx.groups, ctx.gradients = weight, groups, gradients
+        return _forward(rows, groups.stack(weight), groups)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        (rows,), groups, grad = ctx.saved_tensors, ctx.groups, grad.contiguous()
+        ctx.gradients.submit(partial(_add_gradient, ctx.weight, grad, rows, groups))
+        matrices = groups.stack(ctx.weight)
+        if _in_one_call(rows, matrices):
+            return F.grouped_mm(grad, matrices.to(grad.dtype), offs=groups.ends), None, None, None
+        rows_grad = torch.empty_like(rows)
+        for index, span in groups.spans:
+            torch.mm(grad[span], matrices[index].to(grad.dtype), out=rows_grad[span])
+        return rows_grad, None, None, None
