@@ -62,6 +62,7 @@ class AlgorithmConfig(Section):
     mask_truncated_completions: bool = False
     num_minibatches: Count = 1
     num_iterations: Count = 1
+    router_aux_loss_coef: NonNegative = 0.0
 
     @model_validator(mode="before")
     @classmethod
@@ -116,6 +117,7 @@ class TrainerConfig(Section):
     dp: Count = 1
     tp: Count = 1
     pp: Count = 1
+    ep: Count = 1
     micro_batch_tokens: Count | Auto = "auto"
     activation_checkpointing: bool | Auto = "auto"
     sharding: ShardingConfig = ShardingConfig()
@@ -123,6 +125,11 @@ class TrainerConfig(Section):
 
     @model_validator(mode="after")
     def _groups_fit(self) -> Self:
+        if self.dp % self.ep:
+            raise ValueError(
+                f"trainer.ep={self.ep} does not divide trainer.dp={self.dp}, whose ranks it spreads the experts "
+                f"over. Set trainer.dp to a multiple of {self.ep}."
+            )
         size = self.sharding.group_size
         if size != "auto" and self.dp % size:
             divisors = ", ".join(str(n) for n in range(1, self.dp + 1) if self.dp % n == 0)

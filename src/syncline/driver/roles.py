@@ -9,6 +9,7 @@ from syncline.cluster.group import WorkerGroup
 from syncline.cluster.start import start_group
 from syncline.driver.setup import Setup
 from syncline.driver.worker import Role, Worker
+from syncline.models.families import modeling_module
 from syncline.pipeline.timeline import Event
 from syncline.rollout.engine import Request
 from syncline.rollout.sampling import Sampling
@@ -20,8 +21,7 @@ from syncline.trainer.work import Job, Loss
 
 
 def start_workers(setup: Setup) -> WorkerGroup[Worker]:
-    family = setup.spec.config.model_type
-    preload = [Worker.__module__, f"transformers.models.{family}.modeling_{family}"]
+    preload = [Worker.__module__, modeling_module(setup.spec.config)]
     return start_group(partial(Worker, setup), setup.ranks, setup.device_type, preload)
 
 
@@ -42,6 +42,7 @@ class Update:
     logprobs: list[list[float]]  # per example, from before the update
     peak_slots: int
     events: list[list[Event]]  # per rank, if traced
+    metrics: dict[str, float]
 
     @property
     def happened(self) -> bool:
@@ -78,6 +79,7 @@ class Model:
             logprobs=_in_order(order, results),
             peak_slots=max(result.peak_slots for result in results),
             events=[result.events for result in results[: self._layout.ranks]],
+            metrics=results[0].metrics,
         )
 
     def gradients(
@@ -92,6 +94,7 @@ class Model:
         if not examples:
             return [], [job] * self._workers.size
         layout = self._layout
+        job = replace(job, router_aux_loss_coef=self._setup.config.algorithm.router_aux_loss_coef)
         count, budget = least_micro_batches(self._setup, len(examples))
         dealt = deal(examples, layout.dp, budget, count)
         jobs = [

@@ -6,6 +6,7 @@ import torch
 
 from syncline.config.schema import Config
 from syncline.errors import InputError
+from syncline.models.families import expert_layers
 from syncline.models.spec import ModelSpec
 from syncline.models.split import check_layout
 from syncline.parallel.mesh import Layout
@@ -68,6 +69,8 @@ def make_setup(
     )
     check_layout(spec, trainer, resolve_chunks(config.trainer.pipeline, trainer.pp), "trainer")
     check_layout(spec, sampler, 1, "rollout")
+    if config.algorithm.router_aux_loss_coef and not expert_layers(spec.config):
+        raise InputError("algorithm.router_aux_loss_coef has no effect: the model has no experts. Remove it.")
     gpu_bytes = None
     if on_gpu:
         gpu_bytes = torch.cuda.get_device_properties(0).total_memory if has_gpu else 80 * 2**30

@@ -89,9 +89,8 @@ class Grpo:
                 weight = token_weight(config.loss_type, len(completion.token_ids))
                 example = PolicyExample(group.prompt.token_ids, completion.token_ids, advantage, weight)
                 counts = not (config.mask_truncated_completions and completion.finish_reason == "length")
-                samples.append(
-                    Sample(group, completion, example, counts, counts and bool(advantage or config.beta))
-                )
+                has_loss = bool(advantage or config.beta or config.router_aux_loss_coef)
+                samples.append(Sample(group, completion, example, counts, counts and has_loss))
         return samples
 
     def _annotate(self, samples: Sequence[Sample], model: Model, name: str) -> None:
@@ -133,6 +132,7 @@ class Grpo:
             "loss": update.loss,
             "grad_norm": update.grad_norm,
             "learning_rate": rate,
+            **update.metrics,
         }
         metrics |= {
             name: total / max(1, tokens) for name, total in self.loss.token_sums(flat, examples).items()

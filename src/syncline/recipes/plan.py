@@ -1,20 +1,21 @@
 """`syncline plan`: what a run would need, from the model's config.json alone."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from syncline.config.schema import Config
 from syncline.driver.roles import least_micro_batches
 from syncline.driver.setup import Setup, make_setup
 from syncline.models.decoder import EMBEDDING, Decoder, first_layers
+from syncline.models.families import expert_layers
 from syncline.models.spec import find_model
 from syncline.models.split import split_layers
-from syncline.parallel.mesh import Axis, Layout, Mesh
+from syncline.parallel.mesh import Axis, Layout, Mesh, make_mesh
 from syncline.pipeline.schedules import Schedule, make_schedule, resolve_chunks
 from syncline.shards.box import Box
 from syncline.trainer.memory import activation_bytes_per_token
 from syncline.trainer.optimizer import MOMENTS
-from syncline.trainer.sharding import shard_box, sharding_stage
+from syncline.trainer.sharding import kept_rows, sharding_stage
 
 ASSUMED_PROMPT_TOKENS = 256  # no data is read
 
@@ -46,63 +47,74 @@ class Plan:
 
 @dataclass(frozen=True)
 class _Holding:
-    """A rank's tensors. All layers are cut alike, so one layer's boxes stand for every layer's."""
+    """A rank's tensors. Layers of a kind (with experts, or without) are cut alike, so the first stands for all."""
 
-    layers: frozenset[int]
-    layer_boxes: dict[str, Box]
-    other_boxes: dict[str, Box]
+    layers: dict[int, int]  # each layer that the rank has -> the one that stands for it
+    boxes: dict[int | None, dict[str, list[Box]]]  # by such a layer (None: outside the layers) and tensor
+
+    def numel_of(self, layer: int | None) -> int:
+        return sum(box.numel for boxes in self.boxes.get(layer, {}).values() for box in boxes)
 
     @property
-    def layer_numel(self) -> int:
-        return sum(box.numel for box in self.layer_boxes.values())
+    def layer_numels(self) -> list[int]:
+        numels = {first: self.numel_of(first) for first in set(self.layers.values())}
+        return sorted(numels[first] for first in self.layers.values())
 
     @property
     def numel(self) -> int:
-        return len(self.layers) * self.layer_numel + sum(box.numel for box in self.other_boxes.values())
-
-    def sharded(self, shard: Axis) -> "_Holding":
-        parts = (self.layer_boxes, self.other_boxes)
-        return _Holding(
-            self.layers, *({name: shard_box(box, shard) for name, box in part.items()} for part in parts)
-        )
+        return sum(self.layer_numels) + self.numel_of(None)
 
     def common(self, other: "_Holding") -> "_Holding":
-        pairs = ((self.layer_boxes, other.layer_boxes), (self.other_boxes, other.other_boxes))
-        parts = ({n: both for n in a.keys() & b.keys() if (both := a[n].intersect(b[n]))} for a, b in pairs)
-        return _Holding(self.layers & other.layers, *parts)
+        boxes = {
+            layer: {
+                name: [
+                    both
+                    for a in ours
+                    for b in other.boxes.get(layer, {}).get(name, ())
+                    if (both := a.intersect(b))
+                ]
+                for name, ours in tensors.items()
+            }
+            for layer, tensors in self.boxes.items()
+        }
+        return _Holding({i: first for i, first in self.layers.items() if i in other.layers}, boxes)
 
 
 class _Planner:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self.slice = cache(self._slice)
+        self.slice, self._mesh = cache(self._slice), cache(partial(make_mesh, connect=False))
+        sparse = expert_layers(setup.spec.config)
+        kinds = [layer in sparse for layer in range(setup.spec.config.num_hidden_layers)]
+        self._firsts = [kinds.index(kind) for kind in kinds]
 
-    def _slice(self, tp: int, index: int) -> Decoder:
-        """A one-layer model, cut by the code that cuts the real one."""
-        return Decoder(
-            first_layers(self.setup.spec, 1), Mesh(tp=Axis(tuple(range(tp)), index)), self.setup.dtype
-        )
+    def _slice(self, tp: int, index: int, ep: int = 1, ep_index: int = 0) -> Decoder:
+        """A model with a layer of each kind, cut by the code that cuts the real one."""
+        mesh = Mesh(tp=Axis(tuple(range(tp)), index), ep=Axis(tuple(range(ep)), ep_index))
+        return Decoder(first_layers(self.setup.spec, max(self._firsts) + 1), mesh, self.setup.dtype)
 
-    def holding(self, layout: Layout, chunks: int, rank: int, owned: bool = False) -> _Holding:
-        spec, stage = self.setup.spec, rank // (layout.dp * layout.tp)
-        placements = self.slice(layout.tp, rank % layout.tp).placements
-        boxes = {name: place.owned if owned else place.spec.box for name, place in placements.items()}
-        first, last = stage == 0, stage == layout.pp - 1
+    def holding(
+        self, layout: Layout, chunks: int, rank: int, kept: bool = False, owned: bool = False
+    ) -> _Holding:
+        """What the rank computes with; or what it keeps of that between steps; or what it answers for."""
+        spec, mesh = self.setup.spec, self._mesh(layout, rank)
+        assert mesh is not None
+        first, last = mesh.pp.index == 0, mesh.pp.is_last
         has_embedding = first or (last and spec.config.tie_word_embeddings and not owned)
-        others = {
-            n: b
-            for n, b in boxes.items()
-            if ".layers." not in n and (has_embedding if n.startswith(EMBEDDING) else last)
-        }
-        layers = frozenset(
-            i for span in split_layers(spec, layout.pp * chunks)[stage :: layout.pp] for i in span
-        )
-        return _Holding(layers, {name: box for name, box in boxes.items() if ".layers." in name}, others)
+        boxes: dict[int | None, dict[str, list[Box]]] = {}
+        for path, places in self.slice(layout.tp, mesh.tp.index, layout.ep, mesh.ep.index).placements.items():
+            layer = int(path.split(".")[2]) if ".layers." in path else None
+            if layer is not None or (has_embedding if path.startswith(EMBEDDING) else last):
+                for place in [place for place, _ in kept_rows(places, mesh)] if kept else places:
+                    tensors = boxes.setdefault(layer, {})
+                    tensors.setdefault(place.spec.name, []).append(place.owned if owned else place.spec.box)
+        spans = split_layers(spec, layout.pp * chunks)[mesh.pp.index :: layout.pp]
+        return _Holding({i: self._firsts[i] for span in spans for i in span}, boxes)
 
     def rank(self, rank: int, schedule: Schedule, tokens: int) -> RankPlan:
         setup, config, layout = self.setup, self.setup.config, self.setup.trainer
         assert layout is not None
-        wanted = _Holding(frozenset(), {}, {})
+        wanted = _Holding({}, {})
         if rank < setup.sampler.ranks and not setup.shares_weights:
             wanted = self.holding(setup.sampler, 1, rank)
         sampler_bytes = wanted.numel * setup.sampler_dtype.itemsize
@@ -111,7 +123,7 @@ class _Planner:
 
         chunks = resolve_chunks(config.trainer.pipeline, layout.pp)
         whole = self.holding(layout, chunks, rank)
-        kept = whole.sharded(Axis(tuple(range(layout.shard)), rank // layout.tp % layout.shard))
+        kept = self.holding(layout, chunks, rank, kept=True)
         local = kept.common(self.holding(layout, chunks, rank, owned=True)).common(wanted)
         compute_bytes = setup.dtype.itemsize
         state = kept.numel * (
@@ -119,9 +131,7 @@ class _Planner:
         )
 
         stage = sharding_stage(config.trainer) if layout.pp == 1 else 1
-        in_flight = (
-            whole.numel - max(0, len(whole.layers) - 2) * whole.layer_numel
-        )  # the ends, and two layers
+        in_flight = whole.numel - sum(whole.layer_numels[:-2])  # the ends, and two layers
         buffers = 4 * whole.numel
         if layout.dp > 1:
             gradients = whole.numel if stage < 2 else kept.numel + in_flight

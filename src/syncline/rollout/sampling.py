@@ -62,7 +62,7 @@ def sample(
     """Sample i draws from hidden[rows[i]]. Gives float64 [samples, 3]: token id, its log-prob, and the
     entropy, both before top-k and top-p. Every tp rank must call this, and all get the same result."""
     tp, greedy = head.tp, sampling.temperature == 0
-    logits = shifted_logits(hidden, head.weight, sampling.temperature or 1.0, tp)
+    logits = shifted_logits(hidden, head, sampling.temperature or 1.0)
     odds = logits.exp()
     total, weighted = tp.all_reduce(torch.stack([odds.sum(1), logits.mul_(odds).sum(1)]))
     if not greedy and (sampling.top_k or sampling.top_p < 1):
