@@ -1,9 +1,10 @@
 """A training step of a random Qwen3-MoE on one CPU rank, in float32: syncline against stock transformers.
 
-python benchmarks/moe.py [--sequences 4] [--length 256] [--repeats 5]
+python benchmarks/moe.py [--sequences 4] [--length 256] [--prompt 0] [--repeats 9]
 
 A step is forward, backward, clipping and fused AdamW. The sequences are of one length and share no prefix, so
-both sides compute the same tokens. The sides take turns, so a busy machine slows them alike.
+both sides do the same products. With --prompt, they are one group that shares that many tokens, as in RL.
+The sides take turns, so a busy machine slows them alike.
 """
 
 import argparse
@@ -39,15 +40,15 @@ SIZES = {
 Step = Callable[[], float]  # gives the loss
 
 
-def stock_step(folder: str, tokens: torch.Tensor, experts: str) -> Step:
+def stock_step(folder: str, tokens: torch.Tensor, prompt: int, experts: str) -> Step:
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, experts_implementation=experts
     ).train()
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0, fused=True)
 
     def step() -> float:
-        logits = model(tokens[:, :-1], use_cache=False).logits
-        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+        logits = model(tokens[:, :-1], use_cache=False, logits_to_keep=tokens.shape[1] - prompt).logits
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, prompt:].flatten())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -57,32 +58,35 @@ def stock_step(folder: str, tokens: torch.Tensor, experts: str) -> Step:
     return step
 
 
-def syncline_step(folder: str, tokens: torch.Tensor) -> Step:
-    spec, count = find_model(ModelConfig(path=folder)), tokens[:, 1:].numel()
+def syncline_step(folder: str, tokens: torch.Tensor, prompt: int) -> Step:
+    spec, count = find_model(ModelConfig(path=folder)), tokens.numel()
     trainer = Trainer(
         spec, Mesh(), TrainerConfig(), OptimizerConfig(), torch.device("cpu"), torch.float32, count
     )
     model_weights(spec).read_into(trainer.weights)
-    examples = [Example(row[:1], row[1:]) for row in tokens.tolist()]
-    job = Job([examples], 1.0, lambda logprobs, _: -logprobs.sum(), count)
+    examples = [Example(row[:prompt], row[prompt:]) for row in tokens.tolist()]
+    job = Job([examples], 1.0, lambda logprobs, _: -logprobs.sum(), tokens[:, prompt:].numel())
     return lambda: trainer.step(job, RATE).loss
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    for name, default in (("sequences", 4), ("length", 256), ("repeats", 5)):
+    for name, default in (("sequences", 4), ("length", 256), ("prompt", 0), ("repeats", 9)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     keep_freed_memory()  # as a worker does; stock gains from it too
     torch.manual_seed(0)
     tokens = torch.randint(SIZES["vocab_size"], (options.sequences, options.length + 1))
     tokens[:, 0] = torch.arange(options.sequences)
+    tokens[:, : options.prompt] = tokens[0, : options.prompt].clone()
+    prompt = max(1, options.prompt)
     with tempfile.TemporaryDirectory() as folder:
         config = transformers.AutoConfig.for_model("qwen3_moe", **SIZES)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(Path(folder))
-        steps = {"syncline": syncline_step(folder, tokens)}
+        steps = {"syncline": syncline_step(folder, tokens, prompt)}
         steps |= {
-            f"transformers, {name}": stock_step(folder, tokens, name) for name in ("grouped_mm", "eager")
+            f"transformers, {name}": stock_step(folder, tokens, prompt, name)
+            for name in ("grouped_mm", "eager")
         }
         losses = {name: step() for name, step in steps.items()}  # a warm-up
         times: dict[str, list[float]] = {name: [] for name in steps}

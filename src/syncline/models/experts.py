@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from syncline.models.families import ExpertNames
@@ -57,5 +58,16 @@ class Experts(nn.Module):
         rows = dispatch.send(hidden.index_select(0, order // chosen.shape[1]))
         gate, up = grouped_product(rows, self.gate_up_proj, groups, self.gradients).chunk(2, dim=1)
         rows = grouped_product(self.act_fn(gate) * up, self.down_proj, groups, self.gradients)
-        outputs = dispatch.bring_back(rows).index_select(0, order.argsort()).unflatten(0, chosen.shape)
-        return leave_split((outputs * weights[..., None]).sum(1).to(self.dtype), tp)
+        places = order.argsort().view_as(chosen)
+        return leave_split(_weighted_sum(dispatch.bring_back(rows), places, weights), tp)
+
+
+def _weighted_sum(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+    """For each token, the sum of rows[places] * weights. Both are [tokens, k]."""
+    if rows.dtype == weights.dtype == torch.float32:  # one pass, with no copy of the rows
+        return F.embedding_bag(places, rows, mode="sum", per_sample_weights=weights)
+    return (
+        (rows.index_select(0, places.flatten()).unflatten(0, places.shape) * weights[..., None])
+        .sum(1)
+        .to(rows.dtype)
+    )

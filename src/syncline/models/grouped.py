@@ -1,7 +1,7 @@
 """Grouped matrix products: consecutive runs of rows, each times its own matrix of a stack."""
 
+from collections.abc import Iterator
 from functools import cached_property, partial
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -22,10 +22,13 @@ class Groups:
         return self.counts.cumsum(0, dtype=torch.int32)
 
     @cached_property
-    def spans(self) -> list[tuple[int, slice]]:
-        """The matrices that get rows, with their rows."""
-        edges = pairwise(accumulate(self.counts.tolist(), initial=0))
-        return [(index, slice(start, stop)) for index, (start, stop) in enumerate(edges) if start < stop]
+    def sizes(self) -> list[int]:
+        return self.counts.tolist()
+
+    def each(self, matrices: Tensor, *rows: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """Each matrix that gets rows, with its run of each of `rows`."""
+        runs = zip(matrices.unbind(), *(tensor.split(self.sizes) for tensor in rows), strict=True)
+        return (run for run, size in zip(runs, self.sizes, strict=True) if size)
 
     def stack(self, weight: Tensor) -> Tensor:
         return weight.unflatten(0, (len(self.counts), -1))
@@ -56,8 +59,8 @@ def _forward(rows: Tensor, matrices: Tensor, groups: Groups) -> Tensor:
     if _in_one_call(rows, matrices):
         return F.grouped_mm(rows, matrices.to(rows.dtype).mT, offs=groups.ends)
     outputs = rows.new_empty((len(rows), matrices.shape[1]))
-    for index, span in groups.spans:
-        torch.mm(rows[span], matrices[index].to(rows.dtype).T, out=outputs[span])
+    for matrix, run, output in groups.each(matrices.mT, rows, outputs):
+        torch.mm(run, matrix.to(run.dtype), out=output)
     return outputs
 
 
@@ -71,14 +74,14 @@ def _add_gradient(weight: Tensor, grad: Tensor, rows: Tensor, groups: Groups) ->
     if overwrites:
         totals.index_fill_(0, (groups.counts == 0).nonzero()[:, 0], 0)
     if in_place:
-        for index, span in groups.spans:
-            totals[index].addmm_(grad[span].T, rows[span], beta=0 if overwrites else 1)
+        for total, run_grad, run in groups.each(totals, grad, rows):
+            total.addmm_(run_grad.T, run, beta=0 if overwrites else 1)
     elif _in_one_call(rows, totals):
         updates = F.grouped_mm(grad.T, rows, offs=groups.ends)
         totals.add_(updates.masked_fill_(groups.counts[:, None, None] == 0, 0))
     else:
-        for index, span in groups.spans:
-            totals[index].add_(grad[span].T @ rows[span])
+        for total, run_grad, run in groups.each(totals, grad, rows):
+            total.add_(run_grad.T @ run)
 
 
 class _GroupedProduct(torch.autograd.Function):
@@ -96,6 +99,6 @@ class _GroupedProduct(torch.autograd.Function):
         if _in_one_call(rows, matrices):
             return F.grouped_mm(grad, matrices.to(grad.dtype), offs=groups.ends), None, None, None
         rows_grad = torch.empty_like(rows)
-        for index, span in groups.spans:
-            torch.mm(grad[span], matrices[index].to(grad.dtype), out=rows_grad[span])
+        for matrix, run_grad, output in groups.each(matrices, grad, rows_grad):
+            torch.mm(run_grad, matrix.to(grad.dtype), out=output)
         return rows_grad, None, None, None

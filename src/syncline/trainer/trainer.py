@@ -179,11 +179,14 @@ class Trainer:
 
     def _norm(self, gradients: Sequence[Shard]) -> float:
         """Each element counts on one rank: its owner in the first replica."""
-        squares = torch.zeros((), device=self.device, dtype=torch.float64)
+        # Row by row: one float32 sum over millions of elements is off by enough to differ between layouts.
+        norms = [torch.zeros(1, device=self.device)]
         for shard, place in zip(gradients, self._placements, strict=True):
             replicas = self.mesh.expert_replicate if place.is_expert else self.mesh.replicate
             if replicas.index == 0 and (box := place.owned.intersect(shard.spec.box)):
-                squares += _sum_of_squares(shard.view(box))
+                owned = shard.tensor if box == shard.spec.box else shard.view(box)
+                norms.append(torch.linalg.vector_norm(owned, dim=-1).flatten())
+        squares = torch.cat(norms).double().square().sum()
         return self.mesh.everyone.all_reduce(squares).sqrt().item()
 
     def _gradients(self) -> list[Shard]:
@@ -194,8 +197,3 @@ class Trainer:
         """Views of a tensor like each parameter's local one, in the order of `_placements`."""
         tensors = ((tensor_of(parameter), kept) for parameter, kept in self._parameters)
         return [Shard(place.spec, tensor[rows]) for tensor, kept in tensors for place, rows in kept]
-
-
-def _sum_of_squares(tensor: Tensor) -> Tensor:
-    """Row by row: one float32 sum over millions of elements is off by enough to differ between layouts."""
-    return torch.linalg.vector_norm(tensor, dim=-1).double().square().sum()

@@ -16,6 +16,7 @@ from syncline.samples import Example
 
 TILE_TOKENS = 128
 _KEPT_MASK_ELEMENTS = 2**22  # beyond this, masks are rebuilt in every layer, so memory stays linear
+_KEPT_KEYS_PER_TOKEN = 2  # beyond this, the backward pass gathers each tile's keys and attends again
 
 
 def input_ids(example: Example) -> list[int]:
@@ -106,7 +107,20 @@ class TreeAttention:
             self._tiles[window] = [
                 self._tile(start, window) for start in range(0, len(self._ends), TILE_TOKENS)
             ]
-        return _Tiled.apply(query, key, value, scale, cap, self, self._tiles[window])
+        tiles = self._tiles[window]
+        seen = [len(tile.keys) for tile in tiles]
+        # Soft-capped attention would keep its scores too.
+        if not query.requires_grad or cap is not None or sum(seen) > _KEPT_KEYS_PER_TOKEN * len(self._ends):
+            return _Tiled.apply(query, key, value, scale, cap, self, tiles)
+        index = torch.cat([tile.keys for tile in tiles])
+        # Through float32, so that a token's gradient is summed over tiles in float32.
+        keys, values = (
+            each.float().index_select(1, index).to(each.dtype).split(seen, 1) for each in (key, value)
+        )
+        inputs = zip(tiles, query.split(TILE_TOKENS, 2), keys, values, strict=True)
+        return torch.cat(
+            [attend_masked(q, k, v, self.mask(tile, q.dtype), scale, cap) for tile, q, k, v in inputs], 2
+        )
 
     def _tile(self, start: int, window: int | None) -> _Tile:
         stop = min(start + TILE_TOKENS, len(self._ends))
