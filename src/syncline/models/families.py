@@ -60,8 +60,3 @@ def require_causal(config: Any, path: str) -> None:
             f"model: {path} sets use_bidirectional_attention, so it is an encoder and can't predict the next "
             "token. Use a causal model."
         )
-
-
-def modeling_module(config: Any) -> str:
-    """The module of transformers that holds the family's layers."""
-    return type(config).__module__.replace(".configuration_", ".modeling_")
