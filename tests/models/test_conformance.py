@@ -88,7 +88,8 @@ def test_conformance(tiny_model, family, layout, tmp_path):
 
 def test_the_manual_lists_the_families_and_layouts_that_are_tested():
     text = (Path(__file__).parents[2] / "docs/models.md").read_text()
-    assert dict(re.findall(r"^\| `(\w+)` \| ([^|]+?) \|", text, re.MULTILINE)) == FAMILIES
+    table = text.split("|---|---|---|")[1].split("\n\n")[0]
+    assert dict(re.findall(r"^\| `(\w+)` \| ([^|]+?) \|", table, re.MULTILINE)) == FAMILIES
     assert TINY.keys() == FAMILIES.keys()
     assert all(f"`{overrides}`" in text for overrides in LAYOUTS.values() if overrides)
 
