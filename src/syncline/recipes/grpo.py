@@ -93,9 +93,8 @@ class Grpo:
                 if self.loss.correction:
                     example = replace(example, sampler_logprobs=completion.logprobs)
                 counts = not (config.mask_truncated_completions and completion.finish_reason == "length")
-                samples.append(
-                    Sample(group, completion, example, counts, counts and bool(advantage or config.beta))
-                )
+                has_loss = bool(advantage or config.beta or config.router_aux_loss_coef)
+                samples.append(Sample(group, completion, example, counts, counts and has_loss))
         return samples
 
     def _annotate(self, samples: Sequence[Sample], model: Model, name: str) -> None:
@@ -144,6 +143,7 @@ class Grpo:
             "loss": update.loss,
             "grad_norm": update.grad_norm,
             "learning_rate": rate,
+            **update.metrics,
         }
         metrics |= {
             name: total / max(1, tokens)

@@ -11,10 +11,12 @@ from torch import Tensor
 from syncline.models.attention import attend_masked
 from syncline.models.decoder import Packed
 from syncline.models.head import Targets
+from syncline.models.routing import Routing
 from syncline.samples import Example
 
 TILE_TOKENS = 128
 _KEPT_MASK_ELEMENTS = 2**22  # beyond this, masks are rebuilt in every layer, so memory stays linear
+_KEPT_KEYS_PER_TOKEN = 2  # beyond this, the backward pass gathers each tile's keys and attends again
 
 
 def input_ids(example: Example) -> list[int]:
@@ -33,11 +35,13 @@ class Tree:
     """
 
     def __init__(self, examples: Sequence[Example]) -> None:
+        is_idle = not examples
         examples = examples or [Example([0], [0])]
         sequences = [input_ids(example) for example in examples]
         self.token_ids: list[int] = []
         self.positions: list[int] = []
         ends = np.empty(sum(map(len, sequences)), dtype=np.int64)
+        copies = np.zeros_like(ends)
         predictors = [ends[:0]] * len(examples)
         previous: list[int] = []
         path = ends[:0]  # where each token of `previous` was packed
@@ -48,19 +52,23 @@ class Tree:
             self.token_ids += sequence[shared:]
             self.positions += range(shared, len(sequence))
             ends[path] = len(self.token_ids)
+            copies[path] += not is_idle
             predictors[index] = path[len(examples[index].prompt_ids) - 1 :]
             previous = sequence
         self._ends = ends[: len(self.token_ids)]
+        self.copies = copies[: len(self.token_ids)]  # how many examples each token is a part of
         self._scored, self._rows = np.unique(np.concatenate(predictors), return_inverse=True)
         self._labels = [token for example in examples for token in example.completion_ids]
 
-    def pack(self, temperature: float, device: torch.device) -> tuple[Packed, Targets]:
+    def pack(
+        self, temperature: float, device: torch.device, routing: Routing | None = None
+    ) -> tuple[Packed, Targets]:
         def tensor(values: Any) -> Tensor:
             return torch.as_tensor(values, dtype=torch.int64, device=device)
 
         attention = TreeAttention(self._ends, np.array(self.positions), device)
         targets = Targets(tensor(self._scored), tensor(self._rows), tensor(self._labels), temperature)
-        return Packed(tensor(self.token_ids), tensor(self.positions), attention), targets
+        return Packed(tensor(self.token_ids), tensor(self.positions), attention, routing), targets
 
 
 @dataclass
@@ -86,13 +94,33 @@ class TreeAttention:
         self._mask_room = _KEPT_MASK_ELEMENTS
 
     def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float | None = None,
     ) -> Tensor:
         if window not in self._tiles:
             self._tiles[window] = [
                 self._tile(start, window) for start in range(0, len(self._ends), TILE_TOKENS)
             ]
-        return _Tiled.apply(query, key, value, scale, self, self._tiles[window])
+        tiles = self._tiles[window]
+        seen = [len(tile.keys) for tile in tiles]
+        # Soft-capped attention would keep its scores too.
+        if not query.requires_grad or cap is not None or sum(seen) > _KEPT_KEYS_PER_TOKEN * len(self._ends):
+            return _Tiled.apply(query, key, value, scale, cap, self, tiles)
+        index = torch.cat([tile.keys for tile in tiles])
+        # Through float32, so that a token's gradient is summed over tiles in float32.
+        keys, values = (
+            each.float().index_select(1, index).to(each.dtype).split(seen, 1) for each in (key, value)
+        )
+        inputs = zip(tiles, query.split(TILE_TOKENS, 2), keys, values, strict=True)
+        return torch.cat(
+            [attend_masked(q, k, v, self.mask(tile, q.dtype), scale, cap) for tile, q, k, v in inputs], 2
+        )
 
     def _tile(self, start: int, window: int | None) -> _Tile:
         stop = min(start + TILE_TOKENS, len(self._ends))
@@ -125,11 +153,12 @@ class _Tiled(torch.autograd.Function):
         key: Tensor,
         value: Tensor,
         scale: float,
+        cap: float | None,
         tree: TreeAttention,
         tiles: list[_Tile],
     ) -> Tensor:
         ctx.save_for_backward(query, key, value)
-        ctx.scale, ctx.tree, ctx.tiles = scale, tree, tiles
+        ctx.scale, ctx.cap, ctx.tree, ctx.tiles = scale, cap, tree, tiles
         outputs = torch.empty_like(query)
         for tile in tiles:
             inputs = (
@@ -137,7 +166,7 @@ class _Tiled(torch.autograd.Function):
                 key.index_select(1, tile.keys),
                 value.index_select(1, tile.keys),
             )
-            outputs[:, :, tile.queries] = attend_masked(*inputs, tree.mask(tile, query.dtype), scale)
+            outputs[:, :, tile.queries] = attend_masked(*inputs, tree.mask(tile, query.dtype), scale, cap)
         return outputs
 
     @staticmethod
@@ -154,9 +183,9 @@ class _Tiled(torch.autograd.Function):
             for tensor in inputs:
                 tensor.requires_grad_()
             with torch.enable_grad():
-                outputs = attend_masked(*inputs, ctx.tree.mask(tile, query.dtype), ctx.scale)
+                outputs = attend_masked(*inputs, ctx.tree.mask(tile, query.dtype), ctx.scale, ctx.cap)
             grads = torch.autograd.grad(outputs, inputs, grad[:, :, tile.queries])
             query_grad[:, :, tile.queries] = grads[0]
             key_grad.index_add_(1, tile.keys, grads[1].float())
             value_grad.index_add_(1, tile.keys, grads[2].float())
-        return query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype), None, None, None
+        return query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype), None, None, None, None
