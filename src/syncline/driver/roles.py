@@ -50,6 +50,7 @@ class Update:
     logprobs: list[list[float]]  # per example, from before the update
     peak_slots: int
     events: list[list[Event]]  # per rank, if traced
+    metrics: dict[str, float]
 
     @property
     def happened(self) -> bool:
@@ -86,6 +87,7 @@ class Model:
             logprobs=_in_order(order, results),
             peak_slots=max(result.peak_slots for result in results),
             events=[result.events for result in results[: self._layout.ranks]],
+            metrics=results[0].metrics,
         )
 
     def gradients(
@@ -100,6 +102,7 @@ class Model:
         if not examples:
             return [], [job] * self._workers.size
         layout = self._layout
+        job = replace(job, router_aux_loss_coef=self._setup.config.algorithm.router_aux_loss_coef)
         count, budget = least_micro_batches(self._setup, len(examples))
         dealt = deal(examples, layout.dp, budget, count)
         jobs = [
