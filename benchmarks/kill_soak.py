@@ -32,7 +32,7 @@ from tests import tiny
 
 # Imported once here, and never run here, so that each forked run starts at once.
 PRELOAD = (
-    "syncline.recipes.online",
+    "syncline.recipes.commands",
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.tokenization_auto",
 )

@@ -27,11 +27,12 @@ class Ranks:
 
 
 @contextmanager
-def start(folder, overrides=""):
+def start(folder, overrides="", publish=True):
     setup = read_model(load_config({"model": str(folder), "device": "cpu"}, overrides.split())).setup
     with start_workers(setup) as workers:
         load_weights(workers, "policy", starting_weights(setup))
-        workers.call(Worker.publish, 0)
+        if publish:
+            workers.call(Worker.publish, 0)
         yield Ranks(workers, setup)
 
 

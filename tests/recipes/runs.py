@@ -25,7 +25,7 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
         "syncline.cli.main",
-        "syncline.recipes.online",
+        "syncline.recipes.commands",
         "transformers.models.llama.modeling_llama",
         "transformers.models.auto.tokenization_auto",
     ]

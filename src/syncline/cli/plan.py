@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from syncline.recipes.plan import ASSUMED_PROMPT_TOKENS, Plan
+from syncline.recipes.plan import ASSUMED_ANSWER_TOKENS, ASSUMED_PROMPT_TOKENS, Plan
 from syncline.trainer.sharding import sharding_stage
 
 _ROWS = {
@@ -13,6 +13,9 @@ _ROWS = {
     "sampler_weights": "sampler weights",
     "peak": "peak, without KV cache",
     "sync_received": "received in a sync",
+}
+_OFFLINE_ROWS = {name: _ROWS[name] for name in ("trainer_state", "step_buffers", "activations")} | {
+    "peak": "peak"
 }
 
 
@@ -35,18 +38,21 @@ def as_text(plan: Plan) -> str:
         f"model     {setup.config.model.path}: {plan.parameters / 1e6:,.0f}M parameters, {setup.device_type}, {dtype}",
         f"ranks     {setup.ranks}",
         f"trainer   {setup.trainer}{sharding}",
-        f"sampler   {setup.sampler}" + (", on the trainer's own weights" if setup.shares_weights else ""),
         f"pipeline  {trainer.pipeline.schedule}, {plan.micro_batches} micro-batches, "
         f"bubble {plan.schedule.bubble:.1%}, peak slots {max(plan.schedule.peak_slots)}",
-        f"sync      {_size(sum(rank.sync_received for rank in plan.ranks))} between ranks",
-        f"KV cache  {_size(1000 * plan.kv_bytes_per_token)} per 1,000 tokens on a rank",
-        "",
-        f"{'memory per rank':<32}{'least':>11}{'most':>11}",
     ]
-    for name, title in _ROWS.items():
+    if setup.samples:
+        lines += [
+            f"sampler   {setup.sampler}" + (", on the trainer's own weights" if setup.shares_weights else ""),
+            f"sync      {_size(sum(rank.sync_received for rank in plan.ranks))} between ranks",
+            f"KV cache  {_size(1000 * plan.kv_bytes_per_token)} per 1,000 tokens on a rank",
+        ]
+    lines += ["", f"{'memory per rank':<32}{'least':>11}{'most':>11}"]
+    for name, title in (_ROWS if setup.samples else _OFFLINE_ROWS).items():
         sizes = [getattr(rank, name) for rank in plan.ranks]
         lines.append(f"{title:<32}{_size(min(sizes)):>11}{_size(max(sizes)):>11}")
-    note = f"Predictions, for prompts of {ASSUMED_PROMPT_TOKENS} tokens and completions of full length."
+    answers = "completions of full length" if setup.samples else f"answers of {ASSUMED_ANSWER_TOKENS}"
+    note = f"Predictions, for prompts of {ASSUMED_PROMPT_TOKENS} tokens and {answers}."
     return "\n".join([*lines, "", note])
 
 

@@ -19,7 +19,8 @@ class LoraConfig(Section):
     rank: Count = 16
     alpha: Positive = 32.0
     target_modules: Annotated[
-        Literal["all-linear"] | Annotated[tuple[Text, ...], Field(min_length=1)], BeforeValidator(_sorted_names)
+        Literal["all-linear"] | Annotated[tuple[Text, ...], Field(min_length=1)],
+        BeforeValidator(_sorted_names),
     ] = "all-linear"
 
     @property

@@ -84,12 +84,10 @@ class Chat:
     def _marked(self, messages: Messages) -> tuple[list[int], list[int]]:
         rendered = self._render(messages, return_assistant_tokens_mask=True)
         token_ids, marks = list(rendered["input_ids"]), rendered["assistant_masks"]
+        ends = [token in self.end_token_ids for token in token_ids]
+        # Some templates leave the closing token unmarked, and the model would never learn to stop.
         scored = [
-            position
-            for position, token in enumerate(token_ids[1:], 1)
-            # Some templates leave the closing token unmarked, and the model would never learn to stop.
-            if marks[position]
-            or (marks[position - 1] and token in self.end_token_ids and token_ids[position - 1] not in self.end_token_ids)
+            i for i in range(1, len(ends)) if marks[i] or (marks[i - 1] and ends[i] and not ends[i - 1])
         ]
         return token_ids, scored
 

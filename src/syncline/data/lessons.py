@@ -88,7 +88,9 @@ class Demonstrations(Lessons):
             if isinstance(messages, str):
                 raise RowError('"messages" is text. Make it a list of messages, or name the column "text".')
             if not any(message["role"] == "assistant" for message in messages[1:]):
-                raise RowError('"messages" has no answer by the assistant to learn. Add one, or remove the row.')
+                raise RowError(
+                    '"messages" has no answer by the assistant to learn. Add one, or remove the row.'
+                )
             return None, messages
         if "text" in row:
             check_content(row["text"], "text")
@@ -166,13 +168,9 @@ class Rankings(_Pairs):
             return None
         # transformers' classifiers score the last token that isn't padding, even if that is the end token.
         for token_ids in sides:
-            while len(token_ids) > 1 and token_ids[-1] == padding_id(self.tokenizer):
+            while len(token_ids) > 1 and token_ids[-1] == self.tokenizer.pad_token_id:
                 token_ids.pop()
         return Lesson([Example(token_ids, [0]) for token_ids in sides], row.get("margin") or 0.0)
-
-
-def padding_id(tokenizer: Any) -> int | None:
-    return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
 
 def _joined(row: Row, column: str) -> tuple[Any, Any]:

@@ -10,6 +10,7 @@ from syncline.errors import InputError
 from syncline.models.families import expert_layers
 from syncline.models.spec import ModelSpec
 from syncline.models.split import check_layout
+from syncline.models.variants import with_adapters, with_score_head
 from syncline.parallel.mesh import Layout
 from syncline.pipeline.schedules import resolve_chunks
 from syncline.trainer.memory import token_budget
@@ -23,8 +24,8 @@ class Setup:
     device_type: str
     dtype: torch.dtype  # the trainer's compute dtype
     sampler_dtype: torch.dtype
-    trainer: Layout | None  # None when only evaluating
-    sampler: Layout
+    trainer: Layout | None  # None when only a sampler is evaluated
+    sampler: Layout  # unused unless the run `samples`
     token_budget: int
     end_token_ids: frozenset[int]
 
@@ -32,6 +33,15 @@ class Setup:
     def ranks(self) -> int:
         sides = (self.sampler.ranks, self.trainer.ranks if self.trainer else 0)
         return max(sides) if self.colocated else sum(sides)
+
+    @property
+    def samples(self) -> bool:
+        return self.config.algorithm.is_online
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether the reference needs weights of its own. With LoRA it is the policy with its adapters off."""
+        return bool(self.config.algorithm.beta) and self.config.lora is None
 
     @property
     def colocated(self) -> bool:
@@ -77,6 +87,10 @@ def make_setup(
         )
     on_gpu = config.device == "cuda" or (config.device == "auto" and has_gpu)
     dtype = _dtype(config.dtype, torch.bfloat16 if on_gpu else torch.float32)
+    if config.algorithm.name == "reward_model":
+        spec = with_score_head(spec)
+    if config.lora is not None:
+        spec = with_adapters(spec, config.lora)
     rollout = config.rollout
     fitting = config.trainer.ranks // (rollout.tp * rollout.pp) if config.driver.mode == "colocated" else 1
     replicas = max(1, fitting) if rollout.dp == "auto" else rollout.dp
@@ -97,7 +111,7 @@ def make_setup(
         "cuda" if on_gpu else "cpu",
         dtype,
         _dtype(rollout.dtype, dtype),
-        trainer if trains else None,
+        trainer if trains or not config.algorithm.is_online else None,
         sampler,
         token_budget(spec, config.trainer, dtype, gpu_bytes),
         end_token_ids,

@@ -1,6 +1,7 @@
 """What one rank holds: its part of each role that is placed on its device."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +11,7 @@ from syncline.checkpoint.writer import SaveJob, ShardWriter
 from syncline.cluster.group import Rank
 from syncline.driver.setup import Setup
 from syncline.models.decoder import Decoder
+from syncline.models.lora import adapters_off
 from syncline.parallel.allocator import keep_freed_memory
 from syncline.parallel.bridge import Bridge, MeetingPoint
 from syncline.parallel.mesh import make_mesh
@@ -17,7 +19,7 @@ from syncline.rollout.engine import MB, Advance, Engine, Request
 from syncline.rollout.sampling import Sampling
 from syncline.samples import Completion
 from syncline.shards.box import Shard, ShardSpec
-from syncline.sync.weights import WeightSync
+from syncline.sync.weights import SyncReport, WeightSync
 from syncline.trainer.trainer import Result, Trainer
 from syncline.trainer.work import Job
 
@@ -31,25 +33,33 @@ class Worker:
         self.setup, self.rank = setup, rank
         if rank.device.type == "cpu":
             keep_freed_memory()
+        samples = samples and setup.samples
         self.trainers = self._make_trainers() if trains else {}
         self.engine = self._make_engine() if samples else None
         self._sampler_shards = self.engine.decoder.shards() if self.engine else []
         self._writer = ShardWriter()
         self._bridge: Bridge | None = None
-        self._sync = self._make_sync() if setup.trainer is not None and trains and samples else None
+        self._syncs = self._make_syncs() if setup.trainer is not None and trains and samples else []
 
     def connect(self, meeting: MeetingPoint, first_index: int, size: int) -> None:
         """Joins the bridge between a trainer's and a sampler's groups. Every rank of both must call this."""
         if self._bridge is not None:
             self._bridge.close()
         self._bridge = Bridge(meeting, first_index + self.rank.index, size, self.rank.device)
-        self._sync = self._make_sync()
+        self._syncs = self._make_syncs()
 
-    def _make_sync(self) -> WeightSync:
+    def _make_syncs(self) -> list[Callable[[], SyncReport]]:
+        """A sampler's first sync and, if they differ, its later ones, which leave out what is frozen."""
+        sides = [(self._policy_shards(), self._sampler_shards)]
+        if self.setup.spec.lora is not None:
+            sides.append((self._trained(self._policy_shards()), self._trained(self._sampler_shards)))
+        return [partial(self._plan_sync(*side).run, *side) for side in sides]
+
+    def _plan_sync(self, sources: Sequence[Shard], targets: Sequence[Shard]) -> WeightSync:
         config = self.setup.config.sync
         return WeightSync(
-            self._policy_shards(),
-            self._sampler_shards,
+            sources,
+            targets,
             dtype=self.setup.sampler_dtype,
             device=self.rank.device,
             bucket_bytes=max(1, int(config.bucket_mb * MB)),
@@ -62,7 +72,7 @@ class Worker:
         mesh = make_mesh(setup.trainer, self.rank.index) if setup.trainer else None
         if mesh is None:
             return {}
-        roles: list[Role] = ["policy", "reference"] if config.algorithm.beta else ["policy"]
+        roles: list[Role] = ["policy", "reference"] if setup.has_reference else ["policy"]
         return {
             role: Trainer(
                 setup.spec,
@@ -96,6 +106,9 @@ class Worker:
         policy = self.trainers.get("policy")
         return policy.owned(policy.weights) if policy else []
 
+    def _trained(self, shards: Sequence[Shard]) -> list[Shard]:
+        return [shard for shard in shards if self.setup.spec.trains(shard.spec.name)]
+
     def load(self, role: Role, source: Source) -> None:
         """With no trainer in the run, the policy's weights go straight to the sampler."""
         if self.setup.trainer is None:
@@ -122,7 +135,12 @@ class Worker:
         return advance if self.engine.decoder.mesh.model.index == 0 else Advance({}, 0)
 
     def logprobs(self, role: Role, job: Job) -> Result:
-        return self.trainers[role].logprobs(job) if self.trainers else Result()
+        if not self.trainers:
+            return Result()
+        if role == "reference" and self.setup.spec.lora is not None:
+            with adapters_off(self.trainers["policy"].decoder):
+                return self.trainers["policy"].logprobs(job)
+        return self.trainers[role].logprobs(job)
 
     def step(self, job: Job, rate: float) -> Result:
         return self.trainers["policy"].step(job, rate) if self.trainers else Result()
@@ -132,15 +150,15 @@ class Worker:
 
     def publish(self, version: int) -> int:
         """Gives the sampler the policy's weights. Returns the bytes that came from other ranks."""
-        assert self._sync is not None
-        report = self._sync.run(self._policy_shards(), self._sampler_shards)
+        report = self._syncs[0]()
+        del self._syncs[:-1]
         if self.engine is not None:
             self.engine.set_version(version)
         return report.bytes_received
 
     def state_shards(self) -> list[Shard]:
         """This rank's part of what a checkpoint holds."""
-        shards = self._policy_shards()
+        shards = self._trained(self._policy_shards())
         if (policy := self.trainers.get("policy")) and policy.optimizer:
             shards += [
                 shard for moment in policy.optimizer.moments.values() for shard in policy.owned(moment)
@@ -152,6 +170,9 @@ class Worker:
 
     def save(self, job: SaveJob) -> None:
         self._writer.save(job, self.state_shards())
+
+    def copy_trained(self) -> list[Shard]:
+        return [Shard(s.spec, s.tensor.to("cpu", copy=True)) for s in self._trained(self._policy_shards())]
 
     def export(self, folder: Path) -> None:
         write_weights(folder, self._policy_shards(), self.setup.export_dtype, self.rank.device)

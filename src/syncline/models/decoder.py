@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from syncline.models.attention import IMPLEMENTATION, Attention
 from syncline.models.families import expert_layers
 from syncline.models.head import Targets, target_logprobs
-from syncline.models.linear import Embedding, Fused, WeightGradients
+from syncline.models.linear import Embedding, Fused, Linear, WeightGradients
 from syncline.models.placement import Placement, in_rows, replicated, sliced
 from syncline.models.routing import Routing
-from syncline.models.spec import ModelSpec
+from syncline.models.spec import SCORE, ModelSpec
 from syncline.models.split import LayerSplitter, split_layers
 from syncline.parallel.mesh import Mesh
 from syncline.shards.box import Shard
@@ -57,6 +57,8 @@ class Decoder(nn.Module):
         for index, layer in self.model.layers.items():
             self.placements |= splitter.split(layer, f"model.layers.{index}")
         self.placements |= {place.spec.name: [place] for place in self._add_ends(stock)}
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(spec.trains(name))
         # Rounded to the compute dtype, as transformers rounds it.
         scale = getattr(stock.embed_tokens, "scalar_embed_scale", 1)
         self._embedding_scale = torch.tensor(scale, dtype=dtype).item()
@@ -76,7 +78,10 @@ class Decoder(nn.Module):
         if pp.is_last:
             self.model.norm = stock.norm
             placements.append(replicated("model.norm.weight", stock.norm.weight, tp))
-            if not config.tie_word_embeddings:
+            if self.spec.scores:
+                self.score = Linear((1, config.hidden_size), False, self.dtype, self.gradients)
+                placements.append(replicated(SCORE, self.score.weight, tp))
+            elif not config.tie_word_embeddings:
                 self.lm_head = Embedding(*shape, None, tp, cap)
                 placements.append(sliced("lm_head.weight", shape, 0, rows, rows))
         return placements
@@ -110,8 +115,8 @@ class Decoder(nn.Module):
         recompute: bool = False,
     ) -> Tensor:
         """Runs one stage: from the tokens on the first and from `hidden` on the others, to hidden states
-        [tokens, width]. With `targets`, the last stage goes on to their log-probs. Every tp and ep rank
-        must call it, with the same `recompute`."""
+        [tokens, width]. With `targets`, the last stage goes on to their log-probs, or a reward model's
+        scores. Every tp and ep rank must call it, with the same `recompute`."""
         if hidden is None:
             hidden = self.model.embed_tokens(packed.token_ids).to(self.dtype)
             if self._embedding_scale != 1:
@@ -126,9 +131,12 @@ class Decoder(nn.Module):
                 hidden = torch.utils.checkpoint.checkpoint(layer, hidden, use_reentrant=False, **shared)
             else:
                 hidden = layer(hidden, **shared)
-        if stage == self.last_stage and targets is not None:
-            return target_logprobs(self.head_inputs(hidden[0, targets.positions]), self.head, targets)
-        return hidden[0]
+        if stage != self.last_stage or targets is None:
+            return hidden[0]
+        rows = self.head_inputs(hidden[0, targets.positions])
+        if self.spec.scores:
+            return self.score.multiply(rows)[targets.rows, 0].float()
+        return target_logprobs(rows, self.head, targets)
 
     def _rotary_tables(self, hidden: Tensor, positions: Tensor, layers: range) -> list[Any]:
         """Cosines and sines for each of `layers`. Gemma 3 has one table for each type of layer."""
@@ -150,9 +158,9 @@ def tensor_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
 
 
 def is_derived(spec: ModelSpec, name: str) -> bool:
-    """Whether a tensor that a file may hold follows from the others, and so needn't be read."""
+    """Whether a tensor that a file may hold follows from the others or is of no use, and so needn't be read."""
     return name.endswith("rotary_emb.inv_freq") or (
-        name == "lm_head.weight" and spec.config.tie_word_embeddings
+        name == "lm_head.weight" and (spec.config.tie_word_embeddings or spec.scores)
     )
 
 

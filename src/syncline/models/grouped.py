@@ -94,7 +94,8 @@ class _GroupedProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         (rows,), groups, grad = ctx.saved_tensors, ctx.groups, grad.contiguous()
-        ctx.gradients.submit(partial(_add_gradient, ctx.weight, grad, rows, groups))
+        if ctx.needs_input_grad[1]:
+            ctx.gradients.submit(partial(_add_gradient, ctx.weight, grad, rows, groups))
         matrices = groups.stack(ctx.weight)
         if _in_one_call(rows, matrices):
             return F.grouped_mm(grad, matrices.to(grad.dtype), offs=groups.ends), None, None, None

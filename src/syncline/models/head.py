@@ -104,5 +104,6 @@ class _Logprobs(torch.autograd.Function):
             )
             logits_grad = (odds if slopes is None else odds.mul_(slopes)).to(hidden.dtype)
             hidden_grad[chunk] = logits_grad @ weight.to(hidden.dtype)
-            add_product(weight, logits_grad, hidden[chunk])
+            if ctx.needs_input_grad[1]:
+                add_product(weight, logits_grad, hidden[chunk])
         return hidden_grad, None, None, None, None

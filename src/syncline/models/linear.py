@@ -98,19 +98,22 @@ class Linear(nn.Module):
         self.fused: Fused | None = None
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows = inputs[0].to(self.dtype)  # transformers' layers see one packed sequence: [1, tokens, width]
-        if torch.is_grad_enabled():
-            outputs = _Product.apply(rows, self.weight, self)
-        elif self.fused is not None:
-            outputs = self.fused.outputs_of(self, rows)
-        else:
-            outputs = product(rows, self.weight.to(self.dtype))
+        # transformers' layers see one packed sequence: [1, tokens, width]
+        outputs = self.multiply(inputs[0].to(self.dtype))
         if self.summed_over is not None:
             outputs = leave_split(outputs, self.summed_over)
         if self.bias is not None:
             bias = self.bias if self.shared is None else self.shared.track(self.bias)
             outputs = outputs + bias.to(self.dtype)
         return outputs[None]
+
+    def multiply(self, rows: Tensor) -> Tensor:
+        """This rank's part of the outputs, before any sum over ranks and any bias."""
+        if torch.is_grad_enabled():
+            return _Product.apply(rows, self.weight, self)
+        if self.fused is not None:
+            return self.fused.outputs_of(self, rows)
+        return product(rows, self.weight.to(self.dtype))
 
     def add_gradient(self, weight: Tensor, grad: Tensor, inputs: Tensor) -> None:
         if self.shared is None:
@@ -132,7 +135,7 @@ class Fused:
         self.weight = torch.empty((sum(self.sizes), members[0].weight.shape[1]), device=device, dtype=dtype)
         self._waiting: dict[Linear, Tensor] = {}
         for member, rows in zip(members, self.weight.split(self.sizes), strict=True):
-            member.weight = nn.Parameter(rows)
+            member.weight = nn.Parameter(rows, member.weight.requires_grad)
             member.fused = self
 
     def outputs_of(self, member: Linear, inputs: Tensor) -> Tensor:
@@ -175,15 +178,16 @@ def locate(token_ids: Tensor, vocabulary: range) -> tuple[Tensor, Tensor]:
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, layer: Linear) -> Tensor:
-        ctx.save_for_backward(inputs)
+        ctx.save_for_backward(inputs if weight.requires_grad else None)
         ctx.weight, ctx.layer = weight, layer
         return product(inputs, weight.to(inputs.dtype)).contiguous()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
         (inputs,) = ctx.saved_tensors
-        ctx.layer.gradients.submit(partial(ctx.layer.add_gradient, ctx.weight, grad, inputs))
-        return grad @ ctx.weight.to(grad.dtype), None, None
+        if inputs is not None:
+            ctx.layer.gradients.submit(partial(ctx.layer.add_gradient, ctx.weight, grad, inputs))
+        return grad @ ctx.weight.to(grad.dtype) if ctx.needs_input_grad[0] else None, None, None
 
 
 class _Lookup(torch.autograd.Function):

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import snapshot_download
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
+from syncline.config.lora import LoraConfig
 from syncline.config.schema import ModelConfig
 from syncline.config.text import read_utf8
 from syncline.errors import InputError
@@ -21,6 +23,15 @@ from syncline.models.families import FAMILIES, require_causal
 
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
+SCORE = "score.weight"  # a reward model's head
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def classifier_name(config: Any) -> str | None:
+    return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(config.model_type)
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,12 @@ class ModelSpec:
     source: ModelConfig
     folder: Path
     config: Any  # transformers' config
+    scores: bool = False  # its head gives one number, as a reward model's does
+    lora: LoraConfig | None = None
+
+    def trains(self, name: str) -> bool:
+        """Whether training changes the tensor of that name."""
+        return self.lora is None or is_adapter(name) or name == SCORE
 
     @property
     def context_length(self) -> int:
@@ -69,6 +86,8 @@ class ModelSpec:
         if (template := self.source.chat_template) is not None:
             is_text = "{{" in template or "{%" in template
             tokenizer.chat_template = template if is_text else read_utf8(Path(template), template).decode()
+        if self.scores and tokenizer.pad_token is None:  # a classifier can't take a batch without one
+            tokenizer.pad_token = tokenizer.eos_token
         return tokenizer
 
     def end_token_ids(self, tokenizer: Any) -> frozenset[int]:
@@ -85,9 +104,12 @@ class ModelSpec:
         """Writes what `from_pretrained` needs beside the weights."""
         config = transformers.AutoConfig.from_pretrained(self.folder)
         config.dtype = dtype
+        if self.scores:
+            config.architectures, config.num_labels = [classifier_name(config)], 1
+            config.pad_token_id = tokenizer.pad_token_id
         config.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-        if (path := self.folder / "generation_config.json").exists():
+        if (path := self.folder / "generation_config.json").exists() and not self.scores:
             shutil.copyfile(path, folder / path.name)
 
 

@@ -12,6 +12,7 @@ from syncline.errors import InputError
 from syncline.models.experts import Experts
 from syncline.models.families import EXPERT_NAMES, active_mlp_features, expert_layers
 from syncline.models.linear import Linear, SharedRows, WeightGradients
+from syncline.models.lora import Adapted, adapter_placements
 from syncline.models.norm import SplitNorm
 from syncline.models.placement import Placement, parameter_shape, replicated, sliced
 from syncline.models.routing import RouterWatch
@@ -73,7 +74,7 @@ class LayerSplitter:
 
     def __init__(self, spec: ModelSpec, mesh: Mesh, dtype: torch.dtype, gradients: WeightGradients) -> None:
         config, tp = spec.config, mesh.tp
-        self.mesh, self.family = mesh, config.model_type
+        self.mesh, self.family, self.lora = mesh, config.model_type, spec.lora
         self.tp, self.dtype, self.gradients, self.head_dim = tp, dtype, gradients, spec.head_dim
         self.heads = HeadSplit(config.num_attention_heads, config.num_key_value_heads, tp.size, tp.index)
         self.styles = {
@@ -125,7 +126,7 @@ class LayerSplitter:
         if has_bias and dim == 0:  # a bias after the sum over ranks stays whole
             placements[f"{name}.bias"] = [sliced(f"{name}.bias", shape[:1], 0, *span) for span in spans]
         summed_over = self.tp if dim == 1 and self.tp.size > 1 else None
-        linear = Linear(
+        arguments = (
             parameter_shape(weight),
             has_bias,
             self.dtype,
@@ -133,7 +134,10 @@ class LayerSplitter:
             summed_over,
             self._shared_rows(kinds),
         )
-        return linear, placements
+        if self.lora is None or path.rpartition(".")[2] not in self.lora.target_modules:
+            return Linear(*arguments), placements
+        adapters = adapter_placements(name, shape, self.lora.rank, dim, spans, self.tp)
+        return Adapted(self.lora, *arguments), placements | adapters
 
     def _fit_attention(self, attention: Any, name: str) -> dict[str, list[Placement]]:
         """Mends what in an attention block counts on having all the heads."""

@@ -104,7 +104,16 @@ def _attempt(fixtures: _Fixtures, begin: Begin) -> dict[str, Any]:
         stop_request = stack.enter_context(StopRequest())
         saved = state if start.resumes else None
         run = Run(
-            inputs, placement.trainers, training.driver, folder, store, training.evaluate, progress, stop_request, state, saved
+            inputs,
+            placement.trainers,
+            training.driver,
+            folder,
+            store,
+            training.evaluate,
+            progress,
+            stop_request,
+            state,
+            saved,
         )
         try:
             training.loop(run)

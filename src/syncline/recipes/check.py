@@ -8,6 +8,7 @@ from syncline.checkpoint.source import Source
 from syncline.config.cluster import ClusterConfig
 from syncline.config.load import load_config
 from syncline.config.schema import Config, DriverConfig, TrainerConfig
+from syncline.data.rows import Rows
 from syncline.data.stream import PromptStream
 from syncline.driver.groups import sample_groups
 from syncline.driver.placement import placed
@@ -15,10 +16,13 @@ from syncline.driver.roles import Model
 from syncline.driver.setup import Setup, make_setup
 from syncline.errors import InputError
 from syncline.models.decoder import first_layers
+from syncline.recipes.fresh import fresh_tensors
 from syncline.recipes.inputs import Inputs, read_model, read_rows
-from syncline.recipes.loading import load_weights, starting_weights
+from syncline.recipes.loading import load_reference, load_weights, starting_weights
+from syncline.recipes.objectives import OBJECTIVES
+from syncline.recipes.offline import read_lessons
 from syncline.rollout.sampling import Sampling
-from syncline.samples import Completion, Prompt
+from syncline.samples import Completion, Lesson, Prompt
 from syncline.shards.box import Shard
 
 GRADIENT_TOLERANCE = 1e-4  # of each tensor's norm
@@ -44,16 +48,50 @@ class _Trial:
 
 
 def check(config: Config, layers: int | None) -> list[Finding]:
-    config = load_config(config, _FLOAT32 + _PLAIN_LOSS)
+    is_online = config.algorithm.is_online
+    config = load_config(config, _FLOAT32 + _PLAIN_LOSS if is_online else ["dtype=float32"])
     rows = read_rows(config, "train", None)
     inputs = read_model(config)
     weights, spec = starting_weights(inputs.setup), inputs.setup.spec
+    if config.lora is not None:  # as adapters start, B is zero, and so would A's gradient be
+        adapters = fresh_tensors(spec, config.seed, inert=False)
+        weights = [replace(source, tensors={**source.tensors, **adapters}) for source in weights]
     if layers is not None:
         if not 1 <= layers <= (total := spec.config.num_hidden_layers):
             raise InputError(f"--layers={layers}, but the model has {total} layers. Use 1 to {total}.")
         spec = first_layers(spec, layers)
-    one_process = load_config(config.model_copy(update=_ONE_PROCESS_SECTIONS), _ONE_PROCESS)
+    one_process = load_config(
+        config.model_copy(update=_ONE_PROCESS_SECTIONS), _ONE_PROCESS if is_online else []
+    )
     alone, split = (make_setup(each, spec, inputs.setup.end_token_ids) for each in (one_process, config))
+    if is_online:
+        return _check_online(inputs, rows, weights, alone, split)
+    stream = PromptStream(
+        read_lessons(inputs, rows), shuffle=config.data.shuffle, seed=config.seed, epochs=None
+    )
+    lessons = [lesson for _, lesson in stream.take(config.batch_size)]
+    expected, found = (_offline_gradients(inputs, setup, weights, lessons) for setup in (alone, split))
+    return [
+        Finding(True, f"layout: trainer {split.trainer}, against one process"),
+        compare_gradients(found, expected[0]),
+    ]
+
+
+def _offline_gradients(
+    inputs: Inputs, setup: Setup, weights: Sequence[Source], lessons: Sequence[Lesson]
+) -> list[list[Shard]]:
+    with placed(setup) as placement:
+        load_weights(placement.trainers, "policy", weights)
+        load_reference(placement.trainers, inputs.setup)
+        objective = OBJECTIVES[setup.config.algorithm.name](placement.trainers, setup)
+        batch = objective.prepare(lessons)
+        return objective.policy.gradients(batch.examples, 1.0, objective.loss, batch.weight)
+
+
+def _check_online(
+    inputs: Inputs, rows: Rows, weights: Sequence[Source], alone: Setup, split: Setup
+) -> list[Finding]:
+    config = inputs.setup.config
     stream = PromptStream(inputs.prompts(rows), shuffle=config.data.shuffle, seed=config.seed, epochs=None)
     draws = [
         (draw, replace(p, max_new_tokens=min(p.max_new_tokens, _NEW_TOKENS)))

@@ -10,6 +10,7 @@ from syncline.checkpoint.tensorfile import fsync
 from syncline.cluster.group import WorkerGroup
 from syncline.driver.worker import Worker
 from syncline.errors import RunError
+from syncline.recipes.adapters import adapter_config, export_with_adapters
 from syncline.recipes.inputs import Inputs
 
 _MARKER = ".syncline-step"
@@ -22,6 +23,11 @@ def model_files(inputs: Inputs) -> dict[str, bytes]:
         return read_model_files(Path(scratch))
 
 
+def checkpoint_files(inputs: Inputs) -> dict[str, bytes]:
+    """Beside adapters alone, a model's config would have from_pretrained load random weights."""
+    return adapter_config(inputs.setup.spec) if inputs.setup.spec.lora else model_files(inputs)
+
+
 def export_final(workers: WorkerGroup[Worker], inputs: Inputs, final: Path, step: int) -> None:
     """The folder gets its name only once it is whole and on the disk."""
     draft, old = final.with_name(".final-draft"), final.with_name(".final-old")
@@ -31,7 +37,10 @@ def export_final(workers: WorkerGroup[Worker], inputs: Inputs, final: Path, step
         draft.mkdir()
         files = model_files(inputs) | {_MARKER: _marker(inputs, step).encode()}
         write_model_files(draft, files, [inputs.setup.export_dtype])
-        workers.call(Worker.export, draft)
+        if inputs.setup.spec.lora:
+            export_with_adapters(workers, inputs.setup, draft)
+        else:
+            workers.call(Worker.export, draft)
         if final.exists():
             final.rename(old)
         draft.rename(final)

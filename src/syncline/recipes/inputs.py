@@ -31,7 +31,9 @@ class Inputs:
         return max_length
 
     def prompts(self, rows: Rows) -> Prompts:
-        prompts = Prompts(rows, self.tokenizer, self.max_length, self.setup.config.rollout.max_completion_length)
+        prompts = Prompts(
+            rows, self.tokenizer, self.max_length, self.setup.config.rollout.max_completion_length
+        )
         self._refuse_unknown_tokens(prompts)
         return prompts
 

@@ -1,43 +1,83 @@
 """Finds the tensors that a run starts from, checks them against the model, and has the ranks read them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from syncline.checkpoint.source import Source, open_source
+from syncline.checkpoint.stored import Stored
 from syncline.cluster.group import WorkerGroup
 from syncline.driver.setup import Setup
 from syncline.driver.worker import Role, Worker
 from syncline.errors import InputError
 from syncline.models.decoder import is_derived, tensor_shapes
-from syncline.models.spec import ModelSpec
+from syncline.models.spec import SCORE, ModelSpec, is_adapter
+from syncline.recipes.fresh import fresh_tensors
 from syncline.trainer.optimizer import MOMENTS
 
 
-def require_tensors(source: Source, spec: ModelSpec, optimizer: str | None = None) -> Source:
-    """Refuses a source that doesn't hold exactly the model's weights and, if one is named, an optimizer's state."""
-    shapes = tensor_shapes(spec)
+def require_trained(source: Source, spec: ModelSpec, optimizer: str | None = None) -> Source:
+    """Refuses a source that doesn't hold exactly the weights that train and, if one is named, an optimizer's
+    state. Gives it with the frozen weights added, from the model's own files."""
+    shapes = {name: shape for name, shape in tensor_shapes(spec).items() if spec.trains(name)}
     moments = MOMENTS[optimizer] if optimizer else ()
     shapes |= {f"{name}@{moment}": shape for name, shape in shapes.items() for moment in moments}
+    source.require(shapes, partial(is_derived, spec))
+    return source if spec.lora is None else _over(model_weights(spec).tensors, source)
+
+
+def model_weights(spec: ModelSpec) -> Source:
+    """The model's own files, which have no adapters and needn't have a score head."""
+    source = open_source(spec.weights_folder, "hf")
+    shapes = {name: shape for name, shape in tensor_shapes(spec).items() if not is_adapter(name)}
+    if SCORE not in source.tensors:
+        shapes.pop(SCORE, None)
     source.require(shapes, partial(is_derived, spec))
     return source
 
 
-def model_weights(spec: ModelSpec) -> Source:
-    return require_tensors(open_source(spec.weights_folder, "hf"), spec)
-
-
 def starting_weights(setup: Setup) -> list[Source]:
     """What a new run loads, in order: `model`, or checkpoint.load_from, or one over the other."""
-    config = setup.config.checkpoint
+    config, spec = setup.config.checkpoint, setup.spec
+    fresh = fresh_tensors(spec, setup.config.seed)
     if config.load_from is None:
-        return [model_weights(setup.spec)]
+        return [_over(fresh, model_weights(spec))]
     source = open_source(config.load_from, config.load_format, config.remap)
     if config.load_state == "all" and source.format == "hf":
         raise InputError(
             f"{source.path} is in the hf format, which holds only weights. Use checkpoint.load_state=weights."
         )
-    require_tensors(source, setup.spec, setup.config.optimizer.name if config.load_state == "all" else None)
-    return [model_weights(setup.spec), source] if source.kept else [source]
+    _refuse_other_kind(source, spec)
+    if spec.scores and config.load_state == "weights":
+        source = _over({SCORE: fresh[SCORE]}, source)
+    source = require_trained(
+        source, spec, setup.config.optimizer.name if config.load_state == "all" else None
+    )
+    return [_over(fresh, model_weights(spec)), source] if source.kept else [source]
+
+
+def _refuse_other_kind(source: Source, spec: ModelSpec) -> None:
+    has_adapters = any(map(is_adapter, source.tensors))
+    if spec.lora is not None and not has_adapters:
+        raise InputError(
+            f"checkpoint.load_from: {source.path} has no adapters, and with lora the base is always `model`. "
+            "Name a LoRA run's checkpoint, or give these weights as `model`, in the hf format."
+        )
+    if spec.lora is None and has_adapters:
+        raise InputError(
+            f"checkpoint.load_from: {source.path} holds LoRA adapters. Set `lora` as that run did, "
+            "or load its final/ folder, which has them merged in."
+        )
+
+
+def _over(tensors: Mapping[str, Stored], source: Source) -> Source:
+    """`source`, with whichever of `tensors` it lacks."""
+    return replace(source, tensors={**tensors, **source.tensors})
+
+
+def load_reference(workers: WorkerGroup[Worker], setup: Setup) -> None:
+    if setup.has_reference:
+        load_weights(workers, "reference", [model_weights(setup.spec)])
 
 
 def load_weights(workers: WorkerGroup[Worker], role: Role, sources: Sequence[Source]) -> None:

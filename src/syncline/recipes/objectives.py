@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -33,7 +34,7 @@ class Objective(ABC):
     def prepare(self, lessons: Sequence[Lesson]) -> Prepared: ...
 
     @abstractmethod
-    def metrics(self, outputs: Tensor, examples: Sequence) -> dict[str, float]:
+    def metrics(self, outputs: Tensor, examples: Sequence[Any]) -> dict[str, float]:
         """From the model's outputs for the examples, end to end. The names are TRL's."""
 
 
@@ -63,9 +64,17 @@ class Dpo(Objective):
 
     def metrics(self, outputs: Tensor, examples: Sequence[PairExample]) -> dict[str, float]:
         metrics = {}
-        for name, pairs in (("rewards", self.loss.rewards(outputs, examples)), ("logps", pair_sums(outputs, examples))):
+        for name, pairs in (
+            ("rewards", self.loss.rewards(outputs, examples)),
+            ("logps", pair_sums(outputs, examples)),
+        ):
             chosen, rejected = pairs.unbind(1)
-            figures = {"chosen": chosen, "rejected": rejected, "accuracies": chosen > rejected, "margins": chosen - rejected}
+            figures = {
+                "chosen": chosen,
+                "rejected": rejected,
+                "accuracies": chosen > rejected,
+                "margins": chosen - rejected,
+            }
             metrics |= {f"{name}/{key}": values.double().mean().item() for key, values in figures.items()}
         return metrics
 

@@ -105,7 +105,9 @@ def held_out_metrics(objective: Objective, data: Lessons) -> dict[str, float]:
 def read_lessons(inputs: Inputs, rows: Rows) -> Lessons:
     setup = inputs.setup
     reader = OBJECTIVES[setup.config.algorithm.name].reader
-    return reader(rows, inputs.tokenizer, inputs.max_length, setup.end_token_ids, setup.spec.config.vocab_size)
+    return reader(
+        rows, inputs.tokenizer, inputs.max_length, setup.end_token_ids, setup.spec.config.vocab_size
+    )
 
 
 def train(config: Config, dataset: Dataset | None) -> dict[str, Any]:

@@ -48,7 +48,10 @@ def train(config: Config, rewards: Sequence[RewardEntry], dataset: Dataset | Non
             stack: ExitStack, placement: Placement, stream: PromptStream[Prompt], budget: Budget, start: Start
         ) -> Training:
             feed = stack.enter_context(closing(Feed(config, placement.sampler, scorer, inputs.tokenizer)))
-            driver, algorithm = Driver(config, placement, feed, stream, budget), Grpo(placement.trainers, setup)
+            driver, algorithm = (
+                Driver(config, placement, feed, stream, budget),
+                Grpo(placement.trainers, setup),
+            )
             driver.start(start.state, read_lookahead(start.weights[0].path, prompts) if start.resumes else {})
             if config.sync.validate_:
                 driver.borrow_sampler(lambda: probe(algorithm.policy, placement.sampler, setup, prompts))

@@ -8,7 +8,7 @@ from syncline.driver.roles import least_micro_batches
 from syncline.driver.setup import Setup, make_setup
 from syncline.models.decoder import EMBEDDING, Decoder, first_layers
 from syncline.models.families import expert_layers
-from syncline.models.spec import find_model
+from syncline.models.spec import ModelSpec, find_model
 from syncline.models.split import split_layers
 from syncline.parallel.mesh import Axis, Layout, Mesh, make_mesh
 from syncline.pipeline.schedules import Schedule, make_schedule, resolve_chunks
@@ -18,6 +18,7 @@ from syncline.trainer.optimizer import MOMENTS
 from syncline.trainer.sharding import kept_rows, sharding_stage
 
 ASSUMED_PROMPT_TOKENS = 256  # no data is read
+ASSUMED_ANSWER_TOKENS = 256  # of an offline row
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,18 @@ class _Holding:
     @property
     def numel(self) -> int:
         return sum(self.layer_numels) + self.numel_of(None)
+
+    @property
+    def in_flight(self) -> int:
+        """The ends, and two layers."""
+        return self.numel - sum(self.layer_numels[:-2])
+
+    def trained(self, spec: ModelSpec) -> "_Holding":
+        boxes = {
+            layer: {name: boxes for name, boxes in tensors.items() if spec.trains(name)}
+            for layer, tensors in self.boxes.items()
+        }
+        return _Holding(self.layers, boxes)
 
     def common(self, other: "_Holding") -> "_Holding":
         boxes = {
@@ -116,48 +129,64 @@ class _Planner:
         assert layout is not None
         wanted = _Holding({}, {})
         sampler_rank = rank if setup.colocated else rank - layout.ranks
-        if 0 <= sampler_rank < setup.sampler.ranks and not setup.shares_weights:
+        if setup.samples and 0 <= sampler_rank < setup.sampler.ranks and not setup.shares_weights:
             wanted = self.holding(setup.sampler, 1, sampler_rank)
         sampler_bytes = wanted.numel * setup.sampler_dtype.itemsize
+        synced = wanted.trained(setup.spec)  # after the first sync, which moves frozen weights too
         if rank >= layout.ranks:
-            return RankPlan(sampler_weights=sampler_bytes, sync_received=sampler_bytes)
+            return RankPlan(
+                sampler_weights=sampler_bytes, sync_received=synced.numel * setup.sampler_dtype.itemsize
+            )
 
         chunks = resolve_chunks(config.trainer.pipeline, layout.pp)
         whole = self.holding(layout, chunks, rank)
         kept = self.holding(layout, chunks, rank, kept=True)
-        local = kept.common(self.holding(layout, chunks, rank, owned=True)).common(wanted)
+        local = kept.common(self.holding(layout, chunks, rank, owned=True)).common(synced)
         compute_bytes = setup.dtype.itemsize
         moments = 0 if config.optimizer.offload else len(MOMENTS[config.optimizer.name])
-        state = kept.numel * (4 + 4 * moments + bool(config.algorithm.beta) * compute_bytes)
+        state = kept.numel * (4 + setup.has_reference * compute_bytes)
+        state += kept.trained(setup.spec).numel * 4 * moments
 
-        stage = sharding_stage(config.trainer) if layout.pp == 1 else 1
-        in_flight = whole.numel - sum(whole.layer_numels[:-2])  # the ends, and two layers
-        buffers = 4 * whole.numel
-        if layout.dp > 1:
-            gradients = whole.numel if stage < 2 else kept.numel + in_flight
-            buffers = 4 * gradients + compute_bytes * (in_flight if stage == 3 else whole.numel)
         recompute = config.trainer.activation_checkpointing is True
         share = len(whole.layers) / chunks / setup.spec.config.num_hidden_layers
         slot = tokens * share * activation_bytes_per_token(setup.spec, layout.tp, setup.dtype, recompute)
         activations = int(slot * schedule.peak_slots[rank // (layout.dp * layout.tp)])
         return RankPlan(
             state,
-            buffers,
+            self._step_buffers(whole, kept),
             activations,
             sampler_bytes,
-            sampler_bytes - local.numel * setup.sampler_dtype.itemsize,
+            (synced.numel - local.numel) * setup.sampler_dtype.itemsize,
         )
+
+    def _step_buffers(self, whole: _Holding, kept: _Holding) -> int:
+        setup, config = self.setup, self.setup.config.trainer
+        trained = whole.trained(setup.spec)
+        if config.dp == 1:
+            return 4 * trained.numel
+        stage = sharding_stage(config) if config.pp == 1 else 1
+        gradients = trained.numel if stage < 2 else kept.trained(setup.spec).numel + trained.in_flight
+        return 4 * gradients + setup.dtype.itemsize * (whole.in_flight if stage == 3 else whole.numel)
+
+
+def _step_size(config: Config) -> tuple[int, int]:
+    """A step's tokens, and how many parts they can be dealt out in."""
+    algorithm = config.algorithm
+    if not algorithm.is_online:
+        answers = 1 if algorithm.name == "sft" else 2
+        return config.batch_size * (
+            ASSUMED_PROMPT_TOKENS + answers * ASSUMED_ANSWER_TOKENS
+        ), config.batch_size
+    samples = -(-config.batch_size * algorithm.num_generations // algorithm.num_minibatches)
+    prompts = -(-samples // algorithm.num_generations)
+    return prompts * ASSUMED_PROMPT_TOKENS + samples * config.rollout.max_completion_length, samples
 
 
 def make_plan(config: Config) -> Plan:
     setup = make_setup(config, find_model(config.model), frozenset(), needs_device=False)
     planner, spec, sampler = _Planner(setup), setup.spec, setup.sampler
-    samples = -(-config.batch_size * config.algorithm.num_generations // config.algorithm.num_minibatches)
-    prompts = -(-samples // config.algorithm.num_generations)
-    tokens = -(
-        -(prompts * ASSUMED_PROMPT_TOKENS + samples * config.rollout.max_completion_length)
-        // config.trainer.dp
-    )
+    total, samples = _step_size(config)
+    tokens = -(-total // config.trainer.dp)
     count, budget = least_micro_batches(setup, samples)
     if budget is not None:
         count = max(count, min(-(-tokens // budget), -(-samples // config.trainer.dp)))
@@ -169,6 +198,6 @@ def make_plan(config: Config) -> Plan:
         planner.holding(Layout(), 1, 0).numel,
         count,
         schedule,
-        2 * layers * kv_heads * spec.head_dim * setup.sampler_dtype.itemsize,
+        2 * layers * kv_heads * spec.head_dim * setup.sampler_dtype.itemsize if setup.samples else 0,
         [planner.rank(rank, schedule, -(-tokens // count)) for rank in range(setup.ranks)],
     )

@@ -78,12 +78,16 @@ class Progress:
             for name, value in metrics.items()
             if name.startswith("eval/pass@") and name != "eval/pass@1"
         ]
-        figures += [form.format(metrics[name]) for name, form in _EVALUATION_COLUMNS.items() if name in metrics]
+        figures += [
+            form.format(metrics[name]) for name, form in _EVALUATION_COLUMNS.items() if name in metrics
+        ]
         self.say(f"{title}: {', '.join(figures)}")
 
     def scored_rows(self, rows: int, metrics: Mapping[str, float]) -> None:
         skipped = metrics["eval/skipped_rows"]
-        self.evaluation(f"{rows - skipped} rows" + (f" ({skipped} too long, skipped)" if skipped else ""), metrics)
+        self.evaluation(
+            f"{rows - skipped} rows" + (f" ({skipped} too long, skipped)" if skipped else ""), metrics
+        )
 
     def samples(self, groups: Sequence[Group]) -> None:
         for group in groups:

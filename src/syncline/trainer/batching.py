@@ -3,10 +3,10 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise, starmap
 
-from syncline.samples import Example
-from syncline.trainer.tree import common_prefix, input_ids
+from syncline.samples import Example, common_prefix
+from syncline.trainer.tree import input_ids
 
 # Groups stay whole unless splitting them makes the largest micro-batch smaller by more than this.
 _WHOLE_GROUP_SLACK = 1.1
@@ -27,13 +27,9 @@ def deal(
     """Indices of `examples` by rank and micro-batch.
 
     Every rank gets as many micro-batches, `at_least` or more, since sharded ranks move in step; some
-    may be empty. None packs to more than `max_tokens`, except for a longer example, which runs alone.
+    may be empty. None packs to more than `max_tokens`, except for a longer example or bundle, which runs alone.
     """
-    sequences = [input_ids(example) for example in examples]
-    singles, previous = [], []
-    for index in sorted(range(len(examples)), key=sequences.__getitem__):
-        singles.append(_Run([index], len(sequences[index]), common_prefix(previous, sequences[index])))
-        previous = sequences[index]
+    singles = _smallest_runs(examples)
     limit = max_tokens or sum(run.tokens for run in singles)
     per_rank = max(at_least, -(-len(_fill(singles, limit)) // ranks))
     pieces = _fill_evenly(singles, ranks * per_rank)
@@ -51,6 +47,23 @@ def deal(
         dealt[rank].append(piece.indices)
         loads[rank] += piece.tokens
     return [hand + [[] for _ in range(per_rank - len(hand))] for hand in dealt]
+
+
+def _smallest_runs(examples: Sequence[Example]) -> list[_Run]:
+    """Each bundle, and each example that is in none, in sorted order."""
+    sequences = [input_ids(example) for example in examples]
+    units: dict[tuple[bool, int], list[int]] = {}
+    for index, example in enumerate(examples):
+        units.setdefault((True, index) if example.bundle is None else (False, example.bundle), []).append(
+            index
+        )
+    runs, previous = [], []
+    for indices in sorted(units.values(), key=lambda indices: min(sequences[i] for i in indices)):
+        ordered = sorted(sequences[index] for index in indices)
+        tokens = sum(map(len, ordered)) - sum(starmap(common_prefix, pairwise(ordered)))
+        runs.append(_Run(indices, tokens, common_prefix(previous, ordered[0])))
+        previous = ordered[-1]
+    return runs
 
 
 def _join(runs: Sequence[_Run]) -> _Run:

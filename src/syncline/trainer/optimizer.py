@@ -8,19 +8,20 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from syncline.config.schema import OptimizerConfig
+from syncline.config.schema import Config, OptimizerConfig
 from syncline.shards.box import Shard
 
 MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}
 
 
-def learning_rate(config: OptimizerConfig, steps_done: int, total_steps: int) -> float:
+def learning_rate(run: Config, steps_done: int, total_steps: int) -> float:
     """The rate of the next step, by the formulas of transformers' schedules."""
+    config = run.optimizer
     if steps_done < config.warmup_steps:
-        return config.peak_learning_rate * steps_done / config.warmup_steps
+        return run.peak_learning_rate * steps_done / config.warmup_steps
     progress = min(1.0, (steps_done - config.warmup_steps) / max(1, total_steps - config.warmup_steps))
     factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return config.peak_learning_rate * factors[config.schedule]
+    return run.peak_learning_rate * factors[config.schedule]
 
 
 def _offloaded_zeros(like: Tensor) -> Tensor:

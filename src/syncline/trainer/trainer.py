@@ -8,8 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from syncline.checkpoint.stored import split_name
 from syncline.config.schema import OptimizerConfig, TrainerConfig
 from syncline.models.decoder import EMBEDDING, Decoder
+from syncline.models.placement import Placement
 from syncline.models.spec import ModelSpec
 from syncline.parallel.mesh import Mesh
 from syncline.pipeline.executor import execute
@@ -55,21 +57,24 @@ class Trainer:
             if mesh.dp_size == 1
             else Sharded(self.decoder, config, device, storage, trains=optimizer is not None)
         )
-        self._parameters = [
+        held = [
             (parameter, kept_rows(self.decoder.placements[name], mesh))
             for name, parameter in self.decoder.named_parameters()
         ]
-        self._placements = [place for _, kept in self._parameters for place, _ in kept]
-        self.weights = self._shards(self._replicas.local)
-        self.optimizer = None if optimizer is None else Optimizer(optimizer, self.weights)
+        self._owned = {
+            (place.spec.name, place.spec.box): place.owned for _, kept in held for place, _ in kept
+        }
+        self._trained = [(parameter, kept) for parameter, kept in held if parameter.requires_grad]
+        self._placements = [place for _, kept in self._trained for place, _ in kept]  # beside the gradients
+        self.weights = _shards(held, self._replicas.local)
+        self.trained = _shards(self._trained, self._replicas.local)  # with LoRA, fewer
+        self.optimizer = None if optimizer is None else Optimizer(optimizer, self.trained)
         self._grad_norm = 0.0
 
     def owned(self, shards: Sequence[Shard]) -> list[Shard]:
-        """Of `weights`, or a list that runs beside it, the parts that no other pp or tp rank answers for."""
-        boxes = (
-            place.owned.intersect(shard.spec.box)
-            for place, shard in zip(self._placements, shards, strict=True)
-        )
+        """Of some weights or their moments, the parts that no other pp or tp rank answers for."""
+        specs = (shard.spec for shard in shards)
+        boxes = (self._owned[split_name(name)[0], box].intersect(box) for name, _, box in specs)
         return [shard.narrow(box) for shard, box in zip(shards, boxes, strict=True) if box is not None]
 
     def logprobs(self, job: Job) -> Result:
@@ -116,9 +121,7 @@ class Trainer:
             part.tolist()
             for index, examples in enumerate(job.micro_batches)
             if examples
-            for part in work.logprobs[index]
-            .cpu()
-            .split([len(example.completion_ids) for example in examples])
+            for part in work.logprobs[index].cpu().split([len(example.scored_ids) for example in examples])
         ]
         return replace(result, loss=loss.item(), logprobs=logprobs)
 
@@ -163,9 +166,11 @@ class Trainer:
             if place.partial_gradient
         ]
         if partial and self.mesh.tp.size > 1:
-            summed = self.mesh.tp.all_reduce(torch.cat(partial))
-            for tensor, part in zip(partial, summed.split([len(tensor) for tensor in partial]), strict=True):
-                tensor.copy_(part)
+            summed = self.mesh.tp.all_reduce(torch.cat([tensor.flatten() for tensor in partial]))
+            for tensor, part in zip(
+                partial, summed.split([tensor.numel() for tensor in partial]), strict=True
+            ):
+                tensor.copy_(part.view_as(tensor))
         if self.decoder.spec.config.tie_word_embeddings:
             for shard in gradients:
                 if shard.spec.name == f"{EMBEDDING}.weight":
@@ -191,9 +196,14 @@ class Trainer:
 
     def _gradients(self) -> list[Shard]:
         local = self._replicas.local
-        return self._shards(lambda p: torch.zeros_like(local(p)) if p.grad is None else local(p.grad))
+        return _shards(
+            self._trained, lambda p: torch.zeros_like(local(p)) if p.grad is None else local(p.grad)
+        )
 
-    def _shards(self, tensor_of: Callable[[Tensor], Tensor]) -> list[Shard]:
-        """Views of a tensor like each parameter's local one, in the order of `_placements`."""
-        tensors = ((tensor_of(parameter), kept) for parameter, kept in self._parameters)
-        return [Shard(place.spec, tensor[rows]) for tensor, kept in tensors for place, rows in kept]
+
+def _shards(
+    parameters: Sequence[tuple[Tensor, list[tuple[Placement, slice]]]], tensor_of: Callable[[Tensor], Tensor]
+) -> list[Shard]:
+    """Views of a tensor like each parameter's local one, a view for each of its placements."""
+    tensors = ((tensor_of(parameter), kept) for parameter, kept in parameters)
+    return [Shard(place.spec, tensor[rows]) for tensor, kept in tensors for place, rows in kept]

@@ -12,7 +12,7 @@ from syncline.models.attention import attend_masked
 from syncline.models.decoder import Packed
 from syncline.models.head import Targets
 from syncline.models.routing import Routing
-from syncline.samples import Example
+from syncline.samples import Example, common_prefix
 
 TILE_TOKENS = 128
 _KEPT_MASK_ELEMENTS = 2**22  # beyond this, masks are rebuilt in every layer, so memory stays linear
@@ -24,12 +24,8 @@ def input_ids(example: Example) -> list[int]:
     return (example.prompt_ids + example.completion_ids)[:-1]
 
 
-def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
-
-
 class Tree:
-    """The tokens in depth-first order. The examples' completion tokens, in order, are its targets.
+    """The tokens in depth-first order. The examples' scored tokens, in order, are its targets.
 
     No examples give one token with no weight on it, so that an idle rank still joins every collective.
     """
@@ -54,11 +50,13 @@ class Tree:
             ends[path] = len(self.token_ids)
             copies[path] += not is_idle
             predictors[index] = path[len(examples[index].prompt_ids) - 1 :]
+            if (scored := examples[index].scored) is not None:
+                predictors[index] = predictors[index][scored]
             previous = sequence
         self._ends = ends[: len(self.token_ids)]
         self.copies = copies[: len(self.token_ids)]  # how many examples each token is a part of
         self._scored, self._rows = np.unique(np.concatenate(predictors), return_inverse=True)
-        self._labels = [token for example in examples for token in example.completion_ids]
+        self._labels = [token for example in examples for token in example.scored_ids]
 
     def pack(
         self, temperature: float, device: torch.device, routing: Routing | None = None

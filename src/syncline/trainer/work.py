@@ -12,7 +12,7 @@ from syncline.models.routing import Routing
 from syncline.samples import Example
 from syncline.trainer.tree import Tree
 
-# Log-probs of the examples' completion tokens, end to end -> the sum of the examples' losses.
+# Log-probs of the examples' scored tokens (a reward model's scores), end to end -> the sum of the examples' losses.
 Loss = Callable[[Tensor, Sequence[Any]], Tensor]
 
 

@@ -1,0 +1,57 @@
+"""LoRA: a frozen linear layer, plus the product of two thin ones that train."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from syncline.config.lora import LoraConfig
+from syncline.models.linear import Linear
+from syncline.models.placement import Placement, replicated, sliced
+from syncline.parallel.mesh import Axis
+
+
+class Adapted(Linear):
+    """Over tp, the factor on the side that is cut is cut alike, and every rank has the whole of the other."""
+
+    def __init__(self, lora: LoraConfig, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        rows, columns = self.weight.shape
+        # PEFT's names for them
+        self.lora_A = Linear((lora.rank, columns), False, self.dtype, self.gradients)
+        self.lora_B = Linear((rows, lora.rank), False, self.dtype, self.gradients, shared=self.shared)
+        self.scale, self.is_on = lora.scale, True
+
+    def multiply(self, rows: Tensor) -> Tensor:
+        outputs = super().multiply(rows)
+        if not self.is_on:
+            return outputs
+        return outputs + self.lora_B.multiply(self.lora_A.multiply(rows) * self.scale)
+
+
+def adapter_placements(
+    name: str, shape: tuple[int, ...], rank: int, dim: int, spans: Sequence[tuple[range, range]], tp: Axis
+) -> dict[str, list[Placement]]:
+    """For the layer `name`, whose whole weight has `shape` and is cut along `dim` into `spans`."""
+    factors = [(f"{name}.lora_B.weight", (shape[0], rank)), (f"{name}.lora_A.weight", (rank, shape[1]))]
+    (cut, cut_shape), (whole, whole_shape) = factors[dim], factors[1 - dim]
+    # A rank uses the whole factor for its own slice only, so it has a part of that factor's gradient.
+    return {
+        cut: [sliced(cut, cut_shape, dim, *span) for span in spans],
+        whole: [replicated(whole, torch.empty(whole_shape, device="meta"), tp, partial_gradient=True)],
+    }
+
+
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    """Meanwhile the model is its base."""
+    layers = [module for module in model.modules() if isinstance(module, Adapted)]
+    for layer in layers:
+        layer.is_on = False
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.is_on = True

@@ -1,0 +1,73 @@
+"""What a LoRA run exports: its adapters as PEFT stores them, and the model with them merged in."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from syncline.checkpoint.hf import stream_weights
+from syncline.checkpoint.model_files import write_model_files
+from syncline.checkpoint.tensorfile import Entry
+from syncline.cluster.group import WorkerGroup
+from syncline.driver.setup import Setup
+from syncline.driver.worker import Worker
+from syncline.models.decoder import tensor_shapes
+from syncline.models.spec import SCORE, ModelSpec, is_adapter
+from syncline.recipes.loading import model_weights
+from syncline.shards.box import Box, Shard
+
+
+def adapter_config(spec: ModelSpec) -> dict[str, bytes]:
+    assert spec.lora is not None
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if spec.scores else "CAUSAL_LM",
+        "base_model_name_or_path": spec.source.path,
+        "revision": spec.source.revision,
+        "r": spec.lora.rank,
+        "lora_alpha": spec.lora.alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": spec.lora.target_modules,
+        "modules_to_save": ["score"] if spec.scores else None,
+    }
+    return {"adapter_config.json": json.dumps(config, indent=2).encode() + b"\n"}
+
+
+def export_with_adapters(workers: WorkerGroup[Worker], setup: Setup, folder: Path) -> None:
+    """The controller holds the adapters whole, and the model a few rows at a time."""
+    trained: dict[str, Tensor] = {}
+    for shard in (shard for shards in workers.call(Worker.copy_trained) for shard in shards):
+        name, shape, box = shard.spec
+        trained.setdefault(name, torch.empty(shape))[box.within(Box.whole(shape))] = shard.tensor
+    weights = safetensors.torch.save(
+        {f"base_model.model.{n}": t for n, t in trained.items()}, {"format": "pt"}
+    )
+    write_model_files(
+        folder / "adapter", adapter_config(setup.spec) | {"adapter_model.safetensors": weights}, []
+    )
+    _write_merged(setup.spec, trained, folder, setup.export_dtype)
+
+
+def _write_merged(spec: ModelSpec, trained: Mapping[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
+    assert spec.lora is not None
+    base, scale = model_weights(spec), spec.lora.scale
+
+    def fill(targets: Sequence[Shard]) -> None:
+        exact = [Shard(target.spec, torch.empty(target.spec.box.shape)) for target in targets]
+        base.read_into([shard for shard in exact if shard.spec.name != SCORE])
+        for shard, target in zip(exact, targets, strict=True):
+            name, shape, box = shard.spec
+            index, layer = box.within(Box.whole(shape)), name.removesuffix(".weight")
+            if f"{layer}.lora_A.weight" in trained:
+                a, b = trained[f"{layer}.lora_A.weight"], trained[f"{layer}.lora_B.weight"]
+                shard.tensor.addmm_(b[index[0]], a[:, index[1]], alpha=scale)
+            target.tensor.copy_(trained[name][index] if name == SCORE else shard.tensor)
+
+    shapes = tensor_shapes(spec)
+    stream_weights(
+        folder, [Entry(name, dtype, shapes[name]) for name in shapes if not is_adapter(name)], fill
+    )

@@ -1,0 +1,37 @@
+"""The tensors that a model's files lack: adapters and a score head, drawn from the seed and their names."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+import xxhash
+from torch import Tensor
+
+from syncline.checkpoint.stored import Piece, Stored
+from syncline.models.decoder import tensor_shapes
+from syncline.models.spec import SCORE, ModelSpec, is_adapter
+from syncline.shards.box import Box
+
+
+def fresh_tensors(spec: ModelSpec, seed: int, *, inert: bool = True) -> Mapping[str, Stored]:
+    """They are read like a file's, so every layout gets the same. `inert` adapters leave the model as it is."""
+    if spec.lora is None and not spec.scores:
+        return {}
+    tensors = {}
+    for name, shape in tensor_shapes(spec).items():
+        if name == SCORE or is_adapter(name):
+            # As transformers and PEFT start them.
+            spread = spec.config.initializer_range if name == SCORE else shape[1] ** -0.5
+            read = partial(_read, name, shape, seed, 0.0 if inert and ".lora_B." in name else spread)
+            tensors[name] = Stored(shape, torch.float32, [Piece(Box.whole(shape), read)])
+    return tensors
+
+
+def _read(name: str, shape: tuple[int, ...], seed: int, spread: float, box: Box, target: Tensor) -> None:
+    generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(f"{seed} {name}".encode()))
+    whole = torch.empty(shape, dtype=torch.float32)
+    if name == SCORE:
+        whole.normal_(0, spread, generator=generator)
+    else:
+        whole.uniform_(-spread, spread, generator=generator)
+    target.copy_(whole[box.within(Box.whole(shape))])

@@ -1,0 +1,154 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import syncline
+from syncline.config.load import dump_config, load_config
+from syncline.errors import InputError
+from syncline.rollout.engine import Engine
+from tests import stock, tiny
+from tests.command import syncline as command
+from tests.recipes.lessons import PAIRS, offline_config, turn
+
+
+@pytest.fixture
+def make(tiny_model, tmp_path):
+    return lambda name, *arguments, **rows: offline_config(tiny_model(), tmp_path / name, *arguments, **rows)
+
+
+@pytest.mark.parametrize("lora", ["null", "{rank: 2}"])
+def test_a_resumed_run_is_the_run_that_never_stopped(lora, make, monkeypatch):
+    monkeypatch.setattr(Engine, "__init__", lambda *_: pytest.fail("an offline run made a sampler"))
+    overrides = [
+        "dpo",
+        "optimizer={learning_rate: 0.001}",
+        "data.shuffle=true",
+        "max_steps=4",
+        f"lora={lora}",
+    ]
+    straight, stopped = make("straight", *overrides), make("stopped", *overrides)
+    syncline.train(straight)
+    syncline.train(load_config(stopped, ["max_steps=2"]))
+    syncline.train(stopped)
+    assert tiny.step_metrics(stopped) == tiny.step_metrics(straight)
+    evaluations = [
+        [line for line in tiny.read_log(c, "metrics") if "eval/loss" in line] for c in (straight, stopped)
+    ]
+    assert evaluations[0] == evaluations[1]
+    torch.testing.assert_close(tiny.final_weights(stopped), tiny.final_weights(straight), rtol=0, atol=0)
+    # The reference is what the policy was at step 0, whatever training and resuming did since.
+    first, last = evaluations[1]
+    assert last["eval/loss"] < first["eval/loss"] == pytest.approx(math.log(2), abs=1e-5)
+    reference = last["eval/logps/chosen"] - last["eval/rewards/chosen"] / 0.1
+    assert reference == pytest.approx(first["eval/logps/chosen"], rel=1e-6)
+
+
+def test_a_pairs_prompt_is_computed_once(make):
+    rows = [{"prompt": "p" * 50, "chosen": "abc", "rejected": "de"}]
+    config = make(
+        "run",
+        "dpo",
+        "max_steps=1",
+        "batch_size=1",
+        "data.eval=null",
+        "trainer.micro_batch_tokens=8",
+        "trainer.activation_checkpointing=false",
+        rows=rows,
+    )
+    with stock.counted_tokens() as passes:
+        syncline.train(config)
+    assert passes == [55, 55]  # the reference's, and the policy's
+
+
+@pytest.mark.parametrize("algorithm", ["dpo", "reward_model"])
+def test_a_pair_with_too_long_a_prompt_is_skipped_and_counted(algorithm, make):
+    rows = [PAIRS[0], {**PAIRS[1], "prompt": turn("user", "x" * 99)}, PAIRS[2]]
+    config = make("run", algorithm, "max_steps=null", "data.max_length=60", rows=rows)
+    metrics = syncline.train(config)  # it also has fewer rows than a batch
+    assert (metrics["step"], metrics["skipped_rows"], metrics["eval/skipped_rows"]) == (1, 1, 1)
+    assert math.isfinite(metrics["loss"])
+    ended = command("train", make("none", algorithm, "data.max_length=5"))
+    assert ended.status == 2 and "data.max_length=5" in ended.err
+
+
+def test_a_reward_model_loads_as_a_classifier_and_scores_the_same(make):
+    config = make("run", "reward_model")
+    metrics, final = syncline.train(config), Path(config.output_dir, "final")
+    model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
+        final, output_loading_info=True
+    )
+    assert not any(report.values())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(final)
+    talks = [pair["prompt"] + pair[side] for pair in PAIRS for side in ("chosen", "rejected")]
+    scores = model(**tokenizer.apply_chat_template(talks, padding=True, return_tensors="pt")).logits
+    assert scores.mean().item() == pytest.approx(metrics["eval/mean_reward"], abs=1e-5)
+    ended = command("eval", config, f"model={final}", "--json")
+    assert json.loads(ended.out.splitlines()[-1]) == {
+        k: v for k, v in metrics.items() if k.startswith("eval/")
+    }
+
+
+@pytest.mark.parametrize(
+    ("family", "algorithm", "overrides"),
+    [
+        (
+            "qwen3",
+            "sft",
+            "trainer={dp: 2, sharding: {stage: 2}, activation_checkpointing: true}|lora={target_modules: [v_proj]}",
+        ),
+        ("phi3", "dpo", "trainer={tp: 3}|lora={}"),
+        ("llama", "reward_model", "trainer={dp: 2, pp: 2}|lora={rank: 1}"),
+    ],
+)
+def test_check_and_plan(family, algorithm, overrides, tiny_model, tmp_path):
+    config = offline_config(tiny_model(family), tmp_path / "run", algorithm, *overrides.split("|"))
+    ended = command("check", config, "--layers=3")
+    assert ended.status == 0 and "ok      gradient" in ended.out, ended
+    ended = command("plan", config, "--json")
+    plan = json.loads(ended.out.splitlines()[-1])
+    assert (len(plan["ranks"]), plan["sync_bytes"]) == (config.trainer.ranks, 0)
+    assert "sampler " not in ended.out
+
+
+def test_a_step_that_is_not_finite_changes_nothing(make):
+    config = make("run", "sft", "optimizer.learning_rate=1e30", "data.eval=null")
+    ended = command("train", config)
+    assert ended.status == 1 and "Lower the learning rate" in ended.err
+    assert all(math.isfinite(line["grad_norm"]) for line in tiny.step_metrics(config))
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "rewards=[exact_match]",
+        "rollout.top_k=3",
+        "driver.mode=async",
+        "sync.validate=false",
+        "algorithm.beta=0.2",
+        "algorithm.num_generations=4",
+        "eval.temperature=1",
+        "log.samples_per_step=all",
+    ],
+)
+def test_keys_without_effect_are_refused(override, make):
+    with pytest.raises(InputError, match=f"{override.split('=')[0]} has no effect with algorithm.name=sft"):
+        make("run", "sft", override)
+
+
+def test_rewards_from_python_are_refused(make):
+    with pytest.raises(InputError, match="rewards has no effect"):
+        syncline.train(make("run", "sft"), rewards=[len])
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "beta"), [("sft", 2e-5, 0), ("dpo", 1e-6, 0.1), ("reward_model", 1e-4, 0)]
+)
+def test_defaults_follow_the_algorithm_and_survive_a_dump(name, rate, beta, tmp_path):
+    config = load_config({"model": "a/b", "algorithm": {"name": name}, "lora": {"target_modules": "q_proj"}})
+    assert (config.peak_learning_rate, config.algorithm.beta) == (rate, beta)
+    (tmp_path / "config.yaml").write_text(dump_config(config))
+    assert load_config(tmp_path / "config.yaml") == config

@@ -1,0 +1,165 @@
+"""Every offline update, whole or with LoRA, is the one that TRL and PEFT make."""
+
+import math
+from pathlib import Path
+
+import datasets
+import peft
+import pytest
+import torch
+import transformers
+import trl
+
+import syncline
+from syncline.config.load import load_config
+from tests import stock, tiny
+from tests.recipes.lessons import PAIRS, ROWS, TALKS, offline_config, turn
+
+TRAINERS = {
+    "sft": (trl.SFTTrainer, trl.SFTConfig, []),
+    "dpo": (trl.DPOTrainer, trl.DPOConfig, ["rewards/accuracies", "rewards/margins", "logps/chosen"]),
+    "reward_model": (trl.RewardTrainer, trl.RewardConfig, ["accuracy", "margin", "mean_reward"]),
+}
+# A step on each, with a resume between. Three tp ranks share KV heads, and a pair is over the token budget.
+LAYOUTS = [
+    "{dp: 2, sharding: {stage: 3}, micro_batch_tokens: 60}",
+    "{tp: 3}",
+    "{pp: 2, pipeline: {schedule: zero_bubble}}",
+]
+MARKING_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}"
+    "{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %}"
+    "{{ '\n' }}{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def load(config, folder):
+    if config.algorithm.name == "reward_model":
+        return transformers.AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def load_final(config):
+    """With LoRA, through PEFT."""
+    final = Path(config.output_dir, "final")
+    if config.lora is None:
+        return load(config, final)
+    return peft.PeftModel.from_pretrained(
+        load(config, config.model.path), final / "adapter", is_trainable=True
+    )
+
+
+def trained(model):
+    return {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
+
+
+def run_trl(config, rows, template=None, **options):
+    """TRL's model, its weights at the start, and its logs. A run that learns nothing gives it our random start."""
+    start = load_config(
+        config,
+        [
+            f"output_dir={config.output_dir}-start",
+            "max_steps=1",
+            "optimizer.learning_rate=0",
+            "data.eval=null",
+        ],
+    )
+    syncline.train(start)
+    model, (trainer_type, config_type, _) = load_final(start), TRAINERS[config.algorithm.name]
+    before, tokenizer = trained(model), transformers.AutoTokenizer.from_pretrained(config.model.path)
+    tokenizer.chat_template = template or tokenizer.chat_template
+    arguments = config_type(
+        output_dir=f"{config.output_dir}-trl",
+        use_cpu=True,
+        bf16=False,
+        activation_checkpointing=False,
+        optim="sgd",
+        learning_rate=config.optimizer.learning_rate,
+        lr_scheduler_type="constant",
+        max_grad_norm=config.optimizer.max_grad_norm,
+        per_device_train_batch_size=config.batch_size,
+        train_sampling_strategy="sequential",
+        max_steps=config.max_steps,
+        max_length=config.data.max_length,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        **options,
+    )
+    trainer = trainer_type(
+        model, args=arguments, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer
+    )
+    trainer.train()
+    return model, before, trainer.state.log_history[:-1]
+
+
+def assert_as_trl(config, model, before, logs, names=()):
+    for ours, theirs in zip(tiny.step_metrics(config), logs, strict=True):
+        for name in ("loss", "grad_norm", *names):
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-4, abs=1e-5), (ours["step"], name)
+    expected = {name: tensor for name, tensor in trained(model).items() if name in before}
+    stock.assert_same_update(trained(load_final(config)), expected, before, 1e-3)
+
+
+@pytest.mark.parametrize("lora", ["null", "{rank: 3, alpha: 12}"], ids=["whole", "lora"])
+@pytest.mark.parametrize("algorithm", TRAINERS)
+def test_updates_equal_trl_on_every_layout_and_across_resumes(algorithm, lora, tiny_model, tmp_path):
+    alone, split = (
+        offline_config(tiny_model(), tmp_path / name, algorithm, f"lora={lora}")
+        for name in ("alone", "split")
+    )
+    model, before, logs = run_trl(alone, ROWS[algorithm])
+    syncline.train(alone)
+    for step, layout in enumerate(LAYOUTS, 1):
+        syncline.train(load_config(split, [f"max_steps={step}", f"trainer={layout}"]))
+    for config in (alone, split):
+        assert_as_trl(config, model, before, logs, TRAINERS[algorithm][2])
+    if algorithm == "dpo":
+        assert tiny.step_metrics(split)[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+    if split.lora:
+        merged = load(split, Path(split.output_dir, "final"))
+        expected = load_final(split).merge_and_unload()
+        torch.testing.assert_close(stock.weights(merged), stock.weights(expected), rtol=0, atol=1e-6)
+
+
+CHATS = [
+    {
+        "messages": turn("system", "Be brief.")
+        + pair["prompt"]
+        + pair["chosen"]
+        + other["prompt"]
+        + other["rejected"]
+    }
+    for pair, other in zip(PAIRS, PAIRS[::-1], strict=True)
+]
+TEXT_PAIRS = [{"prompt": asked, "chosen": f" {good}", "rejected": f" {bad}"} for asked, good, bad in TALKS]
+WHOLE_PAIRS = [{side: pair["prompt"] + pair[side] for side in ("chosen", "rejected")} for pair in PAIRS]
+FORMS = {
+    "chats, unmarked on our side": ("sft", CHATS, None),
+    "cut text": ("sft", [{"text": f"{asked} {good}"} for asked, good, _ in TALKS], 20),
+    "text completions": (
+        "sft",
+        [{"prompt": asked, "completion": f" {good}"} for asked, good, _ in TALKS],
+        None,
+    ),
+    "cut text pairs": ("dpo", TEXT_PAIRS, 24),
+    "pairs without a prompt": ("dpo", WHOLE_PAIRS, None),
+    "margins, and an end token that is the padding": (
+        "reward_model",
+        [{**pair, "margin": index / 4} for index, pair in enumerate(TEXT_PAIRS)],
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_row_trains_as_in_trl(form, tiny_model, tmp_path):
+    algorithm, rows, max_length = FORMS[form]
+    overrides = ["max_steps=1", "batch_size=9", f"data.max_length={max_length or 'null'}"]
+    config = offline_config(tiny_model("qwen2"), tmp_path / "run", algorithm, *overrides, rows=rows)
+    options = {"template": MARKING_TEMPLATE, "assistant_only_loss": True} if rows is CHATS else {}
+    expected = run_trl(config, rows, **options)
+    syncline.train(config)
+    assert_as_trl(config, *expected)
+    first_evaluation, first_step = tiny.read_log(config, "metrics")[:2]
+    assert first_evaluation["eval/loss"] == pytest.approx(first_step["loss"], rel=1e-5)
