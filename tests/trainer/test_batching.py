@@ -52,6 +52,4 @@ def test_a_pair_stays_together_and_in_order(ranks):
     batches = [batch for hand in deal(examples, ranks, 12, 2) for batch in hand]
     pairs = sorted(batch[start : start + 2] for batch in batches for start in range(0, len(batch), 2))
     assert pairs == [[index, index + 1] for index in range(0, 10, 2)]
-    assert all(
-        packed_tokens(examples, batch) <= 12 or len(batch) == 2 for batch in batches
-    )
+    assert all(packed_tokens(examples, batch) <= 12 or len(batch) == 2 for batch in batches)

@@ -41,7 +41,9 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 def evaluate(
     config: ConfigFile,
     overrides: Overrides = None,
-    show: Annotated[int, typer.Option(min=0, help="How many rows' outputs to show.")] = 3,
+    show: Annotated[
+        int | None, typer.Option(min=0, help="In RL, how many rows' outputs to show; 3 by default.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Score the model on data.eval, and show sample outputs."""

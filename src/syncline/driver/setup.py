@@ -28,6 +28,7 @@ class Setup:
     sampler: Layout  # unused unless the run `samples`
     token_budget: int
     end_token_ids: frozenset[int]
+    optimizes: bool = True  # False when only evaluating
 
     @property
     def ranks(self) -> int:
@@ -115,6 +116,7 @@ def make_setup(
         sampler,
         token_budget(spec, config.trainer, dtype, gpu_bytes),
         end_token_ids,
+        trains,
     )
     if trains and setup.correction is None and config.algorithm.changed("importance_cap"):
         raise InputError(

@@ -78,7 +78,7 @@ class Worker:
                 setup.spec,
                 mesh,
                 config.trainer,
-                config.optimizer if role == "policy" else None,
+                config.optimizer if role == "policy" and setup.optimizes else None,
                 self.rank.device,
                 setup.dtype,
                 setup.token_budget,

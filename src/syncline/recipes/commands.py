@@ -20,7 +20,11 @@ def train(config: Config, rewards: Sequence[RewardEntry], dataset: Dataset | Non
     return offline.train(config, dataset)
 
 
-def evaluate(config: Config, shown_samples: int) -> dict[str, float]:
+def evaluate(config: Config, shown_samples: int | None) -> dict[str, float]:
     if config.algorithm.is_online:
-        return evaluate_samples(config, config.rewards, shown_samples)
+        return evaluate_samples(config, config.rewards, 3 if shown_samples is None else shown_samples)
+    if shown_samples:
+        raise InputError(
+            f"--show has no effect with {config.algorithm.name}, which samples nothing. Remove it."
+        )
     return offline.evaluate(config)

@@ -22,7 +22,9 @@ def fresh_tensors(spec: ModelSpec, seed: int, *, inert: bool = True) -> Mapping[
         if name == SCORE or is_adapter(name):
             # As transformers and PEFT start them.
             spread = spec.config.initializer_range if name == SCORE else shape[1] ** -0.5
-            read = partial(_read, name, shape, seed, 0.0 if inert and ".lora_B." in name else spread)
+            if spec.lora is not None and ".lora_B." in name:
+                spread *= 0.0 if inert else 0.1 / spec.lora.scale  # a small change, whatever the scale
+            read = partial(_read, name, shape, seed, spread)
             tensors[name] = Stored(shape, torch.float32, [Piece(Box.whole(shape), read)])
     return tensors
 

@@ -16,6 +16,8 @@ from syncline.driver.worker import Worker
 from syncline.samples import Example, Lesson
 from syncline.trainer.work import Loss
 
+_TIE = 1e-4  # at DPO's first step every margin is 0 but for rounding, which would pass for accuracy
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -72,7 +74,7 @@ class Dpo(Objective):
             figures = {
                 "chosen": chosen,
                 "rejected": rejected,
-                "accuracies": chosen > rejected,
+                "accuracies": chosen - rejected > _TIE,
                 "margins": chosen - rejected,
             }
             metrics |= {f"{name}/{key}": values.double().mean().item() for key, values in figures.items()}

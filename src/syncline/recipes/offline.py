@@ -89,14 +89,17 @@ def _update(config: Config, objective: Objective, lessons: Sequence[Lesson], bud
     return [Logged(metrics, [], update.events)]
 
 
-def held_out_metrics(objective: Objective, data: Lessons) -> dict[str, float]:
-    """Over all the rows at once, so that they don't depend on the batch size."""
+def held_out_metrics(objective: Objective, data: Lessons, batch_size: int) -> dict[str, float]:
+    """Worked out over all the rows at once, so that they don't depend on the batch size."""
     lessons = [lesson for row in range(len(data)) if (lesson := data[row]) is not None]
-    batch = objective.prepare(lessons)
-    outputs = _end_to_end(objective.policy.logprobs(batch.examples, 1.0))
+    batches = [objective.prepare(lessons[i : i + batch_size]) for i in range(0, len(lessons), batch_size)]
+    outputs = _end_to_end(
+        [row for batch in batches for row in objective.policy.logprobs(batch.examples, 1.0)]
+    )
+    examples = [example for batch in batches for example in batch.examples]
     metrics = {
-        "loss": objective.loss(outputs, batch.examples).item() / batch.weight,
-        **objective.metrics(outputs, batch.examples),
+        "loss": objective.loss(outputs, examples).item() / sum(batch.weight for batch in batches),
+        **objective.metrics(outputs, examples),
         "skipped_rows": len(data) - len(lessons),
     }
     return {f"eval/{name}": value for name, value in metrics.items()}
@@ -123,7 +126,9 @@ def train(config: Config, dataset: Dataset | None) -> dict[str, Any]:
     ) -> Training:
         objective = OBJECTIVES[config.algorithm.name](placement.trainers, inputs.setup)
         batches = Batches(stream, budget, config.batch_size)
-        evaluate = None if held_out is None else partial(held_out_metrics, objective, held_out)
+        evaluate = (
+            None if held_out is None else partial(held_out_metrics, objective, held_out, config.batch_size)
+        )
         return Training(batches, objective.policy, evaluate, partial(loop, config, batches, objective))
 
     return run_training(inputs, lessons, begin)
@@ -137,7 +142,8 @@ def evaluate(config: Config) -> dict[str, float]:
         load_weights(placement.trainers, "policy", sources)
         load_reference(placement.trainers, setup)
         progress.doing("evaluating")
-        metrics = held_out_metrics(OBJECTIVES[config.algorithm.name](placement.trainers, setup), lessons)
+        objective = OBJECTIVES[config.algorithm.name](placement.trainers, setup)
+        metrics = held_out_metrics(objective, lessons, config.batch_size)
         progress.scored_rows(len(lessons), metrics)
     return metrics
 
