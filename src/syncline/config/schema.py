@@ -191,7 +191,7 @@ class DriverConfig(Section):
 
 class SyncConfig(Section):
     every: Count = 1
-    validate_: bool = Field(True, alias="validate")  # pydantic keeps the name `validate` for itself
+    validate_: bool = Field(default=True, alias="validate")  # pydantic keeps the name `validate` for itself
     bucket_mb: Positive = 64.0
 
 

@@ -13,11 +13,14 @@ from syncline.parallel.mesh import Axis
 from syncline.parallel.tensor import leave_split
 
 _FEW_ROWS = 256
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith(
+    "AVX"
+)
 
 
 def product(inputs: Tensor, weight: Tensor) -> Tensor:
     """inputs [rows, in] times weight [out, in] transposed. The result need not be contiguous."""
-    rows = len(inputs)
+    rows = inputs.shape[0]
     if rows > _FEW_ROWS or not weight.is_cpu:
         return F.linear(inputs, weight)
     # A CPU kernel repacks its second operand on every call, which is most of the work when decoding. With
@@ -25,7 +28,14 @@ def product(inputs: Tensor, weight: Tensor) -> Tensor:
     padding = -rows % (2 if rows <= 2 else 4 if rows <= 4 else 8 if rows <= 8 else 16)
     if padding:
         inputs = F.pad(inputs, (0, 0, 0, padding))
-    return (weight @ inputs.T).T[:rows]
+    if _HAS_ONEDNN and rows <= 32 and weight.shape[0] >= 2048 and weight.dtype == torch.float32:
+        # Here the time goes on reading the weights, and oneDNN streams tall ones faster than MKL does.
+        outputs = torch.ops.mkldnn._linear_pointwise.default(
+            weight, inputs.contiguous(), None, "none", [], ""
+        ).T
+    else:
+        outputs = torch.mm(weight, inputs.T).T
+    return outputs[:rows] if padding else outputs
 
 
 def add_product(weight: Tensor, grad: Tensor, inputs: Tensor) -> None:

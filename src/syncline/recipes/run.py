@@ -154,7 +154,8 @@ class Run:
             shared |= {"time/sample": 0.0, "time/score": 0.0}
             samples = step.samples if limit == "all" else step.samples[:limit]
             records = (
-                sample_record(line["step"], s.group, s.completion, s.example.advantage) for s in samples
+                sample_record(step.metrics["step"], s.group, s.completion, s.example.advantage)
+                for s in samples
             )
             self.folder.append(SAMPLES, records)
             self.folder.append(METRICS, [line])

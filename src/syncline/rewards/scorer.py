@@ -145,7 +145,8 @@ def _score_or_fault(result: Outcome | Lost, position: int) -> tuple[float | None
 
 def logged_metrics(groups: Sequence[Group]) -> dict[str, float]:
     """The means of what reward functions logged about these groups, and each one's count of failed samples."""
-    logged, failed = defaultdict(list), defaultdict[str, float](float)
+    logged: dict[str, list[float]] = defaultdict(list)
+    failed: dict[str, float] = defaultdict(float)
     for group in groups:
         for name, values in group.logged.items():
             logged[name] += values

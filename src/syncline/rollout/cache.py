@@ -56,6 +56,7 @@ class _Read:
     queries: Tensor | slice  # among the pass's tokens
     rows: Tensor  # of a layer's cache, seen as [heads * pages, ...]
     mask: Tensor  # [queries, keys]
+    decodes: bool
 
 
 class PagedAttention:
@@ -89,11 +90,12 @@ class PagedAttention:
             self._reads[window] = [*self._decode_reads(window), *self._prefill_reads(window)]
         store = self._cache.layers[layer]
         store.flatten(1, 2).index_copy_(1, self._slots, torch.cat([key, value]))
+        query = query.contiguous()  # or attention falls back to a slow kernel
         outputs = torch.empty_like(query)
         for read in self._reads[window]:
             gathered = store.flatten(0, 1).index_select(0, read.rows)
             keys, values = gathered.view(2, len(key), -1, read.mask.shape[1], key.shape[2])
-            if isinstance(read.queries, slice):
+            if not read.decodes:
                 result = attend_masked(
                     query[:, :, read.queries], keys[:, 0], values[:, 0], read.mask, scale, cap
                 )
@@ -115,13 +117,16 @@ class PagedAttention:
         while single:
             width = len(single[0][2])
             count = sum(2 * len(entry[2]) >= width for entry in single[: max(1, _GATHER_PAGES // width)])
-            batch, single = single[:count], single[count:]
+            batch, single = sorted(single[:count], key=lambda entry: entry[1]), single[count:]
             pages = [
                 span.branch.pages[seen.start : seen.stop] + [0] * (width - len(seen))
                 for span, _, seen in batch
             ]
             positions = [span.start - seen.start * PAGE_TOKENS for span, _, seen in batch]
-            yield self._read(self._tensor([offset for _, offset, _ in batch]), pages, positions, window)
+            offsets = [offset for _, offset, _ in batch]
+            adjacent = offsets[-1] - offsets[0] == len(offsets) - 1  # then no copy is needed
+            queries = slice(offsets[0], offsets[-1] + 1) if adjacent else self._tensor(offsets)
+            yield self._read(queries, pages, positions, window, decodes=True)
 
     def _prefill_reads(self, window: int | None) -> Iterator[_Read]:
         for span, offset in self._spans:
@@ -133,10 +138,17 @@ class PagedAttention:
                     positions = [
                         position - seen.start * PAGE_TOKENS for position in range(tile.start, tile.stop)
                     ]
-                    yield self._read(queries, [span.branch.pages[seen.start : seen.stop]], positions, window)
+                    yield self._read(
+                        queries, [span.branch.pages[seen.start : seen.stop]], positions, window, decodes=False
+                    )
 
     def _read(
-        self, queries: Tensor | slice, pages: list[list[int]], positions: list[int], window: int | None
+        self,
+        queries: Tensor | slice,
+        pages: list[list[int]],
+        positions: list[int],
+        window: int | None,
+        decodes: bool,
     ) -> _Read:
         """`positions` are the queries', counted from the first of their `pages`."""
         cache = self._cache
@@ -152,6 +164,7 @@ class PagedAttention:
             queries,
             rows.flatten(),
             torch.zeros_like(hidden, dtype=cache.dtype).masked_fill_(hidden, -torch.inf),
+            decodes,
         )
 
     def _tensor(self, values: Any) -> Tensor:

@@ -30,7 +30,8 @@ def deal(
     may be empty. None packs to more than `max_tokens`, except for a longer example, which runs alone.
     """
     sequences = [input_ids(example) for example in examples]
-    singles, previous = [], []
+    singles = []
+    previous: list[int] = []
     for index in sorted(range(len(examples)), key=sequences.__getitem__):
         singles.append(_Run([index], len(sequences[index]), common_prefix(previous, sequences[index])))
         previous = sequences[index]
