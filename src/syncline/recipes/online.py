@@ -76,6 +76,8 @@ def _logged(config: Config, batch: Batch, outcome: Outcome, committed: Mapping[s
         line["step_time"] = sum(line[phase] for phase in _PHASES)
         shared |= {"time/sample": 0.0, "time/score": 0.0}
         samples = step.samples if limit == "all" else step.samples[:limit]
-        records = [sample_record(line["step"], s.group, s.completion, s.example.advantage) for s in samples]
+        records = [
+            sample_record(step.metrics["step"], s.group, s.completion, s.example.advantage) for s in samples
+        ]
         logged.append(Logged(line, records, step.events))
     return logged

@@ -57,7 +57,8 @@ def _smallest_runs(examples: Sequence[Example]) -> list[_Run]:
         units.setdefault((True, index) if example.bundle is None else (False, example.bundle), []).append(
             index
         )
-    runs, previous = [], []
+    runs = []
+    previous: list[int] = []
     for indices in sorted(units.values(), key=lambda indices: min(sequences[i] for i in indices)):
         ordered = sorted(sequences[index] for index in indices)
         tokens = sum(map(len, ordered)) - sum(starmap(common_prefix, pairwise(ordered)))
