@@ -1,6 +1,6 @@
 """A rank's half of a save: copy the shards, let training go on, and write in the background."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -69,18 +69,21 @@ class ShardWriter:
             self.wait()
         return [shard.spec for shard in shards]
 
-    def save(self, job: SaveJob, shards: Sequence[Shard]) -> None:
-        """Once this returns, the shards are free to change."""
+    def save(self, job: SaveJob, shards: Sequence[Shard], is_last: bool = False) -> None:
+        """Once this returns, the shards are free to change. The last save needs no copy, since they won't."""
         self.wait()
         if not job.specs:
             return
         live = {shard.spec: shard.tensor.detach() for shard in shards}
+        if is_last:
+            self._pending = self._thread.submit(self._write, job, {spec: live[spec] for spec in job.specs})
+            return
         self._buffers = {spec: self._buffer(spec, live[spec]) for spec in job.specs}
         for spec, buffer in self._buffers.items():
             buffer.copy_(live[spec], non_blocking=live[spec].is_cuda)
         for device in {tensor.device for tensor in live.values() if tensor.is_cuda}:
             torch.cuda.synchronize(device)
-        self._pending = self._thread.submit(self._write, job)
+        self._pending = self._thread.submit(self._write, job, self._buffers)
 
     def wait(self) -> None:
         """Return once this rank's last save is on disk, or raise its failure."""
@@ -94,11 +97,11 @@ class ShardWriter:
             return self._buffers[spec]
         return torch.empty(live.shape, dtype=live.dtype, device="cpu", pin_memory=live.is_cuda)
 
-    def _write(self, job: SaveJob) -> None:
+    def _write(self, job: SaveJob, tensors: Mapping[ShardSpec, Tensor]) -> None:
         path = job.folder / flex.part_name(job.rank)
-        dtypes = {spec: buffer.dtype for spec, buffer in self._buffers.items()}
+        dtypes = {spec: tensor.dtype for spec, tensor in tensors.items()}
         try:
-            part = flex.write_part(path, dtypes, self._buffers.__getitem__, job.quantize)
+            part = flex.write_part(path, dtypes, lambda spec: tensors[spec].cpu(), job.quantize)
             _publish(job.receipt, part.model_dump_json())
         except Exception as error:
             message = f"Rank {job.rank} could not write {path}: {error}."

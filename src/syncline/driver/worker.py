@@ -168,8 +168,8 @@ class Worker:
     def prepare_save(self) -> list[ShardSpec]:
         return self._writer.prepare(self.state_shards())
 
-    def save(self, job: SaveJob) -> None:
-        self._writer.save(job, self.state_shards())
+    def save(self, job: SaveJob, is_last: bool = False) -> None:
+        self._writer.save(job, self.state_shards(), is_last)
 
     def copy_trained(self) -> list[Shard]:
         return [Shard(s.spec, s.tensor.to("cpu", copy=True)) for s in self._trained(self._policy_shards())]

@@ -107,6 +107,7 @@ class Run:
             self.save(
                 {name: value for name, value in self.metrics.items() if name.startswith("eval/")},
                 self.driver.finished_groups(),
+                is_last=True,
             )
         self._wait_for_save()
         export_final(self.workers, self.inputs, self.folder.path / "final", self.state.step)
@@ -121,7 +122,9 @@ class Run:
                 f"Saved step {self.state.step}. Once the fault is mended, the same command resumes."
             )
 
-    def save(self, evaluation: Mapping[str, float], lookahead: Sequence[Group]) -> None:
+    def save(
+        self, evaluation: Mapping[str, float], lookahead: Sequence[Group], is_last: bool = False
+    ) -> None:
         """Returns once the ranks have copied their state. The writing goes on in the background."""
         self.folder.flush()
         jobs = self.store.begin(
@@ -130,7 +133,7 @@ class Run:
             evaluation,
             dump_lookahead(lookahead),
         )
-        self.workers.call_each(Worker.save, [(job,) for job in jobs])
+        self.workers.call_each(Worker.save, [(job, is_last) for job in jobs])
         self.saved = self.state
 
     def _wait_for_save(self) -> None:
