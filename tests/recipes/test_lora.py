@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import peft
@@ -14,6 +15,7 @@ from syncline.rollout.engine import Request
 from syncline.rollout.sampling import Sampling
 from syncline.samples import Example
 from tests import ranks, stock, tiny
+from tests.command import syncline as command
 from tests.recipes.lessons import offline_config
 
 LORA = "lora={rank: 3, alpha: 12}"
@@ -105,3 +107,21 @@ def test_a_model_with_experts_gets_adapters_in_attention(tiny_model, tmp_path):
     torch.testing.assert_close(stock.weights(stock.load(tmp_path / "run/final")), merged, rtol=0, atol=1e-6)
     with pytest.raises(InputError, match="only attention"):
         syncline.train(load_config(config, ["lora.target_modules=[up_proj]"]))
+
+
+def test_eval_and_check_take_a_grpo_runs_adapters(run_config, tmp_path):
+    config = run_config("run", LORA, "max_steps=1", f"data.eval={tmp_path / 'train.jsonl'}")
+    metrics = syncline.train(config)
+    loading = f"checkpoint.load_from={tmp_path / 'run/checkpoints/step-000001'}"
+    scored = json.loads(command("eval", config, loading, "--json").out.splitlines()[-1])
+    assert scored == pytest.approx({name: metrics[name] for name in scored})
+    assert command("check", config, "trainer.tp=2").status == 0
+
+
+def test_bfloat16_compute_stays_close_to_float32(tiny_model, tmp_path):
+    overrides = [LORA, "max_steps=1", "data.eval=null", "trainer.dp=2"]
+    exact, rounded = (
+        syncline.train(offline_config(tiny_model(), tmp_path / dtype, "sft", f"dtype={dtype}", *overrides))
+        for dtype in ("float32", "bfloat16")
+    )
+    assert rounded["grad_norm"] == pytest.approx(exact["grad_norm"], rel=0.1)

@@ -152,3 +152,13 @@ def test_defaults_follow_the_algorithm_and_survive_a_dump(name, rate, beta, tmp_
     assert (config.peak_learning_rate, config.algorithm.beta) == (rate, beta)
     (tmp_path / "config.yaml").write_text(dump_config(config))
     assert load_config(tmp_path / "config.yaml") == config
+
+
+def test_dpos_eval_measures_loaded_weights_against_the_model(make):
+    config = make("run", "dpo")
+    metrics = syncline.train(config)
+    ended = command("eval", config, f"checkpoint.load_from={config.output_dir}/final", "--json")
+    assert json.loads(ended.out.splitlines()[-1])["eval/loss"] == pytest.approx(
+        metrics["eval/loss"], rel=1e-5
+    )
+    assert command("eval", config, "--show=2").status == 2

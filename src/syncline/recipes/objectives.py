@@ -65,7 +65,7 @@ class Dpo(Objective):
         return Prepared(_paired(lessons, [sum(values) for values in logprobs]), len(lessons))
 
     def metrics(self, outputs: Tensor, examples: Sequence[PairExample]) -> dict[str, float]:
-        metrics = {}
+        metrics: dict[str, float] = {}
         for name, pairs in (
             ("rewards", self.loss.rewards(outputs, examples)),
             ("logps", pair_sums(outputs, examples)),
