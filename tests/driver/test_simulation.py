@@ -4,7 +4,7 @@ import itertools
 import random
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -185,3 +185,60 @@ def test_dynamic_sampling_stops_dropping_at_its_limit():
 def test_a_reply_that_is_always_lost_names_the_row(mode):
     with pytest.raises(RunError, match=r"rows, line \d+: the sampler was asked 3 times"):
         simulate(World(0, lost_replies=1.0), [f"driver.mode={mode}"], itertools.repeat(1))
+
+
+@contextmanager
+def started(world, overrides, state, lookahead=()):
+    config = load_config({"model": "m", "batch_size": 3, "algorithm": {"num_generations": 2}}, overrides)
+    stream = PromptStream(Prompts(23), shuffle=True, seed=0, epochs=None)
+    stream.restore(state.stream)
+    with closing(Feed(config, world, world, world)) as feed:
+        driver = Driver(config, world, feed, stream, Budget(100))
+        driver.start(state, {group.draw: group for group in lookahead})
+        yield driver
+
+
+def test_nothing_is_sampled_from_the_weights_that_a_broken_sync_left(monkeypatch):
+    class Torn(World):
+        """The link breaks halfway through a sync, and the sampler lives on."""
+
+        def publish(self, version):
+            if version == 1 and not self.replacements:
+                self.version = "torn"
+                raise SamplerLost("scripted")
+            return super().publish(version)
+
+        def advance(self, requests, sampling, passes):
+            time.sleep(2e-3)  # so that the sync finds unfinished sequences
+            used.add(self.version)
+            return super().advance(requests, sampling, passes)
+
+    used, forget = set(), Feed.forget_sampler
+    monkeypatch.setattr(Feed, "forget_sampler", lambda feed: (time.sleep(0.05), forget(feed)))
+    simulate(Torn(0), ["driver.mode=async"], itertools.repeat(1), total=3)
+    assert {0, 1} <= used and "torn" not in used
+
+
+def test_outside_async_an_evaluation_never_interrupts_a_batch():
+    """It would drop the KV cache at a token that timing picks, and a rebuilt one rounds differently."""
+    overrides, world = ["driver.mode=one_step_off"], World(0)
+    _, (state, _) = simulate(World(0), overrides, itertools.repeat(1), stop_after=1)
+    with started(world, overrides, state) as driver:
+        while not world.running and not all(entry.is_sampled for entry in driver._entries):
+            time.sleep(0)
+        assert driver.borrow_sampler(lambda: len(world.running)) == 0
+
+
+def test_groups_from_a_checkpoint_are_not_held_to_the_trainers_logprobs():
+    """A resume may change the temperature or the dtype, and the version doesn't show that."""
+    overrides = ["driver.mode=one_step_off"]
+    _, saved = simulate(World(0), overrides, iter([0]), stop_after=1)
+    with started(World(0), overrides, *saved) as driver:
+        assert [batch.trainer_version for batch in itertools.islice(driver.batches(), 2)] == [None, 0]
+
+
+def test_saved_groups_that_a_resume_has_no_room_for_are_counted_as_dropped():
+    _, saved = simulate(World(0), ["driver.mode=one_step_off"], iter([1]), stop_after=1)
+    trained, _ = simulate(World(0), ["batch_size=1"], itertools.repeat(1), resume=saved, stop_after=3)
+    assert [groups[0].draw for _, groups, _ in trained] == [3, 4, 5]
+    assert trained[-1][2]["dropped_stale"] == 3 * 2

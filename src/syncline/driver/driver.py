@@ -51,7 +51,7 @@ class DriverState(BaseModel):
 class Batch:
     groups: list[Group]
     metrics: dict[str, float]
-    trainer_version: int | None  # None if the trainer has made steps since it last published
+    trainer_version: int | None  # samples of this version must have the trainer's log-probs
 
 
 class Driver:
@@ -92,16 +92,15 @@ class Driver:
         for pending in state.pending:
             if (prompt := self.stream.prompts[pending.row]) is None:
                 continue
+            entry, group = self._entry(pending.draw, prompt), finished.get(pending.draw)
             if len(self._entries) == self._freshness.capacity:
                 self._owed.append((pending.draw, prompt))
-            elif group := finished.get(pending.draw):
-                self._entries.append(
-                    Entry(
-                        pending.draw, prompt, pending.version, self.trainer_state, [*group.completions], group
-                    )
-                )
-            else:
-                self._entries.append(self._entry(pending.draw, prompt))
+                self._dropped_stale += len(group.completions) if group else 0
+                continue
+            if group:
+                entry.version, entry.completions = pending.version, [*group.completions]
+                entry.group, entry.restored = group, True
+            self._entries.append(entry)
         self._resubmit()
 
     def batches(self) -> Iterator[Batch]:
@@ -127,7 +126,8 @@ class Driver:
             }
             if self._config.driver.dynamic_sampling:
                 metrics["dropped_uniform"] = dropped
-            yield Batch(self._batch, metrics, None if self.unpublished else self.version)
+            comparable = not self.unpublished and not any(entry.restored for entry in entries)
+            yield Batch(self._batch, metrics, self.version if comparable else None)
 
     def commit(self, steps: int, idle_reason: str) -> dict[str, float]:
         """Spends the steps that the batch really made, and publishes if that is due."""
@@ -152,7 +152,8 @@ class Driver:
         """Calls `use` while the sampler does nothing else, and again if the sampler is lost meanwhile."""
 
         def paused() -> T:
-            with self._feed.paused(drain=False):
+            # `use` drops the KV cache, and a rebuilt one rounds differently: timing must not say where.
+            with self._feed.paused(drain=self._freshness.in_order):
                 return use()
 
         return self._recovering(paused)

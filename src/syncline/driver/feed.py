@@ -77,6 +77,11 @@ class Feed:
                 if self._sampler_error:
                     raise self._sampler_error
             yield
+        except BaseException as error:
+            # A sync that broke may have left half of the weights, so nothing more is sampled from them.
+            with self._changing():
+                self._sampler_error = error
+            raise
         finally:
             with self._changing():
                 self._paused = False
