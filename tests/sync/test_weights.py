@@ -121,15 +121,15 @@ class Worker:
             self.publish(tensors)
 
     def publish_without_a_bucket(self, tensors, rank):
-        finish, skipped = transfer._finish, []
+        finish, skipped = transfer.Transfer._finish, []
 
-        def forgetful(posted):
+        def forgetful(mover, posted):
             if self.rank == rank and posted.staged and not skipped:
                 skipped.append(posted)
                 posted = posted._replace(staged=[])
-            finish(posted)
+            finish(mover, posted)
 
-        with mock.patch.object(transfer, "_finish", forgetful):
+        with mock.patch.object(transfer.Transfer, "_finish", forgetful):
             self.publish(tensors)
 
 

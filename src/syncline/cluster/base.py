@@ -1,11 +1,11 @@
 """A run's seats, and the groups of workers that sit on them."""
 
-import os
+import tempfile
 import threading
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -39,6 +39,7 @@ class Cluster(ABC):
         self.device_type, self.ranks, self.timeout_s = device_type, ranks, timeout_s
         self._threads = max(1, torch.get_num_threads() // ranks)
         self._lock = threading.RLock()
+        self._seating = threading.Lock()  # keeps the back end open while seats are being taken
         self._groups: dict[WorkerGroup[Any], range] = {}
         self._meetings: list[tuple[Rendezvous, dist.Store]] = []
         self._closed = False
@@ -56,8 +57,19 @@ class Cluster(ABC):
         Each run of `together` ranks is on one host. The modules in `preload` are imported once for all
         workers, and must not start CUDA. With the `name` sampler, messages speak of "sampler rank 0".
         """
-        self._check_free(seats, together)
         pickled_factory = dumps(factory)
+        with self._seating:
+            self._check_free(seats, together)
+            group = self._seat(seats, preload, together, name)
+            self._enrol(group, seats)
+        try:
+            group.build(pickled_factory)
+        except BaseException:
+            group.close()
+            raise
+        return group
+
+    def _seat(self, seats: range, preload: Sequence[str], together: int, name: str) -> RemoteGroup[Any]:
         meeting = self._meeting_point()
         taken = self._take(seats, preload, together)
         setups = [
@@ -71,14 +83,7 @@ class Cluster(ABC):
             )
             for index, seat in enumerate(taken)
         ]
-        group: RemoteGroup[W] = RemoteGroup([seat.line for seat in taken], setups, self.timeout_s)
-        try:
-            self._enrol(group, seats)
-            group.build(pickled_factory)
-        except BaseException:
-            group.close()
-            raise
-        return group
+        return RemoteGroup([seat.line for seat in taken], setups, self.timeout_s)
 
     def rendezvous(self, first_group: WorkerGroup[Any]) -> Rendezvous:
         """A fresh meeting point for a bridge. It is cancelled as soon as any group of the cluster ends.
@@ -87,22 +92,43 @@ class Cluster(ABC):
         """
         meeting = self._meeting_point()
         with self._lock:
-            first_group.check_open()
             self._meetings.append((meeting, meeting.connect()))
-            self._favour(self._groups[first_group])
+            self._favour(self._groups.get(first_group, range(0)))
+        first_group.check_open()
         return meeting
 
-    def check_shared(self, group: WorkerGroup[Any], folder: str | Path, key: str = "output_dir") -> None:
-        """Raises `InputError` unless every rank sees this process's `folder`, which config `key` names."""
-        if blind := self._blind_hosts(self._groups.get(group, range(0)), Path(os.path.abspath(folder))):
-            raise InputError(
-                f"{key}={folder} is not shared with {', '.join(blind)}. "
-                "Use a folder that every host mounts at the same path."
-            )
+    def check_shared(
+        self, group: WorkerGroup[Any], folder: str | Path, key: str = "output_dir", read_only: bool = False
+    ) -> None:
+        """Raises `InputError`, naming the config's `key`, unless every rank sees this process's `folder`.
+
+        A folder that is `read_only` to the run, such as a model's, may also be a copy on each host.
+        Any other is made if it is missing.
+        """
+        folder = Path(folder)
+        with ExitStack() as stack:
+            try:
+                if read_only:
+                    sizes = {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
+                else:
+                    folder.mkdir(parents=True, exist_ok=True)
+                    marker = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, prefix=".shared-"))
+                    sizes = {Path(marker.name).name: 0}
+            except OSError as error:
+                raise InputError(
+                    f"{key}={folder} can't be used: {error.strerror}. Choose another."
+                ) from error
+            seats = self._groups.get(group, range(0))
+            group.check_open()
+            if blind := self._blind_hosts(seats, folder, sizes):
+                raise InputError(
+                    f"{key}={folder} is not shared with host {', '.join(blind)}. "
+                    "Use a folder that every host mounts at the same path."
+                )
 
     def close(self) -> None:
         """Ends every group. Closing again does nothing."""
-        with self._lock:
+        with self._seating:
             self._closed = True
             groups = list(self._groups)
         for group in groups:
@@ -115,6 +141,8 @@ class Cluster(ABC):
         self.close()
 
     def _check_free(self, seats: range, together: int) -> None:
+        if self._closed:
+            raise RunError("This cluster has been closed.")
         if not seats or seats.step != 1 or seats.start < 0 or seats.stop > self.ranks:
             raise ValueError(f"Can't start a group on {seats}: the run has seats 0 to {self.ranks - 1}.")
         if together < 1 or len(seats) % together:
@@ -129,8 +157,6 @@ class Cluster(ABC):
         with self._lock:
             self._groups[group] = seats
             group.on_end = lambda: self._ended(group)
-            if self._closed:
-                raise RunError("This cluster has been closed.")
 
     def _ended(self, group: WorkerGroup[Any]) -> None:
         with self._lock:
@@ -159,5 +185,5 @@ class Cluster(ABC):
     def _favour(self, seats: range) -> None:
         return None
 
-    def _blind_hosts(self, seats: range, folder: Path) -> list[str]:
+    def _blind_hosts(self, seats: range, folder: Path, sizes: dict[str, int]) -> list[str]:
         return []

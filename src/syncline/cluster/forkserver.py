@@ -5,6 +5,7 @@ of its own start, and leaves busy children behind when the controller is killed.
 """
 
 import atexit
+import ctypes
 import importlib
 import os
 import pkgutil
@@ -26,6 +27,7 @@ import psutil
 
 _BOOT = "import sys; sys.path[:] = sys.argv[4:]; from syncline.cluster.forkserver import serve; serve()"
 _PARENT_POLL_S = 0.2
+_PR_SET_PDEATHSIG = 1
 
 
 class _Request(NamedTuple):
@@ -145,8 +147,9 @@ def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _end_with_parent(controller, scratch)
+    server = _Server(control, scratch)  # kept to the end, since signals are written to its socket
     try:
-        _Server(control, scratch).run()
+        server.run()
     except Exception:
         traceback.print_exc()
     _end_session(scratch)
@@ -159,6 +162,8 @@ def _end_with_parent(parent: int, scratch: str) -> None:
             time.sleep(_PARENT_POLL_S)
         _end_session(scratch)
 
+    if sys.platform == "linux":  # a stopped process must wake up to notice
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT))
     threading.Thread(target=watch, daemon=True).start()
 
 

@@ -39,10 +39,14 @@ class LocalCluster(Cluster):
         return torch.device("cuda", seat) if self.device_type == "cuda" else torch.device("cpu")
 
     def _meeting_place(self, name: str) -> tuple[str, None]:
-        return os.path.join(shared_server().scratch, name), None
+        return meeting_file(name), None
 
     def _take(self, seats: range, preload: Sequence[str], together: int) -> list[Seat]:
         return [Seat(RankProcess(preload), self._device(seat)) for seat in seats]
+
+
+def meeting_file(name: str) -> str:
+    return os.path.join(shared_server().scratch, name)
 
 
 def check_gpus(ranks: int) -> None:

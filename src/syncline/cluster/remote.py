@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 _TICK_S = 0.25
 _ECHO_S = 0.5  # how long the news of a death may trail the errors that it causes in the peers
-_REMINDER_S = 1800.0
+_REMINDER_S = 600.0
 
 
 class Line(Protocol):
@@ -41,14 +41,16 @@ class RemoteGroup(WorkerGroup[W]):
         self._messages: SimpleQueue[tuple[int, bytes] | None] = SimpleQueue()
         self._doing: dict[int, str] = {}  # of the ranks that owe a reply
         self._seen_alive = [0.0] * self.size
+        self._watchers: list[threading.Thread] = []
 
     def build(self, pickled_factory: bytes) -> None:
         """Has each rank join the others and make its worker."""
         self._doing = dict.fromkeys(range(self.size), "while starting")
         for index, (line, setup) in enumerate(zip(self._lines, self._setups, strict=True)):
-            line.send(dumps(setup))
-            line.send(pickled_factory)
-            threading.Thread(target=self._watch, args=(index,), daemon=True).start()
+            line.send(dumps((setup, pickled_factory)))
+            watcher = threading.Thread(target=self._watch, args=(index,), daemon=True)
+            watcher.start()
+            self._watchers.append(watcher)
         self._collect()
 
     def _run(self, fn: Callable[..., R], args_by_rank: Sequence[tuple[Any, ...]]) -> list[R]:
@@ -65,6 +67,9 @@ class RemoteGroup(WorkerGroup[W]):
             line.kill()
         for line in self._lines:
             line.close()
+        for watcher in self._watchers:  # none may be inside the back end when that shuts down
+            if watcher is not threading.current_thread():
+                watcher.join(4 * _TICK_S)
 
     def _collect(self) -> list[Any]:
         """Every rank's result, or the first failure. A call may take as long as its ranks stay alive."""
@@ -107,7 +112,10 @@ class RemoteGroup(WorkerGroup[W]):
         troubled_s = 0.0
         while not self.closed:
             began = time.monotonic()
-            news = self._lines[index].poll(_TICK_S)
+            try:
+                news = self._lines[index].poll(_TICK_S)
+            except Exception as error:  # with its watcher gone, the rank's caller would wait for ever
+                news = News(end=f"could not be watched ({error!r})")
             if news.message is not None:
                 self._messages.put((index, news.message))
             if news.end is not None:
@@ -122,7 +130,8 @@ class RemoteGroup(WorkerGroup[W]):
             del news
 
     def _lose(self, index: int, what: str) -> None:
-        self._close(WorkerLost(f"{self._label(index)} {what} {self._doing.get(index, 'between calls')}."))
+        if not self.closed:
+            self._close(WorkerLost(f"{self._label(index)} {what} {self._doing.get(index, 'between calls')}."))
 
     def _label(self, index: int) -> str:
         return f"{self._setups[index].label}{self._lines[index].place}"

@@ -1,16 +1,27 @@
 """Chooses a home for a run's workers."""
 
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 
 from syncline.cluster.base import Cluster
 from syncline.cluster.group import Rank, W, WorkerGroup
 from syncline.cluster.local import LocalCluster
 from syncline.config.cluster import ClusterConfig
+from syncline.errors import InputError
 
 
 def open_cluster(config: ClusterConfig, device_type: str, ranks: int) -> Cluster:
     """The seats of a run that uses `ranks` ranks in all. Use it in a `with`, which ends every group."""
-    return LocalCluster(device_type, ranks, config.timeout_s)
+    if config.backend == "local":
+        return LocalCluster(device_type, ranks, config.timeout_s)
+    if find_spec("ray") is None:
+        raise InputError(
+            "cluster.backend=ray, but Ray is not installed. Run `pip install 'syncline[ray]'`, "
+            "or use cluster.backend=local."
+        )
+    from syncline.cluster.ray_cluster import RayCluster
+
+    return RayCluster(config, device_type, ranks)
 
 
 def start_group(

@@ -23,7 +23,7 @@ from syncline.errors import SynclineError, WorkerLost
 
 
 class Setup(NamedTuple):
-    """The first message to a worker. The second is its factory, and each later one a call."""
+    """With the pickled factory, the first message to a worker. Each later one is a call."""
 
     rank: Rank
     label: str
@@ -55,11 +55,11 @@ class _Outbox:
 def serve(channel: Connection) -> None:
     """A worker process's main. It returns only when the controller has gone."""
     with suppress(EOFError, ConnectionError):
-        setup: Setup = pickle.loads(channel.recv_bytes())
+        setup, pickled_factory = pickle.loads(channel.recv_bytes())
         outbox = _Outbox(channel)
         _forward_warnings(outbox)
         try:
-            _answer(setup, channel, outbox)
+            _answer(setup, pickled_factory, channel, outbox)
         except BaseException as error:
             unforeseen = isinstance(error, WorkerLost) or not isinstance(error, SynclineError)
             outbox.put_nowait(Reply(error=rank_error(setup.label, error), unforeseen=unforeseen))
@@ -68,14 +68,13 @@ def serve(channel: Connection) -> None:
             channel.recv_bytes()
 
 
-def _answer(setup: Setup, channel: Connection, outbox: _Outbox) -> None:
-    pickled_factory = channel.recv_bytes()
+def _answer(setup: Setup, pickled_factory: bytes, channel: Connection, outbox: _Outbox) -> None:
     for name in setup.preload:
         importlib.import_module(name)
     _join(setup)
     factory: Callable[[Rank], Any] = pickle.loads(pickled_factory)
     worker = factory(setup.rank)
-    del factory, pickled_factory
+    del factory
     outbox.put_nowait(Reply())
     while True:
         fn, args = pickle.loads(channel.recv_bytes())
@@ -88,13 +87,14 @@ def _join(setup: Setup) -> None:
     rank = setup.rank
     torch.set_num_threads(setup.threads)
     _choose_interface(setup.host)
+    # Subgroups don't inherit a timeout, and torch's default would end the wait for a slow but live rank.
+    dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = PATIENCE
     on_gpu = rank.device.type == "cuda"
     if on_gpu:
         torch.cuda.set_device(rank.device)
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
         store=setup.meeting.connect(),
-        timeout=PATIENCE,
         rank=rank.index,
         world_size=rank.world_size,
         # NCCL then connects at once, so a first transfer needn't involve every rank.

@@ -1,0 +1,106 @@
+"""A Ray cluster of one run's own: on loopback, asking nothing of the outside, and gone with the controller.
+
+Its head is a child of the fork server. In the controller, `ray.init` would move the controller to another
+process group, and put Ray's daemons in the way of the signals that ask a run to save and stop.
+"""
+
+import logging
+import os
+import shutil
+import signal
+import tempfile
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import psutil
+
+from syncline.cluster.forkserver import shared_server
+from syncline.errors import RunError
+
+_SWITCHES = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then takes 127.0.0.1, and doesn't probe for its address
+    "RAY_worker_niceness": "0",
+    "RAY_enable_worker_prestart": "0",
+}
+_OBJECT_STORE_BYTES = 2**30  # it carries calls and their results, never weights
+_START_TIMEOUT_S = 300.0
+_EXIT_TIMEOUT_S = 5.0
+
+
+class PrivateRay:
+    def __init__(self, cpus: int, gpus: int) -> None:
+        """The head gets this process's environment, with any RAY_AUTH_TOKEN in it."""
+        server = shared_server()
+        self._folder = tempfile.mkdtemp(dir=server.scratch, prefix="")
+        self._head = server.fork(f"{__name__}:serve", ())
+        try:
+            self.address = self._start(cpus, gpus)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._head.has_ended(0)
+        family = []
+        if self._head.process is not None:
+            with suppress(psutil.NoSuchProcess):
+                family = self._head.process.children(recursive=True)
+        self._head.kill()
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        deadline = time.monotonic() + _EXIT_TIMEOUT_S
+        while any(map(_running, family)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self._head.has_ended(_EXIT_TIMEOUT_S)
+        self._head.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _start(self, cpus: int, gpus: int) -> str:
+        address, fault = None, f"it did not come up within {_START_TIMEOUT_S:g} s"
+        try:
+            self._head.channel.send((self._folder, cpus, gpus))
+            if self._head.channel.poll(_START_TIMEOUT_S):
+                address, fault = self._head.channel.recv()
+        except (EOFError, OSError):
+            fault = "its process died"
+        if address is None:
+            raise RunError(f"Could not start a private Ray cluster: {fault}")
+        return address
+
+
+def _running(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def serve(channel: Connection) -> None:
+    """The head's main."""
+    folder, cpus, gpus = channel.recv()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray's processes inherit this, and end each other with it
+    # Unless its home has this file, Ray asks the clouds' metadata services where it is, statistics or not.
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.update(_SWITCHES, HOME=folder)
+    try:
+        import ray
+
+        context = ray.init(
+            "local",
+            num_cpus=cpus,
+            num_gpus=gpus,
+            object_store_memory=min(_OBJECT_STORE_BYTES, psutil.virtual_memory().available // 8),
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            _temp_dir=folder,
+        )
+        channel.send((context.address_info["gcs_address"], None))  # type: ignore[attr-defined]
+    except Exception:
+        channel.send((None, traceback.format_exc()))
+    with suppress(EOFError, OSError):
+        channel.recv()

@@ -1,0 +1,72 @@
+"""The controller's connection to Ray."""
+
+import logging
+import os
+import secrets
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import ray
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+from syncline.cluster.private_ray import PrivateRay
+from syncline.errors import InputError
+
+_TOKEN = "RAY_AUTH_TOKEN"
+
+
+@contextmanager
+def connected(address: str | None, cpus: int, gpus: int, timeout_s: float) -> Iterator[None]:
+    """To the cluster at `address`, or without one to a private cluster of the given size."""
+    if ray.is_initialized():
+        if address is None:
+            raise InputError(
+                "This process is already connected to Ray, so it can't start a private cluster. "
+                "Set cluster.address=auto to use that connection, or call ray.shutdown() first."
+            )
+        yield
+        return
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    with ExitStack() as stack:
+        if address is None:
+            stack.callback(_set_token, os.getenv(_TOKEN))
+            _set_token(secrets.token_hex(32))  # keeps this machine's other users out
+            private = PrivateRay(cpus, gpus)
+            stack.callback(private.close)
+            address = private.address
+            # The head's switch against probing for an address. Ray has read its variable on import.
+            stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+            ray_constants.ENABLE_RAY_CLUSTER = False
+        stack.callback(ray.shutdown)
+        _connect(address, timeout_s)
+        yield
+
+
+def _set_token(token: str | None) -> None:
+    if token is None:
+        del os.environ[_TOKEN]
+    else:
+        os.environ[_TOKEN] = token
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _connect(address: str, timeout_s: float) -> None:
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        if address != "auto":  # Ray itself would go on trying for many minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), timeout_s).close()
+        ray.init(address, logging_level=logging.ERROR)
+    except (OSError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"cluster.address={address}: could not join a Ray cluster there ({error}). Run on one of its hosts "
+            "and give auto or the head's HOST:PORT, or remove the key to get a private cluster."
+        ) from error
+    finally:
+        # Ray's handler exits at once, and a run wants to save first.
+        if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)

@@ -1,0 +1,198 @@
+"""The functions without `test_` run in a controller on one of the hosts."""
+
+# ruff: noqa: F811
+
+import ipaddress
+import os
+import signal
+import socket
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+
+from syncline.cluster.group import call_together
+from syncline.cluster.start import open_cluster
+from syncline.config.cluster import ClusterConfig
+from syncline.errors import InputError, RunError, WorkerLost
+from tests.cluster.sides import (
+    Side,
+    connect,
+    processes,
+    publish,
+    sampler_side,
+    sum_of_ranks,
+    survivors,
+    trainer_side,
+)
+from tests.hosts import Controller, lone_host, two_hosts  # noqa: F401
+
+
+def on_ray(address, ranks, device="cpu"):
+    return open_cluster(ClusterConfig(backend="ray", address=address, timeout_s=5), device, ranks)
+
+
+def test_a_missing_ray_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(InputError, match=r"pip install 'syncline\[ray\]'"):
+        on_ray(None, 1)
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"address": "auto"}, "no effect"),
+        ({"backend": "ray", "address": "ray://head:10001"}, "ray job submit"),
+    ],
+)
+def test_an_address_that_cannot_work_is_refused(keys, words):
+    with pytest.raises(ValueError, match=words):
+        ClusterConfig(**keys)
+
+
+def run_privately():
+    handler = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with on_ray(None, 1) as cluster:
+        assert signal.signal(signal.SIGTERM, handler) == signal.SIG_IGN
+        group = cluster.start(trainer_side, range(1))
+        assert group.call(lambda w: (sum_of_ranks(w), Path.home())) == [(1, Path.home())]
+        [server] = psutil.Process().children()
+        family = server.children(recursive=True)
+        assert processes(group)[0] in family
+        [raylet] = [process for process in family if process.name() == "raylet"]
+        switches = raylet.environ()
+        assert switches["RAY_USAGE_STATS_ENABLED"] == switches["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+        assert (
+            Path(switches["HOME"], "ray_bootstrap_config.yaml").exists()
+            and Path(switches["HOME"]) != Path.home()
+        )
+        for connection in psutil.net_connections():
+            address = ipaddress.ip_address(connection.laddr.ip)
+            assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, connection
+        with pytest.raises(RunError, match="^rank 0 failed with ZeroDivisionError") as raised:
+            group.call(lambda _: 1 / 0)
+        assert raised.type is RunError
+    assert not survivors(family)
+
+
+def leave_a_stopped_rank():
+    cluster = sys.modules["__main__"].cluster = on_ray(None, 1)
+    processes(cluster.start(trainer_side, range(1)))[0].suspend()
+
+
+def test_a_private_cluster_stays_on_loopback_and_goes_with_its_run_or_its_controller(lone_host):
+    del lone_host.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # the product must set it
+    with closing(Controller(lone_host)) as controller:
+        controller.run(run_privately)
+        controller.run(leave_a_stopped_rank)
+        family = lone_host.processes()
+    assert len(family) > 5 and not survivors(family)
+
+
+@pytest.fixture(scope="module")
+def controller(two_hosts):
+    with closing(Controller(two_hosts.head)) as controller:
+        yield controller
+
+
+def ask_for_too_much(hosts):
+    with pytest.raises(InputError, match="room for 4 of 5 ranks.* 2 CPU; 2 CPU. Add room for 1 more"):
+        on_ray(hosts.address, 5)
+    with pytest.raises(InputError, match="room for 0 of 1 ranks. Each needs 1 CPU and 1 GPU"):
+        on_ray(hosts.address, 1, "cuda")
+    with on_ray(hosts.address, 3) as cluster, pytest.raises(InputError, match="3 at a time on one host"):
+        cluster.start(trainer_side, range(3), together=3)
+    with socket.socket() as deaf, pytest.raises(InputError, match="could not join a Ray cluster"):
+        deaf.bind(("127.0.0.1", 0))
+        on_ray(f"127.0.0.1:{deaf.getsockname()[1]}", 1)
+
+
+def test_a_cluster_that_is_too_small_or_absent_is_refused(two_hosts, controller):
+    controller.run(ask_for_too_much, two_hosts)
+
+
+def host_of(_):
+    return psutil.net_if_addrs()["control"][0].address
+
+
+def lose_samplers(hosts, shared):
+    with on_ray(hosts.address, 4) as cluster:
+        trainer = cluster.start(trainer_side, range(2), together=2, name="trainer")
+
+        def new_sampler(version):
+            sampler = cluster.start(sampler_side, range(2, 3), name="sampler")
+            connect(cluster, trainer, sampler)
+            assert publish(trainer, sampler, version)
+            return sampler, processes(sampler)
+
+        sampler, ranks = new_sampler(0)
+        [[first, second], [third]] = call_together((trainer, host_of, ()), (sampler, host_of, ()))
+        assert first == second != third
+        check_folders(cluster, sampler if third == "10.77.0.2" else trainer, shared, hosts.head.private)
+
+        sampler.call(Side.arm, "moving", lambda: os.kill(os.getpid(), signal.SIGKILL))
+        with pytest.raises(
+            WorkerLost, match=f"^sampler rank 0 on {third} was ended by signal 9.*Side.publish"
+        ):
+            publish(trainer, sampler, 1)
+
+        sampler, ranks = new_sampler(2)
+        with hosts.cut("tensors"), pytest.raises(WorkerLost, match="^sampler rank 0 .* no link to 10.77.1"):
+            publish(trainer, sampler, 3)
+        assert not survivors(ranks)
+
+        sampler, ranks = new_sampler(4)
+        actor = ranks[0].parent().parent()
+        actor.suspend()
+        with pytest.raises(WorkerLost, match="^sampler rank 0 .* has not answered for 5 s"):
+            sampler.call(lambda _: time.sleep(600))
+        assert not survivors([*ranks, actor])
+        assert trainer.call(sum_of_ranks) == [3, 3]
+
+
+def check_folders(cluster, far_group, shared, private):
+    cluster.check_shared(far_group, shared / "run")
+    assert not list((shared / "run").iterdir())
+    with pytest.raises(InputError, match="^output_dir=.* is not shared with host 10.77.0.2"):
+        cluster.check_shared(far_group, private)
+    for folder in (shared, private):
+        (folder / "config.json").write_text("{}")
+    cluster.check_shared(far_group, shared, "model", read_only=True)
+    with pytest.raises(InputError, match="^model=.* is not shared"):
+        cluster.check_shared(far_group, private, "model", read_only=True)
+
+
+def test_a_trainer_on_one_host_outlives_samplers_on_the_other(two_hosts, controller, tmp_path):
+    controller.run(lose_samplers, two_hosts, tmp_path)
+
+
+def cut_off_a_host(hosts):
+    with on_ray(hosts.address, 3) as cluster:
+        group = cluster.start(trainer_side, range(3))
+        assert group.call(sum_of_ranks) == [6] * 3
+        ranks = processes(group)
+        with hosts.cut("control"):
+            with pytest.raises(
+                WorkerLost, match=r"^rank \d on 10.77.0.2 has not answered .* during sum_of_ranks"
+            ):
+                group.call(sum_of_ranks)
+            assert not survivors(ranks)
+
+
+def test_ranks_that_are_cut_off_are_named_and_end(two_hosts, controller):
+    controller.run(cut_off_a_host, two_hosts)
+
+
+def start_and_stay(hosts):
+    cluster = sys.modules["__main__"].cluster = on_ray(hosts.address, 1)
+    [rank] = processes(cluster.start(trainer_side, range(1)))
+    return [rank.pid, rank.ppid(), rank.parent().ppid()]
+
+
+def test_a_killed_controller_leaves_nothing_on_an_existing_cluster(two_hosts, controller):
+    family = list(map(psutil.Process, controller.run(start_and_stay, two_hosts)))
+    controller.process.kill()
+    assert not survivors(family)
