@@ -11,6 +11,7 @@ from syncline.data.prompts import Prompts
 from syncline.driver.roles import Model, Sampler
 from syncline.driver.setup import Setup
 from syncline.errors import RunError
+from syncline.models.families import expert_layers
 from syncline.rollout.engine import Request
 from syncline.rollout.sampling import Sampling, noise_key
 from syncline.samples import Example
@@ -40,8 +41,10 @@ def require_agreement(
 ) -> None:
     """For log-probs from the same weights. With `sync.validate`, raises if rounding can't explain their gap."""
     mean, largest = logprob_gaps(sampler, trainer)
+    # A near-tie in a router can send one token to another expert, so there too only the mean says anything.
+    measured = mean if expert_layers(setup.spec.config) else largest
     # A cold temperature magnifies rounding in the logits.
-    gap = (largest / _FLOAT32_MAX if setup.is_exact else mean / _BFLOAT16_MEAN) * min(
+    gap = (measured / _FLOAT32_MAX if setup.is_exact else mean / _BFLOAT16_MEAN) * min(
         1.0, setup.config.rollout.temperature
     )
     # NaN passes: it makes the gradient NaN too, and that step is then skipped with its own message.

@@ -50,7 +50,7 @@ class Placement:
         )
         self._connected = False
         try:
-            cluster.check_shared(self.trainers, setup.spec.folder, "model")
+            cluster.check_shared(self.trainers, setup.spec.folder, "model", read_only=True)
             self.sampler = Sampler(self._start_sampler() if self._apart else self.trainers, setup)
         except BaseException:
             self.trainers.close()
@@ -73,6 +73,7 @@ class Placement:
         return sum(self._on_both(Worker.publish, (version,), (version,)))
 
     def replace_sampler(self, loss: SamplerLost) -> None:
+        self.trainers.check_open()  # if both sides are lost, that is one restart of the whole run
         self._restarts.spend(loss, "Starting the sampler again")
         self.sampler.workers.close()
         self._connected = False
@@ -101,7 +102,7 @@ class Placement:
         seats = range(self._trainer_ranks, self._setup.ranks)
         workers = self._start(seats, self._setup.sampler.tp, trains=False, samples=True)
         if self._setup.config.rollout.stop:  # it reads the tokenizer
-            self._cluster.check_shared(workers, self._setup.spec.folder, "model")
+            self._cluster.check_shared(workers, self._setup.spec.folder, "model", read_only=True)
         return workers
 
     def _start(self, seats: range, together: int, trains: bool, samples: bool) -> WorkerGroup[Worker]:
