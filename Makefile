@@ -8,7 +8,7 @@ quickstart: install
 	.venv/bin/syncline train examples/quickstart.yaml
 
 test: install
-	.venv/bin/pytest
+	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: install
 	.venv/bin/ruff check .

@@ -1,9 +1,13 @@
 import json
+import os
 from functools import cache
 
 import pytest
 
 from tests import tiny
+
+# Tests run side by side on tiny tensors, where a second thread only spins.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")

@@ -37,7 +37,7 @@ def on_ray(address, ranks, device="cpu"):
 
 def test_a_missing_ray_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(InputError, match=r"pip install 'syncline\[ray\]'"):
+    with pytest.raises(InputError, match=r"pip install '.\[ray\]'"):
         on_ray(None, 1)
 
 

@@ -159,3 +159,9 @@ def test_offloaded_moments_give_the_same_run_across_a_resume(run_config):
     plain = run(run_config("plain", *ADAMW))
     run(run_config("offloaded", *ADAMW, "optimizer.offload=true", "max_steps=2"))
     assert_identical(run(run_config("offloaded", *ADAMW, "optimizer.offload=true")), plain)
+
+
+def test_raising_epochs_after_a_short_last_batch_loses_no_row(run_config):
+    run(run_config("run", "batch_size=2", "max_steps=null", "epochs=1"))
+    config = run(run_config("run", "batch_size=2", "max_steps=null", "epochs=2"))
+    assert Counter(line["row"] for line in tiny.read_log(config, "samples")) == dict.fromkeys(range(7), 2 * 4)

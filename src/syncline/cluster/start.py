@@ -16,7 +16,7 @@ def open_cluster(config: ClusterConfig, device_type: str, ranks: int) -> Cluster
         return LocalCluster(device_type, ranks, config.timeout_s)
     if find_spec("ray") is None:
         raise InputError(
-            "cluster.backend=ray, but Ray is not installed. Run `pip install 'syncline[ray]'`, "
+            "cluster.backend=ray, but Ray is not installed. Run `pip install '.[ray]'` in syncline's folder, "
             "or use cluster.backend=local."
         )
     from syncline.cluster.ray_cluster import RayCluster

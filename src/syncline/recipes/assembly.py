@@ -20,7 +20,7 @@ from syncline.driver.setup import Setup
 from syncline.errors import InputError, SynclineError, WorkerLost
 from syncline.recipes.export import checkpoint_files, is_exported
 from syncline.recipes.inputs import Inputs
-from syncline.recipes.resume import Start, find_start, load_start, refuse_overwrite, rewind_logs
+from syncline.recipes.resume import RunState, Start, find_start, load_start, refuse_overwrite, rewind_logs
 from syncline.recipes.run import Evaluate, Pacer, Run
 from syncline.recipes.signals import StopRequest
 from syncline.report.folder import RunFolder
@@ -82,7 +82,7 @@ def _attempt(fixtures: _Fixtures, begin: Begin) -> dict[str, Any]:
     start = find_start(setup, data, store.newest())
     stream = PromptStream(data, shuffle=config.data.shuffle, seed=config.seed, epochs=_epochs(config))
     stream.restore(start.state.stream)
-    budget = Budget(_total_steps(config, len(data)), start.state.step)
+    budget = Budget(_total_steps(config, len(data), start.state), start.state.step)
     finished = not budget.left or (stream.ended and not start.state.pending)
     if start.resumes and finished and is_exported(inputs, folder.path / "final", budget.step):
         progress.say(
@@ -117,9 +117,11 @@ def _attempt(fixtures: _Fixtures, begin: Begin) -> dict[str, Any]:
         )
         try:
             training.loop(run)
-        except SynclineError:
+        except SynclineError as error:
             if training.policy.steps_made == run.state.step - state.step:
                 run.rescue()
+            if stop_request.signal and isinstance(error, WorkerLost):  # a restart would forget the signal
+                stop_request.stop()
             raise
         return run.metrics
 
@@ -128,10 +130,16 @@ def _epochs(config: Config) -> float | None:
     return config.epochs or (None if config.max_steps else 1)
 
 
-def _total_steps(config: Config, rows: int) -> int:
+def _total_steps(config: Config, rows: int, state: RunState) -> int:
     if (epochs := _epochs(config)) is None:
         return config.max_steps or 0
-    return math.ceil(Fraction(str(epochs)) * rows / config.batch_size) * config.algorithm.steps_per_batch
+    draws, per_batch = math.ceil(Fraction(str(epochs)) * rows), config.algorithm.steps_per_batch
+    # Before a resume, batches may have been smaller: the last of an epoch, or under another batch_size.
+    left = draws - state.stream["position"] + len(state.pending)
+    return max(
+        math.ceil(draws / config.batch_size) * per_batch,
+        state.step + math.ceil(left / config.batch_size) * per_batch,
+    )
 
 
 def _describe(setup: Setup, start: Start, budget: Budget) -> str:

@@ -67,12 +67,11 @@ class Start:
 
 def find_start(setup: Setup, data: Tokenised[Any], newest: Source | None) -> Start:
     config, rows = setup.config, data.rows
+    template = repr(data.tokenizer.chat_template).encode()
     identity = {
         "fingerprints": {
             "model": setup.spec.fingerprint(),
-            "model.chat_template": hashlib.sha256(repr(data.tokenizer.chat_template).encode()).hexdigest()[
-                :16
-            ],
+            "model.chat_template": hashlib.sha256(template).hexdigest()[:16],
             "data.train": rows.fingerprint,
         },
         "config": config.model_dump(mode="json", by_alias=True),

@@ -63,7 +63,7 @@ class Run:
     saved: RunState | None  # what the newest checkpoint holds
     metrics: dict[str, Any] = field(default_factory=dict)  # the latest value of each
 
-    _checked_step: int = 0  # when an evaluation was last considered
+    _checked_step: int = 0  # of the last evaluation, or of the start
 
     def begin(self) -> None:
         self._checked_step = self.state.step
@@ -82,7 +82,11 @@ class Run:
         optimizer_steps = self.state.optimizer_steps + len(steps)
         self._note(step=driver.budget.step, optimizer_steps=optimizer_steps, **dict(driver.state()))
         # Between publishes the sampler's weights aren't the trainer's, so evaluations and saves wait for one.
-        evaluation = {} if driver.unpublished else self._evaluate_if_due()
+        every = self.inputs.setup.config.eval.every
+        self._note(
+            evaluation_due=every is not None and self.state.step // every > self._checked_step // every
+        )
+        evaluation = self._evaluate() if self.state.evaluation_due and not driver.unpublished else {}
         if driver.is_done:
             return
         if self.stop_request.signal or (
@@ -143,13 +147,6 @@ class Run:
     def _note(self, **changes: Any) -> None:
         self.state = self.state.model_copy(update=changes)
 
-    def _evaluate_if_due(self) -> dict[str, float]:
-        every, step = self.inputs.setup.config.eval.every, self.state.step
-        due = every is not None and step // every > self._checked_step // every
-        self._checked_step = step
-        self._note(evaluation_due=due)
-        return self._evaluate() if due else {}
-
     def _evaluate(self) -> dict[str, float]:
         if self.evaluate is None:
             return {}
@@ -157,6 +154,7 @@ class Run:
         metrics = self.evaluate()
         self.folder.append(METRICS, [{"step": self.state.step, **metrics}])
         self.metrics |= metrics
+        self._checked_step = self.state.step
         self._note(evaluated_step=self.state.step, evaluated_to_close=False, evaluation_due=False)
         self.progress.evaluation(f"held-out, step {self.state.step}", metrics)
         self.progress.doing("training")
