@@ -1,4 +1,5 @@
 import re
+from importlib.metadata import distribution
 
 import pytest
 import transformers
@@ -13,15 +14,25 @@ TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
 TALK = (
     turn("user", "a") + turn("assistant", "<t>hm</t>b") + turn("user", "c") + turn("assistant", "<t>so</t>d")
 )
+ASKED = turn("system", "Be brief.") + turn("user", "Why?")
 
 
 @pytest.fixture
 def read(tiny_model):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model(), bos_token="<|endoftext|>")
 
-    def read(rows, reader=Demonstrations, template=tiny.CHAT_TEMPLATE, max_length=999, vocab_size=999):
+    def read(
+        rows,
+        reader=Demonstrations,
+        template=tiny.CHAT_TEMPLATE,
+        max_length=999,
+        vocab_size=999,
+        end="<|im_end|>",
+    ):
         tokenizer.chat_template = template
-        return reader(load_rows(rows, {}, "dataset"), tokenizer, max_length, frozenset([2]), vocab_size)
+        tokenizer.add_tokens([end], special_tokens=True)
+        ends = frozenset([2, tokenizer.convert_tokens_to_ids(end)])
+        return reader(load_rows(rows, {}, "dataset"), tokenizer, max_length, ends, vocab_size)
 
     return read
 
@@ -56,8 +67,64 @@ def test_a_template_that_rewrites_the_last_question_scores_only_answers(read):
         "{{ m.content }}", "{{ 'Now: ' if loop.last and m.role == 'user' }}{{ m.content }}"
     )
     assert scored_text(read([{"messages": TALK}], template=template)) == [
+        "<t>hm</t>b<|im_end|>",
+        "<t>so</t>d<|im_end|>",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "end", "answers"),
+    [
+        ("qwen2_5", "<|im_end|>", ["b{0}d{0}"]),
+        ("llama3", "<|eot_id|>", ["b{0}d{0}"]),
+        ("llama3_1", "<|eot_id|>", ["b{0}d{0}"]),
+        ("gemma3", "<end_of_turn>", ["b{0}d{0}"]),
+        ("phi3", "<|end|>", ["b{0}d{0}"]),
+        ("mistral", "<|im_end|>", [" b{0} d{0}"]),
+        ("mistral_v2", "<|im_end|>", ["b{0}d{0}"]),
+        ("qwen3", "<|im_end|>", ["<think>\n\n</think>\n\nb{0}", "<think>\n\n</think>\n\nd{0}"]),
+    ],
+)
+def test_published_templates_score_each_answer_once(name, end, answers, read):
+    template = distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
+    talk = [*turn("system", "s"), TALK[0], *turn("assistant", "b"), TALK[2], *turn("assistant", "d")]
+    lessons = read([{"messages": talk}], template=template, end=end)
+    assert scored_text(lessons) == [answer.format(end) for answer in answers]
+
+
+@pytest.mark.parametrize(
+    ("reader", "row"),
+    [
+        (Demonstrations, {"messages": ASKED + turn("assistant", "yes")}),
+        (Demonstrations, {"prompt": ASKED, "completion": "yes"}),
+        (Preferences, {"prompt": ASKED, "chosen": "yes", "rejected": "no"}),
+    ],
+)
+def test_a_system_message_that_the_template_drops_before_an_answer_is_kept(reader, row, read):
+    template = (  # it behaves as Mistral v0.3's does
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}[INST] "
+        "{{ messages[0].content + ' ' if loop.last }}{{ m.content }}[/INST]"
+        "{% else %} {{ m.content }}<|im_end|>{% endif %}{% endfor %}"
+    )
+    lessons = read([row], reader, template)
+    assert lessons.tokenizer.decode(lessons[0].examples[0].prompt_ids) == "[INST] Be brief. Why?[/INST]"
+    assert scored_text(lessons)[0] == " yes<|im_end|>"
+
+
+def test_a_header_that_the_template_always_adds_is_not_scored(read):
+    template = tiny.CHAT_TEMPLATE.replace("if add_generation_prompt", "if true")
+    assert scored_text(read([{"messages": TALK}], template=template)) == [
         "<t>hm</t>b<|im_end|><t>so</t>d<|im_end|>"
     ]
+
+
+def test_answers_with_no_end_token_get_one_warning(read, caplog):
+    read([{"messages": TALK}])
+    assert not caplog.records
+    lessons = read([{"messages": TALK}], template=tiny.CHAT_TEMPLATE.replace("im_end", "endoftext"))
+    assert lessons[0] is not None
+    (warning,) = caplog.messages
+    assert "<|endoftext|>" in warning and "won't stop" in warning
 
 
 @pytest.mark.parametrize(
@@ -103,6 +170,19 @@ def test_every_way_to_write_a_pair_reads_alike(read):
     assert all(lessons[row] == lessons[0] for row in range(len(rows)))
 
 
+def test_a_prompt_that_the_pair_does_not_repeat_is_kept(read):
+    good, bad = turn("assistant", "yes"), turn("assistant", "no")
+    rows = [{"prompt": ASKED[:n], "chosen": ASKED[n:] + good, "rejected": ASKED[n:] + bad} for n in (1, 2)]
+    lessons = read(rows, Rankings)
+    assert lessons[0] == lessons[1]
+
+
+def test_margins_are_read_from_csv(read, tmp_path):
+    (tmp_path / "pairs.csv").write_text("chosen,rejected,margin\na,b,0.5\nc,d,\n")
+    lessons = read(tmp_path / "pairs.csv", Rankings)
+    assert [lessons[row].margin for row in (0, 1)] == [0.5, 0]
+
+
 @pytest.mark.parametrize(
     ("row", "options", "message"),
     [
@@ -112,6 +192,7 @@ def test_every_way_to_write_a_pair_reads_alike(read):
         ({"messages": TALK}, {"template": None}, "no chat template"),
         ({"messages": TALK}, {"template": "{{ raise_exception('no') }}"}, "template failed"),
         ({"text": "zz"}, {"vocab_size": 9}, "embeddings for 9 tokens"),
+        ({"chosen": TALK, "rejected": TALK[:2]}, {"reader": Rankings, "template": "{{ text }}"}, "no tokens"),
         ({"chosen": "a"}, {"reader": Preferences}, 'no "rejected" column'),
         ({"chosen": "a", "rejected": TALK}, {"reader": Preferences}, "Make them alike"),
         ({"chosen": "a", "rejected": "b", "margin": "big"}, {"reader": Rankings}, "Make it a number"),

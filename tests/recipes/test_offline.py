@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -90,6 +91,18 @@ def test_a_reward_model_loads_as_a_classifier_and_scores_the_same(make):
     assert json.loads(ended.out.splitlines()[-1]) == {
         k: v for k, v in metrics.items() if k.startswith("eval/")
     }
+
+
+def test_a_reward_model_whose_tokenizer_has_no_padding_token_takes_batches(tiny_model, tmp_path):
+    base = shutil.copytree(tiny_model(pad_token_id=None), tmp_path / "base")
+    transformers.AutoTokenizer.from_pretrained(base, pad_token=None).save_pretrained(base)
+    rows = [{"chosen": "a long one", "rejected": "short"}]
+    metrics = syncline.train(offline_config(base, tmp_path / "run", "reward_model", "max_steps=1", rows=rows))
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "run/final")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/final")
+    texts = [text + tokenizer.eos_token for text in rows[0].values()]
+    chosen, rejected = model(**tokenizer(texts, padding=True, return_tensors="pt")).logits
+    assert (chosen - rejected).item() == pytest.approx(metrics["eval/margin"], abs=1e-5)
 
 
 @pytest.mark.parametrize(

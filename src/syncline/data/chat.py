@@ -40,7 +40,25 @@ class Chat:
         if isinstance(content, str):
             end = self.tokenizer.eos_token or ""
             return self.prompt(content.removesuffix(end) + end)
-        return list(self._render(content)["input_ids"])
+        if token_ids := list(self._render(content)["input_ids"]):
+            return token_ids
+        raise RowError("the chat template gives this row no tokens. Check the row and model.chat_template.")
+
+    def answered(self, prompt: str | Messages, whole: str | Messages) -> tuple[list[int], int]:
+        """The tokens of `whole`, which is `prompt` and then its answer, and where that answer starts."""
+        asked, token_ids = self.prompt(prompt), self.finished(whole)
+        parted = common_prefix(asked, token_ids)
+        if isinstance(prompt, str) or isinstance(whole, str) or parted >= len(asked) - 1:
+            return token_ids, parted
+        if whole[len(prompt)]["role"] != "assistant":
+            return token_ids, parted
+        # The history is written differently once it has an answer: Mistral's then loses its system message.
+        other = self.finished([*prompt, {"role": "assistant", "content": "\ufffd"}])
+        start = max(parted, common_prefix(other, token_ids))
+        for join in (start, start - 1):  # any two answers may begin with the same space
+            if join > parted and token_ids[join - 1] == asked[-1]:
+                return asked + token_ids[join:], len(asked)
+        return token_ids, start
 
     def answers(self, messages: Messages) -> list[tuple[list[int], list[int]]]:
         """Sequences with their scored positions, which between them hold each answer once.
@@ -64,22 +82,18 @@ class Chat:
         for index, message in enumerate(messages):
             if index == 0 or message["role"] != "assistant":
                 continue
-            prompt, through = self.prompt(messages[:index]), self.finished(messages[: index + 1])
-            start = common_prefix(prompt, through)
-            if start < len(prompt) - 1:  # the history is written differently once it has an answer
-                other = self.finished([*messages[:index], {"role": "assistant", "content": "\ufffd"}])
-                start = max(start, common_prefix(other, through))
+            through, start = self.answered(messages[:index], messages[: index + 1])
             yield through[: self._answer_end(through, start)], start
 
     def _answer_end(self, token_ids: list[int], start: int) -> int:
         """Sampling stops at the first closing token, so what a template puts after it is never predicted."""
-        stop = len(token_ids)
+        stop = None
         for position in reversed(range(start, len(token_ids))):
             if token_ids[position] in self.end_token_ids:
                 stop = position + 1
-            elif self.tokenizer.decode(token_ids[position : position + 1]).strip():
+            elif stop and self.tokenizer.decode(token_ids[position : position + 1]).strip():
                 break
-        return stop
+        return stop or len(token_ids)
 
     def _marked(self, messages: Messages) -> tuple[list[int], list[int]]:
         rendered = self._render(messages, return_assistant_tokens_mask=True)

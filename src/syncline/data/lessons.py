@@ -1,9 +1,10 @@
 """Rows that carry their own answers. Every row is checked at the start, and tokenised only when drawn."""
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from syncline.data.chat import Chat, example_of
@@ -13,6 +14,8 @@ from syncline.data.rows import Row, Rows
 from syncline.data.table import RowError, excerpt, quoted
 from syncline.errors import InputError
 from syncline.samples import Example, Lesson, common_prefix
+
+logger = logging.getLogger(__name__)
 
 
 class Lessons(ABC):
@@ -80,6 +83,8 @@ class Lessons(ABC):
 class Demonstrations(Lessons):
     """For SFT: `prompt` and `completion`, or `messages`, or `text`. A long row is cut at its end."""
 
+    _warned = False
+
     def _read(self, row: Row) -> tuple[Any, ...]:
         if row.get("prompt") is not None and row.get("completion") is not None:
             return _joined(row, "completion")
@@ -107,14 +112,25 @@ class Demonstrations(Lessons):
         if prompt is None and isinstance(whole, list):
             sequences = chat.answers(whole)
         else:
-            token_ids = chat.finished(whole)
-            start = 0 if prompt is None else common_prefix(chat.prompt(prompt), token_ids)
+            token_ids, start = (chat.finished(whole), 0) if prompt is None else chat.answered(prompt, whole)
             sequences = [(token_ids, list(range(start, len(token_ids))))]
         if not any(example_of(*sequence) for sequence in sequences):
             raise RowError("the row has no token to learn. Check it and model.chat_template.")
+        self._warn_if_unclosed(*sequences[-1])
         examples = (example_of(token_ids[: self.max_length], scored) for token_ids, scored in sequences)
         kept = [example for example in examples if example is not None]
         return Lesson(kept) if kept else None
+
+    def _warn_if_unclosed(self, token_ids: list[int], scored: list[int]) -> None:
+        if not self._warned and self._end_token_ids.isdisjoint(token_ids[position] for position in scored):
+            self._warned = True
+            logger.warning(
+                "%s: an answer ends in %r, with none of the model's end tokens, so the trained model won't stop "
+                "sampling. Add the closing token to eos_token_id in the model's generation_config.json, or set "
+                "model.chat_template.",
+                self.rows.key,
+                self.tokenizer.decode(token_ids[-2:]),
+            )
 
 
 class _Pairs(Lessons):
@@ -130,7 +146,10 @@ class _Pairs(Lessons):
             raise RowError('one of "chosen" and "rejected" is text, and one is messages. Make them alike.')
         # Many datasets have whole conversations, and repeat the question in a "prompt" column.
         is_whole = isinstance(chosen, list) and chosen[0]["role"] in ("system", "user")
-        if row.get("prompt") is not None and not is_whole:
+        prompt = row.get("prompt")
+        if is_whole and isinstance(prompt, list):  # unless it is more, such as a system message
+            is_whole = not prompt or prompt[-1] in chosen
+        if prompt is not None and not is_whole:
             return (*_joined(row, "chosen"), _joined(row, "rejected")[1])
         shared = 0 if isinstance(chosen, str) else common_prefix(chosen[:-1], rejected[:-1])
         return chosen[:shared] or None, chosen, rejected
@@ -141,10 +160,13 @@ class Preferences(_Pairs):
 
     def _lesson(self, row: Row, chat: Chat) -> Lesson | None:
         prompt, *sides = self._read(row)
-        chosen, rejected = map(chat.finished, sides)
-        # With no prompt to go by, it is all that the two share, which would cancel in the loss anyway.
-        prompt_ids = chosen[:-1] if prompt is None else chat.prompt(prompt)
-        start = max(1, min(common_prefix(prompt_ids, side[:-1]) for side in (chosen, rejected)))
+        if prompt is None:  # then it is all that the two share, which would cancel in the loss anyway
+            chosen, rejected = map(chat.finished, sides)
+            start = len(chosen)
+        else:
+            (chosen, first), (rejected, second) = (chat.answered(prompt, side) for side in sides)
+            start = min(first, second)
+        start = max(1, min(start, common_prefix(chosen[:-1], rejected[:-1])))
         cut = [side[: self.max_length] for side in (chosen, rejected)]
         if min(map(len, cut)) <= start or (cut[0] == cut[1] and chosen != rejected):
             return None
@@ -157,9 +179,7 @@ class Rankings(_Pairs):
     too_long = "the pair doesn't fit"
 
     def _read(self, row: Row) -> tuple[Any, ...]:
-        margin = row.get("margin")
-        if margin is not None and not (type(margin) in (int, float) and math.isfinite(margin)):
-            raise RowError(f'"margin" is {excerpt(margin)}. Make it a number.')
+        _margin(row)
         return super()._read(row)
 
     def _lesson(self, row: Row, chat: Chat) -> Lesson | None:
@@ -167,10 +187,22 @@ class Rankings(_Pairs):
         if max(map(len, sides)) > self.max_length:
             return None
         # transformers' classifiers score the last token that isn't padding, even if that is the end token.
+        pad = self.tokenizer.eos_token_id if self.tokenizer.pad_token is None else self.tokenizer.pad_token_id
         for token_ids in sides:
-            while len(token_ids) > 1 and token_ids[-1] == self.tokenizer.pad_token_id:
+            while len(token_ids) > 1 and token_ids[-1] == pad:
                 token_ids.pop()
-        return Lesson([Example(token_ids, [0]) for token_ids in sides], row.get("margin") or 0.0)
+        return Lesson([Example(token_ids, [0]) for token_ids in sides], _margin(row))
+
+
+def _margin(row: Row) -> float:
+    """In a CSV file it is text."""
+    margin = row.get("margin")
+    if margin is None or margin == "":
+        return 0.0
+    with suppress(TypeError, ValueError, OverflowError):
+        if math.isfinite(float(margin)):
+            return float(margin)
+    raise RowError(f'"margin" is {excerpt(margin)}. Make it a number.')
 
 
 def _joined(row: Row, column: str) -> tuple[Any, Any]:

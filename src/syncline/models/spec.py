@@ -86,8 +86,6 @@ class ModelSpec:
         if (template := self.source.chat_template) is not None:
             is_text = "{{" in template or "{%" in template
             tokenizer.chat_template = template if is_text else read_utf8(Path(template), template).decode()
-        if self.scores and tokenizer.pad_token is None:  # a classifier can't take a batch without one
-            tokenizer.pad_token = tokenizer.eos_token
         return tokenizer
 
     def end_token_ids(self, tokenizer: Any) -> frozenset[int]:
@@ -106,6 +104,8 @@ class ModelSpec:
         config.dtype = dtype
         if self.scores:
             config.architectures, config.num_labels = [classifier_name(config)], 1
+            if tokenizer.pad_token is None:  # a classifier can't take a batch without one
+                tokenizer.pad_token = tokenizer.eos_token
             config.pad_token_id = tokenizer.pad_token_id
         config.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
