@@ -28,7 +28,8 @@ from measure import MODEL, ROOT
 import syncline
 from syncline.config.load import load_config
 from syncline.driver import feed
-from syncline.driver.roles import Model, Sampler
+from syncline.driver.roles import Model
+from syncline.driver.sampler import Sampler
 
 PASS_S, STEP_S = 0.01, 0.5
 MEDIAN_TOKENS, LOG_SIGMA, MAX_TOKENS = 16, 1.0, 256

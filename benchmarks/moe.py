@@ -17,7 +17,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from syncline.config.schema import ModelConfig, OptimizerConfig, TrainerConfig
+from syncline.config.inputs import ModelConfig
+from syncline.config.trainer import OptimizerConfig, TrainerConfig
 from syncline.models.spec import find_model
 from syncline.parallel.allocator import keep_freed_memory
 from syncline.parallel.mesh import Mesh

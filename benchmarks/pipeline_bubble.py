@@ -18,7 +18,7 @@ from torch import Tensor
 
 from syncline.cluster.group import Rank, WorkerGroup
 from syncline.cluster.start import start_group
-from syncline.config.schema import PipelineConfig
+from syncline.config.trainer import PipelineConfig
 from syncline.pipeline.executor import execute
 from syncline.pipeline.schedules import make_schedule, resolve_chunks
 from syncline.pipeline.timeline import Event, write_timeline

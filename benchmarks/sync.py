@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from syncline.cluster.group import Rank, WorkerGroup
 from syncline.cluster.start import start_group
-from syncline.config.schema import ModelConfig
+from syncline.config.inputs import ModelConfig
 from syncline.models.decoder import Decoder
 from syncline.models.spec import ModelSpec, find_model
 from syncline.parallel.mesh import Layout, make_mesh

@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM
 
 from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss
 from syncline.config.load import load_config
-from syncline.driver.roles import Model, Sampler, start_workers
+from syncline.driver.roles import Model, start_workers
+from syncline.driver.sampler import Sampler
 from syncline.driver.setup import Setup
 from syncline.driver.worker import Worker
 from syncline.recipes.inputs import read_model

@@ -6,7 +6,8 @@ import torch
 
 from syncline.algorithms.policy_loss import PolicyLoss
 from syncline.config.load import load_config
-from syncline.driver.roles import Model, Sampler, start_workers
+from syncline.driver.roles import Model, start_workers
+from syncline.driver.sampler import Sampler
 from syncline.driver.worker import Worker
 from syncline.recipes.inputs import read_model
 from syncline.recipes.loading import load_weights, starting_weights

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
+T = TypeVar("T")
 Messages = list[dict[str, Any]]
 FinishReason = Literal["stop", "length"]
 
@@ -33,6 +34,10 @@ class Completion:
     reward: float | None = None  # None: not scored
     scores: dict[str, float | None] = field(default_factory=dict)  # per reward function, unweighted
     extras: dict[str, Any] = field(default_factory=dict)  # what reward functions logged about it
+    sampled: list[int] | None = None  # indices of the model's own tokens among a tool's; None: all
+
+    def of_sampled(self, per_token: Sequence[T]) -> list[T]:
+        return list(per_token) if self.sampled is None else [per_token[index] for index in self.sampled]
 
 
 @dataclass

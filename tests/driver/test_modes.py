@@ -9,7 +9,8 @@ import torch
 
 import syncline
 from syncline.checkpoint.source import open_source
-from syncline.driver.roles import Model, Sampler
+from syncline.driver.roles import Model
+from syncline.driver.sampler import Sampler
 from tests import stock, tiny
 
 MODES = ["colocated", "disaggregated", "one_step_off", "async"]

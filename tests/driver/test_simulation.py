@@ -13,7 +13,7 @@ from syncline.data.stream import PromptStream
 from syncline.driver.budget import Budget
 from syncline.driver.driver import Driver, DriverState
 from syncline.driver.feed import Feed
-from syncline.driver.roles import SamplerLost
+from syncline.driver.sampler import SamplerLost
 from syncline.errors import RunError
 from syncline.rollout.engine import Advance
 from syncline.samples import Completion, Prompt

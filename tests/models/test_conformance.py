@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 import torch
 
-from syncline.config.schema import ModelConfig
+from syncline.config.inputs import ModelConfig
 from syncline.driver.worker import Worker
 from syncline.errors import InputError
 from syncline.models import head

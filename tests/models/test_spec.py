@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from syncline.config.schema import ModelConfig
+from syncline.config.inputs import ModelConfig
 from syncline.errors import InputError
 from syncline.models.spec import find_model
 from tests import tiny

@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 from syncline.cluster.start import start_group
-from syncline.config.schema import PipelineConfig
+from syncline.config.trainer import PipelineConfig
 from syncline.errors import RunError
 from syncline.pipeline.executor import execute
 from syncline.pipeline.graph import Task

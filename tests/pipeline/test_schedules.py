@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from syncline.config.schema import PipelineConfig
+from syncline.config.trainer import PipelineConfig
 from syncline.errors import InputError
 from syncline.pipeline.actions import Receive, Send
 from syncline.pipeline.graph import Task

@@ -90,6 +90,7 @@ def test_a_checkpoint_holds_only_what_trains(tiny_model, tmp_path):
         (config, ["lora.alpha=4"], "belongs to another run"),
         (config, ["lora=null"], "belongs to another run"),
         (onward, [f"output_dir={tmp_path / 'a'}", "lora=null"], "holds LoRA adapters"),
+        (onward, [f"output_dir={tmp_path / 'c'}", "lora.alpha=4"], "trained with lora.alpha="),
         (onward, [f"output_dir={tmp_path / 'b'}", f"checkpoint.load_from={tiny_model()}"], "has no adapters"),
         (config, ["lora.target_modules=[lm_head]"], "'lm_head'.*q_proj, k_proj"),
         (config, ["checkpoint.save_formats=both"], "holds only the adapters"),

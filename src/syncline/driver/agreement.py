@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from syncline.data.prompts import Prompts
-from syncline.driver.roles import Model, Sampler
+from syncline.driver.roles import Model
+from syncline.driver.sampler import Sampler
 from syncline.driver.setup import Setup
 from syncline.errors import RunError
 from syncline.models.families import expert_layers

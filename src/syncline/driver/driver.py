@@ -14,7 +14,7 @@ from syncline.data.stream import PromptStream
 from syncline.driver.budget import Budget
 from syncline.driver.feed import Feed
 from syncline.driver.ledger import Entry, Freshness
-from syncline.driver.roles import SamplerLost
+from syncline.driver.sampler import SamplerLost
 from syncline.rewards.scorer import TrainerState, logged_metrics
 from syncline.samples import Completion, Group, Prompt
 

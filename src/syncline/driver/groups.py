@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from syncline.config.schema import Config
-from syncline.driver.roles import Sampler
+from syncline.driver.sampler import Sampler
 from syncline.rollout.engine import Request
 from syncline.rollout.sampling import Sampling, noise_key
 from syncline.samples import Completion, Group, Prompt

@@ -10,7 +10,8 @@ from typing import Any, Self
 
 from syncline.cluster.group import WorkerGroup, call_together
 from syncline.cluster.start import Cluster, open_cluster
-from syncline.driver.roles import Sampler, SamplerLost, losing_the_sampler, preloaded_modules
+from syncline.driver.roles import preloaded_modules
+from syncline.driver.sampler import Sampler, SamplerLost, losing_the_sampler
 from syncline.driver.setup import Setup
 from syncline.driver.worker import Worker
 from syncline.errors import RunError, WorkerLost

@@ -1,27 +1,20 @@
-"""The controller's handles on the roles: each call deals work out to the ranks and puts the answers together."""
+"""The controller's handle on a model: each call deals work out to the ranks and puts the answers together."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
 
 from syncline.cluster.group import WorkerGroup
 from syncline.cluster.start import start_group
 from syncline.driver.setup import Setup
 from syncline.driver.worker import Role, Worker
-from syncline.errors import WorkerLost
 from syncline.pipeline.timeline import Event
-from syncline.rollout.engine import Advance, Request
-from syncline.rollout.sampling import Sampling
-from syncline.samples import Completion, Example
-from syncline.shards.box import Shard, split_evenly
+from syncline.samples import Example
+from syncline.shards.box import Shard
 from syncline.trainer.batching import deal
 from syncline.trainer.trainer import Result
 from syncline.trainer.work import Job, Loss
-
-T = TypeVar("T")
 
 
 def start_workers(setup: Setup) -> WorkerGroup[Worker]:
@@ -117,45 +110,3 @@ class Model:
 def _in_order(order: Sequence[int], results: Sequence[Result]) -> list[list[float]]:
     by_index = dict(zip(order, (logprobs for result in results for logprobs in result.logprobs), strict=True))
     return [by_index[index] for index in range(len(order))]
-
-
-class SamplerLost(WorkerLost):
-    """A sampler with ranks of its own was lost, and the trainer was not."""
-
-
-@contextmanager
-def losing_the_sampler() -> Iterator[None]:
-    try:
-        yield
-    except WorkerLost as error:
-        raise SamplerLost(str(error)) from error
-
-
-class Sampler:
-    def __init__(self, workers: WorkerGroup[Worker], setup: Setup) -> None:
-        self.workers, self._layout = workers, setup.sampler
-        self._is_apart = setup.trainer is not None and not setup.colocated
-
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        """Samples these to their ends."""
-        results = self._call(Worker.generate, [(share, sampling) for share in self._shares(requests)])
-        return [completion for completions in results for completion in completions]
-
-    def advance(self, requests: Mapping[Hashable, Request], sampling: Sampling, passes: int) -> Advance:
-        """Adds these to the unfinished ones, and has every replica run up to `passes` forward passes."""
-        shares = self._shares(list(requests.items()))
-        results = self._call(Worker.advance, [(dict(share), sampling, passes) for share in shares])
-        finished = {ticket: each for result in results for ticket, each in result.finished.items()}
-        return Advance(finished, sum(result.unfinished for result in results))
-
-    def _shares(self, requests: Sequence[T]) -> list[Sequence[T]]:
-        """Each replica takes a stretch, so that neighbours that share a prompt mostly stay together."""
-        layout = self._layout
-        spans = (
-            split_evenly(len(requests), layout.dp, layout.dp_index(rank)) for rank in range(self.workers.size)
-        )
-        return [requests[span.start : span.stop] for span in spans]
-
-    def _call(self, method: Callable[..., T], args_by_rank: Sequence[tuple[Any, ...]]) -> list[T]:
-        with losing_the_sampler() if self._is_apart else nullcontext():
-            return self.workers.call_each(method, args_by_rank)

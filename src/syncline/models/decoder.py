@@ -132,7 +132,7 @@ class Decoder(nn.Module):
             else:
                 hidden = layer(hidden, **shared)
         if stage != self.last_stage or targets is None:
-            return hidden[0]
+            return hidden[0].clone() if hidden.requires_grad else hidden[0]  # FSDP can't hook a view
         rows = self.head_inputs(hidden[0, targets.positions])
         if self.spec.scores:
             return self.score.multiply(rows)[targets.rows, 0].float()

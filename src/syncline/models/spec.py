@@ -15,8 +15,8 @@ import transformers
 from huggingface_hub import snapshot_download
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
+from syncline.config.inputs import ModelConfig
 from syncline.config.lora import LoraConfig
-from syncline.config.schema import ModelConfig
 from syncline.config.text import read_utf8
 from syncline.errors import InputError
 from syncline.models.families import FAMILIES, require_causal

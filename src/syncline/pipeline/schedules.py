@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate, pairwise
 
-from syncline.config.schema import PipelineConfig
+from syncline.config.trainer import PipelineConfig
 from syncline.errors import InputError
 from syncline.pipeline.actions import Action, order_actions
 from syncline.pipeline.graph import Graph, Kind, Node, Task, dry_run

@@ -7,7 +7,9 @@ from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss
 from syncline.checkpoint.source import Source
 from syncline.config.cluster import ClusterConfig
 from syncline.config.load import load_config
-from syncline.config.schema import Config, DriverConfig, TrainerConfig
+from syncline.config.rollout import DriverConfig
+from syncline.config.schema import Config
+from syncline.config.trainer import TrainerConfig
 from syncline.data.rows import Rows
 from syncline.data.stream import PromptStream
 from syncline.driver.groups import sample_groups

@@ -7,7 +7,7 @@ from syncline.config.schema import Config
 from syncline.data.prompts import Prompts
 from syncline.driver.groups import sample_groups
 from syncline.driver.placement import placed
-from syncline.driver.roles import Sampler
+from syncline.driver.sampler import Sampler
 from syncline.recipes.inputs import Inputs, read_model, read_rows
 from syncline.recipes.loading import load_weights, starting_weights
 from syncline.report.metrics import group_metrics, pass_metrics

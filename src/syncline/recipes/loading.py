@@ -68,6 +68,12 @@ def _refuse_other_kind(source: Source, spec: ModelSpec) -> None:
             f"checkpoint.load_from: {source.path} holds LoRA adapters. Set `lora` as that run did, "
             "or load its final/ folder, which has them merged in."
         )
+    saved = (source.run_state or {}).get("config", {}).get("lora")
+    if spec.lora is not None and saved and saved["alpha"] != spec.lora.alpha:
+        raise InputError(
+            f"checkpoint.load_from: {source.path} was trained with lora.alpha={saved['alpha']:g}, and another "
+            "would rescale its adapters. Use that."
+        )
 
 
 def _over(tensors: Mapping[str, Stored], source: Source) -> Source:

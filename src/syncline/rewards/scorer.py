@@ -14,7 +14,7 @@ from typing import Any, Self
 import cloudpickle
 from pydantic import ValidationError
 
-from syncline.config.schema import RewardConfig
+from syncline.config.rewards import RewardConfig
 from syncline.errors import InputError
 from syncline.rewards.arguments import TrainerState, check_columns, trl_arguments, verl_arguments
 from syncline.rewards.loading import Reward

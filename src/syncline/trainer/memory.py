@@ -2,7 +2,7 @@
 
 import torch
 
-from syncline.config.schema import TrainerConfig
+from syncline.config.trainer import TrainerConfig
 from syncline.models.families import active_mlp_features, experts_per_token
 from syncline.models.spec import ModelSpec
 

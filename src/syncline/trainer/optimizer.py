@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from syncline.config.schema import Config, OptimizerConfig
+from syncline.config.schema import Config
+from syncline.config.trainer import OptimizerConfig
 from syncline.shards.box import Shard
 
 MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from syncline.config.schema import TrainerConfig
+from syncline.config.trainer import TrainerConfig
 from syncline.models.decoder import Decoder
 from syncline.models.experts import Experts
 from syncline.models.placement import Placement, in_rows, parameter_shape

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from syncline.checkpoint.stored import split_name
-from syncline.config.schema import OptimizerConfig, TrainerConfig
+from syncline.config.trainer import OptimizerConfig, TrainerConfig
 from syncline.models.decoder import EMBEDDING, Decoder
 from syncline.models.placement import Placement
 from syncline.models.spec import ModelSpec

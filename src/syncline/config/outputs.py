@@ -1,0 +1,35 @@
+"""The `export`, `eval` and `log` sections."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from syncline.config.fields import (
+    Count,
+    NonNegative,
+    Section,
+    Whole,
+)
+
+
+class ExportConfig(Section):
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+
+
+class EvalConfig(Section):
+    every: Count | None = None
+    temperature: NonNegative = 0.0
+    num_generations: Count = 1
+
+    @model_validator(mode="after")
+    def _samples_can_differ(self) -> Self:
+        if self.temperature == 0 and self.num_generations > 1:
+            raise ValueError(
+                f"eval.num_generations={self.num_generations} at eval.temperature=0 would give the same answer "
+                "every time. Set eval.temperature above 0, or eval.num_generations=1."
+            )
+        return self
+
+
+class LogConfig(Section):
+    samples_per_step: Whole | Literal["all"] = 16
