@@ -28,20 +28,33 @@ ALGORITHMS = {
 
 class AlgorithmConfig(Section):
     name: Literal["grpo", "sft", "dpo", "reward_model"] = "grpo"
+    """See [training](training.md) and [offline training](offline.md)."""
     num_generations: Annotated[Count, Field(ge=2)] = 8
+    """Completions for each row."""
     beta: NonNegative = 0.0
+    """Weight of the KL to the reference model. For DPO it defaults to 0.1, and can't be 0."""
     epsilon: NonNegative = 0.2
+    """The probability ratio is clipped to within this of 1."""
     epsilon_high: NonNegative | None = None
+    """The upper clip, if it differs."""
     loss_type: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
+    """How token losses are averaged. See [the update](training.md#the-update)."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
+    """Whose standard deviation divides the advantages."""
     mask_truncated_completions: bool = False
+    """Leave cut-off completions out of the loss."""
     num_minibatches: Count = 1
+    """Parts of a batch, each with an optimizer step of its own."""
     num_iterations: Count = 1
+    """Passes over each batch."""
     off_policy_correction: Literal[
         "auto", "none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask"
     ] = "auto"
+    """See [drivers](drivers.md#off-policy-correction)."""
     importance_cap: Annotated[Number, Field(ge=1)] = 3.0
+    """The largest importance weight."""
     router_aux_loss_coef: NonNegative = 0.0
+    """Weight of the experts' [balance loss](models.md#the-balance-loss)."""
 
     @model_validator(mode="before")
     @classmethod
