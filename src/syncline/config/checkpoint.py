@@ -21,7 +21,9 @@ def _same_wildcards(*patterns: str) -> None:
 
 class Rename(Section):
     rename: Text
+    """The tensors to rename."""
     to: Text
+    """What the rule gives: a name, the parts' names for `split`, or a dtype for `cast`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -31,10 +33,14 @@ class Rename(Section):
 
 class Split(Section):
     split: Text
+    """The tensors to split."""
     to: list[Text] = Field(min_length=2)
     dim: Whole = 0
-    sizes: list[Count] | None = None  # lengths, or numbers in their proportion such as head counts
-    groups: Count = 1  # the parts alternate this many times, as in a QKV that is fused by KV head
+    """The axis to split or merge along."""
+    sizes: list[Count] | None = None
+    """The parts' lengths, or numbers in their proportion such as head counts. By default equal."""
+    groups: Count = 1
+    """The parts alternate this many times, as in a QKV that is fused by KV head."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -46,6 +52,7 @@ class Split(Section):
 
 class Merge(Section):
     merge: list[Text] = Field(min_length=2)
+    """The tensors to join."""
     to: Text
     dim: Whole = 0
     groups: Count = 1
@@ -60,20 +67,25 @@ class Merge(Section):
 
 class Transpose(Section):
     transpose: Text
+    """The tensors to transpose."""
     dims: tuple[Whole, Whole] = (0, 1)
+    """The two axes to swap."""
 
 
 class Cast(Section):
     cast: Text
+    """The tensors to give another dtype."""
     to: Literal["float32", "bfloat16", "float16"]
 
 
 class Drop(Section):
     drop: Text
+    """The tensors to leave out."""
 
 
 class Keep(Section):
     keep: Text
+    """The tensors that keep their initial value."""
 
 
 VERBS = ("rename", "split", "merge", "transpose", "cast", "drop", "keep")
@@ -101,8 +113,10 @@ Rule = Annotated[
 
 
 class KeepBest(Section):
-    metric: Text  # as in metrics.jsonl, such as eval/reward
+    metric: Text
+    """As in `metrics.jsonl`, such as `eval/reward`."""
     mode: Literal["max", "min"]
+    """By default `min` for a name that ends in `loss`, and otherwise `max`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -126,14 +140,23 @@ def _formats(value: Any) -> Any:
 
 class CheckpointConfig(Section):
     every: Count | Auto = "auto"
+    """Optimizer steps between saves. `auto` saves every ten minutes. A run always saves at its end."""
     keep: Count = 2
+    """How many of the newest checkpoints stay."""
     keep_best: KeepBest | None = None
+    """Also save and keep the best by an evaluation metric. `keep_best: NAME` is short for its `metric`."""
     save_formats: Annotated[tuple[Literal["flex", "hf"], ...], BeforeValidator(_formats)] = ("flex",)
+    """`flex`, `hf` or both. Without `flex` the run can't resume."""
     load_from: Text | None = None
+    """The folder that a new run starts from."""
     load_format: Format | Auto = "auto"
+    """In a folder with both `flex` and `hf`, `auto` takes `flex`."""
     load_state: Literal["weights", "all"] = "weights"
+    """`all` also takes the optimizer, the counters and the data position."""
     quantize: Quantize = "none"
+    """Of the optimizer's moments. Weights are never quantised."""
     remap: tuple[Rule, ...] = ()
+    """[Rules](checkpoints.md#remap) applied to `load_from`, in order."""
 
     @model_validator(mode="after")
     def _refuse_keys_without_effect(self) -> Self:
