@@ -9,9 +9,13 @@ from syncline.config.fields import Number, Section, Text, Whole
 
 class ClusterConfig(Section):
     backend: Literal["local", "ray"] = "local"
-    address: Text | None = None  # of a running Ray cluster; without it the run starts a private one
+    """Processes on this host, or a Ray cluster."""
+    address: Text | None = None
+    """`auto` or the Ray head's `HOST:PORT`. Without it, `ray` starts a private cluster."""
     max_restarts: Whole = 2
-    timeout_s: Annotated[Number, Field(ge=1)] = 60.0  # how long a rank may be stopped or out of reach
+    """How many [lost groups](cluster.md#when-a-rank-is-lost) a run replaces before it fails."""
+    timeout_s: Annotated[Number, Field(ge=1)] = 60.0
+    """How long a rank may be stopped or out of reach. It doesn't limit a step."""
 
     @model_validator(mode="after")
     def _address_is_usable(self) -> Self:
