@@ -13,8 +13,11 @@ from syncline.config.fields import (
 
 class ModelConfig(Section):
     path: Text
+    """A hub id or a folder. `model: NAME` is short for it. See [models](models.md)."""
     revision: Text | None = None
-    chat_template: Text | None = None  # Jinja text, or a file that holds it
+    """A hub branch, tag or commit."""
+    chat_template: Text | None = None
+    """Jinja text or a file, in place of the tokenizer's."""
 
     @model_validator(mode="before")
     @classmethod
@@ -24,7 +27,12 @@ class ModelConfig(Section):
 
 class DataConfig(Section):
     train: Text | None = None
+    """A file, a glob or a hub dataset. See [data](data.md)."""
     eval: Text | None = None
-    columns: dict[str, str] = {}  # the name syncline or a reward expects -> the name in the file
+    """Held-out rows, in the same form."""
+    columns: dict[str, str] = {}
+    """The name that syncline or a reward expects, mapped to the name in the file."""
     shuffle: bool = True
+    """Shuffle the rows anew in each epoch."""
     max_length: Count | None = None
+    """Tokens of prompt and completion together. By default, and at most, the model's context."""
