@@ -17,11 +17,14 @@ def _sorted_names(value: Any) -> Any:
 
 class LoraConfig(Section):
     rank: Count = 16
+    """The inner size of an adapter's two matrices."""
     alpha: Positive = 32.0
+    """An adapter's output is scaled by `alpha / rank`."""
     target_modules: Annotated[
         Literal["all-linear"] | Annotated[tuple[Text, ...], Field(min_length=1)],
         BeforeValidator(_sorted_names),
     ] = "all-linear"
+    """Every linear module in the layers, or some by name, such as `[q_proj, v_proj]`."""
 
     @property
     def scale(self) -> float:
