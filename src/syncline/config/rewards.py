@@ -14,9 +14,13 @@ from syncline.config.fields import (
 
 class RewardConfig(Section):
     name: Text
+    """A built-in, `FILE.py:FUNCTION` or `MODULE:FUNCTION`. An entry that is only text is its name."""
     weight: Number = 1.0
+    """Multiplies the score."""
     args: dict[str, Any] = {}
+    """Keyword arguments for the function. They win over a column of the same name."""
     timeout_s: Positive = 60.0
+    """The deadline of one call."""
 
     @model_validator(mode="before")
     @classmethod
