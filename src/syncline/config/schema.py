@@ -28,27 +28,49 @@ class Config(Section):
     """A whole run. docs/config.md describes every key."""
 
     model: ModelConfig
+    """The model to train."""
     output_dir: Text | None = None
+    """The run's folder. Training needs it."""
     max_steps: Count | None = None
+    """Optimizer steps to make."""
     epochs: Positive | None = None
+    """Passes over the data, in place of `max_steps`. With neither, 1."""
     batch_size: Count = 8
+    """Rows in a batch, over all ranks. In RL each row gives one group."""
     seed: Whole = 0
+    """Of the data's order, of sampling, and of new adapters and score heads."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes a GPU if there is one."""
     dtype: Dtype = "auto"
+    """Of compute. `auto` is `float32` on a CPU and `bfloat16` on a GPU. Master weights are float32."""
     lora: LoraConfig | None = None
+    """Train adapters only. Off unless given; `{}` takes the defaults. See [LoRA](lora.md)."""
     data: DataConfig = DataConfig()
+    """The rows to learn from."""
     rewards: Annotated[tuple[RewardConfig, ...], BeforeValidator(listed)] = ()
+    """A list of reward functions, whose weighted scores are added. See [rewards](rewards.md)."""
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    """The loss, and how a batch becomes optimizer steps."""
     optimizer: OptimizerConfig = OptimizerConfig()
+    """How gradients change the weights."""
     trainer: TrainerConfig = TrainerConfig()
+    """The trainer's ranks. See [layouts](layouts.md)."""
     rollout: RolloutConfig = RolloutConfig()
+    """The sampler, which writes the completions in RL."""
     driver: DriverConfig = DriverConfig()
+    """Where and when sampler and trainer run. See [drivers](drivers.md)."""
     sync: SyncConfig = SyncConfig()
+    """How weights reach the sampler. See [weight sync](sync.md)."""
     checkpoint: CheckpointConfig = CheckpointConfig()
+    """Saving, and where a new run starts. See [checkpoints](checkpoints.md)."""
     export: ExportConfig = ExportConfig()
+    """The model in `final/`."""
     eval: EvalConfig = EvalConfig()
+    """Evaluation on `data.eval`."""
     log: LogConfig = LogConfig()
+    """What a run records."""
     cluster: ClusterConfig = ClusterConfig()
+    """Where the ranks run. See [clusters](cluster.md)."""
 
     @property
     def peak_learning_rate(self) -> float:
