@@ -17,14 +17,23 @@ from syncline.config.fields import (
 
 class OptimizerConfig(Section):
     name: Literal["adamw", "sgd"] = "adamw"
+    """`sgd` has no momentum."""
     learning_rate: NonNegative | Auto = "auto"
+    """`auto` is 1e-6 for RL and `dpo`, 2e-5 for `sft` and 1e-4 for `reward_model`."""
     betas: tuple[Decay, Decay] = (0.9, 0.999)
+    """The decay rates of AdamW's two moments."""
     eps: Positive = 1e-8
+    """Added to AdamW's denominator."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """`linear` and `cosine` fall to 0 at the last step."""
     warmup_steps: Whole = 0
+    """Steps over which the rate rises from 0, as in transformers."""
     weight_decay: NonNegative = 0.0
+    """Decoupled from the gradient."""
     max_grad_norm: Positive | None = 1.0
+    """`null` for no clipping."""
     offload: bool = False
+    """Keep AdamW's moments off the device."""
 
     @model_validator(mode="after")
     def _no_idle_keys(self) -> Self:
@@ -37,27 +46,43 @@ class OptimizerConfig(Section):
 
 class ShardingConfig(Section):
     stage: Annotated[Whole, Field(le=3)] | Auto = "auto"
+    """ZeRO's stage, 0 to 3. `auto` is 1."""
     group_size: Count | Auto = "auto"
+    """Ranks in a shard group. `auto` is `dp`."""
     reduce_avg: bool = True
+    """Reduce gradients with AVG in place of SUM."""
 
 
 class PipelineConfig(Section):
     schedule: Literal["gpipe", "1f1b", "interleaved", "zero_bubble"] = "1f1b"
+    """`interleaved` and `zero_bubble` need `pp` of 2 or more. See [schedules](pipeline.md#schedules)."""
     num_micro_batches: Count | Auto = "auto"
+    """For each step and dp rank. `auto` is twice `pp`, or more if `micro_batch_tokens` needs it."""
     num_slots: Count | Auto = "auto"
+    """The most [slots](pipeline.md#slots) that one rank may hold. `auto` is what the schedule wants."""
     chunks: Count | Auto = "auto"
+    """Stages on each rank: 2 for `interleaved`, which also takes more; otherwise 1."""
     timeline_step: Count | None = None
+    """The step to write a [timeline](pipeline.md#timeline) of."""
 
 
 class TrainerConfig(Section):
     dp: Count = 1
+    """Data-parallel ranks. The trainer uses `dp * tp * pp` ranks."""
     tp: Count = 1
+    """Ranks that share each layer."""
     pp: Count = 1
+    """Pipeline stages."""
     ep: Count = 1
+    """Of the `dp` ranks, how many [share out the experts](models.md#expert-parallelism)."""
     micro_batch_tokens: Count | Auto = "auto"
+    """The most packed tokens in a micro-batch. A longer sample runs alone."""
     activation_checkpointing: bool | Auto = "auto"
+    """Compute each layer again in the backward pass, to save memory."""
     sharding: ShardingConfig = ShardingConfig()
+    """What the `dp` ranks [share out](layouts.md#data-parallelism)."""
     pipeline: PipelineConfig = PipelineConfig()
+    """See [pipelines](pipeline.md)."""
 
     @model_validator(mode="after")
     def _groups_fit(self) -> Self:
