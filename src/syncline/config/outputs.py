@@ -14,12 +14,16 @@ from syncline.config.fields import (
 
 class ExportConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is the compute dtype."""
 
 
 class EvalConfig(Section):
     every: Count | None = None
+    """Steps between evaluations, beside the first and last."""
     temperature: NonNegative = 0.0
+    """0 is greedy."""
     num_generations: Count = 1
+    """Completions for each row, for pass@k."""
 
     @model_validator(mode="after")
     def _samples_can_differ(self) -> Self:
@@ -33,3 +37,4 @@ class EvalConfig(Section):
 
 class LogConfig(Section):
     samples_per_step: Whole | Literal["all"] = 16
+    """Completions of each step that go to `samples.jsonl`."""
