@@ -32,6 +32,9 @@ class DataConfig(Section):
     """Held-out rows, in the same form."""
     columns: dict[str, str] = {}
     """The name that syncline or a reward expects, mapped to the name in the file."""
+    chat: bool | None = None
+    """`true` makes each text prompt a user's turn in the chat template, and its answer the assistant's.
+    `false` leaves text as it is, and so does `null`, with a warning if the model has a template."""
     shuffle: bool = True
     """Shuffle the rows anew in each epoch."""
     max_length: Count | None = None

@@ -21,6 +21,7 @@ _OTHER_NAMES = {
     "data.train": "dataset dataset_name train_dataset train_files train_file",
     "data.eval": "eval_dataset val_files validation test",
     "data.columns": "prompt_key dataset_text_field",
+    "data.chat": "apply_chat_template",
     "data.shuffle": "shuffle_dataset",
     "data.max_length": "max_prompt_length max_seq_length max_model_len",
     "rewards": "reward_funcs reward_weights custom_reward_function",

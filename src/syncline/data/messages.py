@@ -26,6 +26,22 @@ def standard_content(value: Any, column: str) -> Any:
     return _number_as_text(value)
 
 
+def make_chat(row: dict[str, Any]) -> None:
+    """Applies data.chat. Text that answers a prompt of messages is read as the assistant's turn anyway."""
+    prompt = row.get("prompt")
+    if isinstance(prompt, str):
+        # An empty prompt is left to be refused, and one beside whole conversations only repeats them.
+        if prompt.strip() and not isinstance(row.get("chosen"), list):
+            row["prompt"] = [{"role": "user", "content": prompt}]
+    elif prompt is None and row.get("messages") is None:
+        for column in ("text", "chosen"):
+            if isinstance(row.get(column), str):
+                raise RowError(
+                    f'data.chat=true needs a "prompt" for the user\'s turn; found {quoted(row)}. '
+                    "Set data.columns.prompt=NAME, or remove data.chat."
+                )
+
+
 def check_content(value: Any, column: str) -> None:
     """Raise RowError unless the value is text or a conversation."""
     if isinstance(value, list) and value:

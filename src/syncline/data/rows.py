@@ -11,7 +11,7 @@ import xxhash
 from pydantic_core import from_json, to_json
 
 from syncline.data.columns import TEXT_COLUMNS, Renamer
-from syncline.data.messages import standard_content
+from syncline.data.messages import make_chat, standard_content
 from syncline.data.sources import Source, read_tables
 from syncline.data.table import (
     MAX_ROW_BYTES,
@@ -54,13 +54,15 @@ class Rows:
         table = bisect_right(self._table_starts, index) - 1
         return f"{self._table_labels[table]} {self._numbers[index]}"
 
-    def _extend(self, table: Table, rename: Renamer, digest: xxhash.xxh3_128) -> None:
+    def _extend(self, table: Table, rename: Renamer, chat: bool, digest: xxhash.xxh3_128) -> None:
         label = f"{table.name}, {table.unit}"
         self._table_starts.append(len(self))
         self._table_labels.append(label)
         for number, record in table.records:
             try:
                 row = _standard_row(record, rename)
+                if chat:
+                    make_chat(row)
                 encoded = _encode(row)
                 self._packed.append(encoded if table.is_json else _pickled(row))
             except RowError as error:
@@ -72,11 +74,11 @@ class Rows:
             digest.update(encoded)
 
 
-def load_rows(source: Source, columns: Mapping[str, str], key: str) -> Rows:
+def load_rows(source: Source, columns: Mapping[str, str], key: str, *, chat: bool = False) -> Rows:
     """Read a file, a glob, a hub dataset or rows in memory. `columns` maps our names to the source's."""
     rows, rename, digest = Rows(key), Renamer(columns), xxhash.xxh3_128()
     for table in read_tables(source, key, rename.expected):
-        rows._extend(table, rename, digest)
+        rows._extend(table, rename, chat, digest)
     rows.fingerprint = digest.hexdigest()
     name = f"{key}={os.fspath(source)}" if isinstance(source, str | os.PathLike) else key
     if not rows:

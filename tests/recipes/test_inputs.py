@@ -1,0 +1,74 @@
+"""data.chat, on rows shaped like GSM8K's."""
+
+import pytest
+
+from syncline.config.load import load_config
+from syncline.errors import InputError
+from syncline.recipes.inputs import read_model, read_rows
+from syncline.recipes.offline import read_lessons
+
+ROW = {"question": "2 + 2?", "answer": "It is <<2+2=4>>4.\n#### 4", "wrong": "5"}
+ASKED = "<|im_start|>user\n2 + 2?<|im_end|>\n<|im_start|>assistant\n"
+TURNS = [{"role": "user", "content": "2 + 2?"}, {"role": "assistant", "content": "4"}]
+
+
+@pytest.fixture
+def read(tiny_model):
+    def read(row, algorithm, columns, *overrides):
+        values = {"model": str(tiny_model()), "algorithm": {"name": algorithm}, "data": {"columns": columns}}
+        config = load_config(values, overrides)
+        inputs, rows = read_model(config), read_rows(config, "train", None, [row])
+        for _ in ("train", "eval"):
+            data = inputs.prompts(rows) if algorithm == "grpo" else read_lessons(inputs, rows)
+        return data[0], inputs.tokenizer.decode
+
+    return read
+
+
+def test_a_text_prompt_becomes_a_user_s_turn(read, caplog):
+    prompt, decode = read(ROW, "grpo", {"prompt": "question"}, "data.chat=true")
+    assert decode(prompt.token_ids) == ASKED and prompt.content == TURNS[:1]
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "columns", "answers"),
+    [
+        ("sft", {"completion": "answer"}, [ROW["answer"]]),
+        ("dpo", {"chosen": "answer", "rejected": "wrong"}, [ROW["answer"], "5"]),
+    ],
+)
+def test_text_answers_become_the_assistant_s(read, algorithm, columns, answers):
+    lesson, decode = read(ROW, algorithm, {"prompt": "question", **columns}, "data.chat=true")
+    assert [(decode(side.prompt_ids), decode(side.completion_ids)) for side in lesson.examples] == [
+        (ASKED, f"{answer}<|im_end|>\n") for answer in answers
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "algorithm", "overrides", "warnings"),
+    [
+        ({"prompt": "2 + 2?"}, "grpo", [], 1),
+        ({"prompt": "2 + 2?", "completion": "4"}, "sft", [], 1),
+        ({"prompt": "2 + 2?"}, "grpo", ["data.chat=false"], 0),
+        ({"prompt": ASKED}, "grpo", [], 0),
+        ({"prompt": TURNS[:1]}, "grpo", [], 0),
+        ({"prompt": "2 + 2?", "messages": TURNS}, "sft", [], 0),
+        ({"prompt": "2 + 2?", "chosen": TURNS, "rejected": TURNS}, "dpo", [], 0),
+        ({"text": "2 + 2 = 4"}, "sft", [], 0),
+    ],
+)
+def test_the_key_is_suggested_once_where_it_would_change_the_tokens(
+    read, caplog, row, algorithm, overrides, warnings
+):
+    read(row, algorithm, {}, *overrides)
+    assert caplog.text.count("data.chat=true") == warnings
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [({"text": "a"}, 'needs a "prompt"'), ({"prompt": " ", "completion": "a"}, "is empty")],
+)
+def test_rows_that_can_t_be_chats_are_refused(read, row, expected):
+    with pytest.raises(InputError, match=f"index 0: .*{expected}"):
+        read(row, "sft", {}, "data.chat=true")
