@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from syncline.cli import checkpoint
+from syncline.cli.init import init
 from syncline.config.load import load_config
 from syncline.errors import SynclineError
 
@@ -20,6 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(checkpoint.app, name="checkpoint")
+app.command()(init)
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
 Overrides = Annotated[
