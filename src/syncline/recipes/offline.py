@@ -107,6 +107,7 @@ def held_out_metrics(objective: Objective, data: Lessons, batch_size: int) -> di
 
 def read_lessons(inputs: Inputs, rows: Rows) -> Lessons:
     setup = inputs.setup
+    inputs.suggest_chat(rows)
     reader = OBJECTIVES[setup.config.algorithm.name].reader
     return reader(
         rows, inputs.tokenizer, inputs.max_length, setup.end_token_ids, setup.spec.config.vocab_size
