@@ -152,6 +152,8 @@ def _check_same_run(saved: RunState, now: RunState, source: Source) -> None:
         key = "model.path" if name == "model" else name
         if saved.fingerprints.get(name, now.fingerprints[name]) != now.fingerprints[name]:
             refused.append(changes.get(key, f"the contents of {name} have changed"))
+    if refused and bool(before.get("data.chat")) != bool(after.get("data.chat")):
+        refused.append(f"data.chat, which changes the rows, is now {after['data.chat']!r}")
     if refused:
         raise InputError(
             f"{source.path} belongs to another run:\n  " + "\n  ".join(refused) + "\n"
