@@ -223,7 +223,7 @@ def test_random_overrides_are_refused_or_survive_a_dump():
     rng = random.Random(0)
     keys = [dotted(key) for key in all_keys(Config)]
     accepted = 0
-    for _ in range(400):
+    for _ in range(1200):
         tails = rng.choices(["", "", "", "", ".0", ".x"], k=rng.randint(1, 2))
         overrides = [f"{rng.choice(keys)}{tail}={rng.choice(VALUES)}" for tail in tails]
         try:

@@ -4,43 +4,64 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from syncline.config.fields import (
-    Count,
-    NonNegative,
-    Number,
-    Section,
-)
+from syncline.config.fields import Count, NonNegative, Number, Section
+
+_Share = Annotated[Number, Field(ge=0, le=1)]
 
 
 class _Algorithm(NamedTuple):
     title: str
     learning_rate: float
-    keys: tuple[str, ...] | None = None  # of an offline one, the keys of its section that it reads
+    keys: tuple[str, ...]  # those of its section that it reads, beside the ones that all do
+    is_online: bool = True
+    compares: bool = False  # a row's completions with each other, so it needs two or more
 
+
+_BATCHED = ("num_generations", "beta", "mask_truncated_completions", "num_minibatches", "num_iterations")
+_CLIPPED = (*_BATCHED, "epsilon", "epsilon_high", "entropy_coef", "off_policy_correction", "importance_cap")
+_DPO_FAMILY = ("dpo", "online_dpo")
 
 ALGORITHMS = {
-    "grpo": _Algorithm("GRPO", 1e-6),
-    "sft": _Algorithm("SFT", 2e-5, ("name", "router_aux_loss_coef")),
-    "dpo": _Algorithm("DPO", 1e-6, ("name", "router_aux_loss_coef", "beta")),
-    "reward_model": _Algorithm("A reward model", 1e-4, ("name", "router_aux_loss_coef")),
+    "grpo": _Algorithm(
+        "GRPO", 1e-6, (*_CLIPPED, "loss_type", "scale_rewards", "importance_sampling_level"), compares=True
+    ),
+    "rloo": _Algorithm("RLOO", 1e-6, (*_CLIPPED, "normalize_advantages"), compares=True),
+    "ppo": _Algorithm("PPO", 1e-6, (*_CLIPPED, "gamma", "lam", "cliprange_value")),
+    "online_dpo": _Algorithm("Online DPO", 1e-6, _BATCHED, compares=True),
+    "flow": _Algorithm("A flow", 1e-6, ("num_generations",)),
+    "sft": _Algorithm("SFT", 2e-5, (), is_online=False),
+    "dpo": _Algorithm("DPO", 1e-6, ("beta",), is_online=False),
+    "reward_model": _Algorithm("A reward model", 1e-4, (), is_online=False),
 }
 
 
 class AlgorithmConfig(Section):
-    name: Literal["grpo", "sft", "dpo", "reward_model"] = "grpo"
-    """See [training](training.md) and [offline training](offline.md)."""
-    num_generations: Annotated[Count, Field(ge=2)] = 8
-    """Completions for each row."""
+    name: Literal["grpo", "rloo", "ppo", "online_dpo", "flow", "sft", "dpo", "reward_model"] = "grpo"
+    """See [algorithms](algorithms.md), [your own flow](extending.md) and [offline training](offline.md)."""
+    num_generations: Count = 8
+    """Completions for each row. Only `ppo` and `flow` can do with 1."""
     beta: NonNegative = 0.0
-    """Weight of the KL to the reference model. For DPO it defaults to 0.1, and can't be 0."""
+    """Weight of the KL to the reference model. For `dpo` and `online_dpo` it defaults to 0.1, and can't be 0."""
     epsilon: NonNegative = 0.2
     """The probability ratio is clipped to within this of 1."""
     epsilon_high: NonNegative | None = None
     """The upper clip, if it differs."""
     loss_type: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
-    """How token losses are averaged. See [the update](training.md#the-update)."""
+    """How token losses are averaged. See [GRPO](algorithms.md#grpo)."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
     """Whose standard deviation divides the advantages."""
+    importance_sampling_level: Literal["token", "sequence"] = "token"
+    """What GRPO's ratio is taken over. `sequence` is [GSPO](algorithms.md#gspo)."""
+    normalize_advantages: bool = False
+    """Divide RLOO's advantages by their standard deviation over the batch."""
+    gamma: _Share = 1.0
+    """PPO's discount for each token."""
+    lam: _Share = 0.95
+    """The lambda of PPO's advantage estimate (GAE)."""
+    cliprange_value: NonNegative = 0.2
+    """PPO's critic gains nothing by moving a value further than this within a batch."""
+    entropy_coef: NonNegative = 0.0
+    """Weight of a bonus for the mean entropy per token."""
     mask_truncated_completions: bool = False
     """Leave cut-off completions out of the loss."""
     num_minibatches: Count = 1
@@ -66,13 +87,25 @@ class AlgorithmConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _dpo_beta(cls, value: Any) -> Any:
-        return {"beta": 0.1, **value} if isinstance(value, dict) and value.get("name") == "dpo" else value
+        is_dpo = isinstance(value, dict) and value.get("name") in _DPO_FAMILY
+        return {"beta": 0.1, **value} if is_dpo else value
 
     @model_validator(mode="after")
-    def _dpo_can_learn(self) -> Self:
-        if self.name == "dpo" and not self.beta:
-            raise ValueError("algorithm.beta=0 leaves dpo no gradient. Use more than 0, such as 0.1.")
+    def _can_learn(self) -> Self:
+        if self.name in _DPO_FAMILY and not self.beta:
+            raise ValueError(
+                f"algorithm.beta=0 leaves {self.name} no gradient. Use more than 0, such as 0.1."
+            )
+        if ALGORITHMS[self.name].compares and self.num_generations == 1:
+            raise ValueError(
+                f"algorithm.num_generations=1, but {self.name} compares a row's completions. Use 2 or more."
+            )
         return self
+
+    @property
+    def unread_keys(self) -> list[str]:
+        read = ("name", "router_aux_loss_coef", *ALGORITHMS[self.name].keys)
+        return [key for key in type(self).model_fields if key not in read]
 
     @property
     def title(self) -> str:
@@ -80,7 +113,7 @@ class AlgorithmConfig(Section):
 
     @property
     def is_online(self) -> bool:
-        return ALGORITHMS[self.name].keys is None
+        return ALGORITHMS[self.name].is_online
 
     @property
     def steps_per_batch(self) -> int:

@@ -79,10 +79,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _no_idle_keys(self) -> Self:
-        if (read := ALGORITHMS[self.algorithm.name].keys) is None:
-            return self
         unread = {
-            "algorithm": [key for key in AlgorithmConfig.model_fields if key not in read],
+            "algorithm": self.algorithm.unread_keys,
             "rollout": list(RolloutConfig.model_fields),
             "driver": list(DriverConfig.model_fields),
             "sync": list(SyncConfig.model_fields),
@@ -94,6 +92,8 @@ class Config(Section):
             for section, keys in unread.items()
             for key in getattr(self, section).changed(*keys)
         ]
+        if self.algorithm.is_online:
+            idle = [key for key in idle if key.startswith("algorithm.")]
         if idle:
             verb, them = ("has", "it") if len(idle) == 1 else ("have", "them")
             raise ValueError(
@@ -105,12 +105,16 @@ class Config(Section):
     def _sections_agree(self) -> Self:
         if self.max_steps is not None and self.epochs is not None:
             raise ValueError("max_steps and epochs are both set. Keep one, and set the other to null.")
-        samples = self.batch_size * self.algorithm.num_generations
-        if self.algorithm.num_minibatches > samples:
+        parts, kind = self.batch_size * self.algorithm.num_generations, "completions"
+        if self.algorithm.name == "online_dpo":
+            parts, kind = self.batch_size, "pairs"
+        if self.algorithm.num_minibatches > parts:
             raise ValueError(
-                f"algorithm.num_minibatches={self.algorithm.num_minibatches}, but a batch has {samples} "
-                f"completions. Use {samples} or fewer."
+                f"algorithm.num_minibatches={self.algorithm.num_minibatches}, but a batch has {parts} "
+                f"{kind}. Use {parts} or fewer."
             )
+        if self.driver.dynamic_sampling and self.algorithm.num_generations == 1:
+            raise ValueError("driver.dynamic_sampling needs algorithm.num_generations of 2 or more.")
         if self.lora is not None and "hf" in self.checkpoint.save_formats:
             raise ValueError(
                 "checkpoint.save_formats has hf, but with lora a checkpoint holds only the adapters. "
