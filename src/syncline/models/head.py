@@ -7,13 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from syncline.models.linear import Embedding, add_product, locate, product
-from syncline.parallel.mesh import Axis
+from syncline.models.linear import Embedding, add_product, float32_gradient, locate, product
+from syncline.models.softmax import Picks, logits_gradient, row_statistics
 from syncline.parallel.tensor import enter_split
 
 CHUNK_LOGITS = 2**24
-# The backward pass needs the softmax again. This much of it is kept, and the rest is recomputed.
+# The backward pass needs the logits again. This many are kept, and the rest are recomputed.
 KEPT_LOGITS = 2**26
+_GPU_BYTES_PER_SCALE = 2**32  # on a GPU, both grow by their own size for this much of its memory
 
 
 @dataclass(frozen=True)
@@ -24,45 +25,34 @@ class Targets:
     rows: Tensor  # [targets] index into `positions`
     token_ids: Tensor  # [targets]
     temperature: float
+    entropies: bool = False  # whether the entropy at each target is wanted too
 
 
 def target_logprobs(hidden: Tensor, head: Embedding, targets: Targets) -> Tensor:
-    """hidden [rows, width] -> float32 log-probs [targets]. Every tp rank must call this."""
+    """hidden [rows, width] -> float32 log-probs [targets], or with entropies [2, targets].
+
+    Every tp rank must call this.
+    """
     return _Logprobs.apply(enter_split(hidden, head.tp), head.weight, head, targets, torch.is_grad_enabled())
 
 
-def shifted_logits(hidden: Tensor, head: Embedding, temperature: float) -> Tensor:
-    """Float32 logits [rows, local vocabulary] after temperature, less each row's maximum over all ranks."""
-    return _shift(_logits(hidden, head.weight, head.cap), temperature, head.tp)
-
-
-def _logits(hidden: Tensor, weight: Tensor, cap: float | None) -> Tensor:
-    logits = product(hidden, weight.to(hidden.dtype)).contiguous().float()
+def head_logits(hidden: Tensor, weight: Tensor, cap: float | None) -> Tensor:
+    """Float32 [rows, local vocabulary]. Rounded to bfloat16, a logit near 20 would be off by up to 0.06."""
+    weight = weight.to(hidden.dtype)
+    if hidden.is_cuda and hidden.dtype != torch.float32:
+        logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
+    else:
+        logits = product(hidden, weight).contiguous().float()
     return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
 
 
-def _logits_and_slopes(
-    hidden: Tensor, weight: Tensor, head: Embedding, temperature: float
-) -> tuple[Tensor, Tensor | None]:
-    """`shifted_logits`, and the derivative of the soft cap if there is one."""
-    logits = _logits(hidden, weight, head.cap)
-    slopes = None if head.cap is None else 1 - (logits / head.cap).square_()
-    return _shift(logits, temperature, head.tp), slopes
-
-
-def _shift(logits: Tensor, temperature: float, tp: Axis) -> Tensor:
-    if temperature != 1:
-        logits /= temperature
-    return logits.sub_(tp.all_reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX))
-
-
-def _chunks(rows: int, head: Embedding) -> list[slice]:
-    size = max(1, CHUNK_LOGITS * head.tp.size // head.vocab_size)  # the same on every tp rank
-    return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
-
-
-def _in_chunk(rows: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
-    return locate(rows, range(chunk.start, chunk.stop))
+def _chunks(hidden: Tensor, head: Embedding) -> list[slice]:
+    scale = 1
+    if hidden.is_cuda:
+        scale = max(1, torch.cuda.get_device_properties(hidden.device).total_memory // _GPU_BYTES_PER_SCALE)
+    size = max(1, scale * CHUNK_LOGITS // len(head.vocabulary))
+    size -= size % 128 if size > 512 else 0  # whole tiles of the product
+    return [slice(start, min(start + size, len(hidden))) for start in range(0, len(hidden), size)]
 
 
 class _Logprobs(torch.autograd.Function):
@@ -71,39 +61,59 @@ class _Logprobs(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, head: Embedding, targets: Targets, keep: bool
     ) -> Tensor:
         columns, held = locate(targets.token_ids, head.vocabulary)
+        cast, temperature = weight.to(hidden.dtype), targets.temperature
         picked = hidden.new_zeros(len(columns), dtype=torch.float32)
-        totals = hidden.new_zeros(len(hidden), dtype=torch.float32)
+        statistics = hidden.new_empty((3, len(hidden)), dtype=torch.float32)
         ctx.kept = {}
-        for index, chunk in enumerate(_chunks(len(hidden), head)):
-            logits, slopes = _logits_and_slopes(hidden[chunk], weight, head, targets.temperature)
-            rows, inside = _in_chunk(targets.rows, chunk)
-            picked = torch.where(held & inside, logits[rows, columns], picked)
-            totals[chunk] = logits.exp_().sum(1)
+        for index, chunk in enumerate(_chunks(hidden, head)):
+            logits = head_logits(hidden[chunk], cast, head.cap)
+            rows, inside = locate(targets.rows, range(chunk.start, chunk.stop))
+            picked = torch.where(inside, logits[rows, columns], picked)
+            statistics[:, chunk] = row_statistics(logits, temperature, targets.entropies)
             if keep and index < KEPT_LOGITS // CHUNK_LOGITS:
-                ctx.kept[index] = logits, slopes
-        picked, totals = head.tp.all_reduce(torch.cat([picked, totals])).split([len(picked), len(totals)])
-        ctx.save_for_backward(hidden, totals)
+                ctx.kept[index] = logits
+        # Each rank has summed from its own peak.
+        peaks = head.tp.all_reduce(statistics[0].clone(), dist.ReduceOp.MAX)
+        shifts = (statistics[0] - peaks) / temperature
+        sums = [
+            torch.where(held, (picked - peaks[targets.rows]) / temperature, 0),
+            shifts.exp() * statistics[1],
+            shifts.exp() * (statistics[2] + shifts * statistics[1]),
+        ]
+        picked, totals, moments = head.tp.all_reduce(torch.cat(sums)).split([len(each) for each in sums])
+        means = moments / totals
+        ctx.save_for_backward(hidden, peaks, totals, means)
         ctx.weight, ctx.head, ctx.targets = weight, head, targets
-        return picked - totals.log()[targets.rows]
+        logprobs = picked - totals.log()[targets.rows]
+        if not targets.entropies:
+            return logprobs
+        return torch.stack([logprobs, (totals.log() - means)[targets.rows]])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
-        (hidden, totals), weight, head, targets = ctx.saved_tensors, ctx.weight, ctx.head, ctx.targets
-        columns, held = locate(targets.token_ids, head.vocabulary)
-        grad = grad / targets.temperature
-        scales = -torch.zeros_like(totals).index_add_(0, targets.rows, grad) / totals
-        hidden_grad = torch.empty_like(hidden)
-        for index, chunk in enumerate(_chunks(len(hidden), head)):
-            odds, slopes = ctx.kept.pop(index, (None, None))
-            if odds is None:
-                logits, slopes = _logits_and_slopes(hidden[chunk], weight, head, targets.temperature)
-                odds = logits.exp_()
-            rows, inside = _in_chunk(targets.rows, chunk)
-            odds.mul_(scales[chunk, None]).index_put_(
-                (rows, columns), grad * (held & inside), accumulate=True
-            )
-            logits_grad = (odds if slopes is None else odds.mul_(slopes)).to(hidden.dtype)
-            hidden_grad[chunk] = logits_grad @ weight.to(hidden.dtype)
-            if ctx.needs_input_grad[1]:
-                add_product(weight, logits_grad, hidden[chunk])
+        (hidden, peaks, totals, means), head, targets = ctx.saved_tensors, ctx.head, ctx.targets
+        grad = torch.atleast_2d(grad) / targets.temperature
+        by_row = -grad.new_zeros((len(grad), len(hidden))).index_add_(1, targets.rows, grad) / totals
+        # The entropy's derivative by z is -p (z - the mean of z).
+        bases = by_row[0] - by_row[1] * means if targets.entropies else by_row[0]
+        rows, order = targets.rows.sort(stable=True)
+        columns, held = locate(targets.token_ids[order], head.vocabulary)
+        columns, amounts = torch.where(held, columns, -1), grad[0, order]
+        cast, hidden_grad = ctx.weight.to(hidden.dtype), torch.empty_like(hidden)
+        with float32_gradient(ctx.weight) as weight:
+            for index, chunk in enumerate(_chunks(hidden, head)):
+                logits = ctx.kept.pop(index, None)
+                logits_grad = logits_gradient(
+                    head_logits(hidden[chunk], cast, head.cap) if logits is None else logits,
+                    peaks[chunk],
+                    bases[chunk],
+                    by_row[1, chunk] if targets.entropies else None,
+                    Picks(rows - chunk.start, columns, amounts),
+                    targets.temperature,
+                    head.cap,
+                    hidden.dtype,
+                )
+                torch.mm(logits_grad, cast, out=hidden_grad[chunk])
+                if ctx.needs_input_grad[1]:
+                    add_product(weight, logits_grad, hidden[chunk])
         return hidden_grad, None, None, None, None

@@ -1,6 +1,7 @@
 """Linear layers and embeddings that hold one rank's slice, and add weight gradients in place."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -40,17 +41,35 @@ def product(inputs: Tensor, weight: Tensor) -> Tensor:
 
 def add_product(weight: Tensor, grad: Tensor, inputs: Tensor) -> None:
     """weight.grad += grad.T @ inputs, without a temporary of the weight's size where the dtypes allow."""
-    if weight.grad is None:
+    widens = grad.is_cuda and grad.dtype != weight.dtype  # cuBLAS can write float32 from bfloat16 factors
+    if weight.grad is None and widens:
+        weight.grad = torch.mm(grad.T, inputs, out_dtype=weight.dtype)
+    elif weight.grad is None:
         weight.grad = (grad.T @ inputs).to(weight.dtype)
+    elif widens:
+        torch.addmm(weight.grad, grad.T, inputs, out_dtype=weight.dtype, out=weight.grad)
     elif weight.grad.dtype == grad.dtype:
         weight.grad.addmm_(grad.T, inputs)
     else:
         weight.grad.add_(grad.T @ inputs)
 
 
+@contextmanager
+def float32_gradient(weight: Tensor) -> Iterator[Tensor]:
+    """A stand-in for `weight` whose gradient is summed in float32, then added to the weight's own. FSDP
+    gathers weights in the compute dtype, where a sum of many terms would lose the small ones."""
+    if weight.dtype == torch.float32:
+        yield weight
+        return
+    stand_in = weight.new_empty((), dtype=torch.float32).expand(weight.shape)
+    yield stand_in
+    if stand_in.grad is not None:
+        gradient_of(weight).add_(stand_in.grad)
+
+
 def gradient_of(parameter: Tensor) -> Tensor:
     if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
+        parameter.grad = parameter.new_zeros(parameter.shape)
     return parameter.grad
 
 
@@ -208,7 +227,8 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None, None]:
-        gradient_of(ctx.weight).index_add_(0, ctx.rows, grad * ctx.trained[:, None])
+        with float32_gradient(ctx.weight) as weight:
+            gradient_of(weight).index_add_(0, ctx.rows, grad.float() * ctx.trained[:, None])
         return None, None, None, None
 
 

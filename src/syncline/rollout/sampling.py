@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from syncline.models.head import shifted_logits
+from syncline.models.head import head_logits
 from syncline.models.linear import Embedding, locate
 from syncline.parallel.mesh import Axis
 
@@ -62,7 +62,10 @@ def sample(
     """Sample i draws from hidden[rows[i]]. Gives float64 [samples, 3]: token id, its log-prob, and the
     entropy, both before top-k and top-p. Every tp rank must call this, and all get the same result."""
     tp, greedy = head.tp, sampling.temperature == 0
-    logits = shifted_logits(hidden, head, sampling.temperature or 1.0)
+    logits = head_logits(hidden, head.weight, head.cap)
+    logits.sub_(tp.all_reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX))
+    if sampling.temperature not in (0, 1):
+        logits /= sampling.temperature
     odds = logits.exp()
     total, weighted = tp.all_reduce(torch.stack([odds.sum(1), logits.mul_(odds).sum(1)]))
     if not greedy and (sampling.top_k or sampling.top_p < 1):

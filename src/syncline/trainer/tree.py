@@ -59,13 +59,19 @@ class Tree:
         self._labels = [token for example in examples for token in example.scored_ids]
 
     def pack(
-        self, temperature: float, device: torch.device, routing: Routing | None = None
+        self,
+        temperature: float,
+        device: torch.device,
+        routing: Routing | None = None,
+        entropies: bool = False,
     ) -> tuple[Packed, Targets]:
         def tensor(values: Any) -> Tensor:
             return torch.as_tensor(values, dtype=torch.int64, device=device)
 
         attention = TreeAttention(self._ends, np.array(self.positions), device)
-        targets = Targets(tensor(self._scored), tensor(self._rows), tensor(self._labels), temperature)
+        targets = Targets(
+            tensor(self._scored), tensor(self._rows), tensor(self._labels), temperature, entropies
+        )
         return Packed(tensor(self.token_ids), tensor(self.positions), attention, routing), targets
 
 

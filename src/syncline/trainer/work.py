@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,7 +13,8 @@ from syncline.samples import Example
 from syncline.trainer.tree import Tree
 
 # Log-probs of the examples' scored tokens (a reward model's scores), end to end -> the sum of the examples' losses.
-Loss = Callable[[Tensor, Sequence[Any]], Tensor]
+# One whose attribute `needs_entropy` is true gets the entropies at those tokens as a third argument.
+Loss = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ class Work:
     def forward(self, stage: int, micro_batch: int, inputs: Tensor | None) -> Tensor | None:
         job = self._job
         tree, routing = self._trees[micro_batch], self.routings.get(micro_batch)
-        packed, targets = tree.pack(job.temperature, self._device, routing)
+        needs_entropy = getattr(job.loss, "needs_entropy", False)
+        packed, targets = tree.pack(job.temperature, self._device, routing, needs_entropy)
         trains = job.loss is not None
         with torch.set_grad_enabled(trains):
             if inputs is not None:
@@ -74,10 +76,12 @@ class Work:
             outputs = self._decoder(stage, packed, inputs, targets, recompute)
             is_last = stage == self._decoder.last_stage
             if is_last:
-                self.logprobs[micro_batch] = outputs.detach()
+                logprobs, *entropies = outputs.unbind() if outputs.ndim == 2 else [outputs]
+                self.logprobs[micro_batch] = logprobs.detach()
             if is_last and job.loss is not None:
                 examples = job.micro_batches[micro_batch]
-                loss = job.loss(outputs, examples) / job.denominator if examples else outputs.sum() * 0
+                loss = job.loss(logprobs, examples, *entropies) if examples else outputs.sum() * 0
+                loss = loss / job.denominator
                 self.loss += loss.detach()
                 outputs = loss * self._decoder.mesh.dp_size  # the ranks' gradients get averaged
         if trains:
