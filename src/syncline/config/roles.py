@@ -1,0 +1,77 @@
+"""The `roles` section: the models that a run holds beside the policy."""
+
+import re
+from typing import Literal
+
+from pydantic import field_validator
+
+from syncline.config.algorithm import AlgorithmConfig
+from syncline.config.fields import Section
+from syncline.config.inputs import ModelConfig
+from syncline.config.trainer import OptimizerConfig, TrainerConfig
+
+
+class ReferenceConfig(Section):
+    model: ModelConfig | None = None
+    """Its starting weights, with the policy's tokenizer. By default, `model`."""
+    trainer: TrainerConfig | None = None
+    """A layout of its own, in place of the whole `trainer` section."""
+
+    @field_validator("model")
+    @classmethod
+    def _no_template(cls, model: ModelConfig | None) -> ModelConfig | None:
+        if model is not None and model.chat_template is not None:
+            raise ValueError("its chat_template has no effect, as it is given the policy's tokens. Remove it")
+        return model
+
+    @field_validator("trainer")
+    @classmethod
+    def _no_timeline(cls, trainer: TrainerConfig | None) -> TrainerConfig | None:
+        if trainer is not None and trainer.pipeline.timeline_step is not None:
+            raise ValueError("pipeline.timeline_step has no effect, as only the policy is traced. Remove it")
+        return trainer
+
+
+class CriticConfig(ReferenceConfig):
+    optimizer: OptimizerConfig | None = None
+    """An optimizer of its own, in place of the whole `optimizer` section."""
+
+
+class ExtraConfig(ReferenceConfig):
+    optimizer: OptimizerConfig | None = None
+    """With one, even `{}`, the model can be trained and is saved in checkpoints. Without, it is frozen."""
+    head: Literal["logprobs", "values"] = "logprobs"
+    """What it gives for each token: its log-prob, or a number for the text before it, as a critic does."""
+
+
+class RolesConfig(Section):
+    critic: CriticConfig | None = None
+    """PPO's value model. A flow has one if this is set, even to `{}`."""
+    reference: ReferenceConfig | None = None
+    """The frozen model that `algorithm.beta` keeps the policy near. A flow has one if this is set, even to `{}`."""
+    extra: dict[str, ExtraConfig] = {}
+    """More models, by name, for a flow of your own."""
+
+    @field_validator("extra")
+    @classmethod
+    def _plain_names(cls, extra: dict[str, ExtraConfig]) -> dict[str, ExtraConfig]:
+        for name in extra:
+            if name in ("policy", *cls.model_fields):
+                raise ValueError(f'the name "{name}" is taken. Choose another')
+            if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
+                raise ValueError(f'"{name}" is no name. Use a letter, then letters, digits and underscores')
+        return extra
+
+    def refuse_idle(self, algorithm: AlgorithmConfig) -> None:
+        name: str = algorithm.name
+        if name == "flow":
+            return
+        if self.critic is not None and name != "ppo":
+            raise ValueError(f"roles.critic has no effect with algorithm.name={name}. Remove it, or use ppo.")
+        if self.reference is not None and not algorithm.beta:
+            cause = "algorithm.beta=0" if algorithm.is_online else f"algorithm.name={name}"
+            raise ValueError(f"roles.reference has no effect with {cause}. Remove it.")
+        if self.extra:
+            raise ValueError(
+                f"roles.extra has no effect with algorithm.name={name}: only a flow can call it."
+            )
