@@ -20,6 +20,7 @@ from syncline.config.inputs import DataConfig, ModelConfig
 from syncline.config.lora import LoraConfig
 from syncline.config.outputs import EvalConfig, ExportConfig, LogConfig
 from syncline.config.rewards import RewardConfig
+from syncline.config.roles import RolesConfig
 from syncline.config.rollout import DriverConfig, RolloutConfig, SyncConfig
 from syncline.config.trainer import OptimizerConfig, TrainerConfig
 
@@ -55,6 +56,8 @@ class Config(Section):
     """How gradients change the weights."""
     trainer: TrainerConfig = TrainerConfig()
     """The trainer's ranks. See [layouts](layouts.md)."""
+    roles: RolesConfig = RolesConfig()
+    """The models beside the policy."""
     rollout: RolloutConfig = RolloutConfig()
     """The sampler, which writes the completions in RL."""
     driver: DriverConfig = DriverConfig()
@@ -103,6 +106,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        self.roles.refuse_idle(self.algorithm)
         if self.max_steps is not None and self.epochs is not None:
             raise ValueError("max_steps and epochs are both set. Keep one, and set the other to null.")
         parts, kind = self.batch_size * self.algorithm.num_generations, "completions"
