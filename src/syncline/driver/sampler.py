@@ -28,7 +28,7 @@ def losing_the_sampler() -> Iterator[None]:
         raise SamplerLost(str(error)) from error
 
 
-class Sampler:
+class BuiltinSampler:
     def __init__(self, workers: WorkerGroup[Worker], setup: Setup) -> None:
         self.workers, self._layout = workers, setup.sampler
         self._is_apart = setup.trainer is not None and not setup.colocated
@@ -56,3 +56,6 @@ class Sampler:
     def _call(self, method: Callable[..., T], args_by_rank: Sequence[tuple[Any, ...]]) -> list[T]:
         with losing_the_sampler() if self._is_apart else nullcontext():
             return self.workers.call_each(method, args_by_rank)
+
+
+Sampler = BuiltinSampler
