@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss
 from syncline.config.load import load_config
 from syncline.driver.roles import Model, start_workers
-from syncline.driver.sampler import Sampler
+from syncline.driver.sampler import BuiltinSampler
 from syncline.driver.setup import Setup
 from syncline.driver.worker import Worker
 from syncline.recipes.inputs import read_model
@@ -39,7 +39,7 @@ def with_syncline(setup: Setup, prompts: list[Tokens], lesson: Tokens) -> tuple[
     """The sampler's outputs before the step, and after the step and a sync."""
     requests = [Request(prompt, NEW_TOKENS, noise_key=0) for prompt in prompts]
     with start_workers(setup) as workers:
-        policy, sampler = Model(workers, setup, "policy"), Sampler(workers, setup)
+        policy, sampler = Model(workers, setup, "policy"), BuiltinSampler(workers, setup)
         load_weights(workers, "policy", starting_weights(setup))
         workers.call(Worker.publish, 0)
         before = sampler.generate(requests, Sampling(temperature=0))

@@ -7,7 +7,7 @@ import torch
 from syncline.algorithms.policy_loss import PolicyLoss
 from syncline.config.load import load_config
 from syncline.driver.roles import Model, start_workers
-from syncline.driver.sampler import Sampler
+from syncline.driver.sampler import BuiltinSampler
 from syncline.driver.worker import Worker
 from syncline.recipes.inputs import read_model
 from syncline.recipes.loading import load_weights, starting_weights
@@ -16,7 +16,7 @@ from syncline.recipes.loading import load_weights, starting_weights
 class Ranks:
     def __init__(self, workers, setup):
         self.workers, self.setup = workers, setup
-        self.policy, self.sampler = Model(workers, setup, "policy"), Sampler(workers, setup)
+        self.policy, self.sampler = Model(workers, setup, "policy"), BuiltinSampler(workers, setup)
 
     def gradients(self, examples, temperature=1.0):
         tokens = sum(len(example.completion_ids) for example in examples)
