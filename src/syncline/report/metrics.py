@@ -17,9 +17,10 @@ def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
         scores = [completion.scores.get(name) for completion in completions]
         metrics |= _mean_and_std(scores, f"rewards/{name}/mean", f"rewards/{name}/std")
     uniform = [len({c.reward for c in group.completions} - {None}) <= 1 for group in groups]
+    if entropies := [value for completion in completions for value in completion.entropies]:
+        metrics["entropy"] = statistics.fmean(entropies)
     return metrics | {
         "frac_reward_zero_std": statistics.fmean(uniform),
-        "entropy": statistics.fmean(value for completion in completions for value in completion.entropies),
         "completions/mean_length": statistics.fmean(lengths),
         "completions/min_length": min(lengths),
         "completions/max_length": max(lengths),
