@@ -57,7 +57,7 @@ def replay(
     with start_workers(setup) as workers:
         load_weights(workers, "policy", [source])
         if moments:
-            workers.call(Worker.load_optimizer, source, source.run_state["optimizer_steps"])
+            workers.call(Worker.load_optimizer, "policy", source, source.run_state["optimizer_steps"])
         policy = Model(workers, setup, "policy")
         for batch in batches:
             tokens = sum(len(example.completion_ids) for example in batch)

@@ -79,7 +79,9 @@ def convert(
 
 
 def weight_entries(source: Source) -> list[Entry]:
-    return [Entry(name, t.dtype, t.shape) for name, t in source.tensors.items() if not is_moment(name)]
+    """What the hf format holds: the policy's weights."""
+    tensors = source.of_role("policy").tensors
+    return [Entry(name, t.dtype, t.shape) for name, t in tensors.items() if not is_moment(name)]
 
 
 def _model_files(source: Source) -> dict[str, bytes]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from syncline.checkpoint import dcp, flex, hf
 from syncline.checkpoint.manifest import MANIFEST, has_manifest, read_manifest
 from syncline.checkpoint.remap import apply_rules, matches
-from syncline.checkpoint.stored import Stored, is_moment, relative
+from syncline.checkpoint.stored import Stored, is_moment, relative, role_of, role_prefix
 from syncline.config.checkpoint import Keep, Rule
 from syncline.errors import InputError
 from syncline.shards.box import Shard, ShardSpec
@@ -25,10 +25,23 @@ class Source:
     tensors: Mapping[str, Stored]
     run_state: dict[str, Any] | None = None
     kept: Sequence[str] = ()  # the patterns of `keep` rules
+    role: str = "policy"  # whose tensors these are, if they were picked out
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: stored.shape for name, stored in self.tensors.items()}
+
+    @property
+    def roles(self) -> list[str]:
+        """The models that it holds tensors of, the policy first."""
+        return sorted(set(map(role_of, self.tensors)), key=lambda role: (role != "policy", role))
+
+    def of_role(self, role: str) -> "Source":
+        """One model's tensors and `keep` rules, under the names that the model has for them."""
+        prefix = role_prefix(role)
+        tensors = {name.removeprefix(prefix): t for name, t in self.tensors.items() if role_of(name) == role}
+        kept = [pattern.removeprefix(prefix) for pattern in self.kept if role_of(pattern) == role]
+        return replace(self, tensors=tensors, kept=kept, role=role)
 
     def keeps(self, name: str) -> bool:
         """Whether a remap rule leaves this tensor at the value that it has before loading."""
@@ -64,8 +77,13 @@ class Source:
             if not any(matches(pattern, name) for name in expected)
         ]
         if faults:
+            model = (
+                "the model"
+                if self.role == "policy"
+                else f"the {self.role} (its tensors are {role_prefix(self.role)}*)"
+            )
             raise InputError(
-                f"{self.path} doesn't fit the model:\n  " + "\n  ".join(faults) + "\n"
+                f"{self.path} doesn't fit {model}:\n  " + "\n  ".join(faults) + "\n"
                 "If it is the right folder, load it with checkpoint.load_from and checkpoint.remap rules."
             )
 

@@ -20,7 +20,7 @@ from syncline.checkpoint import flex
 from syncline.checkpoint.commit import collect_parts, complete_folder
 from syncline.checkpoint.manifest import read_manifest, write_manifest
 from syncline.checkpoint.source import Source, open_source
-from syncline.checkpoint.stored import is_moment
+from syncline.checkpoint.stored import is_moment, role_of
 from syncline.checkpoint.tensorfile import DamageError, fsync
 from syncline.checkpoint.writer import SaveJob, assign_writers
 from syncline.config.checkpoint import CheckpointConfig
@@ -106,7 +106,10 @@ class CheckpointStore:
             "metrics": {name: float(value) for name, value in metrics.items() if math.isfinite(value)},
         }
         if "flex" not in self._config.save_formats:
-            held = [[spec for spec in specs if not is_moment(spec.name)] for specs in held]
+            held = [
+                [spec for spec in specs if not is_moment(spec.name) and role_of(spec.name) == "policy"]
+                for specs in held
+            ]
         # A name of its own, in case a killed run's ranks are still writing.
         draft = self.folder / f"{SAVING}{step:06}-{uuid.uuid4().hex[:8]}"
         shares = assign_writers(held)

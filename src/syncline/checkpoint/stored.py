@@ -36,3 +36,12 @@ def split_name(name: str) -> tuple[str, str]:
 
 def is_moment(name: str) -> bool:
     return "@" in name
+
+
+def role_prefix(role: str) -> str:
+    """What the names of a model's tensors start with, in a checkpoint that may hold several models."""
+    return "" if role == "policy" else f"roles.{role}."
+
+
+def role_of(name: str) -> str:
+    return name.split(".")[1] if name.startswith("roles.") else "policy"

@@ -7,12 +7,16 @@ from functools import partial
 
 from syncline.cluster.group import WorkerGroup
 from syncline.cluster.start import start_group
+from syncline.config.trainer import OptimizerConfig
+from syncline.driver.cast import Role
 from syncline.driver.setup import Setup
-from syncline.driver.worker import Role, Worker
+from syncline.driver.worker import Worker
+from syncline.errors import InputError
 from syncline.pipeline.timeline import Event
 from syncline.samples import Example
 from syncline.shards.box import Shard
 from syncline.trainer.batching import deal
+from syncline.trainer.optimizer import learning_rate
 from syncline.trainer.trainer import Result
 from syncline.trainer.work import Job, Loss
 
@@ -23,17 +27,19 @@ def start_workers(setup: Setup) -> WorkerGroup[Worker]:
 
 
 def preloaded_modules(setup: Setup) -> list[str]:
-    return [Worker.__module__, type(setup.spec.config).__module__.replace(".configuration_", ".modeling_")]
+    specs = [setup.spec, *(role.spec for role in setup.roles.values())]
+    families = {type(spec.config).__module__.replace(".configuration_", ".modeling_") for spec in specs}
+    return [Worker.__module__, *sorted(families)]
 
 
-def least_micro_batches(setup: Setup, examples: int) -> tuple[int, int | None]:
+def least_micro_batches(role: Role, examples: int) -> tuple[int, int | None]:
     """The fewest micro-batches that a dp rank gets, and the token budget, if any, that may make it more."""
-    config = setup.config.trainer
+    config = role.trainer
     count = config.pipeline.num_micro_batches
     if count != "auto":
-        return count, None if config.micro_batch_tokens == "auto" else setup.token_budget
+        return count, None if config.micro_batch_tokens == "auto" else role.token_budget
     # A pipeline needs a few micro-batches to keep its stages busy.
-    return 1 if config.pp == 1 else min(2 * config.pp, math.ceil(examples / config.dp)), setup.token_budget
+    return 1 if config.pp == 1 else min(2 * config.pp, math.ceil(examples / config.dp)), role.token_budget
 
 
 @dataclass(frozen=True)
@@ -51,16 +57,25 @@ class Update:
 
 
 class Model:
-    """A model on the trainer's layout."""
+    """One of the run's models. With a score head, it gives a value wherever it says log-prob: that of the
+    text before the token, whatever the temperature."""
 
-    def __init__(self, workers: WorkerGroup[Worker], setup: Setup, role: Role) -> None:
-        assert setup.trainer is not None
-        self._workers, self._setup, self._layout, self._role = workers, setup, setup.trainer, role
+    def __init__(self, workers: WorkerGroup[Worker], setup: Setup, role: str) -> None:
+        if role not in setup.roles and role != "reference":
+            raise InputError(f'The run has no model called "{role}". Declare it under `roles`.')
+        self._workers, self._setup, self._name = workers, setup, role
+        self._role = setup.roles.get(role, setup.roles["policy"])  # with LoRA, the reference is within it
+        self._layout = self._role.layout
         self.steps_made = 0
+
+    def learning_rate(self, steps_done: int, total_steps: int) -> float:
+        """The rate of its next step, by its own schedule."""
+        config = self._setup.config.model_copy(update={"optimizer": self._optimizer()})
+        return learning_rate(config, steps_done, total_steps)
 
     def logprobs(self, examples: Sequence[Example], temperature: float) -> list[list[float]]:
         order, jobs = self._deal(examples, Job([], temperature))
-        return _in_order(order, self._workers.call_each(Worker.logprobs, [(self._role, job) for job in jobs]))
+        return _in_order(order, self._workers.call_each(Worker.logprobs, [(self._name, job) for job in jobs]))
 
     def step(
         self,
@@ -71,8 +86,9 @@ class Model:
         rate: float,
         trace: bool = False,
     ) -> Update:
+        self._optimizer()
         order, jobs = self._deal(examples, Job([], temperature, loss, denominator, trace))
-        results = self._workers.call_each(Worker.step, [(job, rate) for job in jobs])
+        results = self._workers.call_each(Worker.step, [(self._name, job, rate) for job in jobs])
         self.steps_made += math.isfinite(results[0].grad_norm)
         return Update(
             loss=sum(result.loss for result in results),
@@ -88,7 +104,17 @@ class Model:
     ) -> list[list[Shard]]:
         """Every rank's shards of the gradient that `step` would use."""
         _, jobs = self._deal(examples, Job([], temperature, loss, denominator))
-        return self._workers.call_each(Worker.gradients, [(job,) for job in jobs])
+        return self._workers.call_each(Worker.gradients, [(self._name, job) for job in jobs])
+
+    def _optimizer(self) -> OptimizerConfig:
+        if self._name == "reference" or self._role.optimizer is None:
+            fix = (
+                "Train a model of roles.extra"
+                if self._name == "reference"
+                else f"Set roles.extra.{self._name}.optimizer"
+            )
+            raise InputError(f'The model "{self._name}" is frozen. {fix}.')
+        return self._role.optimizer
 
     def _deal(self, examples: Sequence[Example], job: Job) -> tuple[list[int], list[Job]]:
         """The examples' indices in the order that results come back, and each rank's job."""
@@ -96,7 +122,7 @@ class Model:
             return [], [job] * self._workers.size
         layout = self._layout
         job = replace(job, router_aux_loss_coef=self._setup.config.algorithm.router_aux_loss_coef)
-        count, budget = least_micro_batches(self._setup, len(examples))
+        count, budget = least_micro_batches(self._role, len(examples))
         dealt = deal(examples, layout.dp, budget, count)
         jobs = [
             replace(job, micro_batches=[[examples[i] for i in batch] for batch in hand]) for hand in dealt

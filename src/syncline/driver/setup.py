@@ -1,11 +1,13 @@
 """What a config's `auto` values come to, for one model on this machine. Every worker gets this."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
 from syncline.algorithms.off_policy import Correction
 from syncline.config.schema import Config
+from syncline.driver.cast import Role, cast_roles
 from syncline.errors import InputError
 from syncline.models.families import expert_layers
 from syncline.models.spec import ModelSpec
@@ -13,7 +15,6 @@ from syncline.models.split import check_layout
 from syncline.models.variants import with_adapters, with_score_head
 from syncline.parallel.mesh import Layout
 from syncline.pipeline.schedules import resolve_chunks
-from syncline.trainer.memory import token_budget
 from syncline.trainer.sharding import trainer_layout
 
 
@@ -26,23 +27,31 @@ class Setup:
     sampler_dtype: torch.dtype
     trainer: Layout | None  # None when only a sampler is evaluated
     sampler: Layout  # unused unless the run `samples`
-    token_budget: int
     end_token_ids: frozenset[int]
-    optimizes: bool = True  # False when only evaluating
+    roles: Mapping[str, Role]  # the models with weights of their own on the trainer's side
+
+    @property
+    def token_budget(self) -> int:
+        return self.roles["policy"].token_budget
+
+    @property
+    def trainer_ranks(self) -> int:
+        """The roles share ranks: each takes the first so many."""
+        return max((role.layout.ranks for role in self.roles.values()), default=0)
+
+    @property
+    def trained_roles(self) -> list[str]:
+        """The policy first."""
+        return [name for name, role in self.roles.items() if role.optimizer is not None]
 
     @property
     def ranks(self) -> int:
-        sides = (self.sampler.ranks, self.trainer.ranks if self.trainer else 0)
+        sides = (self.sampler.ranks, self.trainer_ranks)
         return max(sides) if self.colocated else sum(sides)
 
     @property
     def samples(self) -> bool:
         return self.config.algorithm.is_online
-
-    @property
-    def has_reference(self) -> bool:
-        """Whether the reference needs weights of its own. With LoRA it is the policy with its adapters off."""
-        return bool(self.config.algorithm.beta) and self.config.lora is None
 
     @property
     def colocated(self) -> bool:
@@ -106,17 +115,17 @@ def make_setup(
     gpu_bytes = None
     if on_gpu:
         gpu_bytes = torch.cuda.get_device_properties(0).total_memory if has_gpu else 80 * 2**30
+    has_trainer = trains or not config.algorithm.is_online
     setup = Setup(
         config,
         spec,
         "cuda" if on_gpu else "cpu",
         dtype,
         _dtype(rollout.dtype, dtype),
-        trainer if trains or not config.algorithm.is_online else None,
+        trainer if has_trainer else None,
         sampler,
-        token_budget(spec, config.trainer, dtype, gpu_bytes),
         end_token_ids,
-        trains,
+        cast_roles(config, spec, dtype, gpu_bytes, trains) if has_trainer else {},
     )
     if trains and setup.correction is None and config.algorithm.changed("importance_cap"):
         raise InputError(

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from syncline.checkpoint.hf import write_weights
 from syncline.checkpoint.source import Source
+from syncline.checkpoint.stored import role_prefix
 from syncline.checkpoint.writer import SaveJob, ShardWriter
 from syncline.cluster.group import Rank
 from syncline.driver.setup import Setup
+from syncline.errors import InputError
 from syncline.models.decoder import Decoder
 from syncline.models.lora import adapters_off
 from syncline.parallel.allocator import keep_freed_memory
@@ -22,8 +23,6 @@ from syncline.shards.box import Shard, ShardSpec
 from syncline.sync.weights import SyncReport, WeightSync
 from syncline.trainer.trainer import Result, Trainer
 from syncline.trainer.work import Job
-
-Role = Literal["policy", "reference"]
 
 
 class Worker:
@@ -67,23 +66,22 @@ class Worker:
             bridge=self._bridge,
         )
 
-    def _make_trainers(self) -> dict[Role, Trainer]:
-        setup, config = self.setup, self.setup.config
-        mesh = make_mesh(setup.trainer, self.rank.index) if setup.trainer else None
-        if mesh is None:
-            return {}
-        roles: list[Role] = ["policy", "reference"] if setup.has_reference else ["policy"]
+    def _make_trainers(self) -> dict[str, Trainer]:
+        setup = self.setup
+        layouts = dict.fromkeys(role.layout for role in setup.roles.values())
+        meshes = {layout: make_mesh(layout, self.rank.index) for layout in layouts}
         return {
-            role: Trainer(
-                setup.spec,
+            name: Trainer(
+                role.spec,
                 mesh,
-                config.trainer,
-                config.optimizer if role == "policy" and setup.optimizes else None,
+                role.trainer,
+                role.optimizer,
                 self.rank.device,
                 setup.dtype,
-                setup.token_budget,
+                role.token_budget,
             )
-            for role in roles
+            for name, role in setup.roles.items()
+            if (mesh := meshes[role.layout]) is not None
         }
 
     def _make_engine(self) -> Engine | None:
@@ -109,17 +107,25 @@ class Worker:
     def _trained(self, shards: Sequence[Shard]) -> list[Shard]:
         return [shard for shard in shards if self.setup.spec.trains(shard.spec.name)]
 
-    def load(self, role: Role, source: Source) -> None:
+    def load(self, role: str, source: Source) -> None:
         """With no trainer in the run, the policy's weights go straight to the sampler."""
         if self.setup.trainer is None:
             source.read_into(self._sampler_shards)
         elif role in self.trainers:
             source.read_into(self.trainers[role].weights)
 
-    def load_optimizer(self, source: Source, steps: int) -> None:
-        if self.trainers and (optimizer := self.trainers["policy"].optimizer):
+    def load_optimizer(self, role: str, source: Source, steps: int) -> None:
+        if role in self.trainers and (optimizer := self.trainers[role].optimizer):
             source.read_into([shard for shards in optimizer.moments.values() for shard in shards])
             optimizer.steps = steps
+
+    def role_steps(self) -> dict[str, int]:
+        """The optimizer steps of each trained model but the policy. Rank 0 has a part of them all."""
+        return {
+            role: trainer.optimizer.steps
+            for role, trainer in self.trainers.items()
+            if trainer.optimizer and role != "policy"
+        }
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         """Only the first rank of each replica gives its completions."""
@@ -134,19 +140,19 @@ class Worker:
         advance = self.engine.advance(requests, sampling, passes)
         return advance if self.engine.decoder.mesh.model.index == 0 else Advance({}, 0)
 
-    def logprobs(self, role: Role, job: Job) -> Result:
-        if not self.trainers:
-            return Result()
-        if role == "reference" and self.setup.spec.lora is not None:
-            with adapters_off(self.trainers["policy"].decoder):
-                return self.trainers["policy"].logprobs(job)
-        return self.trainers[role].logprobs(job)
+    def logprobs(self, role: str, job: Job) -> Result:
+        if role not in self.setup.roles and (policy := self.trainers.get("policy")):
+            if self.setup.spec.lora is None:
+                raise InputError("The run holds no reference. Set `roles: {reference: {}}`.")
+            with adapters_off(policy.decoder):
+                return policy.logprobs(job)
+        return self.trainers[role].logprobs(job) if role in self.trainers else Result()
 
-    def step(self, job: Job, rate: float) -> Result:
-        return self.trainers["policy"].step(job, rate) if self.trainers else Result()
+    def step(self, role: str, job: Job, rate: float) -> Result:
+        return self.trainers[role].step(job, rate) if role in self.trainers else Result()
 
-    def gradients(self, job: Job) -> list[Shard]:
-        return self.trainers["policy"].gradients(job) if self.trainers else []
+    def gradients(self, role: str, job: Job) -> list[Shard]:
+        return self.trainers[role].gradients(job) if role in self.trainers else []
 
     def publish(self, version: int) -> int:
         """Gives the sampler the policy's weights. Returns the bytes that came from other ranks."""
@@ -158,12 +164,13 @@ class Worker:
 
     def state_shards(self) -> list[Shard]:
         """This rank's part of what a checkpoint holds."""
-        shards = self._trained(self._policy_shards())
-        if (policy := self.trainers.get("policy")) and policy.optimizer:
-            shards += [
-                shard for moment in policy.optimizer.moments.values() for shard in policy.owned(moment)
-            ]
-        return shards
+        return [
+            Shard(shard.spec._replace(name=role_prefix(role) + shard.spec.name), shard.tensor)
+            for role, trainer in self.trainers.items()
+            if trainer.optimizer
+            for shards in (trainer.trained, *trainer.optimizer.moments.values())
+            for shard in trainer.owned(shards)
+        ]
 
     def prepare_save(self) -> list[ShardSpec]:
         return self._writer.prepare(self.state_shards())

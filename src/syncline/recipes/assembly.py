@@ -17,6 +17,7 @@ from syncline.driver.budget import Budget
 from syncline.driver.placement import Placement, Restarts
 from syncline.driver.roles import Model
 from syncline.driver.setup import Setup
+from syncline.driver.worker import Worker
 from syncline.errors import InputError, SynclineError, WorkerLost
 from syncline.recipes.export import checkpoint_files, is_exported
 from syncline.recipes.inputs import Inputs
@@ -96,7 +97,7 @@ def _attempt(fixtures: _Fixtures, begin: Begin) -> dict[str, Any]:
         placement = stack.enter_context(Placement(fixtures.cluster, setup, fixtures.restarts))
         stack.enter_context(closing(store))  # before the workers end, since they may still be writing
         fixtures.cluster.check_shared(placement.trainers, folder.path)
-        load_start(placement.trainers, setup, start)
+        load_start(placement.trainers, start)
         training = begin(stack, placement, stream, budget, start)
 
         state = rewind_logs(folder, start, finished)
@@ -118,12 +119,17 @@ def _attempt(fixtures: _Fixtures, begin: Begin) -> dict[str, Any]:
         try:
             training.loop(run)
         except SynclineError as error:
-            if training.policy.steps_made == run.state.step - state.step:
+            if training.policy.steps_made == run.state.step - state.step and _others_unchanged(run):
                 run.rescue()
             if stop_request.signal and isinstance(error, WorkerLost):  # a restart would forget the signal
                 stop_request.stop()
             raise
         return run.metrics
+
+
+def _others_unchanged(run: Run) -> bool:
+    """Whether no model beside the policy has made a step since the last batch ended."""
+    return not run.workers.closed and run.workers.call(Worker.role_steps)[0] == run.state.role_steps
 
 
 def _epochs(config: Config) -> float | None:

@@ -8,7 +8,7 @@ from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import Stored
 from syncline.cluster.group import WorkerGroup
 from syncline.driver.setup import Setup
-from syncline.driver.worker import Role, Worker
+from syncline.driver.worker import Worker
 from syncline.errors import InputError
 from syncline.models.decoder import is_derived, tensor_shapes
 from syncline.models.spec import SCORE, ModelSpec, is_adapter
@@ -36,17 +36,24 @@ def model_weights(spec: ModelSpec) -> Source:
     return source
 
 
+def open_load_from(setup: Setup) -> Source | None:
+    config = setup.config.checkpoint
+    return (
+        None if config.load_from is None else open_source(config.load_from, config.load_format, config.remap)
+    )
+
+
 def starting_weights(setup: Setup) -> list[Source]:
     """What a new run loads, in order: `model`, or checkpoint.load_from, or one over the other."""
     config, spec = setup.config.checkpoint, setup.spec
     fresh = fresh_tensors(spec, setup.config.seed)
-    if config.load_from is None:
+    if (source := open_load_from(setup)) is None:
         return [_over(fresh, model_weights(spec))]
-    source = open_source(config.load_from, config.load_format, config.remap)
     if config.load_state == "all" and source.format == "hf":
         raise InputError(
             f"{source.path} is in the hf format, which holds only weights. Use checkpoint.load_state=weights."
         )
+    source = source.of_role("policy")
     _refuse_other_kind(source, spec)
     if spec.scores and config.load_state == "weights":
         source = _over({SCORE: fresh[SCORE]}, source)
@@ -81,11 +88,21 @@ def _over(tensors: Mapping[str, Stored], source: Source) -> Source:
     return replace(source, tensors={**tensors, **source.tensors})
 
 
+def role_weights(setup: Setup, name: str, saved: Source | None, with_moments: bool) -> list[Source]:
+    """What a model beside the policy loads, in order: its own files, or its part of `saved` if it trains and
+    has one there, or one over the other."""
+    role = setup.roles[name]
+    if saved is None or role.optimizer is None or name not in saved.roles:
+        return [_over(fresh_tensors(role.spec, setup.config.seed), model_weights(role.spec))]
+    source = require_trained(saved.of_role(name), role.spec, role.optimizer.name if with_moments else None)
+    return [*role_weights(setup, name, None, False), source] if source.kept else [source]
+
+
 def load_reference(workers: WorkerGroup[Worker], setup: Setup) -> None:
-    if setup.has_reference:
-        load_weights(workers, "reference", [model_weights(setup.spec)])
+    if "reference" in setup.roles:
+        load_weights(workers, "reference", role_weights(setup, "reference", None, False))
 
 
-def load_weights(workers: WorkerGroup[Worker], role: Role, sources: Sequence[Source]) -> None:
+def load_weights(workers: WorkerGroup[Worker], role: str, sources: Sequence[Source]) -> None:
     for source in sources:
         workers.call(Worker.load, role, source)

@@ -144,7 +144,7 @@ class _Planner:
         local = kept.common(self.holding(layout, chunks, rank, owned=True)).common(synced)
         compute_bytes = setup.dtype.itemsize
         moments = 0 if config.optimizer.offload else len(MOMENTS[config.optimizer.name])
-        state = kept.numel * (4 + setup.has_reference * compute_bytes)
+        state = kept.numel * (4 + ("reference" in setup.roles) * compute_bytes)
         state += kept.trained(setup.spec).numel * 4 * moments
 
         recompute = config.trainer.activation_checkpointing is True
@@ -187,7 +187,7 @@ def make_plan(config: Config) -> Plan:
     planner, spec, sampler = _Planner(setup), setup.spec, setup.sampler
     total, samples = _step_size(config)
     tokens = -(-total // config.trainer.dp)
-    count, budget = least_micro_batches(setup, samples)
+    count, budget = least_micro_batches(setup.roles["policy"], samples)
     if budget is not None:
         count = max(count, min(-(-tokens // budget), -(-samples // config.trainer.dp)))
     schedule = make_schedule(config.trainer.pipeline, config.trainer.pp, count)

@@ -1,0 +1,77 @@
+"""The models beside the policy, against stock transformers."""
+
+import pytest
+import torch
+import transformers
+
+from syncline.config.roles import RolesConfig
+from syncline.driver.roles import Model, start_workers
+from syncline.errors import InputError
+from syncline.recipes.inputs import read_model
+from syncline.recipes.loading import load_weights, role_weights, starting_weights
+from syncline.samples import Example
+
+EXAMPLES = [Example([5, 6, 7], [8, 9, 10, 2]), Example([5, 6, 7], [8, 11]), Example([12], [13, 14, 15])]
+
+
+def squares(values, examples):
+    return (values - 1).square().sum()
+
+
+def stock_values(model, example):
+    ids = torch.tensor([example.prompt_ids + example.completion_ids])
+    return model.score(model.model(ids).last_hidden_state)[0, len(example.prompt_ids) - 1 : -1, 0]
+
+
+@pytest.mark.parametrize("layout", [{}, {"tp": 2, "pp": 2}, {"dp": 2}])
+def test_a_critic_on_a_layout_of_its_own_gives_stock_values_and_gradients(
+    layout, run_config, tiny_model, tmp_path
+):
+    stock = transformers.AutoModelForSequenceClassification.from_pretrained(
+        tiny_model(num_hidden_layers=2), num_labels=1
+    )
+    stock.save_pretrained(tmp_path / "critic")
+    transformers.AutoTokenizer.from_pretrained(tiny_model()).save_pretrained(tmp_path / "critic")
+    roles = RolesConfig(critic={"model": str(tmp_path / "critic"), "trainer": layout})
+    setup = read_model(run_config("run").model_copy(update={"roles": roles})).setup
+    expected = [stock_values(stock, example) for example in EXAMPLES]
+    (squares(torch.cat(expected), EXAMPLES) / 9).backward()
+
+    with start_workers(setup) as workers:
+        load_weights(workers, "policy", starting_weights(setup))
+        load_weights(workers, "critic", role_weights(setup, "critic", None, False))
+        critic = Model(workers, setup, "critic")
+        values = critic.logprobs(EXAMPLES, 0.7)
+        gradients = critic.gradients(EXAMPLES, 1.0, squares, 9)
+        assert len(Model(workers, setup, "policy").logprobs(EXAMPLES, 1.0)) == len(EXAMPLES)
+
+    torch.testing.assert_close([torch.tensor(row) for row in values], expected, rtol=1e-4, atol=1e-5)
+    wholes = {name: parameter.grad for name, parameter in stock.named_parameters()}
+    shards = [shard for shards in gradients for shard in shards]
+    assert {shard.spec.name for shard in shards} == wholes.keys()
+    for shard in shards:
+        index = tuple(map(slice, *shard.spec.box))
+        torch.testing.assert_close(shard.tensor, wholes[shard.spec.name][index], rtol=1e-3, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["roles.critic.trainer.dp=2"], "roles.critic has no effect with algorithm.name=grpo"),
+        (["roles.reference.trainer.dp=2"], "roles.reference has no effect with algorithm.beta=0"),
+        (["roles.extra.teacher.head=values"], "only a flow can call it"),
+        (["roles.critc.model=x"], "critic"),
+        (["algorithm.beta=1", "roles.reference.optimizer.name=sgd"], "roles.reference.optimizer"),
+        (
+            ["algorithm.beta=1", "roles.reference.trainer.pp=5"],
+            "roles.reference.trainer.pp=5, but the model has 4",
+        ),
+        (
+            ["algorithm.beta=1", "roles.reference.model=/no/such"],
+            "roles.reference.model: /no/such is not a folder",
+        ),
+    ],
+)
+def test_a_role_that_cannot_work_is_refused(overrides, message, run_config):
+    with pytest.raises(InputError, match=message):
+        read_model(run_config("run", *overrides))
