@@ -81,6 +81,8 @@ class Run:
         driver = self.driver
         optimizer_steps = self.state.optimizer_steps + len(steps)
         self._note(step=driver.budget.step, optimizer_steps=optimizer_steps, **dict(driver.state()))
+        if len(self.inputs.setup.trained_roles) > 1:
+            self._note(role_steps=self.workers.call(Worker.role_steps)[0])
         # Between publishes the sampler's weights aren't the trainer's, so evaluations and saves wait for one.
         every = self.inputs.setup.config.eval.every
         self._note(
