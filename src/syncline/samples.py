@@ -22,6 +22,19 @@ class Prompt:
 
 
 @dataclass
+class Episode:
+    """What happened in a completion of several turns."""
+
+    prompt: Messages  # with what the environment's reset added
+    messages: Messages = field(default_factory=list)  # all that followed it
+    tool_calls: int = 0
+    tool_failures: int = 0
+    environment: dict[str, Any] | None = None  # its public attributes at the end
+    environment_reward: float | None = None
+    fault: str | None = None  # why the environment could not finish it, which leaves it unscored
+
+
+@dataclass
 class Completion:
     """One sampled answer. The lists have one entry per token, the end token included."""
 
@@ -35,6 +48,7 @@ class Completion:
     scores: dict[str, float | None] = field(default_factory=dict)  # per reward function, unweighted
     extras: dict[str, Any] = field(default_factory=dict)  # what reward functions logged about it
     sampled: list[int] | None = None  # indices of the model's own tokens among a tool's; None: all
+    episode: Episode | None = None
 
     def of_sampled(self, per_token: Sequence[T]) -> list[T]:
         return list(per_token) if self.sampled is None else [per_token[index] for index in self.sampled]

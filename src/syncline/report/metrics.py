@@ -5,19 +5,21 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from syncline.samples import Completion, Group
+from syncline.samples import Completion, Episode, Group
 
 
 def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
     """A figure that no completion has a value for is left out."""
     completions = [completion for group in groups for completion in group.completions]
-    lengths = [len(completion.token_ids) for completion in completions]
+    lengths = [len(completion.of_sampled(completion.token_ids)) for completion in completions]
     metrics = _mean_and_std([completion.reward for completion in completions], "reward", "reward_std")
     for name in dict.fromkeys(name for completion in completions for name in completion.scores):
         scores = [completion.scores.get(name) for completion in completions]
         metrics |= _mean_and_std(scores, f"rewards/{name}/mean", f"rewards/{name}/std")
+    if episodes := [completion.episode for completion in completions if completion.episode]:
+        metrics |= _episode_metrics(episodes)
     uniform = [len({c.reward for c in group.completions} - {None}) <= 1 for group in groups]
-    if entropies := [value for completion in completions for value in completion.entropies]:
+    if entropies := [value for c in completions if c.entropies for value in c.of_sampled(c.entropies)]:
         metrics["entropy"] = statistics.fmean(entropies)
     return metrics | {
         "frac_reward_zero_std": statistics.fmean(uniform),
@@ -25,6 +27,17 @@ def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
         "completions/min_length": min(lengths),
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": statistics.fmean(c.finish_reason == "length" for c in completions),
+    }
+
+
+def _episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    calls = sum(episode.tool_calls for episode in episodes)
+    turns = sum(message["role"] == "assistant" for episode in episodes for message in episode.messages)
+    return {
+        "tools/call_frequency": calls / len(episodes),
+        "tools/failure_frequency": sum(episode.tool_failures for episode in episodes) / max(1, calls),
+        "episodes/mean_turns": turns / len(episodes),
+        "episodes/failed": sum(episode.fault is not None for episode in episodes),
     }
 
 
@@ -62,4 +75,8 @@ def sample_record(step: int, group: Group, completion: Completion, advantage: fl
         "reward": completion.reward,
         "advantage": advantage,
     }
+    if completion.episode:
+        sampled = set(completion.sampled or ())
+        record["messages"] = completion.episode.messages
+        record["tool_mask"] = [int(index in sampled) for index in range(len(completion.token_ids))]
     return record | {key: value for key, value in completion.extras.items() if key not in record}

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from syncline.errors import InputError
 from syncline.rewards.builtin import BUILT_IN
 from syncline.rewards.loading import Reward, Signature
-from syncline.samples import Completion, Group, Prompt
+from syncline.samples import Completion, Episode, Group, Prompt
 
 LOGGERS = ("log_metric", "log_extra")  # the worker fills these in
-_TRL_GIVEN = {"prompts", "completions", "completion_ids", "trainer_state", *LOGGERS}
+_TRL_GIVEN = {"prompts", "completions", "completion_ids", "trainer_state", "environments", *LOGGERS}
 _VERL_GIVEN = {"data_source", "solution_str", "ground_truth", "extra_info"}
 _GROUND_TRUTH_COLUMNS = {"reward_model", "ground_truth", "answer"}
 
@@ -60,6 +61,11 @@ def trl_arguments(
         "trainer_state": state,
         **dict.fromkeys(LOGGERS),
     }
+    if episodes := [completion.episode for completion in group.completions if completion.episode]:
+        offered["prompts"] = [episode.prompt for episode in episodes]
+        offered["completions"] = [episode.messages for episode in episodes]
+        if episodes[0].environment is not None:
+            offered["environments"] = [_environment(episode) for episode in episodes]
     return _taken(signature, offered)
 
 
@@ -69,11 +75,25 @@ def verl_arguments(
     offered = {
         **_row(signature, prompt, columns & signature.named),
         "data_source": prompt.columns.get("data_source"),
-        "solution_str": completion.text,
+        "solution_str": _solution(reward, completion),
         "ground_truth": _ground_truth(reward, prompt.columns),
         "extra_info": prompt.columns.get("extra_info"),
     }
     return _taken(signature, offered)
+
+
+def _environment(episode: Episode) -> SimpleNamespace:
+    """Stands in for the instance, which lives in another process and has gone on to another episode."""
+    return SimpleNamespace(
+        **{**(episode.environment or {}), "get_reward": lambda: episode.environment_reward}
+    )
+
+
+def _solution(reward: Reward, completion: Completion) -> str:
+    """Of several turns, a built-in reads only the model's last: a tool's output must not pass for an answer."""
+    if completion.episode and isinstance(reward.source, str) and reward.source in BUILT_IN:
+        return completion.episode.messages[-1]["content"]
+    return completion.text
 
 
 def _row(signature: Signature, prompt: Prompt, columns: set[str]) -> dict[str, Any]:
