@@ -6,6 +6,7 @@ that runs none of the user's code, forks each worker, and kills it when told to 
 
 import contextlib
 import ctypes
+import importlib
 import os
 import select
 import signal
@@ -14,35 +15,38 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable
 from multiprocessing.connection import Connection
-
-from syncline.rewards.loading import Reward
-from syncline.rewards.worker import serve
+from typing import Any
 
 _START, _KILL, _QUIT = b"s", b"k", b"q"
+_SLOT_BYTES = 4
 _PARENT_POLL_S = 0.2
 _EXIT_GRACE_S = 2.0
 _PR_SET_PDEATHSIG = 1
 _BOOTSTRAP = """import sys
-_, control, parent, *sys.path[:] = sys.argv
+_, control, parent, module, *sys.path[:] = sys.argv
 del sys.argv[1:]
 from syncline.rewards.keeper import keep
-keep(int(control), int(parent), None)"""
+keep(int(control), int(parent), module, None)"""
 
 
 class Keeper:
-    """The parent's handle on a fresh interpreter or, given `inherited`, on a fork that holds them."""
+    """The parent's handle on a fresh interpreter or, given `inherited`, on a fork that holds it.
 
-    def __init__(self, inherited: Sequence[Reward] | None) -> None:
+    A worker runs `serve(connection, inherited)` of `module`. Workers that live at one time differ in `slot`.
+    """
+
+    def __init__(self, inherited: Any, module: str = "syncline.rewards.worker") -> None:
         self._control, theirs = socket.socketpair()
         self._process: subprocess.Popen[bytes] | None = None
         parent = os.getpid()
         with theirs:
             if inherited is None:
                 paths = [path for path in sys.path if isinstance(path, str)]
+                arguments = [str(theirs.fileno()), str(parent), module, *paths]
                 self._process = subprocess.Popen(
-                    [sys.executable, "-u", "-c", _BOOTSTRAP, str(theirs.fileno()), str(parent), *paths],
+                    [sys.executable, "-u", "-c", _BOOTSTRAP, *arguments],
                     stdin=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,
@@ -52,20 +56,20 @@ class Keeper:
                 self._pid = os.fork()
                 if self._pid == 0:
                     self._control.close()
-                    _keep_in_fork(theirs.detach(), parent, inherited)
+                    _keep_in_fork(theirs.detach(), parent, module, inherited)
 
-    def start_worker(self) -> Connection:
+    def start_worker(self, slot: int = 0) -> Connection:
         """Raises ConnectionError if the keeper itself has been killed."""
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            socket.send_fds(self._control, [_START], [theirs.fileno()])
+            socket.send_fds(self._control, [_START + slot.to_bytes(_SLOT_BYTES)], [theirs.fileno()])
             ours.setblocking(True)  # whatever socket.setdefaulttimeout() says
             return Connection(ours.detach())
 
-    def kill_worker(self) -> str:
+    def kill_worker(self, slot: int = 0) -> str:
         """Ends the worker and whatever it started. Returns how it ended, in words."""
         try:
-            self._control.sendall(_KILL)
+            self._control.sendall(_KILL + slot.to_bytes(_SLOT_BYTES))
             self._control.settimeout(30)
             status = int(self._control.recv(16))
         except (OSError, ValueError):
@@ -82,27 +86,31 @@ class Keeper:
                 os.waitpid(self._pid, 0)
 
 
-def keep(control_fd: int, parent: int, inherited: Sequence[Reward] | None) -> None:
+def keep(control_fd: int, parent: int, module: str, inherited: Any) -> None:
     """The keeper's life. It returns in each worker too, when that has finished."""
     signal.signal(signal.SIGINT, lambda *_: None)  # unlike SIG_IGN, not passed on to programs a function runs
     signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler signals every process of a job
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    keeper, worker = os.getpid(), None
+    keeper, serve = os.getpid(), importlib.import_module(module).serve
+    workers: dict[bytes, int] = {}
     with socket.socket(fileno=control_fd) as control:
         while True:
-            order, fds = _next_order(control, parent)
+            message, fds = _next_order(control, parent)
+            order, slot = message[:1], message[1:]
             if order == _START:
-                worker = os.fork()
-                if worker == 0:
+                workers[slot] = os.fork()
+                if workers[slot] == 0:
                     control.close()
-                    _work(fds[0], keeper, inherited)
+                    _work(fds[0], keeper, serve, inherited)
                     return
                 os.close(fds[0])
                 continue
-            status = _end(worker, _EXIT_GRACE_S if order == _QUIT else 0) if worker else 0
-            worker = None
             if order != _KILL:
+                deadline = time.monotonic() + (_EXIT_GRACE_S if order == _QUIT else 0)
+                for worker in workers.values():
+                    _end(worker, deadline - time.monotonic())
                 return
+            status = _end(workers.pop(slot), 0) if slot in workers else 0
             with contextlib.suppress(OSError):
                 control.sendall(str(status).encode())
 
@@ -115,7 +123,7 @@ def _next_order(control: socket.socket, parent: int) -> tuple[bytes, list[int]]:
     while os.getppid() == parent:
         if poller.poll(_PARENT_POLL_S * 1000):
             with contextlib.suppress(ConnectionError):
-                return socket.recv_fds(control, 1, 1)[:2]
+                return socket.recv_fds(control, 1 + _SLOT_BYTES, 1)[:2]
             break
     return b"", []
 
@@ -136,7 +144,7 @@ def _end(worker: int, grace_s: float) -> int:
     return os.waitstatus_to_exitcode(status)
 
 
-def _work(fd: int, keeper: int, inherited: Sequence[Reward] | None) -> None:
+def _work(fd: int, keeper: int, serve: Callable[[Connection, Any], None], inherited: Any) -> None:
     os.setpgid(0, 0)
     os.set_inheritable(fd, False)
     if sys.platform == "linux":  # in case the keeper is the one that gets killed
@@ -147,7 +155,7 @@ def _work(fd: int, keeper: int, inherited: Sequence[Reward] | None) -> None:
     serve(Connection(fd), inherited)
 
 
-def _keep_in_fork(control_fd: int, parent: int, inherited: Sequence[Reward]) -> None:
+def _keep_in_fork(control_fd: int, parent: int, module: str, inherited: Any) -> None:
     """Never returns: the stack above belongs to the parent."""
     try:
         os.setsid()
@@ -158,7 +166,7 @@ def _keep_in_fork(control_fd: int, parent: int, inherited: Sequence[Reward]) -> 
         sys.stdout, sys.stderr = (os.fdopen(fd, "w", buffering=1, closefd=False) for fd in (1, 2))
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)  # OpenMP's pool hangs in a fork
-        keep(control_fd, parent, inherited)
+        keep(control_fd, parent, module, inherited)
         sys.stdout.flush()
     except BaseException:
         traceback.print_exc()

@@ -88,12 +88,17 @@ def _signature(function: Callable[..., Any], args: dict[str, Any]) -> Signature:
 
 
 def _find(source: str) -> Callable[..., Any]:
-    location, _, attribute = source.rpartition(":")
-    if not location or not attribute:
+    if not all(source.rpartition(":")):
         raise InputError(
             f"no built-in reward has this name.{_suggestion(source, list(BUILT_IN))} "
             f"Use {', '.join(BUILT_IN)}, FILE.py:FUNCTION or MODULE:FUNCTION."
         )
+    return find_function(source)
+
+
+def find_function(source: str) -> Callable[..., Any]:
+    """Imports FILE.py:FUNCTION or MODULE:FUNCTION."""
+    location, _, attribute = source.rpartition(":")
     try:
         module = _import_file(Path(location).resolve()) if location.endswith(".py") else _import(location)
     except InputError:

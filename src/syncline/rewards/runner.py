@@ -41,7 +41,7 @@ class CallError(Exception):
         self.call = call
 
 
-class _FunctionPickler(cloudpickle.Pickler):
+class FunctionPickler(cloudpickle.Pickler):
     """Keeps the file names of code, which cloudpickle erases and error messages need."""
 
     def reducer_override(self, obj: Any) -> Any:
@@ -103,7 +103,7 @@ class Runner:
         self._pickled: bytes | None = None  # None: the functions reach the worker by a fork of this process
         with contextlib.suppress(Exception):  # such as a closure that holds a lock
             buffer = io.BytesIO()
-            _FunctionPickler(buffer).dump(rewards)
+            FunctionPickler(buffer).dump(rewards)
             self._pickled = buffer.getvalue()
         try:
             self.signatures = self._start()
