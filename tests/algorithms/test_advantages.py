@@ -1,6 +1,11 @@
 import pytest
 
-from syncline.algorithms.advantages import group_advantages
+from syncline.algorithms.advantages import (
+    generalized_advantages,
+    group_advantages,
+    leave_one_out_advantages,
+    whiten,
+)
 
 
 def test_an_unscored_sample_has_no_advantage_and_no_part_in_the_mean():
@@ -18,3 +23,24 @@ def test_scaling_is_by_the_sample_standard_deviation(scale, stds):
     first, second = group_advantages([[0, 1, 2], [0, 2, 4]], scale)
     assert first == pytest.approx([x / (stds[0] + 1e-4) for x in (-1, 0, 1)])
     assert second == pytest.approx([x / (stds[1] + 1e-4) for x in (-2, 0, 2)])
+
+
+def test_leave_one_out_compares_with_the_scored_rest_of_the_group():
+    groups = [[1, None, 0, 5], [1, None], [0.35] * 8]
+    assert leave_one_out_advantages(groups, False) == [[-1.5, 0, -3, 4.5], [0, 0], [0] * 8]
+
+
+@pytest.mark.parametrize(("gamma", "returns"), [(1, [1, 1, 1, 1]), (0.5, [0.125, 0.25, 0.5, 1])])
+def test_gae_with_zero_values_gives_the_discounted_return(gamma, returns):
+    assert generalized_advantages([0, 0, 0, 1], [0] * 4, gamma, 1) == returns
+
+
+def test_gae_worked_by_hand():
+    # The errors are 1 + 0.5 * 4 - 2 = 1 and 3 - 4 = -1.
+    assert generalized_advantages([1, 3], [2, 4], 0.5, 0.5) == [0.75, -1]
+
+
+def test_whitening_is_over_all_rows_and_never_nan():
+    assert whiten([[0, 2], [4]]) == [pytest.approx([-1, 0]), pytest.approx([1])]
+    assert whiten([[3]]) == [[0]]
+    assert whiten([[3], [3]]) == [[0], [0]]

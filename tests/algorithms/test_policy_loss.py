@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+from syncline.algorithms.off_policy import Correction
 from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss, kl_estimate, step_weight, token_weight
 
 
@@ -21,7 +22,7 @@ def test_clipping_worked_by_hand(ratio, advantage, loss, gradient, clipped):
     examples, objective = [PolicyExample([1], [2], advantage, old_logprobs=[-1.0])], PolicyLoss(0.2, 0.3, 0)
     (found := objective(logprobs, examples)).backward()
     assert (found.item(), logprobs.grad.item()) == pytest.approx((loss, gradient))
-    sums = objective.token_sums(logprobs, examples)
+    sums = objective.metrics(logprobs, examples, 1, 1)
     assert (sums["clip_ratio/low_mean"], sums["clip_ratio/high_mean"]) == clipped
 
 
@@ -43,3 +44,11 @@ def test_the_kl_estimate_has_the_value_and_the_gradient_of_the_kl_on_average():
     torch.testing.assert_close(
         *(torch.autograd.grad(kl, logits, retain_graph=True) for kl in (estimate, exact))
     )
+
+
+def test_under_one_ratio_for_a_completion_each_token_keeps_its_own_importance_weight():
+    logprobs = torch.tensor([0.2, 0.4]).log().requires_grad_()
+    sampler = [math.log(0.4), math.log(0.1)]
+    example = PolicyExample([1], [2, 3, 4], 2.0, 1 / 2, sampler_logprobs=sampler, scored=[0, 2])
+    PolicyLoss(0.2, 0.2, 0, Correction.named("token_truncate", 3), "product")(logprobs, [example]).backward()
+    assert logprobs.grad.tolist() == pytest.approx([-2 * 0.5, -2 * 3])

@@ -1,9 +1,13 @@
 """Advantages from the rewards of a batch of groups. A reward of None is no score, and has no advantage."""
 
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 _STD_FLOOR = 1e-4
+_VARIANCE_FLOOR = 1e-8
 
 
 def scored(rewards: Iterable[float | None]) -> list[float]:
@@ -13,6 +17,8 @@ def scored(rewards: Iterable[float | None]) -> list[float]:
 def spread(rewards: Iterable[float | None]) -> float:
     """The sample standard deviation, or 0 for fewer than two scores."""
     values = scored(rewards)
+    if not all(map(math.isfinite, values)):  # a KL penalty can be NaN, which stdev would raise on
+        return math.nan
     return statistics.stdev(values) if len(values) > 1 else 0.0
 
 
@@ -28,3 +34,39 @@ def group_advantages(groups: Sequence[Sequence[float | None]], scale: str) -> li
         )
         advantages.append([0.0 if reward is None else (reward - mean) / divisor for reward in group])
     return advantages
+
+
+def leave_one_out_advantages(groups: Sequence[Sequence[float | None]], normalize: bool) -> list[list[float]]:
+    """Each reward less the mean of the rest of its group; with `normalize`, over the batch's spread of those."""
+    gaps: list[list[float | None]] = []
+    for group, centred in zip(groups, group_advantages(groups, "none"), strict=True):
+        count = len(scored(group))
+        gaps.append(
+            [
+                None if reward is None or count < 2 else gap * count / (count - 1)
+                for reward, gap in zip(group, centred, strict=True)
+            ]
+        )
+    divisor = spread(gap for group in gaps for gap in group) + _STD_FLOOR if normalize else 1.0
+    return [[(gap or 0.0) / divisor for gap in group] for group in gaps]
+
+
+def generalized_advantages(
+    rewards: Sequence[float], values: Sequence[float], gamma: float, lam: float
+) -> list[float]:
+    """GAE over one episode's actions. Nothing follows the last one."""
+    advantages, advantage, next_value = [], 0.0, 0.0
+    for reward, value in zip(reversed(rewards), reversed(values), strict=True):
+        advantage = reward + gamma * next_value - value + gamma * lam * advantage
+        advantages.append(advantage)
+        next_value = value
+    return advantages[::-1]
+
+
+def whiten(rows: Sequence[Sequence[float]]) -> list[list[float]]:
+    """To a mean of 0 and a sample variance of 1, over all the rows together."""
+    values = np.array([value for row in rows for value in row])
+    if len(values) < 2:
+        return [[0.0] * len(row) for row in rows]
+    mean, std = values.mean(), np.sqrt(values.var(ddof=1) + _VARIANCE_FLOOR)
+    return [((np.array(row) - mean) / std).tolist() for row in rows]

@@ -65,20 +65,7 @@ class Dpo(Objective):
         return Prepared(_paired(lessons, [sum(values) for values in logprobs]), len(lessons))
 
     def metrics(self, outputs: Tensor, examples: Sequence[PairExample]) -> dict[str, float]:
-        metrics: dict[str, float] = {}
-        for name, pairs in (
-            ("rewards", self.loss.rewards(outputs, examples)),
-            ("logps", pair_sums(outputs, examples)),
-        ):
-            chosen, rejected = pairs.unbind(1)
-            figures = {
-                "chosen": chosen,
-                "rejected": rejected,
-                "accuracies": chosen - rejected > _TIE,
-                "margins": chosen - rejected,
-            }
-            metrics |= {f"{name}/{key}": values.double().mean().item() for key, values in figures.items()}
-        return metrics
+        return preference_metrics(self.loss, outputs, examples)
 
 
 class RewardModel(Objective):
@@ -101,6 +88,23 @@ class RewardModel(Objective):
 
 
 OBJECTIVES: dict[str, type[Objective]] = {"sft": Sft, "dpo": Dpo, "reward_model": RewardModel}
+
+
+def preference_metrics(loss: PairLoss, outputs: Tensor, examples: Sequence[PairExample]) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for name, pairs in (
+        ("rewards", loss.rewards(outputs, examples)),
+        ("logps", pair_sums(outputs, examples)),
+    ):
+        chosen, rejected = pairs.unbind(1)
+        figures = {
+            "chosen": chosen,
+            "rejected": rejected,
+            "accuracies": chosen - rejected > _TIE,
+            "margins": chosen - rejected,
+        }
+        metrics |= {f"{name}/{key}": values.double().mean().item() for key, values in figures.items()}
+    return metrics
 
 
 def _paired(lessons: Sequence[Lesson], baselines: Sequence[float]) -> list[PairExample]:

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
-
 from syncline.config.schema import Config
 from syncline.data.lessons import Lessons
 from syncline.data.rows import Rows
@@ -22,6 +20,7 @@ from syncline.recipes.loading import load_reference, load_weights, starting_weig
 from syncline.recipes.objectives import OBJECTIVES, Objective
 from syncline.recipes.resume import Start
 from syncline.recipes.run import Logged, Run
+from syncline.recipes.update import end_to_end
 from syncline.report.progress import Progress
 from syncline.samples import Group, Lesson
 from syncline.trainer.optimizer import learning_rate
@@ -82,7 +81,7 @@ def _update(config: Config, objective: Objective, lessons: Sequence[Lesson], bud
         "grad_norm": update.grad_norm,
         "learning_rate": rate,
         **update.metrics,
-        **objective.metrics(_end_to_end(update.logprobs), batch.examples),
+        **objective.metrics(end_to_end(update.logprobs), batch.examples),
         "pipeline/peak_slots": update.peak_slots,
         "time/update": time.perf_counter() - started,
     }
@@ -93,9 +92,7 @@ def held_out_metrics(objective: Objective, data: Lessons, batch_size: int) -> di
     """Worked out over all the rows at once, so that they don't depend on the batch size."""
     lessons = [lesson for row in range(len(data)) if (lesson := data[row]) is not None]
     batches = [objective.prepare(lessons[i : i + batch_size]) for i in range(0, len(lessons), batch_size)]
-    outputs = _end_to_end(
-        [row for batch in batches for row in objective.policy.logprobs(batch.examples, 1.0)]
-    )
+    outputs = end_to_end([row for batch in batches for row in objective.policy.logprobs(batch.examples, 1.0)])
     examples = [example for batch in batches for example in batch.examples]
     metrics = {
         "loss": objective.loss(outputs, examples).item() / sum(batch.weight for batch in batches),
@@ -147,7 +144,3 @@ def evaluate(config: Config) -> dict[str, float]:
         metrics = held_out_metrics(objective, lessons, config.batch_size)
         progress.scored_rows(len(lessons), metrics)
     return metrics
-
-
-def _end_to_end(outputs: Sequence[Sequence[float]]) -> torch.Tensor:
-    return torch.tensor([value for row in outputs for value in row], dtype=torch.float64)

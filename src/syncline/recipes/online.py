@@ -14,19 +14,24 @@ from syncline.driver.feed import Feed
 from syncline.driver.placement import Placement
 from syncline.recipes.assembly import Training, require_output_dir, run_training
 from syncline.recipes.evaluate import Evaluator
-from syncline.recipes.grpo import Grpo, Outcome
+from syncline.recipes.grpo import Grpo
 from syncline.recipes.inputs import Dataset, read_model, read_rows
 from syncline.recipes.lookahead import read_lookahead
+from syncline.recipes.online_dpo import OnlineDpo
+from syncline.recipes.ppo import Ppo
 from syncline.recipes.resume import Start
+from syncline.recipes.rloo import Rloo
 from syncline.recipes.run import Logged, Run
+from syncline.recipes.update import Algorithm, Outcome
 from syncline.report.metrics import group_metrics, sample_record
 from syncline.rewards.scorer import RewardEntry, Scorer
 from syncline.samples import Prompt
 
+_ALGORITHMS: dict[str, type[Algorithm]] = {"grpo": Grpo, "rloo": Rloo, "ppo": Ppo, "online_dpo": OnlineDpo}
 _PHASES = ("time/sample", "time/score", "time/update", "time/sync")
 
 
-def loop(config: Config, driver: Driver, algorithm: Grpo, run: Run) -> None:
+def loop(config: Config, driver: Driver, algorithm: Algorithm, run: Run) -> None:
     run.begin()
     for batch in driver.batches():
         outcome = algorithm.update(batch, driver.budget)
@@ -48,10 +53,8 @@ def train(config: Config, rewards: Sequence[RewardEntry], dataset: Dataset | Non
             stack: ExitStack, placement: Placement, stream: PromptStream[Prompt], budget: Budget, start: Start
         ) -> Training:
             feed = stack.enter_context(closing(Feed(config, placement.sampler, scorer, inputs.tokenizer)))
-            driver, algorithm = (
-                Driver(config, placement, feed, stream, budget),
-                Grpo(placement.trainers, setup),
-            )
+            driver = Driver(config, placement, feed, stream, budget)
+            algorithm = _ALGORITHMS[config.algorithm.name](placement.trainers, setup)
             driver.start(start.state, read_lookahead(start.weights[0].path, prompts) if start.resumes else {})
             if config.sync.validate_:
                 driver.borrow_sampler(lambda: probe(algorithm.policy, placement.sampler, setup, prompts))
@@ -75,9 +78,7 @@ def _logged(config: Config, batch: Batch, outcome: Outcome, committed: Mapping[s
             line |= {"sync/bytes": 0, "time/sync": 0.0}
         line["step_time"] = sum(line[phase] for phase in _PHASES)
         shared |= {"time/sample": 0.0, "time/score": 0.0}
-        samples = step.samples if limit == "all" else step.samples[:limit]
-        records = [
-            sample_record(step.metrics["step"], s.group, s.completion, s.example.advantage) for s in samples
-        ]
+        samples = step.trajectories if limit == "all" else step.trajectories[:limit]
+        records = [sample_record(step.metrics["step"], s.group, s.completion, s.advantage) for s in samples]
         logged.append(Logged(line, records, step.events))
     return logged

@@ -1,0 +1,158 @@
+"""Each algorithm's run against TRL's trainer or a plain reference, on the samples that the run logged."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+import syncline
+from syncline.config.load import load_config
+from tests import stock, tiny
+from tests.recipes import plain
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+# A large eps, or Adam would turn the rounding in a gradient near zero into a full-size update.
+ADAMW = "optimizer.name=adamw optimizer.learning_rate=0.001 optimizer.eps=1e-4 optimizer.max_grad_norm=1"
+PATCHY = f"{Path(__file__).with_name('patchy_reward.py')}:patchy"
+CLIP_RATIOS = ["clip_ratio/low_mean", "clip_ratio/high_mean"]
+
+
+def keys(text):
+    return [f"algorithm.{key}" for key in text.split()]
+
+
+def column(config, name):
+    return [line[name] for line in tiny.step_metrics(config)]
+
+
+def train(config, **arguments):
+    syncline.train(config, **arguments)
+    return config
+
+
+def relay(run_config, *overrides):
+    """A batch of two steps under dp, then a resume for one under tp, and another for one under pp."""
+    for steps, layout in ((2, "dp"), (4, "tp"), (6, "pp")):
+        stage = [f"max_steps={steps}", f"trainer.{layout}=2", "algorithm.num_iterations=2"]
+        config = train(run_config("run", *ADAMW.split(), *overrides, *stage))
+    return config
+
+
+def assert_same_policy(config, model):
+    start = stock.weights(stock.load(config.model.path))
+    stock.assert_same_update(tiny.final_weights(config), stock.weights(model), start, 3e-4)
+
+
+def assert_trl_agrees(config, names):
+    import datasets
+    import trl
+
+    algorithm, optimizer, samples = config.algorithm, config.optimizer, tiny.read_log(config, "samples")
+
+    def logged(name):
+        return [sample[name] for sample in samples if sample["step"] == trainer.state.global_step + 1]
+
+    own = {"grpo": "loss_type importance_sampling_level entropy_coef", "rloo": "normalize_advantages"}
+    shared = "num_generations num_iterations beta epsilon epsilon_high"
+    arguments = getattr(trl, f"{algorithm.name.upper()}Config")(
+        config.output_dir + "-trl",
+        **{key: getattr(algorithm, key) for key in f"{shared} {own[algorithm.name]}".split()},
+        max_steps=config.max_steps,
+        per_device_train_batch_size=config.batch_size * algorithm.num_generations,
+        temperature=config.rollout.temperature,
+        optim={"sgd": "sgd", "adamw": "adamw_torch"}[optimizer.name],
+        learning_rate=optimizer.learning_rate,
+        adam_epsilon=optimizer.eps,
+        max_grad_norm=optimizer.max_grad_norm or 0,
+        lr_scheduler_type="constant",
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        model_init_kwargs={"dtype": torch.float32},
+    )
+    rows = datasets.Dataset.from_list([{"prompt": "unused"}] * 18)
+    parts = config.model.path, lambda **_: logged("reward"), arguments, rows
+    if algorithm.name == "grpo":
+        fields = ["prompt_ids", "completion_ids", "logprobs"]
+        trainer = trl.GRPOTrainer(*parts, rollout_func=lambda *_: {name: logged(name) for name in fields})
+    else:  # which has no rollout_func
+        trainer = trl.RLOOTrainer(*parts)
+        trainer._tokenize_prompts = lambda _: (logged("prompt_ids"), None, {})
+        trainer._generate_single_turn = lambda *_: logged("completion_ids")
+    trainer.train()
+    assert_same_policy(config, trainer.model)
+    for name in ["loss", "grad_norm", *names]:
+        theirs = {i: line[name] for i, line in enumerate(trainer.state.log_history) if name in line}
+        ours = column(config, name)
+        assert len(theirs) >= config.max_steps / algorithm.num_iterations
+        assert {i: ours[i] for i in theirs} == pytest.approx(theirs, rel=1e-3, abs=1e-4), name
+
+
+@pytest.mark.parametrize("algorithm", ["name=grpo entropy_coef=0.05", "name=rloo"])
+def test_trl_makes_the_same_steps_as_a_run_resumed_under_dp_tp_and_pp(run_config, algorithm):
+    config = relay(run_config, *keys(f"{algorithm} beta=0.3 epsilon=0.1"), "rollout.temperature=0.7")
+    assert_trl_agrees(config, ["kl", *CLIP_RATIOS])
+    assert all(max(column(config, name)) > 0 for name in CLIP_RATIOS)
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        "importance_sampling_level=sequence loss_type=grpo beta=0.1 entropy_coef=0.1 epsilon_high=0.3",
+        "name=rloo normalize_advantages=true",
+    ],
+)
+def test_trl_makes_the_same_steps_with_other_keys_and_unscored_samples(run_config, algorithm):
+    overrides = keys(f"{algorithm} num_iterations=3")
+    config = run_config("run", "max_steps=3", "optimizer.learning_rate=0.01", *overrides)
+    assert_trl_agrees(train(config, rewards=[PATCHY]), CLIP_RATIOS)
+    assert None in [sample["reward"] for sample in tiny.read_log(config, "samples")]
+    assert 0 < max(column(config, "clip_ratio/region_mean")) < 1
+
+
+def assert_online_dpo_agrees(config):
+    model, losses = plain.online_dpo(config, tiny.read_log(config, "samples"))
+    assert_same_policy(config, model)
+    assert column(config, "loss") == pytest.approx(losses, abs=1e-4)
+    assert losses[0] == pytest.approx(math.log(2))
+
+
+def test_online_dpo_resumed_under_dp_tp_and_pp(run_config):
+    assert_online_dpo_agrees(relay(run_config, *keys("name=online_dpo num_generations=2")))
+
+
+def test_online_dpo_pairs_best_with_worst_and_leaves_out_ties_and_unscored_samples(run_config):
+    overrides = "batch_size=4 max_steps=4 data.shuffle=false rollout.temperature=0.7"
+    config = run_config("run", *overrides.split(), *keys("name=online_dpo num_minibatches=2"))
+    train(config, rewards=[PATCHY], dataset=[{**row, "tie": i == 1} for i, row in enumerate(tiny.ROWS)])
+    assert column(config, "pairs") == [1, 2, 2, 2]
+    assert_online_dpo_agrees(config)
+
+
+def test_a_batch_of_ties_is_a_step_that_changes_nothing(run_config):
+    config = run_config("run", "max_steps=1", "algorithm.name=online_dpo")
+    train(config, rewards=[lambda completions, **_: [1] * len(completions)])
+    assert column(config, "pairs") == column(config, "grad_norm") == [0]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("name=rloo loss_type=grpo scale_rewards=none", "loss_type, algorithm.scale_rewards have no effect"),
+        ("name=ppo importance_sampling_level=sequence", "importance_sampling_level has no effect"),
+        ("name=online_dpo epsilon=0.1", "epsilon has no effect"),
+        ("name=flow beta=0.1", "beta has no effect"),
+        ("gamma=0.9", "gamma has no effect with algorithm.name=grpo"),
+        ("name=online_dpo beta=0", "no gradient"),
+        ("name=online_dpo num_minibatches=9", "has 8 pairs"),
+        ("name=rloo num_generations=1", "Use 2 or more"),
+    ],
+)
+def test_keys_that_an_algorithm_cannot_use_are_refused(overrides, message):
+    with pytest.raises(syncline.InputError, match=message):
+        load_config({"model": "a/b"}, keys(overrides))
