@@ -42,7 +42,7 @@ def _data(text: str, folder: Path) -> str:
     return text if hub_dataset(text, folder) else _absolute(text, folder)
 
 
-def _reward(text: str, folder: Path) -> str:
+def _function(text: str, folder: Path) -> str:
     file, _, function = text.rpartition(":")
     return f"{_absolute(file, folder)}:{function}" if file.endswith(".py") else text
 
@@ -54,7 +54,9 @@ _RULES: dict[tuple[str, ...], Callable[[str, Path], str]] = {
     ("model", "chat_template"): _template,
     ("data", "train"): _data,
     ("data", "eval"): _data,
-    ("rewards", "name"): _reward,
+    ("rewards", "name"): _function,
+    ("episodes", "tools"): _function,
+    ("episodes", "environment_factory"): _function,
     ("checkpoint", "load_from"): _absolute,
 }
 

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, model_validator
 from syncline.config.algorithm import ALGORITHMS, AlgorithmConfig
 from syncline.config.checkpoint import CheckpointConfig
 from syncline.config.cluster import ClusterConfig
+from syncline.config.episodes import EpisodesConfig
 from syncline.config.fields import (
     Count,
     Dtype,
@@ -50,6 +51,8 @@ class Config(Section):
     """The rows to learn from."""
     rewards: Annotated[tuple[RewardConfig, ...], BeforeValidator(listed)] = ()
     """A list of reward functions, whose weighted scores are added. See [rewards](rewards.md)."""
+    episodes: EpisodesConfig = EpisodesConfig()
+    """Completions of several turns, with tools or an environment. See [tools](tools.md)."""
     algorithm: AlgorithmConfig = AlgorithmConfig()
     """The loss, and how a batch becomes optimizer steps."""
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -84,6 +87,7 @@ class Config(Section):
     def _no_idle_keys(self) -> Self:
         unread = {
             "algorithm": self.algorithm.unread_keys,
+            "episodes": list(EpisodesConfig.model_fields),
             "rollout": list(RolloutConfig.model_fields),
             "driver": list(DriverConfig.model_fields),
             "sync": list(SyncConfig.model_fields),
