@@ -35,6 +35,9 @@ class Chat:
             return list(self.tokenizer(content)["input_ids"])
         return list(self._render(content, add_generation_prompt=True)["input_ids"])
 
+    def text(self, messages: Messages, *, add_generation_prompt: bool) -> str:
+        return self._render(messages, tokenize=False, add_generation_prompt=add_generation_prompt)
+
     def finished(self, content: str | Messages) -> list[int]:
         """A text with its end token, or a conversation as the template closes it."""
         if isinstance(content, str):
@@ -105,10 +108,10 @@ class Chat:
         ]
         return token_ids, scored
 
-    def _render(self, messages: Messages, **options: bool) -> Any:
+    def _render(self, messages: Messages, tokenize: bool = True, **options: bool) -> Any:
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tokenize=True, return_dict=True, **options, **self.arguments
+                messages, tokenize=tokenize, return_dict=tokenize, **options, **self.arguments
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise RowError(

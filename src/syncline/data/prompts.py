@@ -1,8 +1,9 @@
 """Rows as prompts to answer. Every row is checked at the start, and tokenised only when it is drawn."""
 
+import copy
 import json
 import logging
-from typing import Any
+from typing import Any, Self
 
 from syncline.data.messages import check_content
 from syncline.data.rows import Row, Rows
@@ -25,15 +26,28 @@ class Prompts:
         self.tokenizer = tokenizer
         self.max_length = max_length
         self.max_completion_length = max_completion_length
+        self._tools: list[dict[str, Any]] | None = None
         self._check_rows()
         self._check_room()
+
+    def with_tools(self, schemas: list[dict[str, Any]]) -> Self:
+        """For episodes, which need the chat template: a prompt that is text becomes the user's message."""
+        if "tools" in self.rows.column_names:
+            raise InputError(
+                f'{self.rows.key} has a "tools" column, but in episodes the model is shown the tools that can '
+                "be run. Remove the column, or give it another name: data.columns.row_tools=tools."
+            )
+        offered = copy.copy(self)
+        offered._tools = schemas
+        offered._check_room()
+        return offered
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Prompt | None:
         """None if the prompt leaves no room to answer. Prompts are never cut."""
-        row = self.rows[index]
+        row = self._row(index)
         token_ids = self._tokenise(row, index)
         room = self.max_length - len(token_ids)
         if room < 1:
@@ -42,9 +56,15 @@ class Prompts:
         max_new_tokens = min(self.max_completion_length, room)
         return Prompt(index, self.rows.place(index), content, row, token_ids, max_new_tokens)
 
+    def _row(self, index: int) -> Row:
+        row = self.rows[index]
+        if self._tools is not None and isinstance(row["prompt"], str):
+            row["prompt"] = [{"role": "user", "content": row["prompt"]}]
+        return row
+
     def _check_rows(self) -> None:
         has_template = bool(self.tokenizer.chat_template)
-        answered = []
+        answered, with_tools = [], None
         for index, row in enumerate(self.rows):
             try:
                 self._check_row(row, has_template)
@@ -52,6 +72,15 @@ class Prompts:
                 raise InputError(f"{self.rows.place(index)}: {error}") from None
             if isinstance(row["prompt"], list) and row["prompt"][-1]["role"] == "assistant":
                 answered.append(index)
+            if (
+                with_tools is None
+                and "tools" in row
+                and isinstance(row["prompt"], list)
+                and template_arguments(row)["tools"]
+            ):
+                with_tools = index
+        if with_tools is not None:
+            self._check_tools_are_shown(with_tools)
         if answered:
             logger.warning(
                 "%s: the prompt ends with an assistant message (%d of %d rows do). The model will see it "
@@ -59,6 +88,15 @@ class Prompts:
                 self.rows.place(answered[0]),
                 len(answered),
                 len(self),
+            )
+
+    def _check_tools_are_shown(self, index: int) -> None:
+        row = self.rows[index]
+        if self._tokenise(row, index) == self._tokenise({**row, "tools": None}, index):
+            logger.warning(
+                '%s: the row has "tools", but the chat template ignores them, so the model never sees them. '
+                "Set model.chat_template to one that shows them.",
+                self.rows.place(index),
             )
 
     def _check_row(self, row: Row, has_template: bool) -> None:
@@ -82,8 +120,8 @@ class Prompts:
 
     def _check_room(self) -> None:
         lengths = []
-        for index, row in enumerate(self.rows):
-            length = len(self._tokenise(row, index))
+        for index in range(len(self)):
+            length = len(self._tokenise(self._row(index), index))
             if length < self.max_length:
                 return
             lengths.append(length)
@@ -99,13 +137,14 @@ class Prompts:
         if isinstance(row["prompt"], str):
             encoded = self.tokenizer(row["prompt"])
         else:
+            arguments = template_arguments(row) | ({"tools": self._tools} if self._tools else {})
             try:
                 encoded = self.tokenizer.apply_chat_template(
                     row["prompt"],
                     add_generation_prompt=True,
                     tokenize=True,
                     return_dict=True,
-                    **template_arguments(row),
+                    **arguments,
                 )
             except Exception as error:  # a template is a program, and may raise anything
                 raise InputError(

@@ -4,18 +4,19 @@ import logging
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from syncline.config.schema import Config
-from syncline.driver.groups import make_group, request_for, training_sampling
+from syncline.driver.groups import make_group, request_for, score_groups, training_sampling
 from syncline.driver.ledger import Entry
+from syncline.driver.turns import Opening, StreamingSampler, Turns
 from syncline.errors import RunError
 from syncline.rewards.scorer import Scorer
 from syncline.rollout.engine import Advance, Request
-from syncline.rollout.sampling import Sampling
+from syncline.tools.play import Stage
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -23,18 +24,22 @@ T = TypeVar("T")
 _MAX_RETRIES = 2
 
 
-class StreamingSampler(Protocol):
-    def advance(self, requests: Mapping[Hashable, Request], sampling: Sampling, passes: int) -> Advance: ...
-
-
 class Feed:
     """One thread scores. With a sampler on ranks of its own, another drives it; a colocated one runs
     only while the caller waits. One condition guards all state, and every change notifies it."""
 
-    def __init__(self, config: Config, sampler: StreamingSampler, scorer: Scorer, tokenizer: Any) -> None:
+    def __init__(
+        self,
+        config: Config,
+        sampler: StreamingSampler,
+        scorer: Scorer,
+        tokenizer: Any,
+        stage: Stage | None = None,
+    ) -> None:
         self._config, self._sampler, self._scorer, self._tokenizer = config, sampler, scorer, tokenizer
         # Otherwise one round is sampled at a time, so that what is decoded together never depends on timing.
         self._overlaps = config.driver.mode == "async"
+        self._turns = None if stage is None else Turns(stage, sampler, overlaps=self._overlaps)
         self._changed = threading.Condition()
         self._rounds: deque[Sequence[Entry]] = deque()
         self._sampling: dict[Any, Entry] = {}  # by ticket: (draw, index in the group)
@@ -93,11 +98,15 @@ class Feed:
             self._changed.wait_for(lambda: not self._in_call)
             self._rounds.clear()
             self._sampling.clear()
+            if self._turns:
+                self._turns.clear()
             self._sampler_error = None
 
     def close(self) -> None:
         with self._changing():
             self._closed = True
+        if self._turns and self._inline:
+            self._turns.close()
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -117,9 +126,11 @@ class Feed:
                     )
                 )
                 if self._closed:
-                    return
+                    break
                 self._in_call = True
             self._sample()
+        if self._turns:
+            self._turns.close()
 
     def _sample(self) -> None:
         """One call to the sampler. The caller has set `_in_call`."""
@@ -127,7 +138,7 @@ class Feed:
             with self._changed:
                 requests = self._next_requests()
             # A publish waits for the call to end, so keep it short where one can come in mid-sample.
-            advance = self._sampler.advance(
+            advance = (self._turns or self._sampler).advance(
                 requests, training_sampling(self._config), 2 if self._overlaps else 8
             )
             with self._changing():
@@ -137,14 +148,14 @@ class Feed:
             with self._changing():
                 self._sampler_error, self._in_call = error, False
 
-    def _next_requests(self) -> dict[Hashable, Request]:
-        requests: dict[Hashable, Request] = {}
+    def _next_requests(self) -> dict[Hashable, Any]:
+        requests: dict[Hashable, Request | Opening] = {}
         while self._rounds and (self._overlaps or not self._sampling):
             for entry in self._rounds.popleft():
                 for index in (i for i, completion in enumerate(entry.completions) if completion is None):
-                    requests[entry.draw, index] = request_for(
-                        entry.prompt, self._config.seed, "train", entry.draw, index
-                    )
+                    at = self._config.seed, "train", entry.draw, index
+                    request = Opening(entry.prompt, at) if self._turns else request_for(entry.prompt, *at)
+                    requests[entry.draw, index] = request
                     self._sampling[entry.draw, index] = entry
         return requests
 
@@ -194,7 +205,7 @@ class Feed:
             )
             for entry in entries
         ]
-        self._scorer.score(groups, entries[0].trainer_state)
+        score_groups(self._scorer, groups, entries[0].trainer_state)
         with self._changing():
             for entry, group in zip(entries, groups, strict=True):
                 entry.group = group

@@ -1,13 +1,18 @@
 """From prompts to groups of completions, for training and for evaluation alike."""
 
 from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from syncline.config.schema import Config
 from syncline.driver.sampler import Sampler
+from syncline.driver.turns import Opening, Turns, Whole
+from syncline.rewards.scorer import Scorer, TrainerState
 from syncline.rollout.engine import Request
 from syncline.rollout.sampling import Sampling, noise_key
-from syncline.samples import Completion, Group, Prompt
+from syncline.samples import Completion, Group, Prompt, common_prefix
+from syncline.tools.play import Stage
 
 
 def training_sampling(config: Config) -> Sampling:
@@ -21,9 +26,40 @@ def request_for(prompt: Prompt, *coordinates: int | str) -> Request:
 
 
 def make_group(draw: int, prompt: Prompt, completions: list[Completion], tokenizer: Any) -> Group:
+    if completions[0].episode:
+        prompt, completions = _split_off_prompt(prompt, completions)
     for completion in completions:
         completion.text = tokenizer.decode(completion.token_ids, skip_special_tokens=True)
     return Group(draw, prompt, completions)
+
+
+def _split_off_prompt(prompt: Prompt, episodes: list[Completion]) -> tuple[Prompt, list[Completion]]:
+    """Where an environment gave a group's episodes different prompts, each keeps its own part, as unsampled."""
+    first = episodes[0].token_ids
+    size = min(min((each.sampled or [0])[0], common_prefix(first, each.token_ids)) for each in episodes)
+    completions = [
+        replace(
+            each,
+            token_ids=each.token_ids[size:],
+            logprobs=each.logprobs[size:],
+            entropies=each.entropies[size:],
+            versions=each.versions[size:],
+            sampled=[index - size for index in each.sampled or ()],
+        )
+        for each in episodes
+    ]
+    return replace(prompt, token_ids=first[:size]), completions
+
+
+def score_groups(scorer: Scorer, groups: Sequence[Group], state: TrainerState) -> None:
+    """Reward functions never see an episode that its environment couldn't finish."""
+    sound = [
+        replace(group, completions=[c for c in group.completions if not (c.episode and c.episode.fault)])
+        for group in groups
+    ]
+    scorer.score([group for group in sound if group.completions], state)
+    for group, scored in zip(groups, sound, strict=True):
+        group.logged, group.failed = scored.logged, scored.failed
 
 
 def sample_groups(
@@ -33,11 +69,23 @@ def sample_groups(
     size: int,
     sampling: Sampling,
     stream: tuple[int | str, ...],
+    stage: Stage | None = None,
 ) -> list[Group]:
-    """`size` completions for each (draw, prompt), in one call."""
-    requests = [request_for(prompt, *stream, draw, index) for draw, prompt in draws for index in range(size)]
-    completions = sampler.generate(requests, sampling)
+    """`size` completions for each (draw, prompt), or with `stage` as many episodes."""
+    openings = [Opening(prompt, (*stream, draw, index)) for draw, prompt in draws for index in range(size)]
+    if stage is None:
+        completions = sampler.generate([request_for(o.prompt, *o.coordinates) for o in openings], sampling)
+    else:
+        completions = _play(sampler, stage, openings, sampling)
     return [
         make_group(draw, prompt, completions[index * size : (index + 1) * size], tokenizer)
         for index, (draw, prompt) in enumerate(draws)
     ]
+
+
+def _play(sampler: Sampler, stage: Stage, openings: list[Opening], sampling: Sampling) -> list[Completion]:
+    with closing(Turns(stage, Whole(sampler.generate), overlaps=False)) as turns:
+        finished = turns.advance(dict(enumerate(openings)), sampling, 1).finished
+        while len(finished) < len(openings):
+            finished |= turns.advance({}, sampling, 1).finished
+    return [finished[index] for index in range(len(openings))]

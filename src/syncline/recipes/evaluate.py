@@ -5,16 +5,18 @@ from dataclasses import dataclass
 
 from syncline.config.schema import Config
 from syncline.data.prompts import Prompts
-from syncline.driver.groups import sample_groups
+from syncline.driver.groups import sample_groups, score_groups
 from syncline.driver.placement import placed
 from syncline.driver.sampler import Sampler
 from syncline.recipes.inputs import Inputs, read_model, read_rows
 from syncline.recipes.loading import load_weights, starting_weights
 from syncline.report.metrics import group_metrics, pass_metrics
 from syncline.report.progress import Progress
-from syncline.rewards.scorer import RewardEntry, Scorer, TrainerState
+from syncline.rewards.scorer import RewardEntry, Scorer, TrainerState, logged_metrics
 from syncline.rollout.sampling import Sampling
 from syncline.samples import Group
+from syncline.tools.play import Stage
+from syncline.tools.toolbox import Toolbox
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Evaluator:
     inputs: Inputs
     prompts: Prompts
     scorer: Scorer
+    stage: Stage | None = None
 
     def run(self, sampler: Sampler, state: TrainerState) -> tuple[dict[str, float], list[Group]]:
         """Each row gets the same noise at every evaluation, so a change in the score is the weights' doing."""
@@ -32,19 +35,20 @@ class Evaluator:
         draws = [
             (row, prompt) for row in range(len(self.prompts)) if (prompt := self.prompts[row]) is not None
         ]
-        size = config.eval.num_generations
-        groups = sample_groups(sampler, self.inputs.tokenizer, draws, size, sampling, (config.seed, "eval"))
-        metrics = self.scorer.score(groups, state)
-        metrics |= group_metrics(groups) | pass_metrics(groups, self.scorer.names[0])
+        size, stream = config.eval.num_generations, (config.seed, "eval")
+        groups = sample_groups(sampler, self.inputs.tokenizer, draws, size, sampling, stream, self.stage)
+        score_groups(self.scorer, groups, state)
+        metrics = logged_metrics(groups) | group_metrics(groups) | pass_metrics(groups, self.scorer.names[0])
         metrics["skipped_rows"] = len(self.prompts) - len(draws)
         return {f"eval/{name}": value for name, value in metrics.items()}, groups
 
 
 def evaluate(config: Config, rewards: Sequence[RewardEntry], shown_samples: int) -> dict[str, float]:
-    with Scorer(rewards) as scorer, Progress() as progress:
+    with Toolbox(config) as toolbox, Scorer([*rewards, *toolbox.rewards]) as scorer, Progress() as progress:
         rows = read_rows(config, "eval", scorer)
         inputs = read_model(config, trains=False)
-        evaluator = Evaluator(inputs, inputs.prompts(rows), scorer)
+        prompts = toolbox.offer(inputs.prompts(rows), inputs.setup.end_token_ids)
+        evaluator = Evaluator(inputs, prompts, scorer, toolbox.stage)
         sources = starting_weights(inputs.setup)
         with placed(inputs.setup) as placement:
             load_weights(placement.trainers, "policy", sources)

@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from syncline.data.prompts import Prompts
 from syncline.errors import InputError
-from syncline.samples import Completion, Group
+from syncline.samples import Completion, Episode, Group
 
 NAME = "lookahead.jsonl"
 
@@ -17,6 +18,7 @@ def dump_lookahead(groups: Sequence[Group]) -> dict[str, bytes]:
         {
             "draw": group.draw,
             "row": group.prompt.row,
+            "prompt_ids": group.prompt.token_ids,  # an environment may have added to the row's
             "logged": group.logged,
             "failed": group.failed,
             "completions": [asdict(completion) for completion in group.completions],
@@ -34,8 +36,9 @@ def read_lookahead(folder: Path, prompts: Prompts) -> dict[int, Group]:
     for number, line in enumerate((folder / NAME).read_bytes().splitlines(), 1):
         try:
             record = json.loads(line)
-            completions = [Completion(**fields) for fields in record["completions"]]
+            completions = [_completion(**fields) for fields in record["completions"]]
             if (prompt := prompts[record["row"]]) is not None:
+                prompt = replace(prompt, token_ids=record.get("prompt_ids", prompt.token_ids))
                 groups[record["draw"]] = Group(
                     record["draw"], prompt, completions, record["logged"], record["failed"]
                 )
@@ -44,3 +47,7 @@ def read_lookahead(folder: Path, prompts: Prompts) -> dict[int, Group]:
                 f"{folder / NAME}, line {number}: not a group of samples ({error!r})."
             ) from error
     return groups
+
+
+def _completion(episode: dict[str, Any] | None = None, **fields: Any) -> Completion:
+    return Completion(**fields, episode=Episode(**episode) if episode else None)

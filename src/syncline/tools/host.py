@@ -1,0 +1,174 @@
+"""The process that holds the user's tools and one environment, and makes one call at a time.
+
+It gets (method of `Host`, seed, arguments), and answers (True, result) or (False, what went wrong).
+"""
+
+import asyncio
+import contextlib
+import inspect
+import pickle
+import random
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+from syncline.errors import InputError
+from syncline.rewards import worker
+from syncline.rewards.loading import describe_exception, find_function
+from syncline.tools.function import Description, Tool
+
+Source = str | Callable[..., Any]
+
+_HOOKS = ("reset", "get_reply", "get_reward")
+_MAX_OUTPUT_CHARACTERS = 2**20  # more fits in no context, and would take long to tokenise
+
+
+@dataclass(frozen=True)
+class Sources:
+    tools: tuple[Source, ...]
+    environment_factory: Source | None
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What loading found."""
+
+    tools: list[Description]
+    environment: str | None  # its class's name
+    hooks: frozenset[str]
+
+
+class Host:
+    def __init__(self, inherited: Sources | None) -> None:
+        self._inherited = inherited
+        self._loop = asyncio.new_event_loop()  # one for the whole run, since clients bind themselves to it
+        asyncio.set_event_loop(self._loop)
+        self._tools: dict[str, Tool] = {}
+        self._environment: Any = None
+
+    def load(self, pickled: bytes | None) -> Contents | None:
+        """None if the functions can't be unpickled here, as one from a module that only the parent can find."""
+        try:
+            sources: Sources = self._inherited or pickle.loads(pickled or b"")
+        except BaseException:
+            return None
+        worker.is_loading = True
+        for index, source in enumerate(sources.tools):
+            with _blaming(f"episodes.tools[{index}]", source):
+                self._add(Tool(_function(source)))
+        if sources.environment_factory is not None:
+            with _blaming("episodes.environment_factory", sources.environment_factory):
+                self._adopt(_function(sources.environment_factory)())
+        worker.is_loading = False
+        return Contents(
+            [tool.description for tool in self._tools.values()],
+            None if self._environment is None else type(self._environment).__name__,
+            frozenset(hook for hook in _HOOKS if callable(getattr(self._environment, hook, None))),
+        )
+
+    def call(self, name: str, arguments: dict[str, Any]) -> tuple[bool, str]:
+        """Whether the tool worked, and its output or its error."""
+        try:
+            if name not in self._tools:
+                raise InputError(f"There is no tool {name}. Use one of: {', '.join(self._tools)}.")
+            return True, _text(self._finished(self._tools[name].call(arguments)))
+        except BaseException as error:  # sys.exit() in a tool is a mistake like any other
+            kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+            return False, _text(f"{kind}{error}".removesuffix(": "))
+
+    def reset(self, row: dict[str, Any]) -> str | None:
+        parameters = inspect.signature(self._environment.reset).parameters
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            row = {name: value for name, value in row.items() if name in parameters}
+        return _words(self._finished(self._environment.reset(**row)))
+
+    def get_reply(self, text: str) -> str | None:
+        return _words(self._finished(self._environment.get_reply(text)))
+
+    def get_reward(self) -> float | None:
+        reward = self._finished(self._environment.get_reward())
+        if reward is not None and not hasattr(reward, "__float__"):
+            raise InputError(f"it returned {reward!r:.80}. Return a number, or None.")
+        return None if reward is None else float(reward)
+
+    def attributes(self) -> dict[str, Any]:
+        """The environment's public attributes that are plain data."""
+        found = {}
+        for name in dir(self._environment):
+            if not name.startswith("_"):
+                with contextlib.suppress(Exception):
+                    found[name] = _plain(getattr(self._environment, name))
+        return found
+
+    def _adopt(self, environment: Any) -> None:
+        if not callable(getattr(environment, "reset", None)):
+            raise InputError(f"{type(environment).__name__} has no method reset(self, **row). Add one.")
+        self._environment = environment
+        for name, _ in inspect.getmembers(type(environment), inspect.isfunction):
+            if not name.startswith("_") and name not in _HOOKS:
+                self._add(Tool(getattr(environment, name)))
+
+    def _add(self, tool: Tool) -> None:
+        if tool.name in self._tools:
+            raise InputError(f"two tools are called {tool.name}. Rename one.")
+        self._tools[tool.name] = tool
+
+    def _finished(self, returned: Any) -> Any:
+        return self._loop.run_until_complete(returned) if inspect.isawaitable(returned) else returned
+
+
+def serve(parent: Connection, inherited: Sources | None) -> None:
+    host = Host(inherited)
+    with contextlib.suppress(EOFError, ConnectionError):
+        for method, seed, arguments in iter(parent.recv, None):
+            random.seed(seed)
+            if numpy := sys.modules.get("numpy"):
+                numpy.random.seed(seed % 2**32)
+            try:
+                answer = True, getattr(host, method)(*arguments)
+            except BaseException as error:
+                answer = False, _explain(error)
+            parent.send(answer)
+
+
+def _function(source: Source) -> Callable[..., Any]:
+    return find_function(source) if isinstance(source, str) else source
+
+
+@contextlib.contextmanager
+def _blaming(key: str, source: Source) -> Any:
+    try:
+        yield
+    except BaseException as error:
+        while isinstance(source, partial):
+            source = source.func
+        raise InputError(f'{key}, "{getattr(source, "__name__", source)}": {_explain(error)}') from None
+
+
+def _explain(error: BaseException) -> str:
+    return str(error) if isinstance(error, InputError) else f"it raised {describe_exception(error)}"
+
+
+def _text(value: Any) -> str:
+    """Tokenizers refuse the lone surrogates that undecodable bytes leave in a string."""
+    return str(value)[:_MAX_OUTPUT_CHARACTERS].encode(errors="replace").decode()
+
+
+def _words(returned: Any) -> str | None:
+    if returned is not None and not isinstance(returned, str):
+        raise InputError(f"it returned {returned!r:.80}. Return text, or None.")
+    return None if returned is None else _text(returned)
+
+
+def _plain(value: Any) -> Any:
+    """A copy that the parent can unpickle without the user's modules, and a checkpoint can hold."""
+    if isinstance(value, Mapping):
+        return {key if type(key) in (int, float) else str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_plain(item) for item in value]
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return _plain(value.tolist())  # of numpy or torch; anything else raises, and is left out
