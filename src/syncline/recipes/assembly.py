@@ -36,6 +36,8 @@ class Training:
     policy: Model
     evaluate: Evaluate | None
     loop: Callable[[Run], None]
+    files: Callable[[], dict[str, bytes]] = dict  # for each checkpoint's folder
+    can_save: Callable[[], bool] = lambda: True  # whether those are as the last batch left them
 
 
 # Called whenever workers have been started and have loaded their weights. The stack closes with them.
@@ -115,11 +117,15 @@ def _attempt(fixtures: _Fixtures, begin: Begin) -> dict[str, Any]:
             stop_request,
             state,
             saved,
+            training.files,
         )
         try:
             training.loop(run)
         except SynclineError as error:
-            if training.policy.steps_made == run.state.step - state.step and _others_unchanged(run):
+            between_batches = (
+                training.policy.steps_made == run.state.step - state.step and training.can_save()
+            )
+            if between_batches and _others_unchanged(run):
                 run.rescue()
             if stop_request.signal and isinstance(error, WorkerLost):  # a restart would forget the signal
                 stop_request.stop()

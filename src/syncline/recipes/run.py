@@ -61,6 +61,7 @@ class Run:
     stop_request: StopRequest
     state: RunState  # as of the last batch's end
     saved: RunState | None  # what the newest checkpoint holds
+    files: Callable[[], dict[str, bytes]] = dict  # the recipe's own, for each checkpoint's folder
     metrics: dict[str, Any] = field(default_factory=dict)  # the latest value of each
 
     _checked_step: int = 0  # of the last evaluation, or of the start
@@ -137,7 +138,7 @@ class Run:
             self.state.model_dump(),
             self.workers.call(Worker.prepare_save),
             evaluation,
-            dump_lookahead(lookahead),
+            dump_lookahead(lookahead) | self.files(),
         )
         self.workers.call_each(Worker.save, [(job, is_last) for job in jobs])
         self.saved = self.state
