@@ -34,7 +34,7 @@ def save_endless_model(folder: Path) -> None:
 
 def run_one(model: str, rows: int, new_tokens: int, steps: int) -> dict[str, float]:
     from syncline.config.load import load_config
-    from syncline.recipes import online
+    from syncline.recipes import commands
     from syncline.recipes.inputs import read_model
 
     with tempfile.TemporaryDirectory() as folder:
@@ -53,7 +53,7 @@ def run_one(model: str, rows: int, new_tokens: int, steps: int) -> dict[str, flo
         config = load_config(settings)
         read_model(config)  # transformers imports lazily
         before = psutil.Process().memory_info().rss
-        online.train(config, config.rewards, None)
+        commands.train(config, config.rewards, None)
         peak = peak_bytes(os.getpid())
         samples = tiny.read_log(config, "samples")
         assert all(len(sample["completion_ids"]) == new_tokens for sample in samples)

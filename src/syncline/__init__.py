@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from syncline.errors import InputError, RunError, SynclineError
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping, Sequence
+    from collections.abc import Callable, Iterable, Mapping, Sequence
     from os import PathLike
 
     from syncline.config.schema import Config
@@ -23,11 +23,15 @@ def train(
     config: str | PathLike[str] | Mapping[str, Any] | Config,
     rewards: Sequence[RewardEntry] | RewardEntry | None = None,
     dataset: Iterable[Mapping[str, Any]] | None = None,
+    *,
+    tools: Sequence[Callable[..., Any] | str] | None = None,
+    environment_factory: Callable[[], Any] | str | None = None,
 ) -> dict[str, Any]:
     """Trains as `syncline train` does, resuming if `output_dir` has a checkpoint.
 
     `rewards` takes the place of the config's, and may hold functions. `dataset` takes the place of
-    data.train. Returns the latest value of each metric, or an empty dict if the run was already finished.
+    data.train, and `tools` and `environment_factory` that of the same keys in `episodes`.
+    Returns the latest value of each metric, or an empty dict if the run was already finished.
     """
     from syncline.config.load import load_config
 
@@ -35,7 +39,8 @@ def train(
     from syncline.recipes import commands
 
     entries: Any = loaded.rewards if rewards is None else rewards
-    return commands.train(loaded, entries if isinstance(entries, list | tuple) else [entries], dataset)
+    entries = entries if isinstance(entries, list | tuple) else [entries]
+    return commands.train(loaded, entries, dataset, tools=tools, environment_factory=environment_factory)
 
 
 def __getattr__(name: str) -> Any:

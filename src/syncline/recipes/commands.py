@@ -9,14 +9,29 @@ from syncline.recipes import offline, online
 from syncline.recipes.evaluate import evaluate as evaluate_samples
 from syncline.recipes.inputs import Dataset
 from syncline.rewards.scorer import RewardEntry
+from syncline.tools.host import Source
+from syncline.tools.toolbox import Toolbox
 
 
-def train(config: Config, rewards: Sequence[RewardEntry], dataset: Dataset | None) -> dict[str, Any]:
+def train(
+    config: Config,
+    rewards: Sequence[RewardEntry],
+    dataset: Dataset | None,
+    *,
+    tools: Sequence[Source] | Source | None = None,
+    environment_factory: Source | None = None,
+) -> dict[str, Any]:
     """Starts the run, or resumes it. Returns the latest value of each metric that this call logged."""
     if config.algorithm.is_online:
-        return online.train(config, rewards, dataset)
-    if rewards:
-        raise InputError(f"rewards has no effect with algorithm.name={config.algorithm.name}. Remove it.")
+        with Toolbox(config, tools, environment_factory) as toolbox:
+            return online.train(config, rewards, dataset, toolbox)
+    for name, given in {
+        "rewards": rewards,
+        "tools": tools,
+        "environment_factory": environment_factory,
+    }.items():
+        if given:
+            raise InputError(f"{name} has no effect with algorithm.name={config.algorithm.name}. Remove it.")
     return offline.train(config, dataset)
 
 

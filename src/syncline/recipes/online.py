@@ -26,6 +26,7 @@ from syncline.recipes.update import Algorithm, Outcome
 from syncline.report.metrics import group_metrics, sample_record
 from syncline.rewards.scorer import RewardEntry, Scorer
 from syncline.samples import Prompt
+from syncline.tools.toolbox import Toolbox
 
 _ALGORITHMS: dict[str, type[Algorithm]] = {"grpo": Grpo, "rloo": Rloo, "ppo": Ppo, "online_dpo": OnlineDpo}
 _PHASES = ("time/sample", "time/score", "time/update", "time/sync")
@@ -40,19 +41,26 @@ def loop(config: Config, driver: Driver, algorithm: Algorithm, run: Run) -> None
     run.finish()
 
 
-def train(config: Config, rewards: Sequence[RewardEntry], dataset: Dataset | None) -> dict[str, Any]:
+def train(
+    config: Config, rewards: Sequence[RewardEntry], dataset: Dataset | None, toolbox: Toolbox
+) -> dict[str, Any]:
     require_output_dir(config)
-    with Scorer(rewards) as scorer:
+    with Scorer([*rewards, *toolbox.rewards]) as scorer:
         rows = read_rows(config, "train", scorer, dataset)
         eval_rows = read_rows(config, "eval", scorer) if config.data.eval else None
         inputs = read_model(config)
-        setup, prompts = inputs.setup, inputs.prompts(rows)
-        evaluator = None if eval_rows is None else Evaluator(inputs, inputs.prompts(eval_rows), scorer)
+        setup, prompts = inputs.setup, toolbox.offer(inputs.prompts(rows), inputs.setup.end_token_ids)
+        held_out = (
+            None if eval_rows is None else toolbox.offer(inputs.prompts(eval_rows), setup.end_token_ids)
+        )
+        evaluator = None if held_out is None else Evaluator(inputs, held_out, scorer, toolbox.stage)
 
         def begin(
             stack: ExitStack, placement: Placement, stream: PromptStream[Prompt], budget: Budget, start: Start
         ) -> Training:
-            feed = stack.enter_context(closing(Feed(config, placement.sampler, scorer, inputs.tokenizer)))
+            feed = stack.enter_context(
+                closing(Feed(config, placement.sampler, scorer, inputs.tokenizer, toolbox.stage))
+            )
             driver = Driver(config, placement, feed, stream, budget)
             algorithm = _ALGORITHMS[config.algorithm.name](placement.trainers, setup)
             driver.start(start.state, read_lookahead(start.weights[0].path, prompts) if start.resumes else {})
