@@ -1,5 +1,7 @@
 """An entry of `rewards`."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 from pydantic import model_validator
@@ -12,13 +14,20 @@ from syncline.config.fields import (
 )
 
 
+def names_model(name: str, folder: Path) -> bool:
+    """Whether an entry written in `folder` is a model's path or hub id, and not a function."""
+    if os.path.isfile(folder / name / "config.json"):
+        return True
+    return "/" in name and ":" not in name and not name.endswith(".py")
+
+
 class RewardConfig(Section):
     name: Text
-    """A built-in, `FILE.py:FUNCTION` or `MODULE:FUNCTION`. An entry that is only text is its name."""
+    """A built-in, `FILE.py:FUNCTION`, `MODULE:FUNCTION`, or a reward model's folder or hub id."""
     weight: Number = 1.0
     """Multiplies the score."""
     args: dict[str, Any] = {}
-    """Keyword arguments for the function. They win over a column of the same name."""
+    """Keyword arguments for the function. A reward model takes `label` and `revision`."""
     timeout_s: Positive = 60.0
     """The deadline of one call."""
 

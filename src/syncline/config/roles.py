@@ -44,11 +44,25 @@ class ExtraConfig(ReferenceConfig):
     """What it gives for each token: its log-prob, or a number for the text before it, as a critic does."""
 
 
+class RewardModelConfig(Section):
+    trainer: TrainerConfig | None = None
+    """A layout of their own, in place of the whole `trainer` section."""
+
+    @field_validator("trainer")
+    @classmethod
+    def _only_scores(cls, trainer: TrainerConfig | None) -> TrainerConfig | None:
+        if trainer is not None and (keys := trainer.pipeline.changed("num_micro_batches", "timeline_step")):
+            raise ValueError(f"pipeline.{keys[0]} has no effect on a reward model. Remove it")
+        return trainer
+
+
 class RolesConfig(Section):
     critic: CriticConfig | None = None
     """PPO's value model. A flow has one if this is set, even to `{}`."""
     reference: ReferenceConfig | None = None
     """The frozen model that `algorithm.beta` keeps the policy near. A flow has one if this is set, even to `{}`."""
+    reward_model: RewardModelConfig = RewardModelConfig()
+    """The [models that `rewards` names](rewards.md#reward-models)."""
     extra: dict[str, ExtraConfig] = {}
     """More models, by name, for a flow of your own."""
 
@@ -62,8 +76,13 @@ class RolesConfig(Section):
                 raise ValueError(f'"{name}" is no name. Use a letter, then letters, digits and underscores')
         return extra
 
+    def reward_trainer(self, default: TrainerConfig) -> TrainerConfig:
+        return self.reward_model.trainer or default
+
     def refuse_idle(self, algorithm: AlgorithmConfig) -> None:
         name: str = algorithm.name
+        if self.changed("reward_model") and not algorithm.is_online:
+            raise ValueError(f"roles.reward_model has no effect with algorithm.name={name}. Remove it.")
         if name == "flow":
             return
         if self.critic is not None and name != "ppo":

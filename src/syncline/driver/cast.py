@@ -37,16 +37,8 @@ def cast_roles(
     """By name, the policy first. Refuses a layout that its model can't take."""
 
     def role(key: str, own: ReferenceConfig, values: bool, optimizer: OptimizerConfig | None) -> Role:
-        spec, trainer = _role_model(key, own.model, policy, values), own.trainer or config.trainer
-        try:
-            check_layout(
-                spec, trainer_layout(trainer), resolve_chunks(trainer.pipeline, trainer.pp), "trainer"
-            )
-        except InputError as error:
-            if own.trainer is not None:
-                raise InputError(f"{key}.{error}") from None
-            raise InputError(f"{key}: {error} Or give it a layout of its own, as {key}.trainer.") from None
-        return Role(key, spec, trainer, optimizer, token_budget(spec, trainer, dtype, gpu_bytes))
+        spec = _role_model(key, own.model, policy, values)
+        return make_role(key, spec, own.trainer, optimizer, config, dtype, gpu_bytes)
 
     budget, sections = token_budget(policy, config.trainer, dtype, gpu_bytes), config.roles
     roles = {"policy": Role("", policy, config.trainer, config.optimizer if trains else None, budget)}
@@ -62,6 +54,30 @@ def cast_roles(
     for name, extra in sections.extra.items():
         roles[name] = role(f"roles.extra.{name}", extra, extra.head == "values", extra.optimizer)
     return roles
+
+
+def make_role(
+    key: str,
+    spec: ModelSpec,
+    own: TrainerConfig | None,
+    optimizer: OptimizerConfig | None,
+    config: Config,
+    dtype: torch.dtype,
+    gpu_bytes: int | None,
+) -> Role:
+    trainer = own or config.trainer
+    try:
+        check_layout(spec, trainer_layout(trainer), resolve_chunks(trainer.pipeline, trainer.pp), "trainer")
+    except InputError as error:
+        if own is not None:
+            raise InputError(f"{key}.{error}") from None
+        raise InputError(f"{key}: {error} Or give it a layout of its own, as {key}.trainer.") from None
+    return Role(key, spec, trainer, optimizer, token_budget(spec, trainer, dtype, gpu_bytes))
+
+
+def reward_role(name: str) -> str:
+    """The role of the entry of `rewards` with that name, if our own decoder runs it."""
+    return f"rewards/{name}"
 
 
 def _role_model(key: str, source: ModelConfig | None, policy: ModelSpec, values: bool) -> ModelSpec:

@@ -1,14 +1,15 @@
 """What a config's `auto` values come to, for one model on this machine. Every worker gets this."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from syncline.algorithms.off_policy import Correction
 from syncline.config.schema import Config
-from syncline.driver.cast import Role, cast_roles
+from syncline.driver.cast import Role, cast_roles, reward_role
 from syncline.errors import InputError
+from syncline.models.classifier import Classifier
 from syncline.models.families import expert_layers
 from syncline.models.spec import ModelSpec
 from syncline.models.split import check_layout
@@ -29,6 +30,8 @@ class Setup:
     sampler: Layout  # unused unless the run `samples`
     end_token_ids: frozenset[int]
     roles: Mapping[str, Role]  # the models with weights of their own on the trainer's side
+    gpu_bytes: int | None  # of one GPU
+    classifiers: Mapping[str, Classifier] = field(default_factory=dict)  # the reward models, by name
 
     @property
     def token_budget(self) -> int:
@@ -37,7 +40,20 @@ class Setup:
     @property
     def trainer_ranks(self) -> int:
         """The roles share ranks: each takes the first so many."""
-        return max((role.layout.ranks for role in self.roles.values()), default=0)
+        return max([self.stock_replicas, *(role.layout.ranks for role in self.roles.values())])
+
+    @property
+    def stock_replicas(self) -> int:
+        """How many ranks hold the reward models that transformers runs."""
+        if all(reward_role(name) in self.roles for name in self.classifiers):
+            return 0
+        return self.config.roles.reward_trainer(self.config.trainer).dp
+
+    @property
+    def companions(self) -> dict[str, Role]:
+        """The roles that belong to the run's state: all but the policy and the reward models."""
+        apart = {"policy", *map(reward_role, self.classifiers)}
+        return {name: role for name, role in self.roles.items() if name not in apart}
 
     @property
     def trained_roles(self) -> list[str]:
@@ -47,7 +63,7 @@ class Setup:
     @property
     def ranks(self) -> int:
         sides = (self.sampler.ranks, self.trainer_ranks)
-        return max(sides) if self.colocated else sum(sides)
+        return max(sides) if self.colocated or self.trainer is None else sum(sides)
 
     @property
     def samples(self) -> bool:
@@ -126,6 +142,7 @@ def make_setup(
         sampler,
         end_token_ids,
         cast_roles(config, spec, dtype, gpu_bytes, trains) if has_trainer else {},
+        gpu_bytes,
     )
     if trains and setup.correction is None and config.algorithm.changed("importance_cap"):
         raise InputError(

@@ -11,6 +11,7 @@ from syncline.checkpoint.writer import SaveJob, ShardWriter
 from syncline.cluster.group import Rank
 from syncline.driver.setup import Setup
 from syncline.errors import InputError
+from syncline.models.classifier import StockClassifier
 from syncline.models.decoder import Decoder
 from syncline.models.lora import adapters_off
 from syncline.parallel.allocator import keep_freed_memory
@@ -36,6 +37,7 @@ class Worker:
         self.trainers = self._make_trainers() if trains else {}
         self.engine = self._make_engine() if samples else None
         self._sampler_shards = self.engine.decoder.shards() if self.engine else []
+        self._classifiers: dict[str, StockClassifier] = {}
         self._writer = ShardWriter()
         self._bridge: Bridge | None = None
         self._syncs = self._make_syncs() if setup.trainer is not None and trains and samples else []
@@ -109,10 +111,18 @@ class Worker:
 
     def load(self, role: str, source: Source) -> None:
         """With no trainer in the run, the policy's weights go straight to the sampler."""
-        if self.setup.trainer is None:
+        if self.setup.trainer is None and role == "policy":
             source.read_into(self._sampler_shards)
         elif role in self.trainers:
             source.read_into(self.trainers[role].weights)
+
+    def load_classifier(self, name: str) -> None:
+        setup = self.setup
+        if self.rank.index < setup.stock_replicas:
+            self._classifiers[name] = StockClassifier(setup.classifiers[name], self.rank.device, setup.dtype)
+
+    def classify(self, name: str, groups: Sequence[Sequence[list[int]]]) -> list[list[float]]:
+        return [self._classifiers[name].scores(sequences) for sequences in groups]
 
     def load_optimizer(self, role: str, source: Source, steps: int) -> None:
         if role in self.trainers and (optimizer := self.trainers[role].optimizer):

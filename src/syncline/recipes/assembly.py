@@ -99,6 +99,10 @@ def _attempt(fixtures: _Fixtures, begin: Begin) -> dict[str, Any]:
         placement = stack.enter_context(Placement(fixtures.cluster, setup, fixtures.restarts))
         stack.enter_context(closing(store))  # before the workers end, since they may still be writing
         fixtures.cluster.check_shared(placement.trainers, folder.path)
+        folders = {f"{role.key}.model": role.spec.folder for role in setup.companions.values()}
+        folders |= {f"rewards.{name}": each.folder for name, each in setup.classifiers.items()}
+        for key, path in folders.items():
+            fixtures.cluster.check_shared(placement.trainers, path, key, read_only=True)
         load_start(placement.trainers, start)
         training = begin(stack, placement, stream, budget, start)
 

@@ -5,11 +5,12 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from syncline.checkpoint.model_files import read_model_files, write_model_files
+from syncline.checkpoint.model_files import CONFIG, read_model_files, write_model_files
 from syncline.checkpoint.tensorfile import fsync
 from syncline.cluster.group import WorkerGroup
 from syncline.driver.worker import Worker
 from syncline.errors import RunError
+from syncline.models.classifier import SCORES_AFTER_EOS
 from syncline.recipes.adapters import adapter_config, export_with_adapters
 from syncline.recipes.inputs import Inputs
 
@@ -20,7 +21,10 @@ def model_files(inputs: Inputs) -> dict[str, bytes]:
     """The config and tokenizer files that go beside weights."""
     with tempfile.TemporaryDirectory() as scratch:
         inputs.setup.spec.save_without_weights(Path(scratch), inputs.tokenizer, inputs.setup.export_dtype)
-        return read_model_files(Path(scratch))
+        files = read_model_files(Path(scratch))
+    if inputs.setup.spec.scores:
+        files[CONFIG] = json.dumps(json.loads(files[CONFIG]) | {SCORES_AFTER_EOS: True}, indent=2).encode()
+    return files
 
 
 def checkpoint_files(inputs: Inputs) -> dict[str, bytes]:

@@ -108,7 +108,7 @@ def find_start(setup: Setup, data: Tokenised[Any], newest: Source | None) -> Sta
 def _fingerprints(setup: Setup, data: Tokenised[Any]) -> dict[str, str]:
     template = repr(data.tokenizer.chat_template).encode()
     model = setup.spec.fingerprint()
-    own = {f"{role.key}.model": role.spec.fingerprint() for role in setup.roles.values() if role.key}
+    own = {f"{role.key}.model": role.spec.fingerprint() for role in setup.companions.values()}
     if (
         setup.config.algorithm.beta or setup.config.roles.reference
     ):  # with LoRA it may be no role, and naming one would change it
@@ -122,7 +122,7 @@ def _fingerprints(setup: Setup, data: Tokenised[Any]) -> dict[str, str]:
 
 
 def _others(setup: Setup, saved: Source | None, with_moments: bool) -> dict[str, list[Source]]:
-    return {name: role_weights(setup, name, saved, with_moments) for name in setup.roles if name != "policy"}
+    return {name: role_weights(setup, name, saved, with_moments) for name in setup.companions}
 
 
 def load_start(workers: WorkerGroup[Worker], start: Start) -> None:

@@ -26,6 +26,8 @@ class Reward:
     weight: float
     args: dict[str, Any]
     timeout_s: float
+    position: int = 0  # in `rewards`
+    is_model: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ def _find(source: str) -> Callable[..., Any]:
     if not all(source.rpartition(":")):
         raise InputError(
             f"no built-in reward has this name.{_suggestion(source, list(BUILT_IN))} "
-            f"Use {', '.join(BUILT_IN)}, FILE.py:FUNCTION or MODULE:FUNCTION."
+            f"Use {', '.join(BUILT_IN)}, FILE.py:FUNCTION, MODULE:FUNCTION, or a reward model's folder or hub id."
         )
     return find_function(source)
 

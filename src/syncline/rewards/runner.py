@@ -144,7 +144,7 @@ class Runner:
             with contextlib.suppress(ConnectionError):  # reported below
                 self._worker.send_bytes(self._pickled)
         signatures = []
-        for index, reward in enumerate(self._rewards):
+        for reward in self._rewards:
             kind, value = self._await_load(self._worker)
             if kind == "unpicklable":
                 self.close()
@@ -152,7 +152,7 @@ class Runner:
                 return self._start()
             if kind == "error":
                 source = reward.source if isinstance(reward.source, str) else reward.name
-                raise InputError(f'rewards[{index}], "{source}": {value}')
+                raise InputError(f'rewards[{reward.position}], "{source}": {value}')
             signatures.append(value)
         return signatures
 

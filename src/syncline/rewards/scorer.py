@@ -1,22 +1,20 @@
 """Scores groups of completions with the run's reward functions."""
 
-import functools
 import itertools
 import logging
 import math
 import statistics
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import cloudpickle
-from pydantic import ValidationError
 
-from syncline.config.rewards import RewardConfig
 from syncline.errors import InputError
 from syncline.rewards.arguments import TrainerState, check_columns, trl_arguments, verl_arguments
+from syncline.rewards.entries import RewardEntry, read_entries
 from syncline.rewards.loading import Reward
 from syncline.rewards.outcome import Outcome
 from syncline.rewards.runner import CallError, Lost, Runner
@@ -27,14 +25,11 @@ __all__ = ["RewardEntry", "Scorer", "TrainerState", "logged_metrics"]
 
 logger = logging.getLogger(__name__)
 
-RewardEntry = RewardConfig | str | Callable[..., Any] | Mapping[str, Any]
-
 
 @dataclass(frozen=True)
 class _Request:
-    """A call, and what its result is for."""
+    """What a result is for."""
 
-    call: Call
     reward: Reward
     group: Group
     completions: list[Completion]
@@ -46,14 +41,16 @@ class Scorer:
     def __init__(self, entries: Sequence[RewardEntry]) -> None:
         if not entries:
             raise InputError("rewards is empty. Name at least one, such as `rewards: [exact_match]`.")
-        self._rewards: list[Reward] = []
-        for entry in entries:
-            self._rewards.append(_read_entry(entry, self._rewards))
+        self._rewards = read_entries(entries)
         self.names = [reward.name for reward in self._rewards]
+        self.models = [reward for reward in self._rewards if reward.is_model]
+        # By name, what scores for each of those. The run fills it in once it has workers to hold them.
+        self.judges: dict[str, Callable[[Sequence[Group]], list[Outcome]]] = {}
+        self._functions = [reward for reward in self._rewards if not reward.is_model]
         self._columns: set[str] = set()
         self._call_ids = itertools.count()
         self._lock = threading.Lock()
-        self._runner = Runner(self._rewards)
+        self._runner = Runner(self._functions)
 
     def __enter__(self) -> Self:
         return self
@@ -67,7 +64,7 @@ class Scorer:
 
     def check_columns(self, columns: set[str], key: str) -> None:
         """Refuses data that lacks a column some function needs. `key` names the data, as in the config."""
-        for reward, signature in zip(self._rewards, self._runner.signatures, strict=True):
+        for reward, signature in zip(self._functions, self._runner.signatures, strict=True):
             check_columns(reward, signature, columns, key)
         self._columns |= columns  # so that a batch whose rows all lack a column still passes it, as None
 
@@ -76,25 +73,32 @@ class Scorer:
 
         Returns the means of what the functions logged, and each function's count of failed samples.
         """
-        requests = {request.call.id: request for request in self._requests(groups, state)}
+        calls = list(self._requests(groups, state))
+        requests = {call.id: request for call, request in calls}
         try:
             with self._lock:
-                results = self._runner.run([request.call for request in requests.values()])
+                results = self._runner.run([call for call, _ in calls])
         except CallError as error:
             request = requests[error.call.id]
             raise InputError(
                 f'Reward "{request.reward.name}" on {request.group.prompt.place}: {error}'
             ) from None
+        answers = [(request, results[call_id]) for call_id, request in requests.items()]
+        for reward in self.models if groups else ():
+            for group, outcome in zip(groups, self.judges[reward.name](groups), strict=True):
+                answers.append((_Request(reward, group, group.completions), outcome))
         for group in groups:
             group.logged, group.failed = {}, dict.fromkeys(self.names, 0)
             for completion in group.completions:
                 completion.scores, completion.extras = {}, {}
-        self._record([(request, results[call_id]) for call_id, request in requests.items()])
+        self._record(sorted(answers, key=lambda answer: answer[0].reward.position))
         return logged_metrics(groups)
 
-    def _requests(self, groups: Sequence[Group], state: TrainerState) -> Iterator[_Request]:
+    def _requests(self, groups: Sequence[Group], state: TrainerState) -> Iterator[tuple[Call, _Request]]:
         columns = self._columns.union(*(group.prompt.columns for group in groups))
-        for index, (reward, signature) in enumerate(zip(self._rewards, self._runner.signatures, strict=True)):
+        for index, (reward, signature) in enumerate(
+            zip(self._functions, self._runner.signatures, strict=True)
+        ):
             for group in groups:
                 if signature.per_sample:
                     parts = [
@@ -106,7 +110,7 @@ class Scorer:
                 for completions, arguments in parts:
                     pickled = _pickle(arguments, reward, group.prompt.place)
                     call = Call(next(self._call_ids), index, group.draw, len(completions), pickled)
-                    yield _Request(call, reward, group, completions)
+                    yield call, _Request(reward, group, completions)
 
     def _record(self, results: list[tuple[_Request, Outcome | Lost]]) -> None:
         """Writes results into their groups and completions, and warns of the failures."""
@@ -165,35 +169,3 @@ def _pickle(arguments: dict[str, Any], reward: Reward, place: str) -> bytes:
         raise InputError(
             f'{place}: a column can\'t be sent to reward "{reward.name}" ({error}). Keep plain data in rows.'
         ) from None
-
-
-def _read_entry(entry: RewardEntry, earlier: list[Reward]) -> Reward:
-    place = f"rewards[{len(earlier)}]"
-    if isinstance(entry, str) or callable(entry):
-        entry = {"name": entry}
-    elif not isinstance(entry, RewardConfig | Mapping):
-        raise InputError(f"{place} is {entry!r:.80}. Give a name, a function, or a mapping with `name`.")
-    fields = dict(entry)
-    source = fields.get("name")
-    if callable(source):
-        fields["name"] = _function_name(source)
-    try:
-        config = RewardConfig.model_validate(fields)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise InputError(
-            f"{place}.{'.'.join(map(str, problem['loc']))}: {problem['msg']}. "
-            f"A reward has the keys {', '.join(RewardConfig.model_fields)}."
-        ) from None
-    stem = config.name.rpartition(":")[2]
-    candidates = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
-    name = next(name for name in candidates if all(name != reward.name for reward in earlier))
-    return Reward(
-        name, source if callable(source) else config.name, config.weight, config.args, config.timeout_s
-    )
-
-
-def _function_name(function: Callable[..., Any]) -> str:
-    while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
-        function = function.func
-    return getattr(function, "__name__", type(function).__name__).strip("<>")

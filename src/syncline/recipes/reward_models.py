@@ -1,0 +1,88 @@
+"""The entries of `rewards` that are models: their place in a run's setup, and their link to its scorer."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from syncline.cluster.group import WorkerGroup
+from syncline.config.inputs import ModelConfig
+from syncline.data.transcripts import Transcriber
+from syncline.driver.cast import make_role, reward_role
+from syncline.driver.judge import Judge
+from syncline.driver.setup import Setup
+from syncline.driver.worker import Worker
+from syncline.errors import InputError
+from syncline.models.classifier import SCORES_AFTER_EOS, Classifier, find_classifier
+from syncline.models.spec import SCORE
+from syncline.recipes.inputs import Inputs
+from syncline.recipes.loading import load_weights, model_weights
+from syncline.rewards.loading import Reward
+from syncline.rewards.outcome import Outcome
+from syncline.rewards.scorer import Scorer
+from syncline.samples import Group
+
+logger = logging.getLogger(__name__)
+
+
+def with_reward_models(inputs: Inputs, scorer: Scorer) -> Inputs:
+    return replace(inputs, setup=place_reward_models(inputs.setup, scorer.models))
+
+
+def place_reward_models(setup: Setup, rewards: Sequence[Reward], *, fetch: bool = True) -> Setup:
+    """Without `fetch`, no weights are downloaded."""
+    config, roles, classifiers = setup.config, dict(setup.roles), {}
+    own = config.roles.reward_model.trainer
+    if own is not None and not rewards:
+        raise InputError("roles.reward_model has no effect, as `rewards` names no model. Remove it.")
+    for reward in rewards:
+        place = f'rewards[{reward.position}], "{reward.source}"'
+        source = ModelConfig(path=str(reward.source), revision=reward.args.get("revision"))
+        classifier = classifiers[reward.name] = find_classifier(place, source, reward.args.get("label"))
+        if fetch:
+            classifier.load_tokenizer()
+            classifier.fetch_weights()
+        if (spec := classifier.as_decoder()) is not None:
+            role = make_role("roles.reward_model", spec, own, None, config, setup.dtype, setup.gpu_bytes)
+            roles[reward_role(reward.name)] = role
+        elif own is not None and (
+            keys := own.changed(*(key for key in type(own).model_fields if key != "dp"))
+        ):
+            raise InputError(
+                f"roles.reward_model.trainer.{keys[0]} can't apply to {source.path}, which transformers runs "
+                "whole on each rank. Set only dp."
+            )
+    return replace(setup, roles=roles, classifiers=classifiers)
+
+
+def serve_reward_models(workers: WorkerGroup[Worker], setup: Setup, scorer: Scorer) -> None:
+    """Loads them on these workers, which score for `scorer` from now on."""
+    for name, classifier in setup.classifiers.items():
+        if (role := setup.roles.get(reward_role(name))) is None:
+            workers.call(Worker.load_classifier, name)
+        elif SCORE in (source := model_weights(role.spec)).tensors:
+            load_weights(workers, reward_role(name), [source])
+        else:
+            raise InputError(f"{classifier.place}: its files lack {SCORE}. Use a trained classifier.")
+        scorer.judges[name] = _RewardModel(name, classifier, Judge(workers, setup, name))
+
+
+class _RewardModel:
+    def __init__(self, name: str, classifier: Classifier, judge: Judge) -> None:
+        tokenizer, closes = classifier.load_tokenizer(), getattr(classifier.config, SCORES_AFTER_EOS, False)
+        self._reader = Transcriber(name, tokenizer, classifier.max_length(tokenizer), closes)
+        self._name, self._judge, self._warned = name, judge, False
+
+    def __call__(self, groups: Sequence[Group]) -> list[Outcome]:
+        read = [[self._reader.tokens(group.prompt, each) for each in group.completions] for group in groups]
+        scores = iter(self._judge.scores([[token_ids for token_ids, _ in pairs] for pairs in read]))
+        outcomes = []
+        for group, pairs in zip(groups, read, strict=True):
+            cuts = [(f"rewards/{self._name}/truncated", float(is_cut)) for _, is_cut in pairs]
+            outcomes.append(Outcome(len(pairs), [next(scores) for _ in pairs], metrics=cuts))
+            if not self._warned and any(is_cut for _, is_cut in pairs):
+                self._warned = True
+                logger.warning(
+                    'Reward "%s" on %s: it takes %d tokens, so it reads only the end of a longer text.',
+                    *(self._name, group.prompt.place, self._reader.max_length),
+                )
+        return outcomes

@@ -1,0 +1,73 @@
+"""Reads the entries of `rewards`, as a config or a script gives them."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from syncline.config.rewards import RewardConfig, names_model
+from syncline.errors import InputError
+from syncline.rewards.builtin import BUILT_IN
+from syncline.rewards.loading import Reward
+
+RewardEntry = RewardConfig | str | os.PathLike[str] | Callable[..., Any] | Mapping[str, Any]
+
+
+def read_entries(entries: Sequence[RewardEntry]) -> list[Reward]:
+    rewards: list[Reward] = []
+    for entry in entries:
+        rewards.append(_read_entry(entry, rewards))
+    return rewards
+
+
+def _read_entry(entry: RewardEntry, earlier: list[Reward]) -> Reward:
+    place = f"rewards[{len(earlier)}]"
+    if isinstance(entry, str | os.PathLike) or callable(entry):
+        entry = {"name": entry}
+    elif not isinstance(entry, RewardConfig | Mapping):
+        raise InputError(f"{place} is {entry!r:.80}. Give a name, a function, or a mapping with `name`.")
+    fields = dict(entry)
+    source = fields.get("name")
+    if hasattr(source, "save_pretrained"):
+        raise InputError(f"{place} is a loaded model. Save it with its tokenizer, and give the folder.")
+    if isinstance(source, os.PathLike):
+        fields["name"] = os.path.abspath(source)
+    if callable(source):
+        fields["name"] = _function_name(source)
+    try:
+        config = RewardConfig.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(
+            f"{place}.{'.'.join(map(str, problem['loc']))}: {problem['msg']}. "
+            f"A reward has the keys {', '.join(RewardConfig.model_fields)}."
+        ) from None
+    is_model = not callable(source) and config.name not in BUILT_IN and names_model(config.name, Path.cwd())
+    if is_model:
+        config = _model_entry(config, place)
+    stem = Path(config.name).name if is_model else config.name.rpartition(":")[2]
+    candidates = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
+    name = next(name for name in candidates if all(name != reward.name for reward in earlier))
+    source = source if callable(source) else config.name
+    return Reward(name, source, config.weight, config.args, config.timeout_s, len(earlier), is_model)
+
+
+def _model_entry(config: RewardConfig, place: str) -> RewardConfig:
+    if unknown := config.args.keys() - {"label", "revision"}:
+        raise InputError(f"{place}: a reward model has no args.{min(unknown)}. It takes label and revision.")
+    if not isinstance(revision := config.args.get("revision", "main"), str) or not revision:
+        raise InputError(f"{place}.args.revision is {revision!r}. Give text, in quotes.")
+    if config.changed("timeout_s"):
+        raise InputError(f"{place}.timeout_s has no effect on a reward model. Remove it.")
+    path = os.path.expanduser(config.name)
+    return config.model_copy(update={"name": os.path.abspath(path)}) if os.path.isdir(path) else config
+
+
+def _function_name(function: Callable[..., Any]) -> str:
+    while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
