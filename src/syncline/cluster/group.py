@@ -28,7 +28,7 @@ class WorkerGroup(ABC, Generic[W]):
     """One worker a rank, all running the same code.
 
     An error on any rank ends the group. An `InputError` stays one, a rank that dies, stops or is cut
-    off raises `WorkerLost`, and anything else becomes a `RunError`. One thread at a time may make calls.
+    off raises `WorkerLost`, and anything else becomes a `RunError`. Calls from several threads take turns.
     """
 
     def __init__(self, size: int) -> None:
@@ -36,7 +36,7 @@ class WorkerGroup(ABC, Generic[W]):
         self.closed = False
         self.on_end: Callable[[], None] = lambda: None
         self._loss: WorkerLost | None = None
-        self._closing = threading.RLock()
+        self._closing, self._calling = threading.RLock(), threading.Lock()
 
     def call(self, fn: Callable[..., R], *args: Any) -> list[R]:
         """`fn(worker, *args)` on every rank at once. The results are in rank order."""
@@ -46,13 +46,14 @@ class WorkerGroup(ABC, Generic[W]):
         """As `call`, with each rank's own arguments."""
         if len(args_by_rank) != self.size:
             raise ValueError(f"Got arguments for {len(args_by_rank)} ranks, but the group has {self.size}.")
-        self.check_open()
-        try:
-            return self._run(fn, args_by_rank)
-        except BaseException:
-            # The other ranks may be waiting for the failed one in a collective, and only we can end that.
-            self.close()
-            raise
+        with self._calling:
+            self.check_open()
+            try:
+                return self._run(fn, args_by_rank)
+            except BaseException:
+                # The other ranks may be waiting for the failed one in a collective, and only we can end that.
+                self.close()
+                raise
 
     def check_open(self) -> None:
         """Raises if the group has ended: `WorkerLost` if that was why."""

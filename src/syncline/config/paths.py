@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from syncline.config.document import Document
 from syncline.config.keys import Key
+from syncline.config.rewards import names_model
 
 _HUB_MODEL = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HUB_DATASET = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[^@/]+))?(@(?P<split>[^@/]+))?")
@@ -47,6 +48,10 @@ def _function(text: str, folder: Path) -> str:
     return f"{_absolute(file, folder)}:{function}" if file.endswith(".py") else text
 
 
+def _reward(text: str, folder: Path) -> str:
+    return _model(text, folder) if names_model(text, folder) else _function(text, folder)
+
+
 # By the last two names of the key, so that a role's model follows the same rules as the policy's.
 _RULES: dict[tuple[str, ...], Callable[[str, Path], str]] = {
     ("output_dir",): lambda text, _: _absolute(text, Path.cwd()),
@@ -54,7 +59,7 @@ _RULES: dict[tuple[str, ...], Callable[[str, Path], str]] = {
     ("model", "chat_template"): _template,
     ("data", "train"): _data,
     ("data", "eval"): _data,
-    ("rewards", "name"): _function,
+    ("rewards", "name"): _reward,
     ("episodes", "tools"): _function,
     ("episodes", "environment_factory"): _function,
     ("checkpoint", "load_from"): _absolute,

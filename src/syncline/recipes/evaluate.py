@@ -10,6 +10,7 @@ from syncline.driver.placement import placed
 from syncline.driver.sampler import Sampler
 from syncline.recipes.inputs import Inputs, read_model, read_rows
 from syncline.recipes.loading import load_weights, starting_weights
+from syncline.recipes.reward_models import serve_reward_models, with_reward_models
 from syncline.report.metrics import group_metrics, pass_metrics
 from syncline.report.progress import Progress
 from syncline.rewards.scorer import RewardEntry, Scorer, TrainerState, logged_metrics
@@ -46,12 +47,13 @@ class Evaluator:
 def evaluate(config: Config, rewards: Sequence[RewardEntry], shown_samples: int) -> dict[str, float]:
     with Toolbox(config) as toolbox, Scorer([*rewards, *toolbox.rewards]) as scorer, Progress() as progress:
         rows = read_rows(config, "eval", scorer)
-        inputs = read_model(config, trains=False)
+        inputs = with_reward_models(read_model(config, trains=False), scorer)
         prompts = toolbox.offer(inputs.prompts(rows), inputs.setup.end_token_ids)
         evaluator = Evaluator(inputs, prompts, scorer, toolbox.stage)
         sources = starting_weights(inputs.setup)
         with placed(inputs.setup) as placement:
             load_weights(placement.trainers, "policy", sources)
+            serve_reward_models(placement.trainers, inputs.setup, scorer)
             progress.doing("evaluating")
             metrics, groups = evaluator.run(placement.sampler, TrainerState(0, 0, 0.0))
         progress.samples(groups[:shown_samples])

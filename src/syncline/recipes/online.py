@@ -21,6 +21,7 @@ from syncline.recipes.online_dpo import OnlineDpo
 from syncline.recipes.ppo import Ppo
 from syncline.recipes.resume import Start
 from syncline.recipes.rloo import Rloo
+from syncline.recipes.reward_models import serve_reward_models, with_reward_models
 from syncline.recipes.run import Logged, Run
 from syncline.recipes.update import Algorithm, Outcome
 from syncline.report.metrics import group_metrics, sample_record
@@ -48,7 +49,7 @@ def train(
     with Scorer([*rewards, *toolbox.rewards]) as scorer:
         rows = read_rows(config, "train", scorer, dataset)
         eval_rows = read_rows(config, "eval", scorer) if config.data.eval else None
-        inputs = read_model(config)
+        inputs = with_reward_models(read_model(config), scorer)
         setup, prompts = inputs.setup, toolbox.offer(inputs.prompts(rows), inputs.setup.end_token_ids)
         held_out = (
             None if eval_rows is None else toolbox.offer(inputs.prompts(eval_rows), setup.end_token_ids)
@@ -58,6 +59,7 @@ def train(
         def begin(
             stack: ExitStack, placement: Placement, stream: PromptStream[Prompt], budget: Budget, start: Start
         ) -> Training:
+            serve_reward_models(placement.trainers, setup, scorer)
             feed = stack.enter_context(
                 closing(Feed(config, placement.sampler, scorer, inputs.tokenizer, toolbox.stage))
             )
