@@ -1,14 +1,15 @@
 """The `export`, `eval` and `log` sections."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from syncline.config.fields import (
     Count,
     NonNegative,
     Section,
     Whole,
+    listed,
 )
 
 
@@ -38,3 +39,9 @@ class EvalConfig(Section):
 class LogConfig(Section):
     samples_per_step: Whole | Literal["all"] = 16
     """Completions of each step that go to `samples.jsonl`."""
+    to: Annotated[
+        tuple[Literal["tensorboard", "wandb"], ...],
+        BeforeValidator(listed),
+        AfterValidator(lambda names: tuple(dict.fromkeys(names))),
+    ] = ()
+    """Also send the metrics to `tensorboard`, `wandb` or both. See [monitoring](monitoring.md)."""

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from syncline.errors import InputError, RunError
 
-METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
+CONFIG, METRICS, SAMPLES, REPORT = "config.yaml", "metrics.jsonl", "samples.jsonl", "report.html"
 Record = Mapping[str, Any]
 
 
@@ -42,14 +42,8 @@ class RunFolder:
         self._lock.close()
 
     def write(self, name: str, lines: Iterable[bytes]) -> None:
-        """Replaces a file, whole or not at all."""
-        draft = self.path / f".{name}.draft"
         with self._writing(name):
-            with draft.open("wb") as file:
-                file.writelines(lines)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.path / name)
+            replace_file(self.path / name, lines)
 
     def append(self, name: str, records: Iterable[Record]) -> None:
         with self._writing(name), (self.path / name).open("a", encoding="utf-8") as file:
@@ -68,7 +62,7 @@ class RunFolder:
         for name in (METRICS, SAMPLES):
             with self._writing(name), (self.path / name).open("a+b") as file:
                 file.seek(0)
-                self.write(name, (line for line in file if (record := _parse(line)) and keep(record)))
+                self.write(name, (line for line in file if (record := parse_line(line)) and keep(record)))
 
     @contextmanager
     def _writing(self, name: str) -> Iterator[None]:
@@ -78,12 +72,26 @@ class RunFolder:
             raise RunError(f"Can't write to {self.path / name}: {error.strerror}.") from error
 
 
-def _parse(line: bytes) -> Record | None:
+def replace_file(path: Path, lines: Iterable[bytes]) -> None:
+    """Whole or not at all."""
+    draft = path.parent / f".{path.name}.draft"
+    try:
+        with draft.open("wb") as file:
+            file.writelines(lines)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def parse_line(line: bytes) -> Record | None:
     try:
         record = json.loads(line)
     except ValueError:
         return None
-    return record if line.endswith(b"\n") and isinstance(record, dict) and "step" in record else None
+    is_whole = line.endswith(b"\n") and isinstance(record, dict) and isinstance(record.get("step"), int)
+    return record if is_whole else None
 
 
 def _finite(value: Any) -> Any:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from syncline.samples import Completion, Episode, Group
+from syncline.samples import Completion, Episode, Group, Prompt
 
 
 def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
@@ -61,11 +61,17 @@ def pass_at(k: int, samples: int, passed: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
+def prompt_text(prompt: Prompt) -> str:
+    """Of a conversation, the last message."""
+    return prompt.content if isinstance(prompt.content, str) else str(prompt.content[-1].get("content"))
+
+
 def sample_record(step: int, group: Group, completion: Completion, advantage: float) -> dict[str, Any]:
     record = {
         "step": step,
         "row": group.prompt.row,
         "group": group.draw,
+        "prompt": prompt_text(group.prompt),
         "prompt_ids": group.prompt.token_ids,
         "completion_ids": completion.token_ids,
         "completion": completion.text,

@@ -7,6 +7,8 @@ from typing import Any, Self
 from rich import progress
 from rich.console import Console
 
+from syncline.report.metrics import prompt_text
+from syncline.report.text import inert
 from syncline.samples import Group
 
 _STEP_COLUMNS = {
@@ -61,7 +63,7 @@ class Progress:
             self._bar.stop()
 
     def say(self, text: str) -> None:
-        self._console.print(text)
+        self._console.print(inert(text))
 
     def doing(self, activity: str) -> None:
         self._bar.update(self._task, description=activity)
@@ -91,12 +93,11 @@ class Progress:
 
     def samples(self, groups: Sequence[Group]) -> None:
         for group in groups:
-            content, completion = group.prompt.content, group.completions[0]
-            prompt = content if isinstance(content, str) else str(content[-1].get("content"))
+            prompt, completion = prompt_text(group.prompt), group.completions[0]
             self.say(f"{group.prompt.place}\n  prompt      {_shown(prompt)}")
             self.say(f"  completion  {_shown(completion.text)}\n  reward      {completion.reward}")
 
 
 def _shown(text: str) -> str:
-    """As a literal, so that control characters in a model's text can't steer the terminal."""
+    """As a literal, so that a model's text stays on its line and can't pass for ours."""
     return repr(text[:_SHOWN_CHARACTERS]) + ("..." if len(text) > _SHOWN_CHARACTERS else "")

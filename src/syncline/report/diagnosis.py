@@ -1,0 +1,130 @@
+"""Notices from a run's metrics that it can't learn, and says what to change."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
+
+from syncline.config.schema import Config
+from syncline.report.folder import Record
+
+_GAP, _EFFECTIVE_SHARE = "sampling/sampling_logp_difference/mean", "sampling/effective_sample_size"
+_COMPARE_WITHIN_GROUPS = ("grpo", "rloo", "online_dpo")
+
+# One odd batch says nothing. Uniform groups are also how success looks, so later on they must last longer.
+_BATCHES, _LATE_UNIFORM_BATCHES = 5, 20
+_CUT_OFF_SHARE = 0.9
+_LARGEST_GAP = 0.25  # per token; bfloat16's rounding is about a tenth of it
+_LEAST_EFFECTIVE_SHARE = 0.3
+
+Batches = Sequence[Record]  # each one's first step
+
+
+class Diagnosis:
+    """Gives each warning once."""
+
+    METRICS = (  # all that it reads
+        "reward",
+        "reward_std",
+        "frac_reward_zero_std",
+        "completions/clipped_ratio",
+        "completions/max_length",
+        _GAP,
+        _EFFECTIVE_SHARE,
+    )
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._recent: deque[Record] = deque(maxlen=_LATE_UNIFORM_BATCHES)
+        self._steps = 0
+        self._checks: list[Callable[[Config, Batches, int], str | None]] = [_uniform, _cut_off, _drifting]
+
+    def note(self, record: Record) -> bool:
+        """Takes any line of metrics.jsonl. Returns whether it began a batch of samples."""
+        if "completions/max_length" not in record:
+            return False
+        self._steps += 1
+        if (self._steps - 1) % self._config.algorithm.steps_per_batch:
+            return False
+        self._recent.append(record)
+        return True
+
+    def warnings(self, has_ended: bool = False) -> Iterator[str]:
+        """A run too short for the usual evidence is judged at its end, if it had two batches."""
+        needed = min(_BATCHES, max(2, len(self._recent))) if has_ended else _BATCHES
+        if len(self._recent) < needed:
+            return
+        for check in list(self._checks):
+            if warning := check(self._config, list(self._recent), needed):
+                self._checks.remove(check)
+                yield warning
+
+
+def _uniform(config: Config, batches: Batches, needed: int) -> str | None:
+    """Looks at all of `batches`, which at first is the whole run."""
+    rewards = {batch.get("reward") for batch in batches}
+    if config.algorithm.name in _COMPARE_WITHIN_GROUPS:
+        if any(batch.get("frac_reward_zero_std") != 1 for batch in batches):
+            return None
+    elif len(rewards) > 1 or any(batch.get("reward_std") != 0 for batch in batches):
+        return None
+    reward = rewards.pop() if len(rewards) == 1 else None
+    same = "the same reward as the rest of its group" if reward is None else f"the reward {reward:g}"
+    return (
+        f"{_span(batches)}, every completion got {same}, so there is nothing to learn from. Read some in "
+        "samples.jsonl. If they are wrong, give partial credit, use easier rows or raise "
+        "algorithm.num_generations. If they are right, use harder rows. If they are all alike, raise "
+        "rollout.temperature. If the scores are wrong, check the reward function."
+    )
+
+
+def _cut_off(config: Config, batches: Batches, needed: int) -> str | None:
+    batches = batches[-needed:]
+    shares = [batch.get("completions/clipped_ratio") or 0 for batch in batches]
+    if fmean(shares) < _CUT_OFF_SHARE:
+        return None
+    limit = config.rollout.max_completion_length
+    if max(batch.get("completions/max_length") or limit for batch in batches) < limit:
+        advice = "The prompts leave too little room: raise data.max_length, or shorten them"
+    else:
+        advice = f"Raise rollout.max_completion_length from {limit}, or ask for shorter answers"
+    masked = config.algorithm.mask_truncated_completions
+    effect = "they are left out of the loss" if masked else "the rewards judge unfinished text"
+    return (
+        f"{_span(batches)}, {fmean(shares):.0%} of completions were cut off, so {effect}. {advice}. "
+        "If the model never ends its answers, set rollout.stop or check the chat template."
+    )
+
+
+def _drifting(config: Config, batches: Batches, needed: int) -> str | None:
+    batches = [batch for batch in batches if batch.get(_GAP)][-needed:]  # with no gradient there is no gap
+    if len(batches) < needed:
+        return None
+    gaps, shares = [b[_GAP] for b in batches], [b.get(_EFFECTIVE_SHARE) for b in batches]
+    if min(gaps) > _LARGEST_GAP:
+        evidence = f"their log-probs differed by {fmean(gaps):.2g} a token"
+    elif all(share is not None and share < _LEAST_EFFECTIVE_SHARE for share in shares):
+        evidence = (
+            f"importance weights left {fmean(share or 0 for share in shares):.0%} of the tokens in effect"
+        )
+    else:
+        return None
+    remedies = []
+    if config.algorithm.off_policy_correction.startswith("sequence"):
+        remedies.append("use algorithm.off_policy_correction=token_truncate")
+    if config.sync.every > 1:
+        remedies.append("lower sync.every")
+    if config.driver.staleness_bound:
+        is_async = config.driver.mode == "async"
+        remedies.append("lower driver.max_staleness" if is_async else "use driver.mode=disaggregated")
+    if config.sync.every > 1 or config.driver.staleness_bound:
+        remedies.append("lower optimizer.learning_rate")
+    else:
+        remedies += ["run `syncline check` on this config", "try dtype=float32"]
+    return (
+        f"{_span(batches)}, the sampler and the trainer drifted apart: {evidence}, so the samples say little "
+        f"about the model being trained. To mend it, {', or '.join(remedies)}."
+    )
+
+
+def _span(batches: Batches) -> str:
+    return f"From step {batches[0]['step']} to {batches[-1]['step']}"

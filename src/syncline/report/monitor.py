@@ -1,0 +1,92 @@
+"""What watches a run: trackers, warnings and the report. No fault in any of them ends it."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+from syncline.config.schema import Config
+from syncline.report.diagnosis import Diagnosis
+from syncline.report.folder import REPORT, Record
+from syncline.report.history import read_metrics
+from syncline.report.page import write_report
+from syncline.report.progress import Progress
+from syncline.report.trackers import TRACKERS, Tracker
+
+logger = logging.getLogger(__name__)
+
+
+class Monitor:
+    def __init__(self, run_dir: Path, config: Config, progress: Progress) -> None:
+        self._run_dir, self._config, self._progress = run_dir, config, progress
+        self._trackers: dict[str, Tracker] = {}
+        self._diagnosis = Diagnosis(config)
+        self._has_begun = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """A run that was refused, or already finished, leaves the folder's report as it was."""
+        if self._has_begun or (error is None and not (self._run_dir / REPORT).exists()):
+            self._warn(has_ended=True)
+            self._report(error)
+        self._close_trackers(failed=isinstance(error, Exception))
+
+    def begin(self, resumes: bool) -> None:
+        """Whenever the logs have been made to end where training starts, so again after a restart."""
+        self._close_trackers(failed=True)
+        self._has_begun, self._diagnosis = True, Diagnosis(self._config)
+        for name in self._config.log.to:
+            with self._dropped_on_fault(name):
+                self._trackers[name] = TRACKERS[name](self._run_dir, self._config, resumes)
+        for record in read_metrics(self._run_dir):
+            self._track(record)
+            self._diagnosis.note(record)
+
+    def log(self, record: Record) -> None:
+        self._track(record)
+        if self._diagnosis.note(record):
+            self._warn()
+
+    def _warn(self, has_ended: bool = False) -> None:
+        for warning in self._diagnosis.warnings(has_ended):
+            logger.warning("%s", warning)
+
+    def _report(self, error: BaseException | None) -> None:
+        if isinstance(error, Exception):
+            ending = f"The run failed: {error or type(error).__name__}"
+        else:
+            ending = "The run was stopped before its end." if error else None
+        path = self._run_dir / REPORT
+        try:
+            write_report([self._run_dir], path, ending)
+            self._progress.say(f"The report is {path}")
+        except Exception as fault:
+            logger.warning("No report was written: %s To try again: syncline report %s", fault, self._run_dir)
+
+    def _track(self, record: Record) -> None:
+        for name, tracker in list(self._trackers.items()):
+            with self._dropped_on_fault(name):
+                tracker.log(record)
+
+    def _close_trackers(self, failed: bool) -> None:
+        for name in list(self._trackers):
+            with self._dropped_on_fault(name):
+                self._trackers.pop(name).close(failed)
+
+    @contextmanager
+    def _dropped_on_fault(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as fault:
+            logger.warning(
+                "log.to: %s failed, and the run goes on without it. metrics.jsonl has every step. %s: %s",
+                name,
+                type(fault).__name__,
+                fault,
+            )
+            if tracker := self._trackers.pop(name, None):
+                with suppress(Exception):
+                    tracker.close(False)

@@ -1,0 +1,231 @@
+"""report.html: what goes on the page. page.html lays it out, and escapes all of it."""
+
+import base64
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from itertools import groupby
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+from pydantic import ValidationError
+
+from syncline.config.schema import Config
+from syncline.errors import InputError
+from syncline.report import charts
+from syncline.report.diagnosis import Diagnosis
+from syncline.report.folder import Record, replace_file
+from syncline.report.history import History, read_history, shareable, spread_samples
+from syncline.report.text import inert
+
+# The charts that are shown first, if the run has the metric. Every other metric follows under its own name.
+_SECTIONS = {
+    "Training": {
+        "reward": "Reward",
+        "loss": "Loss",
+        "accuracy": "Accuracy",
+        "rewards/accuracies": "Accuracy",
+        "margin": "Margin",
+        "rewards/margins": "Margin",
+        "completions/mean_length": "Completion length",
+        "kl": "KL to the reference",
+        "entropy": "Entropy",
+        "grad_norm": "Gradient norm",
+        "frac_reward_zero_std": "Uniform groups",
+        "completions/clipped_ratio": "Cut off",
+        "learning_rate": "Learning rate",
+    },
+    "Evaluation": {
+        "eval/reward": "Reward",
+        "eval/pass@1": "Accuracy",
+        "eval/loss": "Loss",
+        "eval/accuracy": "Accuracy",
+        "eval/rewards/accuracies": "Accuracy",
+        "eval/logps/accuracies": "Chosen is likelier",
+        "eval/completions/mean_length": "Completion length",
+    },
+    "Time": {"step_time": "Seconds a step", "trainer_idle_ratio": "Trainer waiting"},
+    "Staleness": {
+        "sampling/sampling_logp_difference/mean": "Sampler against trainer",
+        "off_policy_consumed": "Stale samples so far",
+        "version_span_mean": "Versions within a sample",
+        "partial_ratio": "Samples that span versions",
+        "sampling/effective_sample_size": "Effective sample size",
+    },
+}
+_PHASES = ("time/sample", "time/score", "time/update", "time/sync")
+_MOST_OTHER_METRICS = 100
+_SAMPLE_STEPS, _SAMPLES_PER_STEP, _MOST_CHARACTERS, _MOST_EXTRAS = 6, 16, 1200, 6
+_SHOWN_APART = {"step", "row", "group", "prompt", "completion", "finish_reason", "reward", "advantage"}
+_PER_TOKEN = {"prompt_ids", "completion_ids", "logprobs", "versions", "sampled"}
+
+
+@dataclass(frozen=True)
+class _Panel:
+    title: str
+    metric: str
+    chart: charts.Chart
+
+
+def write_report(run_dirs: Sequence[Path], output: Path, ending: str | None = None) -> None:
+    """`ending` says why the run ended early, which its folder doesn't record."""
+    try:
+        page = _render([read_history(path) for path in dict.fromkeys(run_dirs)], ending)
+    except OSError as error:
+        raise InputError(f"Can't read {error.filename}: {error.strerror}.") from error
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(output, [page.encode()])
+    except OSError as error:
+        raise InputError(f"Can't write to {output}: {error.strerror}.") from error
+
+
+def _render(runs: Sequence[History], ending: str | None) -> str:
+    last_step = max(map(_last_step, runs))
+    metrics = list(dict.fromkeys(name for run in runs for name in run.curves))
+
+    def panel(title: str, name: str) -> _Panel:
+        return _Panel(title, name, charts.chart([run.curves.get(name, []) for run in runs], last_step))
+
+    def values(name: str) -> set[float]:
+        return {value for run in runs for _, value in run.curves.get(name, [])}
+
+    titles = {section: dict(named) for section, named in _SECTIONS.items()}
+    titles["Evaluation"] |= {n: n[5:] for n in metrics if n.startswith("eval/pass@") and n != "eval/pass@1"}
+    parts = [name for name in metrics if name.startswith("rewards/") and name.endswith("/mean")]
+    titles["Training"] |= {name: f"Reward: {name[8:-5]}" for name in parts if len(parts) > 1}
+    others = sorted(set(metrics).difference(*titles.values()))
+    varying = [name for name in others[:_MOST_OTHER_METRICS] if len(values(name)) > 1]
+    settings = [shareable(run.config) for run in runs]
+    return _fill(
+        runs=[_summary(*run) for run in zip(runs, _labels(runs), settings, strict=True)],
+        ending=ending and _clipped(ending),
+        sections={
+            section: [panel(title, name) for name, title in named.items() if name in metrics]
+            for section, named in titles.items()
+        },
+        others=[panel(name, name) for name in varying],
+        constants={name: values(name).pop() for name in others[:_MOST_OTHER_METRICS] if name not in varying},
+        left_out=len(others[_MOST_OTHER_METRICS:]),
+        settings={
+            key: [_setting(own[key]) if key in own else "" for own in settings]
+            for key in dict.fromkeys(key for own in settings for key in own)
+        },
+    )
+
+
+def _fill(**content: Any) -> str:
+    def source(name: str) -> str:
+        return files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"figure": charts.figure, "duration": _duration}
+    script = source("page.js")  # the browser is told to run this and nothing else
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    page = environment.from_string(source("page.html")).render(
+        content, plot=charts, style=Markup(source("page.css")), script=Markup(script), script_digest=digest
+    )
+    return inert(page)
+
+
+def _labels(runs: Sequence[History]) -> list[str]:
+    """The shortest ends of the paths that tell the runs apart."""
+    paths = [run.path.resolve().parts for run in runs]
+    length = next(
+        (n for n in range(1, max(map(len, paths))) if len({p[-n:] for p in paths}) == len(paths)), 1
+    )
+    return [str(Path(*path[-length:])) for path in paths]
+
+
+def _last_step(run: History) -> int:
+    return max((curve[-1][0] for curve in run.curves.values()), default=0)
+
+
+def _summary(run: History, label: str, settings: dict[str, Any]) -> dict[str, Any]:
+    seconds = {name: sum(value for _, value in curve) for name, curve in run.curves.items()}
+    phases = [*_PHASES, *(name for name in seconds if name.startswith("time/") and name not in _PHASES)]
+    return {
+        "label": label,
+        "algorithm": settings.get("algorithm.name", ""),
+        "model": settings.get("model.path", ""),
+        "steps": _last_step(run),
+        "max_steps": settings.get("max_steps"),
+        "seconds": seconds.get("step_time", 0),
+        "changes": _changes(run),
+        "phases": [(i, name[5:], seconds[name]) for i, name in enumerate(phases) if seconds.get(name, 0) > 0],
+        "warnings": _warnings(run),
+        "samples": {
+            step: [_counted(group) for _, group in groupby(records, lambda r: r.get("group"))]
+            for step, records in spread_samples(run.path, _SAMPLE_STEPS, _SAMPLES_PER_STEP).items()
+        },
+    }
+
+
+def _changes(run: History) -> list[tuple[str, float, float]]:
+    """The main figures at the start and at the end. One step's are noisy, so those are means over a tenth."""
+    changes = []
+    for section, prefix in (("Evaluation", "Held-out"), ("Training", "Training")):
+        if name := next((name for name in _SECTIONS[section] if name in run.curves), None):
+            values = [value for _, value in run.curves[name]]
+            count = max(1, len(values) // 10) if section == "Training" else 1
+            title = f"{prefix} {_SECTIONS[section][name].lower()}"
+            changes.append((title, fmean(values[:count]), fmean(values[-count:])))
+    return changes
+
+
+def _warnings(run: History) -> list[str]:
+    try:
+        diagnosis = Diagnosis(Config.model_validate(run.config))
+    except ValidationError:  # the advice names settings, and these are missing or of another release
+        return []
+    lines: dict[int, dict[str, float]] = defaultdict(dict)
+    for name in Diagnosis.METRICS:
+        for step, value in run.curves.get(name, []):
+            lines[step][name] = value
+    warnings: list[str] = []
+    for step in sorted(lines):
+        if diagnosis.note({"step": step, **lines[step]}):
+            warnings += diagnosis.warnings()
+    return [*warnings, *diagnosis.warnings(has_ended=True)]
+
+
+def _counted(group: Iterable[Record]) -> list[tuple[dict[str, Any], int]]:
+    """Each different sample, and how often it came."""
+    samples = list(map(_sample, group))
+    return [(sample, samples.count(sample)) for i, sample in enumerate(samples) if sample not in samples[:i]]
+
+
+def _sample(record: Record) -> dict[str, Any]:
+    extras = [(name, value) for name, value in record.items() if name not in _SHOWN_APART | _PER_TOKEN]
+    return {
+        "row": record.get("row"),
+        "prompt": _clipped(str(record.get("prompt", ""))),
+        "completion": _clipped(str(record.get("completion", ""))),
+        "reward": record.get("reward"),
+        "advantage": record.get("advantage"),
+        "tokens": len(record.get("completion_ids", ())),
+        "is_cut_off": record.get("finish_reason") == "length",
+        "extras": {name: _clipped(_setting(value), 100) for name, value in extras[:_MOST_EXTRAS]},
+    }
+
+
+def _clipped(text: str, most: int = _MOST_CHARACTERS) -> str:
+    """Keeps both ends, since an answer usually comes last."""
+    if len(text) <= most + 40:
+        return text
+    return f"{text[: most // 2]} [… {len(text) - most:,} characters …] {text[-most // 2 :]}"
+
+
+def _setting(value: Any) -> str:
+    return _clipped(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+
+
+def _duration(seconds: float) -> str:
+    unit, size = ("h", 3600) if seconds >= 7200 else ("min", 60) if seconds >= 120 else ("s", 1)
+    return f"{charts.figure(seconds / size)} {unit}"
