@@ -9,10 +9,11 @@ from typing import Annotated
 
 import typer
 
-from syncline.cli import checkpoint
+from syncline.cli import checkpoint, report
 from syncline.cli.init import init
 from syncline.config.load import load_config
 from syncline.errors import SynclineError
+from syncline.report.text import inert
 
 app = typer.Typer(
     help="Post-training for language models.",
@@ -87,10 +88,13 @@ def plan(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = Fals
         print(json.dumps(printing.as_json(planned)))
 
 
+app.command()(report.report)
+
+
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, because the progress bar swaps sys.stderr to keep lines above itself.
-        print(f"warning: {record.getMessage()}", file=sys.stderr)
+        print(f"warning: {inert(record.getMessage())}", file=sys.stderr)
 
 
 def main() -> None:
@@ -101,7 +105,7 @@ def main() -> None:
     try:
         app()
     except SynclineError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {inert(str(error))}", file=sys.stderr)
         sys.exit(error.exit_status)
     finally:
         logger.removeHandler(warnings)

@@ -25,6 +25,7 @@ from syncline.recipes.resume import RunState, Start, find_start, load_start, ref
 from syncline.recipes.run import Evaluate, Pacer, Run
 from syncline.recipes.signals import StopRequest
 from syncline.report.folder import RunFolder
+from syncline.report.monitor import Monitor
 from syncline.report.progress import Progress
 
 
@@ -54,6 +55,7 @@ class _Fixtures:
     cluster: Cluster
     restarts: Restarts
     progress: Progress
+    monitor: Monitor
 
 
 def require_output_dir(config: Config) -> Path:
@@ -69,8 +71,10 @@ def run_training(inputs: Inputs, data: Tokenised[Any], begin: Begin) -> dict[str
         RunFolder(require_output_dir(config)) as folder,
         open_cluster(config.cluster, setup.device_type, setup.ranks) as cluster,
         Progress() as progress,
+        Monitor(folder.path, config, progress) as monitor,
     ):
-        fixtures = _Fixtures(inputs, data, folder, cluster, Restarts(config.cluster.max_restarts), progress)
+        restarts = Restarts(config.cluster.max_restarts)
+        fixtures = _Fixtures(inputs, data, folder, cluster, restarts, progress, monitor)
         while True:
             try:
                 return _attempt(fixtures, begin)
@@ -118,6 +122,7 @@ def _attempt(fixtures: _Fixtures, begin: Begin) -> dict[str, Any]:
             store,
             training.evaluate,
             progress,
+            fixtures.monitor,
             stop_request,
             state,
             saved,

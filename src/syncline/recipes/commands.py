@@ -8,6 +8,7 @@ from syncline.errors import InputError
 from syncline.recipes import offline, online
 from syncline.recipes.evaluate import evaluate as evaluate_samples
 from syncline.recipes.inputs import Dataset
+from syncline.report.trackers import require_trackers
 from syncline.rewards.scorer import RewardEntry
 from syncline.tools.host import Source
 from syncline.tools.toolbox import Toolbox
@@ -22,6 +23,7 @@ def train(
     environment_factory: Source | None = None,
 ) -> dict[str, Any]:
     """Starts the run, or resumes it. Returns the latest value of each metric that this call logged."""
+    require_trackers(config.log)
     if config.algorithm.is_online:
         with Toolbox(config, tools, environment_factory) as toolbox:
             return online.train(config, rewards, dataset, toolbox)

@@ -17,6 +17,7 @@ from syncline.recipes.lookahead import dump_lookahead
 from syncline.recipes.resume import RunState
 from syncline.recipes.signals import StopRequest
 from syncline.report.folder import METRICS, SAMPLES, Record, RunFolder
+from syncline.report.monitor import Monitor
 from syncline.report.progress import Progress
 from syncline.samples import Group
 
@@ -58,6 +59,7 @@ class Run:
     store: CheckpointStore
     evaluate: Evaluate | None
     progress: Progress
+    monitor: Monitor
     stop_request: StopRequest
     state: RunState  # as of the last batch's end
     saved: RunState | None  # what the newest checkpoint holds
@@ -67,6 +69,7 @@ class Run:
     _checked_step: int = 0  # of the last evaluation, or of the start
 
     def begin(self) -> None:
+        self.monitor.begin(resumes=self.saved is not None)
         self._checked_step = self.state.step
         if self.saved is None or self.state.evaluation_due:
             evaluation = self._evaluate()
@@ -155,7 +158,8 @@ class Run:
             return {}
         self.progress.doing("evaluating")
         metrics = self.evaluate()
-        self.folder.append(METRICS, [{"step": self.state.step, **metrics}])
+        self.folder.append(METRICS, [line := {"step": self.state.step, **metrics}])
+        self.monitor.log(line)
         self.metrics |= metrics
         self._checked_step = self.state.step
         self._note(evaluated_step=self.state.step, evaluated_to_close=False, evaluation_due=False)
@@ -168,5 +172,6 @@ class Run:
         self.folder.append(METRICS, [step.metrics])
         self.metrics |= step.metrics
         self.progress.step(step.metrics, self.driver.budget.total)
+        self.monitor.log(step.metrics)
         if any(step.events):
             write_timeline(self.folder.path / "timeline.json", step.events)
