@@ -1,11 +1,10 @@
-"""The quickstart's task with a flow of its own, which replays the right answers of earlier batches.
-
-python examples/flow.py
-"""
+"""The quickstart's task with a flow that replays earlier right answers. Run: python examples/flow.py"""
 
 from collections import deque
 from pathlib import Path
 from statistics import fmean
+
+from torch import Tensor
 
 import syncline
 
@@ -24,14 +23,14 @@ CONFIG = {
 }
 
 
-def loss(logprobs, sample):
+def loss(logprobs: Tensor, sample: syncline.Sample) -> Tensor:
     # A replayed sample came from older weights, so it gets a capped importance weight.
     weight = (logprobs.detach() - sample.logprobs).exp().clamp(max=2)
     drift = (logprobs - sample.data["reference"]).square()
     return -weight * sample.advantage * logprobs + 0.001 * drift
 
 
-def flow(groups, context):
+def flow(groups: list[list[syncline.Sample]], context: syncline.FlowContext) -> None:
     fresh = []
     for group in groups:
         mean = fmean(sample.reward for sample in group)

@@ -1,21 +1,25 @@
 """Each algorithm's run against TRL's trainer or a plain reference, on the samples that the run logged."""
 
 import math
+import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import syncline
 from syncline.config.load import load_config
 from tests import stock, tiny
-from tests.recipes import plain
+from tests.recipes import plain, runs
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 # A large eps, or Adam would turn the rounding in a gradient near zero into a full-size update.
 ADAMW = "optimizer.name=adamw optimizer.learning_rate=0.001 optimizer.eps=1e-4 optimizer.max_grad_norm=1"
-PATCHY = f"{Path(__file__).with_name('patchy_reward.py')}:patchy"
+PATCHY_FILE = Path(__file__).with_name("patchy_reward.py")
+PATCHY = f"{PATCHY_FILE}:patchy"
 CLIP_RATIOS = ["clip_ratio/low_mean", "clip_ratio/high_mean"]
 
 
@@ -79,7 +83,10 @@ def assert_trl_agrees(config, names):
     parts = config.model.path, lambda **_: logged("reward"), arguments, rows
     if algorithm.name == "grpo":
         fields = ["prompt_ids", "completion_ids", "logprobs"]
-        trainer = trl.GRPOTrainer(*parts, rollout_func=lambda *_: {name: logged(name) for name in fields})
+        fields = {name: name for name in fields} | (
+            {"env_mask": "tool_mask"} if "tool_mask" in samples[0] else {}
+        )
+        trainer = trl.GRPOTrainer(*parts, rollout_func=lambda *_: {k: logged(v) for k, v in fields.items()})
     else:  # which has no rollout_func
         trainer = trl.RLOOTrainer(*parts)
         trainer._tokenize_prompts = lambda _: (logged("prompt_ids"), None, {})
@@ -138,6 +145,65 @@ def test_a_batch_of_ties_is_a_step_that_changes_nothing(run_config):
     config = run_config("run", "max_steps=1", "algorithm.name=online_dpo")
     train(config, rewards=[lambda completions, **_: [1] * len(completions)])
     assert column(config, "pairs") == column(config, "grad_norm") == [0]
+
+
+@pytest.fixture(scope="module")
+def critic(tiny_model, tmp_path_factory):
+    """An override that gives PPO a critic with weights unlike the policy's."""
+    folder = shutil.copytree(tiny_model("qwen2"), tmp_path_factory.mktemp("critic") / "model")
+    torch.manual_seed(1)
+    transformers.AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1).save_pretrained(
+        folder
+    )
+    return f"roles.critic.model={folder}"
+
+
+def assert_ppo_agrees(config):
+    policy, critic, losses = plain.ppo(config, tiny.read_log(config, "samples"))
+    assert_same_policy(config, policy)
+    saved, start = (
+        runs.read_tensors(runs.checkpoint(config, config.max_steps)),
+        plain.value_model(config.roles.critic.model.path),
+    )
+    found = {name: saved[f"roles.critic.{name}"] for name in stock.weights(critic)}
+    stock.assert_same_update(found, stock.weights(critic), stock.weights(start), 3e-4)
+    for name, expected in zip(["loss", "critic/loss"], zip(*losses, strict=True), strict=True):
+        assert column(config, name) == pytest.approx(expected, rel=1e-4, abs=1e-4), name
+    assert max(column(config, "critic/clip_ratio")) > 0 < max(column(config, "clip_ratio/region_mean"))
+
+
+def test_ppo_and_its_critic_resumed_under_dp_tp_and_pp(run_config, critic):
+    overrides = keys("name=ppo num_generations=1 beta=0.2 gamma=0.9 lam=0.8")
+    own = "roles.critic.optimizer={learning_rate: 0.002, eps: 0.0001}"
+    assert_ppo_agrees(relay(run_config, critic, own, *overrides, "batch_size=6", "rollout.temperature=0.7"))
+
+
+def test_ppo_whitens_over_the_batch_less_unscored_and_truncated_samples(run_config, critic):
+    overrides = keys(
+        "name=ppo num_minibatches=2 num_iterations=2 mask_truncated_completions=true entropy_coef=0.1"
+    )
+    config = run_config("run", critic, "max_steps=4", "optimizer.learning_rate=0.01", *overrides)
+    assert_ppo_agrees(train(config, rewards=[PATCHY]))
+    samples = tiny.read_log(config, "samples")
+    assert None in [s["reward"] for s in samples] and "length" in [s["finish_reason"] for s in samples]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "assert_agrees"),
+    [
+        ("name=ppo gamma=0.8", assert_ppo_agrees),
+        ("name=online_dpo", assert_online_dpo_agrees),
+        ("importance_sampling_level=sequence entropy_coef=0.1", partial(assert_trl_agrees, names=["kl"])),
+    ],
+)
+def test_an_environments_tokens_are_in_no_loss_penalty_return_or_count(
+    run_config, critic, algorithm, assert_agrees
+):
+    overrides = ["max_steps=2", "optimizer.learning_rate=0.01", "rollout.max_completion_length=60"]
+    overrides += [*keys(f"{algorithm} beta=0.2 num_iterations=2"), *([critic] if "ppo" in algorithm else [])]
+    config = train(run_config("run", *overrides), environment_factory=f"{PATCHY_FILE}:Nagging")
+    assert any("01" in "".join(map(str, s["tool_mask"])) for s in tiny.read_log(config, "samples"))
+    assert_agrees(config)
 
 
 @pytest.mark.parametrize(

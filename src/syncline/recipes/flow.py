@@ -7,7 +7,7 @@ from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -103,6 +103,11 @@ class FlowContext:
     def log(self, name: str, value: float) -> None:
         """Adds `flow/NAME` to the metrics of this batch's steps."""
         self._metrics[f"flow/{name}"] = float(value)
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError(
+            "flow: the loss uses the context, which can't go with it to the ranks. Put what it needs in sample.data."
+        )
 
     def _step_policy(self, examples: Sequence[OwnExample], loss: OwnLoss, divisor: float) -> bool:
         update, step = self._owner.step_policy(examples, loss, divisor, self._budget)

@@ -12,8 +12,10 @@ from syncline.driver.budget import Budget
 from syncline.driver.driver import Batch, Driver
 from syncline.driver.feed import Feed
 from syncline.driver.placement import Placement
+from syncline.driver.setup import Setup
 from syncline.recipes.assembly import Training, require_output_dir, run_training
 from syncline.recipes.evaluate import Evaluator
+from syncline.recipes.flow import Flow, OwnFlow
 from syncline.recipes.grpo import Grpo
 from syncline.recipes.inputs import Dataset, read_model, read_rows
 from syncline.recipes.lookahead import read_lookahead
@@ -43,7 +45,11 @@ def loop(config: Config, driver: Driver, algorithm: Algorithm, run: Run) -> None
 
 
 def train(
-    config: Config, rewards: Sequence[RewardEntry], dataset: Dataset | None, toolbox: Toolbox
+    config: Config,
+    rewards: Sequence[RewardEntry],
+    dataset: Dataset | None,
+    toolbox: Toolbox,
+    flow: Flow | None = None,
 ) -> dict[str, Any]:
     require_output_dir(config)
     with Scorer([*rewards, *toolbox.rewards]) as scorer:
@@ -64,14 +70,24 @@ def train(
                 closing(Feed(config, placement.sampler, scorer, inputs.tokenizer, toolbox.stage))
             )
             driver = Driver(config, placement, feed, stream, budget)
-            algorithm = _ALGORITHMS[config.algorithm.name](placement.trainers, setup)
+            algorithm = _algorithm(placement, setup, flow, start)
             driver.start(start.state, read_lookahead(start.weights[0].path, prompts) if start.resumes else {})
             if config.sync.validate_:
                 driver.borrow_sampler(lambda: probe(algorithm.policy, placement.sampler, setup, prompts))
             evaluate = None if evaluator is None else partial(_evaluate, evaluator, driver, placement)
-            return Training(driver, algorithm.policy, evaluate, partial(loop, config, driver, algorithm))
+            run = partial(loop, config, driver, algorithm)
+            return Training(
+                driver, algorithm.policy, evaluate, run, algorithm.files, lambda: algorithm.can_save
+            )
 
         return run_training(inputs, prompts, begin)
+
+
+def _algorithm(placement: Placement, setup: Setup, flow: Flow | None, start: Start) -> Algorithm:
+    if flow is None:
+        return _ALGORITHMS[setup.config.algorithm.name](placement.trainers, setup)
+    continues = start.resumes or setup.config.checkpoint.load_state == "all"
+    return OwnFlow(placement.trainers, setup, flow, start.weights[-1].path if continues else None)
 
 
 def _evaluate(evaluator: Evaluator, driver: Driver, placement: Placement) -> dict[str, float]:
