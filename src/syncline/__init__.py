@@ -5,6 +5,7 @@ Importing this package imports neither torch nor pydantic: reward processes star
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from syncline.errors import InputError, RunError, SynclineError
@@ -13,10 +14,13 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Mapping, Sequence
     from os import PathLike
 
+    from syncline.algorithms.own_loss import Sample
     from syncline.config.schema import Config
+    from syncline.recipes.flow import FlowContext
     from syncline.rewards.scorer import RewardEntry
 
-__all__ = ["Config", "InputError", "RunError", "SynclineError", "train"]
+__all__ = ["Config", "FlowContext", "InputError", "RunError", "Sample", "SynclineError", "train"]
+_IMPORTED_ON_USE = {"Config": "config.schema", "FlowContext": "recipes.flow", "Sample": "algorithms.own_loss"}
 
 
 def train(
@@ -26,11 +30,13 @@ def train(
     *,
     tools: Sequence[Callable[..., Any] | str] | None = None,
     environment_factory: Callable[[], Any] | str | None = None,
+    flow: Callable[[list[list[Sample]], FlowContext], None] | None = None,
 ) -> dict[str, Any]:
     """Trains as `syncline train` does, resuming if `output_dir` has a checkpoint.
 
     `rewards` takes the place of the config's, and may hold functions. `dataset` takes the place of
     data.train, and `tools` and `environment_factory` that of the same keys in `episodes`.
+    `flow` makes each batch's steps under algorithm.name=flow; see docs/extending.md.
     Returns the latest value of each metric, or an empty dict if the run was already finished.
     """
     from syncline.config.load import load_config
@@ -40,12 +46,12 @@ def train(
 
     entries: Any = loaded.rewards if rewards is None else rewards
     entries = entries if isinstance(entries, list | tuple) else [entries]
-    return commands.train(loaded, entries, dataset, tools=tools, environment_factory=environment_factory)
+    return commands.train(
+        loaded, entries, dataset, tools=tools, environment_factory=environment_factory, flow=flow
+    )
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Config":
-        from syncline.config.schema import Config
-
-        return Config
+    if name in _IMPORTED_ON_USE:
+        return getattr(import_module(f"syncline.{_IMPORTED_ON_USE[name]}"), name)
     raise AttributeError(f"module 'syncline' has no attribute {name!r}")

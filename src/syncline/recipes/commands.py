@@ -7,6 +7,7 @@ from syncline.config.schema import Config
 from syncline.errors import InputError
 from syncline.recipes import offline, online
 from syncline.recipes.evaluate import evaluate as evaluate_samples
+from syncline.recipes.flow import Flow, require_flow
 from syncline.recipes.inputs import Dataset
 from syncline.report.trackers import require_trackers
 from syncline.rewards.scorer import RewardEntry
@@ -21,12 +22,14 @@ def train(
     *,
     tools: Sequence[Source] | Source | None = None,
     environment_factory: Source | None = None,
+    flow: Flow | None = None,
 ) -> dict[str, Any]:
     """Starts the run, or resumes it. Returns the latest value of each metric that this call logged."""
     require_trackers(config.log)
+    require_flow(config, flow)
     if config.algorithm.is_online:
         with Toolbox(config, tools, environment_factory) as toolbox:
-            return online.train(config, rewards, dataset, toolbox)
+            return online.train(config, rewards, dataset, toolbox, flow)
     for name, given in {
         "rewards": rewards,
         "tools": tools,
