@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test lint gpu
 
 install: .venv/.installed
 
@@ -9,6 +9,10 @@ quickstart: install
 
 test: install
 	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+gpu: install
+	.venv/bin/pytest --numprocesses 4 -m gpu tests/gpu
+	.venv/bin/python benchmarks/gpu.py
 
 lint: install
 	.venv/bin/ruff check .

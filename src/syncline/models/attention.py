@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from syncline.parallel.device import upload
 from syncline.parallel.tensor import HeadSplit
 
 IMPLEMENTATION = "syncline"
@@ -62,16 +63,16 @@ def _hand_over(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    # A float32 norm weight (Qwen3) promotes queries and keys under bfloat16.
+    # OLMo 2's float32 rotary tables promote queries and keys under bfloat16.
     query, key, value = query[0].to(value.dtype), key[0].to(value.dtype), value[0]
     if heads.evened:
-        query = query[heads.evened[0]]
+        query = query[upload(heads.evened[0], query.device)]
     layer: Any = module.layer_idx
     outputs = attention(
         layer, query.unflatten(0, (len(key), -1)), key, value, scaling, sliding_window, softcap
     ).flatten(0, 1)
     if heads.evened:
-        outputs = outputs[heads.evened[1]]
+        outputs = outputs[upload(heads.evened[1], query.device)]
     return outputs.transpose(0, 1)[None], None
 
 

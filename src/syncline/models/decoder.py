@@ -10,9 +10,11 @@ import transformers
 from torch import Tensor, nn
 
 from syncline.models.attention import IMPLEMENTATION, Attention
+from syncline.models.experts import Experts
 from syncline.models.families import expert_layers
 from syncline.models.head import Targets, target_logprobs
 from syncline.models.linear import Embedding, Fused, Linear, WeightGradients
+from syncline.models.norm import fuse_norms
 from syncline.models.placement import Placement, in_rows, replicated, sliced
 from syncline.models.routing import Routing
 from syncline.models.spec import SCORE, ModelSpec
@@ -57,6 +59,7 @@ class Decoder(nn.Module):
         for index, layer in self.model.layers.items():
             self.placements |= splitter.split(layer, f"model.layers.{index}")
         self.placements |= {place.spec.name: [place] for place in self._add_ends(stock)}
+        fuse_norms(self.model, spec.config.model_type)
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(spec.trains(name))
         # Rounded to the compute dtype, as transformers rounds it.
@@ -146,6 +149,12 @@ class Decoder(nn.Module):
         kinds = self.spec.config.layer_types[layers.start : layers.stop]
         tables = {kind: rotary(hidden, positions[None], kind) for kind in set(kinds)}
         return [tables[kind] for kind in kinds]
+
+    def waits_for_host(self) -> bool:
+        """Whether a forward pass reads values back from its device, which a CUDA graph can't hold."""
+        kinds = self._rotary[0].rope_type  # a dict of them in Gemma 3
+        blocks = (module for module in self.modules() if isinstance(module, Experts))
+        return "dynamic" in str(kinds) or not all(block.runs_in_one_call() for block in blocks)
 
     def head_inputs(self, hidden: Tensor) -> Tensor:
         return self.model.norm(hidden).to(self.dtype)

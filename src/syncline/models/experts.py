@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from syncline.models.families import ExpertNames
-from syncline.models.grouped import Groups, grouped_product
+from syncline.models.grouped import Groups, grouped_product, in_one_call
 from syncline.models.linear import WeightGradients
 from syncline.models.placement import Placement, sliced
 from syncline.parallel.expert import Dispatch
@@ -45,6 +45,10 @@ class Experts(nn.Module):
             ],
             "down_proj": [place(e, names.down, (self.width, self.inner), 1) for e in self.held],
         }
+
+    def runs_in_one_call(self) -> bool:
+        rows = self.down_proj.new_empty((1, 0), dtype=self.dtype)
+        return in_one_call(rows, self.down_proj.unflatten(0, (len(self.held), -1)))
 
     def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """hidden [tokens, width]; the router's chosen experts and their weights, both [tokens, k]."""

@@ -50,13 +50,13 @@ def has_kernel(rows: Tensor) -> bool:
     )
 
 
-def _in_one_call(rows: Tensor, matrices: Tensor) -> bool:
+def in_one_call(rows: Tensor, matrices: Tensor) -> bool:
     aligned = all(size * rows.itemsize % 16 == 0 for size in matrices.shape[1:])
     return has_kernel(rows) and aligned and len(rows) > 0
 
 
 def _forward(rows: Tensor, matrices: Tensor, groups: Groups) -> Tensor:
-    if _in_one_call(rows, matrices):
+    if in_one_call(rows, matrices):
         return F.grouped_mm(rows, matrices.to(rows.dtype).mT, offs=groups.ends)
     outputs = rows.new_empty((len(rows), matrices.shape[1]))
     for matrix, run, output in groups.each(matrices.mT, rows, outputs):
@@ -65,7 +65,7 @@ def _forward(rows: Tensor, matrices: Tensor, groups: Groups) -> Tensor:
 
 
 def _add_gradient(weight: Tensor, grad: Tensor, rows: Tensor, groups: Groups) -> None:
-    in_place = weight.dtype == grad.dtype and not _in_one_call(rows, groups.stack(weight))
+    in_place = weight.dtype == grad.dtype and not in_one_call(rows, groups.stack(weight))
     overwrites = in_place and weight.grad is None
     # Made even if no row came: FSDP mixes gradients up unless all its ranks have the same ones.
     if weight.grad is None:
@@ -76,7 +76,7 @@ def _add_gradient(weight: Tensor, grad: Tensor, rows: Tensor, groups: Groups) ->
     if in_place:
         for total, run_grad, run in groups.each(totals, grad, rows):
             total.addmm_(run_grad.T, run, beta=0 if overwrites else 1)
-    elif _in_one_call(rows, totals):
+    elif in_one_call(rows, totals):
         updates = F.grouped_mm(grad.T, rows, offs=groups.ends)
         totals.add_(updates.masked_fill_(groups.counts[:, None, None] == 0, 0))
     else:
@@ -97,7 +97,7 @@ class _GroupedProduct(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             ctx.gradients.submit(partial(_add_gradient, ctx.weight, grad, rows, groups))
         matrices = groups.stack(ctx.weight)
-        if _in_one_call(rows, matrices):
+        if in_one_call(rows, matrices):
             return F.grouped_mm(grad, matrices.to(grad.dtype), offs=groups.ends), None, None, None
         rows_grad = torch.empty_like(rows)
         for matrix, run_grad, output in groups.each(matrices, grad, rows_grad):

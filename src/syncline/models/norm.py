@@ -1,6 +1,9 @@
-"""An RMS norm over all the heads at once (OLMo 2's, of queries and of keys), when a rank has only some."""
+"""RMS norms: in one kernel, or over features of which a rank has only some."""
+
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from syncline.models.linear import SharedRows
@@ -8,8 +11,30 @@ from syncline.parallel.mesh import Axis
 from syncline.parallel.tensor import enter_split, leave_split
 
 
+class Norm(nn.Module):
+    """A stock RMS norm as torch's own, which is one kernel on a GPU. Gemma's weight is the scale less 1."""
+
+    def __init__(self, stock: Any, from_zero: bool) -> None:
+        super().__init__()
+        self.weight, self.from_zero = stock.weight, from_zero
+        self.eps = stock.eps if from_zero else stock.variance_epsilon
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if self.from_zero:
+            return F.rms_norm(inputs.float(), self.weight.shape, self.weight.float() + 1, self.eps).to(
+                inputs.dtype
+            )
+        return F.rms_norm(inputs, self.weight.shape, self.weight.to(inputs.dtype), self.eps)
+
+
+def fuse_norms(model: nn.Module, family: str) -> None:
+    for path, module in list(model.named_modules()):
+        if type(module).__name__.endswith("RMSNorm"):
+            model.set_submodule(path, Norm(module, family.startswith("gemma")))
+
+
 class SplitNorm(nn.Module):
-    """Normalises features `held` of `width`. Every tp rank must call it."""
+    """Normalises features `held` of `width`, as OLMo 2 does all heads at once. Every tp rank must call it."""
 
     def __init__(
         self, width: int, held: range, owned: range, eps: float, tp: Axis, shared: SharedRows | None

@@ -13,6 +13,7 @@ from syncline.models.experts import Experts
 from syncline.models.families import EXPERT_NAMES, active_mlp_features, expert_layers
 from syncline.models.linear import Linear, SharedRows, WeightGradients
 from syncline.models.lora import Adapted, adapter_placements
+from syncline.models.mlp import SwiGlu
 from syncline.models.norm import SplitNorm
 from syncline.models.placement import Placement, parameter_shape, replicated, sliced
 from syncline.models.routing import RouterWatch
@@ -77,12 +78,15 @@ class LayerSplitter:
         self.mesh, self.family, self.lora = mesh, config.model_type, spec.lora
         self.tp, self.dtype, self.gradients, self.head_dim = tp, dtype, gradients, spec.head_dim
         self.heads = HeadSplit(config.num_attention_heads, config.num_key_value_heads, tp.size, tp.index)
+        self.activation = getattr(config, "hidden_activation", None) or config.hidden_act
         self.styles = {
             path.removeprefix("layers.*."): style for path, style in config.base_model_tp_plan.items()
         }
 
     def split(self, layer: Any, prefix: str) -> dict[str, list[Placement]]:
         """The placements of each parameter, by its path in the model."""
+        if hasattr(layer.mlp, "gate_proj") and self.activation == "silu":
+            layer.mlp = SwiGlu(layer.mlp)
         placements = {
             f"{prefix}.{path}": [replicated(f"{prefix}.{path}", parameter, self.tp, self._is_partial(path))]
             for path, parameter in layer.named_parameters()

@@ -74,6 +74,11 @@ class HeadSplit:
         starts = (split_evenly(self.num_heads, self.ranks, index).start for index in range(self.ranks))
         return sorted({start // self.group_size for start in starts if start % self.group_size})
 
+    @property
+    def kernel_group(self) -> int:
+        """How many queries an attention kernel sees for each KV head."""
+        return len(self.evened[0] if self.evened else self.queries) // len(self.kv)
+
     @cached_property
     def evened(self) -> tuple[list[int], list[int]] | None:
         """Attention kernels want as many queries for each KV head. Where this rank's differ, gives an

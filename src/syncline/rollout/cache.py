@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from syncline.models.attention import attend, attend_masked
+from syncline.parallel.device import upload
 from syncline.rollout.pages import PAGE_TOKENS, pages_for
 from syncline.rollout.scheduler import Span
 
@@ -44,7 +45,7 @@ class KVCache:
 
     def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
         if copies:
-            sources, targets = torch.tensor(copies, device=self.device).T
+            sources, targets = upload(copies, self.device).T
             for tensor in self.layers.values():
                 tensor.index_copy_(1, targets, tensor.index_select(1, sources))
 
@@ -168,7 +169,7 @@ class PagedAttention:
         )
 
     def _tensor(self, values: Any) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self._cache.device)
+        return upload(values, self._cache.device)
 
 
 def _visible(span: Span, window: int | None) -> range:

@@ -10,9 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from syncline.errors import RunError
-from syncline.models.decoder import Decoder, Packed
-from syncline.rollout.cache import KVCache, PagedAttention
+from syncline.models.decoder import Decoder
+from syncline.parallel.device import out_of_memory, upload
+from syncline.rollout.cache import KVCache
 from syncline.rollout.pages import PagePool
+from syncline.rollout.passes import Passes
 from syncline.rollout.sampling import Sampling, sample
 from syncline.rollout.scheduler import Branch, Scheduler, Span
 from syncline.samples import Completion
@@ -40,18 +42,15 @@ class Decoding:
     def __init__(
         self,
         decoder: Decoder,
+        passes: Passes,
         device: torch.device,
         pages: int,
         sampling: Sampling,
         is_finished: Callable[[list[int]], bool],
     ) -> None:
-        self._decoder, self._device, self._sampling, self._is_finished = (
-            decoder,
-            device,
-            sampling,
-            is_finished,
-        )
-        self.scheduler = Scheduler(PagePool(pages))
+        self._decoder, self._passes, self._device = decoder, passes, device
+        self._sampling, self._is_finished = sampling, is_finished
+        self.scheduler = Scheduler(PagePool(pages), on_gpu=device.type == "cuda")
         self._cache: KVCache | None = None
         self._samples: dict[int, _Sample] = {}
         self._added = 0
@@ -73,6 +72,10 @@ class Decoding:
         self._cache = None
 
     @torch.inference_mode()
+    @out_of_memory(
+        "while sampling",
+        "Set rollout.kv_cache_mb, or lower it. If the weights leave no room, raise rollout.tp.",
+    )
     def run_pass(self, version: int) -> dict[Hashable, Completion]:
         """Returns the completions that this pass finished."""
         planned = self.scheduler.next_pass()
@@ -98,15 +101,12 @@ class Decoding:
         return finished
 
     def _forward(self, spans: Sequence[Span], cache: KVCache) -> Tensor:
-        token_ids = [token for span in spans for token in span.branch.tokens[span.start : span.stop]]
-        positions = [position for span in spans for position in range(span.start, span.stop)]
-        both = torch.tensor([token_ids, positions], device=self._device)
         pp, hidden = self._decoder.mesh.pp, None
         if pp.index > 0:
-            shape = (len(token_ids), self._decoder.spec.config.hidden_size)
+            shape = (sum(span.stop - span.start for span in spans), self._decoder.spec.config.hidden_size)
             hidden = torch.empty(shape, device=self._device, dtype=self._decoder.dtype)
             dist.recv(hidden, pp.ranks[pp.index - 1], pp.group)
-        outputs = self._decoder(pp.index, Packed(both[0], both[1], PagedAttention(cache, spans)), hidden)
+        outputs = self._passes(spans, cache, hidden)
         if not pp.is_last:
             dist.send(outputs.contiguous(), pp.ranks[pp.index + 1], pp.group)
         return outputs
@@ -121,10 +121,12 @@ class Decoding:
             return []
         pp = self._decoder.mesh.pp
         if pp.is_last:
+            if len(ready) < len(hidden):
+                hidden = hidden[upload([last for last, _ in ready], self._device)]
             picks = sample(
-                self._decoder.head_inputs(hidden[[last for last, _ in ready]]),
+                self._decoder.head_inputs(hidden),
                 self._decoder.head,
-                torch.tensor(rows, device=self._device),
+                upload(rows, self._device),
                 [each.request.noise_key for each in samples],
                 [len(each.completion.token_ids) for each in samples],
                 self._sampling,

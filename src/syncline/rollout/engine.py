@@ -14,6 +14,7 @@ from syncline.errors import InputError
 from syncline.models.decoder import Decoder
 from syncline.rollout.decoding import Decoding, Request
 from syncline.rollout.pages import PAGE_TOKENS, pages_for
+from syncline.rollout.passes import make_passes
 from syncline.rollout.sampling import Sampling
 from syncline.samples import Completion
 
@@ -40,13 +41,9 @@ class Engine:
         end_token_ids: frozenset[int],
         kv_cache_mb: float | None,
     ) -> None:
-        self.decoder, self.device, self.tokenizer, self.end_token_ids = (
-            decoder,
-            device,
-            tokenizer,
-            end_token_ids,
-        )
-        self.kv_cache_mb = kv_cache_mb
+        self.decoder, self.device, self.tokenizer = decoder, device, tokenizer
+        self.end_token_ids, self.kv_cache_mb = end_token_ids, kv_cache_mb
+        self._passes = make_passes(decoder, device)
         self.version = 0
         self._stream: Decoding | None = None
         self._page_bytes = 0
@@ -101,7 +98,9 @@ class Engine:
         limits = torch.tensor([int(room // (PAGE_TOKENS * token_bytes)), -token_bytes], device=self.device)
         pages, negated = decoder.mesh.model.all_reduce(limits, dist.ReduceOp.MIN).tolist()
         self._page_bytes = -negated * PAGE_TOKENS
-        return Decoding(decoder, self.device, pages, sampling, partial(self._is_finished, sampling.stop))
+        return Decoding(
+            decoder, self._passes, self.device, pages, sampling, partial(self._is_finished, sampling.stop)
+        )
 
     def _add(self, decoding: Decoding, requests: Mapping[Any, Request]) -> None:
         pages = decoding.scheduler.pool.capacity

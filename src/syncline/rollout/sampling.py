@@ -15,8 +15,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from syncline import kernels
 from syncline.models.head import head_logits
 from syncline.models.linear import Embedding, locate
+from syncline.parallel.device import upload
 from syncline.parallel.mesh import Axis
 
 _BLOCK = 256
@@ -36,12 +38,14 @@ def noise_key(*coordinates: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(coordinates).encode(), digest_size=8).digest(), "little")
 
 
-def gumbel_noise(keys: Sequence[int], positions: Sequence[int], count: int) -> np.ndarray:
+def gumbel_noise(keys: Sequence[int], positions: Sequence[int], count: int, device: torch.device) -> Tensor:
     """[samples, count], a pure function of each sample's key and position."""
     streams = _mix(np.array(keys, dtype=np.uint64) + np.array(positions, dtype=np.uint64) * _GOLDEN)
+    if kernels.run_on(device):
+        return kernels.load("noise").gumbel(upload(streams.view(np.int64), device), count)
     bits = _mix(streams[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN)
     uniform = ((bits >> np.uint64(12)) + 0.5) * 2.0**-52
-    return (-np.log(-np.log(uniform))).astype(np.float32)
+    return torch.from_numpy(-np.log(-np.log(uniform))).to(device, torch.float32)
 
 
 def _mix(values: np.ndarray) -> np.ndarray:
@@ -73,9 +77,10 @@ def sample(
 
     block_odds = _block_odds(odds, head, greedy)[rows]
     blocks = block_odds.shape[1]
-    noise = odds.new_zeros((len(rows), blocks + _BLOCK))
-    if not greedy:
-        noise.copy_(torch.from_numpy(gumbel_noise(keys, positions, blocks + _BLOCK)))
+    count = blocks + _BLOCK
+    noise = (
+        odds.new_zeros((len(rows), count)) if greedy else gumbel_noise(keys, positions, count, odds.device)
+    )
     block = (block_odds.log() + noise[:, :blocks]).argmax(1, keepdim=True)
     candidates = block * _BLOCK + torch.arange(_BLOCK, device=odds.device)
     columns, held = locate(candidates, head.vocabulary)

@@ -43,8 +43,11 @@ class Pass:
 class Scheduler:
     """Older branches come first. When pages run out, the youngest gives its pages up and is computed again."""
 
-    def __init__(self, pool: PagePool) -> None:
+    def __init__(self, pool: PagePool, on_gpu: bool = False) -> None:
         self.pool = pool
+        # A GPU takes hardly longer over a larger pass.
+        self._max_samples = MAX_RUNNING_SAMPLES * (4 if on_gpu else 1)
+        self._max_tokens = MAX_PASS_TOKENS * (8 if on_gpu else 1)
         self.waiting: deque[Branch] = deque()
         self.running: list[Branch] = []
         self.preemptions = 0
@@ -88,13 +91,13 @@ class Scheduler:
 
     def _admit(self, planned: Pass) -> None:
         samples = sum(len(branch.samples) for branch in self.running)
-        while self.waiting and planned.tokens < MAX_PASS_TOKENS:
+        while self.waiting and planned.tokens < self._max_tokens:
             branch = self.waiting[0]
             prefix = self.pool.match(branch.tokens)
             samples += len(branch.samples)
             # A spare page for each sample keeps a newcomer from being pre-empted straight away.
             needed = pages_for(len(branch.tokens)) - len(prefix) + samples
-            if self.running and (samples > MAX_RUNNING_SAMPLES or needed > self.pool.available):
+            if self.running and (samples > self._max_samples or needed > self.pool.available):
                 return
             branch.pages, branch.filled = self.pool.share(prefix), len(prefix) * PAGE_TOKENS
             self._reserve(branch, planned)
@@ -117,7 +120,7 @@ class Scheduler:
 
     def _include(self, branch: Branch, planned: Pass) -> None:
         start = branch.filled
-        branch.filled = min(len(branch.tokens), start + max(1, MAX_PASS_TOKENS - planned.tokens))
+        branch.filled = min(len(branch.tokens), start + max(1, self._max_tokens - planned.tokens))
         # Each layer writes a whole pass's keys before it reads any, so this very pass may share these pages.
         self.pool.publish(branch.pages, branch.tokens, start, branch.filled)
         planned.spans.append(Span(branch, start, branch.filled))

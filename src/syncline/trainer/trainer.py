@@ -13,6 +13,7 @@ from syncline.config.trainer import OptimizerConfig, TrainerConfig
 from syncline.models.decoder import EMBEDDING, Decoder
 from syncline.models.placement import Placement
 from syncline.models.spec import ModelSpec
+from syncline.parallel.device import out_of_memory
 from syncline.parallel.mesh import Mesh
 from syncline.pipeline.executor import execute
 from syncline.pipeline.schedules import make_schedule, resolve_chunks
@@ -22,6 +23,11 @@ from syncline.trainer.balance import Load, step_load
 from syncline.trainer.optimizer import Optimizer
 from syncline.trainer.sharding import Sharded, Unsharded, kept_rows
 from syncline.trainer.work import Job, Work
+
+_HOLD_LESS = (
+    "set optimizer.offload=true or lora, or use more ranks: trainer.dp with trainer.sharding.stage=3, "
+    "trainer.tp or trainer.pp"
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,9 @@ class Result:
 class Trainer:
     """Every rank of the mesh must make the same calls. Without `optimizer`, the model is frozen."""
 
+    @out_of_memory(
+        "making room for the weights and the optimizer", f"To hold less on each rank, {_HOLD_LESS}."
+    )
     def __init__(
         self,
         spec: ModelSpec,
@@ -131,7 +140,12 @@ class Trainer:
             self.config.pipeline, pp.size, len(job.micro_batches), forward_only=job.loss is None
         )
         work = Work(self.decoder, job, self, self.device, schedule.splits_backward, optimize, prices)
-        execution = execute(schedule, work, pp.index, pp.group, trace=job.trace)
+        advice = (
+            f"Set trainer.micro_batch_tokens below its {self.token_budget}, or "
+            f"trainer.activation_checkpointing=true. If that isn't enough, {_HOLD_LESS}."
+        )
+        with out_of_memory("in a training step", advice):
+            execution = execute(schedule, work, pp.index, pp.group, trace=job.trace)
         return work, Result(peak_slots=execution.peak_slots, events=execution.events)
 
     def _load(self, work: Work) -> Load:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ from syncline.models.attention import attend_masked
 from syncline.models.decoder import Packed
 from syncline.models.head import Targets
 from syncline.models.routing import Routing
+from syncline.parallel.device import upload
 from syncline.samples import Example, common_prefix
+from syncline.trainer import flash
 
 TILE_TOKENS = 128
 _KEPT_MASK_ELEMENTS = 2**22  # beyond this, masks are rebuilt in every layer, so memory stays linear
@@ -39,6 +42,7 @@ class Tree:
         ends = np.empty(sum(map(len, sequences)), dtype=np.int64)
         copies = np.zeros_like(ends)
         predictors = [ends[:0]] * len(examples)
+        self._runs: list[tuple[np.ndarray, int]] = []
         previous: list[int] = []
         path = ends[:0]  # where each token of `previous` was packed
         for index in sorted(range(len(examples)), key=sequences.__getitem__):
@@ -52,6 +56,8 @@ class Tree:
             predictors[index] = path[len(examples[index].prompt_ids) - 1 :]
             if (scored := examples[index].scored) is not None:
                 predictors[index] = predictors[index][scored]
+            if shared < len(sequence):
+                self._runs.append((path, len(sequence) - shared))
             previous = sequence
         self._ends = ends[: len(self.token_ids)]
         self.copies = copies[: len(self.token_ids)]  # how many examples each token is a part of
@@ -65,10 +71,8 @@ class Tree:
         routing: Routing | None = None,
         entropies: bool = False,
     ) -> tuple[Packed, Targets]:
-        def tensor(values: Any) -> Tensor:
-            return torch.as_tensor(values, dtype=torch.int64, device=device)
-
-        attention = TreeAttention(self._ends, np.array(self.positions), device)
+        tensor = partial(upload, device=device)
+        attention = TreeAttention(self._ends, np.array(self.positions), self._runs, device)
         targets = Targets(
             tensor(self._scored), tensor(self._rows), tensor(self._labels), temperature, entropies
         )
@@ -86,14 +90,21 @@ class _Tile:
 class TreeAttention:
     """Each token sees its ancestors: token i sees j if j <= i < ends[j], the end of j's subtree.
 
-    It works a tile of consecutive tokens at a time. In depth-first order, whatever a tile sees before
-    itself is an ancestor of its first token, so the cost follows each sample's length, not the tree's size.
+    Where `flash` can't be used, it works a tile of consecutive tokens at a time. In depth-first order,
+    whatever a tile sees before itself is an ancestor of its first token, so the cost follows each sample's
+    length, not the tree's size.
     """
 
-    def __init__(self, ends: np.ndarray, positions: np.ndarray, device: torch.device) -> None:
-        self._ends, self._positions, self._device = ends, positions, device
-        self._device_ends = torch.as_tensor(ends, device=device)
-        self._device_positions = torch.as_tensor(positions, device=device)
+    def __init__(
+        self,
+        ends: np.ndarray,
+        positions: np.ndarray,
+        runs: Sequence[tuple[np.ndarray, int]],
+        device: torch.device,
+    ) -> None:
+        self._ends, self._positions, self._runs, self._device = ends, positions, runs, device
+        self._device_ends, self._device_positions = upload(ends, device), upload(positions, device)
+        self._paths: flash.Paths | None = None
         self._tiles: dict[int | None, list[_Tile]] = {}
         self._mask_room = _KEPT_MASK_ELEMENTS
 
@@ -107,6 +118,9 @@ class TreeAttention:
         window: int | None,
         cap: float | None = None,
     ) -> Tensor:
+        if flash.fits(query, cap):
+            self._paths = self._paths or flash.Paths(self._runs, self._device)
+            return self._paths.attend(query, key, value, scale, window)
         if window not in self._tiles:
             self._tiles[window] = [
                 self._tile(start, window) for start in range(0, len(self._ends), TILE_TOKENS)
@@ -131,7 +145,7 @@ class TreeAttention:
         seen = self._ends[:stop] > start
         if window is not None:
             seen &= self._positions[:stop] > self._positions[start:stop].min() - window
-        return _Tile(slice(start, stop), torch.as_tensor(np.flatnonzero(seen), device=self._device), window)
+        return _Tile(slice(start, stop), upload(np.flatnonzero(seen), self._device), window)
 
     def mask(self, tile: _Tile, dtype: torch.dtype) -> Tensor:
         if tile.mask is not None:
