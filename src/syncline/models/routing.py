@@ -31,10 +31,14 @@ class RouterWatch:
         self._index = layer.self_attn.layer_idx
         self._routing: Routing | None = None
         layer.register_forward_pre_hook(self._before_layer, with_kwargs=True)
+        layer.mlp.gate.register_forward_pre_hook(self._before_router)
         layer.mlp.gate.register_forward_hook(self._after_router)
 
     def _before_layer(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self._routing = kwargs["routing"]
+
+    def _before_router(self, router: Any, args: tuple[Tensor]) -> Tensor:
+        return args[0].to(router.weight.dtype)  # a master weight is float32
 
     def _after_router(self, router: nn.Module, args: Any, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         if self._routing is None:
