@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from syncline.models.linear import Embedding, add_product, float32_gradient, locate, product
+from syncline.models.linear import Embedding, float32_gradient, locate
+from syncline.models.products import add_product, input_gradient, product
 from syncline.models.softmax import Picks, logits_gradient, row_statistics
 from syncline.parallel.tensor import enter_split
 
@@ -113,7 +114,7 @@ class _Logprobs(torch.autograd.Function):
                     head.cap,
                     hidden.dtype,
                 )
-                torch.mm(logits_grad, cast, out=hidden_grad[chunk])
+                hidden_grad[chunk] = input_gradient(logits_grad, cast)
                 if ctx.needs_input_grad[1]:
                     add_product(weight, logits_grad, hidden[chunk])
         return hidden_grad, None, None, None, None

@@ -7,51 +7,11 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from syncline.models.products import add_product, input_gradient, product
 from syncline.parallel.mesh import Axis
 from syncline.parallel.tensor import leave_split
-
-_FEW_ROWS = 256
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith(
-    "AVX"
-)
-
-
-def product(inputs: Tensor, weight: Tensor) -> Tensor:
-    """inputs [rows, in] times weight [out, in] transposed. The result need not be contiguous."""
-    rows = inputs.shape[0]
-    if rows > _FEW_ROWS or not weight.is_cpu:
-        return F.linear(inputs, weight)
-    # A CPU kernel repacks its second operand on every call, which is most of the work when decoding. With
-    # the operands swapped it repacks only the few rows, and it is quickest when they fill whole vectors.
-    padding = -rows % (2 if rows <= 2 else 4 if rows <= 4 else 8 if rows <= 8 else 16)
-    if padding:
-        inputs = F.pad(inputs, (0, 0, 0, padding))
-    if _HAS_ONEDNN and rows <= 32 and weight.shape[0] >= 2048 and weight.dtype == torch.float32:
-        # Here the time goes on reading the weights, and oneDNN streams tall ones faster than MKL does.
-        outputs = torch.ops.mkldnn._linear_pointwise.default(
-            weight, inputs.contiguous(), None, "none", [], ""
-        ).T
-    else:
-        outputs = torch.mm(weight, inputs.T).T
-    return outputs[:rows] if padding else outputs
-
-
-def add_product(weight: Tensor, grad: Tensor, inputs: Tensor) -> None:
-    """weight.grad += grad.T @ inputs, without a temporary of the weight's size where the dtypes allow."""
-    widens = grad.is_cuda and grad.dtype != weight.dtype  # cuBLAS can write float32 from bfloat16 factors
-    if weight.grad is None and widens:
-        weight.grad = torch.mm(grad.T, inputs, out_dtype=weight.dtype)
-    elif weight.grad is None:
-        weight.grad = (grad.T @ inputs).to(weight.dtype)
-    elif widens:
-        torch.addmm(weight.grad, grad.T, inputs, out_dtype=weight.dtype, out=weight.grad)
-    elif weight.grad.dtype == grad.dtype:
-        weight.grad.addmm_(grad.T, inputs)
-    else:
-        weight.grad.add_(grad.T @ inputs)
 
 
 @contextmanager
@@ -216,7 +176,11 @@ class _Product(torch.autograd.Function):
         (inputs,) = ctx.saved_tensors
         if inputs is not None:
             ctx.layer.gradients.submit(partial(ctx.layer.add_gradient, ctx.weight, grad, inputs))
-        return grad @ ctx.weight.to(grad.dtype) if ctx.needs_input_grad[0] else None, None, None
+        return (
+            input_gradient(grad, ctx.weight.to(grad.dtype)) if ctx.needs_input_grad[0] else None,
+            None,
+            None,
+        )
 
 
 class _Lookup(torch.autograd.Function):

@@ -44,8 +44,8 @@ class _KernelAttention:
     plan: Any
     addresses: dict[int, Tensor]
 
-    def __call__(self, layer: int, *arguments: Any) -> Tensor:
-        return kernels.load("paged").attend(self.plan, self.addresses[layer], *arguments)
+    def __call__(self, layer: int, *arguments: Any, **options: Any) -> Tensor:
+        return kernels.load("paged").attend(self.plan, self.addresses[layer], *arguments, **options)
 
 
 class _KernelPasses:

@@ -1,0 +1,39 @@
+"""What can be checked of the GPU path without a GPU."""
+
+import pytest
+import torch
+
+from syncline.errors import RunError
+from syncline.models import head
+from syncline.rollout import cache
+from syncline.rollout.engine import Request
+from syncline.rollout.sampling import Sampling
+from tests import ranks, stock
+from tests.models.families import TINY
+
+EXAMPLES = stock.ragged_examples(groups=2)
+REQUESTS = [Request(example.prompt_ids, 4, key) for key, example in enumerate(EXAMPLES)]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "mixtral"])
+def test_no_tensor_is_made_on_the_default_device(tiny_model, family):
+    """A tensor that doesn't name its device is then a meta tensor, and can't meet a real one."""
+    found = []
+    for default in ("cpu", "meta"):
+        with ranks.start(tiny_model(family, **TINY[family]), "dtype=bfloat16") as run, torch.device(default):
+            update = run.step(EXAMPLES, 0.01)
+            run.workers.call(lambda worker: worker.publish(1))
+            found.append((update, run.sampler.generate(REQUESTS, Sampling(top_p=0.9))))
+    assert found[0] == found[1]
+
+
+def test_running_out_of_memory_names_the_setting(tiny_model, monkeypatch):
+    def too_much(*arguments):
+        return torch.empty(2**58)
+
+    monkeypatch.setattr(head, "head_logits", too_much)
+    monkeypatch.setattr(cache.KVCache, "grow_to", too_much)
+    with ranks.start(tiny_model()) as run, pytest.raises(RunError, match="out of memory.*micro_batch_tokens"):
+        run.step(EXAMPLES, 1e-3)
+    with ranks.start(tiny_model()) as run, pytest.raises(RunError, match="out of memory.*kv_cache_mb"):
+        run.sampler.generate(REQUESTS, Sampling())
