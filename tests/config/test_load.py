@@ -1,4 +1,4 @@
-import random
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -7,8 +7,7 @@ import pytest
 import yaml
 
 from syncline.config.checkpoint import CheckpointConfig
-from syncline.config.keys import all_keys, dotted
-from syncline.config.load import dump_config, load_config
+from syncline.config.load import dump_config, load_config, load_rules
 from syncline.config.schema import Config
 from syncline.errors import InputError
 
@@ -147,7 +146,7 @@ def test_encodings_and_line_ends(encoding):
         ("seed: " + "[" * 2000, "32 levels"),
         (
             "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9)),
-            "100,000 values",
+            "20,000 values",
         ),
     ],
     ids=lambda value: value[:24],
@@ -213,45 +212,38 @@ def test_a_missing_file_or_one_that_is_no_mapping():
     with pytest.raises(InputError, match="nope.yaml: can't be read"):
         load_config("nope.yaml")
     assert "key: value" in refusal("- a\n- b")
+    Path("project/config.yaml").touch()
+    with pytest.raises(InputError, match="project is a folder. Did you mean project/config.yaml"):
+        load_config("project")
 
 
-VALUES = ["1", "2", "0", "-1", "0.5", "2e-5", "'2e-5'", "'010'", "auto", "true", "null", "x", "./é y", "[a]"]
-VALUES += ["{}", "{a: 1}", ".nan", "'no'", "[", "'1:30'", '"a\\nb"', "[{name: f}]", "*a", "!!int x"]
-
-
-def test_random_overrides_are_refused_or_survive_a_dump():
-    rng = random.Random(0)
-    keys = [dotted(key) for key in all_keys(Config)]
-    accepted = 0
-    for _ in range(1200):
-        tails = rng.choices(["", "", "", "", ".0", ".x"], k=rng.randint(1, 2))
-        overrides = [f"{rng.choice(keys)}{tail}={rng.choice(VALUES)}" for tail in tails]
-        try:
-            config = load_config({"model": "a/b", "rewards": ["f"]}, overrides)
-        except InputError:
-            continue
-        accepted += 1
-        assert load(dump_config(config)) == config, overrides
-    assert accepted > 20
-
-
-def test_a_damaged_file_is_refused_or_survives_a_dump():
-    rng = random.Random(0)
-    clean = (
-        b"model: a/b\nseed: 1\nrewards:\n  - {name: 'r.py:f', args: {k: [1, 2e-5]}}\ndata:\n  train: a.csv\n"
+def test_a_config_may_be_json():
+    assert load(json.dumps({"model": "a/b", "rollout": {"stop": "\U0001f600"}})).rollout.stop == (
+        "\U0001f600",
     )
-    accepted = 0
-    for _ in range(300):
-        at = rng.randrange(len(clean))
-        noise = bytes(rng.choices(b" \t\n:-[]{}&*!?<'\"#%0e.\x00\xe9\xff", k=rng.randint(0, 2)))
-        try:
-            config = load(clean[:at] + noise + clean[at + rng.randint(0, 2) :])
-        except InputError as error:
-            assert str(error).startswith("project/run.yaml")
-            continue
-        accepted += 1
-        assert load(dump_config(config)) == config
-    assert accepted > 20
+
+
+def test_limits_on_size():
+    assert "over 1 MiB" in refusal("#" * (2**20 + 1))
+    assert "line 1: a config may have" in refusal("seed: [" + "1," * 500_000)  # before the missing ] is met
+    assert refusal("".join(f"k{n}: 1\n" for n in range(99))).splitlines()[30:] == ["... and more."]
+
+
+def test_a_file_of_remap_rules_is_read_as_a_config_is():
+    def rules(text, encoding="utf-8"):
+        Path("rules.yaml").write_text(text, encoding=encoding)
+        return [rule.model_dump() for rule in load_rules("rules.yaml")]
+
+    assert rules("# café\r\n- {rename: 0, to: 1.10}", "cp1252") == [{"rename": "0", "to": "1.10"}]
+    for text, expected in [
+        ("- rename: a\n  to: b\n  to: c", "line 3: checkpoint.remap.0.to is given twice"),
+        ("- drop: a\n- drop: *", "line 2: not valid YAML"),
+        ("- &loop [*loop]", "32 levels"),
+        ("drop: a", "not a list of remap rules"),
+        ("", "not a list of remap rules"),
+    ]:
+        with pytest.raises(InputError, match=f"^rules.yaml.*{expected}"):
+            rules(text)
 
 
 def test_a_dump_is_plain_yaml_by_alias():

@@ -52,6 +52,7 @@ def test_encodings_and_line_ends(name, text, line_end, encoding):
         ("array.JSON", json.dumps(CLEAN, indent=1), "line 6"),
         ("minified.jsonl", json.dumps(CLEAN), "row 2"),
         ("indented.jsonl", "\n".join(json.dumps(row, indent=1) for row in CLEAN), "line 5"),
+        ("wrapped.json", json.dumps({"tags": [{"a": 1}], "data": CLEAN}), '"data" row 2'),
         ("semicolons.csv", f"prompt;answer\n{CELL};007\nTwo;2", "line 4"),
         ("tabs.tsv", f"prompt\tanswer\n{CELL}\t007\nTwo\t2", "line 4"),
         ("declared.csv", f"sep=|\nprompt|answer\n{CELL}|007\nTwo|2", "line 5"),
@@ -89,7 +90,7 @@ def test_separators_and_quotes_that_are_text():
         ("a.json", '[{"prompt": "\\ud83d"}]', "a.json, line 1"),
         ("a.json", '[\n{"prompt": "a"}\n{"prompt": "b"}]', "a.json, line 3: not valid JSON"),
         ("a.json", '[{"prompt": "a"},', "a.json, line 1: not valid JSON"),
-        ("a.json", '[{"prompt": "a"}]\n[{"prompt": "b"}]', "line 2: .*More follows"),
+        ("a.json", '[{"prompt": "a"}]\n[{"prompt": "b"}]', "line 2: .*more follows"),
         ("a.jsonl", '{"a": ' + "[" * 64 + "]" * 64 + "}", "line 1: .*64 levels"),
         ("a.jsonl", '{"a": ' + "[" * 10**5 + "]" * 10**5 + "}", "line 1: .*64 levels"),
         ("a.json", "[" * 10**5, "line 1: .*64 levels"),
@@ -97,6 +98,7 @@ def test_separators_and_quotes_that_are_text():
         ("a.jsonl", JSONL.encode() + b'{"prompt": "caf\xe9"}', "line 3: not valid UTF-8"),
         ("a.csv", b"prompt\n" + "дождь".encode("cp1251"), "line 2: not valid UTF-8"),
         ("a.csv", CSV + "Hello, world,3", "a.csv, line 5: 3 cell.*, but the header on line 1 names 2"),
+        ("a.csv", "My rows\nq,a\n1,2", "If line 1 is a title, remove it"),
         ("a.csv", CSV + "Alone", "line 5: 1 cell"),
         ("a.csv", CSV + '"open,1\nnext,2', "line 5: a quote is not closed"),
         ("a.csv", CSV + "Total,", "line 5: .*totals"),
@@ -127,6 +129,8 @@ def test_row_size_limit(name, form):
         json.dumps(CHAT),
         repr(CHAT),
         np.array(CHAT),
+        json.dumps(CHAT).encode(),
+        json.dumps([{"Role": "USER", "Content ": "It's 7"}, CHAT[1]]),
         [{"from": "human", "value": "It's 7"}, {"from": "gpt", "value": 8}],
         [{"role": "User", "content": [{"type": "text", "text": "It's 7"}]}, CHAT[1]],
     ],
@@ -141,6 +145,14 @@ def test_messages_however_they_are_stored(stored):
 )
 def test_text_that_only_resembles_messages_stays_text(text):
     assert in_memory([{"prompt": text}])[0] == {"prompt": text}
+
+
+def test_a_role_that_may_be_a_slip_is_named_once(caplog):
+    rows = in_memory(
+        [{"messages": [{"role": role, "content": "a"}]} for role in ("Human", "developer", "bot", "bot")]
+    )
+    assert [row["messages"][0]["role"] for row in rows] == ["user", "developer", "bot", "bot"]
+    assert len(caplog.messages) == 1 and caplog.messages[0].startswith("dataset, index 2: the role 'bot'")
 
 
 def test_numbers_become_text_only_where_text_is_needed():
@@ -211,6 +223,12 @@ def test_verl_rows_and_tools_through_parquet_gain_no_null_keys():
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(expected), "a.parquet")
     rows = load_rows("a.parquet", {}, "data.train")
     assert list(rows) == expected and rows.place(1) == "a.parquet, row 2"
+
+
+def test_two_parquet_columns_of_one_name_are_refused():
+    pyarrow.parquet.write_table(pyarrow.table([["a"], ["b"]], names=["prompt", "prompt"]), "a.parquet")
+    with pytest.raises(InputError, match='a.parquet: two columns are named "prompt"'):
+        load_rows("a.parquet", {}, "data.train")
 
 
 def test_parquet_maps_and_json_columns():

@@ -13,7 +13,10 @@ def test_exact_match(scoring):
         {"texts": ["a", "b"], "reward_model": {"ground_truth": "a"}},
         {"texts": ["a", "b"], "answer": "b", "reward_model": {"ground_truth": "a"}},
         {"texts": ["None"]},
-    ) == [[1, 0, 0], [1, 0], [1, 1, 0], [1, 0], [1, 0], [0, 1], [None]]
+        {"texts": ["", "a"], "answer": " "},
+        {"texts": ["caf\xe9", "cafe"], "answer": "cafe\u0301"},
+        {"texts": ["007", "7"], "answer": "007"},
+    ) == [[1, 0, 0], [1, 0], [1, 1, 0], [1, 0], [1, 0], [0, 1], [None], [None, None], [1, 0], [1, 0]]
     with pytest.raises(InputError, match=r"exact_match.*line 1.*one text or number"):
         score({"texts": ["a"], "answer": ["a", "b"]})
 
@@ -39,6 +42,10 @@ def test_math(scoring):
         (r"So it is $\boxed{x+1}$.", "$1 + x$", "$x$"),
         ("The answer is 12", "12", "13"),
         ("1,000", "1000", "1"),
+        ("1\xa0200", "1200", "200"),
+        ("1e3", "1000", "3"),
+        ("1e-05", "0.00001", "1"),
+        ("\uff11\uff18", "18", "8"),
     ]
     rows = [{"texts": [right, wrong], "answer": answer} for answer, right, wrong in cases]
     assert scoring("math")(*rows, {"texts": ["1"], "answer": ""}) == [[1, 0]] * len(cases) + [[None]]

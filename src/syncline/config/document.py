@@ -1,5 +1,6 @@
 """A config before it is checked: plain values, and where each was written."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,18 +9,46 @@ from typing import Any
 import yaml
 
 from syncline.config.keys import Key, dotted
+from syncline.config.text import read_utf8
 from syncline.errors import InputError
 
-MAX_CONFIG_CHARS = 2**20
+MAX_CONFIG_BYTES = 2**20
 MAX_DEPTH = 32
-MAX_VALUES = 100_000  # counted after aliases are expanded
+MAX_VALUES = 20_000  # counted after aliases are expanded
 
+_TOO_BIG = "over 1 MiB, the limit for a config. Is this a data file?"
 _TAG = "tag:yaml.org,2002:"
 _OCTAL_OR_BASE_60 = re.compile(r"[-+]?0[0-9_]+|.*:.*")
 
 
+class _TooMuch(Exception):
+    def __init__(self, line: int | None) -> None:
+        self.line = line
+
+
 class _Loader(yaml.SafeLoader):
-    pass
+    """Stops at the limits as it goes: PyYAML would take many seconds over a whole megabyte."""
+
+    depth = count = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth, self.count = self.depth + 1, self.count + 1
+        if self.depth > MAX_DEPTH + 1 or self.count > MAX_VALUES:
+            raise _TooMuch(self.line + 1)
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def scan_flow_scalar(self, style: Any) -> Any:
+        try:
+            token = super().scan_flow_scalar(style)
+            # JSON, which is YAML too, escapes an emoji as two halves.
+            token.value = token.value.encode("utf-16-le", "surrogatepass").decode("utf-16-le")
+        except (ValueError, OverflowError):
+            raise yaml.MarkedYAMLError(
+                problem="a \\u escape is not a character", problem_mark=self.get_mark()
+            ) from None
+        return token
 
 
 class _Dumper(yaml.SafeDumper):
@@ -30,7 +59,9 @@ class _Dumper(yaml.SafeDumper):
 # PyYAML follows YAML 1.1, in which 2e-5 is text. The dumper must know too, to quote text that looks so.
 for _dialect in (_Loader, _Dumper):
     _dialect.add_implicit_resolver(
-        _TAG + "float", re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+$"), list("-+.0123456789")
+        _TAG + "float",
+        re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)[eE][-+]?[0-9]+$"),
+        list("-+.0123456789"),
     )
 # A reward's `args` may hold any Python object, and the record of the run must still be written.
 _Dumper.add_multi_representer(object, lambda dumper, value: dumper.represent_str(repr(value)))
@@ -67,26 +98,40 @@ def to_yaml(values: Any) -> str:
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False)
 
 
-def parse_yaml(text: str, source: str, folder: Path, under: Key = ()) -> Document:
-    """Read a whole file or, with `under`, the value of that one key, whose lines are not counted."""
-    if len(text) > MAX_CONFIG_CHARS:
-        raise InputError(f"{source}: over 1 MiB, the limit for a config. Is this a data file?")
-    reader = _Reader(source, folder, under)
+def read_yaml(name: str, under: Key = ()) -> Document:
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    if os.path.isdir(path):
+        inside = os.path.join(name, "config.yaml")
+        fix = f"Did you mean {inside}?" if os.path.isfile(path / "config.yaml") else "Name a YAML file."
+        raise InputError(f"{name} is a folder. {fix}")
+    if os.path.isfile(path) and os.path.getsize(path) > MAX_CONFIG_BYTES:  # before it is read
+        raise InputError(f"{name}: {_TOO_BIG}")
+    return parse_yaml(read_utf8(path, name).decode(), name, path.parent, under)
+
+
+def parse_yaml(text: str, source: str, folder: Path, under: Key = (), *, is_file: bool = True) -> Document:
+    """Read a whole config or, with `under`, the value of that one key. Only a file's lines are counted."""
+    if len(text) > MAX_CONFIG_BYTES:
+        raise InputError(f"{source}: {_TOO_BIG}")
+    reader = _Reader(source, folder, under, is_file)
     try:
         node = yaml.compose(text, Loader=_Loader)
         reader.document.values = None if node is None else reader.value(node, under, None)
     except yaml.YAMLError as error:
         raise InputError(reader.syntax_fault(error, text)) from None
-    except RecursionError:
-        raise InputError(f"{source}: nested more than {MAX_DEPTH} levels deep. Flatten it.") from None
+    except _TooMuch as error:
+        raise InputError(
+            f"{reader.origin(error.line).place}: a config may have {MAX_DEPTH} levels and {MAX_VALUES:,} values, "
+            "with its aliases (*name) expanded. Make it smaller."
+        ) from None
     return reader.document
 
 
 class _Reader:
     """Turns YAML nodes into values. PyYAML's own constructor forgets lines and lets a repeated key win."""
 
-    def __init__(self, source: str, folder: Path, under: Key) -> None:
-        self.source, self.folder, self.counts_lines = source, folder, not under
+    def __init__(self, source: str, folder: Path, under: Key, counts_lines: bool) -> None:
+        self.source, self.folder, self.counts_lines = source, folder, counts_lines
         self.document = Document(None, {under: Origin(source, folder)})
         self.scalars = _Loader("")
         self.count = 0
@@ -109,10 +154,7 @@ class _Reader:
     def count_one(self, depth: int, line: int | None) -> None:
         self.count += 1
         if depth > MAX_DEPTH or self.count > MAX_VALUES:
-            raise InputError(
-                f"{self.origin(line).place}: a config may have {MAX_DEPTH} levels and {MAX_VALUES:,} values, "
-                "with its aliases (*name) expanded. Make it smaller."
-            )
+            raise _TooMuch(line)
 
     def scalar(self, node: yaml.Node) -> Any:
         kind = node.tag.removeprefix(_TAG)

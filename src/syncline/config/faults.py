@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from types import NoneType
 from typing import Any, get_args
 
@@ -17,18 +18,16 @@ from syncline.config.suggest import closest, suggest_keys
 _UNKNOWN = ("extra_forbidden", "invalid_key")
 
 
-def explain(error: ValidationError, document: Document) -> list[str]:
+def explain(error: ValidationError, document: Document) -> Iterator[str]:
     """One message a key, though pydantic reports each alternative of a union apart."""
     by_key: dict[Key, list[ErrorDetails]] = {}
     for detail in error.errors():
         by_key.setdefault(_locate(detail)[0], []).append(detail)
-    messages = {key: _message(details, document) for key, details in by_key.items()}
-    for key, details in by_key.items():
+    sections = {key[:-1] for key in by_key}
+    for key in sorted(by_key, key=lambda key: document.origin(key).line or float("inf")):
         # Pydantic drops a faulty item from its list, and then finds the list too short.
-        if details[0]["type"] == "too_short" and any(other[:-1] == key for other in by_key):
-            del messages[key]
-    in_order = sorted(messages, key=lambda key: document.origin(key).line or float("inf"))
-    return [messages[key] for key in in_order]
+        if by_key[key][0]["type"] != "too_short" or key not in sections:
+            yield _message(by_key[key], document)
 
 
 def _locate(detail: ErrorDetails) -> tuple[Key, Any, Any]:
@@ -58,7 +57,8 @@ def _message(details: list[ErrorDetails], document: Document) -> str:
     if first["type"] == "value_error" and len(details) == 1:
         reason = str(first["ctx"]["error"])
         if fields(annotation) or reason.endswith("."):  # a whole sentence, which names its own keys
-            return f"{_blame(reason, key, document)}: {reason.removesuffix('.')}."
+            item = f"{dotted(key)}: " if key and isinstance(key[-1], int) else ""
+            return f"{_blame(reason, key, document)}: {item}{reason.removesuffix('.')}."
         return f"{place}: {setting} {reason}."
     if first["type"] not in get_args(ErrorType):  # the schema's own wording
         return f"{place}: {setting}: {first['msg']}."

@@ -2,13 +2,19 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 
 def _not_a_switch(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("must be a number, not true or false")
     return value
+
+
+def _no_nul(text: str) -> str:
+    if "\0" in text:  # no path or argument can hold one
+        raise ValueError("has a NUL character, which is what \\0 means in double quotes. Use single quotes")
+    return text
 
 
 def listed(value: Any) -> Any:
@@ -21,7 +27,7 @@ Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Decay = Annotated[Number, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
+Text = Annotated[str, Field(min_length=1), AfterValidator(_no_nul)]
 Auto = Literal["auto"]
 Dtype = Literal["auto", "float32", "bfloat16"]
 

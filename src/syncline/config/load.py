@@ -2,19 +2,20 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Tag, ValidationError
 
-from syncline.config.document import MAX_DEPTH, Document, Origin, parse_yaml, to_yaml
+from syncline.config.checkpoint import Rule
+from syncline.config.document import MAX_DEPTH, Document, Origin, read_yaml, to_yaml
 from syncline.config.faults import explain
-from syncline.config.keys import Key, child, dotted, fields, kinds
+from syncline.config.keys import Key, child, dotted, fields, kinds, options
 from syncline.config.overrides import apply_override
 from syncline.config.paths import with_absolute_paths
 from syncline.config.schema import Config
-from syncline.config.text import read_utf8
 from syncline.errors import InputError
 
 MAX_FAULTS_SHOWN = 30
@@ -30,15 +31,32 @@ def load_config(
             apply_override(document, override)
         except InputError as error:
             document.faults.append(str(error))
+    return with_absolute_paths(_checked(document), document)
+
+
+def load_rules(path: str | os.PathLike[str]) -> list[Rule]:
+    """A file that holds the value of checkpoint.remap, read and refused just as that key of a config is."""
+    name, key = os.fspath(path), ("checkpoint", "remap")
+    document = read_yaml(name, key)
+    if not document.values or not isinstance(document.values, list):
+        raise InputError(
+            f'{name}, line 1: not a list of remap rules. Write one a line, as in - {{drop: "lm_head.*"}}'
+        )
+    document.values = {"model": "any", "checkpoint": {"load_from": "any", "remap": document.values}}
+    document.origins[()] = document.origins[key]
+    return list(_checked(document).checkpoint.remap)
+
+
+def _checked(document: Document) -> Config:
     try:
         config = Config.model_validate(_as_meant(document.values, Config, (), document))
     except ValidationError as error:
-        document.faults += explain(error, document)
-    if hidden := document.faults[MAX_FAULTS_SHOWN:]:
-        document.faults[MAX_FAULTS_SHOWN:] = [f"... and {len(hidden)} more."]
+        document.faults += islice(explain(error, document), MAX_FAULTS_SHOWN + 1)
+    if len(document.faults) > MAX_FAULTS_SHOWN:
+        document.faults[MAX_FAULTS_SHOWN:] = ["... and more."]
     if document.faults:
         raise InputError("\n".join(document.faults))
-    return with_absolute_paths(config, document)
+    return config
 
 
 def dump_config(config: Config) -> str:
@@ -52,8 +70,7 @@ def _read(source: str | os.PathLike[str] | Mapping[str, Any] | Config) -> Docume
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"The config is of type {type(source).__name__}. Pass a path, a dict or a Config.")
     name = os.fspath(source)
-    path = Path(os.path.abspath(os.path.expanduser(name)))
-    document = parse_yaml(read_utf8(path, name).decode(), name, path.parent)
+    document = read_yaml(name)
     if document.values is None:
         document.values = {}
     if not isinstance(document.values, dict):
@@ -83,6 +100,9 @@ def _as_meant(value: Any, annotation: Any, key: Key, document: Document) -> Any:
     if isinstance(value, list):
         return [_as_meant(item, child(annotation, i), (*key, i), document) for i, item in enumerate(value)]
     if isinstance(value, dict):
+        # Of several kinds of section, such as remap rules, a key tells which this is.
+        tagged = (kind for kind, notes in options(annotation) if any(Tag(name) in notes for name in value))
+        annotation = next(tagged, annotation)
         return {
             name: _as_meant(item, child(annotation, name), (*key, name), document)
             for name, item in value.items()

@@ -23,7 +23,7 @@ def apply_override(document: Document, override: str) -> None:
 
     written = _written_depth(document.values, parts)
     holder, key = _find_holder(document.values, parts, source)
-    value = parse_yaml(text, source, Path.cwd(), under=key)
+    value = parse_yaml(text, source, Path.cwd(), under=key, is_file=False)
     if isinstance(holder, list) and key[-1] == len(holder):
         holder.append(None)
     holder[key[-1]] = value.values

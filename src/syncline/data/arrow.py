@@ -1,6 +1,7 @@
 """Parquet files and `datasets`. Arrow gives each nested object the keys of all the others, as nulls."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,8 @@ def _parquet_rows(path: Path, name: str) -> Iterator[dict[str, Any]]:
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
+            if twice := [column for column, count in Counter(file.schema_arrow.names).items() if count > 1]:
+                raise InputError(f'{name}: two columns are named "{twice[0]}". Rename one.')
             nested = {column.name: _shape(column.type) for column in file.schema_arrow}
             nested = {column: shape for column, shape in nested.items() if shape}
             for batch in file.iter_batches(BATCH_ROWS):

@@ -44,15 +44,15 @@ class Renamer:
         for new in renamed:
             self.unmatched.pop(new, None)
         rest = tuple(name for name in names if name not in renamed.values())
-        plan = {}
+        plan, present = {}, set(rest)
         for name in rest:
             folded = _folded(name)
             if folded in TEXT_COLUMNS and _find(folded, rest) == name:
                 plan[folded] = name
             else:
                 # A reward function may ask for "Answer" or for "answer", so it gets both.
-                plan[name if name.strip() in rest else name.strip()] = name
-                if folded not in rest:
+                plan[name if name.strip() in present else name.strip()] = name
+                if folded not in present:
                     plan.setdefault(folded, name)
         if "conversations" in plan:  # ShareGPT's name
             plan.setdefault("messages", plan["conversations"])

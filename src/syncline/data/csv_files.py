@@ -4,6 +4,7 @@ import csv
 import io
 import logging
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -95,7 +96,9 @@ def _with_tsv_quoting(sheet: _Sheet) -> _Sheet:
     try:
         for _ in sheet.rows():
             pass
-    except InputError:
+    except InputError as error:
+        if str(error).endswith(TOO_BIG) and b'"' not in sheet.data:
+            raise
         logger.warning("%s is not quoted as a spreadsheet would, so its quotes are kept as text.", sheet.name)
         return replace(sheet, quoted=False)
     return sheet
@@ -113,16 +116,17 @@ def _records(sheet: _Sheet, header_line: int) -> Iterator[tuple[int, dict[str, s
     names = [cell.strip() for cell in header]
     while names and not names[-1]:
         names.pop()
-    if twice := [name for name in names if name and names.count(name) > 1]:
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InputError(f'{sheet.name}, line {header_line}: two columns are named "{twice[0]}". Rename one.')
     cells = header
     for line, cells in rows:
         if cells == header:  # repeated by joining files end to end
             continue
         if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
+            title = f" If line {header_line} is a title, remove it." if len(names) == 1 else ""
             raise InputError(
                 f"{sheet.name}, line {line}: {len(cells)} cell(s), but the header on line {header_line} "
-                f"names {len(names)}. {_QUOTE_IT.format(sheet.separator)}"
+                f"names {len(names)}. {_QUOTE_IT.format(sheet.separator)}{title}"
             )
         record = dict(zip(names, cells, strict=False))
         record.pop("", None)  # a column with no name, such as the index that pandas writes

@@ -3,8 +3,7 @@
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from syncline.data.chat import Chat, example_of
@@ -12,6 +11,7 @@ from syncline.data.messages import check_content
 from syncline.data.prompts import template_arguments
 from syncline.data.rows import Row, Rows
 from syncline.data.table import RowError, excerpt, quoted
+from syncline.data.vocabulary import check_tokens
 from syncline.errors import InputError
 from syncline.samples import Example, Lesson, common_prefix
 
@@ -28,10 +28,7 @@ class Lessons(ABC):
     ) -> None:
         self.rows, self.tokenizer, self.max_length = rows, tokenizer, max_length
         self._end_token_ids, self._vocab_size = end_token_ids, vocab_size
-        for index, row in enumerate(rows):
-            with self._blame(index):
-                template_arguments(row)
-                self._check_template(self._read(row)[1])
+        self._check_rows()
         if all(self[index] is None for index in range(len(self))):
             raise InputError(
                 f"data.max_length={max_length} leaves no row of {rows.key} anything to learn from. "
@@ -44,10 +41,12 @@ class Lessons(ABC):
     def __getitem__(self, index: int) -> Lesson | None:
         """None if `max_length` leaves nothing to learn from."""
         row = self.rows[index]
-        with self._blame(index):
+        try:
             lesson = self._lesson(row, Chat(self.tokenizer, self._end_token_ids, template_arguments(row)))
             for example in lesson.examples if lesson else ():
-                self._check_tokens(example.prompt_ids + example.completion_ids)
+                check_tokens(example.prompt_ids + example.completion_ids, self.tokenizer, self._vocab_size)
+        except RowError as error:
+            raise InputError(f"{self.rows.place(index)}: {error}") from None
         return lesson
 
     @abstractmethod
@@ -57,27 +56,19 @@ class Lessons(ABC):
     @abstractmethod
     def _lesson(self, row: Row, chat: Chat) -> Lesson | None: ...
 
-    def _check_template(self, content: Any) -> None:
-        if isinstance(content, list) and not self.tokenizer.chat_template:
-            raise RowError(
-                "the row has messages, but the model's tokenizer has no chat template. "
-                "Set model.chat_template, or use an instruct model."
-            )
-
-    def _check_tokens(self, token_ids: list[int]) -> None:
-        if (token := max(token_ids)) >= self._vocab_size:
-            raise RowError(
-                f"the row has the token {self.tokenizer.decode([token])!r} (id {token}), but the model has "
-                f"embeddings for {self._vocab_size} tokens. Use the model's own tokenizer, or call "
-                "resize_token_embeddings and save the model again."
-            )
-
-    @contextmanager
-    def _blame(self, index: int) -> Iterator[None]:
-        try:
-            yield
-        except RowError as error:
-            raise InputError(f"{self.rows.place(index)}: {error}") from None
+    def _check_rows(self) -> None:
+        has_template = bool(self.tokenizer.chat_template)
+        for index, row in enumerate(self.rows):
+            try:
+                if "tools" in row or "chat_template_kwargs" in row:
+                    template_arguments(row)
+                if isinstance(self._read(row)[1], list) and not has_template:
+                    raise RowError(
+                        "the row has messages, but the model's tokenizer has no chat template. "
+                        "Set model.chat_template, or use an instruct model."
+                    )
+            except RowError as error:
+                raise InputError(f"{self.rows.place(index)}: {error}") from None
 
 
 class Demonstrations(Lessons):

@@ -3,26 +3,36 @@
 import ast
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from syncline.data.table import RowError, excerpt, quoted
 
 _ROLES = ("user", "assistant", "system", "tool")
+_RARER_ROLES = ("developer", "function", "ipython", "environment")
 _OTHER_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"} | {role: role for role in _ROLES}
-_STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
-_HAS_SPEAKER = re.compile(r"""["']role["']\s*:|["']from["']\s*:\s*["'](human|gpt|system|user|assistant)""")
+_STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.I)
+_HAS_SPEAKER = re.compile(
+    r"""["']role["']\s*:|["']from["']\s*:\s*["'](human|gpt|system|user|assistant)""", re.I
+)
 
 
-def standard_content(value: Any, column: str) -> Any:
-    """Text, or messages with `role` and `content`, wherever the value can be read as one of the two."""
+def standard_content(value: Any, column: str, odd_roles: list[str]) -> Any:
+    """Text, or messages with `role` and `content`, wherever the value can be read as one of the two.
+
+    Roles that few templates know are added to `odd_roles`.
+    """
+    if isinstance(value, bytes):  # Parquet from writers that don't mark text as text
+        with suppress(UnicodeDecodeError):
+            value = value.decode()
     if isinstance(value, str):
         if not (_STARTS_AS_MESSAGES.match(value) and _HAS_SPEAKER.search(value)):
             return value
         value = _parse_messages(value, column)
     elif not isinstance(value, list) and hasattr(value, "tolist"):  # pandas holds lists as arrays
         value = value.tolist()
-    if isinstance(value, list | tuple):
-        return [_standard_message(message) for message in value]
+    if isinstance(value, (list, tuple)):
+        return [_standard_message(message, odd_roles) for message in value]
     return _number_as_text(value)
 
 
@@ -67,23 +77,30 @@ def _parse_messages(text: str, column: str) -> Any:
     return messages if end == len(text.strip()) else text  # more follows: a prompt that quotes messages
 
 
-def _standard_message(message: Any) -> Any:
+def _standard_message(message: Any, odd_roles: list[str]) -> Any:
     if not isinstance(message, dict):
         return message
     if message.get("role") in _ROLES and isinstance(message.get("content"), str):
         return message
-    message = dict(message)
+    message = {_standard_key(key): value for key, value in message.items()}
     for ours, sharegpt in (("role", "from"), ("content", "value")):
         if ours not in message and sharegpt in message:
             message[ours] = message.pop(sharegpt)
     if isinstance(role := message.get("role"), str):
         message["role"] = _OTHER_ROLES.get(role.strip().lower(), role)
+        if role and message["role"] not in (*_ROLES, *_RARER_ROLES):
+            odd_roles.append(role)
     content = message.get("content")
     if isinstance(content, list) and all(map(_is_text_part, content)):
         message["content"] = "".join(part["text"] for part in content)  # text templates can't take parts
     elif content is not None:
         message["content"] = _number_as_text(content)
     return message
+
+
+def _standard_key(key: Any) -> Any:
+    folded = key.strip().lower() if isinstance(key, str) else key
+    return folded if folded in ("role", "content", "from", "value") else key
 
 
 def _is_text_part(part: Any) -> bool:

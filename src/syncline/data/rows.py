@@ -1,10 +1,12 @@
 """A dataset in memory: rows with standard names and shapes, each of which knows where it came from."""
 
+import logging
 import os
 import pickle
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import xxhash
@@ -25,6 +27,8 @@ from syncline.data.table import (
 )
 from syncline.errors import InputError
 
+logger = logging.getLogger(__name__)
+
 Row = dict[str, Any]
 
 
@@ -39,6 +43,7 @@ class Rows:
         self._numbers = array("q")
         self._table_starts: list[int] = []
         self._table_labels: list[str] = []
+        self._odd_roles: dict[str, str] = {}  # where each was first met
 
     def __len__(self) -> int:
         return len(self._packed)
@@ -58,9 +63,10 @@ class Rows:
         label = f"{table.name}, {table.unit}"
         self._table_starts.append(len(self))
         self._table_labels.append(label)
+        odd_roles: list[str] = []
         for number, record in table.records:
             try:
-                row = _standard_row(record, rename)
+                row = _standard_row(record, rename, odd_roles)
                 if chat:
                     make_chat(row)
                 encoded = _encode(row)
@@ -69,6 +75,9 @@ class Rows:
                 raise InputError(f"{label} {number}: {error}") from None
             except RecursionError:
                 raise InputError(f"{label} {number}: {TOO_DEEP}") from None
+            if odd_roles:
+                self._odd_roles.setdefault(odd_roles[0], f"{label} {number}")
+                odd_roles.clear()
             self._numbers.append(number)
             self.column_names.update(row)
             digest.update(encoded)
@@ -93,10 +102,17 @@ def load_rows(source: Source, columns: Mapping[str, str], key: str, *, chat: boo
             f'data.columns.{new}={old}, but {name} has no "{old}" column; '
             f"found {quoted(rename.written)}. {fix}"
         )
+    for role, place in islice(rows._odd_roles.items(), 3):
+        logger.warning(
+            '%s: the role %s is not "system", "user", "assistant" or "tool". The chat template gets it as it is, '
+            "and only the assistant's turns are learned. Rename it if it means one of those.",
+            place,
+            excerpt(role),
+        )
     return rows
 
 
-def _standard_row(record: Any, rename: Renamer) -> Row:
+def _standard_row(record: Any, rename: Renamer, odd_roles: list[str]) -> Row:
     if not isinstance(record, dict):
         if not isinstance(record, Mapping):
             raise RowError(f'the row is {excerpt(record)}. Make it an object, such as {{"prompt": "..."}}.')
@@ -104,7 +120,7 @@ def _standard_row(record: Any, rename: Renamer) -> Row:
     row = rename(record)
     for column in TEXT_COLUMNS:
         if column in row:
-            row[column] = standard_content(row[column], column)
+            row[column] = standard_content(row[column], column, odd_roles)
     return row
 
 

@@ -66,7 +66,7 @@ def _files(path: Path, key: str) -> list[tuple[Path, str]]:
 def _read_file(path: Path, name: str, key: str, expected: Collection[str]) -> Table:
     match path.suffix.lower():
         case ".jsonl" | ".ndjson" | ".json":
-            return read_json(path, name)
+            return read_json(path, name, expected)
         case ".csv" | ".tsv":
             return read_csv(path, name, expected)
         case ".parquet":

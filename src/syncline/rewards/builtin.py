@@ -1,6 +1,7 @@
 """The rewards that a config names with one word. Each scores one completion, so each has its own deadline."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
@@ -9,6 +10,8 @@ from syncline.errors import InputError
 
 # Only a number that ends its line: "#### 1. Add the eggs" is a Markdown heading.
 _GSM8K_RESULT = re.compile(r"####[ \t]*\$?(-?\d[\d,]*(?:[./]\d+)?)\.?[ \t\r]*$", re.MULTILINE)
+# As spreadsheets and pandas write numbers, in any script's digits. "2e-5" is left to mean 2e minus 5.
+_SHEET_NUMBER = re.compile(r"-?(\d+|\d{1,3}(\s\d{3})+)(\.\d+)?([eE](\d\d?|[-+]\d\d))?")
 _LATEX_DELIMITER = re.compile(r"\$.+\$|\\boxed|\\\(|\\\[", re.DOTALL)
 
 
@@ -18,15 +21,20 @@ def _spellings(answer: Any) -> list[str]:
         return []
     if isinstance(answer, list | tuple | dict):
         raise InputError(f"the answer is {answer!r:.80}. Make it one text or number.")
-    if isinstance(answer, float):  # a column that holds 7 and 7.5 is read as 7.0 and 7.5
+    if isinstance(answer, float | Decimal):  # a column that holds 7 and 7.5 is read as 7.0 and 7.5
         return [format(Decimal(str(answer)).normalize(), "f"), str(answer)]
-    return [str(answer).strip()]
+    return [text] if (text := _composed(str(answer))) else []  # in CSV, a missing answer is an empty cell
+
+
+def _composed(text: str) -> str:
+    """macOS may store an accent apart from its letter, and it is the same text."""
+    return unicodedata.normalize("NFC", text.strip())
 
 
 def _exact_match() -> Callable[..., float | None]:
     def score(solution_str: str, ground_truth: Any) -> float | None:
         spellings = _spellings(ground_truth)
-        return float(solution_str.strip() in spellings) if spellings else None
+        return float(_composed(solution_str) in spellings) if spellings else None
 
     return score
 
@@ -55,6 +63,8 @@ def _math() -> Callable[..., float | None]:
     def parse_answer(text: str) -> list[Any]:
         if _GSM8K_RESULT.search(text) or _LATEX_DELIMITER.search(text):
             return parse_solution(text)
+        if _SHEET_NUMBER.fullmatch(text):
+            text = format(Decimal("".join(text.split())), "f")
         # Without delimiters, math-verify would read "2\sqrt{3}" as 2; with them, a sentence as a product.
         is_sentence = "\\" not in text and re.search(r"[A-Za-z]{3,}\s|\s[A-Za-z]{3,}", text)
         return (is_sentence and parse(text)) or parse(f"${text}$")
