@@ -22,3 +22,6 @@ optimizer:
   learning_rate: 2e-5
 rollout:
   max_completion_length: 56
+eval:
+  temperature: 1.0
+  num_generations: 2

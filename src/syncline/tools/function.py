@@ -15,6 +15,8 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from syncline.errors import InputError
 
+TypeAdapter(int)  # pydantic's first use is slow, and this way it is not repeated in every forked process
+
 
 @dataclass(frozen=True)
 class Description:
