@@ -1,0 +1,165 @@
+"""Flows written with the public API alone, against the built-in algorithms and against themselves."""
+
+import math
+import runpy
+from collections import deque
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import syncline
+from syncline.recipes.flow_state import NAME, dump_state, read_state
+from tests import stock, tiny
+from tests.recipes import plain, runs
+
+FLOW = "algorithm.name=flow"
+EXAMPLE = Path(__file__).parents[2] / "examples/flow.py"
+
+
+def train(config, flow, **arguments):
+    syncline.train(config, flow=flow, **arguments)
+    return config
+
+
+def column(config, name):
+    return [line[name] for line in tiny.step_metrics(config)]
+
+
+def assert_same_policy(config, expected):
+    stock.assert_same_update(
+        tiny.final_weights(config), expected, stock.weights(stock.load(config.model.path))
+    )
+
+
+def reinforce(groups, context):
+    for group in groups:
+        for sample in group:
+            sample.advantage = sample.reward - fmean(other.reward for other in group)
+    samples = [sample for group in groups for sample in group]
+    context.step(samples, lambda logprobs, sample, entropies: -sample.advantage * logprobs - 0.1 * entropies)
+
+
+def test_a_flow_can_be_grpo_over_episodes(run_config):
+    nagging = Path(__file__).with_name("patchy_reward.py")
+    shared = [
+        "max_steps=2",
+        "rollout.max_completion_length=50",
+        f"episodes.environment_factory={nagging}:Nagging",
+    ]
+    config = train(run_config("flow", FLOW, *shared), reinforce)
+    grpo = train(
+        run_config("grpo", "algorithm.scale_rewards=none", "algorithm.entropy_coef=0.1", *shared), None
+    )
+    assert_same_policy(config, tiny.final_weights(grpo))
+    ours, theirs = (
+        [(s["step"], s["advantage"]) for s in tiny.read_log(c, "samples")] for c in (config, grpo)
+    )
+    assert ours == [pytest.approx(entry) for entry in theirs]
+    assert 0 < max(column(config, "sampling/sampling_logp_difference/max")) < 1e-4
+
+
+def test_a_flow_can_be_online_dpo_and_stops_at_max_steps(run_config):
+    def loss(logprobs, pair):
+        chosen, rejected = ((own - s.data["ref"]).sum() for own, s in zip(logprobs, pair, strict=True))
+        return -F.logsigmoid(0.1 * (chosen - rejected))
+
+    def flow(groups, context):
+        pairs = [tuple(pick(group, key=lambda s: s.reward) for pick in (max, min)) for group in groups]
+        sides = [sample for pair in pairs for sample in pair]
+        for sample, logprobs in zip(sides, context.forward(sides, "reference"), strict=True):
+            sample.data["ref"] = logprobs
+        made.extend(context.step(pairs, loss, divisor=len(pairs)) for _ in range(3))
+
+    made = []
+    config = train(run_config("run", FLOW, "roles.reference={}", "trainer.micro_batch_tokens=60"), flow)
+    built_in = run_config("run", "algorithm.name=online_dpo", "algorithm.num_iterations=3")
+    model, losses = plain.online_dpo(built_in, tiny.read_log(config, "samples"))
+    assert_same_policy(config, stock.weights(model))
+    assert column(config, "loss") == pytest.approx(losses, abs=1e-5)
+    made.clear()
+    train(run_config("short", FLOW, "roles.reference={}", "max_steps=2"), flow)
+    assert made == [True, True, False]
+
+
+def test_the_examples_memory_and_a_trained_model_survive_a_resume_on_another_layout(run_config):
+    example = runpy.run_path(str(EXAMPLE))["flow"]
+
+    def flow(groups, context):
+        samples = [sample for group in groups for sample in group]
+        for _ in range(2):
+            context.step(samples, lambda values, sample: (values - sample.reward).square(), "judge")
+        context.log("guess", torch.cat(context.forward(samples, "judge")).mean())
+        example(groups, context)
+
+    judge = "roles.extra.judge={head: values, optimizer: {learning_rate: 0.001, eps: 0.0001}}"
+    shared = [FLOW, "roles.reference={}", judge]
+    unbroken = train(run_config("unbroken", *shared), flow)
+    train(run_config("run", *shared, "max_steps=2"), flow)
+    resumed = train(run_config("run", *shared, "trainer.dp=2"), flow)
+    assert_same_policy(resumed, tiny.final_weights(unbroken))
+    memory = column(resumed, "flow/memory")
+    assert memory[0] < memory[1] < memory[2]
+    for name in ["flow/memory", "flow/guess", "judge/loss", "loss"]:
+        assert column(resumed, name) == pytest.approx(column(unbroken, name), abs=1e-5), name
+    assert len(EXAMPLE.read_text().splitlines()) < 60
+
+
+def test_a_failure_in_the_middle_of_a_batch_saves_no_half_changed_state(run_config):
+    def flow(groups, context):
+        context.state["batches"] = context.state.get("batches", 0) + 1
+        if context.steps_done == 1:
+            context.forward(groups[0], "teacher")
+        reinforce(groups, context)
+
+    config = run_config("run", FLOW)
+    with pytest.raises(
+        syncline.InputError, match=r'no model "teacher"; found policy. Set roles.extra.teacher'
+    ):
+        train(config, flow)
+    assert runs.saved_steps(config) == []
+
+
+def test_state_comes_back_with_its_types_and_bits(tmp_path):
+    tensors = [
+        torch.randn(2, 3),
+        torch.randn(2).bfloat16(),
+        torch.tensor(7),
+        torch.zeros(0, 4),
+        torch.ones(1) > 0,
+    ]
+    plain_values = {(1, "a"): [math.inf, None, True, 2**70], 3: deque([{"tuple": ()}], maxlen=2)}
+    sample = syncline.Sample("Hi", {"answer": "a"}, [1], "b", [5, 2], None, "stop", torch.randn(2), 1.0, {})
+    (tmp_path / NAME).write_bytes(dump_state({"t": tensors, "p": plain_values, "s": sample})[NAME])
+    state = read_state(tmp_path)
+    torch.testing.assert_close(state["t"], tensors, rtol=0, atol=0)
+    assert repr(state["p"]) == repr(plain_values)
+    assert repr(state["s"]) == repr(sample)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "flow", "message"),
+    [
+        ([], reinforce, "Set algorithm.name=flow"),
+        ([FLOW], None, "needs its function"),
+        ([FLOW, "max_steps=null"], reinforce, "needs max_steps"),
+        (
+            [FLOW],
+            lambda groups, context: context.state.update(seen=[set()]),
+            r"state\['seen'\]\[0\] is of type",
+        ),
+        ([FLOW], lambda groups, context: context.step(groups, min), "a list where a Sample belongs"),
+        (
+            [FLOW],
+            lambda groups, context: context.step(groups[0], lambda *_: 0.5),
+            "gave 0.5, which has no gradient",
+        ),
+        ([FLOW], lambda groups, context: context.forward(groups[0], "reference"), "Set roles.reference="),
+        ([FLOW, "roles.reference={}"], lambda groups, c: c.step(groups[0], min, "reference"), "is frozen"),
+    ],
+)
+def test_mistakes_are_named(run_config, overrides, flow, message):
+    with pytest.raises(syncline.InputError, match=message):
+        train(run_config("run", *overrides), flow)
