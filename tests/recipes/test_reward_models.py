@@ -1,0 +1,162 @@
+"""Models as entries of `rewards`, against stock transformers' scores."""
+
+import json
+import shutil
+import string
+
+import pytest
+import torch
+import transformers
+
+import syncline
+from syncline.config.load import load_config
+from syncline.errors import InputError
+from syncline.recipes.commands import evaluate
+from tests import tiny
+
+SHORT = ["max_steps=2", "rollout.max_completion_length=8"]
+
+
+@pytest.fixture(scope="module")
+def trained(tiny_model, tmp_path_factory):
+    """A reward model's final/, whose padding token is not its end token."""
+    folder = tmp_path_factory.mktemp("reward")
+    base = shutil.copytree(tiny_model(), folder / "base")
+    transformers.AutoTokenizer.from_pretrained(base, pad_token="<|endoftext|>").save_pretrained(base)
+    config = {"model": base, "output_dir": folder, "max_steps": 1, "algorithm": {"name": "reward_model"}}
+    syncline.train(
+        {**config, "device": "cpu"}, dataset=[{"prompt": "Go", "chosen": " on", "rejected": " off"}]
+    )
+    return folder / "final"
+
+
+def save_bert(folder, **changes):
+    letters = [*string.ascii_lowercase, *string.digits]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{each}" for each in letters)]
+    transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(folder)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(
+        vocab_size=len(words), initializer_range=0.5, **{"num_labels": 1, **sizes, **changes}
+    )
+    torch.manual_seed(0)
+    transformers.BertForSequenceClassification(config).save_pretrained(folder)
+    return folder
+
+
+def stock(folder, texts, label=0, **options):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, truncation_side="left")
+    scores = [
+        model(**tokenizer(text, return_tensors="pt", **options)).logits[0, label].item() for text in texts
+    ]
+    assert len(set(scores)) > 2
+    return torch.tensor(scores)
+
+
+def conversations(config):
+    lines = tiny.read_log(config, "samples")
+    return [
+        [*tiny.ROWS[line["row"]]["prompt"], {"role": "assistant", "content": line["completion"]}]
+        for line in lines
+    ]
+
+
+def templated(folder, config):
+    return transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        conversations(config), tokenize=False
+    )
+
+
+def assert_rewards(config, expected):
+    found = torch.tensor([line["reward"] for line in tiny.read_log(config, "samples")])
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        ["roles.reward_model.trainer={tp: 2, pp: 2}"],
+        ["roles.reward_model.trainer.dp=2", "driver.mode=async"],
+    ],
+)
+def test_a_trained_reward_model_and_an_encoder_score_as_in_transformers(
+    overrides, trained, run_config, tmp_path
+):
+    entries = [{"name": str(trained), "weight": 2}]
+    if not any("tp" in override for override in overrides):
+        entries.append(str(save_bert(tmp_path / "bert")))
+    config = run_config("run", *SHORT, f"rewards={json.dumps(entries)}", *overrides)
+    metrics = syncline.train(config)
+
+    expected = 2 * stock(trained, templated(trained, config), add_special_tokens=False)
+    if len(entries) == 2:
+        expected += stock(
+            entries[1], ["\n".join(m["content"] for m in chat) for chat in conversations(config)]
+        )
+    assert_rewards(config, expected)
+    assert metrics["rewards/final/truncated"] == 0
+
+
+def test_plain_text_gets_the_end_token_that_training_gave_it(trained, run_config):
+    config, prompts = run_config("run", *SHORT), ["Go", "Name a cat."]
+    syncline.train(config, rewards=[trained], dataset=[{"prompt": prompt} for prompt in prompts])
+    texts = [
+        prompts[line["row"]] + line["completion"] + "<|im_end|>" for line in tiny.read_log(config, "samples")
+    ]
+    assert_rewards(config, stock(trained, texts))
+
+
+def test_a_long_text_loses_its_start_and_a_label_picks_the_output(run_config, tmp_path):
+    bert = save_bert(
+        tmp_path / "bert", num_labels=2, id2label={0: "bad", 1: "good"}, max_position_embeddings=12
+    )
+    config, prompt = run_config("run", *SHORT), "Count from one to ten"
+    entries = [{"name": bert, "args": {"label": "good"}}]
+    metrics = syncline.train(config, rewards=entries, dataset=[{"prompt": prompt}])
+    texts = [prompt + line["completion"] for line in tiny.read_log(config, "samples")]
+    assert_rewards(config, stock(bert, texts, label=1, truncation=True, max_length=12))
+    assert metrics["rewards/bert/truncated"] == 1
+
+
+def test_eval_scores_with_a_model_named_relative_to_the_config(trained, run_config, tmp_path):
+    shutil.copytree(trained, tmp_path / "judge")
+    config = run_config("run", "max_steps=1", f"data.eval={tmp_path}/train.jsonl", f"rewards={trained}")
+    syncline.train(config)
+    (tmp_path / "eval.yaml").write_text(
+        f"model: {config.model.path}\ndevice: cpu\ndata: {{eval: train.jsonl}}\nrewards: [judge]\n"
+        "rollout: {max_completion_length: 12}"
+    )
+    metrics = evaluate(load_config(tmp_path / "eval.yaml"), 0)
+    assert metrics["eval/rewards/judge/mean"] == tiny.read_log(config, "metrics")[0]["eval/reward"]
+
+
+@pytest.mark.parametrize(
+    ("entry", "override", "message"),
+    [
+        ("{name: POLICY}", "seed=0", "not a sequence classifier"),
+        ("{name: /no/such}", "seed=0", r'rewards\[1\], "/no/such": there is no such folder'),
+        ("{name: BERT}", "seed=0", "it has 2 outputs. Set args.label"),
+        ("{name: BERT, args: {label: 2}}", "seed=0", "no label 2"),
+        ("{name: BERT, args: {lable: 1}}", "seed=0", "no args.lable"),
+        ("{name: BERT, timeout_s: 5}", "seed=0", "timeout_s has no effect"),
+        ("{name: BERT, args: {label: 1}}", "roles.reward_model.trainer.tp=2", "Set only dp"),
+        ("exact_match", "roles.reward_model.trainer.dp=2", "names no model"),
+    ],
+)
+def test_a_model_that_cannot_score_is_refused(entry, override, message, run_config, tiny_model, tmp_path):
+    entry = entry.replace("POLICY", str(tiny_model())).replace(
+        "BERT", str(save_bert(tmp_path / "b", num_labels=2))
+    )
+    with pytest.raises(InputError, match=message):
+        syncline.train(run_config("run", f"rewards=[exact_match, {entry}]", override))
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_classifier_with_an_untrained_head_is_refused(run_config, tmp_path):
+    bert = save_bert(tmp_path / "bert")
+    config = (bert / "config.json").read_text()
+    transformers.AutoModel.from_pretrained(bert).save_pretrained(bert)
+    (bert / "config.json").write_text(config)
+    with pytest.raises(InputError, match=r"lack classifier\.bias"):
+        syncline.train(run_config("run"), rewards=[bert])
