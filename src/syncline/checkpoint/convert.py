@@ -4,6 +4,7 @@ import logging
 import shutil
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from syncline.checkpoint import dcp, flex, hf
 from syncline.checkpoint.manifest import has_manifest, read_manifest, write_manifest
-from syncline.checkpoint.model_files import CONFIG, read_model_files, write_model_files
+from syncline.checkpoint.model_files import CONFIG, read_model_files, role_folder, write_model_files
 from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import is_moment
 from syncline.checkpoint.tensorfile import PIECE_NUMEL, Entry, fsync
@@ -44,13 +45,23 @@ def convert(
     load_format: str = "auto",
     remap: Sequence[Rule] = (),
     quantize: str = "none",
+    role: str | None = None,
 ) -> None:
-    """`target` appears only once it is whole."""
+    """`target` appears only once it is whole. With `role`, it holds only that model, as if it were the policy."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} already exists. Name a new or empty folder.")
     source = open_source(source_path, load_format, remap)
     if not source.tensors:
         raise InputError(f"{source_path}: no tensor is left to convert.")
+    if role is not None:
+        if role not in source.roles:
+            raise InputError(f"--role={role}, but {source_path} holds only: {', '.join(source.roles)}.")
+        source = replace(source.of_role(role), run_state=None)  # no run can go on from a part of its state
+    elif format == "hf" and (others := [name for name in source.roles if name != "policy"]):
+        logger.warning(
+            "The hf format holds one model, so this leaves out %s. --role picks another.", ", ".join(others)
+        )
+        source = source.of_role("policy")
     if quantize != "none" and (format != "flex" or not any(map(is_moment, source.tensors))):
         raise InputError("--quantize applies only to optimizer moments, and only with --format flex.")
     if source.kept:
@@ -85,10 +96,18 @@ def weight_entries(source: Source) -> list[Entry]:
 
 
 def _model_files(source: Source) -> dict[str, bytes]:
-    files = read_model_files(source.path)
+    files = {
+        role_folder(role) + name: data
+        for role in source.roles
+        for name, data in read_model_files(source.path / role_folder(source.role) / role_folder(role)).items()
+    }
     if has_manifest(source.path):  # else damage would be copied, under a fresh checksum
         manifest = read_manifest(source.path)
-        flex.verify(source.path, manifest, only=None if source.format == "hf" else list(files))
+        flex.verify(
+            source.path,
+            manifest,
+            only=None if source.format == "hf" else [role_folder(source.role) + name for name in files],
+        )
     if CONFIG not in files:
         logger.warning(
             "%s has no %s. Add it and the tokenizer's files for from_pretrained.", source.path, CONFIG

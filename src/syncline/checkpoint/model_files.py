@@ -13,6 +13,11 @@ CONFIG = "config.json"
 PATTERNS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "additional_chat_templates/*.jinja")
 
 
+def role_folder(role: str) -> str:
+    """Where a checkpoint has the files of one of its models, to put before a file's name."""
+    return "" if role == "policy" else f"roles/{role}/"
+
+
 def read_model_files(folder: Path) -> dict[str, bytes]:
     files = {}
     for path in sorted(path for pattern in PATTERNS for path in folder.glob(pattern)):
@@ -27,10 +32,10 @@ def write_model_files(folder: Path, files: Mapping[str, bytes], dtypes: Collecti
     floats = {dtype for dtype in dtypes if dtype.is_floating_point}
     for name, data in files.items():
         path = folder / name
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(_with_dtype(data, *floats) if name == CONFIG and len(floats) == 1 else data)
         fsync(path)
-    for parent in {(folder / name).parent for name in files}:
+    for parent in {folder / parent for name in files for parent in Path(name).parents}:
         fsync(parent)
 
 

@@ -66,13 +66,16 @@ def convert(
     load_format: Annotated[Format | None, typer.Option(help="The format to read, if SRC has two.")] = None,
     remap: Annotated[Path | None, typer.Option(help="A YAML list of rules, as in checkpoint.remap.")] = None,
     quantize: Annotated[Quantize, typer.Option(help="How flex stores optimizer moments.")] = Quantize.none,
+    role: Annotated[str | None, typer.Option(help="Write only this model, such as critic.")] = None,
 ) -> None:
     """Convert a checkpoint, in one process and a few rows at a time."""
     rules = _read_rules(remap) if remap else []
     from syncline.checkpoint.convert import convert
 
     read_as = load_format.value if load_format else "auto"
-    convert(source, target, format.value, load_format=read_as, remap=rules, quantize=quantize.value)
+    convert(
+        source, target, format.value, load_format=read_as, remap=rules, quantize=quantize.value, role=role
+    )
     typer.echo(f"Wrote {target} ({format.value}).")
 
 
@@ -96,11 +99,15 @@ def _summary(source: "Source") -> Iterator[tuple[str, object]]:
     for key in ("step", "optimizer_steps"):
         if source.run_state and key in source.run_state:
             yield key.replace("_", " "), source.run_state[key]
-    for label, moments in (("weights", False), ("moments", True)):
-        group = [stored for name, stored in source.tensors.items() if is_moment(name) == moments]
-        dtypes = ", ".join(sorted({str(stored.dtype).removeprefix("torch.") for stored in group}))
-        numel = sum(math.prod(stored.shape) for stored in group)
-        yield label, f"{len(group)} tensors, {numel:,} values, {dtypes}" if group else "none"
+    for role in source.roles or ["policy"]:
+        tensors, whose = source.of_role(role).tensors, "" if role == "policy" else f"{role} "
+        if (steps := (source.run_state or {}).get("role_steps", {}).get(role)) is not None:
+            yield f"{whose}steps ", steps
+        for label, moments in (("weights ", False), ("moments ", True)):
+            group = [stored for name, stored in tensors.items() if is_moment(name) == moments]
+            dtypes = ", ".join(sorted({str(stored.dtype).removeprefix("torch.") for stored in group}))
+            numel = sum(math.prod(stored.shape) for stored in group)
+            yield whose + label, f"{len(group)} tensors, {numel:,} values, {dtypes}" if group else "none"
     if has_manifest(source.path):
         manifest = read_manifest(source.path)
         encodings = {shard.encoding for tensor in manifest.tensors.values() for shard in tensor.shards}

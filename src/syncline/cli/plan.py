@@ -26,6 +26,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "bubble": plan.schedule.bubble,
         "sync_bytes": sum(rank.sync_received for rank in plan.ranks),
         "kv_bytes_per_token": plan.kv_bytes_per_token,
+        "other_models": [asdict(model) for model in plan.others],
         "ranks": [asdict(rank) | {"peak": rank.peak} for rank in plan.ranks],
     }
 
@@ -41,6 +42,9 @@ def as_text(plan: Plan) -> str:
         f"pipeline  {trainer.pipeline.schedule}, {plan.micro_batches} micro-batches, "
         f"bubble {plan.schedule.bubble:.1%}, peak slots {max(plan.schedule.peak_slots)}",
     ]
+    for other in plan.others:
+        kind = "trained" if other.trains else "frozen"
+        lines.append(f"{other.name:<9} {other.layout}, {other.parameters / 1e6:,.0f}M parameters, {kind}")
     if setup.samples:
         lines += [
             f"sampler   {setup.sampler}" + (", on the trainer's own weights" if setup.shares_weights else ""),

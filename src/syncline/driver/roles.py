@@ -64,7 +64,7 @@ class Model:
         if role not in setup.roles and role != "reference":
             raise InputError(f'The run has no model called "{role}". Declare it under `roles`.')
         self._workers, self._setup, self._name = workers, setup, role
-        self._role = setup.roles.get(role, setup.roles["policy"])  # with LoRA, the reference is within it
+        self._role = setup.roles.get(role) or setup.roles["policy"]  # with LoRA, the reference is within it
         self._layout = self._role.layout
         self.steps_made = 0
 

@@ -60,6 +60,10 @@ class Classifier:
             return positions - config.pad_token_id - 1  # their positions start after the padding's
         return positions
 
+    def count_parameters(self) -> int:
+        with _blame(self.place, "transformers can't build it"), torch.device("meta"):
+            return transformers.AutoModelForSequenceClassification.from_config(self.config).num_parameters()
+
     def fetch_weights(self) -> None:
         for pattern in _WEIGHT_FILES:
             if not os.path.isdir(self.source.path):

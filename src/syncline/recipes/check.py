@@ -1,10 +1,11 @@
 """`syncline check`: does this layout give the numbers that one process gives?"""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss
 from syncline.checkpoint.source import Source
+from syncline.config.algorithm import AlgorithmConfig
 from syncline.config.cluster import ClusterConfig
 from syncline.config.load import load_config
 from syncline.config.rollout import DriverConfig
@@ -12,26 +13,29 @@ from syncline.config.schema import Config
 from syncline.config.trainer import TrainerConfig
 from syncline.data.rows import Rows
 from syncline.data.stream import PromptStream
+from syncline.driver.cast import Role
 from syncline.driver.groups import sample_groups
 from syncline.driver.placement import placed
 from syncline.driver.roles import Model
 from syncline.driver.setup import Setup, make_setup
 from syncline.errors import InputError
 from syncline.models.decoder import first_layers
+from syncline.recipes.check_roles import in_one_process, lively_weights, shortened, try_role
 from syncline.recipes.fresh import fresh_tensors
 from syncline.recipes.inputs import Inputs, read_model, read_rows
 from syncline.recipes.loading import load_reference, load_weights, starting_weights
 from syncline.recipes.objectives import OBJECTIVES
 from syncline.recipes.offline import read_lessons
+from syncline.recipes.reward_models import place_reward_models
+from syncline.rewards.entries import read_entries
 from syncline.rollout.sampling import Sampling
-from syncline.samples import Completion, Lesson, Prompt
+from syncline.samples import Completion, Example, Lesson, Prompt
 from syncline.shards.box import Shard
 
 GRADIENT_TOLERANCE = 1e-4  # of each tensor's norm
 LOGPROB_TOLERANCE = 1e-3
 _NEW_TOKENS = 16  # longer answers would take longer and show no more
 _FLOAT32 = ["dtype=float32", "rollout.dtype=float32", "sync.validate=true"]
-_PLAIN_LOSS = ["algorithm.beta=0", "algorithm.off_policy_correction=none", "algorithm.importance_cap=3"]
 _ONE_PROCESS_SECTIONS = {"trainer": TrainerConfig(), "driver": DriverConfig(), "cluster": ClusterConfig()}
 _ONE_PROCESS = ["rollout.dp=1", "rollout.tp=1", "rollout.pp=1", "rollout.kv_cache_mb=auto"]
 
@@ -51,9 +55,16 @@ class _Trial:
 
 def check(config: Config, layers: int | None) -> list[Finding]:
     is_online = config.algorithm.is_online
-    config = load_config(config, _FLOAT32 + _PLAIN_LOSS if is_online else ["dtype=float32"])
+    # In float32 a run may make no off-policy correction, and would then refuse its cap.
+    uncapped = config.algorithm.model_copy(update={"importance_cap": AlgorithmConfig().importance_cap})
+    config = load_config(
+        config.model_copy(update={"algorithm": uncapped}), _FLOAT32 if is_online else ["dtype=float32"]
+    )
     rows = read_rows(config, "train", None)
     inputs = read_model(config)
+    whole = place_reward_models(
+        inputs.setup, [each for each in read_entries(config.rewards) if each.is_model]
+    )
     weights, spec = starting_weights(inputs.setup), inputs.setup.spec
     if config.lora is not None:  # as adapters start, B is zero, and so would A's gradient be
         adapters = fresh_tensors(spec, config.seed, inert=False)
@@ -62,12 +73,32 @@ def check(config: Config, layers: int | None) -> list[Finding]:
         if not 1 <= layers <= (total := spec.config.num_hidden_layers):
             raise InputError(f"--layers={layers}, but the model has {total} layers. Use 1 to {total}.")
         spec = first_layers(spec, layers)
+    others = {name: shortened(whole, role, layers) for name, role in whole.roles.items() if name != "policy"}
     one_process = load_config(
         config.model_copy(update=_ONE_PROCESS_SECTIONS), _ONE_PROCESS if is_online else []
     )
     alone, split = (make_setup(each, spec, inputs.setup.end_token_ids) for each in (one_process, config))
     if is_online:
-        return _check_online(inputs, rows, weights, alone, split)
+        findings, examples = _check_online(inputs, rows, weights, _with(alone, {}), _with(split, {}))
+    else:
+        single = {name: in_one_process(role) for name, role in others.items()}
+        findings, examples = _check_offline(inputs, rows, weights, _with(alone, single), _with(split, others))
+    for name, role in others.items():
+        source = lively_weights(whole, whole.roles[name])
+        (expected,) = try_role(alone, in_one_process(role), source, examples)
+        subject = f"{name} ({role.layout})" + (", its gradient" if role.optimizer else "")
+        findings.append(compare_gradients(try_role(split, role, source, examples), expected, subject))
+    return findings
+
+
+def _with(setup: Setup, others: Mapping[str, Role]) -> Setup:
+    return replace(setup, roles={"policy": setup.roles["policy"], **others})
+
+
+def _check_offline(
+    inputs: Inputs, rows: Rows, weights: Sequence[Source], alone: Setup, split: Setup
+) -> tuple[list[Finding], Sequence[Example]]:
+    config = inputs.setup.config
     stream = PromptStream(
         read_lessons(inputs, rows), shuffle=config.data.shuffle, seed=config.seed, epochs=None
     )
@@ -76,7 +107,7 @@ def check(config: Config, layers: int | None) -> list[Finding]:
     return [
         Finding(True, f"layout: trainer {split.trainer}, against one process"),
         compare_gradients(found, expected[0]),
-    ]
+    ], [example for lesson in lessons for example in lesson.examples]
 
 
 def _offline_gradients(
@@ -92,7 +123,7 @@ def _offline_gradients(
 
 def _check_online(
     inputs: Inputs, rows: Rows, weights: Sequence[Source], alone: Setup, split: Setup
-) -> list[Finding]:
+) -> tuple[list[Finding], Sequence[Example]]:
     config = inputs.setup.config
     stream = PromptStream(inputs.prompts(rows), shuffle=config.data.shuffle, seed=config.seed, epochs=None)
     draws = [
@@ -106,7 +137,7 @@ def _check_online(
         compare_gradients(found.gradients, expected.gradients[0]),
         Finding(True, "sync: the sampler's checksums equal the trainer's"),  # it would have raised
         compare_greedy(found.greedy, expected.greedy),
-    ]
+    ], expected.examples
 
 
 def _trial(
@@ -140,11 +171,13 @@ def _trial(
     return _Trial(examples, gradients, [group.completions[0] for group in greedy])
 
 
-def compare_gradients(found: Sequence[Sequence[Shard]], expected: Sequence[Shard]) -> Finding:
+def compare_gradients(
+    found: Sequence[Sequence[Shard]], expected: Sequence[Shard], subject: str = "gradient"
+) -> Finding:
     """Every rank's every shard, replicas included."""
     wholes = {shard.spec.name: shard for shard in expected}
     if missing := wholes.keys() - {shard.spec.name for shards in found for shard in shards}:
-        return Finding(False, f"gradient: no rank holds {min(missing)}")
+        return Finding(False, f"{subject}: no rank holds {min(missing)}")
     norms = {name: shard.tensor.norm().item() for name, shard in wholes.items()}
     floor = 1e-3 * max(norms.values())  # a gradient that is zero but for rounding has no scale of its own
     errors = [
@@ -158,7 +191,7 @@ def compare_gradients(found: Sequence[Sequence[Shard]], expected: Sequence[Shard
         for shard in shards
     ]
     error, name, rank = next((entry for entry in errors if entry[0] != entry[0]), max(errors))  # NaN first
-    text = f"gradient: relative difference {error:.1e} at most, in {name} on rank {rank}"
+    text = f"{subject}: relative difference {error:.1e} at most, in {name} on rank {rank}"
     return Finding(error <= GRADIENT_TOLERANCE, f"{text} (limit {GRADIENT_TOLERANCE:.0e})")
 
 

@@ -1,16 +1,18 @@
 """`final/`: the trained model, as a folder that stock transformers loads."""
 
+import copy
 import json
 import shutil
 import tempfile
 from pathlib import Path
 
-from syncline.checkpoint.model_files import CONFIG, read_model_files, write_model_files
+from syncline.checkpoint.model_files import CONFIG, read_model_files, role_folder, write_model_files
 from syncline.checkpoint.tensorfile import fsync
 from syncline.cluster.group import WorkerGroup
 from syncline.driver.worker import Worker
 from syncline.errors import RunError
 from syncline.models.classifier import SCORES_AFTER_EOS
+from syncline.models.spec import ModelSpec
 from syncline.recipes.adapters import adapter_config, export_with_adapters
 from syncline.recipes.inputs import Inputs
 
@@ -19,9 +21,7 @@ _MARKER = ".syncline-step"
 
 def model_files(inputs: Inputs) -> dict[str, bytes]:
     """The config and tokenizer files that go beside weights."""
-    with tempfile.TemporaryDirectory() as scratch:
-        inputs.setup.spec.save_without_weights(Path(scratch), inputs.tokenizer, inputs.setup.export_dtype)
-        files = read_model_files(Path(scratch))
+    files = _files(inputs.setup.spec, inputs)
     if inputs.setup.spec.scores:
         files[CONFIG] = json.dumps(json.loads(files[CONFIG]) | {SCORES_AFTER_EOS: True}, indent=2).encode()
     return files
@@ -29,7 +29,20 @@ def model_files(inputs: Inputs) -> dict[str, bytes]:
 
 def checkpoint_files(inputs: Inputs) -> dict[str, bytes]:
     """Beside adapters alone, a model's config would have from_pretrained load random weights."""
-    return adapter_config(inputs.setup.spec) if inputs.setup.spec.lora else model_files(inputs)
+    setup = inputs.setup
+    files = adapter_config(setup.spec) if setup.spec.lora else model_files(inputs)
+    for role in setup.trained_roles[1:] if "flex" in setup.config.checkpoint.save_formats else ():
+        own = _files(setup.roles[role].spec, inputs)
+        files |= {role_folder(role) + name: data for name, data in own.items()}
+    return files
+
+
+def _files(spec: ModelSpec, inputs: Inputs) -> dict[str, bytes]:
+    # Saving a classifier may give the tokenizer a padding token, which the policy's must not get.
+    tokenizer = inputs.tokenizer if spec is inputs.setup.spec else copy.deepcopy(inputs.tokenizer)
+    with tempfile.TemporaryDirectory() as scratch:
+        spec.save_without_weights(Path(scratch), tokenizer, inputs.setup.export_dtype)
+        return read_model_files(Path(scratch))
 
 
 def export_final(workers: WorkerGroup[Worker], inputs: Inputs, final: Path, step: int) -> None:

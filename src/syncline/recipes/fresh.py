@@ -29,6 +29,13 @@ def fresh_tensors(spec: ModelSpec, seed: int, *, inert: bool = True) -> Mapping[
     return tensors
 
 
+def zero_head(spec: ModelSpec) -> Mapping[str, Stored]:
+    """A new critic's. Random values would drown the first rewards."""
+    shape = (1, spec.config.hidden_size)
+    head = Stored(shape, torch.float32, [Piece(Box.whole(shape), partial(_read, SCORE, shape, 0, 0.0))])
+    return {SCORE: head} if spec.scores else {}
+
+
 def _read(name: str, shape: tuple[int, ...], seed: int, spread: float, box: Box, target: Tensor) -> None:
     generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(f"{seed} {name}".encode()))
     whole = torch.empty(shape, dtype=torch.float32)

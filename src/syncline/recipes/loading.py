@@ -12,7 +12,7 @@ from syncline.driver.worker import Worker
 from syncline.errors import InputError
 from syncline.models.decoder import is_derived, tensor_shapes
 from syncline.models.spec import SCORE, ModelSpec, is_adapter
-from syncline.recipes.fresh import fresh_tensors
+from syncline.recipes.fresh import fresh_tensors, zero_head
 from syncline.trainer.optimizer import MOMENTS
 
 
@@ -93,7 +93,7 @@ def role_weights(setup: Setup, name: str, saved: Source | None, with_moments: bo
     has one there, or one over the other."""
     role = setup.roles[name]
     if saved is None or role.optimizer is None or name not in saved.roles:
-        return [_over(fresh_tensors(role.spec, setup.config.seed), model_weights(role.spec))]
+        return [_over(zero_head(role.spec), model_weights(role.spec))]
     source = require_trained(saved.of_role(name), role.spec, role.optimizer.name if with_moments else None)
     return [*role_weights(setup, name, None, False), source] if source.kept else [source]
 
