@@ -13,6 +13,8 @@ from syncline.checkpoint.convert import convert, verify
 from syncline.cli import checkpoint as commands
 from syncline.errors import InputError, RunError
 from syncline.recipes.ppo import Ppo
+from syncline.shards.box import Shard
+from syncline.trainer.trainer import Trainer
 from tests import command, faults, tiny
 from tests.driver import faults as losses
 from tests.recipes.runs import (
@@ -152,11 +154,16 @@ def test_plan_counts_every_model(ppo, tmp_path):
     assert sum(rank["trainer_state"] for rank in planned["ranks"]) == (12 + 4) * (policy + critic)
 
 
+def gradients_are_a_thousandth_too_large():
+    sound = Trainer.gradients
+    Trainer.gradients = lambda *args: [Shard(s.spec, 1.001 * s.tensor) for s in sound(*args)]
+
+
 def test_check_finds_a_fault_that_only_the_critics_layout_has(ppo, tmp_path, monkeypatch):
     config = ppo.config(tmp_path / "run", "roles.critic.trainer.tp=2", "rollout.max_completion_length=3")
     ended = command.syncline("check", config)
     assert ended.status == 0 and "critic (dp=1 tp=2 pp=1), its gradient" in ended.out
-    faults.plant(monkeypatch, faults.loss_is_a_thousandth_too_large)
+    faults.plant(monkeypatch, gradients_are_a_thousandth_too_large)
     ended = command.syncline("check", config)
     assert [line.split()[1] for line in ended.out.splitlines() if line.startswith("DIFFERS")] == ["critic"]
 
