@@ -84,7 +84,7 @@ def test_a_token_that_the_model_lacks_is_refused_only_where_a_prompt_has_it(run_
     config = run_config("run", f"model={folder}", "max_steps=1")
     ended = syncline("train", config, f"data.train={rows}")
     assert ended.status == 2
-    assert "line 2: the prompt has the token '<think>'" in ended.err
+    assert "line 2: the row has the token '<think>'" in ended.err
     assert syncline("train", config).status == 0
 
 

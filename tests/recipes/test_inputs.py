@@ -6,6 +6,7 @@ from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.recipes.inputs import read_model, read_rows
 from syncline.recipes.offline import read_lessons
+from tests.command import syncline
 
 ROW = {"question": "2 + 2?", "answer": "It is <<2+2=4>>4.\n#### 4", "wrong": "5"}
 ASKED = "<|im_start|>user\n2 + 2?<|im_end|>\n<|im_start|>assistant\n"
@@ -19,6 +20,7 @@ def read(tiny_model):
         config = load_config(values, overrides)
         inputs, rows = read_model(config), read_rows(config, "train", None, [row])
         for _ in ("train", "eval"):
+            inputs.suggest_chat(rows)
             data = inputs.prompts(rows) if algorithm == "grpo" else read_lessons(inputs, rows)
         return data[0], inputs.tokenizer.decode
 
@@ -72,3 +74,10 @@ def test_the_key_is_suggested_once_where_it_would_change_the_tokens(
 def test_rows_that_can_t_be_chats_are_refused(read, row, expected):
     with pytest.raises(InputError, match=f"index 0: .*{expected}"):
         read(row, "sft", {}, "data.chat=true")
+
+
+@pytest.mark.parametrize("command", ["train", "eval"])
+def test_the_commands_suggest_it(run_config, tmp_path, command):
+    (rows := tmp_path / "rows.csv").write_text("prompt\n2 + 2?")
+    config = run_config("run", "max_steps=1", f"data.train={rows}", f"data.eval={rows}")
+    assert syncline(command, config).err.count("rows.csv, line 2: the prompt is plain text") == 1

@@ -8,6 +8,7 @@ from typing import Any, Self
 from syncline.data.messages import check_content
 from syncline.data.rows import Row, Rows
 from syncline.data.table import RowError, excerpt, quoted
+from syncline.data.vocabulary import check_tokens
 from syncline.errors import InputError
 from syncline.samples import Prompt
 
@@ -21,7 +22,15 @@ class Prompts:
 
     too_long = "the prompt leaves no room to answer"
 
-    def __init__(self, rows: Rows, tokenizer: Any, max_length: int, max_completion_length: int) -> None:
+    def __init__(
+        self,
+        rows: Rows,
+        tokenizer: Any,
+        max_length: int,
+        max_completion_length: int,
+        vocab_size: int | None = None,
+    ) -> None:
+        self.vocab_size = vocab_size  # how many tokens the model embeds
         self.rows = rows
         self.tokenizer = tokenizer
         self.max_length = max_length
@@ -155,6 +164,11 @@ class Prompts:
             raise InputError(
                 f"{self.rows.place(index)}: the prompt has no tokens. Check the row and model.chat_template."
             )
+        if self.vocab_size is not None:
+            try:
+                check_tokens(encoded["input_ids"], self.tokenizer, self.vocab_size)
+            except RowError as error:
+                raise InputError(f"{self.rows.place(index)}: {error}") from None
         return list(encoded["input_ids"])
 
 

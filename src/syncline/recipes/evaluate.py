@@ -49,6 +49,8 @@ def evaluate(config: Config, rewards: Sequence[RewardEntry], shown_samples: int)
         rows = read_rows(config, "eval", scorer)
         inputs = with_reward_models(read_model(config, trains=False), scorer)
         prompts = toolbox.offer(inputs.prompts(rows), inputs.setup.end_token_ids)
+        if toolbox.stage is None:  # episodes are always chats
+            inputs.suggest_chat(rows)
         evaluator = Evaluator(inputs, prompts, scorer, toolbox.stage)
         sources = starting_weights(inputs.setup)
         with placed(inputs.setup) as placement:

@@ -7,7 +7,7 @@ from typing import Any
 
 from syncline.config.schema import Config
 from syncline.data.prompts import Prompts
-from syncline.data.rows import Rows, load_rows
+from syncline.data.rows import Row, Rows, load_rows
 from syncline.driver.setup import Setup, make_setup
 from syncline.errors import InputError
 from syncline.models.spec import find_model
@@ -35,49 +35,28 @@ class Inputs:
         return max_length
 
     def prompts(self, rows: Rows) -> Prompts:
-        prompts = Prompts(
-            rows, self.tokenizer, self.max_length, self.setup.config.rollout.max_completion_length
-        )
-        self._refuse_unknown_tokens(prompts)
-        self.suggest_chat(rows)
-        return prompts
+        room, vocab_size = self.setup.config.rollout.max_completion_length, self.setup.spec.config.vocab_size
+        return Prompts(rows, self.tokenizer, self.max_length, room, vocab_size)
 
     def suggest_chat(self, rows: Rows) -> None:
         """An instruct model that is given bare text often ends at once, and a run then learns nothing."""
-        if (
-            self._suggested_chat
-            or self.setup.config.data.chat is not None
-            or not self.tokenizer.chat_template
-        ):
-            return
-        row = rows[0]
-        if not isinstance(row.get("prompt"), str) or isinstance(
-            row.get("completion", row.get("chosen")), list
-        ):
-            return
-        if row.get("messages") and not self.setup.config.algorithm.is_online and "completion" not in row:
-            return  # the prompt only repeats the conversation
-        if any(token in row["prompt"] for token in self.tokenizer.get_added_vocab() if token.strip()):
-            return  # the template has been applied by hand
-        self._suggested_chat = True
-        logger.warning(
-            "%s: the prompt is plain text, so the model's chat template is not used, and a chat model may "
-            "answer with nothing. Set data.chat=true to use it, or data.chat=false to keep plain text.",
-            rows.place(0),
-        )
+        is_open = self.setup.config.data.chat is None and not self._suggested_chat
+        if is_open and self.tokenizer.chat_template and self._is_bare_text(rows[0]):
+            self._suggested_chat = True
+            logger.warning(
+                "%s: the prompt is plain text, so the model's chat template is not used, and a chat model may "
+                "answer with nothing. Set data.chat=true to use it, or data.chat=false to keep plain text.",
+                rows.place(0),
+            )
 
-    def _refuse_unknown_tokens(self, prompts: Prompts) -> None:
-        """A token added to the tokenizer alone would be embedded as zeros. Unused, it does no harm."""
-        size = self.setup.spec.config.vocab_size
-        if max(self.tokenizer.get_vocab().values()) < size:
-            return
-        for row in range(len(prompts)):
-            if (prompt := prompts[row]) is not None and (token := max(prompt.token_ids)) >= size:
-                raise InputError(
-                    f"{prompt.place}: the prompt has the token {self.tokenizer.decode([token])!r} (id {token}), "
-                    f"but the model has embeddings for {size} tokens. Use the model's own tokenizer, or call "
-                    "resize_token_embeddings and save the model again."
-                )
+    def _is_bare_text(self, row: Row) -> bool:
+        prompt, answer = row.get("prompt"), row.get("completion", row.get("chosen", row.get("messages")))
+        if not isinstance(prompt, str):
+            return False
+        if isinstance(answer, list) and not self.setup.config.algorithm.is_online:
+            return False  # messages beside it make it a turn already
+        # A prompt with the template's own tokens has been through it by hand.
+        return not any(token in prompt for token in self.tokenizer.get_added_vocab() if token.strip())
 
 
 def read_model(config: Config, *, trains: bool = True) -> Inputs:

@@ -60,6 +60,8 @@ def train(
         held_out = (
             None if eval_rows is None else toolbox.offer(inputs.prompts(eval_rows), setup.end_token_ids)
         )
+        if toolbox.stage is None:  # episodes are always chats
+            inputs.suggest_chat(rows)
         evaluator = None if held_out is None else Evaluator(inputs, held_out, scorer, toolbox.stage)
 
         def begin(
