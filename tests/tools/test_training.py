@@ -1,7 +1,9 @@
 """Whole runs. The random model calls tools because some of its tokens are whole calls."""
 
 import json
+import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -137,23 +139,45 @@ def test_a_resume_trains_on_the_episodes_that_the_checkpoint_holds(configure):
     runs.assert_same_run(resumed, unbroken)
 
 
-def test_async_publishes_in_the_middle_of_episodes(configure):
-    config = configure(
-        "async",
-        *ENVIRONMENT,
-        "driver.mode=async",
-        "max_steps=4",
-        "batch_size=1",
-        "eval.every=2",
-        "episodes.max_concurrency=6",
+def test_async_trains_on_an_episode_that_a_publish_found_waiting_for_its_environment(configure, tmp_path):
+    overrides = ["episodes.tools=[]", "driver.mode=async", "batch_size=1", "data.eval=null", "max_steps=null"]
+    config, waiting = configure("async", *overrides, "algorithm.num_generations=2"), tmp_path / "waiting"
+    waiting.mkdir()
+    first_step = Path(config.output_dir, "checkpoints", "step-000001")
+
+    class Gate:
+        def reset(self, is_slow):
+            self.is_slow = is_slow
+
+        def get_reply(self, text):
+            if self.is_slow:
+                (waiting / str(os.getpid())).touch()
+            while not (first_step.exists() if self.is_slow else len(list(waiting.iterdir())) == 2):
+                time.sleep(0.01)
+            return "Go on."
+
+    rows = [{"prompt": "Hi", "is_slow": is_slow} for is_slow in (True, False)]
+    syncline.train(
+        config, lambda completion_ids: list(map(len, completion_ids)), rows, environment_factory=Gate
     )
-    syncline.train(config)
     samples = tiny.read_log(config, "samples")
-    assert len({sample["group"] for sample in samples}) == 4 and len(samples) == 16
-    for sample in samples:
-        versions = sample["versions"]
-        assert len(versions) == len(sample["completion_ids"]) and versions == sorted(versions)
-        assert sample["step"] - 3 <= versions[0] <= versions[-1] < sample["step"]
+    assert [(sample["step"], sample["row"]) for sample in samples] == [(1, 1), (1, 1), (2, 0), (2, 0)]
+    for sample in samples[2:]:
+        first_turn = sample["tool_mask"].index(0)
+        assert sample["versions"] == [0] * first_turn + [1] * (len(sample["completion_ids"]) - first_turn)
+    assert tiny.step_metrics(config)[1]["partial_ratio"] == 1
+
+
+@pytest.mark.parametrize("name", ["rloo", "ppo", "online_dpo"])
+def test_other_algorithms_train_on_the_same_episodes(configure, plain, name):
+    size = [] if name != "online_dpo" else ["algorithm.num_generations=2"]
+    syncline.train(
+        config := configure(name, f"algorithm.name={name}", "max_steps=1", "data.eval=null", *size)
+    )
+    found = tiny.sampled_tokens(config)
+    assert found and all(sample in tiny.sampled_tokens(plain) for sample in found)
+    [line] = tiny.step_metrics(config)
+    assert line["grad_norm"] > 0 and line["sampling/sampling_logp_difference/max"] < 1e-4
 
 
 def test_an_offline_algorithm_refuses_tools():

@@ -1,8 +1,10 @@
 """Rows as prompts to answer. Every row is checked at the start, and tokenised only when it is drawn."""
 
+import contextlib
 import copy
 import json
 import logging
+from functools import partial
 from typing import Any, Self
 
 from syncline.data.messages import check_content
@@ -73,7 +75,7 @@ class Prompts:
 
     def _check_rows(self) -> None:
         has_template = bool(self.tokenizer.chat_template)
-        answered, with_tools = [], None
+        answered = []
         for index, row in enumerate(self.rows):
             try:
                 self._check_row(row, has_template)
@@ -81,15 +83,7 @@ class Prompts:
                 raise InputError(f"{self.rows.place(index)}: {error}") from None
             if isinstance(row["prompt"], list) and row["prompt"][-1]["role"] == "assistant":
                 answered.append(index)
-            if (
-                with_tools is None
-                and "tools" in row
-                and isinstance(row["prompt"], list)
-                and template_arguments(row)["tools"]
-            ):
-                with_tools = index
-        if with_tools is not None:
-            self._check_tools_are_shown(with_tools)
+        warn_if_tools_are_ignored(self.rows, self.tokenizer)
         if answered:
             logger.warning(
                 "%s: the prompt ends with an assistant message (%d of %d rows do). The model will see it "
@@ -97,15 +91,6 @@ class Prompts:
                 self.rows.place(answered[0]),
                 len(answered),
                 len(self),
-            )
-
-    def _check_tools_are_shown(self, index: int) -> None:
-        row = self.rows[index]
-        if self._tokenise(row, index) == self._tokenise({**row, "tools": None}, index):
-            logger.warning(
-                '%s: the row has "tools", but the chat template ignores them, so the model never sees them. '
-                "Set model.chat_template to one that shows them.",
-                self.rows.place(index),
             )
 
     def _check_row(self, row: Row, has_template: bool) -> None:
@@ -170,6 +155,21 @@ class Prompts:
             except RowError as error:
                 raise InputError(f"{self.rows.place(index)}: {error}") from None
         return list(encoded["input_ids"])
+
+
+def warn_if_tools_are_ignored(rows: Rows, tokenizer: Any) -> None:
+    """Tries the template on the first row that has tools."""
+    if "tools" not in rows.column_names or not tokenizer.chat_template:
+        return
+    with contextlib.suppress(Exception):  # a row or a template at fault gets its own message
+        index, row = next((index, row) for index, row in enumerate(rows) if template_arguments(row)["tools"])
+        render = partial(tokenizer.apply_chat_template, [{"role": "user", "content": "Hi"}], tokenize=False)
+        if render(**template_arguments(row)) == render(**template_arguments(row) | {"tools": None}):
+            logger.warning(
+                '%s: the row has "tools", but the chat template ignores them, so the model never sees them. '
+                "Set model.chat_template to one that shows them.",
+                rows.place(index),
+            )
 
 
 def template_arguments(row: Row) -> dict[str, Any]:

@@ -119,6 +119,10 @@ class Pool:
                 self._keeper.close()
                 self._keeper = self._new_keeper()
                 connection = self._keeper.start_worker(slot)
+            except OSError as error:
+                raise RunError(
+                    f"Another process for tools can't be started ({error}). Lower episodes.max_concurrency."
+                ) from None
             process = Process(self._keeper, slot, connection)
         try:
             return process, self.ask(process, _LOAD_TIMEOUT_S, "load", 0, self._pickled)
