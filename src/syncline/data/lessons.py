@@ -8,7 +8,7 @@ from typing import Any
 
 from syncline.data.chat import Chat, example_of
 from syncline.data.messages import check_content
-from syncline.data.prompts import template_arguments
+from syncline.data.prompts import template_arguments, warn_if_tools_are_ignored
 from syncline.data.rows import Row, Rows
 from syncline.data.table import RowError, excerpt, quoted
 from syncline.data.vocabulary import check_tokens
@@ -29,6 +29,7 @@ class Lessons(ABC):
         self.rows, self.tokenizer, self.max_length = rows, tokenizer, max_length
         self._end_token_ids, self._vocab_size = end_token_ids, vocab_size
         self._check_rows()
+        warn_if_tools_are_ignored(rows, tokenizer)
         if all(self[index] is None for index in range(len(self))):
             raise InputError(
                 f"data.max_length={max_length} leaves no row of {rows.key} anything to learn from. "
