@@ -37,7 +37,8 @@ def as_text(plan: Plan) -> str:
     sharding = f", sharding stage {sharding_stage(trainer)}" if trainer.dp > 1 else ""
     lines = [
         f"model     {setup.config.model.path}: {plan.parameters / 1e6:,.0f}M parameters, {setup.device_type}, {dtype}",
-        f"ranks     {setup.ranks}",
+        f"ranks     {len(plan.ranks)}"
+        + (f", {setup.sampler.ranks} of them vLLM's" if setup.uses_vllm else ""),
         f"trainer   {setup.trainer}{sharding}",
         f"pipeline  {trainer.pipeline.schedule}, {plan.micro_batches} micro-batches, "
         f"bubble {plan.schedule.bubble:.1%}, peak slots {max(plan.schedule.peak_slots)}",

@@ -63,6 +63,8 @@ _RULES: dict[tuple[str, ...], Callable[[str, Path], str]] = {
     ("episodes", "tools"): _function,
     ("episodes", "environment_factory"): _function,
     ("checkpoint", "load_from"): _absolute,
+    ("vllm", "executable"): lambda text, folder: _absolute(text, folder) if "/" in text else text,
+    ("vllm", "weights_dir"): _absolute,
 }
 
 

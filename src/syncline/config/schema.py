@@ -135,3 +135,20 @@ class Config(Section):
                 "eval.every has no effect without data.eval. Set data.eval, or remove eval.every."
             )
         return self
+
+    @model_validator(mode="after")
+    def _suits_vllm(self) -> Self:
+        if self.rollout.engine != "vllm":
+            return self
+        if self.lora is not None:
+            raise ValueError(
+                "rollout.engine=vllm doesn't take lora. Use rollout.engine=builtin, or remove lora."
+            )
+        if self.sync.changed("bucket_mb"):
+            raise ValueError("sync.bucket_mb has no effect with rollout.engine=vllm. Remove it.")
+        if self.cluster.address is not None and not self.rollout.vllm.urls:
+            raise ValueError(
+                "With cluster.address, the run can't start vLLM, as Ray wouldn't know which devices it took. "
+                "Start the servers yourself, and name them in rollout.vllm.urls."
+            )
+        return self

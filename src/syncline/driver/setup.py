@@ -61,8 +61,13 @@ class Setup:
         return [name for name, role in self.roles.items() if role.optimizer is not None]
 
     @property
+    def uses_vllm(self) -> bool:
+        return self.config.rollout.engine == "vllm"
+
+    @property
     def ranks(self) -> int:
-        sides = (self.sampler.ranks, self.trainer_ranks)
+        """Those that the run's cluster seats, which leaves out vLLM's."""
+        sides = (0 if self.uses_vllm else self.sampler.ranks, self.trainer_ranks)
         return max(sides) if self.colocated or self.trainer is None else sum(sides)
 
     @property
@@ -76,7 +81,8 @@ class Setup:
     @property
     def shares_weights(self) -> bool:
         """A single rank can sample straight from the trainer's float32 weights, with no copy."""
-        return self.trainer is not None and self.ranks == 1 and self.is_exact and self.config.sync.every == 1
+        is_alone = self.trainer is not None and self.ranks == 1 and not self.uses_vllm
+        return is_alone and self.is_exact and self.config.sync.every == 1
 
     @property
     def is_exact(self) -> bool:
@@ -119,6 +125,8 @@ def make_setup(
         spec = with_adapters(spec, config.lora)
     rollout = config.rollout
     fitting = config.trainer.ranks // (rollout.tp * rollout.pp) if config.driver.mode == "colocated" else 1
+    if rollout.engine == "vllm":
+        fitting = len(rollout.vllm.urls)
     replicas = max(1, fitting) if rollout.dp == "auto" else rollout.dp
     sampler, trainer = (
         Layout(pp=rollout.pp, replicate=replicas, tp=rollout.tp),
@@ -131,7 +139,7 @@ def make_setup(
     gpu_bytes = None
     if on_gpu:
         gpu_bytes = torch.cuda.get_device_properties(0).total_memory if has_gpu else 80 * 2**30
-    has_trainer = trains or not config.algorithm.is_online
+    has_trainer = trains or not config.algorithm.is_online or rollout.engine == "vllm"  # it feeds vLLM
     setup = Setup(
         config,
         spec,

@@ -167,7 +167,9 @@ def _describe(setup: Setup, start: Start, budget: Budget) -> str:
     dtype = str(setup.dtype).removeprefix("torch.")
     name = setup.config.algorithm.title + (" with LoRA" if setup.config.lora else "")
     text = f"{name} on {setup.config.model.path}: {budget.total} steps, {setup.device_type}, {dtype}"
-    if setup.ranks > 1 and setup.samples:
+    if setup.uses_vllm:
+        text += f", {setup.config.driver.mode} (trainer {setup.trainer}, {setup.sampler.dp} vLLM server(s))"
+    elif setup.ranks > 1 and setup.samples:
         text += f", {setup.config.driver.mode} on {setup.ranks} ranks"
         text += f" (trainer {setup.trainer}, sampler {setup.sampler})"
     elif setup.ranks > 1:

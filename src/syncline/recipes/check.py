@@ -38,6 +38,7 @@ _NEW_TOKENS = 16  # longer answers would take longer and show no more
 _FLOAT32 = ["dtype=float32", "rollout.dtype=float32", "sync.validate=true"]
 _ONE_PROCESS_SECTIONS = {"trainer": TrainerConfig(), "driver": DriverConfig(), "cluster": ClusterConfig()}
 _ONE_PROCESS = ["rollout.dp=1", "rollout.tp=1", "rollout.pp=1", "rollout.kv_cache_mb=auto"]
+_ONE_PROCESS += ["rollout.engine=builtin", "rollout.vllm={}"]
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,10 @@ def check(config: Config, layers: int | None) -> list[Finding]:
         adapters = fresh_tensors(spec, config.seed, inert=False)
         weights = [replace(source, tensors={**source.tensors, **adapters}) for source in weights]
     if layers is not None:
+        if inputs.setup.uses_vllm:
+            raise InputError(
+                "--layers can't shorten vLLM's model. Add rollout.engine=builtin rollout.vllm={}."
+            )
         if not 1 <= layers <= (total := spec.config.num_hidden_layers):
             raise InputError(f"--layers={layers}, but the model has {total} layers. Use 1 to {total}.")
         spec = first_layers(spec, layers)

@@ -56,6 +56,8 @@ def evaluate(config: Config, rewards: Sequence[RewardEntry], shown_samples: int)
         with placed(inputs.setup) as placement:
             load_weights(placement.trainers, "policy", sources)
             serve_reward_models(placement.trainers, inputs.setup, scorer)
+            if inputs.setup.uses_vllm:  # which gets its weights from the trainer's ranks
+                placement.publish(0)
             progress.doing("evaluating")
             metrics, groups = evaluator.run(placement.sampler, TrainerState(0, 0, 0.0))
         progress.samples(groups[:shown_samples])

@@ -171,7 +171,7 @@ class _Planner:
     def sampling(self, rank: int) -> RankPlan:
         """The policy's."""
         setup, layout, chunks = self.setup, self.role.layout, self._chunks
-        sampler_rank = rank if setup.colocated else rank - setup.trainer_ranks
+        sampler_rank = rank if setup.colocated and not setup.uses_vllm else rank - setup.trainer_ranks
         if not setup.samples or not 0 <= sampler_rank < setup.sampler.ranks or setup.shares_weights:
             return RankPlan()
         wanted = self.holding(setup.sampler, 1, sampler_rank)
@@ -252,6 +252,6 @@ def make_plan(config: Config) -> Plan:
         planner.micro_batches,
         planner.schedule,
         2 * layers * kv_heads * spec.head_dim * setup.sampler_dtype.itemsize if setup.samples else 0,
-        [plan_rank(rank) for rank in range(setup.ranks)],
+        [plan_rank(rank) for rank in range(setup.ranks + sampler.ranks * setup.uses_vllm)],
         others + stock,
     )
