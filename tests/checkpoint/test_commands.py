@@ -91,7 +91,7 @@ def test_convert_refuses_bad_arguments(tmp_path, saved):
     for args, message in [
         ((saved, "--format", "hf"), "already exists"),
         ((tmp_path / "a", "--format", "hf", "--quantize", "int8"), "only with --format flex"),
-        ((tmp_path / "a", "--format", "hf", "--remap", tmp_path / "rules.yaml"), "remap.0.rename.to"),
+        ((tmp_path / "a", "--format", "hf", "--remap", tmp_path / "rules.yaml"), "remap.0.to is missing"),
         ((tmp_path / "a", "--format", "hf", "--remap", tmp_path / "none.yaml"), "No such file"),
     ]:
         with pytest.raises(InputError, match=message):

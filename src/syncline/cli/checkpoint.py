@@ -7,11 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-import yaml
-from pydantic import TypeAdapter, ValidationError
 
-from syncline.config.checkpoint import Rule
-from syncline.errors import InputError
+from syncline.config.load import load_rules
 
 if TYPE_CHECKING:
     from syncline.checkpoint.source import Source
@@ -69,7 +66,7 @@ def convert(
     role: Annotated[str | None, typer.Option(help="Write only this model, such as critic.")] = None,
 ) -> None:
     """Convert a checkpoint, in one process and a few rows at a time."""
-    rules = _read_rules(remap) if remap else []
+    rules = load_rules(remap) if remap else []
     from syncline.checkpoint.convert import convert
 
     read_as = load_format.value if load_format else "auto"
@@ -77,18 +74,6 @@ def convert(
         source, target, format.value, load_format=read_as, remap=rules, quantize=quantize.value, role=role
     )
     typer.echo(f"Wrote {target} ({format.value}).")
-
-
-def _read_rules(path: Path) -> list[Rule]:
-    try:
-        return TypeAdapter(list[Rule]).validate_python(yaml.safe_load(path.read_bytes()))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from error
-    except yaml.YAMLError as error:
-        raise InputError(f"{path}: not YAML. Put patterns in quotes.\n{error}") from error
-    except ValidationError as error:
-        faults = [f"{'.'.join(map(str, ('remap', *e['loc'])))}: {e['msg']}" for e in error.errors()]
-        raise InputError("\n  ".join([f"{path}: not a list of remap rules.", *faults])) from error
 
 
 def _summary(source: "Source") -> Iterator[tuple[str, object]]:
