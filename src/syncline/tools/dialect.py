@@ -76,7 +76,9 @@ class Dialect:
             )
         call = Call("probe", {"text": _MARK})
         result = {"role": "tool", "name": call.name, "content": _RESULT}
-        whole = chat.text([*_QUESTION, Turn("", [call]).message, result], add_generation_prompt=True)
+        whole = chat.text(
+            [*_QUESTION, Turn("", [call], "I see.").message, result], add_generation_prompt=True
+        )
         if _MARK not in whole or _RESULT not in whole:
             raise RowError(f"the chat template leaves out tool calls or their results. {_FIX}")
         after = self.between_turns(chat, [result], is_closed=True)
