@@ -3,16 +3,19 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from syncline.cluster.group import WorkerGroup, call_together
 from syncline.cluster.start import Cluster, open_cluster
 from syncline.driver.roles import preloaded_modules
-from syncline.driver.sampler import Sampler, SamplerLost, losing_the_sampler
+from syncline.driver.sampler import BuiltinSampler, Sampler, SamplerLost, losing_the_sampler
 from syncline.driver.setup import Setup
+from syncline.driver.vllm.sampler import VllmSampler
+from syncline.driver.vllm.sync import VllmSync
+from syncline.driver.vllm.transport import FileTransport
 from syncline.driver.worker import Worker
 from syncline.errors import RunError, WorkerLost
 from syncline.parallel.bridge import BridgeBroken
@@ -38,48 +41,97 @@ class Restarts:
 
 
 class Placement:
-    """Colocated, one group of workers holds both roles. Otherwise each has its own, with a bridge between."""
+    """A group of workers that train, and a sampler: on those same workers, on a group of its own, or in vLLM."""
 
     def __init__(self, cluster: Cluster, setup: Setup, restarts: Restarts) -> None:
-        self._cluster, self._setup, self._restarts = cluster, setup, restarts
-        self._apart = setup.trainer is not None and not setup.colocated
-        self._trainer_ranks = setup.ranks - setup.sampler.ranks * self._apart
-        tp_sizes = (setup.trainer.tp if setup.trainer else 1, 1 if self._apart else setup.sampler.tp)
-        together = math.gcd(math.lcm(*tp_sizes), self._trainer_ranks)
-        self.trainers = self._start(
-            range(self._trainer_ranks), together, trains=True, samples=not self._apart
-        )
-        self._connected = False
+        self._restarts = restarts
+        uses_vllm = setup.uses_vllm
+        apart = setup.trainer is not None and not setup.colocated and not uses_vllm
+        samples = not apart and not uses_vllm
+        ranks = setup.ranks - setup.sampler.ranks * apart
+        tp_sizes = [*(role.layout.tp for role in setup.roles.values()), setup.sampler.tp if samples else 1]
+        together = math.gcd(math.lcm(*tp_sizes), ranks)
+        self.trainers = _start(cluster, setup, range(ranks), together, trains=True, samples=samples)
         try:
             cluster.check_shared(self.trainers, setup.spec.folder, "model", read_only=True)
-            self.sampler = Sampler(self._start_sampler() if self._apart else self.trainers, setup)
+            side = _InVllm if uses_vllm else _Apart if apart else _Together
+            self._side: _SamplerSide = side(cluster, setup, self.trainers)
         except BaseException:
             self.trainers.close()
             raise
+        self.sampler = self._side.sampler
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.sampler.workers.close()
+        self._side.close()
         self.trainers.close()
 
     def publish(self, version: int) -> int:
-        if not self._apart:
-            return sum(self.trainers.call(Worker.publish, version))
-        if not self._connected:
-            meeting, size = self._cluster.rendezvous(self.trainers), self._setup.ranks
-            self._on_both(Worker.connect, (meeting, 0, size), (meeting, self._trainer_ranks, size))
-            self._connected = True
-        return sum(self._on_both(Worker.publish, (version,), (version,)))
+        return self._side.publish(version)
 
     def replace_sampler(self, loss: SamplerLost) -> None:
         self.trainers.check_open()  # if both sides are lost, that is one restart of the whole run
-        self._restarts.spend(loss, "Starting the sampler again")
+        self._restarts.spend(loss, self._side.remedy)
+        self._side.restart()
+
+
+class _SamplerSide(Protocol):
+    remedy: str  # what `restart` does, for a message
+
+    @property
+    def sampler(self) -> Sampler:
+        """The same object after a restart."""
+
+    def publish(self, version: int) -> int: ...
+    def restart(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class _Together:
+    """The sampler lives and ends with the trainer."""
+
+    remedy = ""
+
+    def __init__(self, cluster: Cluster, setup: Setup, trainers: WorkerGroup[Worker]) -> None:
+        self.sampler = BuiltinSampler(trainers, setup)
+
+    def publish(self, version: int) -> int:
+        return sum(self.sampler.workers.call(Worker.publish, version))
+
+    def restart(self) -> None:
+        raise AssertionError("A colocated sampler can't be lost alone.")
+
+    def close(self) -> None:
         self.sampler.workers.close()
+
+
+class _Apart:
+    """The sampler has a group of its own, with a bridge to the trainer's."""
+
+    remedy = "Starting the sampler again"
+
+    def __init__(self, cluster: Cluster, setup: Setup, trainers: WorkerGroup[Worker]) -> None:
+        self._cluster, self._setup, self._trainers = cluster, setup, trainers
+        self._connected = False
+        self.sampler = BuiltinSampler(self._start_workers(), setup)
+
+    def publish(self, version: int) -> int:
+        if not self._connected:
+            meeting, size = self._cluster.rendezvous(self._trainers), self._setup.ranks
+            self._on_both(Worker.connect, (meeting, 0, size), (meeting, self._trainers.size, size))
+            self._connected = True
+        return sum(self._on_both(Worker.publish, (version,), (version,)))
+
+    def restart(self) -> None:
+        self.close()
         self._connected = False
         with losing_the_sampler():
-            self.sampler.workers = self._start_sampler()
+            self.sampler.workers = self._start_workers()
+
+    def close(self) -> None:
+        self.sampler.workers.close()
 
     def _on_both(
         self, method: Callable[..., Any], trainer_args: tuple[Any, ...], sampler_args: tuple[Any, ...]
@@ -87,11 +139,11 @@ class Placement:
         """The sampler's results. A broken bridge counts as a lost sampler unless the trainer is lost too."""
         try:
             results = call_together(
-                (self.trainers, partial(_surviving, method), trainer_args),
+                (self._trainers, partial(_surviving, method), trainer_args),
                 (self.sampler.workers, partial(_surviving, method), sampler_args),
             )
         except WorkerLost as error:
-            if self.trainers.closed:
+            if self._trainers.closed:
                 raise
             raise SamplerLost(str(error)) from error
         for result in (*results[0], *results[1]):
@@ -99,17 +151,42 @@ class Placement:
                 raise SamplerLost(str(result))
         return results[1]
 
-    def _start_sampler(self) -> WorkerGroup[Worker]:
-        seats = range(self._trainer_ranks, self._setup.ranks)
-        workers = self._start(seats, self._setup.sampler.tp, trains=False, samples=True)
-        if self._setup.config.rollout.stop:  # it reads the tokenizer
-            self._cluster.check_shared(workers, self._setup.spec.folder, "model", read_only=True)
+    def _start_workers(self) -> WorkerGroup[Worker]:
+        cluster, setup = self._cluster, self._setup
+        seats = range(self._trainers.size, setup.ranks)
+        workers = _start(cluster, setup, seats, setup.sampler.tp, trains=False, samples=True)
+        if setup.config.rollout.stop:  # it reads the tokenizer
+            cluster.check_shared(workers, setup.spec.folder, "model", read_only=True)
         return workers
 
-    def _start(self, seats: range, together: int, trains: bool, samples: bool) -> WorkerGroup[Worker]:
-        factory = partial(Worker, self._setup, trains=trains, samples=samples)
-        name = "" if trains and samples else "trainer" if trains else "sampler"
-        return self._cluster.start(factory, seats, preloaded_modules(self._setup), together, name)
+
+class _InVllm:
+    """The sampler is servers, which have no seats in the cluster."""
+
+    def __init__(self, cluster: Cluster, setup: Setup, trainers: WorkerGroup[Worker]) -> None:
+        self.remedy = "Waiting for vLLM" if setup.config.rollout.vllm.urls else "Starting vLLM again"
+        with ExitStack() as stack:
+            transport = stack.enter_context(closing(FileTransport(cluster, trainers, setup)))
+            self.sampler = stack.enter_context(closing(VllmSampler(setup)))
+            self._stack = stack.pop_all()
+        self._sync = VllmSync(self.sampler, transport, setup.config.sync.validate_)
+
+    def publish(self, version: int) -> int:
+        return self._sync.publish(version)
+
+    def restart(self) -> None:
+        self.sampler.restart()
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def _start(
+    cluster: Cluster, setup: Setup, seats: range, together: int, trains: bool, samples: bool
+) -> WorkerGroup[Worker]:
+    factory = partial(Worker, setup, trains=trains, samples=samples)
+    name = "" if trains and samples else "trainer" if trains else "sampler"
+    return cluster.start(factory, seats, preloaded_modules(setup), together, name)
 
 
 @contextmanager

@@ -1,8 +1,8 @@
-"""The controller's handle on the built-in sampler's replicas."""
+"""What the controller asks of a sampler, and its handle on the built-in one's replicas."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from syncline.cluster.group import WorkerGroup
 from syncline.driver.setup import Setup
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class SamplerLost(WorkerLost):
-    """A sampler with ranks of its own was lost, and the trainer was not."""
+    """A sampler with ranks or servers of its own was lost, and the trainer was not."""
 
 
 @contextmanager
@@ -28,18 +28,26 @@ def losing_the_sampler() -> Iterator[None]:
         raise SamplerLost(str(error)) from error
 
 
+class Sampler(Protocol):
+    """One thread at a time may call it."""
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        """Samples these to their ends."""
+
+    def advance(self, requests: Mapping[Hashable, Request], sampling: Sampling, passes: int) -> Advance:
+        """Adds these to the unfinished ones, and has every replica run up to `passes` forward passes."""
+
+
 class BuiltinSampler:
     def __init__(self, workers: WorkerGroup[Worker], setup: Setup) -> None:
         self.workers, self._layout = workers, setup.sampler
         self._is_apart = setup.trainer is not None and not setup.colocated
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        """Samples these to their ends."""
         results = self._call(Worker.generate, [(share, sampling) for share in self._shares(requests)])
         return [completion for completions in results for completion in completions]
 
     def advance(self, requests: Mapping[Hashable, Request], sampling: Sampling, passes: int) -> Advance:
-        """Adds these to the unfinished ones, and has every replica run up to `passes` forward passes."""
         shares = self._shares(list(requests.items()))
         results = self._call(Worker.advance, [(dict(share), sampling, passes) for share in shares])
         finished = {ticket: each for result in results for ticket, each in result.finished.items()}
@@ -56,6 +64,3 @@ class BuiltinSampler:
     def _call(self, method: Callable[..., T], args_by_rank: Sequence[tuple[Any, ...]]) -> list[T]:
         with losing_the_sampler() if self._is_apart else nullcontext():
             return self.workers.call_each(method, args_by_rank)
-
-
-Sampler = BuiltinSampler

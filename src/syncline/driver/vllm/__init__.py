@@ -1,0 +1,1 @@
+"""vLLM servers as the sampler. They are reached over HTTP, so nothing here imports vLLM."""

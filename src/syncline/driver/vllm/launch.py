@@ -1,0 +1,151 @@
+"""The servers that a run starts: their command, their environment and their devices."""
+
+import math
+import os
+import shutil
+import socket
+import tempfile
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import psutil
+import torch
+
+from syncline.driver.setup import Setup
+from syncline.driver.vllm.guard import Guard
+from syncline.driver.vllm.server import Server
+from syncline.driver.vllm.support import dtype_name, logprob_modes
+from syncline.errors import InputError
+from syncline.rollout.engine import MB
+
+_LOOPBACK = "127.0.0.1"
+_SWITCHES = {
+    "VLLM_SERVER_DEV_MODE": "1",  # the control routes
+    "VLLM_HOST_IP": _LOOPBACK,  # or it probes a public address to learn its own
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+_CPU_BLOCK_TOKENS = 128
+
+
+def open_servers(setup: Setup, stack: ExitStack) -> list[Server]:
+    """One for each replica, which may not be up yet. They close with `stack`."""
+    urls, timeout_s = setup.config.rollout.vllm.urls, setup.config.cluster.timeout_s
+    if urls:
+        return [stack.enter_context(closing(Server(url, timeout_s))) for url in urls]
+    _require_even_split(setup)
+    ports = _free_ports(setup.sampler.dp)
+    return [stack.enter_context(closing(_start(setup, replica, port))) for replica, port in enumerate(ports)]
+
+
+def _require_even_split(setup: Setup) -> None:
+    model = setup.spec.config
+    heads, kv_heads = model.num_attention_heads, model.num_key_value_heads
+    sizes = [
+        tp
+        for tp in range(1, heads + 1)
+        if heads % tp == model.intermediate_size % tp == max(tp, kv_heads) % min(tp, kv_heads) == 0
+    ]
+    if setup.sampler.tp not in sizes:
+        raise InputError(
+            f"rollout.tp={setup.sampler.tp}, but vLLM must split heads and MLP features evenly. "
+            f"With this model, use one of {', '.join(map(str, sizes))}."
+        )
+
+
+def _start(setup: Setup, replica: int, port: int) -> Server:
+    command, environment = serve_command(setup, port), serve_environment(setup, replica)
+    folder = Path(tempfile.mkdtemp(prefix="syncline-"))
+    guard = Guard(folder, command, environment | {"VLLM_RPC_BASE_PATH": str(folder)})
+    return Server(f"http://{_LOOPBACK}:{port}", setup.config.cluster.timeout_s, guard)
+
+
+def serve_command(setup: Setup, port: int) -> list[str]:
+    rollout = setup.config.rollout
+    max_length = setup.config.data.max_length or setup.spec.context_length
+    options = {
+        "host": _LOOPBACK,
+        "port": port,
+        "dtype": dtype_name(setup),
+        "tensor-parallel-size": rollout.tp,
+        "pipeline-parallel-size": rollout.pp,
+        "max-model-len": max_length,
+        "logprobs-mode": logprob_modes(rollout)[0],
+        "generation-config": "vllm",  # not the model's own sampling defaults
+    }
+    switches = ["--enable-scale-out", "--disable-uvicorn-access-log"]
+    if setup.device_type == "cpu":
+        options["kv-cache-memory-bytes"] = _cpu_cache_bytes(setup, max_length)
+        switches.append("--enforce-eager")
+    if rollout.kv_cache_mb != "auto":
+        options["kv-cache-memory-bytes"] = math.ceil(rollout.kv_cache_mb * MB)
+    words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
+    return [
+        _executable(setup),
+        "serve",
+        str(setup.spec.weights_folder),
+        *words,
+        *switches,
+        *rollout.vllm.args,
+    ]
+
+
+def serve_environment(setup: Setup, replica: int) -> dict[str, str]:
+    # vLLM runs the tools of its own environment, such as ninja, which needn't have been activated.
+    path = os.pathsep.join([os.path.dirname(_executable(setup)), os.getenv("PATH", os.defpath)])
+    environment = {**os.environ, **_SWITCHES, "PATH": path}
+    if setup.device_type == "cuda":
+        return environment | {"CUDA_VISIBLE_DEVICES": ",".join(_gpus(setup, replica))}
+    sharers = setup.sampler.ranks + setup.ranks * (setup.config.driver.staleness_bound > 0)
+    defaults = {
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or every replica would bind the same cores
+        "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // sharers)),
+    }
+    return defaults | environment
+
+
+def _executable(setup: Setup) -> str:
+    name = setup.config.rollout.vllm.executable
+    if (found := shutil.which(name)) is None:
+        raise InputError(
+            f"rollout.vllm.executable={name} is not a program that can be run. Install vLLM in an environment "
+            "of its own and give the path of its bin/vllm, or name running servers in rollout.vllm.urls."
+        )
+    return os.path.abspath(found)
+
+
+def _gpus(setup: Setup, replica: int) -> list[str]:
+    """The trainer has the first ones."""
+    if setup.colocated:
+        raise InputError(
+            "vLLM can't share GPUs with the trainer, as driver.mode=colocated asks. Use driver.mode=disaggregated, "
+            "one_step_off or async, or rollout.engine=builtin."
+        )
+    count, size = torch.cuda.device_count(), setup.sampler.tp * setup.sampler.pp
+    if count < setup.ranks + setup.sampler.ranks:
+        raise InputError(
+            f"The trainer needs {setup.ranks} GPU(s) and vLLM {setup.sampler.ranks} more, but this machine "
+            f"shows {count}. Use smaller layouts, rollout.vllm.urls, or rollout.engine=builtin."
+        )
+    visible = os.getenv("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else [str(index) for index in range(count)]
+    return names[setup.ranks + replica * size :][:size]
+
+
+def _cpu_cache_bytes(setup: Setup, max_length: int) -> int:
+    """Left alone, vLLM takes most of the machine's memory, and it fills all that it takes."""
+    config, model = setup.config, setup.spec.config
+    token_bytes = 2 * model.num_hidden_layers * model.num_key_value_heads * setup.spec.head_dim
+    sequence_bytes = (max_length + 2 * _CPU_BLOCK_TOKENS) * token_bytes * setup.sampler_dtype.itemsize
+    samples = config.batch_size * config.algorithm.num_generations * (config.driver.staleness_bound + 1)
+    room = psutil.virtual_memory().total // 16 // setup.sampler.ranks
+    return max(sequence_bytes, min(samples * sequence_bytes, room))
+
+
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        listeners = [stack.enter_context(socket.create_server((_LOOPBACK, 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in listeners]

@@ -1,0 +1,62 @@
+"""What vLLM can do for a run, and what a run needs of a server."""
+
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any
+
+from syncline.config.rollout import RolloutConfig
+from syncline.driver.setup import Setup
+from syncline.driver.vllm.server import Refusal, Server
+from syncline.errors import InputError
+
+RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a server says of itself."""
+
+    tp: int
+    max_length: int
+
+
+def dtype_name(setup: Setup) -> str:
+    return str(setup.sampler_dtype).removeprefix("torch.")
+
+
+def logprob_modes(rollout: RolloutConfig) -> list[str]:
+    """Those of vLLM's modes that give log-probs after temperature and before top-k and top-p."""
+    return [RAW] * (rollout.temperature == 1) + [PROCESSED] * (not rollout.truncates)
+
+
+def read_settings(server: Server, setup: Setup) -> Settings:
+    """Refuses a server that would give this run wrong numbers, or none."""
+    try:
+        config = server.call("/server_info?config_format=json", method="GET")["vllm_config"]
+        model, tp = config["model_config"], config["parallel_config"]["tensor_parallel_size"]
+        fault = _fault(model, setup)
+        settings = Settings(tp, model["max_model_len"])
+    except Refusal as error:
+        if error.status != HTTPStatus.NOT_FOUND:
+            raise
+        fault = "has no control routes. Start it with VLLM_SERVER_DEV_MODE=1"
+    except (LookupError, TypeError):
+        fault = "doesn't describe itself as vLLM 0.33 does. Use that version"
+    if fault:
+        raise InputError(f"{server.name} {fault}.")
+    return settings
+
+
+def _fault(model: dict[str, Any], setup: Setup) -> str | None:
+    wanted, modes = dtype_name(setup), logprob_modes(setup.config.rollout)
+    if model["quantization"]:
+        return f"is quantised ({model['quantization']}), so it can't hold the trainer's weights. Start it without"
+    if (dtype := model["dtype"].removeprefix("torch.")) != wanted:
+        other = f", or set rollout.dtype={dtype}" if dtype in ("float32", "bfloat16") else ""
+        return f"runs in {dtype}, but the run samples in {wanted}. Start it with --dtype {wanted}{other}"
+    if model["logprobs_mode"] not in modes:
+        return (
+            f"gives {model['logprobs_mode']}, which with this rollout.temperature, top_k and top_p are not "
+            f"the log-probs that training needs. Start it with --logprobs-mode {modes[0]}"
+        )
+    return None

@@ -1,0 +1,32 @@
+"""A stand-in for the `vllm` program: it starts a helper, notes how it was run, and relays to a mock server."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+
+def pump(source, sink):
+    with suppress(OSError):
+        while data := source.recv(65536):
+            sink.sendall(data)
+    with suppress(OSError):
+        sink.shutdown(socket.SHUT_WR)
+
+
+notes, mock_port, *arguments = sys.argv[1:]
+if "--nonsense" in arguments:
+    sys.exit("vllm: error: unrecognized arguments: --nonsense")
+options = dict(zip(arguments, arguments[1:], strict=False))  # noqa: RUF007
+helper = subprocess.Popen(["sleep", "600"])
+with open(notes, "a") as file:
+    environment = {name: value for name, value in os.environ.items() if name.startswith("VLLM_")}
+    print(json.dumps({"pids": [os.getpid(), helper.pid], "options": options, "env": environment}), file=file)
+with socket.create_server((options["--host"], int(options["--port"]))) as listener:
+    while True:
+        client, mock = listener.accept()[0], socket.create_connection(("127.0.0.1", int(mock_port)))
+        for ends in ((client, mock), (mock, client)):
+            threading.Thread(target=pump, args=ends, daemon=True).start()

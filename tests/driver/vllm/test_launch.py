@@ -1,0 +1,109 @@
+"""The servers that a run starts. The program here only relays to a mock, but its processes are real."""
+
+import json
+import os
+import signal
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import syncline
+from syncline.driver.vllm.launch import serve_environment
+from syncline.errors import InputError
+from syncline.recipes.inputs import read_model
+from tests import tiny
+from tests.driver.vllm.mock_server import GENERATE, LOAD
+from tests.recipes.runs import Command, wait_until
+
+
+class Program:
+    def __init__(self, folder, mock):
+        self.mock, self._notes, self.path = mock, folder / "starts.jsonl", folder / "vllm"
+        relay = Path(__file__).with_name("relay.py")
+        self.path.write_text(
+            f'#!/bin/sh\nexec "{sys.executable}" "{relay}" "{self._notes}" {mock.port} "$@"\n'
+        )
+        self.path.chmod(0o755)
+        self.key = f"rollout.vllm.executable={self.path}"
+
+    def starts(self):
+        return [json.loads(line) for line in self._notes.read_text().splitlines()]
+
+    def leftovers(self):
+        folders = [Path(start["env"]["VLLM_RPC_BASE_PATH"]) for start in self.starts()]
+        folders += [Path(body["kwargs"]["weights_path"]).parent for r, body in self.mock.calls if r == LOAD]
+        pids = [pid for start in self.starts() for pid in start["pids"]]
+        return [folder for folder in folders if folder.exists()] + [pid for pid in pids if is_running(pid)]
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.fixture
+def program(serve, tmp_path):
+    return Program(tmp_path, serve())
+
+
+@pytest.mark.parametrize(
+    ("member", "number", "message"),
+    [(0, signal.SIGKILL, "was ended by signal 9"), (1, signal.SIGSTOP, "has been stopped for 1 s")],
+)
+def test_a_lost_server_is_started_again(config, program, caplog, member, number, message):
+    def fault():
+        os.kill(program.starts()[0]["pids"][member], number)
+        wait_until(lambda: len(program.starts()) == 2)
+
+    program.mock.faults[GENERATE] = [*[None] * 12, fault]
+    run = config("run", [], program.key, "cluster.timeout_s=1", "rollout.vllm.args=[--max-num-seqs, 9]")
+    syncline.train(run)
+    assert message in caplog.text and "Starting vLLM again (restart 1 of 2)" in caplog.text
+    assert [line["step"] for line in tiny.step_metrics(run)] == [1, 2]
+    first, _ = program.starts()
+    assert (first["options"]["--host"], first["options"]["--max-num-seqs"]) == ("127.0.0.1", "9")
+    assert (first["env"]["VLLM_HOST_IP"], first["env"]["VLLM_NO_USAGE_STATS"]) == ("127.0.0.1", "1")
+    assert program.leftovers() == []
+
+
+def test_nothing_outlives_a_controller_that_is_killed_in_a_sync(config, program):
+    with Command(config("run", [], program.key)) as command:
+        program.mock.faults[LOAD] = [command.process.kill]
+        assert command.wait() == -signal.SIGKILL
+    assert LOAD in program.mock.routes()
+    wait_until(lambda: not program.leftovers())
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("rollout.vllm.args=--nonsense", "(?s)status 1 while starting.*unrecognized arguments: --nonsense"),
+        ("rollout.vllm.executable=missing/vllm", "executable=/.*/missing/vllm is not a program"),
+        ("rollout.tp=3", "use one of 1, 2, 4"),
+    ],
+)
+def test_a_server_that_cannot_start_is_bad_input(config, program, override, message):
+    with pytest.raises(InputError, match=message):
+        syncline.train(config("run", [], program.key, override))
+
+
+def test_replicas_get_the_gpus_after_the_trainers(config, program, monkeypatch):
+    def devices(*overrides):
+        setup = read_model(config("run", [], program.key, "rollout.tp=2", "rollout.dp=2", *overrides)).setup
+        return [
+            serve_environment(replace(setup, device_type="cuda"), i)["CUDA_VISIBLE_DEVICES"] for i in (0, 1)
+        ]
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 6)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3,4,5,6,7")
+    assert devices("trainer.dp=2") == ["4,5", "6,7"]
+    with pytest.raises(InputError, match="needs 3 GPU.* vLLM 4 more, but this machine shows 6"):
+        devices("trainer.dp=3")
+    with pytest.raises(InputError, match="Use driver.mode=disaggregated"):
+        devices("driver.mode=colocated")
