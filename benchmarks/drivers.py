@@ -29,7 +29,7 @@ import syncline
 from syncline.config.load import load_config
 from syncline.driver import feed
 from syncline.driver.roles import Model
-from syncline.driver.sampler import Sampler
+from syncline.driver.sampler import BuiltinSampler
 
 PASS_S, STEP_S = 0.01, 0.5
 MEDIAN_TOKENS, LOG_SIGMA, MAX_TOKENS = 16, 1.0, 256
@@ -92,7 +92,9 @@ def long_tail() -> bool:
         tempfile.TemporaryDirectory() as folder,
         patch.object(tiny, "END_TOKENS", [2]),
         patch.object(feed, "request_for", scripted_length),
-        patch.object(Sampler, "advance", at_least(Sampler.advance, lambda *args: PASS_S * args[-1])),
+        patch.object(
+            BuiltinSampler, "advance", at_least(BuiltinSampler.advance, lambda *args: PASS_S * args[-1])
+        ),
         patch.object(Model, "step", at_least(Model.step, lambda *args: STEP_S)),
     ):
         tiny.save_model(folder, "llama", num_hidden_layers=1)

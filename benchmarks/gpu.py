@@ -21,7 +21,7 @@ import transformers
 
 from syncline.config.load import load_config
 from syncline.driver.roles import Model, start_workers
-from syncline.driver.sampler import Sampler
+from syncline.driver.sampler import BuiltinSampler
 from syncline.driver.setup import make_setup
 from syncline.driver.worker import Worker
 from syncline.models.spec import find_model
@@ -91,7 +91,7 @@ def measure_syncline(folder: str) -> Figures:
     with start_workers(setup) as workers:
         load_weights(workers, "policy", starting_weights(setup))
         workers.call(Worker.publish, 0)
-        policy, sampler, decoding = Model(workers, setup, "policy"), Sampler(workers, setup), {}
+        policy, sampler, decoding = Model(workers, setup, "policy"), BuiltinSampler(workers, setup), {}
         for size in BATCHES:
             requests = [Request(ids, NEW, key) for key, ids in enumerate(sequences(size, PROMPT).tolist())]
             decoding[size] = size * NEW / seconds(partial(sampler.generate, requests, Sampling()))

@@ -10,7 +10,7 @@ import torch
 import syncline
 from syncline.checkpoint.source import open_source
 from syncline.driver.roles import Model
-from syncline.driver.sampler import Sampler
+from syncline.driver.sampler import BuiltinSampler
 from tests import stock, tiny
 
 MODES = ["colocated", "disaggregated", "one_step_off", "async"]
@@ -86,7 +86,7 @@ def test_a_slow_sampler_overlaps_training_and_each_token_has_its_own_versions_lo
 
         return call
 
-    monkeypatch.setattr(Sampler, "advance", slowed("advance", Sampler.advance, 0.03))
+    monkeypatch.setattr(BuiltinSampler, "advance", slowed("advance", BuiltinSampler.advance, 0.03))
     monkeypatch.setattr(Model, "step", slowed("step", Model.step, 0.05))
     overrides = ["driver.mode=async", "max_steps=6", "batch_size=2", "rollout.max_completion_length=60"]
     saves = ["checkpoint.every=1", "checkpoint.keep=9", "checkpoint.save_formats=[flex,hf]"]
