@@ -36,10 +36,15 @@ def warnings(changes, *overrides):
         [CUT_OFF] * 3 + [{}] * 5,  # it learns to be brief
         [{GAP: 2.0}] * 4 + [{}] * 5,
         [UNIFORM | CUT_OFF],
+        [{GAP: gap} for gap in (0.42, 0.57, 0.36, 0.3, 0.3, 0.06)],
     ],
 )
 def test_a_healthy_run_hears_nothing(changes):
     assert warnings(changes) == []
+
+
+def test_ppo_learns_from_groups_of_one():
+    assert warnings([{"frac_reward_zero_std": 1}] * 30, "algorithm={name: ppo, num_generations: 1}") == []
 
 
 @pytest.mark.parametrize(
@@ -50,12 +55,19 @@ def test_a_healthy_run_hears_nothing(changes):
         ([{}] * 3 + [UNIFORM] * 30, [], 23, "From step 4 to 23"),
         ([UNIFORM, UNIFORM | {"reward": 1}] * 4, [], 5, "the same reward as the rest of its group"),
         ([UNIFORM] * 40, ["algorithm.num_iterations=4"], 17, "From step 1 to 17"),
+        ([UNIFORM] * 9, ["algorithm.name=ppo"], 5, "the reward 0,"),
+        (
+            [CUT_OFF | {"tools/call_frequency": 2, "completions/max_length": 40}] * 9,
+            [],
+            5,
+            "the tools answer",
+        ),
         ([CUT_OFF] * 9, [], 5, "95% of completions were cut off"),
         ([CUT_OFF] * 9, ["algorithm.mask_truncated_completions=true"], 5, "left out of the loss"),
         ([CUT_OFF | {"completions/max_length": 40}] * 9, [], 5, "data.max_length"),
-        ([{GAP: 0.5}] * 9, ["driver.mode=async"], 5, "lower driver.max_staleness"),
-        ([{GAP: 0.5}, UNIFORM] * 9, ["sync.every=4"], 9, "lower sync.every"),
-        ([{GAP: 0.5}] * 9, [], 5, "syncline check"),
+        ([{GAP: 0.8}] * 9, ["driver.mode=async"], 5, "lower driver.max_staleness"),
+        ([{GAP: 0.8}, UNIFORM] * 9, ["sync.every=4"], 9, "lower sync.every"),
+        ([{GAP: 0.8}] * 9, [], 5, "syncline check"),
         ([{SHARE: 0.1}] * 9, ["algorithm.off_policy_correction=sequence_mask"], 5, "token_truncate"),
     ],
 )

@@ -8,12 +8,11 @@ from syncline.config.schema import Config
 from syncline.report.folder import Record
 
 _GAP, _EFFECTIVE_SHARE = "sampling/sampling_logp_difference/mean", "sampling/effective_sample_size"
-_COMPARE_WITHIN_GROUPS = ("grpo", "rloo", "online_dpo")
 
 # One odd batch says nothing. Uniform groups are also how success looks, so later on they must last longer.
 _BATCHES, _LATE_UNIFORM_BATCHES = 5, 20
 _CUT_OFF_SHARE = 0.9
-_LARGEST_GAP = 0.25  # per token; bfloat16's rounding is about a tenth of it
+_LARGEST_GAP = 0.5  # per token; an async run that learns fast comes near it for a batch or two
 _LEAST_EFFECTIVE_SHARE = 0.3
 
 Batches = Sequence[Record]  # each one's first step
@@ -28,6 +27,7 @@ class Diagnosis:
         "frac_reward_zero_std",
         "completions/clipped_ratio",
         "completions/max_length",
+        "tools/call_frequency",
         _GAP,
         _EFFECTIVE_SHARE,
     )
@@ -62,12 +62,12 @@ class Diagnosis:
 def _uniform(config: Config, batches: Batches, needed: int) -> str | None:
     """Looks at all of `batches`, which at first is the whole run."""
     rewards = {batch.get("reward") for batch in batches}
-    if config.algorithm.name in _COMPARE_WITHIN_GROUPS:
-        if any(batch.get("frac_reward_zero_std") != 1 for batch in batches):
-            return None
-    elif len(rewards) > 1 or any(batch.get("reward_std") != 0 for batch in batches):
+    reward = rewards.pop() if len(rewards) == 1 and not any(b.get("reward_std") for b in batches) else None
+    # A flow may learn from something else, and PPO compares with its critic, so also across groups.
+    if config.algorithm.name == "flow" or (config.algorithm.name == "ppo" and reward is None):
         return None
-    reward = rewards.pop() if len(rewards) == 1 else None
+    if any(batch.get("frac_reward_zero_std") != 1 for batch in batches):
+        return None
     same = "the same reward as the rest of its group" if reward is None else f"the reward {reward:g}"
     return (
         f"{_span(batches)}, every completion got {same}, so there is nothing to learn from. Read some in "
@@ -83,7 +83,11 @@ def _cut_off(config: Config, batches: Batches, needed: int) -> str | None:
     if fmean(shares) < _CUT_OFF_SHARE:
         return None
     limit = config.rollout.max_completion_length
-    if max(batch.get("completions/max_length") or limit for batch in batches) < limit:
+    if any(
+        "tools/call_frequency" in batch for batch in batches
+    ):  # whose lengths count only the model's tokens
+        advice = f"Raise rollout.max_completion_length from {limit}, or have the tools answer more briefly"
+    elif max(batch.get("completions/max_length") or limit for batch in batches) < limit:
         advice = "The prompts leave too little room: raise data.max_length, or shorten them"
     else:
         advice = f"Raise rollout.max_completion_length from {limit}, or ask for shorter answers"

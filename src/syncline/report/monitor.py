@@ -55,16 +55,17 @@ class Monitor:
             logger.warning("%s", warning)
 
     def _report(self, error: BaseException | None) -> None:
+        ending = None if error is None else "The run was stopped before its end."
         if isinstance(error, Exception):
-            ending = f"The run failed: {error or type(error).__name__}"
-        else:
-            ending = "The run was stopped before its end." if error else None
+            ending = f"The run failed: {str(error) or type(error).__name__}"
         path = self._run_dir / REPORT
         try:
             write_report([self._run_dir], path, ending)
             self._progress.say(f"The report is {path}")
         except Exception as fault:
-            logger.warning("No report was written: %s To try again: syncline report %s", fault, self._run_dir)
+            logger.warning(
+                "No report was written. To try again: syncline report %s\n%s", self._run_dir, fault
+            )
 
     def _track(self, record: Record) -> None:
         for name, tracker in list(self._trackers.items()):

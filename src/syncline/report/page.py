@@ -2,12 +2,10 @@
 
 import base64
 import hashlib
-import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
-from itertools import groupby
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -20,8 +18,9 @@ from syncline.config.schema import Config
 from syncline.errors import InputError
 from syncline.report import charts
 from syncline.report.diagnosis import Diagnosis
-from syncline.report.folder import Record, replace_file
-from syncline.report.history import History, read_history, shareable, spread_samples
+from syncline.report.excerpts import as_text, clipped, sample_excerpts
+from syncline.report.folder import replace_file
+from syncline.report.history import History, read_history, shareable
 from syncline.report.text import inert
 
 # The charts that are shown first, if the run has the metric. Every other metric follows under its own name.
@@ -50,6 +49,18 @@ _SECTIONS = {
         "eval/logps/accuracies": "Chosen is likelier",
         "eval/completions/mean_length": "Completion length",
     },
+    "Critic": {
+        "critic/loss": "Loss",
+        "critic/explained_variance": "Explained variance",
+        "critic/mean_value": "Mean value",
+        "critic/mean_return": "Mean return",
+    },
+    "Tools": {
+        "tools/call_frequency": "Calls an episode",
+        "tools/failure_frequency": "Calls that failed",
+        "episodes/mean_turns": "Turns an episode",
+        "episodes/failed": "Episodes that failed",
+    },
     "Time": {"step_time": "Seconds a step", "trainer_idle_ratio": "Trainer waiting"},
     "Staleness": {
         "sampling/sampling_logp_difference/mean": "Sampler against trainer",
@@ -61,9 +72,6 @@ _SECTIONS = {
 }
 _PHASES = ("time/sample", "time/score", "time/update", "time/sync")
 _MOST_OTHER_METRICS = 100
-_SAMPLE_STEPS, _SAMPLES_PER_STEP, _MOST_CHARACTERS, _MOST_EXTRAS = 6, 16, 1200, 6
-_SHOWN_APART = {"step", "row", "group", "prompt", "completion", "finish_reason", "reward", "advantage"}
-_PER_TOKEN = {"prompt_ids", "completion_ids", "logprobs", "versions", "sampled"}
 
 
 @dataclass(frozen=True)
@@ -100,12 +108,13 @@ def _render(runs: Sequence[History], ending: str | None) -> str:
     titles["Evaluation"] |= {n: n[5:] for n in metrics if n.startswith("eval/pass@") and n != "eval/pass@1"}
     parts = [name for name in metrics if name.startswith("rewards/") and name.endswith("/mean")]
     titles["Training"] |= {name: f"Reward: {name[8:-5]}" for name in parts if len(parts) > 1}
+    titles["Training"] |= {name: name[5:] for name in metrics if name.startswith("flow/")}
     others = sorted(set(metrics).difference(*titles.values()))
     varying = [name for name in others[:_MOST_OTHER_METRICS] if len(values(name)) > 1]
     settings = [shareable(run.config) for run in runs]
     return _fill(
         runs=[_summary(*run) for run in zip(runs, _labels(runs), settings, strict=True)],
-        ending=ending and _clipped(ending),
+        ending=ending and clipped(ending),
         sections={
             section: [panel(title, name) for name, title in named.items() if name in metrics]
             for section, named in titles.items()
@@ -114,7 +123,7 @@ def _render(runs: Sequence[History], ending: str | None) -> str:
         constants={name: values(name).pop() for name in others[:_MOST_OTHER_METRICS] if name not in varying},
         left_out=len(others[_MOST_OTHER_METRICS:]),
         settings={
-            key: [_setting(own[key]) if key in own else "" for own in settings]
+            key: [as_text(own[key]) if key in own else "" for own in settings]
             for key in dict.fromkeys(key for own in settings for key in own)
         },
     )
@@ -160,10 +169,7 @@ def _summary(run: History, label: str, settings: dict[str, Any]) -> dict[str, An
         "changes": _changes(run),
         "phases": [(i, name[5:], seconds[name]) for i, name in enumerate(phases) if seconds.get(name, 0) > 0],
         "warnings": _warnings(run),
-        "samples": {
-            step: [_counted(group) for _, group in groupby(records, lambda r: r.get("group"))]
-            for step, records in spread_samples(run.path, _SAMPLE_STEPS, _SAMPLES_PER_STEP).items()
-        },
+        "samples": sample_excerpts(run.path),
     }
 
 
@@ -193,37 +199,6 @@ def _warnings(run: History) -> list[str]:
         if diagnosis.note({"step": step, **lines[step]}):
             warnings += diagnosis.warnings()
     return [*warnings, *diagnosis.warnings(has_ended=True)]
-
-
-def _counted(group: Iterable[Record]) -> list[tuple[dict[str, Any], int]]:
-    """Each different sample, and how often it came."""
-    samples = list(map(_sample, group))
-    return [(sample, samples.count(sample)) for i, sample in enumerate(samples) if sample not in samples[:i]]
-
-
-def _sample(record: Record) -> dict[str, Any]:
-    extras = [(name, value) for name, value in record.items() if name not in _SHOWN_APART | _PER_TOKEN]
-    return {
-        "row": record.get("row"),
-        "prompt": _clipped(str(record.get("prompt", ""))),
-        "completion": _clipped(str(record.get("completion", ""))),
-        "reward": record.get("reward"),
-        "advantage": record.get("advantage"),
-        "tokens": len(record.get("completion_ids", ())),
-        "is_cut_off": record.get("finish_reason") == "length",
-        "extras": {name: _clipped(_setting(value), 100) for name, value in extras[:_MOST_EXTRAS]},
-    }
-
-
-def _clipped(text: str, most: int = _MOST_CHARACTERS) -> str:
-    """Keeps both ends, since an answer usually comes last."""
-    if len(text) <= most + 40:
-        return text
-    return f"{text[: most // 2]} [… {len(text) - most:,} characters …] {text[-most // 2 :]}"
-
-
-def _setting(value: Any) -> str:
-    return _clipped(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
 
 
 def _duration(seconds: float) -> str:
