@@ -1,6 +1,7 @@
 """The geometry of a line chart. However long the run, a line has a bounded number of points."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -68,6 +69,8 @@ def _short(value: float) -> str:
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if size <= abs(value) < size * 1000:
             return f"{value / size:.4g}{suffix}"
+    if abs(value) < 1e-3:  # the zeros wouldn't fit beside the axis
+        return _tidy(re.sub(r"\.?0*e", "e", f"{value:.3e}"))
     return _tidy(f"{value:.4g}")
 
 
