@@ -39,7 +39,10 @@ class Evaluator:
         size, stream = config.eval.num_generations, (config.seed, "eval")
         groups = sample_groups(sampler, self.inputs.tokenizer, draws, size, sampling, stream, self.stage)
         score_groups(self.scorer, groups, state)
-        metrics = logged_metrics(groups) | group_metrics(groups) | pass_metrics(groups, self.scorer.names[0])
+        metrics = logged_metrics(groups) | group_metrics(groups)
+        # A model's score has no mark at which an answer is right.
+        if functions := [name for name in self.scorer.names if name not in self.scorer.judges]:
+            metrics |= pass_metrics(groups, functions[0])
         metrics["skipped_rows"] = len(self.prompts) - len(draws)
         return {f"eval/{name}": value for name, value in metrics.items()}, groups
 
