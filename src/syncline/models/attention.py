@@ -63,8 +63,7 @@ def _hand_over(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    # OLMo 2's float32 rotary tables promote queries and keys under bfloat16.
-    query, key, value = query[0].to(value.dtype), key[0].to(value.dtype), value[0]
+    query, key, value = query.squeeze(0), key.squeeze(0), value.squeeze(0)
     if heads.evened:
         query = query[upload(heads.evened[0], query.device)]
     layer: Any = module.layer_idx

@@ -87,8 +87,8 @@ class Linear(nn.Module):
         self.fused: Fused | None = None
 
     def forward(self, inputs: Tensor) -> Tensor:
-        # transformers' layers see one packed sequence: [1, tokens, width]
-        outputs = self.multiply(inputs[0].to(self.dtype))
+        # transformers' layers see one packed sequence: [1, tokens, width]. Indexing it would copy its gradient.
+        outputs = self.multiply(inputs.squeeze(0).to(self.dtype))
         if self.summed_over is not None:
             outputs = leave_split(outputs, self.summed_over)
         if self.bias is not None:

@@ -16,6 +16,7 @@ from syncline.models.lora import Adapted, adapter_placements
 from syncline.models.mlp import SwiGlu
 from syncline.models.norm import SplitNorm
 from syncline.models.placement import Placement, parameter_shape, replicated, sliced
+from syncline.models.rotary import fuse_rotation
 from syncline.models.routing import RouterWatch
 from syncline.models.spec import ModelSpec
 from syncline.parallel.mesh import Axis, Layout, Mesh
@@ -85,6 +86,7 @@ class LayerSplitter:
 
     def split(self, layer: Any, prefix: str) -> dict[str, list[Placement]]:
         """The placements of each parameter, by its path in the model."""
+        fuse_rotation(layer.self_attn)
         if hasattr(layer.mlp, "gate_proj") and self.activation == "silu":
             layer.mlp = SwiGlu(layer.mlp)
         placements = {

@@ -120,7 +120,7 @@ class PagedAttention:
             count = sum(2 * len(entry[2]) >= width for entry in single[: max(1, _GATHER_PAGES // width)])
             batch, single = sorted(single[:count], key=lambda entry: entry[1]), single[count:]
             pages = [
-                span.branch.pages[seen.start : seen.stop] + [0] * (width - len(seen))
+                span.branch.pages[seen.start : seen.stop].tolist() + [0] * (width - len(seen))
                 for span, _, seen in batch
             ]
             positions = [span.start - seen.start * PAGE_TOKENS for span, _, seen in batch]
@@ -140,7 +140,11 @@ class PagedAttention:
                         position - seen.start * PAGE_TOKENS for position in range(tile.start, tile.stop)
                     ]
                     yield self._read(
-                        queries, [span.branch.pages[seen.start : seen.stop]], positions, window, decodes=False
+                        queries,
+                        [span.branch.pages[seen.start : seen.stop].tolist()],
+                        positions,
+                        window,
+                        decodes=False,
                     )
 
     def _read(

@@ -1,5 +1,6 @@
 """The books of the paged KV cache: which pages are in use, by how many sequences, and for which tokens."""
 
+from array import array
 from collections.abc import Sequence
 
 PAGE_TOKENS = 8
@@ -32,12 +33,13 @@ class PagePool:
         if not self._free:
             self._free.append(len(self._holders))
             self._holders.append(0)
-        return self.share([self._free.pop()])[0]
+        self._holders[page := self._free.pop()] = 1
+        return page
 
-    def share(self, pages: Sequence[int]) -> list[int]:
+    def share(self, pages: Sequence[int]) -> array:
         for page in pages:
             self._holders[page] += 1
-        return list(pages)
+        return array("q", pages)
 
     def is_shared(self, page: int) -> bool:
         return self._holders[page] > 1

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -33,6 +33,8 @@ def _plain_pass(decoder: Decoder, spans: Sequence[Span], cache: KVCache, hidden:
 
 def _tokens(spans: Sequence[Span]) -> tuple[list[int], list[int]]:
     """Ids and positions."""
+    if all(span.stop - span.start == 1 for span in spans):
+        return [span.branch.tokens[span.start] for span in spans], [span.start for span in spans]
     return (
         [token for span in spans for token in span.branch.tokens[span.start : span.stop]],
         [position for span in spans for position in range(span.start, span.stop)],
@@ -82,11 +84,13 @@ class _KernelPasses:
         tiles: list[int] = []
         pages = array("q")
         for span in spans:
-            stop = len(tables) + span.stop - span.start
-            for first in range(len(tables), stop, tile):
-                tiles += first, min(tile, stop - first)
-            tables += [len(pages)] * (span.stop - span.start)
-            pages.fromlist(span.branch.pages)
+            first, count = len(tables), span.stop - span.start
+            tables += [len(pages)] * count
+            pages += span.branch.pages
+            while count > tile:
+                tiles += first, tile
+                first, count = first + tile, count - tile
+            tiles += first, count
         parts = [
             [tensor.data_ptr() for tensor in cache.layers.values()],
             token_ids + [0] * padding,
@@ -95,9 +99,7 @@ class _KernelPasses:
             tables + [0] * padding,
             tiles + [each for token in range(len(tables), len(tables) + padding) for each in (token, 1)],
         ]
-        whole = torch.frombuffer(
-            array("q", [each for part in parts for each in part]) + pages, dtype=torch.int64
-        )
+        whole = torch.frombuffer(array("q", list(chain(*parts))) + pages, dtype=torch.int64)
         if len(whole) > len(self._buffer):
             self._graphs.clear()
             self._buffer = self._buffer.new_empty(max(2**20, 4 * len(whole)))

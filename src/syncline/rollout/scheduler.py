@@ -1,5 +1,6 @@
 """Continuous batching: which tokens go into the next forward pass."""
 
+from array import array
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,17 +11,17 @@ MAX_RUNNING_SAMPLES = 256
 MAX_PASS_TOKENS = 1024
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Branch:
     """Samples whose tokens are the same so far, and so are computed once. A group starts as one branch."""
 
     tokens: list[int]
     samples: list[int]
-    pages: list[int] = field(default_factory=list)
+    pages: array = field(default_factory=lambda: array("q"))  # joined to others' at the speed of a copy
     filled: int = 0  # tokens whose keys and values are in the cache
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Span:
     """The tokens of a branch that one pass computes."""
 
@@ -56,10 +57,20 @@ class Scheduler:
         return bool(self.waiting or self.running)
 
     def next_pass(self) -> Pass:
-        planned, preemptions = Pass(), self.preemptions
+        planned, preemptions, is_shared = Pass(), self.preemptions, self.pool.is_shared
         while len(planned.spans) < len(self.running):
             branch = self.running[len(planned.spans)]
-            if self._reserve(branch, planned):
+            start = branch.filled
+            if (
+                start + 1 == len(branch.tokens)
+                and 0 < start % PAGE_TOKENS < PAGE_TOKENS - 1
+                and not is_shared(branch.pages[-1])
+            ):
+                # Most of the time a branch adds one token in the middle of its own page, and no books change.
+                branch.filled += 1
+                planned.spans.append(Span(branch, start, start + 1))
+                planned.tokens += 1
+            elif self._reserve(branch, planned):
                 self._include(branch, planned)
             else:
                 self._preempt(self.running.pop())
@@ -115,7 +126,7 @@ class Scheduler:
             shared, branch.pages[index] = branch.pages[index], self.pool.take()
             planned.copies.append((shared, branch.pages[index]))
             self.pool.release([shared])
-        branch.pages += [self.pool.take() for _ in range(missing)]
+        branch.pages.extend(self.pool.take() for _ in range(missing))
         return True
 
     def _include(self, branch: Branch, planned: Pass) -> None:
@@ -128,6 +139,6 @@ class Scheduler:
 
     def _preempt(self, branch: Branch) -> None:
         self.pool.release(branch.pages)
-        branch.pages, branch.filled = [], 0
+        branch.pages, branch.filled = array("q"), 0
         self.waiting.appendleft(branch)
         self.preemptions += 1

@@ -1,0 +1,51 @@
+"""Rotary position embeddings in one step, where transformers takes five and its backward pass ten."""
+
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from syncline import kernels
+
+_STOCK_NAME = "apply_rotary_pos_emb"
+
+
+def fuse_rotation(attention: nn.Module) -> None:
+    """A stock attention block finds its rotation by a global name. This block alone gets a copy of `forward`
+    that finds ours, so other models in the process are left as they are."""
+    stock: Any = type(attention).forward
+    if _STOCK_NAME in stock.__code__.co_names:
+        names = stock.__globals__ | {_STOCK_NAME: _rotate_both}
+        forward = FunctionType(stock.__code__, names, stock.__name__, stock.__defaults__, stock.__closure__)
+        attention.forward = MethodType(forward, attention)
+
+
+def _rotate_both(query: Tensor, key: Tensor, cosines: Tensor, sines: Tensor) -> tuple[Tensor, Tensor]:
+    rotate = _Rotation.apply if torch.is_grad_enabled() else _rotate
+    return rotate(query, cosines, sines, 1), rotate(key, cosines, sines, 1)
+
+
+def _rotate(inputs: Tensor, cosines: Tensor, sines: Tensor, direction: int) -> Tensor:
+    """Feature i of a head turns with feature i + half. Features past the tables' width stay."""
+    if kernels.run_on(inputs.device):
+        return kernels.load("rotary").rotate(inputs, cosines, sines, direction)
+    width = sines.shape[2]
+    if width < inputs.shape[3]:
+        return torch.cat([_rotate(inputs[..., :width], cosines, sines, direction), inputs[..., width:]], 3)
+    outputs, sines = inputs * cosines, sines[..., : width // 2]
+    (first, second), (first_out, second_out) = inputs.chunk(2, 3), outputs.chunk(2, 3)
+    first_out.addcmul_(second, sines, value=-direction)
+    second_out.addcmul_(first, sines, value=direction)
+    return outputs.to(inputs.dtype)
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, cosines: Tensor, sines: Tensor, direction: int) -> Tensor:
+        ctx.back = cosines, sines, -direction
+        return _rotate(inputs, cosines, sines, direction)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _rotate(grad, *ctx.back), None, None, None
