@@ -78,7 +78,7 @@ def test_float32_matches_stock(tiny_model, family, monkeypatch):
         ("mistral", {}),
         ("qwen2", {}),
         ("qwen3", {}),
-        ("gemma3_text", {}),
+        ("gemma3_text", {"query_pre_attn_scalar": 100}),  # at 7, stock bfloat16 is itself off by 0.2
         ("olmo2", {}),
         ("mixtral", {"intermediate_size": 96, "num_experts_per_tok": 4}),  # so that rounding can't reroute
     ],
