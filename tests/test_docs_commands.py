@@ -84,7 +84,16 @@ def checkout(tmp_path_factory, shrunk):
         Path("rules.yaml").write_text('- {rename: "model.*", to: "module.*"}')
         run(["syncline", "train", "config.yaml", "output_dir=runs/demo"])
         shutil.copytree("runs/demo", "runs/first")
-        run(["syncline", "checkpoint", "convert", "runs/demo/checkpoints/step-000001", "other/dcp", "--format=dcp"])
+        run(
+            [
+                "syncline",
+                "checkpoint",
+                "convert",
+                "runs/demo/checkpoints/step-000001",
+                "other/dcp",
+                "--format=dcp",
+            ]
+        )
         return Path.cwd()
 
 
