@@ -1,7 +1,9 @@
 """Models as entries of `rewards`, against stock transformers' scores."""
 
 import json
+import os
 import shutil
+import signal
 import string
 
 import pytest
@@ -13,6 +15,7 @@ from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.recipes.commands import evaluate
 from tests import tiny
+from tests.driver import faults
 
 SHORT = ["max_steps=2", "rollout.max_completion_length=8"]
 
@@ -129,6 +132,7 @@ def test_eval_scores_with_a_model_named_relative_to_the_config(trained, run_conf
     )
     metrics = evaluate(load_config(tmp_path / "eval.yaml"), 0)
     assert metrics["eval/rewards/judge/mean"] == tiny.read_log(config, "metrics")[0]["eval/reward"]
+    assert "eval/pass@1" not in metrics
 
 
 @pytest.mark.parametrize(
@@ -160,3 +164,17 @@ def test_a_classifier_with_an_untrained_head_is_refused(run_config, tmp_path):
     (bert / "config.json").write_text(config)
     with pytest.raises(InputError, match=r"lack classifier\.bias"):
         syncline.train(run_config("run"), rewards=[bert])
+
+
+def test_a_rank_lost_while_it_scores_changes_nothing(trained, run_config, monkeypatch, caplog):
+    keys = ["max_steps=4", f"rewards={trained}", "driver.mode=one_step_off", "checkpoint.every=1"]
+    calm, disturbed = run_config("calm", *keys), run_config("disturbed", *keys)
+    syncline.train(calm)
+
+    def doom(worker):
+        worker.trainers["rewards/final"].logprobs = lambda job: os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.setitem(faults.FAULTS, "scoring", lambda placement: placement.trainers.call(doom))
+    assert "error" not in faults.train(disturbed, "scoring")
+    assert "restart 1 of 2" in caplog.text
+    assert tiny.read_log(disturbed, "samples") == tiny.read_log(calm, "samples")
