@@ -65,7 +65,8 @@ class Feed:
                 if error := self._sampler_error or self._scorer_error:
                     raise error
                 if not (self._inline and self._has_work()):
-                    self._changed.wait()
+                    # With no timeout, a signal that comes as the wait begins is not handled until it ends.
+                    self._changed.wait(0.2)
                     continue
                 self._in_call = True
             self._sample()
