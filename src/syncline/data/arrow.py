@@ -62,8 +62,9 @@ def _parquet_rows(path: Path, name: str) -> Iterator[dict[str, Any]]:
             nested = {column.name: _shape(column.type) for column in file.schema_arrow}
             nested = {column: shape for column, shape in nested.items() if shape}
             for batch in file.iter_batches(BATCH_ROWS):
+                odd = {column: shape for column, shape in nested.items() if not _is_plain(batch[column])}
                 for row in batch.to_pylist():
-                    for column, shape in nested.items():
+                    for column, shape in odd.items():
                         row[column] = _restored(row[column], shape)
                     yield row
     except (pyarrow.ArrowException, OSError, ValueError) as error:
@@ -85,6 +86,17 @@ def _shape(arrow_type: Any) -> tuple[str, Any] | None:
     if types.is_nested(arrow_type) and (item := _shape(arrow_type.value_type)):
         return "list", item
     return None
+
+
+def _is_plain(array: Any) -> bool:
+    """Whether `_restored` would leave every value as it is, which Arrow tells far sooner than Python."""
+    from pyarrow import types
+
+    if types.is_struct(array.type):
+        return all(not member.null_count and _is_plain(member) for member in array.flatten())
+    if types.is_list(array.type) or types.is_large_list(array.type):
+        return _is_plain(array.flatten())
+    return _shape(array.type) is None
 
 
 def _restored(value: Any, shape: tuple[str, Any] | None) -> Any:
