@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 
 
@@ -11,6 +13,8 @@ def serve(model):
     """serve(**settings) -> a mock server, which ends with the test."""
     from tests.driver.vllm.mock_server import MockVllm
 
+    # The new name is not in every supported transformers.
+    warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
     mocks = []
 
     def start(**settings):

@@ -66,6 +66,17 @@ def test_logprobs_are_after_temperature_and_before_top_k(config, serve, mode, ov
     assert ("entropy" in metrics) == (mode == "processed_logprobs")
 
 
+def test_no_entropy_is_made_of_logprobs_from_another_temperature(config, serve, tmp_path):
+    evaluation = [f"data.eval={tmp_path}/train.jsonl", "eval.temperature=0.5"]
+    metrics = syncline.train(config("run", [serve()], "max_steps=1", *evaluation))
+    assert "entropy" in metrics and "eval/reward" in metrics and "eval/entropy" not in metrics
+
+
+def test_the_plan_gives_vllm_ranks_of_its_own(config):
+    printed = command("plan", config("run", [], "driver.mode=colocated", "rollout.dp=2", "rollout.tp=2")).out
+    assert "5, 4 of them vLLM's" in printed and "trainer's own weights" not in printed
+
+
 def test_one_step_off_trains_on_the_last_version_but_one(config, serve):
     run = config("run", [serve()], "driver.mode=one_step_off", "max_steps=3")
     syncline.train(run)

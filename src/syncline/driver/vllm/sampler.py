@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from syncline.driver.setup import Setup
 from syncline.driver.vllm.launch import open_servers
 from syncline.driver.vllm.server import Refusal, Server
-from syncline.driver.vllm.support import read_settings
+from syncline.driver.vllm.support import PROCESSED, read_settings
 from syncline.errors import InputError, RunError
 from syncline.rollout.engine import Advance, Request
 from syncline.rollout.sampling import Sampling
@@ -118,7 +118,8 @@ class Replica:
                 "training made them so, lower optimizer.learning_rate; at version 0, check the model's files."
             )
         # vLLM gives no entropies. For a token drawn from the whole distribution, -log p is a fair estimate.
-        is_fair = sampling.temperature > 0 and not sampling.top_k and sampling.top_p == 1
+        is_scaled = sampling.temperature == 1 or self.settings.logprob_mode == PROCESSED
+        is_fair = is_scaled and sampling.temperature > 0 and not sampling.top_k and sampling.top_p == 1
         entropies = [-logprob for logprob in logprobs] if is_fair else []
         return Completion(token_ids, logprobs, entropies, versions, choice["finish_reason"])
 

@@ -18,6 +18,7 @@ class Settings:
 
     tp: int
     max_length: int
+    logprob_mode: str
 
 
 def dtype_name(setup: Setup) -> str:
@@ -35,7 +36,7 @@ def read_settings(server: Server, setup: Setup) -> Settings:
         config = server.call("/server_info?config_format=json", method="GET")["vllm_config"]
         model, tp = config["model_config"], config["parallel_config"]["tensor_parallel_size"]
         fault = _fault(model, setup)
-        settings = Settings(tp, model["max_model_len"])
+        settings = Settings(tp, model["max_model_len"], model["logprobs_mode"])
     except Refusal as error:
         if error.status != HTTPStatus.NOT_FOUND:
             raise
