@@ -49,6 +49,7 @@ _STEERING = (
     "episodes.tools",
     "episodes.environment_factory",
     "episodes.max_tool_calling_iterations",
+    "rollout.engine",
     "rollout.max_",
     "rollout.temp",
     "rollout.top_",
