@@ -1,7 +1,7 @@
 # Part 3 of docs/rlhf.md: PPO against the reward model.
 model: ../../runs/rlhf/sft/final
 output_dir: runs/rlhf/ppo
-max_steps: 12
+max_steps: 10
 batch_size: 8
 data:
   train: prompts-train.jsonl
