@@ -22,8 +22,8 @@ from syncline.recipes.lookahead import read_lookahead
 from syncline.recipes.online_dpo import OnlineDpo
 from syncline.recipes.ppo import Ppo
 from syncline.recipes.resume import Start
-from syncline.recipes.rloo import Rloo
 from syncline.recipes.reward_models import serve_reward_models, with_reward_models
+from syncline.recipes.rloo import Rloo
 from syncline.recipes.run import Logged, Run
 from syncline.recipes.update import Algorithm, Outcome
 from syncline.report.metrics import group_metrics, sample_record
