@@ -93,6 +93,11 @@ def test_a_server_that_cannot_start_is_bad_input(config, program, override, mess
         syncline.train(config("run", [], program.key, override))
 
 
+def test_experts_are_refused(config, program, tiny_model):
+    with pytest.raises(InputError, match="doesn't take a model with experts"):
+        syncline.train(config("run", [], program.key, f"model={tiny_model('mixtral', num_hidden_layers=1)}"))
+
+
 def test_replicas_get_the_gpus_after_the_trainers(config, program, monkeypatch):
     def devices(*overrides):
         setup = read_model(config("run", [], program.key, "rollout.tp=2", "rollout.dp=2", *overrides)).setup

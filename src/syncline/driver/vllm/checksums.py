@@ -37,7 +37,7 @@ class _Parameter(NamedTuple):
 @dataclass(frozen=True)
 class Comparison:
     faults: list[str]  # each follows the server's name
-    packed: int  # parameters that vLLM keeps in a kernel's own layout, whose checksums say nothing
+    packed: int  # parameters that vLLM has emptied into a kernel's own layout, out of its checksums' reach
 
 
 class Checksums:
@@ -53,9 +53,7 @@ class Checksums:
         faults, packed, comparable = [], 0, {}
         held: dict[tuple[str, int], set[str]] = {("0", rank): set() for rank in range(tp)}
         for key, digest in found.items():
-            if _is_expert(key):
-                packed += 1
-            elif (place := _KEY.fullmatch(key)) and (
+            if (place := _KEY.fullmatch(key)) and (
                 own := self._parameter(place["name"], tp, int(place["tp"]))
             ):
                 held.setdefault((place["dp"], int(place["tp"])), set()).update(
@@ -67,11 +65,10 @@ class Checksums:
                     comparable[key] = own
             else:
                 faults.append(f"has {key}, which the trainer doesn't")
-        names = {name for name in self._shapes if not _is_expert(name)}
         faults += [
             f"has no {name} on tp rank {rank}"
             for (_, rank), has in held.items()
-            for name in sorted(names - has)
+            for name in sorted(self._shapes.keys() - has)
         ]
         with ThreadPoolExecutor(_THREADS) as pool:
             expected = dict(zip(comparable, pool.map(self._digest, comparable.values()), strict=True))
@@ -131,7 +128,3 @@ class Checksums:
                 digest.update(as_bytes(values))
         digest.update(bytes(parameter.padding_numel * dtype.itemsize))
         return digest.hexdigest()
-
-
-def _is_expert(name: str) -> bool:
-    return ".experts." in name

@@ -8,6 +8,7 @@ from syncline.config.rollout import RolloutConfig
 from syncline.driver.setup import Setup
 from syncline.driver.vllm.server import Refusal, Server
 from syncline.errors import InputError
+from syncline.models.families import expert_layers
 
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
 
@@ -28,6 +29,14 @@ def dtype_name(setup: Setup) -> str:
 def logprob_modes(rollout: RolloutConfig) -> list[str]:
     """Those of vLLM's modes that give log-probs after temperature and before top-k and top-p."""
     return [RAW] * (rollout.temperature == 1) + [PROCESSED] * (not rollout.truncates)
+
+
+def require_dense(setup: Setup) -> None:
+    if expert_layers(setup.spec.config):
+        raise InputError(
+            "rollout.engine=vllm doesn't take a model with experts: vLLM repacks them for its kernels, so "
+            "its copy can't be checked. Use rollout.engine=builtin."
+        )
 
 
 def read_settings(server: Server, setup: Setup) -> Settings:
