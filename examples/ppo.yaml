@@ -19,4 +19,4 @@ optimizer:
 roles:
   critic:
     optimizer:
-      learning_rate: 2e-5
+      learning_rate: 1e-4
