@@ -2,15 +2,19 @@ import json
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from typer.testing import CliRunner
 
+from syncline.cli.main import app
 from syncline.config.load import dump_config
 from tests import stock, tiny
 from tests.command import syncline
+from tests.manual import ROOT
 
 REWARDS = """
 def raises(completions, **_):
@@ -121,7 +125,7 @@ def test_eval_scores_the_greedy_outputs_of_stock_transformers(run_config, tiny_m
     assert not Path(config.output_dir).exists()
 
 
-@pytest.mark.parametrize(("arguments", "status"), [("--help", 0), ("train run.yaml", 2)])
+@pytest.mark.parametrize(("arguments", "status"), [("--help", 0), ("--version", 0), ("train run.yaml", 2)])
 def test_help_and_a_misspelt_key_answer_without_torch(tmp_path, arguments, status):
     (tmp_path / "run.yaml").write_text("model: model\nmax_step: 3\n")
     command = [sys.executable, "-X", "importtime", "-m", "syncline", *arguments.split()]
@@ -130,6 +134,12 @@ def test_help_and_a_misspelt_key_answer_without_torch(tmp_path, arguments, statu
     assert ended.returncode == status
     assert "typer" in imported
     assert not imported & {"torch", "transformers"}
+
+
+def test_version_is_the_project_s():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    ended = CliRunner().invoke(app, ["--version"])
+    assert (ended.exit_code, ended.output) == (0, f"syncline {project['version']}\n")
 
 
 def test_a_script_with_no_main_guard_trains_with_a_lambda_on_two_ranks(run_config, tmp_path):

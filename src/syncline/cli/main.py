@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -15,12 +16,7 @@ from syncline.config.load import load_config
 from syncline.errors import SynclineError
 from syncline.report.text import inert
 
-app = typer.Typer(
-    help="Post-training for language models.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(checkpoint.app, name="checkpoint")
 app.command()(init)
 
@@ -29,6 +25,21 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Changes to the config, as YAML.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="End with the figures as one line of JSON.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"syncline {metadata.version('syncline')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Post-training for language models."""
 
 
 @app.command()
