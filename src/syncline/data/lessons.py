@@ -8,9 +8,9 @@ from typing import Any
 
 from syncline.data.chat import Chat, example_of
 from syncline.data.messages import check_content
-from syncline.data.prompts import template_arguments, warn_if_tools_are_ignored
 from syncline.data.rows import Row, Rows
 from syncline.data.table import RowError, excerpt, quoted
+from syncline.data.templates import check_template_arguments, template_arguments, warn_if_tools_are_ignored
 from syncline.data.vocabulary import check_tokens
 from syncline.errors import InputError
 from syncline.samples import Example, Lesson, common_prefix
@@ -47,7 +47,7 @@ class Lessons(ABC):
             for example in lesson.examples if lesson else ():
                 check_tokens(example.prompt_ids + example.completion_ids, self.tokenizer, self._vocab_size)
         except RowError as error:
-            raise InputError(f"{self.rows.place(index)}: {error}") from None
+            raise self.rows.fault(index, error) from None
         return lesson
 
     @abstractmethod
@@ -61,15 +61,14 @@ class Lessons(ABC):
         has_template = bool(self.tokenizer.chat_template)
         for index, row in enumerate(self.rows):
             try:
-                if "tools" in row or "chat_template_kwargs" in row:
-                    template_arguments(row)
+                check_template_arguments(row)
                 if isinstance(self._read(row)[1], list) and not has_template:
                     raise RowError(
                         "the row has messages, but the model's tokenizer has no chat template. "
                         "Set model.chat_template, or use an instruct model."
                     )
             except RowError as error:
-                raise InputError(f"{self.rows.place(index)}: {error}") from None
+                raise self.rows.fault(index, error) from None
 
 
 class Demonstrations(Lessons):

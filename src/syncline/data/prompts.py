@@ -1,15 +1,14 @@
 """Rows as prompts to answer. Every row is checked at the start, and tokenised only when it is drawn."""
 
-import contextlib
 import copy
-import json
 import logging
-from functools import partial
 from typing import Any, Self
 
+from syncline.data.chat import Chat
 from syncline.data.messages import check_content
 from syncline.data.rows import Row, Rows
-from syncline.data.table import RowError, excerpt, quoted
+from syncline.data.table import RowError, quoted
+from syncline.data.templates import check_template_arguments, template_arguments, warn_if_tools_are_ignored
 from syncline.data.vocabulary import check_tokens
 from syncline.errors import InputError
 from syncline.samples import Prompt
@@ -80,7 +79,7 @@ class Prompts:
             try:
                 self._check_row(row, has_template)
             except RowError as error:
-                raise InputError(f"{self.rows.place(index)}: {error}") from None
+                raise self.rows.fault(index, error) from None
             if isinstance(row["prompt"], list) and row["prompt"][-1]["role"] == "assistant":
                 answered.append(index)
         warn_if_tools_are_ignored(self.rows, self.tokenizer)
@@ -97,9 +96,8 @@ class Prompts:
         if "prompt" not in row:
             fix = "Add one as in the other rows, or remove the row."
             if "prompt" not in self.rows.column_names:
-                fix = (
-                    f"Set data.columns.prompt={next((name for name in _PROMPT_LIKE if name in row), 'NAME')}."
-                )
+                likely = next((name for name in _PROMPT_LIKE if name in row), "NAME")
+                fix = f"Set data.columns.prompt={likely}."
             raise RowError(f'no "prompt" column; found {quoted(row)}. {fix}')
         check_content(row["prompt"], "prompt")
         if isinstance(row["prompt"], str):
@@ -109,8 +107,7 @@ class Prompts:
                 "the prompt is a list of messages, but the model's tokenizer has no chat template. "
                 "Set model.chat_template, or use an instruct model."
             )
-        if "tools" in row or "chat_template_kwargs" in row:
-            template_arguments(row)
+        check_template_arguments(row)
 
     def _check_room(self) -> None:
         lengths = []
@@ -128,72 +125,17 @@ class Prompts:
         )
 
     def _tokenise(self, row: Row, index: int) -> list[int]:
-        if isinstance(row["prompt"], str):
-            encoded = self.tokenizer(row["prompt"])
-        else:
-            arguments = template_arguments(row) | ({"tools": self._tools} if self._tools else {})
-            try:
-                encoded = self.tokenizer.apply_chat_template(
-                    row["prompt"],
-                    add_generation_prompt=True,
-                    tokenize=True,
-                    return_dict=True,
-                    **arguments,
-                )
-            except Exception as error:  # a template is a program, and may raise anything
-                raise InputError(
-                    f"{self.rows.place(index)}: the chat template failed on this row ({error}). "
-                    "Mend the row, or set model.chat_template."
-                ) from None
-        if not encoded["input_ids"]:
-            raise InputError(
-                f"{self.rows.place(index)}: the prompt has no tokens. Check the row and model.chat_template."
-            )
-        if self.vocab_size is not None:
-            try:
-                check_tokens(encoded["input_ids"], self.tokenizer, self.vocab_size)
-            except RowError as error:
-                raise InputError(f"{self.rows.place(index)}: {error}") from None
-        return list(encoded["input_ids"])
-
-
-def warn_if_tools_are_ignored(rows: Rows, tokenizer: Any) -> None:
-    """Tries the template on the first row that has tools."""
-    if "tools" not in rows.column_names or not tokenizer.chat_template:
-        return
-    with contextlib.suppress(Exception):  # a row or a template at fault gets its own message
-        index, row = next((index, row) for index, row in enumerate(rows) if template_arguments(row)["tools"])
-        render = partial(tokenizer.apply_chat_template, [{"role": "user", "content": "Hi"}], tokenize=False)
-        if render(**template_arguments(row)) == render(**template_arguments(row) | {"tools": None}):
-            logger.warning(
-                '%s: the row has "tools", but the chat template ignores them, so the model never sees them. '
-                "Set model.chat_template to one that shows them.",
-                rows.place(index),
-            )
-
-
-def template_arguments(row: Row) -> dict[str, Any]:
-    tools = _structured(row, "tools", list)
-    if tools and not all(isinstance(tool, dict) for tool in tools):
-        raise RowError(f'"tools" is {excerpt(tools)}. Make each tool a JSON schema object.')
-    arguments = {"tools": tools, **(_structured(row, "chat_template_kwargs", dict) or {})}
-    if taken := arguments.keys() & {"add_generation_prompt", "tokenize", "return_dict", "truncation"}:
-        raise RowError(f'"chat_template_kwargs" may not set {quoted(sorted(taken))}. Remove that.')
-    return arguments
-
-
-def _structured(row: Row, column: str, kind: type) -> Any:
-    """The column's list or object, which may be stored as JSON text. None if it is empty."""
-    value = row.get(column)
-    if isinstance(value, str) and value.strip():
         try:
-            value = json.loads(value)
-        except (ValueError, RecursionError) as error:
-            raise RowError(f'"{column}" is not valid JSON ({error}). Mend it.') from None
-    if value is None or value == "":
-        return None
-    if not isinstance(value, kind):
-        raise RowError(
-            f'"{column}" is {excerpt(value)}. Make it {"a list" if kind is list else "an object"}.'
-        )
-    return value or None  # given an empty list of tools, some templates still explain how to call one
+            token_ids = Chat(self.tokenizer, frozenset(), self._template_arguments(row)).prompt(row["prompt"])
+            if not token_ids:
+                raise RowError("the prompt has no tokens. Check the row and model.chat_template.")
+            if self.vocab_size is not None:
+                check_tokens(token_ids, self.tokenizer, self.vocab_size)
+        except RowError as error:
+            raise self.rows.fault(index, error) from None
+        return token_ids
+
+    def _template_arguments(self, row: Row) -> dict[str, Any]:
+        if isinstance(row["prompt"], str):
+            return {}
+        return template_arguments(row) | ({"tools": self._tools} if self._tools else {})

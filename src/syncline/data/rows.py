@@ -59,6 +59,9 @@ class Rows:
         table = bisect_right(self._table_starts, index) - 1
         return f"{self._table_labels[table]} {self._numbers[index]}"
 
+    def fault(self, index: int, error: RowError) -> InputError:
+        return InputError(f"{self.place(index)}: {error}")
+
     def _extend(self, table: Table, rename: Renamer, chat: bool, digest: xxhash.xxh3_128) -> None:
         label = f"{table.name}, {table.unit}"
         self._table_starts.append(len(self))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from syncline.data.prompts import template_arguments
+from syncline.data.templates import template_arguments
 from syncline.errors import InputError
 from syncline.samples import Completion, Messages, Prompt
 
