@@ -247,10 +247,8 @@ def write(
                 add((*path[:-1], "step"), ShardSpec(name, (), Box.whole(())), steps.dtype, lambda _: steps)
         if run_state is not None:
             append(RUN_STATE, None, json.dumps(run_state))
-            index.state_dict_metadata[RUN_STATE], paths[RUN_STATE] = (
-                metadata.BytesStorageMetadata(),
-                (RUN_STATE,),
-            )
+            index.state_dict_metadata[RUN_STATE] = metadata.BytesStorageMetadata()
+            paths[RUN_STATE] = (RUN_STATE,)
     (folder / INDEX).write_bytes(pickle.dumps(index))
     fsync(folder / DATA)
     fsync(folder / INDEX)

@@ -73,9 +73,8 @@ def join_parts(parts: Iterable[Manifest]) -> Manifest:
     for part in parts:
         whole.files.update(part.files)
         for name, tensor in part.tensors.items():
-            whole.tensors.setdefault(name, tensor.model_copy(update={"shards": []})).shards.extend(
-                tensor.shards
-            )
+            joined = whole.tensors.setdefault(name, tensor.model_copy(update={"shards": []}))
+            joined.shards.extend(tensor.shards)
     return whole
 
 

@@ -14,6 +14,7 @@ from syncline.checkpoint.tensorfile import (
     PIECE_NUMEL,
     DamageError,
     Entry,
+    StoredArray,
     as_bytes,
     fsync,
     is_inside,
@@ -51,12 +52,12 @@ def read_tensors(folder: Path) -> dict[str, Stored]:
         )
     else:
         raise InputError(f"{folder}: no weights here. A Hugging Face folder has {SINGLE} or {INDEX}.")
-    return {
-        array.entry.key: Stored(
-            array.entry.shape, array.entry.dtype, [Piece(Box.whole(array.entry.shape), array.read)]
-        )
-        for array in arrays
-    }
+    return {array.entry.key: _stored(array) for array in arrays}
+
+
+def _stored(array: StoredArray) -> Stored:
+    _, dtype, shape = array.entry
+    return Stored(shape, dtype, [Piece(Box.whole(shape), array.read)])
 
 
 def _read_index(path: Path) -> dict[str, str]:

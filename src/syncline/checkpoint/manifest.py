@@ -112,14 +112,10 @@ def read_manifest(folder: Path) -> Manifest:
     version, claimed = fields.pop("version", None), str(fields.pop("checksum", ""))
     intact = checksum(text.replace(claimed.encode(errors="replace"), BLANK.encode(), 1)) == claimed
     if isinstance(version, int) and version > VERSION:
-        raise InputError(
-            f"{path}: format version {version} is newer than {VERSION}, which this reads. Upgrade syncline."
-            + (
-                ""
-                if intact
-                else " The manifest also fails its checksum: if it is damaged, move its folder away."
-            )
-        )
+        message = f"format version {version} is newer than {VERSION}, which this reads. Upgrade syncline."
+        if not intact:
+            message += " The manifest also fails its checksum: if it is damaged, move its folder away."
+        raise InputError(f"{path}: {message}")
     try:
         manifest = Manifest.model_validate(fields)
     except ValidationError as error:

@@ -50,12 +50,11 @@ def encoding_for(name: str, quantize: str) -> str:
 
 def encode(values: Tensor, encoding: Encoding) -> Tensor:
     """Any shape -> uint8 [blocks, row_bytes]."""
+    encode_blocks = _encode_log if encoding.octaves else _encode_linear
     rows = []
     for flat in values.reshape(-1).split(SLICE_NUMEL):
         blocks = F.pad(flat.float(), (0, -len(flat) % encoding.block)).view(-1, encoding.block)
-        scales, codes = (
-            _encode_log(blocks, encoding) if encoding.octaves else _encode_linear(blocks, encoding)
-        )
+        scales, codes = encode_blocks(blocks, encoding)
         codes = codes.to(torch.uint8)
         if encoding.bits == 4:
             codes = codes[:, 0::2] | codes[:, 1::2] << 4

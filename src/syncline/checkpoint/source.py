@@ -77,11 +77,9 @@ class Source:
             if not any(matches(pattern, name) for name in expected)
         ]
         if faults:
-            model = (
-                "the model"
-                if self.role == "policy"
-                else f"the {self.role} (its tensors are {role_prefix(self.role)}*)"
-            )
+            model = "the model"
+            if self.role != "policy":
+                model = f"the {self.role} (its tensors are {role_prefix(self.role)}*)"
             raise InputError(
                 f"{self.path} doesn't fit {model}:\n  " + "\n  ".join(faults) + "\n"
                 "If it is the right folder, load it with checkpoint.load_from and checkpoint.remap rules."

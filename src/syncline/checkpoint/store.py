@@ -163,9 +163,7 @@ class CheckpointStore:
             self._prune(step)
         except Exception as error:
             shutil.rmtree(draft, ignore_errors=True)
-            self._scores = {
-                other: score for other, score in self._scores.items() if self._path(other).exists()
-            }
+            self._scores = {at: score for at, score in self._scores.items() if self._path(at).exists()}
             done.set_exception(self._failure(step, error))
         else:
             done.set_result(None)

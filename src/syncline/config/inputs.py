@@ -4,11 +4,7 @@ from typing import Any
 
 from pydantic import model_validator
 
-from syncline.config.fields import (
-    Count,
-    Section,
-    Text,
-)
+from syncline.config.fields import Count, Section, Text
 
 
 class ModelConfig(Section):

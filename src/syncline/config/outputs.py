@@ -4,13 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
-from syncline.config.fields import (
-    Count,
-    NonNegative,
-    Section,
-    Whole,
-    listed,
-)
+from syncline.config.fields import Count, NonNegative, Section, Whole, listed
 
 
 class ExportConfig(Section):

@@ -6,12 +6,7 @@ from typing import Any
 
 from pydantic import model_validator
 
-from syncline.config.fields import (
-    Number,
-    Positive,
-    Section,
-    Text,
-)
+from syncline.config.fields import Number, Positive, Section, Text
 
 
 def names_model(name: str, folder: Path) -> bool:

@@ -5,16 +5,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from syncline.config.fields import (
-    Auto,
-    Count,
-    Dtype,
-    Positive,
-    Section,
-    Text,
-    Whole,
-    listed,
-)
+from syncline.config.fields import Auto, Count, Dtype, Positive, Section, Text, Whole, listed
 
 _VLLM_LEAST_TEMPERATURE = 0.01  # it raises any lower one to this
 # Options of `vllm serve` that the run sets, and what to use in their place.
@@ -37,12 +28,8 @@ _VLLM_OWN_OPTIONS = {
 
 def _server_url(text: str) -> str:
     parts = urlsplit(text)
-    if (
-        parts.scheme not in ("http", "https")
-        or not parts.hostname
-        or parts.port == 0
-        or set(text) & set("@?# ")
-    ):
+    has_host = parts.scheme in ("http", "https") and parts.hostname
+    if not has_host or parts.port == 0 or set(text) & set("@?# "):
         raise ValueError("must be a server's address, such as http://127.0.0.1:8000")
     return text.rstrip("/")
 

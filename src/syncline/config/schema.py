@@ -8,15 +8,7 @@ from syncline.config.algorithm import ALGORITHMS, AlgorithmConfig
 from syncline.config.checkpoint import CheckpointConfig
 from syncline.config.cluster import ClusterConfig
 from syncline.config.episodes import EpisodesConfig
-from syncline.config.fields import (
-    Count,
-    Dtype,
-    Positive,
-    Section,
-    Text,
-    Whole,
-    listed,
-)
+from syncline.config.fields import Count, Dtype, Positive, Section, Text, Whole, listed
 from syncline.config.inputs import DataConfig, ModelConfig
 from syncline.config.lora import LoraConfig
 from syncline.config.outputs import EvalConfig, ExportConfig, LogConfig

@@ -4,15 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from syncline.config.fields import (
-    Auto,
-    Count,
-    Decay,
-    NonNegative,
-    Positive,
-    Section,
-    Whole,
-)
+from syncline.config.fields import Auto, Count, Decay, NonNegative, Positive, Section, Whole
 
 
 class OptimizerConfig(Section):

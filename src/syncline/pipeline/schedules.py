@@ -170,9 +170,8 @@ def make_schedule(
         raise ValueError(f"A step needs at least one micro-batch, not {micro_batches}.")
     chunks = resolve_chunks(config, ranks)
     uncapped = forward_only or config.num_slots == "auto"
-    shape = _Shape(
-        ranks, chunks, micro_batches, chunks * micro_batches if uncapped else int(config.num_slots)
-    )
+    slots = chunks * micro_batches if uncapped else int(config.num_slots)
+    shape = _Shape(ranks, chunks, micro_batches, slots)
     graph = _flow(shape, {"forward": 1}) if forward_only else _GRAPHS[config.schedule](shape)
     splits_backward = any(node.tasks[0].kind == "weight_gradient" for node in graph.nodes)
     last: Kind = "weight_gradient" if splits_backward else "backward"

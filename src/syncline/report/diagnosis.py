@@ -83,9 +83,8 @@ def _cut_off(config: Config, batches: Batches, needed: int) -> str | None:
     if fmean(shares) < _CUT_OFF_SHARE:
         return None
     limit = config.rollout.max_completion_length
-    if any(
-        "tools/call_frequency" in batch for batch in batches
-    ):  # whose lengths count only the model's tokens
+    # The lengths of episodes count only the model's tokens.
+    if any("tools/call_frequency" in batch for batch in batches):
         advice = f"Raise rollout.max_completion_length from {limit}, or have the tools answer more briefly"
     elif max(batch.get("completions/max_length") or limit for batch in batches) < limit:
         advice = "The prompts leave too little room: raise data.max_length, or shorten them"
@@ -107,9 +106,8 @@ def _drifting(config: Config, batches: Batches, needed: int) -> str | None:
     if min(gaps) > _LARGEST_GAP:
         evidence = f"their log-probs differed by {fmean(gaps):.2g} a token"
     elif all(share is not None and share < _LEAST_EFFECTIVE_SHARE for share in shares):
-        evidence = (
-            f"importance weights left {fmean(share or 0 for share in shares):.0%} of the tokens in effect"
-        )
+        effective = fmean(share or 0 for share in shares)
+        evidence = f"importance weights left {effective:.0%} of the tokens in effect"
     else:
         return None
     remedies = []

@@ -96,9 +96,8 @@ class Scorer:
 
     def _requests(self, groups: Sequence[Group], state: TrainerState) -> Iterator[tuple[Call, _Request]]:
         columns = self._columns.union(*(group.prompt.columns for group in groups))
-        for index, (reward, signature) in enumerate(
-            zip(self._functions, self._runner.signatures, strict=True)
-        ):
+        for index, reward in enumerate(self._functions):
+            signature = self._runner.signatures[index]
             for group in groups:
                 if signature.per_sample:
                     parts = [
@@ -129,9 +128,8 @@ class Scorer:
                     failed.add(id(completion))
                 if isinstance(result, Outcome):
                     for key, values in result.extras.items():
-                        completion.extras[f"{name}/{key}" if key in completion.extras else key] = values[
-                            position
-                        ]
+                        unique = f"{name}/{key}" if key in completion.extras else key
+                        completion.extras[unique] = values[position]
         weights = {reward.name: reward.weight for reward in self._rewards}
         for completion in {id(c): c for request, _ in results for c in request.completions}.values():
             terms = [weights[name] * score for name, score in completion.scores.items() if score is not None]
