@@ -136,6 +136,7 @@ def test_encodings_and_line_ends(encoding):
         ("trainer: {micro_batch_tokens: true}", 'tokens=true must be a whole number (at least 1) or "auto".'),
         ("rollout: {top_p: 2}", "rollout.top_p=2 must be a number (above 0 and at most 1)."),
         ("optimizer: {schedule: cosin}", 'Did you mean "cosine"?'),
+        ("rollout: {stop: [no]}", "put text in quotes"),
         ("optimizer: {betas: [0.9, 2]}", "optimizer.betas.1=2 must be"),
         ("rewards: [{weight: 1}]", "line 2: rewards.0.name is missing"),
         ("seed: 1\nseed: 2", "line 3: seed is given twice, first on line 2."),

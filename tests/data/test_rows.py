@@ -1,5 +1,8 @@
 import datetime
+import gzip
+import io
 import json
+import zipfile
 from pathlib import Path
 
 import datasets
@@ -69,6 +72,21 @@ def test_files_as_people_save_them(name, text, last_place):
     rows = load(name, text)
     assert list(rows) == CLEAN
     assert rows.place(1) == f"{name}, {last_place}"
+
+
+def test_a_file_that_is_not_what_its_name_says():
+    with zipfile.ZipFile(workbook := io.BytesIO(), "w") as archive:
+        archive.writestr("xl/workbook.xml", "<workbook/>")
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a"]}), parquet := io.BytesIO())
+    for name, content, kind in [
+        ("a.csv", workbook.getvalue(), "an Excel workbook"),
+        ("a.jsonl", gzip.compress(JSONL.encode()), "gzip"),
+        ("a.json", parquet.getvalue(), "Parquet"),
+        ("a.csv", "version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n", "Git LFS"),
+    ]:
+        with pytest.raises(InputError, match=f"{name}: this is .*{kind}"):
+            load(name, content)
+    assert load("a.csv", "PAR1,prompt\n1,a")[0]["prompt"] == "a"
 
 
 def test_separators_and_quotes_that_are_text():

@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 from pydantic_core.core_schema import ErrorType
 
 from syncline.config.document import Document
-from syncline.config.keys import Key, child, choices, describe, dotted, fields, options
+from syncline.config.keys import Key, child, choices, describe, dotted, fields, kinds, options
 from syncline.config.schema import Config
 from syncline.config.suggest import closest, suggest_keys
 
@@ -65,6 +65,8 @@ def _message(details: list[ErrorDetails], document: Document) -> str:
     words = [choice for choice in choices(annotation) if isinstance(choice, str)]
     guess = closest(value, words) if isinstance(value, str) else None
     hint = f' Did you mean "{guess}"?' if guess else ""
+    if isinstance(value, bool) and str in kinds(annotation):
+        hint = " YAML reads words such as no and on as true or false: put text in quotes."
     if value is None:
         hint = " Give it a value, or remove the key."
     return f"{place}: {setting} must be {_wanted(annotation)}.{hint}"

@@ -17,6 +17,14 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+# What a file may be in spite of its name, by its first bytes.
+_IMPOSTORS = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook, not text. Unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel or Office file, not text. Save the sheet as CSV",
+    b"\x1f\x8b": "compressed with gzip, not text. Unpack it",
+    b"PAR1\x15": "Parquet, not text. End its name in .parquet",
+    b"version https://git-lfs": "a Git LFS pointer, not the file itself. Run `git lfs pull`",
+}
 _FENCE = re.compile(rb"\A```\w* *(\n.*\n)```\s*\Z", re.DOTALL)
 
 
@@ -26,6 +34,9 @@ def read_utf8(path: Path, name: str) -> bytes:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"{name}: can't be read ({error.strerror}). Check the path: {path}") from None
+    for start, kind in _IMPOSTORS.items():
+        if data.startswith(start):
+            raise InputError(f"{name}: this is {kind}.")
     encoding = _declared_encoding(data)
     if encoding != "utf-8" or not data.isascii():
         data = _decode(data, encoding, name).encode()
