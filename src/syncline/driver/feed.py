@@ -1,5 +1,6 @@
 """Takes admitted entries through the sampler and the reward functions, off the trainer's path."""
 
+import atexit
 import logging
 import threading
 import time
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _MAX_RETRIES = 2
+_EXIT_TIMEOUT_S = 120.0
 
 
 class Feed:
@@ -49,8 +51,9 @@ class Feed:
         self._sampler_error: BaseException | None = None
         self._scorer_error: BaseException | None = None
         self._inline = config.driver.mode == "colocated"
-        for loop in (self._score_loop,) if self._inline else (self._score_loop, self._sample_loop):
-            threading.Thread(target=loop, name=f"syncline{loop.__name__}", daemon=True).start()
+        self._scoring = _start(self._score_loop)
+        if not self._inline:
+            _start(self._sample_loop)
 
     def submit(self, entries: Sequence[Entry]) -> None:
         with self._changing():
@@ -106,6 +109,8 @@ class Feed:
     def close(self) -> None:
         with self._changing():
             self._closed = True
+        # A reward model may still be running in this process, and Python aborts if it exits under torch's feet.
+        atexit.register(self._scoring.join, _EXIT_TIMEOUT_S)
         if self._turns and self._inline:
             self._turns.close()
 
@@ -210,3 +215,9 @@ class Feed:
         with self._changing():
             for entry, group in zip(entries, groups, strict=True):
                 entry.group = group
+
+
+def _start(loop: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=loop, name=f"syncline{loop.__name__}", daemon=True)
+    thread.start()
+    return thread
