@@ -75,3 +75,9 @@ def test_a_critic_on_a_layout_of_its_own_gives_stock_values_and_gradients(
 def test_a_role_that_cannot_work_is_refused(overrides, message, run_config):
     with pytest.raises(InputError, match=message):
         read_model(run_config("run", *overrides))
+
+
+def test_an_evaluation_through_vllm_holds_no_critic_or_reference(run_config):
+    config = run_config("run", "algorithm.name=ppo", "algorithm.beta=0.1", "rollout.engine=vllm")
+    assert list(read_model(config).setup.roles) == ["policy", "reference", "critic"]
+    assert list(read_model(config, trains=False).setup.roles) == ["policy"]

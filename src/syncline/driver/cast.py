@@ -42,6 +42,8 @@ def cast_roles(
 
     budget, sections = token_budget(policy, config.trainer, dtype, gpu_bytes), config.roles
     roles = {"policy": Role("", policy, config.trainer, config.optimizer if trains else None, budget)}
+    if config.algorithm.is_online and not trains:  # an evaluation only samples and scores
+        return roles
     reference = sections.reference or ReferenceConfig()
     # With LoRA, the policy with its adapters off is the reference, unless that has a model or layout of its own.
     needs_weights = config.lora is None or reference.changed("model", "trainer")
