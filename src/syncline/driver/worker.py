@@ -162,7 +162,9 @@ class Worker:
         return self.trainers[role].step(job, rate) if role in self.trainers else Result()
 
     def gradients(self, role: str, job: Job) -> list[Shard]:
-        return self.trainers[role].gradients(job) if role in self.trainers else []
+        """On the CPU, where those of ranks in other processes arrive too."""
+        shards = self.trainers[role].gradients(job) if role in self.trainers else []
+        return [Shard(shard.spec, shard.tensor.cpu()) for shard in shards]
 
     def publish(self, version: int) -> int:
         """Gives the sampler the policy's weights. Returns the bytes that came from other ranks."""
