@@ -3,6 +3,7 @@
 import math
 import runpy
 from collections import deque
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import syncline
+from syncline.driver import budget
 from syncline.recipes.flow_state import NAME, dump_state, read_state
 from tests import stock, tiny
 from tests.recipes import plain, runs
@@ -122,6 +124,36 @@ def test_a_failure_in_the_middle_of_a_batch_saves_no_half_changed_state(run_conf
     assert runs.saved_steps(config) == []
 
 
+def test_a_run_that_idle_batches_end_counts_no_batch_twice(run_config, monkeypatch):
+    def flow(groups, context):
+        context.state["rows"] = context.state.get("rows", 0) + 1
+        context.log("rows", context.state["rows"])
+        if not (is_broken and context.steps_done):
+            reinforce(groups, context)
+
+    monkeypatch.setattr(budget, "MAX_IDLE_BATCHES", 2)
+    config, is_broken = run_config("run", FLOW, "max_steps=2", "batch_size=1", "checkpoint.every=9"), True
+    with pytest.raises(syncline.RunError, match="did not step the policy"):
+        train(config, flow)
+    is_broken = False
+    train(config, flow)
+    assert column(config, "flow/rows")[-1] == tiny.read_log(config, "samples")[-1]["group"] + 1
+
+
+def test_an_advantage_for_each_token_is_logged_as_its_mean(run_config):
+    def flow(groups, context):
+        for sample in groups[0]:
+            sample.advantage = torch.arange(len(sample.logprobs))
+        context.step(groups[0], lambda logprobs, sample: -sample.advantage * logprobs)
+
+    samples = tiny.read_log(train(run_config("run", FLOW, "max_steps=1", "batch_size=1"), flow), "samples")
+    assert [s["advantage"] for s in samples] == [(len(s["completion_ids"]) - 1) / 2 for s in samples]
+
+
+def changing(**fields):
+    return lambda groups, context: context.forward([replace(groups[0][0], **fields)])
+
+
 def test_state_comes_back_with_its_types_and_bits(tmp_path):
     tensors = [
         torch.randn(2, 3),
@@ -158,6 +190,15 @@ def test_state_comes_back_with_its_types_and_bits(tmp_path):
         ),
         ([FLOW], lambda groups, context: context.forward(groups[0], "reference"), "Set roles.reference="),
         ([FLOW, "roles.reference={}"], lambda groups, c: c.step(groups[0], min, "reference"), "is frozen"),
+        (
+            [FLOW, "roles.critic={}"],
+            lambda groups, c: c.step(groups[0], lambda values, sample, entropies: values, "critic"),
+            "have no entropies",
+        ),
+        ([FLOW], changing(completion_ids=[5, -100]), r"completion_ids is \[5, -100\].* from 0 to 258"),
+        ([FLOW], changing(prompt_ids=[259]), r"prompt_ids is \[259\]"),
+        ([FLOW], changing(prompt_ids=[]), "one or more"),
+        ([FLOW], changing(completion_ids=[5], sampled=[0, 1]), "sampled is .* from 0 to 0"),
     ],
 )
 def test_mistakes_are_named(run_config, overrides, flow, message):

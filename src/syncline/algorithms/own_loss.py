@@ -26,7 +26,7 @@ class Sample:
     logprobs: Tensor  # the sampler's, of the model's own tokens
     reward: float | None
     scores: dict[str, float | None]
-    advantage: float = 0.0
+    advantage: Any = 0.0  # a number, or one for each token
     data: dict[str, Any] = field(default_factory=dict)
 
 
@@ -36,7 +36,7 @@ class OwnExample(Example):
     in_tuple: bool
 
 
-def own_examples(items: Sequence[Sample | tuple[Sample, ...]]) -> list[OwnExample]:
+def own_examples(items: Sequence[Sample | tuple[Sample, ...]], vocab_size: int) -> list[OwnExample]:
     """The samples of a tuple share a bundle, so that one rank has them all at once."""
     examples = []
     for index, item in enumerate(items):
@@ -47,9 +47,29 @@ def own_examples(items: Sequence[Sample | tuple[Sample, ...]]) -> list[OwnExampl
                     f"flow: item {index} holds a {type(sample).__name__} where a Sample belongs. "
                     "Pass a flat list of samples, or of tuples of samples."
                 )
+            if fault := _token_fault(sample, vocab_size):
+                raise InputError(f"flow: in item {index}, {fault}.")
             ids = sample.prompt_ids, sample.completion_ids
             examples.append(OwnExample(*ids, sample, in_tuple, scored=sample.sampled, bundle=index))
     return examples
+
+
+def _token_fault(sample: Sample, vocab_size: int) -> str | None:
+    """A model would read an id that it lacks as zeros, without a word."""
+    for name in ("prompt_ids", "completion_ids"):
+        token_ids = getattr(sample, name)
+        if not _are_indices(token_ids, vocab_size) or not token_ids:
+            return (
+                f"{name} is {token_ids!r:.60}. Make it a list of one or more ints from 0 to {vocab_size - 1}"
+            )
+    length = len(sample.completion_ids)
+    if sample.sampled is not None and not _are_indices(sample.sampled, length):
+        return f"sampled is {sample.sampled!r:.60}. Make it None, or a list of ints from 0 to {length - 1}"
+    return None
+
+
+def _are_indices(values: Any, limit: int) -> bool:
+    return isinstance(values, list) and all(type(value) is int and 0 <= value < limit for value in values)
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,10 @@ class Model:
         self._layout = self._role.layout
         self.steps_made = 0
 
+    @property
+    def gives_values(self) -> bool:
+        return self._role.spec.scores
+
     def learning_rate(self, steps_done: int, total_steps: int) -> float:
         """The rate of its next step, by its own schedule."""
         config = self._setup.config.model_copy(update={"optimizer": self._optimizer()})

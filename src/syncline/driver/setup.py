@@ -34,10 +34,6 @@ class Setup:
     classifiers: Mapping[str, Classifier] = field(default_factory=dict)  # the reward models, by name
 
     @property
-    def token_budget(self) -> int:
-        return self.roles["policy"].token_budget
-
-    @property
     def trainer_ranks(self) -> int:
         """The roles share ranks: each takes the first so many."""
         return max([self.stock_replicas, *(role.layout.ranks for role in self.roles.values())])

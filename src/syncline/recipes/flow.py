@@ -67,7 +67,7 @@ class FlowContext:
 
     def forward(self, samples: Sequence[Sample], model: str = "policy") -> list[Tensor]:
         """For each sample, the log-probs or values of its tokens, with no gradient."""
-        examples, found = own_examples(list(samples)), self._owner.model(model)
+        examples, found = self._examples(samples), self._owner.model(model)
         return [torch.tensor(row) for row in found.logprobs(examples, self._owner.temperature)]
 
     def step(
@@ -81,17 +81,19 @@ class FlowContext:
 
         False, with nothing changed, if the gradient wasn't finite or the policy has made `max_steps`.
         """
-        owner, examples = self._owner, own_examples(list(items))
-        found = owner.model(model)
+        owner, examples = self._owner, self._examples(items)
+        found, own_loss = owner.model(model), OwnLoss(loss)
+        if own_loss.needs_entropy and found.gives_values:
+            raise InputError(f'flow: "{model}" gives values, which have no entropies. Remove that parameter.')
         if divisor is None:
             divisor = max(1, sum(len(example.scored_ids) for example in examples))
         if not divisor > 0:
             raise InputError(f"flow: step() got divisor={divisor!r}. Use a number above 0.")
         if model == "policy":
-            return self._budget.left > 0 and self._step_policy(examples, OwnLoss(loss), divisor)
+            return self._budget.left > 0 and self._step_policy(examples, own_loss, divisor)
         # The schedule is taken where the batch began, so the order of a batch's steps doesn't matter.
         rate = found.learning_rate(self._budget.step - len(self._outcome.steps), self._budget.total)
-        update = found.step(examples, owner.temperature, OwnLoss(loss), divisor, rate)
+        update = found.step(examples, owner.temperature, own_loss, divisor, rate)
         if update.happened:
             self._metrics |= {f"{model}/loss": update.loss, f"{model}/grad_norm": update.grad_norm}
         else:
@@ -108,6 +110,9 @@ class FlowContext:
         raise InputError(
             "flow: the loss uses the context, which can't go with it to the ranks. Put what it needs in sample.data."
         )
+
+    def _examples(self, items: Sequence[Sample | tuple[Sample, ...]]) -> list[OwnExample]:
+        return own_examples(list(items), self._owner.setup.spec.config.vocab_size)
 
     def _step_policy(self, examples: Sequence[OwnExample], loss: OwnLoss, divisor: float) -> bool:
         update, step = self._owner.step_policy(examples, loss, divisor, self._budget)
@@ -140,7 +145,7 @@ class FlowContext:
             step.metrics.update(self._metrics)
         if steps:
             steps[-1].metrics["time/update"] += time.perf_counter() - self._clock
-            logged = [replace(t, advantage=float(sample.advantage)) for sample, t in self._fresh.items()]
+            logged = [replace(t, advantage=_mean_advantage(sample)) for sample, t in self._fresh.items()]
             steps[0] = replace(steps[0], trajectories=logged)
         return self._outcome
 
@@ -156,7 +161,8 @@ class OwnFlow(Algorithm):
         outcome = FlowContext(self, batch, budget)._run(self._flow)
         if not self._checked:  # now, and not at the first save, which may be hours away
             self._checked = bool(self.files()) and bool(self.state)
-        self.can_save = True
+        # If this batch ends the run, a resume draws it again, and `state` would count it twice.
+        self.can_save = bool(outcome.steps) or budget.can_idle
         return outcome
 
     def files(self) -> dict[str, bytes]:
@@ -172,6 +178,15 @@ class OwnFlow(Algorithm):
                 f'flow: there is no model "{name}"; found {found}. Set roles.{key}={{}} to add it.'
             )
         return self.policy if name == "policy" else Model(self.workers, self.setup, name)
+
+
+def _mean_advantage(sample: Sample) -> float:
+    try:
+        return torch.as_tensor(sample.advantage, dtype=torch.float64).mean().item()
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(
+            f"flow: a sample's advantage is {sample.advantage!r:.60}. Make it a number, or one for each token."
+        ) from None
 
 
 def _sample(trajectory: Trajectory) -> Sample:
