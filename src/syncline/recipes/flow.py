@@ -83,7 +83,7 @@ class FlowContext:
         """
         owner, examples = self._owner, self._examples(items)
         found, own_loss = owner.model(model), OwnLoss(loss)
-        if own_loss.needs_entropy and found.gives_values:
+        if found.gives_values and own_loss.needs_entropy:
             raise InputError(f'flow: "{model}" gives values, which have no entropies. Remove that parameter.')
         if divisor is None:
             divisor = max(1, sum(len(example.scored_ids) for example in examples))
