@@ -58,13 +58,8 @@ class Driver:
     def __init__(
         self, config: Config, weights: Weights, feed: Feed, stream: PromptStream[Prompt], budget: Budget
     ) -> None:
-        self._config, self._weights, self._feed, self.stream, self.budget = (
-            config,
-            weights,
-            feed,
-            stream,
-            budget,
-        )
+        self._config, self._weights, self._feed = config, weights, feed
+        self.stream, self.budget = stream, budget
         self._freshness = Freshness(
             config.batch_size, config.driver.staleness_bound, config.driver.mode != "async"
         )

@@ -27,7 +27,6 @@ from syncline.recipes.loading import load_reference, load_weights, starting_weig
 from syncline.recipes.objectives import OBJECTIVES
 from syncline.recipes.offline import read_lessons
 from syncline.recipes.reward_models import place_reward_models
-from syncline.rewards.entries import read_entries
 from syncline.rollout.sampling import Sampling
 from syncline.samples import Completion, Example, Lesson, Prompt
 from syncline.shards.box import Shard
@@ -63,9 +62,7 @@ def check(config: Config, layers: int | None) -> list[Finding]:
     )
     rows = read_rows(config, "train", None)
     inputs = read_model(config)
-    whole = place_reward_models(
-        inputs.setup, [each for each in read_entries(config.rewards) if each.is_model]
-    )
+    whole = place_reward_models(inputs.setup)
     weights, spec = starting_weights(inputs.setup), inputs.setup.spec
     if config.lora is not None:  # as adapters start, B is zero, and so would A's gradient be
         adapters = fresh_tensors(spec, config.seed, inert=False)

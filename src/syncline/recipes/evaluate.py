@@ -8,7 +8,7 @@ from syncline.data.prompts import Prompts
 from syncline.driver.groups import sample_groups, score_groups
 from syncline.driver.placement import placed
 from syncline.driver.sampler import Sampler
-from syncline.recipes.inputs import Inputs, read_model, read_rows
+from syncline.recipes.inputs import Inputs, read_model, read_prompts, read_rows
 from syncline.recipes.loading import load_weights, starting_weights
 from syncline.recipes.reward_models import serve_reward_models, with_reward_models
 from syncline.report.metrics import group_metrics, pass_metrics
@@ -51,10 +51,7 @@ def evaluate(config: Config, rewards: Sequence[RewardEntry], shown_samples: int)
     with Toolbox(config) as toolbox, Scorer([*rewards, *toolbox.rewards]) as scorer, Progress() as progress:
         rows = read_rows(config, "eval", scorer)
         inputs = with_reward_models(read_model(config, trains=False), scorer)
-        prompts = toolbox.offer(inputs.prompts(rows), inputs.setup.end_token_ids)
-        if toolbox.stage is None:  # episodes are always chats
-            inputs.suggest_chat(rows)
-        evaluator = Evaluator(inputs, prompts, scorer, toolbox.stage)
+        evaluator = Evaluator(inputs, read_prompts(inputs, rows, toolbox), scorer, toolbox.stage)
         sources = starting_weights(inputs.setup)
         with placed(inputs.setup) as placement:
             load_weights(placement.trainers, "policy", sources)

@@ -12,6 +12,7 @@ from syncline.driver.setup import Setup, make_setup
 from syncline.errors import InputError
 from syncline.models.spec import find_model
 from syncline.rewards.scorer import Scorer
+from syncline.tools.toolbox import Toolbox
 
 logger = logging.getLogger(__name__)
 
@@ -74,3 +75,10 @@ def read_rows(config: Config, split: str, scorer: Scorer | None, dataset: Datase
     if scorer is not None and "prompt" in rows.column_names:  # a missing prompt gets its own message
         scorer.check_columns(rows.column_names, key)
     return rows
+
+
+def read_prompts(inputs: Inputs, rows: Rows, toolbox: Toolbox) -> Prompts:
+    prompts = toolbox.offer(inputs.prompts(rows), inputs.setup.end_token_ids)
+    if toolbox.stage is None:  # episodes are always chats
+        inputs.suggest_chat(rows)
+    return prompts

@@ -20,10 +20,9 @@ from syncline.recipes.loading import load_reference, load_weights, starting_weig
 from syncline.recipes.objectives import OBJECTIVES, Objective
 from syncline.recipes.resume import Start
 from syncline.recipes.run import Logged, Run
-from syncline.recipes.update import end_to_end
+from syncline.recipes.update import end_to_end, step_policy
 from syncline.report.progress import Progress
 from syncline.samples import Group, Lesson
-from syncline.trainer.optimizer import learning_rate
 
 _NOT_FINITE = "the gradient was not finite. Lower the learning rate"
 
@@ -70,22 +69,14 @@ def loop(config: Config, batches: Batches, objective: Objective, run: Run) -> No
 def _update(config: Config, objective: Objective, lessons: Sequence[Lesson], budget: Budget) -> list[Logged]:
     """One optimizer step, or none if the gradient wasn't finite."""
     started = time.perf_counter()
-    batch, rate = objective.prepare(lessons), learning_rate(config, budget.step, budget.total)
-    trace = config.trainer.pipeline.timeline_step == budget.step + 1
-    update = objective.policy.step(batch.examples, 1.0, objective.loss, batch.weight, rate, trace)
-    if not update.happened:
+    batch = objective.prepare(lessons)
+    update, step = step_policy(
+        objective.policy, config, batch.examples, 1.0, objective.loss, batch.weight, budget
+    )
+    if step is None:
         return []
-    metrics = {
-        "step": budget.step + 1,
-        "loss": update.loss,
-        "grad_norm": update.grad_norm,
-        "learning_rate": rate,
-        **update.metrics,
-        **objective.metrics(end_to_end(update.logprobs), batch.examples),
-        "pipeline/peak_slots": update.peak_slots,
-        "time/update": time.perf_counter() - started,
-    }
-    return [Logged(metrics, [], update.events)]
+    metrics = step.metrics | objective.metrics(end_to_end(update.logprobs), batch.examples)
+    return [Logged(metrics | {"time/update": time.perf_counter() - started}, [], step.events)]
 
 
 def held_out_metrics(objective: Objective, data: Lessons, batch_size: int) -> dict[str, float]:

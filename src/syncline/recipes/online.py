@@ -17,7 +17,7 @@ from syncline.recipes.assembly import Training, require_output_dir, run_training
 from syncline.recipes.evaluate import Evaluator
 from syncline.recipes.flow import Flow, OwnFlow
 from syncline.recipes.grpo import Grpo
-from syncline.recipes.inputs import Dataset, read_model, read_rows
+from syncline.recipes.inputs import Dataset, read_model, read_prompts, read_rows
 from syncline.recipes.lookahead import read_lookahead
 from syncline.recipes.online_dpo import OnlineDpo
 from syncline.recipes.ppo import Ppo
@@ -56,12 +56,8 @@ def train(
         rows = read_rows(config, "train", scorer, dataset)
         eval_rows = read_rows(config, "eval", scorer) if config.data.eval else None
         inputs = with_reward_models(read_model(config), scorer)
-        setup, prompts = inputs.setup, toolbox.offer(inputs.prompts(rows), inputs.setup.end_token_ids)
-        held_out = (
-            None if eval_rows is None else toolbox.offer(inputs.prompts(eval_rows), setup.end_token_ids)
-        )
-        if toolbox.stage is None:  # episodes are always chats
-            inputs.suggest_chat(rows)
+        setup, prompts = inputs.setup, read_prompts(inputs, rows, toolbox)
+        held_out = None if eval_rows is None else read_prompts(inputs, eval_rows, toolbox)
         evaluator = None if held_out is None else Evaluator(inputs, held_out, scorer, toolbox.stage)
 
         def begin(

@@ -14,7 +14,6 @@ from syncline.models.split import split_layers
 from syncline.parallel.mesh import Axis, Layout, Mesh, make_mesh
 from syncline.pipeline.schedules import Schedule, make_schedule, resolve_chunks
 from syncline.recipes.reward_models import place_reward_models
-from syncline.rewards.entries import read_entries
 from syncline.shards.box import Box
 from syncline.trainer.memory import activation_bytes_per_token
 from syncline.trainer.optimizer import MOMENTS
@@ -214,9 +213,7 @@ def _step_size(config: Config) -> tuple[int, int]:
 
 def make_plan(config: Config) -> Plan:
     setup = make_setup(config, find_model(config.model), frozenset(), needs_device=False)
-    setup = place_reward_models(
-        setup, [each for each in read_entries(config.rewards) if each.is_model], fetch=False
-    )
+    setup = place_reward_models(setup, fetch=False)
     planners = {name: _Planner(setup, role) for name, role in setup.roles.items()}
     planner, spec, sampler = planners["policy"], setup.spec, setup.sampler
     others = [

@@ -16,6 +16,7 @@ from syncline.models.classifier import SCORES_AFTER_EOS, Classifier, find_classi
 from syncline.models.spec import SCORE
 from syncline.recipes.inputs import Inputs
 from syncline.recipes.loading import load_weights, model_weights
+from syncline.rewards.entries import read_entries
 from syncline.rewards.loading import Reward
 from syncline.rewards.outcome import Outcome
 from syncline.rewards.scorer import Scorer
@@ -28,8 +29,12 @@ def with_reward_models(inputs: Inputs, scorer: Scorer) -> Inputs:
     return replace(inputs, setup=place_reward_models(inputs.setup, scorer.models))
 
 
-def place_reward_models(setup: Setup, rewards: Sequence[Reward], *, fetch: bool = True) -> Setup:
-    """Without `fetch`, no weights are downloaded."""
+def place_reward_models(
+    setup: Setup, rewards: Sequence[Reward] | None = None, *, fetch: bool = True
+) -> Setup:
+    """By default, those of the config. Without `fetch`, no weights are downloaded."""
+    if rewards is None:
+        rewards = [each for each in read_entries(setup.config.rewards) if each.is_model]
     config, roles, classifiers = setup.config, dict(setup.roles), {}
     own = config.roles.reward_model.trainer
     if own is not None and not rewards:

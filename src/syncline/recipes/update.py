@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from syncline.cluster.group import WorkerGroup
+from syncline.config.schema import Config
 from syncline.driver.agreement import logprob_gaps, require_agreement
 from syncline.driver.budget import Budget
 from syncline.driver.driver import Batch
@@ -18,7 +19,6 @@ from syncline.driver.worker import Worker
 from syncline.pipeline.timeline import Event
 from syncline.samples import Completion, Example, Group
 from syncline.shards.box import split_evenly
-from syncline.trainer.optimizer import learning_rate
 from syncline.trainer.work import Loss
 
 T = TypeVar("T")
@@ -68,6 +68,30 @@ class Outcome:
     idle_reason: str = NOT_FINITE
 
 
+def step_policy(
+    policy: Model,
+    config: Config,
+    examples: Sequence[Example],
+    temperature: float,
+    loss: Loss,
+    denominator: float,
+    budget: Budget,
+) -> tuple[Update, Step | None]:
+    """The step after `budget.step`. There is none if the gradient wasn't finite, which changes nothing."""
+    rate = policy.learning_rate(budget.step, budget.total)
+    trace = config.trainer.pipeline.timeline_step == budget.step + 1
+    update = policy.step(examples, temperature, loss, denominator, rate, trace)
+    metrics = {
+        "step": budget.step + 1,
+        "loss": update.loss,
+        "grad_norm": update.grad_norm,
+        "learning_rate": rate,
+        **update.metrics,
+        "pipeline/peak_slots": update.peak_slots,
+    }
+    return update, Step(metrics, update.events) if update.happened else None
+
+
 class Algorithm(ABC):
     can_save = True  # False while `files` would be from the middle of a batch
 
@@ -86,20 +110,9 @@ class Algorithm(ABC):
     def step_policy(
         self, examples: Sequence[Example], loss: Loss, denominator: float, budget: Budget
     ) -> tuple[Update, Step | None]:
-        """The step after `budget.step`. There is none if the gradient wasn't finite, which changes nothing."""
-        config = self.setup.config
-        rate = learning_rate(config, budget.step, budget.total)
-        trace = config.trainer.pipeline.timeline_step == budget.step + 1
-        update = self.policy.step(examples, self.temperature, loss, denominator, rate, trace)
-        metrics = {
-            "step": budget.step + 1,
-            "loss": update.loss,
-            "grad_norm": update.grad_norm,
-            "learning_rate": rate,
-            **update.metrics,
-            "pipeline/peak_slots": update.peak_slots,
-        }
-        return update, Step(metrics, update.events) if update.happened else None
+        return step_policy(
+            self.policy, self.setup.config, examples, self.temperature, loss, denominator, budget
+        )
 
     def agreement(self, trajectories: Sequence[Trajectory], trainer_version: int | None) -> dict[str, float]:
         """How far the sampler was from the trainer. Where they had the same weights, that is also checked."""
