@@ -14,6 +14,7 @@ from syncline.driver.roles import preloaded_modules
 from syncline.driver.sampler import BuiltinSampler, Sampler, SamplerLost, losing_the_sampler
 from syncline.driver.setup import Setup
 from syncline.driver.vllm.sampler import VllmSampler
+from syncline.driver.vllm.support import require_support
 from syncline.driver.vllm.sync import VllmSync
 from syncline.driver.vllm.transport import FileTransport
 from syncline.driver.worker import Worker
@@ -46,6 +47,8 @@ class Placement:
     def __init__(self, cluster: Cluster, setup: Setup, restarts: Restarts) -> None:
         self._restarts = restarts
         uses_vllm = setup.uses_vllm
+        if uses_vllm:
+            require_support(setup)
         apart = setup.trainer is not None and not setup.colocated and not uses_vllm
         samples = not apart and not uses_vllm
         ranks = setup.ranks - setup.sampler.ranks * apart

@@ -7,6 +7,7 @@ from syncline.config.schema import Config
 from syncline.driver.cast import Role, reward_role
 from syncline.driver.roles import least_micro_batches
 from syncline.driver.setup import Setup, make_setup
+from syncline.driver.vllm.support import require_support
 from syncline.models.decoder import EMBEDDING, Decoder, first_layers
 from syncline.models.families import expert_layers
 from syncline.models.spec import ModelSpec, find_model
@@ -214,6 +215,8 @@ def _step_size(config: Config) -> tuple[int, int]:
 def make_plan(config: Config) -> Plan:
     setup = make_setup(config, find_model(config.model), frozenset(), needs_device=False)
     setup = place_reward_models(setup, fetch=False)
+    if setup.uses_vllm:
+        require_support(setup)
     planners = {name: _Planner(setup, role) for name, role in setup.roles.items()}
     planner, spec, sampler = planners["policy"], setup.spec, setup.sampler
     others = [

@@ -15,6 +15,7 @@ import syncline
 from syncline.driver.vllm.launch import serve_environment
 from syncline.errors import InputError
 from syncline.recipes.inputs import read_model
+from syncline.recipes.plan import make_plan
 from tests import tiny
 from tests.driver.vllm.mock_server import GENERATE, LOAD
 from tests.recipes.runs import Command, wait_until
@@ -93,9 +94,10 @@ def test_a_server_that_cannot_start_is_bad_input(config, program, override, mess
         syncline.train(config("run", [], program.key, override))
 
 
-def test_experts_are_refused(config, program, tiny_model):
+@pytest.mark.parametrize("command", [syncline.train, make_plan])
+def test_experts_are_refused(config, program, tiny_model, command):
     with pytest.raises(InputError, match="doesn't take a model with experts"):
-        syncline.train(config("run", [], program.key, f"model={tiny_model('mixtral', num_hidden_layers=1)}"))
+        command(config("run", [], program.key, f"model={tiny_model('mixtral', num_hidden_layers=1)}"))
 
 
 def test_replicas_get_the_gpus_after_the_trainers(config, program, monkeypatch):

@@ -35,24 +35,8 @@ def open_servers(setup: Setup, stack: ExitStack) -> list[Server]:
     urls, timeout_s = setup.config.rollout.vllm.urls, setup.config.cluster.timeout_s
     if urls:
         return [stack.enter_context(closing(Server(url, timeout_s))) for url in urls]
-    _require_even_split(setup)
     ports = _free_ports(setup.sampler.dp)
     return [stack.enter_context(closing(_start(setup, replica, port))) for replica, port in enumerate(ports)]
-
-
-def _require_even_split(setup: Setup) -> None:
-    model = setup.spec.config
-    heads, kv_heads = model.num_attention_heads, model.num_key_value_heads
-    sizes = [
-        tp
-        for tp in range(1, heads + 1)
-        if heads % tp == model.intermediate_size % tp == max(tp, kv_heads) % min(tp, kv_heads) == 0
-    ]
-    if setup.sampler.tp not in sizes:
-        raise InputError(
-            f"rollout.tp={setup.sampler.tp}, but vLLM must split heads and MLP features evenly. "
-            f"With this model, use one of {', '.join(map(str, sizes))}."
-        )
 
 
 def _start(setup: Setup, replica: int, port: int) -> Server:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from syncline.driver.setup import Setup
 from syncline.driver.vllm.launch import open_servers
 from syncline.driver.vllm.server import Refusal, Server
-from syncline.driver.vllm.support import PROCESSED, read_settings, require_dense
+from syncline.driver.vllm.support import PROCESSED, read_settings
 from syncline.errors import InputError, RunError
 from syncline.rollout.engine import Advance, Request
 from syncline.rollout.sampling import Sampling
@@ -128,7 +128,6 @@ class VllmSampler:
     """A `Sampler`. The servers decode on their own, between calls too."""
 
     def __init__(self, setup: Setup) -> None:
-        require_dense(setup)
         self._setup = setup
         self._stack = ExitStack()
         self.replicas: list[Replica] = []

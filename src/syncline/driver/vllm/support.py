@@ -31,11 +31,28 @@ def logprob_modes(rollout: RolloutConfig) -> list[str]:
     return [RAW] * (rollout.temperature == 1) + [PROCESSED] * (not rollout.truncates)
 
 
-def require_dense(setup: Setup) -> None:
+def require_support(setup: Setup) -> None:
+    """Refuses a model, or a split of it, that vLLM can't take."""
     if expert_layers(setup.spec.config):
         raise InputError(
             "rollout.engine=vllm doesn't take a model with experts: vLLM repacks them for its kernels, so "
             "its copy can't be checked. Use rollout.engine=builtin."
+        )
+    _require_even_split(setup)
+
+
+def _require_even_split(setup: Setup) -> None:
+    model = setup.spec.config
+    heads, kv_heads = model.num_attention_heads, model.num_key_value_heads
+    sizes = [
+        tp
+        for tp in range(1, heads + 1)
+        if heads % tp == model.intermediate_size % tp == max(tp, kv_heads) % min(tp, kv_heads) == 0
+    ]
+    if setup.sampler.tp not in sizes:
+        raise InputError(
+            f"rollout.tp={setup.sampler.tp}, but vLLM must split heads and MLP features evenly. "
+            f"With this model, use one of {', '.join(map(str, sizes))}."
         )
 
 
