@@ -6,7 +6,6 @@ from types import SimpleNamespace
 from typing import Any
 
 from syncline.errors import InputError
-from syncline.rewards.builtin import BUILT_IN
 from syncline.rewards.loading import Reward, Signature
 from syncline.samples import Completion, Episode, Group, Prompt
 
@@ -91,7 +90,7 @@ def _environment(episode: Episode) -> SimpleNamespace:
 
 def _solution(reward: Reward, completion: Completion) -> str:
     """Of several turns, a built-in reads only the model's last: a tool's output must not pass for an answer."""
-    if completion.episode and isinstance(reward.source, str) and reward.source in BUILT_IN:
+    if completion.episode and reward.is_built_in:
         return completion.episode.messages[-1]["content"]
     return completion.text
 
@@ -106,8 +105,7 @@ def _row(signature: Signature, prompt: Prompt, columns: set[str]) -> dict[str, A
 def _ground_truth(reward: Reward, row: dict[str, Any]) -> Any:
     nested = row.get("reward_model")
     verl = [nested.get("ground_truth") if isinstance(nested, Mapping) else None, row.get("ground_truth")]
-    built_in = isinstance(reward.source, str) and reward.source in BUILT_IN
-    candidates = [row.get("answer"), *verl] if built_in else [*verl, row.get("answer")]
+    candidates = [row.get("answer"), *verl] if reward.is_built_in else [*verl, row.get("answer")]
     return next((value for value in candidates if value is not None), None)
 
 

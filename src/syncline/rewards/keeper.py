@@ -37,7 +37,7 @@ class Keeper:
     A worker runs `serve(connection, inherited)` of `module`. Workers that live at one time differ in `slot`.
     """
 
-    def __init__(self, inherited: Any, module: str = "syncline.rewards.worker") -> None:
+    def __init__(self, inherited: Any, module: str) -> None:
         self._control, theirs = socket.socketpair()
         self._process: subprocess.Popen[bytes] | None = None
         parent = os.getpid()

@@ -1,20 +1,14 @@
 """Finds the function that a reward entry names, and reads what it takes. Runs in the worker."""
 
-import difflib
 import functools
-import importlib
-import importlib.util
 import inspect
-import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from syncline.errors import InputError
 from syncline.rewards.builtin import BUILT_IN
+from syncline.rewards.user_code import find_function, suggestion
 
 
 @dataclass(frozen=True)
@@ -28,6 +22,10 @@ class Reward:
     timeout_s: float
     position: int = 0  # in `rewards`
     is_model: bool = False
+
+    @property
+    def is_built_in(self) -> bool:
+        return isinstance(self.source, str) and self.source in BUILT_IN
 
 
 @dataclass(frozen=True)
@@ -58,21 +56,6 @@ def load(reward: Reward) -> tuple[Callable[..., Any], Signature]:
     return functools.partial(function, **args), _signature(function, args)
 
 
-def describe_exception(error: BaseException) -> str:
-    """The exception, and the innermost line of the user's code that it passed through."""
-    text = f"{type(error).__name__}: {error}".removesuffix(": ")
-    if isinstance(error, SyntaxError) and error.filename and Path(error.filename).is_file():
-        return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
-    ours = (str(Path(__file__).parent), str(Path(importlib.__file__).parent), "<frozen")
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours)]
-    stdlib = str(Path(traceback.__file__).parent)
-    users = [f for f in frames if not f.filename.startswith(stdlib) and "site-packages" not in f.filename]
-    if not frames:
-        return text
-    frame = (users or frames)[-1]
-    return f"{text} ({frame.filename}, line {frame.lineno})"
-
-
 def _signature(function: Callable[..., Any], args: dict[str, Any]) -> Signature:
     try:
         parameters = inspect.signature(function).parameters.values()
@@ -92,55 +75,7 @@ def _signature(function: Callable[..., Any], args: dict[str, Any]) -> Signature:
 def _find(source: str) -> Callable[..., Any]:
     if not all(source.rpartition(":")):
         raise InputError(
-            f"no built-in reward has this name.{_suggestion(source, list(BUILT_IN))} "
+            f"no built-in reward has this name.{suggestion(source, list(BUILT_IN))} "
             f"Use {', '.join(BUILT_IN)}, FILE.py:FUNCTION, MODULE:FUNCTION, or a reward model's folder or hub id."
         )
     return find_function(source)
-
-
-def find_function(source: str) -> Callable[..., Any]:
-    """Imports FILE.py:FUNCTION or MODULE:FUNCTION."""
-    location, _, attribute = source.rpartition(":")
-    try:
-        module = _import_file(Path(location).resolve()) if location.endswith(".py") else _import(location)
-    except InputError:
-        raise
-    except BaseException as error:  # a script may call sys.exit() as it is imported
-        raise InputError(f"importing {location} raised {describe_exception(error)}") from None
-    try:
-        function: Any = functools.reduce(getattr, attribute.split("."), module)
-    except AttributeError:
-        found = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise InputError(
-            f'{location} has no function "{attribute}"; found {", ".join(found[:20]) or "none"}.'
-            + _suggestion(attribute, found)
-        ) from None
-    if not callable(function):
-        raise InputError(f'"{attribute}" in {location} is {function!r:.80}. Name a function.')
-    return function
-
-
-def _suggestion(word: str, known: list[str]) -> str:
-    return "".join(f' Did you mean "{match}"?' for match in difflib.get_close_matches(word, known, n=1))
-
-
-def _import(name: str) -> ModuleType:
-    sys.path.insert(0, str(Path.cwd()))
-    return importlib.import_module(name)
-
-
-@functools.cache  # functions of one file share its state
-def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise InputError(f"there is no file {path}. Correct the path.")
-    sys.path.insert(0, str(path.parent))  # so that it can import its neighbours
-    name = path.stem
-    if getattr(sys.modules.get(name), "__file__", None) == str(path):
-        return sys.modules[name]
-    while name in sys.modules:
-        name += "_"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

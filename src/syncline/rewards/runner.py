@@ -1,27 +1,22 @@
 """Runs calls in the worker, each under its deadline, and replaces a worker that hangs or crashes."""
 
 import contextlib
-import io
 import itertools
-import marshal
 import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from types import CodeType
 from typing import Any
-
-import cloudpickle
 
 from syncline.errors import InputError, RunError
 from syncline.rewards import worker
 from syncline.rewards.keeper import Keeper
 from syncline.rewards.loading import Reward, Signature
 from syncline.rewards.outcome import Outcome
+from syncline.rewards.user_code import LOAD_TIMEOUT_S, refuse_while_loading, try_pickling
 from syncline.rewards.worker import Call
 
-_LOAD_TIMEOUT_S = 600.0  # a reward file may load a model
 _LOSSES_PER_GROUP = 2  # then the row is likely at fault, and each further sample would cost a deadline
 _POLL_S = 0.1
 
@@ -39,15 +34,6 @@ class CallError(Exception):
     def __init__(self, call: Call, message: str) -> None:
         super().__init__(message)
         self.call = call
-
-
-class FunctionPickler(cloudpickle.Pickler):
-    """Keeps the file names of code, which cloudpickle erases and error messages need."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, CodeType):
-            return marshal.loads, (marshal.dumps(obj),)
-        return super().reducer_override(obj)
 
 
 class _Clocks:
@@ -91,20 +77,12 @@ class Runner:
     """`signatures` tells what each function takes. Only the worker imports the functions' files."""
 
     def __init__(self, rewards: Sequence[Reward]) -> None:
-        if worker.is_loading:
-            raise InputError(
-                "importing it starts a run of its own. Move the function to another file, "
-                'or start the run under `if __name__ == "__main__":`.'
-            )
+        refuse_while_loading()
         self._rewards = rewards
         self.retired = False  # set before closing, so that a run on another thread starts no new worker
         self._keeper: Keeper | None = None
         self._worker: Connection | None = None
-        self._pickled: bytes | None = None  # None: the functions reach the worker by a fork of this process
-        with contextlib.suppress(Exception):  # such as a closure that holds a lock
-            buffer = io.BytesIO()
-            FunctionPickler(buffer).dump(rewards)
-            self._pickled = buffer.getvalue()
+        self._pickled = try_pickling(rewards)
         try:
             self.signatures = self._start()
         except BaseException:
@@ -132,13 +110,16 @@ class Runner:
             self._keeper.close()
         self._worker = self._keeper = None
 
+    def _new_keeper(self) -> Keeper:
+        return Keeper(None if self._pickled else self._rewards, worker.__name__)
+
     def _start(self) -> list[Signature]:
-        self._keeper = self._keeper or Keeper(None if self._pickled else self._rewards)
+        self._keeper = self._keeper or self._new_keeper()
         try:
             self._worker = self._keeper.start_worker()
         except ConnectionError:
             self.close()
-            self._keeper = Keeper(None if self._pickled else self._rewards)
+            self._keeper = self._new_keeper()
             self._worker = self._keeper.start_worker()
         if self._pickled:
             with contextlib.suppress(ConnectionError):  # reported below
@@ -158,8 +139,8 @@ class Runner:
 
     def _await_load(self, connection: Connection) -> tuple[str, Any]:
         try:
-            if not connection.poll(_LOAD_TIMEOUT_S):
-                return "error", f"it did not load in {_LOAD_TIMEOUT_S:g} s. See what importing it does."
+            if not connection.poll(LOAD_TIMEOUT_S):
+                return "error", f"it did not load in {LOAD_TIMEOUT_S:g} s. See what importing it does."
             kind, _, value = connection.recv()
         except (EOFError, OSError):
             return "error", f"its process crashed while loading it ({self._kill()})."

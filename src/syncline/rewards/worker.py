@@ -14,13 +14,12 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from syncline.errors import InputError
 from syncline.rewards.arguments import LOGGERS
-from syncline.rewards.loading import Reward, describe_exception, load
+from syncline.rewards.loading import Reward, load
 from syncline.rewards.outcome import Outcome
+from syncline.rewards.user_code import explain, loading
 
 _CALL_ID: contextvars.ContextVar[int] = contextvars.ContextVar("call_id")
-is_loading = False  # True while a worker imports the user's code, which must not start a run of its own
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ class _Worker:
             try:
                 function, signature = load(reward)
             except Exception as error:
-                self._parent.send(("error", index, _explain(error)))
+                self._parent.send(("error", index, explain(error)))
                 return False
             self._functions.append((function, signature))
             self._parent.send(("loaded", index, signature))
@@ -123,20 +122,14 @@ class _Worker:
         try:
             yield
         except BaseException as error:  # sys.exit() in a function is a mistake like any other
-            self._parent.send(("error", call.id, _explain(error)))
-
-
-def _explain(error: BaseException) -> str:
-    return str(error) if isinstance(error, InputError) else f"it raised {describe_exception(error)}"
+            self._parent.send(("error", call.id, explain(error)))
 
 
 def serve(parent: Connection, inherited: Sequence[Reward] | None) -> None:
     """Load the functions, from the parent unless they came with a fork, and run calls until told to stop."""
-    global is_loading
     worker = _Worker(parent)
     with contextlib.suppress(EOFError, ConnectionError):
-        is_loading = True
-        loaded = worker.load(inherited or parent.recv_bytes())
-        is_loading = False
+        with loading():
+            loaded = worker.load(inherited or parent.recv_bytes())
         while loaded and (calls := parent.recv()):
             worker.run(calls)

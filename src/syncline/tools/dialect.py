@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from syncline.data.chat import Chat
-from syncline.data.prompts import template_arguments
 from syncline.data.table import RowError
+from syncline.data.templates import template_arguments
 from syncline.errors import InputError
 from syncline.samples import Messages, Prompt, common_prefix
 from syncline.tools.parsing import Call, Turn, read_bare, read_parsed, read_plain, read_tagged

@@ -16,8 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from syncline.errors import InputError
-from syncline.rewards import worker
-from syncline.rewards.loading import describe_exception, find_function
+from syncline.rewards.user_code import explain, find_function, loading
 from syncline.tools.function import Description, Tool
 
 Source = str | Callable[..., Any]
@@ -55,14 +54,13 @@ class Host:
             sources: Sources = self._inherited or pickle.loads(pickled or b"")
         except BaseException:
             return None
-        worker.is_loading = True
-        for index, source in enumerate(sources.tools):
-            with _blaming(f"episodes.tools[{index}]", source):
-                self._add(Tool(_function(source)))
-        if sources.environment_factory is not None:
-            with _blaming("episodes.environment_factory", sources.environment_factory):
-                self._adopt(_function(sources.environment_factory)())
-        worker.is_loading = False
+        with loading():
+            for index, source in enumerate(sources.tools):
+                with _blaming(f"episodes.tools[{index}]", source):
+                    self._add(Tool(_function(source)))
+            if sources.environment_factory is not None:
+                with _blaming("episodes.environment_factory", sources.environment_factory):
+                    self._adopt(_function(sources.environment_factory)())
         return Contents(
             [tool.description for tool in self._tools.values()],
             None if self._environment is None else type(self._environment).__name__,
@@ -130,7 +128,7 @@ def serve(parent: Connection, inherited: Sources | None) -> None:
             try:
                 answer = True, getattr(host, method)(*arguments)
             except BaseException as error:
-                answer = False, _explain(error)
+                answer = False, explain(error)
             parent.send(answer)
 
 
@@ -145,11 +143,7 @@ def _blaming(key: str, source: Source) -> Any:
     except BaseException as error:
         while isinstance(source, partial):
             source = source.func
-        raise InputError(f'{key}, "{getattr(source, "__name__", source)}": {_explain(error)}') from None
-
-
-def _explain(error: BaseException) -> str:
-    return str(error) if isinstance(error, InputError) else f"it raised {describe_exception(error)}"
+        raise InputError(f'{key}, "{getattr(source, "__name__", source)}": {explain(error)}') from None
 
 
 def _text(value: Any) -> str:

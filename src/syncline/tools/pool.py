@@ -1,7 +1,6 @@
 """The processes that run the user's code. Each makes one call at a time, so a deadline ends only that call."""
 
 import contextlib
-import io
 import itertools
 import threading
 from dataclasses import dataclass
@@ -9,13 +8,11 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from syncline.errors import InputError, RunError
-from syncline.rewards import worker
 from syncline.rewards.keeper import Keeper
-from syncline.rewards.runner import FunctionPickler
+from syncline.rewards.user_code import LOAD_TIMEOUT_S, refuse_while_loading, try_pickling
 from syncline.tools import host
 from syncline.tools.host import Contents, Sources
 
-_LOAD_TIMEOUT_S = 600.0  # a tool's file may load a model
 _POLL_S = 0.1
 
 
@@ -34,19 +31,11 @@ class Pool:
     """Starts a process whenever none is idle. Only they import the user's files. Any thread may use it."""
 
     def __init__(self, sources: Sources) -> None:
-        if worker.is_loading:
-            raise InputError(
-                "importing it starts a run of its own. Move the function to another file, "
-                'or start the run under `if __name__ == "__main__":`.'
-            )
+        refuse_while_loading()
         self._sources, self._lock, self._slots = sources, threading.Lock(), itertools.count()
         self._idle: list[Process] = []
         self._closed = False
-        self._pickled: bytes | None = None  # None: the functions reach a process by a fork of this one
-        with contextlib.suppress(Exception):  # such as a closure that holds a lock
-            buffer = io.BytesIO()
-            FunctionPickler(buffer).dump(sources)
-            self._pickled = buffer.getvalue()
+        self._pickled = try_pickling(sources)
         self._keeper = self._new_keeper()
         try:
             process, contents = self._start()
@@ -125,7 +114,7 @@ class Pool:
                 ) from None
             process = Process(self._keeper, slot, connection)
         try:
-            return process, self.ask(process, _LOAD_TIMEOUT_S, "load", 0, self._pickled)
+            return process, self.ask(process, LOAD_TIMEOUT_S, "load", 0, self._pickled)
         except Lost as loss:
             raise InputError(f"episodes: loading the tools {loss}. See what importing them does.") from None
         except BaseException:
