@@ -106,7 +106,12 @@ def _loss(model, samples, config):
         ratio, advantage = (new - sample["old"]).exp(), sample["own_advantage"]
         clipped = ratio.clamp(1 - algorithm.epsilon, 1 + (algorithm.epsilon_high or algorithm.epsilon))
         kl = ((sample["ref"] - new).exp() - (sample["ref"] - new) - 1) * ratio
-        loss = -torch.min(ratio * advantage, clipped * advantage) + algorithm.beta * kl
+        loss = -torch.min(ratio * advantage, clipped * advantage)
+        if config.rollout.dtype == "bfloat16":  # off_policy_correction: auto
+            loss = loss * (sample["old"] - torch.tensor(sample["logprobs"])).exp().clamp(
+                max=algorithm.importance_cap
+            )
+        loss = loss + algorithm.beta * kl
         masked = algorithm.mask_truncated_completions and sample["finish_reason"] == "length"
         losses.append(loss[:0] if masked else loss)
     if algorithm.loss_type == "grpo":
