@@ -83,17 +83,8 @@ def checkout(tmp_path_factory, shrunk):
         shutil.copy("config.yaml", "run.yaml")
         Path("rules.yaml").write_text('- {rename: "model.*", to: "module.*"}')
         run(["syncline", "train", "config.yaml", "output_dir=runs/demo"])
-        shutil.copytree("runs/demo", "runs/first")
-        run(
-            [
-                "syncline",
-                "checkpoint",
-                "convert",
-                "runs/demo/checkpoints/step-000001",
-                "other/dcp",
-                "--format=dcp",
-            ]
-        )
+        saved = "runs/demo/checkpoints/step-000001"
+        run(["syncline", "checkpoint", "convert", saved, "other/dcp", "--format=dcp"])
         return Path.cwd()
 
 
