@@ -18,6 +18,7 @@ from typing import Any
 from measure import MODEL, ROOT, matmul_gflops, run_measured
 
 GENERATIONS = 8
+MEMORY_TARGET = 0.8  # times TRL's peak
 PHASES = ("sample", "score", "update", "sync")
 
 
@@ -42,8 +43,8 @@ class Workload:
 
 
 WORKLOADS = {
-    "records": Workload(ROOT / "examples/records/train.jsonl", 8, 16, 2e-5, exact_match, 5, 8.0),
-    "stories": Workload(ROOT / "benchmarks/data/stories.jsonl", 2, 128, 1e-6, distinct_words, 2, 1.6),
+    "records": Workload(ROOT / "examples/records/train.jsonl", 8, 16, 2e-5, exact_match, 5, 11.0),
+    "stories": Workload(ROOT / "benchmarks/data/stories.jsonl", 2, 128, 1e-6, distinct_words, 2, 2.0),
 }
 
 
@@ -167,9 +168,9 @@ def compare(name: str, sides: list[str], peak_gflops: float) -> bool:
         return True
     speed, memory = results["trl"]["step"] / ours["step"], ours["peak_bytes"] / results["trl"]["peak_bytes"]
     print(
-        f"{speed:.2f}x TRL's speed (target {WORKLOADS[name].target}x), {memory:.2f}x its memory (target 1x)"
+        f"{speed:.2f}x TRL's speed (target {WORKLOADS[name].target}x), {memory:.2f}x its memory (target {MEMORY_TARGET}x)"
     )
-    return speed >= WORKLOADS[name].target and memory <= 1
+    return speed >= WORKLOADS[name].target and memory <= MEMORY_TARGET
 
 
 def main() -> None:

@@ -82,7 +82,7 @@ class Decoder(nn.Module):
             self.model.norm = stock.norm
             placements.append(replicated("model.norm.weight", stock.norm.weight, tp))
             if self.spec.scores:
-                self.score = Linear((1, config.hidden_size), False, self.dtype, self.gradients)
+                self.score = Linear((1, config.hidden_size), False, torch.float32, self.gradients)
                 placements.append(replicated(SCORE, self.score.weight, tp))
             elif not config.tie_word_embeddings:
                 self.lm_head = Embedding(*shape, None, tp, cap)
@@ -138,7 +138,7 @@ class Decoder(nn.Module):
             return hidden[0].clone() if hidden.requires_grad else hidden[0]  # FSDP can't hook a view
         rows = self.head_inputs(hidden[0, targets.positions])
         if self.spec.scores:
-            return self.score.multiply(rows)[targets.rows, 0].float()
+            return self.score.multiply(rows.float())[targets.rows, 0]
         return target_logprobs(rows, self.head, targets)
 
     def _rotary_tables(self, hidden: Tensor, positions: Tensor, layers: range) -> list[Any]:

@@ -40,7 +40,9 @@ def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
 
 def add_product(weight: Tensor, grad: Tensor, inputs: Tensor) -> None:
     """weight.grad += grad.T @ inputs, without a temporary of the weight's size where the library allows."""
-    widens = grad.is_cuda and grad.dtype != weight.dtype  # cuBLAS can write float32 from bfloat16 factors
+    widens = (
+        grad.is_cuda and grad.itemsize < weight.itemsize
+    )  # cuBLAS can write float32 from bfloat16 factors
     if _prefers_onednn(grad, weight):
         update = _onednn(grad.T, inputs.T)
         weight.grad = update if weight.grad is None else weight.grad.add_(update)
