@@ -10,6 +10,7 @@ from syncline.models import products
 @pytest.mark.parametrize("rows", [0, 1, 3, 16, 17, 300])
 def test_products_of_dense_transposed_and_sliced_rows(rows, onednn, monkeypatch):
     monkeypatch.setattr(products, "_PREFERS_ONEDNN", onednn)
+    monkeypatch.setattr(products, "_BLOCK_ROWS", 1000 if rows % 2 else 4096)
     weight, grad = torch.randn(2051, 40), torch.randn(rows, 2051)
     total = torch.zeros(weight.shape, dtype=torch.float64)
     for inputs in (torch.randn(rows, 40), torch.randn(40, rows).T, torch.randn(rows, 50)[:, 3:43]):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from syncline.models.products import add_product, input_gradient, product
+from syncline.models.products import add_product, gradient_of, input_gradient, product
 from syncline.parallel.mesh import Axis
 from syncline.parallel.tensor import leave_split
 
@@ -25,12 +25,6 @@ def float32_gradient(weight: Tensor) -> Iterator[Tensor]:
     yield stand_in
     if stand_in.grad is not None:
         gradient_of(weight).add_(stand_in.grad)
-
-
-def gradient_of(parameter: Tensor) -> Tensor:
-    if parameter.grad is None:
-        parameter.grad = parameter.new_zeros(parameter.shape)
-    return parameter.grad
 
 
 class WeightGradients:

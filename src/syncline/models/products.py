@@ -11,6 +11,7 @@ _FEW_ROWS = 256
 _CAPABILITY = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else ""
 # torch's default, MKL, leaves AVX-512 unused on AMD's CPUs, where oneDNN is then twice as fast.
 _PREFERS_ONEDNN = _CAPABILITY == "AVX512"
+_BLOCK_ROWS = 4096  # oneDNN can't add in place, so a head's gradient is made this much at a time
 _SMALL_WEIGHT = 2**15  # oneDNN compiles a kernel for each shape, which below this never pays
 
 
@@ -39,13 +40,17 @@ def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
 
 
 def add_product(weight: Tensor, grad: Tensor, inputs: Tensor) -> None:
-    """weight.grad += grad.T @ inputs, without a temporary of the weight's size where the library allows."""
+    """weight.grad += grad.T @ inputs, with no large temporary where the dtypes allow."""
     widens = (
         grad.is_cuda and grad.itemsize < weight.itemsize
     )  # cuBLAS can write float32 from bfloat16 factors
-    if _prefers_onednn(grad, weight):
-        update = _onednn(grad.T, inputs.T)
-        weight.grad = update if weight.grad is None else weight.grad.add_(update)
+    if _prefers_onednn(grad, weight) and weight.grad is None and len(weight) <= _BLOCK_ROWS:
+        weight.grad = _onednn(grad.T, inputs.T)
+    elif _prefers_onednn(grad, weight):
+        for total, part in zip(
+            gradient_of(weight).split(_BLOCK_ROWS), grad.T.split(_BLOCK_ROWS), strict=True
+        ):
+            total.add_(_onednn(part, inputs.T))
     elif weight.grad is None and widens:
         weight.grad = torch.mm(grad.T, inputs, out_dtype=weight.dtype)
     elif weight.grad is None:
@@ -56,6 +61,12 @@ def add_product(weight: Tensor, grad: Tensor, inputs: Tensor) -> None:
         weight.grad.addmm_(grad.T, inputs)
     else:
         weight.grad.add_(grad.T @ inputs)
+
+
+def gradient_of(parameter: Tensor) -> Tensor:
+    if parameter.grad is None:
+        parameter.grad = parameter.new_zeros(parameter.shape)
+    return parameter.grad
 
 
 def _prefers_onednn(rows: Tensor, weight: Tensor) -> bool:

@@ -10,11 +10,18 @@ from torch import Tensor
 
 from syncline import kernels
 
+_CACHED_LOGITS = 2**20  # a CPU's passes over this many stay in its cache
+
 
 def row_statistics(logits: Tensor, temperature: float, with_moments: bool) -> Tensor:
     """[3, rows]: each row's peak, its sum of exp(z), and if asked for its sum of z exp(z)."""
     if kernels.run_on(logits.device):
         return kernels.load("softmax").row_statistics(logits, temperature)
+    blocks = logits.split(max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits))
+    return torch.cat([_statistics(block, temperature, with_moments) for block in blocks], 1)
+
+
+def _statistics(logits: Tensor, temperature: float, with_moments: bool) -> Tensor:
     peaks = logits.amax(1)
     shifted = _scaled(logits - peaks[:, None], temperature)
     if not with_moments:

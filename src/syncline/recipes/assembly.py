@@ -166,7 +166,8 @@ def _total_steps(config: Config, rows: int, state: RunState) -> int:
 def _describe(setup: Setup, start: Start, budget: Budget) -> str:
     dtype = str(setup.dtype).removeprefix("torch.")
     name = setup.config.algorithm.title + (" with LoRA" if setup.config.lora else "")
-    text = f"{name} on {setup.config.model.path}: {budget.total} steps, {setup.device_type}, {dtype}"
+    steps = f"{budget.total} step{'s' * (budget.total != 1)}"
+    text = f"{name} on {setup.config.model.path}: {steps}, {setup.device_type}, {dtype}"
     if setup.uses_vllm:
         text += f", {setup.config.driver.mode} (trainer {setup.trainer}, {setup.sampler.dp} vLLM server(s))"
     elif setup.ranks > 1 and setup.samples:

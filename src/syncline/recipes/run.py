@@ -121,7 +121,7 @@ class Run:
             )
         self._wait_for_save()
         export_final(self.workers, self.inputs, self.folder.path / "final", self.state.step)
-        self.progress.say(f"Done after {self.state.step} steps. The model is in {self.folder.path / 'final'}")
+        self.progress.say(f"Done at step {self.state.step}. The model is in {self.folder.path / 'final'}")
 
     def rescue(self) -> None:
         """After a failure that left the weights as the last batch did, keeps the steps made so far."""
