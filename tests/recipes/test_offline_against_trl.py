@@ -72,7 +72,6 @@ def run_trl(config, rows, template=None, **options):
         output_dir=f"{config.output_dir}-trl",
         use_cpu=True,
         bf16=False,
-        activation_checkpointing=False,
         optim="sgd",
         learning_rate=config.optimizer.learning_rate,
         lr_scheduler_type="constant",
