@@ -168,7 +168,8 @@ def compare(name: str, sides: list[str], peak_gflops: float) -> bool:
         return True
     speed, memory = results["trl"]["step"] / ours["step"], ours["peak_bytes"] / results["trl"]["peak_bytes"]
     print(
-        f"{speed:.2f}x TRL's speed (target {WORKLOADS[name].target}x), {memory:.2f}x its memory (target {MEMORY_TARGET}x)"
+        f"{speed:.2f}x TRL's speed (target {WORKLOADS[name].target}x), "
+        f"{memory:.2f}x its memory (target {MEMORY_TARGET}x)"
     )
     return speed >= WORKLOADS[name].target and memory <= MEMORY_TARGET
 

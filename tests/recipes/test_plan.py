@@ -1,8 +1,12 @@
 import json
+from dataclasses import replace
 
 import pytest
 
+from syncline.config.load import load_config
+from syncline.driver.setup import make_setup
 from syncline.driver.worker import Worker
+from syncline.models.spec import find_model
 from tests import ranks, stock
 from tests.command import syncline
 
@@ -76,3 +80,34 @@ def test_70b_on_512_ranks_from_config_json_alone(run_config, tmp_path):
     assert planned["sync_bytes"] == pytest.approx(
         63 * 2 * parameters, rel=1e-3
     )  # 64 replicas, less what is local
+
+
+@pytest.mark.parametrize(
+    ("keys", "gigabytes", "held"),
+    [
+        ("", 80, 18),  # bytes a parameter: 4 of weight, 4 of gradient, 8 of moments, 2 in the sampler
+        ("", 40, 18),
+        ("algorithm.beta=0.1", 40, 20),
+        ("driver.mode=disaggregated", 40, 16),
+        ("optimizer.offload=true", 40, 10),
+    ],
+)
+def test_micro_batches_get_half_of_what_the_models_leave_of_a_gpu(tmp_path, keys, gigabytes, held):
+    sizes = {
+        "model_type": "qwen2",
+        "hidden_size": 1536,
+        "intermediate_size": 8960,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 2,
+        "vocab_size": 151936,
+        "tie_word_embeddings": True,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(sizes))
+    config = load_config({"model": str(tmp_path), "device": "cuda"}, keys.split())
+    setup = make_setup(config, find_model(config.model), frozenset(), needs_device=False)
+    setup = replace(setup, gpu_bytes=gigabytes * 10**9)
+    token_bytes = 2 * 28 * (6 * 1536 + 40 * 128 + 4 * 8960)
+    spare = gigabytes * 10**9 - held * 1_543_714_304
+    assert setup.token_budget(setup.roles["policy"]) == spare // 2 // token_bytes
+    assert replace(setup, gpu_bytes=10**9).token_budget(setup.roles["policy"]) == 512

@@ -3,8 +3,6 @@
 import copy
 from dataclasses import dataclass, replace
 
-import torch
-
 from syncline.config.inputs import ModelConfig
 from syncline.config.roles import CriticConfig, ReferenceConfig
 from syncline.config.schema import Config
@@ -14,7 +12,6 @@ from syncline.models.spec import ModelSpec, find_model
 from syncline.models.split import check_layout
 from syncline.parallel.mesh import Layout
 from syncline.pipeline.schedules import resolve_chunks
-from syncline.trainer.memory import token_budget
 from syncline.trainer.sharding import trainer_layout
 
 
@@ -24,24 +21,21 @@ class Role:
     spec: ModelSpec
     trainer: TrainerConfig
     optimizer: OptimizerConfig | None  # None: frozen
-    token_budget: int
 
     @property
     def layout(self) -> Layout:
         return trainer_layout(self.trainer)
 
 
-def cast_roles(
-    config: Config, policy: ModelSpec, dtype: torch.dtype, gpu_bytes: int | None, trains: bool
-) -> dict[str, Role]:
+def cast_roles(config: Config, policy: ModelSpec, trains: bool) -> dict[str, Role]:
     """By name, the policy first. Refuses a layout that its model can't take."""
 
     def role(key: str, own: ReferenceConfig, values: bool, optimizer: OptimizerConfig | None) -> Role:
         spec = _role_model(key, own.model, policy, values)
-        return make_role(key, spec, own.trainer, optimizer, config, dtype, gpu_bytes)
+        return make_role(key, spec, own.trainer, optimizer, config)
 
-    budget, sections = token_budget(policy, config.trainer, dtype, gpu_bytes), config.roles
-    roles = {"policy": Role("", policy, config.trainer, config.optimizer if trains else None, budget)}
+    sections = config.roles
+    roles = {"policy": Role("", policy, config.trainer, config.optimizer if trains else None)}
     if config.algorithm.is_online and not trains:  # an evaluation only samples and scores
         return roles
     reference = sections.reference or ReferenceConfig()
@@ -59,13 +53,7 @@ def cast_roles(
 
 
 def make_role(
-    key: str,
-    spec: ModelSpec,
-    own: TrainerConfig | None,
-    optimizer: OptimizerConfig | None,
-    config: Config,
-    dtype: torch.dtype,
-    gpu_bytes: int | None,
+    key: str, spec: ModelSpec, own: TrainerConfig | None, optimizer: OptimizerConfig | None, config: Config
 ) -> Role:
     trainer = own or config.trainer
     try:
@@ -74,7 +62,7 @@ def make_role(
         if own is not None:
             raise InputError(f"{key}.{error}") from None
         raise InputError(f"{key}: {error} Or give it a layout of its own, as {key}.trainer.") from None
-    return Role(key, spec, trainer, optimizer, token_budget(spec, trainer, dtype, gpu_bytes))
+    return Role(key, spec, trainer, optimizer)
 
 
 def reward_role(name: str) -> str:

@@ -17,7 +17,7 @@ class Judge:
     """Which groups are scored together depends on timing. So no two share a pass, or rounding would too."""
 
     def __init__(self, workers: WorkerGroup[Worker], setup: Setup, name: str) -> None:
-        self._workers, self._name = workers, name
+        self._workers, self._setup, self._name = workers, setup, name
         self._role = setup.roles.get(reward_role(name))
         self._replicas = setup.stock_replicas
         self._pad = setup.classifiers[name].config.get_text_config().pad_token_id
@@ -38,7 +38,7 @@ class Judge:
         batches: list[list[int]] = []
         for group in groups:
             own = [Example(self._up_to_score(token_ids), [0]) for token_ids in group]
-            (hand,) = deal(own, 1, self._role.token_budget)
+            (hand,) = deal(own, 1, self._setup.token_budget(self._role))
             batches += [[len(examples) + index for index in batch] for batch in hand]
             examples += own
         batches += [[]] * (-len(batches) % layout.dp)  # sharded ranks move in step

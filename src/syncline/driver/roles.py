@@ -32,14 +32,14 @@ def preloaded_modules(setup: Setup) -> list[str]:
     return [Worker.__module__, *sorted(families)]
 
 
-def least_micro_batches(role: Role, examples: int) -> tuple[int, int | None]:
+def least_micro_batches(setup: Setup, role: Role, examples: int) -> tuple[int, int | None]:
     """The fewest micro-batches that a dp rank gets, and the token budget, if any, that may make it more."""
-    config = role.trainer
+    config, budget = role.trainer, setup.token_budget(role)
     count = config.pipeline.num_micro_batches
     if count != "auto":
-        return count, None if config.micro_batch_tokens == "auto" else role.token_budget
+        return count, None if config.micro_batch_tokens == "auto" else budget
     # A pipeline needs a few micro-batches to keep its stages busy.
-    return 1 if config.pp == 1 else min(2 * config.pp, math.ceil(examples / config.dp)), role.token_budget
+    return 1 if config.pp == 1 else min(2 * config.pp, math.ceil(examples / config.dp)), budget
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class Model:
             return [], [job] * self._workers.size
         layout = self._layout
         job = replace(job, router_aux_loss_coef=self._setup.config.algorithm.router_aux_loss_coef)
-        count, budget = least_micro_batches(self._role, len(examples))
+        count, budget = least_micro_batches(self._setup, self._role, len(examples))
         dealt = deal(examples, layout.dp, budget, count)
         jobs = [
             replace(job, micro_batches=[[examples[i] for i in batch] for batch in hand]) for hand in dealt

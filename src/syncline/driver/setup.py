@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 
 from syncline.algorithms.off_policy import Correction
 from syncline.config.schema import Config
 from syncline.driver.cast import Role, cast_roles, reward_role
+from syncline.driver.footprint import plan_ranks
 from syncline.errors import InputError
 from syncline.models.classifier import Classifier
 from syncline.models.families import expert_layers
@@ -16,6 +18,7 @@ from syncline.models.split import check_layout
 from syncline.models.variants import with_adapters, with_score_head
 from syncline.parallel.mesh import Layout
 from syncline.pipeline.schedules import resolve_chunks
+from syncline.trainer.memory import token_budget
 from syncline.trainer.sharding import trainer_layout
 
 
@@ -39,11 +42,24 @@ class Setup:
         return max([self.stock_replicas, *(role.layout.ranks for role in self.roles.values())])
 
     @property
+    def stock_classifiers(self) -> dict[str, Classifier]:
+        """The reward models that transformers runs."""
+        return {name: each for name, each in self.classifiers.items() if reward_role(name) not in self.roles}
+
+    @property
     def stock_replicas(self) -> int:
-        """How many ranks hold the reward models that transformers runs."""
-        if all(reward_role(name) in self.roles for name in self.classifiers):
-            return 0
-        return self.config.roles.reward_trainer(self.config.trainer).dp
+        """How many ranks hold those."""
+        return self.config.roles.reward_trainer(self.config.trainer).dp if self.stock_classifiers else 0
+
+    def token_budget(self, role: Role) -> int:
+        return token_budget(role.spec, role.trainer, self.dtype, self._spare_gpu_bytes)
+
+    @cached_property
+    def _spare_gpu_bytes(self) -> int | None:
+        """What the models leave of the fullest GPU on the trainer's side."""
+        if self.gpu_bytes is None:
+            return None
+        return self.gpu_bytes - max(rank.peak for rank in plan_ranks(self, self.trainer_ranks))
 
     @property
     def companions(self) -> dict[str, Role]:
@@ -145,7 +161,7 @@ def make_setup(
         trainer if has_trainer else None,
         sampler,
         end_token_ids,
-        cast_roles(config, spec, dtype, gpu_bytes, trains) if has_trainer else {},
+        cast_roles(config, spec, trains) if has_trainer else {},
         gpu_bytes,
     )
     if trains and setup.correction is None and config.algorithm.changed("importance_cap"):

@@ -80,7 +80,7 @@ class Worker:
                 role.optimizer,
                 self.rank.device,
                 setup.dtype,
-                role.token_budget,
+                setup.token_budget(role),
             )
             for name, role in setup.roles.items()
             if (mesh := meshes[role.layout]) is not None

@@ -26,7 +26,7 @@ def shortened(setup: Setup, role: Role, layers: int | None) -> Role:
         return role
     own = None if role.trainer == setup.config.trainer else role.trainer
     spec = first_layers(role.spec, layers)
-    return make_role(role.key, spec, own, role.optimizer, setup.config, setup.dtype, setup.gpu_bytes)
+    return make_role(role.key, spec, own, role.optimizer, setup.config)
 
 
 def in_one_process(role: Role) -> Role:

@@ -47,8 +47,7 @@ def place_reward_models(
             classifier.load_tokenizer()
             classifier.fetch_weights()
         if (spec := classifier.as_decoder()) is not None:
-            role = make_role("roles.reward_model", spec, own, None, config, setup.dtype, setup.gpu_bytes)
-            roles[reward_role(reward.name)] = role
+            roles[reward_role(reward.name)] = make_role("roles.reward_model", spec, own, None, config)
         elif own is not None and (
             keys := own.changed(*(key for key in type(own).model_fields if key != "dp"))
         ):

@@ -7,7 +7,7 @@ from syncline.models.families import active_mlp_features, experts_per_token
 from syncline.models.spec import ModelSpec
 
 _CPU_ACTIVATION_BYTES = 2**30  # a CPU gains no speed from larger micro-batches
-_GPU_ACTIVATION_SHARE = 0.2
+_GPU_ACTIVATION_SHARE = 0.5  # the rest is for logits, temporaries and the allocator's gaps
 _AUTO_TOKENS = (512, 16384)
 
 
@@ -21,12 +21,14 @@ def activation_bytes_per_token(spec: ModelSpec, tp: int, dtype: torch.dtype, rec
     return dtype.itemsize * (layer + layers * config.hidden_size if recompute else layers * layer)
 
 
-def token_budget(spec: ModelSpec, config: TrainerConfig, dtype: torch.dtype, gpu_bytes: int | None) -> int:
-    """`gpu_bytes` is one GPU's memory, or None on a CPU. A pipeline rank has 1/pp of the layers and about pp
-    micro-batches in flight, so pp doesn't come into it."""
+def token_budget(
+    spec: ModelSpec, config: TrainerConfig, dtype: torch.dtype, spare_gpu_bytes: int | None
+) -> int:
+    """`spare_gpu_bytes` is what the models leave of a GPU, or None on a CPU. A pipeline rank has 1/pp of the
+    layers and about pp micro-batches in flight, so pp doesn't come into it."""
     if config.micro_batch_tokens != "auto":
         return config.micro_batch_tokens
-    room = _CPU_ACTIVATION_BYTES if gpu_bytes is None else int(gpu_bytes * _GPU_ACTIVATION_SHARE)
+    room = _CPU_ACTIVATION_BYTES if spare_gpu_bytes is None else int(spare_gpu_bytes * _GPU_ACTIVATION_SHARE)
     tokens = room // activation_bytes_per_token(
         spec, config.tp, dtype, config.activation_checkpointing is True
     )
