@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 from functools import cache
 
 import pytest
@@ -8,6 +9,10 @@ from tests import tiny
 
 # Tests run side by side on tiny tensors, where a second thread only spins.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A background job starts with Ctrl-C ignored, and would pass that on to the programs that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+pytest.register_assert_rewrite("tests.recipes.runs")
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,5 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.recipes.runs")
-
 
 @pytest.fixture(scope="session")
 def project(tiny_model, tmp_path_factory):

@@ -156,7 +156,7 @@ with Scorer([lambda completions: spin(held)]) as scorer:
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
 def test_nothing_outlives_the_parent(tmp_path, start, ending):
     script = tmp_path / "script.py"
-    script.write_text("import signal; signal.signal(2, signal.default_int_handler)" + UNGUARDED_SCRIPT)
+    script.write_text(UNGUARDED_SCRIPT)
     with subprocess.Popen([sys.executable, script, start], stdout=subprocess.PIPE) as parent:
         pids = [int(pid) for pid in parent.stdout.readline().split()]
         parent.send_signal(ending)
