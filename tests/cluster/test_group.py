@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 
 import psutil
 import pytest
@@ -195,3 +196,16 @@ def test_more_cuda_ranks_than_gpus_are_refused():
     gpus = torch.cuda.device_count()
     with pytest.raises(InputError, match=f"{gpus + 1} rank.* shows {gpus}"):
         start_group(Counter, gpus + 1, "cuda")
+
+
+def test_workers_collect_their_garbage():
+    def cycle_is_freed(_):
+        cycle = Counter(None)
+        cycle.itself = cycle
+        watcher = weakref.ref(cycle)
+        del cycle
+        kept = [[] for _ in range(100_000)]  # enough to set off a collection
+        return bool(kept) and watcher() is None
+
+    with start(2) as group:
+        assert group.call(cycle_is_freed) == [True, True]

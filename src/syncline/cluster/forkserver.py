@@ -6,6 +6,7 @@ of its own start, and leaves busy children behind when the controller is killed.
 
 import atexit
 import ctypes
+import gc
 import importlib
 import os
 import pkgutil
@@ -146,6 +147,7 @@ def serve() -> None:
     # Workers inherit this. A scheduler signals every process of a job, and the controller may want to save.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    gc.disable()  # imports make little garbage, and looking for it takes a fifth of their time
     _end_with_parent(controller, scratch)
     server = _Server(control, scratch)  # kept to the end, since signals are written to its socket
     try:
@@ -214,6 +216,7 @@ class _Server:
             with suppress(Exception):  # the child tries again, and has a channel to report on
                 for name in request.preload:
                     importlib.import_module(name)
+            gc.freeze()  # or a child's collections would copy every page that holds an object
             if not (pid := os.fork()):
                 status.close()
                 self._become_child(request.entry, *fds)
@@ -225,6 +228,7 @@ class _Server:
 
     def _become_child(self, entry: str, channel: int, stdout: int, stderr: int) -> NoReturn:
         try:
+            gc.enable()
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for status in self._children.values():
