@@ -1,3 +1,4 @@
+import gc
 import ipaddress
 import os
 import signal
@@ -158,11 +159,20 @@ def test_restarts_leave_no_threads_or_files_open(cluster):
     trainer = start_trainer(cluster)
     watched = [psutil.Process(), *processes(trainer)]
 
+    def files_held(process):
+        """The least of several looks, as a watcher opens a file for a moment to see how its rank is doing."""
+        counts = []
+        for _ in range(10):
+            counts.append(process.num_fds())
+            time.sleep(0.01)
+        return min(counts)
+
     def held_after_a_restart():
         with start_sampler(cluster) as sampler:
             connect(cluster, trainer, sampler)
             assert publish(trainer, sampler, 0)
             time.sleep(0.5)  # for the last group's watchers to wake up and leave
-            return [process.num_fds() for process in watched], threading.active_count()
+            return list(map(files_held, watched)), threading.active_count()
 
+    gc.collect()  # or the files that earlier tests dropped could close between two counts
     assert held_after_a_restart() == held_after_a_restart() == held_after_a_restart()
