@@ -1,6 +1,8 @@
+import gc
 import json
 import os
 import signal
+from contextlib import suppress
 from functools import cache
 
 import pytest
@@ -9,10 +11,24 @@ from tests import tiny
 
 # Tests run side by side on tiny tensors, where a second thread only spins.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# With more ranks than cores, it's quicker if a rank that wakes doesn't push another off its core.
+with suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 # A background job starts with Ctrl-C ignored, and would pass that on to the programs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("tests.recipes.runs")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Spares the garbage collector from going through torch, transformers and TRL again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")
