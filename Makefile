@@ -8,7 +8,7 @@ quickstart: install
 	.venv/bin/syncline train examples/quickstart.yaml
 
 test: install
-	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 gpu: install
 	.venv/bin/pytest --numprocesses 4 -m gpu tests/gpu

@@ -31,6 +31,12 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no core is idle while the last one ends."""
+    longest = ("test_gradients", "test_on_ray", "test_conformance", "test_ray", "test_resume", "test_experts")
+    items.sort(key=lambda item: item.path.stem not in longest)
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """tiny_model(family, **config) -> the folder of a small random model."""
