@@ -182,6 +182,7 @@ def cut_off_a_host(hosts):
             assert not survivors(ranks)
 
 
+@pytest.mark.exhaustive
 def test_ranks_that_are_cut_off_are_named_and_end(two_hosts, controller):
     controller.run(cut_off_a_host, two_hosts)
 

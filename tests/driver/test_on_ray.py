@@ -38,6 +38,7 @@ def assert_all_end(seen):
     assert not psutil.wait_procs(ranks, timeout=30)[1]
 
 
+@pytest.mark.exhaustive
 def test_a_private_cluster_gives_the_run_of_local_processes(run_config, lone_host):
     config = run_config("ray", "trainer.tp=2", "cluster.backend=ray")
     with closing(Controller(lone_host)) as controller:

@@ -10,6 +10,7 @@ import syncline
 from syncline.errors import RunError
 from tests import tiny
 from tests.driver import faults
+from tests.matrix import case
 
 APART = ["driver.mode=disaggregated", "trainer.dp=2", "rollout.dp=2"]
 TOGETHER = ["trainer.dp=2"]
@@ -32,7 +33,10 @@ def assert_all_ended(seen):
 
 @pytest.mark.parametrize(
     ("layout", "fault"),
-    [(TOGETHER, "trainer killed in a step"), *((APART, fault) for fault in faults.FAULTS)],
+    [
+        (TOGETHER, "trainer killed in a step"),
+        *(case(APART, fault, always=fault != "trainer killed in a step") for fault in faults.FAULTS),
+    ],
 )
 def test_the_run_finishes_with_the_undisturbed_weights(config, layout, fault, caplog):
     calm, disturbed = config("calm", *layout), config("disturbed", *layout)

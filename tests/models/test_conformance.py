@@ -20,6 +20,7 @@ from syncline.rollout.engine import Request
 from syncline.rollout.sampling import Sampling
 from syncline.trainer import tree
 from tests import ranks, stock, tiny
+from tests.matrix import case
 from tests.models.families import TINY, as_saved, policy_loss, read_files
 
 EXAMPLES = stock.ragged_examples(groups=2)
@@ -66,8 +67,14 @@ def assert_stock_decoding(run, model):
             assert temperature or tokens == wanted.argmax(1).tolist()
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        case(family, layout, always=layout != ("tp, pp" if index % 3 else "dp, tp"))
+        for index, family in enumerate(FAMILIES)
+        for layout in LAYOUTS
+    ],
+)
 def test_conformance(tiny_model, family, layout, tmp_path):
     folder = tiny_model(family, **TINY[family])
     expected = reference(folder)

@@ -14,6 +14,7 @@ from syncline.models import grouped
 from syncline.recipes.inputs import read_model
 from syncline.recipes.plan import make_plan
 from tests import ranks, stock, tiny
+from tests.matrix import case
 from tests.models.families import TINY, as_saved, policy_loss, read_files
 from tests.trainer.test_gradients import trainer_keys
 
@@ -133,7 +134,7 @@ def test_samples_without_an_advantage_still_train_the_balance(model_of, run_conf
     assert tiny.step_metrics(config)[0]["aux_loss"] == pytest.approx(aux_loss.item(), rel=1e-5)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("family", ["qwen3_moe", case("mixtral", always=False)])
 def test_a_run_at_ep_2_with_tp_and_pp_is_one_processes_run(model_of, run_config, family):
     common = [
         f"model={model_of(family)}",

@@ -54,6 +54,7 @@ def test_a_run_samples_the_same_tokens_and_ends_with_the_same_weights(
     assert_same_run(layout, tiny_model(family))
 
 
+@pytest.mark.exhaustive
 def test_tp_2_by_pp_4_to_tp_8(assert_same_run, tiny_model):
     assert_same_run("trainer.tp=2 trainer.pp=4 rollout.tp=8", tiny_model("llama", num_attention_heads=8))
 

@@ -13,6 +13,7 @@ import trl
 import syncline
 from syncline.config.load import load_config
 from tests import stock, tiny
+from tests.matrix import case
 from tests.recipes.lessons import PAIRS, ROWS, TALKS, offline_config, turn
 
 TRAINERS = {
@@ -100,8 +101,14 @@ def assert_as_trl(config, model, before, logs, names=()):
     stock.assert_same_update(trained(load_final(config)), expected, before, 1e-3)
 
 
-@pytest.mark.parametrize("lora", ["null", "{rank: 3, alpha: 12}"], ids=["whole", "lora"])
-@pytest.mark.parametrize("algorithm", TRAINERS)
+@pytest.mark.parametrize(
+    ("algorithm", "lora"),
+    [
+        case(algorithm, lora, always=lora == "null" or algorithm == "dpo")
+        for algorithm in TRAINERS
+        for lora in ("null", "{rank: 3, alpha: 12}")
+    ],
+)
 def test_updates_equal_trl_on_every_layout_and_across_resumes(algorithm, lora, tiny_model, tmp_path):
     alone, split = (
         offline_config(tiny_model(), tmp_path / name, algorithm, f"lora={lora}")

@@ -10,6 +10,7 @@ import torch
 import syncline
 from syncline.config.load import load_config
 from tests import tiny
+from tests.matrix import case
 from tests.recipes import runs
 from tests.recipes.runs import STEPS, assert_same_bits, assert_same_run, checkpoint, read_tensors
 
@@ -55,9 +56,9 @@ def one_process(project):
     [
         ("trainer.dp=2 trainer.sharding.stage=2", "trainer.dp=3 trainer.sharding.stage=3"),
         ("trainer.dp=2 trainer.sharding.stage=1", "trainer.tp=2 trainer.pp=2 rollout.tp=3"),
-        ("trainer.tp=4", "trainer.dp=2 trainer.sharding.stage=0 rollout.pp=2"),
+        case("trainer.tp=4", "trainer.dp=2 trainer.sharding.stage=0 rollout.pp=2", always=False),
         ("trainer.pp=2 trainer.dp=2", ""),
-        ("", "trainer.tp=3"),
+        case("", "trainer.tp=3", always=False),
     ],
 )
 def test_another_layout_loads_the_same_bits_and_makes_the_same_run(

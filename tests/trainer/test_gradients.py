@@ -2,6 +2,7 @@
 
 import logging
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from syncline.driver.worker import Worker
 from syncline.models import head
 from syncline.trainer import tree
 from tests import ranks, stock, tiny
+from tests.matrix import case
 
 EXAMPLES = stock.ragged_examples()
 
@@ -45,10 +47,17 @@ def test_every_family(tiny_model, family, layout):
     assert_stock_gradients(tiny_model(family), layout, temperature=0.7)
 
 
-@pytest.mark.parametrize("tp", [1, 3])
-@pytest.mark.parametrize("micro_batches", [1, 3])
-@pytest.mark.parametrize("reduce_avg", ["true", "false"])
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+ALWAYS_WITH_TP = [(0, "true", 1), (1, "false", 1), (2, "true", 3), (3, "false", 3)]
+
+
+@pytest.mark.parametrize(
+    ("stage", "reduce_avg", "micro_batches", "tp"),
+    [
+        case(*keys, tp, always=tp == 1 or keys in ALWAYS_WITH_TP)
+        for keys in product(range(4), ["true", "false"], [1, 3])
+        for tp in (1, 3)
+    ],
+)
 def test_every_sharding_stage(tiny_model, stage, reduce_avg, micro_batches, tp):
     layout = f"dp=2 tp={tp} stage={stage} reduce_avg={reduce_avg} num_micro_batches={micro_batches}"
     assert_stock_gradients(tiny_model(), layout)
@@ -72,7 +81,7 @@ def test_every_sharding_stage(tiny_model, stage, reduce_avg, micro_batches, tp):
         "dp=2 pp=2 stage=2 schedule=interleaved num_micro_batches=3",
         "pp=2 tp=3 schedule=zero_bubble activation_checkpointing=true",
         *(
-            f"dp=2 tp=2 pp=2 stage=3 schedule={name}"
+            case(f"dp=2 tp=2 pp=2 stage=3 schedule={name}", always=name == "gpipe")
             for name in ["gpipe", "1f1b", "interleaved", "zero_bubble"]
         ),
     ],
