@@ -40,9 +40,17 @@ def assert_stock_gradients(folder, layout, temperature=1.0):
         assert found == pytest.approx(wanted.tolist(), abs=1e-4)
 
 
-# tests/models/test_conformance.py has every family on further layouts.
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.parametrize("layout", ["", "micro_batch_tokens=20", "tp=4"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "",
+        "micro_batch_tokens=20",
+        "tp=4",
+        case("dp=2 tp=3 stage=3", always=False),
+        case("pp=2 tp=2", always=False),
+    ],
+)
 def test_every_family(tiny_model, family, layout):
     assert_stock_gradients(tiny_model(family), layout, temperature=0.7)
 
