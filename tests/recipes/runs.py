@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import resource
 import shutil
-import signal
 import sys
 import time
 from functools import cached_property
@@ -172,7 +171,6 @@ def _train(stem, environment, max_file_bytes, pipe, threads):
     from syncline.cli.main import main
 
     os.setsid()
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.update(environment)
     torch.set_num_threads(threads)
     with stem.with_suffix(".log").open("w") as log:
