@@ -1,0 +1,33 @@
+"""The sampler's log-probs and the trainer's, against values worked by hand."""
+
+import math
+
+import pytest
+import torch
+
+from syncline.models.head import Targets, target_logprobs
+from syncline.models.linear import Embedding
+from syncline.parallel.mesh import Axis
+from syncline.rollout.sampling import Sampling, sample
+
+DRAWS = 512
+
+
+@pytest.mark.parametrize(
+    ("logits", "sampling", "drawn", "expected"),
+    [
+        ([2, 1, 0], Sampling(0.5), {0, 1, 2}, [-0.14293, -2.14293, -4.14293]),
+        # Not renormalised over the top two, which would make the importance ratio 0.8.
+        ([math.log(p) for p in (0.5, 0.3, 0.2)], Sampling(top_k=2), {0, 1}, [-0.69315, -1.20397]),
+    ],
+)
+def test_both_sides_give_a_token_the_same_logprob(logits, sampling, drawn, expected):
+    head = Embedding(3, 1, None, Axis())
+    head.weight = torch.nn.Parameter(torch.tensor(logits).float()[:, None], requires_grad=False)
+    hidden, rows = torch.ones((1, 1)), torch.zeros(DRAWS, dtype=torch.long)
+    tokens, sampled, _ = sample(hidden, head, rows, range(DRAWS), [0] * DRAWS, sampling).T
+    tokens = tokens.long()
+    trained = target_logprobs(hidden, head, Targets(rows[:1], rows, tokens, sampling.temperature))
+    assert set(tokens.tolist()) == drawn
+    wanted = pytest.approx([expected[token] for token in tokens], abs=1e-5)
+    assert sampled.tolist() == wanted and trained.tolist() == wanted
