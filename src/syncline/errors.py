@@ -19,3 +19,7 @@ class RunError(SynclineError):
 
 class WorkerLost(RunError):
     """A rank died, was stopped or was cut off. No code is at fault, so starting it again may help."""
+
+
+class Stopped(RunError):
+    """A request to stop cut some work short. The run saves what came before it, and a resume does it again."""

@@ -18,15 +18,15 @@ from syncline.driver.placement import Placement, Restarts
 from syncline.driver.roles import Model
 from syncline.driver.setup import Setup
 from syncline.driver.worker import Worker
-from syncline.errors import InputError, SynclineError, WorkerLost
+from syncline.errors import InputError, Stopped, SynclineError, WorkerLost
 from syncline.recipes.export import checkpoint_files, is_exported
 from syncline.recipes.inputs import Inputs
 from syncline.recipes.resume import RunState, Start, find_start, load_start, refuse_overwrite, rewind_logs
 from syncline.recipes.run import Evaluate, Pacer, Run
-from syncline.recipes.signals import StopRequest
 from syncline.report.folder import RunFolder
 from syncline.report.monitor import Monitor
 from syncline.report.progress import Progress
+from syncline.stopping import exit_as_asked, stop_requests, stop_signal
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def _attempt(fixtures: _Fixtures, begin: Begin) -> dict[str, Any]:
 
         state = rewind_logs(folder, start, finished)
         folder.write("config.yaml", [dump_config(config).encode()])
-        stop_request = stack.enter_context(StopRequest())
+        stack.enter_context(stop_requests())
         saved = state if start.resumes else None
         run = Run(
             inputs,
@@ -123,7 +123,6 @@ def _attempt(fixtures: _Fixtures, begin: Begin) -> dict[str, Any]:
             training.evaluate,
             progress,
             fixtures.monitor,
-            stop_request,
             state,
             saved,
             training.files,
@@ -136,8 +135,8 @@ def _attempt(fixtures: _Fixtures, begin: Begin) -> dict[str, Any]:
             )
             if between_batches and _others_unchanged(run):
                 run.rescue()
-            if stop_request.signal and isinstance(error, WorkerLost):  # a restart would forget the signal
-                stop_request.stop()
+            if stop_signal() and isinstance(error, WorkerLost | Stopped):  # a restart would forget the signal
+                exit_as_asked()
             raise
         return run.metrics
 

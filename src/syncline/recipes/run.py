@@ -15,11 +15,11 @@ from syncline.recipes.export import export_final
 from syncline.recipes.inputs import Inputs
 from syncline.recipes.lookahead import dump_lookahead
 from syncline.recipes.resume import RunState
-from syncline.recipes.signals import StopRequest
 from syncline.report.folder import METRICS, SAMPLES, Record, RunFolder
 from syncline.report.monitor import Monitor
 from syncline.report.progress import Progress
 from syncline.samples import Group
+from syncline.stopping import exit_as_asked, stop_signal
 
 Evaluate = Callable[[], dict[str, float]]
 
@@ -60,7 +60,6 @@ class Run:
     evaluate: Evaluate | None
     progress: Progress
     monitor: Monitor
-    stop_request: StopRequest
     state: RunState  # as of the last batch's end
     saved: RunState | None  # what the newest checkpoint holds
     files: Callable[[], dict[str, bytes]] = dict  # the recipe's own, for each checkpoint's folder
@@ -95,14 +94,12 @@ class Run:
         evaluation = self._evaluate() if self.state.evaluation_due and not driver.unpublished else {}
         if driver.is_done:
             return
-        if self.stop_request.signal or (
-            not driver.unpublished and self.store.is_due(self.state.step, evaluation)
-        ):
+        if stop_signal() or (not driver.unpublished and self.store.is_due(self.state.step, evaluation)):
             self.save(evaluation, driver.finished_groups())
-        if self.stop_request.signal:
+        if stop_signal():
             self._wait_for_save()
             self.progress.say(f"Stopped and saved at step {self.state.step}. The same command resumes.")
-            self.stop_request.stop()
+            exit_as_asked()
 
     def finish(self) -> None:
         if self.state.step == 0:
