@@ -49,6 +49,7 @@ class Completion:
     extras: dict[str, Any] = field(default_factory=dict)  # what reward functions logged about it
     sampled: list[int] | None = None  # indices of the model's own tokens among a tool's; None: all
     episode: Episode | None = None
+    failed: bool = False  # a reward function or its environment crashed, hung or gave NaN on it
 
     def of_sampled(self, per_token: Sequence[T]) -> list[T]:
         return list(per_token) if self.sampled is None else [per_token[index] for index in self.sampled]

@@ -60,6 +60,8 @@ def score_groups(scorer: Scorer, groups: Sequence[Group], state: TrainerState) -
     scorer.score([group for group in sound if group.completions], state)
     for group, scored in zip(groups, sound, strict=True):
         group.logged, group.failed = scored.logged, scored.failed
+        for completion in group.completions:
+            completion.failed |= bool(completion.episode and completion.episode.fault)
 
 
 def sample_groups(

@@ -133,7 +133,8 @@ class Scorer:
         weights = {reward.name: reward.weight for reward in self._rewards}
         for completion in {id(c): c for request, _ in results for c in request.completions}.values():
             terms = [weights[name] * score for name, score in completion.scores.items() if score is not None]
-            completion.reward = sum(terms) if terms and id(completion) not in failed else None
+            completion.failed = id(completion) in failed
+            completion.reward = sum(terms) if terms and not completion.failed else None
         for (name, place, fault), count in faults.items():
             logger.warning('Reward "%s" on %s: it %s. Samples left unscored: %d.', name, place, fault, count)
 
