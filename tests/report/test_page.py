@@ -137,3 +137,15 @@ def test_a_wrong_folder_or_output_is_refused(tmp_path, monkeypatch, capsys):
     assert f"no metrics.jsonl. Did you mean {run}?" in capsys.readouterr().err
     assert command(monkeypatch, run, "--output", run / "metrics.jsonl") == 2
     assert "--output" in capsys.readouterr().err and (run / "metrics.jsonl").read_text() == ""
+
+
+def test_only_a_report_is_replaced(tmp_path, monkeypatch, capsys):
+    run = write_run(tmp_path / "run", [])
+    assert command(monkeypatch, run) == command(monkeypatch, run) == 0
+    for path, arguments in (
+        (run / "report.html", ()),
+        (tmp_path / "a.html", ("--output", tmp_path / "a.html")),
+    ):
+        path.write_text(own := "<!doctype html>\n<title>My notes · syncline</title>")
+        assert command(monkeypatch, run, *arguments) == 2
+        assert f"{path} is not a report" in capsys.readouterr().err and path.read_text() == own

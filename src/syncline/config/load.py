@@ -16,6 +16,7 @@ from syncline.config.keys import Key, child, dotted, fields, kinds, options
 from syncline.config.overrides import apply_override
 from syncline.config.paths import with_absolute_paths
 from syncline.config.schema import Config
+from syncline.config.secrets import remember
 from syncline.errors import InputError
 
 MAX_FAULTS_SHOWN = 30
@@ -31,7 +32,15 @@ def load_config(
             apply_override(document, override)
         except InputError as error:
             document.faults.append(str(error))
-    return with_absolute_paths(_checked(document), document)
+    remember(document.values)
+    config: Config = with_absolute_paths(_checked(document), document)
+    return config.with_source_file(_source_file(source))
+
+
+def _source_file(source: str | os.PathLike[str] | Mapping[str, Any] | Config) -> Path | None:
+    if isinstance(source, Config):
+        return source.source_file
+    return None if isinstance(source, Mapping) else Path(os.path.abspath(os.path.expanduser(source)))
 
 
 def load_rules(path: str | os.PathLike[str]) -> list[Rule]:

@@ -1,8 +1,10 @@
 """A whole config: its sections, and the rules that span them."""
 
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, PrivateAttr, model_validator
 
 from syncline.config.algorithm import ALGORITHMS, AlgorithmConfig
 from syncline.config.checkpoint import CheckpointConfig
@@ -16,6 +18,11 @@ from syncline.config.rewards import RewardConfig
 from syncline.config.roles import RolesConfig
 from syncline.config.rollout import DriverConfig, RolloutConfig, SyncConfig
 from syncline.config.trainer import OptimizerConfig, TrainerConfig
+
+
+@dataclass(frozen=True)
+class _Source:
+    file: Path | None = field(default=None, compare=False)  # pydantic compares private attributes too
 
 
 class Config(Section):
@@ -69,6 +76,18 @@ class Config(Section):
     """What a run records."""
     cluster: ClusterConfig = ClusterConfig()
     """Where the ranks run. See [clusters](cluster.md)."""
+
+    _source: _Source = PrivateAttr(_Source())
+
+    @property
+    def source_file(self) -> Path | None:
+        """The absolute path of the file that this was read from, if any."""
+        return self._source.file
+
+    def with_source_file(self, file: Path | None) -> Self:
+        copy = self.model_copy()
+        copy._source = _Source(file)
+        return copy
 
     @property
     def peak_learning_rate(self) -> float:

@@ -2,6 +2,8 @@
 
 import base64
 import hashlib
+import os
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -72,6 +74,11 @@ _SECTIONS = {
 }
 _PHASES = ("time/sample", "time/score", "time/update", "time/sync")
 _MOST_OTHER_METRICS = 100
+_PAGE_START = re.compile(
+    rb'\s*<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
+    rb'<meta http-equiv="Content-Security-Policy" [^>]*>\n<meta name="viewport" [^>]*>\n'
+    rb"<title>[^<]* \xc2\xb7 syncline</title>"
+)
 
 
 @dataclass(frozen=True)
@@ -81,8 +88,23 @@ class _Panel:
     chart: charts.Chart
 
 
+def is_report(path: Path) -> bool:
+    """Whether this is a page that syncline wrote, and so may replace."""
+    try:
+        if path.is_symlink() or not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return _PAGE_START.match(file.read(2**16)) is not None
+    except OSError:
+        return False
+
+
 def write_report(run_dirs: Sequence[Path], output: Path, ending: str | None = None) -> None:
     """`ending` says why the run ended early, which its folder doesn't record."""
+    if os.path.lexists(output) and not is_report(output):
+        raise InputError(
+            f"{output} is not a report that syncline wrote, so it stays. Move it, or name another with --output."
+        )
     try:
         page = _render([read_history(path) for path in dict.fromkeys(run_dirs)], ending)
     except OSError as error:
@@ -133,14 +155,16 @@ def _fill(**content: Any) -> str:
     def source(name: str) -> str:
         return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    def shown(value: Any) -> Any:
+        return value if isinstance(value, Markup | int | float) else inert(str(value))
+
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=shown)
     environment.filters |= {"figure": charts.figure, "duration": _duration}
     script = source("page.js")  # the browser is told to run this and nothing else
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    page = environment.from_string(source("page.html")).render(
+    return environment.from_string(source("page.html")).render(
         content, plot=charts, style=Markup(source("page.css")), script=Markup(script), script_digest=digest
     )
-    return inert(page)
 
 
 def _labels(runs: Sequence[History]) -> list[str]:

@@ -2,10 +2,12 @@
 
 import re
 
+from syncline.config.secrets import scrub
+
 # Controls but tab and newline, the marks that reorder text, and halves of surrogate pairs, which can't be encoded.
 _STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def inert(text: str) -> str:
-    r"""With each such character spelt out, as in `\x1b`."""
-    return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)
+    r"""With each such character spelt out, as in `\x1b`, and with credentials hidden."""
+    return _STEERING.sub(lambda found: ascii(found[0])[1:-1], scrub(text))

@@ -1,0 +1,133 @@
+import json
+from urllib.parse import quote_plus
+
+import pytest
+
+from syncline.config import secrets
+from syncline.config.credentials import HIDDEN
+from syncline.config.document import to_yaml
+from syncline.config.load import dump_config, load_config
+from syncline.config.secrets import expand, redacted, remember, scrub
+from syncline.errors import InputError
+
+KEY = "Zq7planted41Xw"
+
+
+@pytest.fixture(autouse=True)
+def nothing_noted(monkeypatch):
+    monkeypatch.setattr(secrets, "_noted", {})
+    secrets._remember_environment.cache_clear()
+
+
+NAMES = (
+    "api_key apiKey APIKEY x-api-key Authorization cookie token password key judge_key HF_TOKEN auth_header"
+)
+NAMES += " client_secret aws_secret_access_key api_key_2 Ocp-Apim-Subscription-Key"
+SECRET = [
+    *(f'{{"{name}": "@@"}}' for name in NAMES.split()),
+    '{"client": {"retries": [{"api_keys": ["@@", "@@"]}]}}',
+    '{"auth": {"anything": "@@"}}',
+    '{"headers": {"X-Custom": "@@", "Content-Type": "application/json"}}',
+    '{"headers": ["x-api-key: @@", "Accept: application/json"]}',
+    '{"headers": [["x-api-key", "@@"], ["Accept", "application/json"]]}',
+    '{"headers": [{"name": "x-api-key", "value": "@@"}]}',
+    '{"url": "https://@@@host/v1?model=big&key=@@&sig=@@#top"}',
+    '{"anything": "Bearer @@"}',
+    '{"command": "judge --token @@ --api-key=@@ --fast"}',
+    '{"command": ["judge", "--hf-token", "@@", "--fast"]}',
+    '{"database": "Server=db;Password=@@;Port=1"}',
+    '{"options": "{\\"api_key\\": \\"@@\\"}"}',
+]
+
+
+@pytest.mark.parametrize("form", SECRET)
+def test_a_credential_is_hidden_and_all_around_it_stays(form):
+    args, hidden, named = (json.loads(form.replace("@@", text)) for text in (KEY, HIDDEN, "${JUDGE_KEY}"))
+    assert redacted({"rewards": [{"args": args}]}) == {"rewards": [{"args": hidden}]}
+    assert redacted(hidden) == hidden and redacted(named) == named
+    remember(args)
+    assert scrub(f"refused {KEY}!") == f"refused {HIDDEN}!"
+
+
+@pytest.mark.parametrize(
+    ("args", "hidden"),
+    [
+        ({"note": "use sk-proj-0123456789abcdefgh now"}, {"note": f"use {HIDDEN} now"}),
+        ({"answer_key": "hf_" + "aB" * 17}, {"answer_key": HIDDEN}),
+        ({"password": 123456, "api_key": "x"}, {"password": HIDDEN, "api_key": HIDDEN}),
+        ({"url": "redis://me:p@ss@host"}, {"url": f"redis://{HIDDEN}@host"}),
+        ({"url": "redis://${USER}:pw@host"}, {"url": f"redis://${{USER}}:{HIDDEN}@host"}),
+        ({"cookie": f"a={KEY}; sessionid=${{S}}"}, {"cookie": f"a={HIDDEN}; sessionid=${{S}}"}),
+        ({"token": KEY * 2, "url": f"http://h/{KEY * 2}/"}, {"token": HIDDEN, "url": f"http://h/{HIDDEN}/"}),
+    ],
+)
+def test_odd_credentials(args, hidden):
+    assert redacted(args) == hidden == redacted(hidden)
+
+
+def test_ordinary_settings_stay():
+    args = {
+        "max_tokens": 77,
+        "answer_key": "finalAnswer2",
+        "key": "ground_truth",
+        "token": "</think>",
+        "eos_token": "END_OF_TURN",
+        "stop_tokens": ["Observation:"],
+        "use_auth_token": True,
+        "api_key": None,
+        "api_key_env": "OPENAI_API_KEY",
+        "secret_word": "banana",
+        "author": "Somebody123",
+        "headers": ["Name", "Age"],
+        "pattern": r"password: (\w+)",
+        "prompt": "The bearer of bad news. Key: answer briefly",
+        "url": "https://host/a@b?model=big&max_tokens=100",
+        "dsn": "postgres://postgres_user:${PW}@host",
+    }
+    config = load_config({"model": "a/b", "rewards": [{"name": "regex", "args": args}]})
+    values = config.model_dump(mode="json", by_alias=True)
+    values["data"]["columns"] = {"password": "column_7"}
+    assert redacted(values) == values
+
+
+def test_a_stored_config_loads_and_its_placeholder_never_reaches_a_reward(tmp_path):
+    config = load_config({"model": "a/b", "rewards": [{"name": "regex", "args": {"a": {"api_key": KEY}}}]})
+    (path := tmp_path / "config.yaml").write_text(to_yaml(redacted(config.model_dump(by_alias=True))))
+    with pytest.raises(InputError, match=r"args\.a\.api_key has .* Give the key, or name an environment"):
+        expand(load_config(path).rewards[0].args, "args")
+
+
+def test_variables_are_read_for_the_reward_and_stay_as_written_in_the_config(monkeypatch):
+    for name, value in {"JUDGE": KEY, "ON": "true", "lower": "1"}.items():
+        monkeypatch.setenv(name, value)
+    args = {"a": ["${JUDGE}", {"b": "Bearer ${JUDGE} ${ON}"}], "c": "${lower}", "d": "$${JUDGE}", "e": 1}
+    assert expand(args, "args") == {
+        "a": [KEY, {"b": f"Bearer {KEY} true"}],
+        "c": "1",
+        "d": "${JUDGE}",
+        "e": 1,
+    }
+    assert scrub(f"{KEY} true 1") == f"{HIDDEN} true 1"
+    assert KEY not in dump_config(load_config({"model": "a/b", "rewards": [{"name": "x", "args": args}]}))
+    with pytest.raises(InputError, match=r"args\.a\.0 has \$\{ABSENT\}, but .* is not set"):
+        expand({"a": ["x${ABSENT}"]}, "args")
+
+
+@pytest.mark.parametrize("text", [r"\${2}", r"^\${A}$", "Grade ${answer}, for $${price}", "$HOME ${}"])
+def test_regexes_and_templates_are_no_variables(text):
+    assert expand({"pattern": text}, "args") == {"pattern": text}
+
+
+def test_a_credential_is_scrubbed_however_a_message_quotes_it(monkeypatch):
+    odd = 'pä/ss +"w\\ord-0123456789'
+    remember({"password": odd, "api_key": "EMPTY", "url": "https://me:hunter22@host"})
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    for form in (odd, quote_plus(odd), repr(odd)[1:-1], json.dumps(odd)[1:-1], odd[:18], "hunter22", KEY):
+        assert scrub(f"<{form}> EMPTY") == f"<{HIDDEN}> EMPTY"
+
+
+def test_a_config_knows_its_file_which_is_no_part_of_its_value(tmp_path):
+    (path := tmp_path / "run.yaml").write_text("model: a/b")
+    config, plain = load_config(path), load_config({"model": "a/b"})
+    assert (config.source_file, load_config(config, ["seed=1"]).source_file) == (path, path)
+    assert plain.source_file is None and config == plain and dump_config(config) == dump_config(plain)
