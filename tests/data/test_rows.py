@@ -212,11 +212,45 @@ def test_a_glob_under_a_folder_with_brackets():
         load_rows("set [2]", {}, "data.train")
 
 
-def test_the_fingerprint_follows_the_content_alone():
-    same = {load("a.csv", CSV).fingerprint, load("b.jsonl", JSONL).fingerprint, in_memory(CLEAN).fingerprint}
-    others = [CLEAN[::-1], CLEAN[:1], [CLEAN[0], {"prompt": "Two", "answer": "3"}]]
-    assert len(same) == 1
-    assert len(same | {in_memory(rows).fingerprint for rows in others}) == 4
+def test_digests_follow_the_content_alone():
+    pyarrow.parquet.write_table(
+        pyarrow.Table.from_pylist([row | {"note": None} for row in CLEAN]), "c.parquet"
+    )
+    first, second = in_memory(CLEAN).digests
+    for rows in (load("a.csv", CSV), load("b.jsonl", JSONL), load_rows("c.parquet", {}, "data.train")):
+        assert rows.digests.dtype == np.uint64 and list(rows.digests) == [first, second]
+    mended = in_memory([CLEAN[1], CLEAN[0], {"prompt": "Two", "answer": 2}]).digests
+    assert list(mended[:2]) == [second, first] and len(set(mended)) == 3
+
+
+def test_the_order_of_keys_counts_only_where_a_template_may_print_it():
+    def digest(*flipped):
+        def ordered(name, /, **items):
+            return dict(reversed(items.items())) if name in flipped else items
+
+        call = ordered(
+            "call", type="function", function={"name": "f", "arguments": ordered("arguments", a=1, b=2)}
+        )
+        row = ordered(
+            "row",
+            prompt=[
+                ordered("asked", **CHAT[0]),
+                ordered("said", role="assistant", content="", tool_calls=[call]),
+            ],
+            extra_info=ordered("extra", a=1, b=[ordered("deep", c=1, d=2)]),
+            tools=[ordered("tools", name="f", description="g")],
+            chat_template_kwargs={"user": ordered("kwargs", a=1, b=2)},
+        )
+        return load("a.jsonl", json.dumps(row)).digests[0]
+
+    assert digest("row", "asked", "said", "call", "extra", "deep") == digest()
+    assert len({digest(), digest("arguments"), digest("tools"), digest("kwargs")}) == 4
+
+
+def test_the_first_release_s_fingerprint():
+    """The value is what that release gives."""
+    rows = [*CLEAN, *TOOLS, {"Prompt": "a", "day": datetime.date(2024, 1, 2)}]
+    assert in_memory(rows).first_release_fingerprint() == "6331964ec7808490053706cd48d192c2"
 
 
 def test_python_values_are_kept_and_each_reader_gets_a_copy():
@@ -266,36 +300,3 @@ def test_a_dataset_gives_its_rows_whatever_its_format():
     dataset = datasets.Dataset(pyarrow.Table.from_pylist(TOOLS))
     assert list(in_memory(dataset)) == list(in_memory(dataset.with_format("numpy"))) == TOOLS
     assert list(in_memory(dataset.to_iterable_dataset())) == TOOLS
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    def load_dataset(path, name=None, *, split=None):
-        if path == "owner/missing":
-            raise FileNotFoundError("no such dataset")
-        names = ["train"] if path == "owner/small" else ["train", "validation"]
-        splits = {part: datasets.Dataset.from_list([{"prompt": f"{path} {name} {part}"}]) for part in names}
-        return splits[split] if split else datasets.DatasetDict(splits)
-
-    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-
-
-@pytest.mark.parametrize(
-    ("source", "key", "expected"),
-    [
-        ("owner/set", "data.train", "owner/set None train"),
-        ("owner/set:main", "data.eval", "owner/set main validation"),
-        ("owner/set:main@validation", "data.train", "owner/set main validation"),
-    ],
-)
-def test_hub_subset_and_split(hub, source, key, expected):
-    assert list(load_rows(source, {}, key)) == [{"prompt": expected}]
-
-
-def test_hub_faults(hub):
-    with pytest.raises(InputError, match="data.train=owner/missing is not a local file.*no such dataset"):
-        load_rows("owner/missing", {}, "data.train")
-    with pytest.raises(InputError, match="no test or validation split; it has train"):
-        load_rows("owner/small", {}, "data.eval")
-    with pytest.raises(InputError, match="no file matches"):
-        load_rows("owner/missing.jsonl", {}, "data.train")

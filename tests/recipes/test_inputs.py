@@ -1,4 +1,7 @@
-"""data.chat, on rows shaped like GSM8K's."""
+"""data.chat, on rows shaped like GSM8K's, and what a run does to chat templates."""
+
+import copy
+from datetime import datetime
 
 import pytest
 
@@ -6,6 +9,8 @@ from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.recipes.inputs import read_model, read_rows
 from syncline.recipes.offline import read_lessons
+from syncline.tools.dialect import Dialect
+from tests import tiny
 from tests.command import syncline
 
 ROW = {"question": "2 + 2?", "answer": "It is <<2+2=4>>4.\n#### 4", "wrong": "5"}
@@ -81,3 +86,50 @@ def test_the_commands_suggest_it(run_config, tmp_path, command):
     (rows := tmp_path / "rows.csv").write_text("prompt\n2 + 2?")
     config = run_config("run", "max_steps=1", f"data.train={rows}", f"data.eval={rows}")
     assert syncline(command, config).err.count("rows.csv, line 2: the prompt is plain text") == 1
+
+
+def with_template(tiny_model, template, **options):
+    model = {"path": str(tiny_model()), "chat_template": template}
+    config = load_config({"model": model, "algorithm": {"name": "sft"}})
+    rows = read_rows(config, "train", None, [{"prompt": TURNS[:1], "completion": "4"}])
+    return read_model(config, **options), rows
+
+
+def test_every_template_of_a_run_gets_the_moment_that_it_started(tiny_model):
+    dated = tiny.CHAT_TEMPLATE.replace("{{ m.role }}", "{# when #}{{ strftime_now('%d %b %Y, %H:%M') }}")
+    inputs, rows = with_template(tiny_model, dated, started=datetime(2001, 2, 3, 4, 5))
+    today, _ = with_template(tiny_model, dated)
+    asked, decode = ASKED.replace("user", "03 Feb 2001, 04:05"), inputs.tokenizer.decode
+    assert decode(inputs.prompts(rows)[0].token_ids) == asked
+    assert decode(read_lessons(inputs, rows)[0].examples[0].prompt_ids).startswith(asked[:30])
+    dialect = Dialect(inputs.tokenizer, inputs.setup.end_token_ids, [])
+    reply = dialect.between_turns(dialect.chat(inputs.prompts(rows)[0]), TURNS[:1], is_closed=True)
+    assert decode(reply) == "\n" + asked
+    assert f"{today.started:%d %b %Y, %H:%M}" in decode(today.prompts(rows)[0].token_ids)
+    assert today.started.year > 2001
+
+
+def test_the_tokenizer_s_files_don_t_change(tiny_model, tmp_path):
+    inputs, rows = with_template(tiny_model, tiny.CHAT_TEMPLATE)
+    inputs.prompts(rows)
+    copy.deepcopy(inputs.tokenizer).save_pretrained(tmp_path / "ours")
+    inputs.setup.spec.load_tokenizer().save_pretrained(tmp_path / "stock")
+    ours, stock = (
+        {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("ours", "stock")
+    )
+    assert ours == stock and "chat_template.jinja" in ours
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ 'x' * 10**11 }}",
+        "{% for i in range(10**5) %}{% for j in range(10**5) %}{{ 'x' * 10**5 }}{% endfor %}{% endfor %}",
+    ],
+)
+def test_a_template_may_write_only_so_much(tiny_model, template):
+    inputs, rows = with_template(tiny_model, template)
+    with pytest.raises(
+        InputError, match="index 0: the chat template .* over 33,554,432 characters, the limit"
+    ):
+        inputs.prompts(rows)

@@ -5,6 +5,8 @@ import os
 import shutil
 import signal
 import string
+from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +16,9 @@ import syncline
 from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.recipes.commands import evaluate
+from syncline.recipes.inputs import read_model
+from syncline.recipes.reward_models import with_reward_models
+from syncline.rewards.entries import read_entries
 from tests import tiny
 from tests.driver import faults
 
@@ -178,3 +183,13 @@ def test_a_rank_lost_while_it_scores_changes_nothing(trained, run_config, monkey
     assert "error" not in faults.train(disturbed, "scoring")
     assert "restart 1 of 2" in caplog.text
     assert tiny.read_log(disturbed, "samples") == tiny.read_log(calm, "samples")
+
+
+def test_its_template_gets_the_moment_that_the_run_started(tiny_model, tmp_path):
+    folder = save_bert(tmp_path)
+    (folder / "chat_template.jinja").write_text("{{ strftime_now('%Y') }}")
+    config = load_config({"model": str(tiny_model()), "rewards": [str(folder)]})
+    scorer = SimpleNamespace(models=read_entries(config.rewards))
+    inputs = with_reward_models(read_model(config, started=datetime(2001, 2, 3)), scorer)
+    (classifier,) = inputs.setup.classifiers.values()
+    assert classifier.load_tokenizer().apply_chat_template(tiny.ROWS[0]["prompt"], tokenize=False) == "2001"

@@ -1,6 +1,6 @@
 """The `model` and `data` sections."""
 
-from typing import Any
+from typing import Any, Self
 
 from pydantic import model_validator
 
@@ -24,8 +24,12 @@ class ModelConfig(Section):
 class DataConfig(Section):
     train: Text | None = None
     """A file, a glob or a hub dataset. See [data](data.md)."""
+    revision: Text | None = None
+    """A branch, tag or commit of `train`, if that is on the hub."""
     eval: Text | None = None
     """Held-out rows, in the same form."""
+    eval_revision: Text | None = None
+    """A branch, tag or commit of `eval`, if that is on the hub."""
     columns: dict[str, str] = {}
     """The name that syncline or a reward expects, mapped to the name in the file."""
     chat: bool | None = None
@@ -35,3 +39,9 @@ class DataConfig(Section):
     """Shuffle the rows anew in each epoch."""
     max_length: Count | None = None
     """Tokens of prompt and completion together. By default, and at most, the model's context."""
+
+    @model_validator(mode="after")
+    def _no_idle_revision(self) -> Self:
+        if self.eval_revision is not None and self.eval is None:
+            raise ValueError("data.eval_revision has no effect without data.eval. Remove it.")
+        return self

@@ -23,28 +23,6 @@ def read_dataset(dataset: Any, name: str) -> Table:
     return Table(name, "index", enumerate(_dataset_rows(dataset)), is_json=False)
 
 
-def read_hub(source: str, name: str, subset: str | None, split: str | None, key: str) -> Table:
-    import datasets
-
-    try:
-        loaded = datasets.load_dataset(name, subset, split=split)
-    except Exception as error:  # the hub, the network and each file format raise their own kinds
-        raise InputError(
-            f"{key}={source} is not a local file, and did not load as a hub dataset: {str(error).strip()}\n"
-            "Name a file, or a dataset as owner/name[:subset][@split], such as openai/gsm8k:main@test."
-        ) from None
-    if split is None:
-        wanted = ("test", "validation") if key == "data.eval" else ("train",)
-        split = next((option for option in wanted if option in loaded), None)
-        if split is None:
-            raise InputError(
-                f"{key}={source} has no {' or '.join(wanted)} split; it has {', '.join(loaded)}. "
-                f"Choose one with {key}={source}@SPLIT."
-            )
-        loaded, source = loaded[split], f"{source}@{split}"
-    return read_dataset(loaded, source)
-
-
 def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
     for batch in dataset.iter(batch_size=BATCH_ROWS):
         for values in zip(*batch.values(), strict=True):

@@ -9,10 +9,12 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import xxhash
 from pydantic_core import from_json, to_json
 
 from syncline.data.columns import TEXT_COLUMNS, Renamer
+from syncline.data.digests import row_digest
 from syncline.data.messages import make_chat, standard_content
 from syncline.data.sources import Source, read_tables
 from syncline.data.table import (
@@ -39,6 +41,9 @@ class Rows:
         self.key = key  # "data.train", "data.eval" or "dataset"
         self.column_names: set[str] = set()
         self.fingerprint = ""  # of the rows as they are read, whatever the path, format or encoding
+        self.revision: str | None = None  # the commit that was read, if they are from the hub
+        self._digests = array("Q")
+        self._whole_digest = xxhash.xxh3_128()
         self._packed: list[bytes] = []
         self._numbers = array("q")
         self._table_starts: list[int] = []
@@ -54,6 +59,15 @@ class Rows:
     def __iter__(self) -> Iterator[Row]:
         return map(_unpack, self._packed)
 
+    @property
+    def digests(self) -> np.ndarray:
+        """A uint64 for each row: the same in any file or format, and in any order of keys the model can't see."""
+        return np.frombuffer(self._digests, np.uint64)
+
+    def first_release_fingerprint(self) -> str:
+        """What the first release's checkpoints hold in place of `digests`."""
+        return self._whole_digest.hexdigest()
+
     def place(self, index: int) -> str:
         """Where a person finds the row, such as "train.jsonl, line 412"."""
         table = bisect_right(self._table_starts, index) - 1
@@ -62,10 +76,11 @@ class Rows:
     def fault(self, index: int, error: RowError) -> InputError:
         return InputError(f"{self.place(index)}: {error}")
 
-    def _extend(self, table: Table, rename: Renamer, chat: bool, digest: xxhash.xxh3_128) -> None:
+    def _extend(self, table: Table, rename: Renamer, chat: bool) -> None:
         label = f"{table.name}, {table.unit}"
         self._table_starts.append(len(self))
         self._table_labels.append(label)
+        self.revision = table.revision
         odd_roles: list[str] = []
         for number, record in table.records:
             try:
@@ -74,6 +89,7 @@ class Rows:
                     make_chat(row)
                 encoded = _encode(row)
                 self._packed.append(encoded if table.is_json else _pickled(row))
+                self._digests.append(row_digest(row, _pickled))
             except RowError as error:
                 raise InputError(f"{label} {number}: {error}") from None
             except RecursionError:
@@ -83,15 +99,17 @@ class Rows:
                 odd_roles.clear()
             self._numbers.append(number)
             self.column_names.update(row)
-            digest.update(encoded)
+            self._whole_digest.update(encoded)
 
 
-def load_rows(source: Source, columns: Mapping[str, str], key: str, *, chat: bool = False) -> Rows:
+def load_rows(
+    source: Source, columns: Mapping[str, str], key: str, *, chat: bool = False, revision: str | None = None
+) -> Rows:
     """Read a file, a glob, a hub dataset or rows in memory. `columns` maps our names to the source's."""
-    rows, rename, digest = Rows(key), Renamer(columns), xxhash.xxh3_128()
-    for table in read_tables(source, key, rename.expected):
-        rows._extend(table, rename, chat, digest)
-    rows.fingerprint = digest.hexdigest()
+    rows, rename = Rows(key), Renamer(columns)
+    for table in read_tables(source, key, rename.expected, revision):
+        rows._extend(table, rename, chat)
+    rows.fingerprint = rows.first_release_fingerprint()
     name = f"{key}={os.fspath(source)}" if isinstance(source, str | os.PathLike) else key
     if not rows:
         raise InputError(f"{name} has no rows. Add some, or name other data.")

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from syncline.config.paths import hub_dataset
-from syncline.data.arrow import read_dataset, read_hub, read_parquet
+from syncline.data.arrow import read_dataset, read_parquet
 from syncline.data.csv_files import read_csv
+from syncline.data.hub import read_hub, revision_key
 from syncline.data.json_files import read_json
 from syncline.data.table import Table, quoted
 from syncline.errors import InputError
@@ -18,12 +19,15 @@ from syncline.errors import InputError
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 
-def read_tables(source: Source, key: str, expected: Collection[str]) -> Iterator[Table]:
+def read_tables(source: Source, key: str, expected: Collection[str], revision: str | None) -> Iterator[Table]:
     """`expected` has the lower-case column names that a header is likely to hold."""
-    if not isinstance(source, str | os.PathLike):
+    hub = hub_dataset(os.fspath(source), Path.cwd()) if isinstance(source, str | os.PathLike) else None
+    if hub:
+        yield read_hub(hub, key, revision)
+    elif revision is not None:
+        raise InputError(f"{revision_key(key)} has no effect, as {key} is not on the hub. Remove it.")
+    elif not isinstance(source, str | os.PathLike):
         yield _in_memory(source, key)
-    elif hub := hub_dataset(os.fspath(source), Path.cwd()):
-        yield read_hub(hub[0], hub["name"], hub["subset"], hub["split"], key)
     else:
         for path, name in _files(Path(os.path.expanduser(source)), key):
             yield _read_file(path, name, key, expected)

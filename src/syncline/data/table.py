@@ -22,6 +22,7 @@ class Table:
     unit: str  # what the numbers count: "line" or "row" from 1, "index" from 0
     records: Iterable[tuple[int, Any]]
     is_json: bool  # whether JSON can hold every value
+    revision: str | None = None  # the commit of a hub dataset
 
 
 def quoted(names: Iterable[Any]) -> str:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from huggingface_hub import snapshot_download
 from syncline.config.inputs import ModelConfig
 from syncline.errors import InputError
 from syncline.models.spec import ModelSpec, find_model
+from syncline.models.templates import pin_templates
 
 SCORES_AFTER_EOS = "scores_after_eos"  # in config.json: it was trained on texts that end with the end token
 _TEXT_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
@@ -43,12 +45,14 @@ class Classifier:
     folder: Path
     config: Any  # transformers' config
     label: int  # which of its outputs is the score
+    started: datetime | None = None  # of the run, for its chat template
 
     def load_tokenizer(self) -> Any:
         with _blame(self.place, "its tokenizer can't be loaded"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise InputError(f"{self.place}: it has no tokenizer files. Save the tokenizer there too.")
+        pin_templates(tokenizer, self.started or datetime.now())
         return tokenizer
 
     def max_length(self, tokenizer: Any) -> int:

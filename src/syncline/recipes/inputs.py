@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from syncline.config.schema import Config
@@ -11,6 +12,7 @@ from syncline.data.rows import Row, Rows, load_rows
 from syncline.driver.setup import Setup, make_setup
 from syncline.errors import InputError
 from syncline.models.spec import find_model
+from syncline.models.templates import pin_templates
 from syncline.rewards.scorer import Scorer
 from syncline.tools.toolbox import Toolbox
 
@@ -23,6 +25,7 @@ Dataset = Iterable[Mapping[str, Any]]
 class Inputs:
     setup: Setup
     tokenizer: Any
+    started: datetime  # what `strftime_now` gives in every chat template of the run
     _suggested_chat: bool = False
 
     @property
@@ -60,10 +63,11 @@ class Inputs:
         return not any(token in prompt for token in self.tokenizer.get_added_vocab() if token.strip())
 
 
-def read_model(config: Config, *, trains: bool = True) -> Inputs:
-    spec = find_model(config.model)
+def read_model(config: Config, *, trains: bool = True, started: datetime | None = None) -> Inputs:
+    spec, started = find_model(config.model), started or datetime.now()
     tokenizer = spec.load_tokenizer()
-    return Inputs(make_setup(config, spec, spec.end_token_ids(tokenizer), trains=trains), tokenizer)
+    pin_templates(tokenizer, started)
+    return Inputs(make_setup(config, spec, spec.end_token_ids(tokenizer), trains=trains), tokenizer, started)
 
 
 def read_rows(config: Config, split: str, scorer: Scorer | None, dataset: Dataset | None = None) -> Rows:
@@ -71,7 +75,8 @@ def read_rows(config: Config, split: str, scorer: Scorer | None, dataset: Datase
     key, source = (f"data.{split}", getattr(config.data, split)) if dataset is None else ("dataset", dataset)
     if source is None:
         raise InputError(f"{key} is not set. Name a file, such as {key}={split}.jsonl.")
-    rows = load_rows(source, config.data.columns, key, chat=bool(config.data.chat))
+    revision = config.data.eval_revision if split == "eval" else config.data.revision
+    rows = load_rows(source, config.data.columns, key, chat=bool(config.data.chat), revision=revision)
     if scorer is not None and "prompt" in rows.column_names:  # a missing prompt gets its own message
         scorer.check_columns(rows.column_names, key)
     return rows

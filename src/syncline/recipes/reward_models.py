@@ -26,7 +26,9 @@ logger = logging.getLogger(__name__)
 
 
 def with_reward_models(inputs: Inputs, scorer: Scorer) -> Inputs:
-    return replace(inputs, setup=place_reward_models(inputs.setup, scorer.models))
+    setup = place_reward_models(inputs.setup, scorer.models)
+    dated = {name: replace(each, started=inputs.started) for name, each in setup.classifiers.items()}
+    return replace(inputs, setup=replace(setup, classifiers=dated))
 
 
 def place_reward_models(

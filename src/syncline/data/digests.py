@@ -1,0 +1,49 @@
+"""A hash of each row, by which a resume tells which rows have changed."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pydantic_core import to_json
+from xxhash import xxh3_64_intdigest
+
+# A template may print these whole, so the order of their keys reaches the model.
+_PRINTED_COLUMNS = ("tools", "chat_template_kwargs")
+_MESSAGE = ("role", "content")  # in the order that `_ordered` gives
+_SCALARS = frozenset((str, int, float, bool, type(None)))
+
+
+def row_digest(row: dict[str, Any], fallback: Callable[[Any], Any]) -> int:
+    """A null column counts as a missing one, as Parquet can't tell them apart."""
+    ordered = []
+    for column in sorted(row):
+        if (value := row[column]) is not None:
+            ordered += column, value if type(value) is str or column in _PRINTED_COLUMNS else _ordered(value)
+    return xxh3_64_intdigest(to_json(ordered, bytes_mode="hex", fallback=fallback))
+
+
+def _ordered(value: Any) -> Any:
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            if type(item) is not dict or tuple(item) != _MESSAGE or type(item["content"]) is not str:
+                return list(map(_ordered, value))
+        return value  # as most conversations are, which saves a copy
+    if isinstance(value, dict):
+        return {
+            key: _ordered_calls(value[key]) if key == "tool_calls" else _ordered(value[key])
+            for key in sorted(value, key=str, reverse=True)
+        }
+    return sorted(value, key=repr) if isinstance(value, set | frozenset) else value
+
+
+def _ordered_calls(calls: Any) -> Any:
+    """Mistral's template prints each call's function whole, and most others its arguments."""
+    if not isinstance(calls, list):
+        return calls
+    return [
+        {key: call[key] for key in sorted(call, key=str)}
+        if isinstance(call, dict) and "function" in call
+        else call
+        for call in calls
+    ]

@@ -1,0 +1,70 @@
+"""A dataset on the Hugging Face Hub, as of one commit."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from syncline.data.arrow import read_dataset
+from syncline.data.table import Table
+from syncline.errors import InputError
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+def revision_key(key: str) -> str:
+    return "data.eval_revision" if key == "data.eval" else "data.revision"
+
+
+def read_hub(hub: re.Match[str], key: str, revision: str | None) -> Table:
+    """`hub` has the `name`, `subset` and `split` that the config's `key` gives."""
+    source, split = hub[0], hub["split"]
+    try:
+        builder = _builder(hub["name"], hub["subset"], revision)
+        builder.download_and_prepare()
+        loaded = builder.as_dataset(split=split)
+    except Exception as error:  # the hub, the network and each file format raise their own kinds
+        pinned = f" at {revision_key(key)}={revision}" if revision else ""
+        raise InputError(
+            f"{key}={source} is not a local file, and did not load as a hub dataset{pinned}: "
+            f"{str(error).strip()}\n"
+            "Name a file, or a dataset as owner/name[:subset][@split], such as openai/gsm8k:main@test."
+        ) from None
+    if split is None:
+        wanted = ("test", "validation") if key == "data.eval" else ("train",)
+        split = next((option for option in wanted if option in loaded), None)
+        if split is None:
+            raise InputError(
+                f"{key}={source} has no {' or '.join(wanted)} split; it has {', '.join(loaded)}. "
+                f"Choose one with {key}={source}@SPLIT."
+            )
+        loaded, source = loaded[split], f"{source}@{split}"
+    # A cache that datasets 2 wrote is not named after a commit.
+    commit = builder.hash if _COMMIT.fullmatch(builder.hash) else None
+    return replace(read_dataset(loaded, source), revision=commit)
+
+
+def _builder(name: str, subset: str | None, revision: str | None) -> Any:
+    """Its `hash` is the commit that it reads."""
+    import datasets
+    from datasets.packaged_modules.cache.cache import Cache
+    from huggingface_hub import try_to_load_from_cache
+
+    builder = datasets.load_dataset_builder(name, subset, revision=revision)
+    if revision is None or not isinstance(builder, Cache):
+        return builder
+    # Without the hub, datasets takes its newest copy, whatever revision was asked for.
+    if not _COMMIT.fullmatch(revision):
+        card = try_to_load_from_cache(name, "README.md", revision=revision, repo_type="dataset")
+        if not isinstance(card, str):
+            raise ConnectionError("the hub can't be reached, and only it knows which commit that is.")
+        revision = Path(card).parent.name
+    if not Path(builder.cache_dir).with_name(revision).is_dir():
+        raise ConnectionError("the hub can't be reached, and that commit is not in the cache.")
+    return Cache(
+        repo_id=name,
+        dataset_name=builder.dataset_name,
+        config_name=builder.config.name,
+        version=str(builder.config.version),
+        hash=revision,
+    )

@@ -1,0 +1,69 @@
+"""As much of the Hugging Face Hub as `datasets` needs, on loopback."""
+
+import hashlib
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+CARD = b"""---
+configs:
+- config_name: main
+  default: true
+  data_files: [%s]
+---
+"""
+
+
+class Hub(ThreadingHTTPServer):
+    """It has one dataset, owner/set."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commits, self.refs = {}, {}
+
+    def commit(self, files, *tags):
+        """Each file is named after its split."""
+        splits = ", ".join(f"{{split: {name.partition('.')[0]}, path: {name}}}" for name in files)
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        self.commits[commit] = {"README.md": CARD % splits.encode(), **files}
+        self.refs |= dict.fromkeys(["main", commit, *tags], commit)
+        return commit
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_): ...
+
+    def do_GET(self):
+        asked = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+        path = unquote(urlsplit(self.path).path)
+        route = re.fullmatch(r"(?:/api)?/datasets/owner/set(?:/([\w-]+)/([^/]+)/?(.*))?", path)
+        if not route:
+            return self.send(404, b"", {"X-Error-Code": "RepoNotFound"})
+        kind, revision, name = route.groups()
+        if not (commit := self.server.refs.get(revision or "main")):
+            return self.send(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        files, headers = self.server.commits[commit], {"X-Repo-Commit": commit}
+        listing = [
+            {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+            for name, data in files.items()
+        ]
+        if kind == "resolve" and name in files:
+            return self.send(200, files[name], headers | {"ETag": hashlib.sha1(files[name]).hexdigest()})
+        if name:
+            return self.send(404, b"", headers | {"X-Error-Code": "EntryNotFound"})
+        if kind == "paths-info":
+            listing = [entry for entry in listing if entry["path"] in parse_qs(asked)["paths"]]
+        answer = listing if kind in ("tree", "paths-info") else {"id": "owner/set", "sha": commit}
+        self.send(200, json.dumps(answer).encode(), headers)
+
+    do_HEAD = do_POST = do_GET
+
+    def send(self, status, body, headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)

@@ -1,0 +1,89 @@
+"""The real `datasets` and `huggingface_hub`, against a hub on loopback."""
+
+import json
+import threading
+
+import datasets
+import huggingface_hub.constants
+import pytest
+
+from syncline.config.load import load_config
+from syncline.errors import InputError
+from syncline.recipes.inputs import read_rows
+from tests.data.hub import Hub
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    with Hub() as hub:
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        for name, value in {
+            "HF_ENDPOINT": hub.url,
+            "HF_DATASETS_CACHE": tmp_path / "datasets",
+            "DOWNLOADED_DATASETS_PATH": tmp_path / "downloads",
+            "HF_HUB_OFFLINE": False,
+            "HF_UPDATE_DOWNLOAD_COUNTS": False,  # these two would call other hosts
+            "USE_PARQUET_EXPORT": False,
+        }.items():
+            monkeypatch.setattr(datasets.config, name, value)
+        for name, value in {
+            "ENDPOINT": hub.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        yield hub
+        hub.shutdown()
+
+
+def files(text, *splits):
+    return {f"{split}.jsonl": json.dumps({"prompt": f"{text} {split}"}).encode() for split in splits}
+
+
+def read(split, dataset=None, **data):
+    rows = read_rows(load_config({"model": "any", "data": data}), split, None, dataset)
+    return rows[0]["prompt"], rows.revision
+
+
+def test_the_commit_that_was_read_is_recorded_and_can_be_pinned(hub, monkeypatch):
+    old = hub.commit(files("old", "train", "validation"), "v1")
+    new = hub.commit(files("new", "train", "validation"))
+    assert read("train", train="owner/set", revision="v1") == ("old train", old)
+    assert read("eval", eval="owner/set:main", eval_revision=old) == ("old validation", old)
+    assert read("train", train="owner/set:main@validation") == ("new validation", new)
+    with pytest.raises(InputError, match="data.revision=v2: Revision 'v2' doesn't exist"):
+        read("train", train="owner/set", revision="v2")
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    assert read("train", train="owner/set") == ("new train", new)
+    for revision in (old, "v1"):
+        assert read("train", train="owner/set", revision=revision) == ("old train", old)
+    for revision in ("0" * 40, "v2"):
+        with pytest.raises(InputError, match=f"data.revision={revision}: the hub can't be reached"):
+            read("train", train="owner/set", revision=revision)
+
+
+def test_hub_faults(hub):
+    hub.commit(files("a", "train"))
+    with pytest.raises(InputError, match="data.train=owner/missing is not a local file.*doesn't exist"):
+        read("train", train="owner/missing")
+    with pytest.raises(InputError, match="no test or validation split; it has train"):
+        read("eval", eval="owner/set")
+    with pytest.raises(InputError, match="no file matches"):
+        read("train", train="owner/missing.jsonl")
+
+
+def test_only_hub_data_has_a_revision(tmp_path):
+    (path := tmp_path / "a.csv").write_text("prompt\na")
+    assert read("train", train=str(path)) == ("a", None)
+    with pytest.raises(InputError, match="data.revision has no effect, as data.train is not on the hub"):
+        read("train", train=str(path), revision="main")
+    with pytest.raises(InputError, match="data.revision has no effect, as dataset is not on the hub"):
+        read("train", [{"prompt": "a"}], train="owner/set", revision="main")
+    with pytest.raises(InputError, match="data.eval_revision has no effect, as data.eval is not"):
+        read("eval", eval=str(path), eval_revision="main")
+    with pytest.raises(InputError, match="data.eval_revision has no effect without data.eval"):
+        read("train", train=str(path), eval_revision="main")
