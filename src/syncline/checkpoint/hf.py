@@ -1,7 +1,7 @@
 """Hugging Face folders: one safetensors file, or several with an index."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from syncline.checkpoint.tensorfile import (
     read_header,
 )
 from syncline.errors import InputError, RunError
-from syncline.parallel.transfer import Transfer
+from syncline.parallel.transfer import Transfer, World
 from syncline.shards.box import Box, Shard, ShardSpec
 from syncline.shards.planner import cut, plan
 
@@ -30,6 +30,10 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 FILE_BYTES = 2 << 30
 BATCH_BYTES = 32 << 20  # what a writer holds at a time
+
+
+class NotFinite(RunError):
+    """Weights hold NaN or inf, or would once they were cast. What was written of them has been removed."""
 
 
 def read_tensors(folder: Path) -> dict[str, Stored]:
@@ -75,7 +79,8 @@ def write_weights(folder: Path, shards: Sequence[Shard], dtype: torch.dtype, dev
     """Write the weights that the ranks hold between them, as `dtype`. Moments are left out.
 
     Every rank of the default process group must call this, or one process that has no group. The ranks
-    share out the files, and each gathers a few rows at a time on `device`. All return once all is on disk.
+    share out the files, and each gathers a few rows at a time on `device`. All return once all is on disk,
+    or all raise `NotFinite`.
     """
     shards = [shard for shard in shards if not is_moment(shard.spec.name)]
     held = _from_every_rank([shard.spec for shard in shards])
@@ -83,16 +88,21 @@ def write_weights(folder: Path, shards: Sequence[Shard], dtype: torch.dtype, dev
     shapes = {spec.name: spec.shape for specs in held for spec in specs}
     files = _share_out([Entry(name, dtype, shape) for name, shape in shapes.items()])
     turns = [list(_batches(dict(list(files.items())[writer::size]))) for writer in range(size)]
+    own, spoilt = dict(list(files.items())[rank::size]), None
     try:
-        _start_files(folder, dict(list(files.items())[rank::size]))
+        _start_files(folder, own)
         for turn in zip_longest(*turns, fillvalue=("", [])):
             file, specs = turn[rank]
             targets = [Shard(spec, torch.empty(spec.box.shape, dtype=dtype, device=device)) for spec in specs]
             _gather(shards, held, targets, [specs for _, specs in turn], rank, dtype)
-            if targets:
+            if targets and not (spoilt := spoilt or _first_not_finite(targets)):
                 _append(folder / file, targets)
-        for file in list(files)[rank::size]:
+        for file in own:
             fsync(folder / file)
+        if spoilt := next(filter(None, _from_every_rank(spoilt)), None):
+            _remove(folder, own)
+            sources = [shard for shard in shards if shard.spec.name == spoilt.name]
+            raise _not_finite(spoilt.name, dtype, not any(_from_every_rank(_first_not_finite(sources))))
         if rank == 0:
             _write_index(folder, files)
     except OSError as error:
@@ -110,6 +120,10 @@ def stream_weights(
     for file, specs in _batches(files):
         targets = [Shard(spec, torch.empty(spec.box.shape, dtype=dtypes[spec.name])) for spec in specs]
         fill(targets)
+        if spoilt := _first_not_finite(targets):
+            _remove(folder, files)
+            fill(wide := [Shard(spoilt, torch.empty(spoilt.box.shape, dtype=torch.float64))])
+            raise _not_finite(spoilt.name, dtypes[spoilt.name], not _first_not_finite(wide))
         _append(folder / file, targets)
     for file in files:
         fsync(folder / file)
@@ -117,12 +131,36 @@ def stream_weights(
     return [*files, INDEX]
 
 
+def _first_not_finite(shards: Sequence[Shard]) -> ShardSpec | None:
+    for shard in shards:
+        if shard.tensor.is_floating_point() and shard.tensor.numel():
+            values = shard.tensor.detach()
+            values = values.float() if values.itemsize == 1 else values  # float8 has no reductions
+            if not torch.stack(values.aminmax()).isfinite().all():
+                return shard.spec
+    return None
+
+
+def _not_finite(name: str, dtype: torch.dtype, is_overflow: bool) -> NotFinite:
+    if is_overflow:
+        return NotFinite(
+            f"{name} overflows {str(dtype).removeprefix('torch.')}, whose largest value is "
+            f"{torch.finfo(dtype).max:g}, so the weights were not written. Use a wider dtype: for a run, "
+            "export.dtype=float32."
+        )
+    return NotFinite(
+        f"{name} is not finite: it holds NaN or inf, so the weights were not written. If training diverged, "
+        "lower optimizer.learning_rate."
+    )
+
+
+def _remove(folder: Path, files: Iterable[str]) -> None:
+    for file in files:
+        (folder / file).unlink()
+
+
 def _from_every_rank(value: Any) -> list[Any]:
-    if not dist.is_initialized():
-        return [value]
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+    return World().all_gather(value)
 
 
 def _gather(

@@ -12,7 +12,7 @@ from typing import Protocol
 
 import torch
 
-from syncline.checkpoint.hf import write_weights
+from syncline.checkpoint.hf import NotFinite, write_weights
 from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.tensorfile import PIECE_NUMEL
 from syncline.cluster.base import Cluster
@@ -120,7 +120,10 @@ def _write(worker: Worker, folder: Path) -> str | None:
     """Every rank must call this. What is wrong with the weights is returned, since raising ends the group."""
     policy, dtype = worker.trainers.get("policy"), worker.setup.sampler_dtype
     shards = policy.owned(policy.weights) if policy else []
-    write_weights(folder, shards, dtype, worker.rank.device)
+    try:
+        write_weights(folder, shards, dtype, worker.rank.device)
+    except NotFinite as error:
+        return str(error)
     if not worker.setup.config.sync.validate_:
         return None
     # The servers are compared with the files, so the files must be compared with the live weights.
@@ -134,10 +137,6 @@ def _write(worker: Worker, folder: Path) -> str | None:
         live = piece.tensor.detach().to("cpu", dtype)
         files.read_into([Shard(piece.spec, written := torch.empty_like(live))])
         place = f"{piece.spec.name} {piece.spec.box} on trainer rank {worker.rank.index}"
-        if not all(bound.isfinite() for bound in live.aminmax()):
-            return (
-                f"{place} holds NaN or inf as {dtype}. If training diverged, lower optimizer.learning_rate."
-            )
         if not torch.equal(live, written):
             return f"{place} differs from what {folder} holds. Set {_KEY} to another folder."
     return None
