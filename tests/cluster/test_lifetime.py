@@ -5,9 +5,14 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import psutil
+
+from syncline.cluster.forkserver import ForkServer, shared_server
+from syncline.cluster.start import start_group
+from syncline.stopping import STOP_SIGNALS
+from tests.cluster.sides import alive, processes, sum_of_ranks, trainer_side
 
 SCRIPT = """
 import os, re, subprocess, sys, time
@@ -16,7 +21,7 @@ from syncline.cluster.start import start_group
 
 def hang(rank):
     if rank.index == 0:
-        subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+        subprocess.run(["sh", "-c", "sleep 600 &"], start_new_session=True)  # a daemon
     dist.barrier()
     if rank.index == 0:
         print("hanging")
@@ -32,12 +37,6 @@ except (KeyboardInterrupt, Exception) as error:
     with start_group(lambda rank: rank.index, 2, "cpu") as group:
         print(group.call(lambda index: index), flush=True)
 """
-
-
-def alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 @contextmanager
@@ -75,6 +74,39 @@ def hanging_controller(tmp_path, from_stdin=False):
 def test_nothing_is_left_when_the_controller_is_killed(tmp_path):
     with hanging_controller(tmp_path) as (controller, _):
         controller.kill()
+
+
+def test_a_supervisor_outlasts_stop_signals_from_its_first_moment():
+    server = ForkServer()
+    try:
+        for number in STOP_SIGNALS:
+            os.kill(server.pid, number)
+        child = server.fork("builtins:bool", ())
+        assert child.has_ended(60) and child.exit_code == 0
+    finally:
+        server.stop()
+
+
+def test_ranks_outlast_stop_signals_and_lost_output_and_their_daemons_end_with_them():
+    def lose_output(_):
+        for fd, (reader, writer) in ((1, os.pipe()), (2, os.openpty())):
+            os.dup2(writer, fd)
+            os.close(reader)
+        print("to a closed pipe", flush=True)
+        print("to a closed terminal", file=sys.stderr, flush=True)
+        started = subprocess.run(
+            ["sh", "-c", "sleep 600 >/dev/null & echo $!"], stdout=subprocess.PIPE, start_new_session=True
+        )
+        return int(started.stdout)
+
+    with start_group(trainer_side, 2, "cpu") as group:
+        daemons = list(map(psutil.Process, group.call(lose_output)))
+        for process in (psutil.Process(shared_server().pid), *processes(group)):
+            for number in STOP_SIGNALS:
+                process.send_signal(number)
+        assert group.call(sum_of_ranks) == [3, 3]
+        assert all(map(alive, daemons))
+    assert not any(daemon.is_running() for daemon in daemons)
 
 
 def test_ctrl_c_ends_busy_ranks_and_a_new_group_can_start(tmp_path):

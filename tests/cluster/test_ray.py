@@ -8,7 +8,7 @@ import signal
 import socket
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -18,8 +18,10 @@ from syncline.cluster.group import call_together
 from syncline.cluster.start import open_cluster
 from syncline.config.cluster import ClusterConfig
 from syncline.errors import InputError, RunError, WorkerLost
+from syncline.stopping import STOP_SIGNALS
 from tests.cluster.sides import (
     Side,
+    alive,
     connect,
     processes,
     publish,
@@ -54,9 +56,10 @@ def test_an_address_that_cannot_work_is_refused(keys, words):
 
 
 def run_privately():
-    handler = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    noted = []
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, _: noted.append(number))
     with on_ray(None, 1) as cluster:
-        assert signal.signal(signal.SIGTERM, handler) == signal.SIG_IGN
         group = cluster.start(trainer_side, range(1))
         assert group.call(lambda w: (sum_of_ranks(w), Path.home())) == [(1, Path.home())]
         [server] = psutil.Process().children()
@@ -72,10 +75,24 @@ def run_privately():
         for connection in psutil.net_connections():
             address = ipaddress.ip_address(connection.laddr.ip)
             assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, connection
+        signal_all([psutil.Process(), server, *family])
+        group.close()  # a group that starts afterwards needs all of Ray's daemons
+        group = cluster.start(trainer_side, range(1))
+        signal_all(family := server.children(recursive=True))
+        assert group.call(sum_of_ranks) == [1]
         with pytest.raises(RunError, match="^rank 0 failed with ZeroDivisionError") as raised:
             group.call(lambda _: 1 / 0)
         assert raised.type is RunError
-    assert not survivors(family)
+    assert not list(filter(alive, family))
+    signal_all([psutil.Process()])
+    assert sorted(noted) == sorted(STOP_SIGNALS * 2)
+
+
+def signal_all(family):
+    for process in family:
+        for number in STOP_SIGNALS:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
 
 
 def leave_a_stopped_rank():

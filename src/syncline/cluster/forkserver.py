@@ -5,15 +5,14 @@ of its own start, and leaves busy children behind when the controller is killed.
 """
 
 import atexit
-import ctypes
 import gc
 import importlib
+import io
 import os
 import pkgutil
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
@@ -22,13 +21,15 @@ import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import NamedTuple, NoReturn
+from subprocess import DEVNULL
+from typing import Any, NamedTuple, NoReturn
 
 import psutil
 
-_BOOT = "import sys; sys.path[:] = sys.argv[4:]; from syncline.cluster.forkserver import serve; serve()"
+from syncline.cluster.lifetime import become_supervisor, end_session, start_supervisor, stop_signals_blocked
+from syncline.stopping import STOP_SIGNALS
+
 _PARENT_POLL_S = 0.2
-_PR_SET_PDEATHSIG = 1
 
 
 class _Request(NamedTuple):
@@ -90,13 +91,8 @@ class ForkServer:
         self._owner = os.getpid()
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(self._owner), self.scratch, *_path()],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                start_new_session=True,  # so that one signal reaches the workers and all that they started
-            )
+            arguments = [str(theirs.fileno()), str(self._owner), self.scratch]
+            self._process = start_supervisor(__name__, arguments, pass_fds=[theirs.fileno()], stdout=DEVNULL)
         self.pid = self._process.pid
         atexit.register(self.stop)
 
@@ -115,6 +111,7 @@ class ForkServer:
 
     def stop(self) -> None:
         if self.usable:
+            end_session(self.pid)
             with suppress(ProcessLookupError):  # another thread was first
                 os.killpg(self.pid, signal.SIGKILL)
             self._process.wait()
@@ -140,16 +137,13 @@ def _path() -> list[str]:
     return [str(entry) for entry in sys.path]
 
 
-def serve() -> None:
+def supervise(control: str, controller: str, scratch: str) -> None:
     """The server's main."""
-    control, controller, scratch = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), sys.argv[3]
-    del sys.argv[1:]
-    # Workers inherit this. A scheduler signals every process of a job, and the controller may want to save.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     gc.disable()  # imports make little garbage, and looking for it takes a fifth of their time
-    _end_with_parent(controller, scratch)
-    server = _Server(control, scratch)  # kept to the end, since signals are written to its socket
+    _end_with_parent(int(controller), scratch)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # they are ignored now, by the workers too
+    # Kept to the end, since signals are written to its socket.
+    server = _Server(socket.socket(fileno=int(control)), scratch)
     try:
         server.run()
     except Exception:
@@ -164,14 +158,28 @@ def _end_with_parent(parent: int, scratch: str) -> None:
             time.sleep(_PARENT_POLL_S)
         _end_session(scratch)
 
-    if sys.platform == "linux":  # a stopped process must wake up to notice
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT))
-    threading.Thread(target=watch, daemon=True).start()
+    become_supervisor()
+    with stop_signals_blocked():  # a child that blocks them can do so only for its own thread
+        threading.Thread(target=watch, daemon=True).start()
 
 
 def _end_session(scratch: str) -> None:
-    shutil.rmtree(scratch, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)
+    try:
+        # Ranks that have lost the server come here all at once, and may kill each other.
+        shutil.rmtree(scratch, ignore_errors=True)
+        end_session(os.getsid(0))
+        shutil.rmtree(scratch, ignore_errors=True)
+    finally:
+        os.killpg(0, signal.SIGKILL)
+
+
+class _Output(io.FileIO):
+    """A standard stream that drops what it can't write: the controller decides what a lost reader means."""
+
+    def write(self, data: Any) -> int:
+        with suppress(OSError):
+            return super().write(data)
+        return len(data)
 
 
 class _Server:
@@ -204,10 +212,21 @@ class _Server:
             os.kill(pid, signal.SIGKILL)
         ended, wait_status = os.waitpid(pid, os.WNOHANG)
         if ended:
+            self._end_orphans()
             with self._children.pop(pid) as status, suppress(OSError):
                 status.send((pid, os.waitstatus_to_exitcode(wait_status)))
         elif kill:
             time.sleep(0.002)  # the request stays readable until the child is gone
+
+    def _end_orphans(self) -> None:
+        """Whatever a child started stays below it while it lives, and comes to the server when it dies."""
+        if orphans := self._orphans():
+            end_session(self._pid, spare=self._children)
+            for pid in orphans | self._orphans():
+                os.waitpid(pid, os.WNOHANG)
+
+    def _orphans(self) -> set[int]:
+        return {child.pid for child in psutil.Process().children()} - self._children.keys()
 
     def _fork(self, status: Connection, fds: list[int]) -> None:
         with suppress(EOFError):  # the controller was interrupted while it asked
@@ -238,7 +257,7 @@ class _Server:
             for theirs, ours in ((stdout, 1), (stderr, 2)):
                 os.dup2(theirs, ours)
                 os.close(theirs)
-            sys.stdout = os.fdopen(1, "w", buffering=1, closefd=False)
+            sys.stdout, sys.stderr = _text_output(1), _text_output(2)
             os.set_inheritable(channel, False)
             _end_with_parent(self._pid, self._scratch)
             pkgutil.resolve_name(entry)(Connection(channel))
@@ -247,6 +266,11 @@ class _Server:
             traceback.print_exc()
         finally:
             os._exit(1)
+
+
+def _text_output(fd: int) -> io.TextIOWrapper:
+    buffer = io.BufferedWriter(_Output(fd, "w", closefd=False))
+    return io.TextIOWrapper(buffer, errors="backslashreplace", line_buffering=True)
 
 
 def _adopt(request: _Request) -> None:

@@ -9,7 +9,6 @@ import os
 import shutil
 import signal
 import tempfile
-import time
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -19,6 +18,7 @@ import psutil
 
 from syncline.cluster.forkserver import shared_server
 from syncline.errors import RunError
+from syncline.stopping import STOP_SIGNALS
 
 _SWITCHES = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -28,7 +28,7 @@ _SWITCHES = {
 }
 _OBJECT_STORE_BYTES = 2**30  # it carries calls and their results, never weights
 _START_TIMEOUT_S = 300.0
-_EXIT_TIMEOUT_S = 5.0
+_EXIT_TIMEOUT_S = 15.0
 
 
 class PrivateRay:
@@ -44,19 +44,8 @@ class PrivateRay:
             raise
 
     def close(self) -> None:
-        self._head.has_ended(0)
-        family = []
-        if self._head.process is not None:
-            with suppress(psutil.NoSuchProcess):
-                family = self._head.process.children(recursive=True)
         self._head.kill()
-        for process in family:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        deadline = time.monotonic() + _EXIT_TIMEOUT_S
-        while any(map(_running, family)) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        self._head.has_ended(_EXIT_TIMEOUT_S)
+        self._head.has_ended(_EXIT_TIMEOUT_S)  # the fork server ends all that it started
         self._head.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -73,16 +62,11 @@ class PrivateRay:
         return address
 
 
-def _running(process: psutil.Process) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 def serve(channel: Connection) -> None:
     """The head's main."""
     folder, cpus, gpus = channel.recv()
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray's processes inherit this, and end each other with it
+    # Ray's processes set handlers of their own, but they inherit this.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     # Unless its home has this file, Ray asks the clouds' metadata services where it is, statistics or not.
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
     os.environ.update(_SWITCHES, HOME=folder)

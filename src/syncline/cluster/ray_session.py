@@ -3,10 +3,9 @@
 import logging
 import os
 import secrets
-import signal
 import socket
-import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import ray
@@ -31,6 +30,8 @@ def connected(address: str | None, cpus: int, gpus: int, timeout_s: float) -> It
         yield
         return
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Ray's C++ takes SIGTERM for a crash, and resets its handler when it shuts down.
+    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
     with ExitStack() as stack:
         if address is None:
             stack.callback(_set_token, os.getenv(_TOKEN))
@@ -55,18 +56,15 @@ def _set_token(token: str | None) -> None:
 
 
 def _connect(address: str, timeout_s: float) -> None:
-    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         if address != "auto":  # Ray itself would go on trying for many minutes
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout_s).close()
-        ray.init(address, logging_level=logging.ERROR)
+        # On the main thread, Ray would set a handler for SIGTERM that exits at once.
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(ray.init, address, logging_level=logging.ERROR).result()
     except (OSError, ValueError, OverflowError) as error:
         raise InputError(
             f"cluster.address={address}: could not join a Ray cluster there ({error}). Run on one of its hosts "
             "and give auto or the head's HOST:PORT, or remove the key to get a private cluster."
         ) from error
-    finally:
-        # Ray's handler exits at once, and a run wants to save first.
-        if on_sigterm is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_sigterm)

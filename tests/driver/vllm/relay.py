@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -21,7 +22,9 @@ notes, mock_port, *arguments = sys.argv[1:]
 if "--nonsense" in arguments:
     sys.exit("vllm: error: unrecognized arguments: --nonsense")
 options = dict(zip(arguments, arguments[1:], strict=False))  # noqa: RUF007
-helper = subprocess.Popen(["sleep", "600"])
+for number in (signal.SIGINT, signal.SIGTERM):  # as uvicorn does
+    signal.signal(number, lambda *_: os._exit(0))
+helper = subprocess.Popen(["sleep", "600"], start_new_session=True)
 with open(notes, "a") as file:
     environment = {name: value for name, value in os.environ.items() if name.startswith("VLLM_")}
     print(json.dumps({"pids": [os.getpid(), helper.pid], "options": options, "env": environment}), file=file)

@@ -16,6 +16,7 @@ from syncline.driver.vllm.launch import serve_environment
 from syncline.errors import InputError
 from syncline.recipes.inputs import read_model
 from syncline.recipes.plan import make_plan
+from syncline.stopping import STOP_SIGNALS
 from tests import tiny
 from tests.driver.vllm.mock_server import GENERATE, LOAD
 from tests.recipes.runs import Command, wait_until
@@ -70,6 +71,19 @@ def test_a_lost_server_is_started_again(config, program, caplog, member, number,
     first, _ = program.starts()
     assert (first["options"]["--host"], first["options"]["--max-num-seqs"]) == ("127.0.0.1", "9")
     assert (first["env"]["VLLM_HOST_IP"], first["env"]["VLLM_NO_USAGE_STATS"]) == ("127.0.0.1", "1")
+    assert program.leftovers() == []
+
+
+def test_a_server_outlasts_stop_signals(config, program):
+    def signal_all():
+        server, helper = program.starts()[0]["pids"]
+        for pid in (psutil.Process(server).ppid(), server, helper):
+            for number in STOP_SIGNALS:
+                os.kill(pid, number)
+
+    program.mock.faults[LOAD] = [signal_all]
+    syncline.train(config("run", [], program.key, "max_steps=1", "cluster.max_restarts=0"))
+    assert len(program.starts()) == 1 and not program.mock.faults[LOAD]
     assert program.leftovers() == []
 
 
