@@ -63,6 +63,13 @@ class World:
         self.publishes.append(version)
         return 0
 
+    def keep_published(self):
+        pass
+
+    def republish(self, version):
+        self._maybe_die()
+        self.version = version
+
     def replace_sampler(self, loss):
         self.running, self.version, self.dead = {}, None, False
         self.replacements += 1
@@ -91,7 +98,7 @@ def simulate(world, overrides, steps, rows=23, epochs=2, total=10**6, resume=Non
             version = driver.version
             time.sleep(world.rng.random() * 1e-3)
             trained.append((version, batch.groups, batch.metrics | driver.commit(next(steps), "scripted")))
-        return trained, (driver.state(), driver.finished_groups())
+        return trained, (driver.mark(), driver.lookahead())
 
 
 def random_overrides(rng):

@@ -6,19 +6,21 @@ A folder gets and loses a `step-*` name only by a rename, so that a kill at any 
 import json
 import logging
 import math
+import os
 import re
 import shutil
 import threading
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from syncline.checkpoint import flex
 from syncline.checkpoint.commit import collect_parts, complete_folder
-from syncline.checkpoint.manifest import read_manifest, write_manifest
+from syncline.checkpoint.manifest import MANIFEST, read_manifest, write_manifest
 from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import is_moment, role_of
 from syncline.checkpoint.tensorfile import DamageError, fsync
@@ -31,14 +33,22 @@ logger = logging.getLogger(__name__)
 
 AUTO_EVERY_S = 600.0
 SAVING, DELETING, REPLACED, DAMAGED = ".saving-", ".deleting-", ".replaced-", "damaged-"
+_LEFTOVER = re.compile(rf"({re.escape(SAVING)}\d{{6,}}-|{re.escape(DELETING)})[0-9a-f]{{8}}")
 
 
 class CheckpointStore:
     """Clears away what killed saves left, so make it only once the run's folder is locked."""
 
     def __init__(
-        self, folder: Path, config: CheckpointConfig, model_files: Mapping[str, bytes], timeout_s: float = 120
+        self,
+        folder: Path,
+        config: CheckpointConfig,
+        model_files: Mapping[str, bytes],
+        timeout_s: float = 120,
+        spared: Collection[Path] = (),
     ) -> None:
+        """A checkpoint that is, or holds, one of the `spared` paths is never pruned."""
+        self._spared = {folder for path in spared for folder in _lineage(Path(os.path.realpath(path)))}
         self.folder = Path(folder).absolute()  # ranks may have another working folder
         self._config, self._model_files, self._timeout_s = config, model_files, timeout_s
         self._last_step, self._last_time = 0, time.monotonic()
@@ -55,7 +65,12 @@ class CheckpointStore:
         """The newest checkpoint that passes every checksum, or None in a new run. Damaged ones go aside."""
         damaged: dict[int, DamageError] = {}
         reasons = []
-        for step in reversed(self._steps()):
+        for step in reversed(_steps(self.folder)):
+            if not _is_checkpoint(self._path(step)) and any(self._path(step).glob("*")):
+                raise InputError(
+                    f"output_dir: {self._path(step)} is not a checkpoint that a run wrote. Move it away, or "
+                    "choose another output_dir."
+                )
             try:
                 manifest = read_manifest(self._path(step))
                 flex.verify(self._path(step), manifest)
@@ -182,17 +197,32 @@ class CheckpointStore:
         fsync(self.folder)
         fsync(self.folder.parent)
         if older.exists():
-            self._delete(older)
+            self._retire(older, path)
+
+    def _retire(self, older: Path, newer: Path) -> None:
+        """What the user had put in the checkpoint goes to the one that takes its place."""
+        for name in _files_in(older)[1]:
+            if not os.path.lexists(newer / name):
+                (newer / name).parent.mkdir(parents=True, exist_ok=True)
+                (older / name).rename(newer / name)
+        self._delete(older)
 
     def _prune(self, newest: int) -> None:
         steps = [step for step in self._steps() if step <= newest]
         scored = [step for step in steps if step in self._scores]
         best = max(scored, key=self._scores.__getitem__, default=None)
         for step in steps[: -self._config.keep]:
-            if step != best:
+            if step != best and Path(os.path.realpath(self._path(step))) not in self._spared:
                 self._delete(self._path(step))
 
     def _delete(self, path: Path) -> None:
+        own, foreign = _files_in(path)
+        if path.is_symlink():
+            return
+        if foreign:  # they stay where they are
+            for name in own:
+                (path / name).unlink()
+            return
         doomed = path.rename(self.folder / f"{DELETING}{uuid.uuid4().hex[:8]}")
         fsync(self.folder)
         shutil.rmtree(doomed, ignore_errors=True)  # what stays is cleared by the next run
@@ -207,13 +237,13 @@ class CheckpointStore:
         logger.warning("%s is damaged, and is now %s. An older one is used.\n%s", path, aside.name, damage)
 
     def _clear_leftovers(self) -> None:
-        for path in list(self.folder.glob(f"{REPLACED}*")):
+        for path in [path for path in self.folder.glob(f"{REPLACED}step-*") if _is_checkpoint(path)]:
             original = path.with_name(path.name.removeprefix(REPLACED))
             if original.exists():
-                self._delete(path)
+                self._retire(path, original)
             else:
                 path.rename(original)
-        for path in [*self.folder.glob(f"{SAVING}*"), *self.folder.glob(f"{DELETING}*")]:
+        for path in [path for path in self.folder.glob(".*") if _LEFTOVER.fullmatch(path.name)]:
             shutil.rmtree(path, ignore_errors=True)
 
     def _read_scores(self) -> None:
@@ -240,8 +270,48 @@ class CheckpointStore:
         return (value if best.mode == "max" else -value) if math.isfinite(value) else None
 
     def _steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.folder.glob("step-*"))
-        return sorted(int(name[1]) for name in names if name)
+        """Pruning may leave a folder that holds only the user's files, and that is no checkpoint."""
+        return [step for step in _steps(self.folder) if _is_checkpoint(self._path(step))]
 
     def _path(self, step: int) -> Path:
-        return self.folder / f"step-{step:06}"
+        return step_folder(self.folder, step)
+
+
+def step_folder(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:06}"
+
+
+def latest_run_state(folder: Path) -> dict[str, Any]:
+    """Of the newest checkpoint whose manifest is sound, without a look at its tensors. Empty if there is none."""
+    for step in reversed(_steps(folder)):
+        with suppress(InputError):
+            return read_manifest(step_folder(folder, step)).run_state or {}
+    return {}
+
+
+def _steps(folder: Path) -> list[int]:
+    names = (re.fullmatch(r"step-(\d{6}|[1-9]\d{6,})", path.name) for path in folder.glob("step-*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """Whole or damaged."""
+    return (path / MANIFEST).exists() or any(path.glob(flex.PART_PATTERN))
+
+
+def _files_in(path: Path) -> tuple[list[str], list[str]]:
+    """Those that the manifest lists, itself last, and the others. With no sound manifest, all are others."""
+    found = {
+        each.relative_to(path).as_posix()
+        for each in path.rglob("*")
+        if each.is_symlink() or not each.is_dir()
+    }
+    try:
+        own = [name for name in (*read_manifest(path).files, MANIFEST) if name in found]
+    except InputError:
+        own = []
+    return own, sorted(found.difference(own))
+
+
+def _lineage(path: Path) -> list[Path]:
+    return [path, *path.parents]

@@ -9,6 +9,9 @@ from torch import Tensor
 from syncline.shards.box import Box
 
 MOMENTS = ("@exp_avg", "@exp_avg_sq")
+PUBLISHED = (
+    "last-published"  # the role of the sampler's weights, where they lag the policy's; no config can name it
+)
 
 
 class Piece(NamedTuple):

@@ -9,7 +9,7 @@ from syncline.config.fields import Count, NonNegative, Section, Whole, listed
 
 class ExportConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """`auto` is the compute dtype."""
+    """`auto` is the compute dtype, or with `lora` float32."""
 
 
 class EvalConfig(Section):

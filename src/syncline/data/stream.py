@@ -55,7 +55,7 @@ class PromptStream(Generic[T]):
         """The next (draw, prompt) pairs. There are fewer than `count` only once the last epoch ends."""
         taken: list[tuple[int, T]] = []
         while len(taken) < count and self._position < self._end:
-            index = self._row_at(self._position)
+            index = self.row_at(self._position)
             prompt = self.prompts[index]
             if prompt is None:
                 self._skip(index)
@@ -70,7 +70,7 @@ class PromptStream(Generic[T]):
     def restore(self, state: Mapping[str, int]) -> None:
         self._position, self.skipped = state["position"], state["skipped"]
 
-    def _row_at(self, position: int) -> int:
+    def row_at(self, position: int) -> int:
         epoch, offset = divmod(position, len(self.prompts))
         if not self.shuffle:
             return offset

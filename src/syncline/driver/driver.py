@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Protocol, TypeVar
@@ -15,8 +16,10 @@ from syncline.driver.budget import Budget
 from syncline.driver.feed import Feed
 from syncline.driver.ledger import Entry, Freshness
 from syncline.driver.sampler import SamplerLost
+from syncline.errors import InputError, Stopped, SynclineError
 from syncline.rewards.scorer import TrainerState, logged_metrics
 from syncline.samples import Completion, Group, Prompt
+from syncline.stopping import stop_signal
 
 T = TypeVar("T")
 
@@ -24,6 +27,12 @@ T = TypeVar("T")
 class Weights(Protocol):
     def publish(self, version: int) -> int:
         """Gives the sampler the trainer's weights. Returns the bytes that moved between ranks."""
+
+    def keep_published(self) -> None:
+        """Has the trainer keep a copy of its weights as they are, for checkpoints and `republish`."""
+
+    def republish(self, version: int) -> None:
+        """Gives the sampler that copy."""
 
     def replace_sampler(self, loss: SamplerLost) -> None:
         """Starts a sampler with no weights yet, or raises if too many have been lost."""
@@ -35,12 +44,15 @@ class Pending(BaseModel):
     draw: int
     row: int
     version: int
+    step: int | None = None  # with `epoch`, where the run stood when it was drawn, as rewards are told
+    epoch: float | None = None
 
 
 class DriverState(BaseModel):
-    """What a checkpoint holds of the driver, beside the finished groups of `pending`."""
+    """What a checkpoint holds of the driver, beside the sampled groups of `pending`."""
 
     version: int = 0
+    unpublished: int = 0  # above 0, the checkpoint also holds the weights of `version`
     stream: dict[str, int] = {"position": 0, "skipped": 0}
     pending: list[Pending] = []
     off_policy_consumed: int = 0
@@ -69,6 +81,12 @@ class Driver:
         self.unpublished = 0  # batches that made a step since the last publish
         self._off_policy_consumed = self._dropped_stale = 0
         self._batch: list[Group] = []
+        self._marked: list[Entry] = []  # in flight at the last `mark`
+        self._interruption: SynclineError | None = None  # of the last publish
+        # Whether a stop can find the sampler still in need of weights that the trainer has moved on from:
+        # between publishes, or when the stop ends the tools or servers that a look-ahead batch waits for.
+        is_fragile = feed.plays_episodes or config.rollout.engine == "vllm"
+        self._keeps_published = config.sync.every > 1 or (config.driver.mode == "one_step_off" and is_fragile)
         self._batch_started = self._waited_s = 0.0
 
     @property
@@ -79,28 +97,52 @@ class Driver:
     def is_done(self) -> bool:
         return not self.budget.left or (self.stream.ended and not self._entries and not self._owed)
 
-    def start(self, state: DriverState, finished: Mapping[int, Group]) -> None:
-        """Syncs the starting weights, and takes up the rows that a checkpoint left in flight."""
-        self.version, self._off_policy_consumed = state.version, state.off_policy_consumed
-        self._dropped_stale = state.dropped_stale
-        self._recovering(lambda: self._weights.publish(self.version))
-        for pending in state.pending:
+    def start(
+        self, state: DriverState, sampled: Mapping[int, Group], check: Callable[[], None] = lambda: None
+    ) -> None:
+        """Syncs the starting weights, runs `check` on them, and takes up what a checkpoint left in flight.
+
+        If `state.unpublished`, the trainer must have loaded the checkpoint's published weights as its copy.
+        """
+        self._off_policy_consumed, self._dropped_stale = state.off_policy_consumed, state.dropped_stale
+        lags = bool(state.unpublished) and self._keeps_published
+        self.version = state.version + bool(state.unpublished and not lags)
+
+        def sync() -> None:
+            self._weights.publish(self.version)
+            check()
+            if lags:
+                self._weights.republish(self.version)
+            elif self._keeps_published:
+                self._weights.keep_published()
+
+        self._recovering(sync, resyncs=False)
+        self.unpublished = state.unpublished * lags
+        self._take_up(state.pending, sampled)
+        if self._is_time_to_publish():
+            self._recovering(self._publish)
+        self._marked = list(self._entries)
+
+    def _take_up(self, pending_rows: Sequence[Pending], sampled: Mapping[int, Group]) -> None:
+        for pending in pending_rows:
             if (prompt := self.stream.prompts[pending.row]) is None:
                 continue
-            entry, group = self._entry(pending.draw, prompt), finished.get(pending.draw)
+            group = sampled.get(pending.draw)
             if len(self._entries) == self._freshness.capacity:
                 self._owed.append((pending.draw, prompt))
                 self._dropped_stale += len(group.completions) if group else 0
-                continue
-            if group:
-                entry.version, entry.completions = pending.version, [*group.completions]
-                entry.group, entry.restored = group, True
-            self._entries.append(entry)
+            else:
+                self._entries.append(self._restored(pending, prompt, group))
         self._resubmit()
+        self._feed.score([entry for entry in self._entries if entry.restored])
 
     def batches(self) -> Iterator[Batch]:
         """Scored groups within the staleness bound, until the budget or the data is spent."""
-        while not self.is_done:
+        while True:
+            if self._interruption:
+                raise self._interruption
+            if self.is_done:
+                return
             self._batch_started = time.perf_counter()
             entries, dropped = self._assemble()
             if not entries:  # the rest of the data was skipped or dropped
@@ -124,16 +166,22 @@ class Driver:
             comparable = not self.unpublished and not any(entry.restored for entry in entries)
             yield Batch(self._batch, metrics, self.version if comparable else None)
 
-    def commit(self, steps: int, idle_reason: str) -> dict[str, float]:
+    def commit(self, steps: int, idle_reason: str, is_fault: bool = True) -> dict[str, float]:
         """Spends the steps that the batch really made, and publishes if that is due."""
-        self.budget.spend(steps, idle_reason)
+        self.budget.spend(steps, idle_reason, is_fault)
         started, moved = time.perf_counter(), 0
         if steps:
             self.unpublished += 1
             self._off_policy_consumed += sum(c.versions[0] < self.version for c in self._completions())
         blocked_s = 0.0
-        if self.unpublished and (self.unpublished >= self._config.sync.every or self.is_done):
-            moved, blocked_s = self._recovering(self._publish)
+        try:
+            if self._is_time_to_publish():
+                moved, blocked_s = self._recovering(self._publish)
+        except (
+            Stopped,
+            InputError,
+        ) as error:  # the batch's steps are made, and must be logged and saved first
+            self._interruption = error
         now = time.perf_counter()
         return {
             "sync/bytes": moved,
@@ -153,23 +201,40 @@ class Driver:
 
         return self._recovering(paused)
 
-    def state(self) -> DriverState:
-        """Between batches. A resume syncs the trainer's weights, so if they are ahead that is a publish."""
-        pending = [Pending(draw=e.draw, row=e.prompt.row, version=e.version) for e in self._entries]
+    def mark(self) -> DriverState:
+        """Between batches: the state from which a resume goes on. `lookahead` has the groups that go with it."""
+        self._marked = list(self._entries)
+        pending = [
+            Pending(
+                draw=entry.draw,
+                row=entry.prompt.row,
+                version=entry.version,
+                step=entry.trainer_state.global_step,
+                epoch=entry.trainer_state.epoch,
+            )
+            for entry in self._entries
+        ]
         pending += [Pending(draw=draw, row=prompt.row, version=self.version) for draw, prompt in self._owed]
+        unpublished = self.unpublished * self._keeps_published
         return DriverState(
-            version=self.version + bool(self.unpublished),
+            version=self.version
+            + (self.unpublished > unpublished),  # the resume's first sync is then a publish
+            unpublished=unpublished,
             stream=self.stream.state(),
             pending=pending,
             off_policy_consumed=self._off_policy_consumed,
             dropped_stale=self._dropped_stale,
         )
 
-    def finished_groups(self) -> list[Group]:
-        """The look-ahead, for a checkpoint. Outside `async` that is all of it, since its weights are gone."""
-        if self._freshness.in_order:
-            self._wait_for(lambda: all(entry.group for entry in self._entries) or None)
-        return [entry.group for entry in self._entries if entry.group]
+    def lookahead(self) -> list[Group]:
+        """The sampled groups of the last `mark`. Outside `async` it waits for them all, if the sampler lives."""
+        if self._freshness.in_order and not all(entry.is_sampled for entry in self._marked):
+            with suppress(SynclineError):
+                self._feed.finish_sampling()
+        return [self._feed.group_of(entry) for entry in self._marked if entry.is_sampled]
+
+    def _is_time_to_publish(self) -> bool:
+        return bool(self.unpublished) and (self.unpublished >= self._config.sync.every or self.is_done)
 
     def _completions(self) -> list[Completion]:
         return [completion for group in self._batch for completion in group.completions]
@@ -198,6 +263,17 @@ class Driver:
         entries = [self._entry(draw, prompt) for draw, prompt in draws + self.stream.take(room - len(draws))]
         self._entries += entries
         self._submit(entries)
+
+    def _restored(self, pending: Pending, prompt: Prompt, group: Group | None) -> Entry:
+        entry = self._entry(pending.draw, prompt)
+        # The first release didn't record the step, which follows from the version if every batch made its steps.
+        steps_per_version = self._config.sync.every * self._config.algorithm.steps_per_batch
+        estimate = max(0, self.budget.step - (self.version - pending.version) * steps_per_version)
+        step = estimate if pending.step is None else pending.step
+        entry.trainer_state = TrainerState(step, self.budget.total, pending.epoch or self.stream.epoch)
+        if group:
+            entry.version, entry.completions, entry.restored = pending.version, [*group.completions], group
+        return entry
 
     def _entry(self, draw: int, prompt: Prompt) -> Entry:
         return Entry(
@@ -229,9 +305,18 @@ class Driver:
         version = self.version + bool(self.unpublished)
         moved = self._weights.publish(version)
         self.version, self.unpublished = version, 0
+        if self._keeps_published:
+            self._weights.keep_published()
         return moved
 
-    def _recovering(self, action: Callable[[], T]) -> T:
+    def _resync(self) -> None:
+        if self.unpublished and self._keeps_published:
+            self._weights.republish(self.version)
+        else:
+            self._sync()
+        self._resubmit()
+
+    def _recovering(self, action: Callable[[], T], resyncs: bool = True) -> T:
         """Whenever the sampler is lost, replaces it and tries again. The trainer keeps its state."""
         loss = None
         while True:
@@ -239,8 +324,10 @@ class Driver:
                 if loss is not None:
                     self._feed.forget_sampler()
                     self._weights.replace_sampler(loss)
-                    self._sync()
-                    self._resubmit()
+                    if resyncs:
+                        self._resync()
                 return action()
             except SamplerLost as error:
+                if stop_signal():  # which may be what ended it, and leaves no time to start another
+                    raise Stopped(str(error)) from error
                 loss = error

@@ -17,6 +17,7 @@ from syncline.driver.turns import Opening, StreamingSampler, Turns
 from syncline.errors import RunError
 from syncline.rewards.scorer import Scorer
 from syncline.rollout.engine import Advance, Request
+from syncline.samples import Group
 from syncline.tools.play import Stage
 
 logger = logging.getLogger(__name__)
@@ -55,9 +56,28 @@ class Feed:
         if not self._inline:
             _start(self._sample_loop)
 
+    @property
+    def plays_episodes(self) -> bool:
+        return self._turns is not None
+
     def submit(self, entries: Sequence[Entry]) -> None:
         with self._changing():
             self._rounds.append(entries)
+
+    def score(self, entries: Sequence[Entry]) -> None:
+        """For entries that are already sampled."""
+        with self._changing():
+            self._unscored += entries
+
+    def group_of(self, entry: Entry) -> Group:
+        """Of an entry that is sampled, whether or not it is scored."""
+        completions = [each for each in entry.completions if each]
+        return entry.restored or make_group(entry.draw, entry.prompt, completions, self._tokenizer)
+
+    def finish_sampling(self) -> None:
+        """Waits for all that was submitted, even if scoring has failed. A colocated sampler has no such work."""
+        with self.paused(drain=True):
+            return
 
     def wait_for(self, find: Callable[[], T | None]) -> T:
         """The first value of `find` that isn't None. Ends, too, with an error of the sampler or a reward."""
@@ -205,12 +225,7 @@ class Feed:
                 return
 
     def _score(self, entries: list[Entry]) -> None:
-        groups = [
-            make_group(
-                entry.draw, entry.prompt, [each for each in entry.completions if each], self._tokenizer
-            )
-            for entry in entries
-        ]
+        groups = [self.group_of(entry) for entry in entries]
         score_groups(self._scorer, groups, entries[0].trainer_state)
         with self._changing():
             for entry, group in zip(entries, groups, strict=True):

@@ -18,7 +18,7 @@ class Entry:
     completions: list[Completion | None]
     group: Group | None = None  # once it is scored
     sampled_at: float = 0.0
-    restored: bool = False  # sampled before a resume, perhaps at another temperature or in another dtype
+    restored: Group | None = None  # as sampled before a resume, perhaps at another temperature or dtype
 
     @property
     def is_sampled(self) -> bool:

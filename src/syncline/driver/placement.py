@@ -74,6 +74,17 @@ class Placement:
     def publish(self, version: int) -> int:
         return self._side.publish(version)
 
+    def keep_published(self) -> None:
+        self.trainers.call(Worker.keep_published)
+
+    def republish(self, version: int) -> None:
+        self.trainers.call(Worker.swap_published)
+        try:
+            self.publish(version)
+        finally:
+            if not self.trainers.closed:
+                self.trainers.call(Worker.swap_published)
+
     def replace_sampler(self, loss: SamplerLost) -> None:
         self.trainers.check_open()  # if both sides are lost, that is one restart of the whole run
         self._restarts.spend(loss, self._side.remedy)

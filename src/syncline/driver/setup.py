@@ -112,7 +112,8 @@ class Setup:
 
     @property
     def export_dtype(self) -> torch.dtype:
-        return _dtype(self.config.export.dtype, self.dtype)
+        # Adapters are computed apart from the base, and merging them in bfloat16 would round most of them away.
+        return _dtype(self.config.export.dtype, torch.float32 if self.config.lora else self.dtype)
 
 
 def make_setup(

@@ -4,9 +4,11 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from syncline.checkpoint.hf import write_weights
 from syncline.checkpoint.source import Source
-from syncline.checkpoint.stored import role_prefix
+from syncline.checkpoint.stored import PUBLISHED, role_prefix
 from syncline.checkpoint.writer import SaveJob, ShardWriter
 from syncline.cluster.group import Rank
 from syncline.driver.setup import Setup
@@ -39,6 +41,7 @@ class Worker:
         self._sampler_shards = self.engine.decoder.shards() if self.engine else []
         self._classifiers: dict[str, StockClassifier] = {}
         self._writer = ShardWriter()
+        self._published: list[Shard] = []  # on the CPU: this rank's part of what the sampler was last given
         self._bridge: Bridge | None = None
         self._syncs = self._make_syncs() if setup.trainer is not None and trains and samples else []
 
@@ -174,24 +177,60 @@ class Worker:
             self.engine.set_version(version)
         return report.bytes_received
 
-    def state_shards(self) -> list[Shard]:
+    @torch.no_grad()
+    def keep_published(self) -> None:
+        if not self._published:
+            self._published = self.copy_trained()
+            return
+        for kept, live in zip(self._published, self._trained(self._policy_shards()), strict=True):
+            kept.tensor.copy_(live.tensor)
+
+    def load_published(self, source: Source) -> None:
+        self.keep_published()
+        source.read_into(self._published)
+
+    @torch.no_grad()
+    def swap_published(self) -> None:
+        """Exchanges the kept weights with the policy's, so that a sync sends those. A second call undoes it."""
+        for kept, live in zip(self._published, self._trained(self._policy_shards()), strict=True):
+            newer = live.tensor.to("cpu", copy=True)
+            live.tensor.copy_(kept.tensor)
+            kept.tensor.copy_(newer)
+
+    def state_shards(self, with_published: bool = False) -> list[Shard]:
         """This rank's part of what a checkpoint holds."""
-        return [
-            Shard(shard.spec._replace(name=role_prefix(role) + shard.spec.name), shard.tensor)
+        parts = [
+            (role, trainer.owned(shards))
             for role, trainer in self.trainers.items()
             if trainer.optimizer
             for shards in (trainer.trained, *trainer.optimizer.moments.values())
-            for shard in trainer.owned(shards)
+        ]
+        return [
+            Shard(shard.spec._replace(name=role_prefix(role) + shard.spec.name), shard.tensor)
+            for role, shards in [*parts, (PUBLISHED, self._published if with_published else [])]
+            for shard in shards
         ]
 
-    def prepare_save(self) -> list[ShardSpec]:
-        return self._writer.prepare(self.state_shards())
+    @torch.no_grad()
+    def not_finite(self) -> list[str]:
+        """The names of the weights and moments that have NaN or infinity on this rank."""
+        return [
+            shard.spec.name
+            for shard in self.state_shards()
+            if shard.tensor.numel() and not torch.stack(shard.tensor.aminmax()).isfinite().all()
+        ]
+
+    def prepare_save(self, with_published: bool = False) -> list[ShardSpec]:
+        return self._writer.prepare(self.state_shards(with_published))
 
     def save(self, job: SaveJob, is_last: bool = False) -> None:
-        self._writer.save(job, self.state_shards(), is_last)
+        self._writer.save(job, self.state_shards(with_published=True), is_last)
 
     def copy_trained(self) -> list[Shard]:
-        return [Shard(s.spec, s.tensor.to("cpu", copy=True)) for s in self._trained(self._policy_shards())]
+        return [
+            Shard(s.spec, s.tensor.detach().to("cpu", copy=True))
+            for s in self._trained(self._policy_shards())
+        ]
 
     def export(self, folder: Path) -> None:
         write_weights(folder, self._policy_shards(), self.setup.export_dtype, self.rank.device)

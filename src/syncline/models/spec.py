@@ -1,6 +1,6 @@
 """Finds a model, and learns everything about it that needs no weights."""
 
-import hashlib
+import glob
 import json
 import shutil
 from collections.abc import Iterator
@@ -60,21 +60,23 @@ class ModelSpec:
     @cached_property
     def weights_folder(self) -> Path:
         """The folder, with the weights downloaded if the model is on the hub."""
-        if not Path(self.source.path).is_dir():
-            # The folder is named after its commit, and the branch may have moved on since.
-            _download(self.source.model_copy(update={"revision": self.folder.name}), _WEIGHT_FILES)
+        if self.commit is not None:  # the branch may have moved on since
+            _download(self.source.model_copy(update={"revision": self.commit}), self._weight_files())
         return self.folder
 
-    def fingerprint(self) -> str:
-        """Tells one model from another wherever its folder lies, from a sample of its weights' bytes."""
-        digest = hashlib.sha256()
-        for path in sorted(self.weights_folder.glob("model*.safetensors")):
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for offset in range(0, size, size // 256 + 1):
-                    file.seek(offset)
-                    digest.update(file.read(4096))
-        return digest.hexdigest()[:16]
+    @property
+    def commit(self) -> str | None:
+        """Of a hub model, whose folder is named after it."""
+        return None if Path(self.source.path).is_dir() else self.folder.name
+
+    def _weight_files(self) -> list[str]:
+        if not (index := self.folder / "model.safetensors.index.json").exists():
+            return _WEIGHT_FILES
+        with _blame(self.source, f"its {index.name} can't be read"):
+            return [
+                *_WEIGHT_FILES,
+                *map(glob.escape, set(json.loads(index.read_bytes())["weight_map"].values())),
+            ]
 
     def load_tokenizer(self) -> Any:
         with _blame(self.source, "its tokenizer can't be loaded"):

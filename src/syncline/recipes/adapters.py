@@ -26,7 +26,7 @@ def adapter_config(spec: ModelSpec) -> dict[str, bytes]:
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if spec.scores else "CAUSAL_LM",
         "base_model_name_or_path": spec.source.path,
-        "revision": spec.source.revision,
+        "revision": spec.commit,
         "r": spec.lora.rank,
         "lora_alpha": spec.lora.alpha,
         "lora_dropout": 0.0,

@@ -1,5 +1,6 @@
 """The assembly of a run around either loop: its folder, its workers, where it starts, and restarts."""
 
+import logging
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -10,36 +11,27 @@ from typing import Any
 
 from syncline.checkpoint.store import CheckpointStore
 from syncline.cluster.start import Cluster, open_cluster
-from syncline.config.load import dump_config
+from syncline.config.document import to_yaml
 from syncline.config.schema import Config
+from syncline.config.secrets import redacted
 from syncline.data.stream import PromptStream, Tokenised
 from syncline.driver.budget import Budget
 from syncline.driver.placement import Placement, Restarts
-from syncline.driver.roles import Model
 from syncline.driver.setup import Setup
-from syncline.driver.worker import Worker
 from syncline.errors import InputError, Stopped, SynclineError, WorkerLost
-from syncline.recipes.export import checkpoint_files, is_exported
+from syncline.recipes.export import checkpoint_files, describe_export, final_folder
+from syncline.recipes.identity import ROWS, identify, row_digests
 from syncline.recipes.inputs import Inputs
-from syncline.recipes.resume import RunState, Start, find_start, load_start, refuse_overwrite, rewind_logs
-from syncline.recipes.run import Evaluate, Pacer, Run
+from syncline.recipes.ownership import Read, claim, files_to_read, refuse_foreign_files
+from syncline.recipes.provenance import Provenance
+from syncline.recipes.resume import RunState, Start, find_start, load_start, rewind_logs
+from syncline.recipes.run import Run, Training
 from syncline.report.folder import RunFolder
 from syncline.report.monitor import Monitor
 from syncline.report.progress import Progress
 from syncline.stopping import exit_as_asked, stop_requests, stop_signal
 
-
-@dataclass(frozen=True)
-class Training:
-    """A recipe's own parts, which last as long as the workers do."""
-
-    driver: Pacer
-    policy: Model
-    evaluate: Evaluate | None
-    loop: Callable[[Run], None]
-    files: Callable[[], dict[str, bytes]] = dict  # for each checkpoint's folder
-    can_save: Callable[[], bool] = lambda: True  # whether those are as the last batch left them
-
+logger = logging.getLogger(__name__)
 
 # Called whenever workers have been started and have loaded their weights. The stack closes with them.
 Begin = Callable[[ExitStack, Placement, PromptStream[Any], Budget, Start], Training]
@@ -51,6 +43,8 @@ class _Fixtures:
 
     inputs: Inputs
     data: Tokenised[Any]
+    asked: RunState  # the run that the config describes, before its first step
+    read: Read
     folder: RunFolder
     cluster: Cluster
     restarts: Restarts
@@ -64,86 +58,133 @@ def require_output_dir(config: Config) -> Path:
     return Path(config.output_dir).absolute()
 
 
-def run_training(inputs: Inputs, data: Tokenised[Any], begin: Begin) -> dict[str, Any]:
+def run_training(
+    inputs: Inputs, data: Tokenised[Any], provenance: Provenance, begin: Begin
+) -> dict[str, Any]:
     """Starts the run, or resumes it. Returns the latest value of each metric that this call logged."""
     setup, config = inputs.setup, inputs.setup.config
+    path, read = require_output_dir(config), [*files_to_read(config), *provenance.code_files]
+    read += {"model": setup.spec.folder, **_other_models(setup)}.items()
+    refuse_foreign_files(path, config, read)
+    provenance.note_models(setup)
+    asked = RunState(
+        config=redacted(provenance.pinned_config().model_dump(mode="json", by_alias=True)),
+        identity=identify(inputs, data.rows, provenance),
+        pins=provenance.pins,
+    )
     with (
-        RunFolder(require_output_dir(config)) as folder,
+        RunFolder(path) as folder,
         open_cluster(config.cluster, setup.device_type, setup.ranks) as cluster,
         Progress() as progress,
-        Monitor(folder.path, config, progress) as monitor,
+        Monitor(folder, config, progress) as monitor,
     ):
         restarts = Restarts(config.cluster.max_restarts)
-        fixtures = _Fixtures(inputs, data, folder, cluster, restarts, progress, monitor)
+        fixtures = _Fixtures(inputs, data, asked, read, folder, cluster, restarts, progress, monitor)
         while True:
             try:
                 return _attempt(fixtures, begin)
             except WorkerLost as loss:
+                folder.require_held()
                 fixtures.restarts.spend(loss, "Starting again from the last checkpoint")
 
 
 def _attempt(fixtures: _Fixtures, begin: Begin) -> dict[str, Any]:
     inputs, data, folder, progress = fixtures.inputs, fixtures.data, fixtures.folder, fixtures.progress
     setup, config = inputs.setup, inputs.setup.config
-    store = CheckpointStore(folder.path / "checkpoints", config.checkpoint, checkpoint_files(inputs))
-    start = find_start(setup, data, store.newest())
+    files = checkpoint_files(inputs) | {ROWS: row_digests(data.rows)}
+    spared = [path for _, path in fixtures.read]
+    store = CheckpointStore(folder.path / "checkpoints", config.checkpoint, files, spared=spared)
     stream = PromptStream(data, shuffle=config.data.shuffle, seed=config.seed, epochs=_epochs(config))
+    start = find_start(inputs, stream, fixtures.asked, store.newest())
     stream.restore(start.state.stream)
-    budget = Budget(_total_steps(config, len(data), start.state), start.state.step)
+    total = _total_steps(config, len(data), start.state)
+    budget = Budget(total, start.state.step, failed_batches=start.state.failed_batches)
     finished = not budget.left or (stream.ended and not start.state.pending)
-    if start.resumes and finished and is_exported(inputs, folder.path / "final", budget.step):
+    if finished:
+        _refuse_if_unanswered(config, start, stream)
+    if _is_exported(fixtures, start, finished):
         progress.say(
             f"{folder.path} is already finished, at step {budget.step}. Raise max_steps or epochs to go on."
         )
         return {}
-    refuse_overwrite(folder, start, finished)
+    for change in start.steering:
+        logger.warning("Resuming with a change: %s.", change)
     progress.say(_describe(setup, start, budget))
 
     with ExitStack() as stack:
         placement = stack.enter_context(Placement(fixtures.cluster, setup, fixtures.restarts))
         stack.enter_context(closing(store))  # before the workers end, since they may still be writing
         fixtures.cluster.check_shared(placement.trainers, folder.path)
-        folders = {f"{role.key}.model": role.spec.folder for role in setup.companions.values()}
-        folders |= {f"rewards.{name}": each.folder for name, each in setup.classifiers.items()}
-        for key, path in folders.items():
+        for key, path in _other_models(setup).items():
             fixtures.cluster.check_shared(placement.trainers, path, key, read_only=True)
         load_start(placement.trainers, start)
         training = begin(stack, placement, stream, budget, start)
 
+        claim(folder, config, to_yaml(fixtures.asked.config))
         state = rewind_logs(folder, start, finished)
-        folder.write("config.yaml", [dump_config(config).encode()])
         stack.enter_context(stop_requests())
         saved = state if start.resumes else None
         run = Run(
-            inputs,
-            placement.trainers,
-            training.driver,
-            folder,
-            store,
-            training.evaluate,
-            progress,
-            fixtures.monitor,
-            state,
-            saved,
-            training.files,
+            inputs, placement.trainers, training, folder, store, progress, fixtures.monitor, state, saved
         )
         try:
             training.loop(run)
         except SynclineError as error:
-            between_batches = (
-                training.policy.steps_made == run.state.step - state.step and training.can_save()
-            )
-            if between_batches and _others_unchanged(run):
-                run.rescue()
-            if stop_signal() and isinstance(error, WorkerLost | Stopped):  # a restart would forget the signal
+            # A restart would forget the signal, which may be what ended the worker.
+            is_stop = stop_signal() is not None and isinstance(error, Stopped | WorkerLost)
+            run.rescue(None if is_stop else error)
+            if is_stop:
                 exit_as_asked()
             raise
         return run.metrics
 
 
-def _others_unchanged(run: Run) -> bool:
-    """Whether no model beside the policy has made a step since the last batch ended."""
-    return not run.workers.closed and run.workers.call(Worker.role_steps)[0] == run.state.role_steps
+def _other_models(setup: Setup) -> dict[str, Path]:
+    """The folders of all but the policy, by config key."""
+    folders = {f"{role.key}.model": role.spec.folder for role in setup.companions.values()}
+    return folders | {f"rewards.{name}": each.folder for name, each in setup.classifiers.items()}
+
+
+def _refuse_if_unanswered(config: Config, start: Start, stream: PromptStream[Any]) -> None:
+    """With no step left to make, the checkpoint becomes the result, so it must be this config's."""
+    state = start.state
+    if not start.resumes:
+        raise InputError(
+            f"checkpoint.load_state=all starts at step {state.step}, which leaves nothing to do. "
+            "Raise max_steps or epochs, or use load_state=weights."
+        )
+    path, epochs = start.weights[0].path, _epochs(config)
+    if (config.max_steps or math.inf) < state.step or (
+        epochs and _draws(epochs, len(stream.prompts)) < state.stream["position"]
+    ):
+        asked = f"max_steps={config.max_steps}" if config.max_steps else f"epochs={epochs:g}"
+        raise InputError(
+            f"{asked}, but {path} is past that, at step {state.step} and epoch {stream.epoch:.4g}. To take it as "
+            f"it is, set max_steps={state.step} epochs=null. For a shorter run, choose another output_dir."
+        )
+    if (changes := start.steering) and state.fault_position is None:
+        raise InputError(
+            f"{path} ends a run that was trained otherwise:\n  " + "\n  ".join(changes) + "\n"
+            "Choose another output_dir, raise max_steps or epochs to go on with the change, or undo it."
+        )
+
+
+def _is_exported(fixtures: _Fixtures, start: Start, finished: bool) -> bool:
+    """Whether `final/` is the result already. If not, refuses now what would be in the way of writing it."""
+    final, state = final_folder(fixtures.inputs, fixtures.folder.path), start.state
+    if final.exists() and not start.resumes:
+        raise InputError(
+            f"output_dir: {fixtures.folder.path} holds a finished model, and no checkpoint to resume it from. "
+            "Choose another output_dir, or remove this one."
+        )
+    if finished and final.holds(describe_export(fixtures.inputs, state.step, start.weights[0].path)):
+        return True
+    final.refuse_foreign_files(fixtures.read)
+    return False
+
+
+def _draws(epochs: float, rows: int) -> int:
+    return math.ceil(Fraction(str(epochs)) * rows)
 
 
 def _epochs(config: Config) -> float | None:
@@ -153,7 +194,7 @@ def _epochs(config: Config) -> float | None:
 def _total_steps(config: Config, rows: int, state: RunState) -> int:
     if (epochs := _epochs(config)) is None:
         return config.max_steps or 0
-    draws, per_batch = math.ceil(Fraction(str(epochs)) * rows), config.algorithm.steps_per_batch
+    draws, per_batch = _draws(epochs, rows), config.algorithm.steps_per_batch
     # Before a resume, batches may have been smaller: the last of an epoch, or under another batch_size.
     left = draws - state.stream["position"] + len(state.pending)
     return max(

@@ -6,9 +6,12 @@ from typing import Any
 from syncline.config.schema import Config
 from syncline.errors import InputError
 from syncline.recipes import offline, online
+from syncline.recipes.assembly import require_output_dir
 from syncline.recipes.evaluate import evaluate as evaluate_samples
 from syncline.recipes.flow import Flow, require_flow
 from syncline.recipes.inputs import Dataset
+from syncline.recipes.provenance import recall
+from syncline.recipes.results import for_evaluation
 from syncline.report.trackers import require_trackers
 from syncline.rewards.scorer import RewardEntry
 from syncline.tools.host import Source
@@ -27,9 +30,17 @@ def train(
     """Starts the run, or resumes it. Returns the latest value of each metric that this call logged."""
     require_trackers(config.log)
     require_flow(config, flow)
+    require_output_dir(config)
     if config.algorithm.is_online:
+        code = {
+            "rewards": rewards,
+            "episodes.tools": config.episodes.tools if tools is None else tools,
+            "episodes.environment_factory": environment_factory or config.episodes.environment_factory,
+            "flow": flow,
+        }
+        provenance = recall(config, code)
         with Toolbox(config, tools, environment_factory) as toolbox:
-            return online.train(config, rewards, dataset, toolbox, flow)
+            return online.train(provenance, rewards, dataset, toolbox, flow)
     for name, given in {
         "rewards": rewards,
         "tools": tools,
@@ -37,10 +48,11 @@ def train(
     }.items():
         if given:
             raise InputError(f"{name} has no effect with algorithm.name={config.algorithm.name}. Remove it.")
-    return offline.train(config, dataset)
+    return offline.train(recall(config, {}), dataset)
 
 
 def evaluate(config: Config, shown_samples: int | None) -> dict[str, float]:
+    config = for_evaluation(config)
     if config.algorithm.is_online:
         return evaluate_samples(config, config.rewards, 3 if shown_samples is None else shown_samples)
     if shown_samples:

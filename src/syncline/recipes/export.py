@@ -2,21 +2,23 @@
 
 import copy
 import json
-import shutil
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from syncline.checkpoint.digest import file_digest
+from syncline.checkpoint.manifest import MANIFEST
 from syncline.checkpoint.model_files import CONFIG, read_model_files, role_folder, write_model_files
-from syncline.checkpoint.tensorfile import fsync
 from syncline.cluster.group import WorkerGroup
 from syncline.driver.worker import Worker
 from syncline.errors import RunError
 from syncline.models.classifier import SCORES_AFTER_EOS
 from syncline.models.spec import ModelSpec
 from syncline.recipes.adapters import adapter_config, export_with_adapters
+from syncline.recipes.final import Final
 from syncline.recipes.inputs import Inputs
-
-_MARKER = ".syncline-step"
+from syncline.report.folder import RunFolder
 
 
 def model_files(inputs: Inputs) -> dict[str, bytes]:
@@ -45,33 +47,31 @@ def _files(spec: ModelSpec, inputs: Inputs) -> dict[str, bytes]:
         return read_model_files(Path(scratch))
 
 
-def export_final(workers: WorkerGroup[Worker], inputs: Inputs, final: Path, step: int) -> None:
-    """The folder gets its name only once it is whole and on the disk."""
-    draft, old = final.with_name(".final-draft"), final.with_name(".final-old")
-    for leftover in (draft, old):
-        shutil.rmtree(leftover, ignore_errors=True)
+def final_folder(inputs: Inputs, output_dir: Path) -> Final:
+    spec = inputs.setup.spec
+    adapter = [f"adapter/{name}" for name in adapter_config(spec)] if spec.lora else []
+    return Final(output_dir / "final", [*model_files(inputs), *adapter])
+
+
+def describe_export(inputs: Inputs, step: int, checkpoint: Path) -> dict[str, Any]:
+    """What `final/` must hold to be the export of that checkpoint."""
+    dtype = str(inputs.setup.export_dtype)
+    return {"step": step, "dtype": dtype, "checkpoint": file_digest(checkpoint / MANIFEST)}
+
+
+def export_final(
+    workers: WorkerGroup[Worker], inputs: Inputs, folder: RunFolder, description: Mapping[str, Any]
+) -> None:
+    final = final_folder(inputs, folder.path)
+    folder.require_held()
     try:
-        draft.mkdir()
-        files = model_files(inputs) | {_MARKER: _marker(inputs, step).encode()}
-        write_model_files(draft, files, [inputs.setup.export_dtype])
-        if inputs.setup.spec.lora:
-            export_with_adapters(workers, inputs.setup, draft)
-        else:
-            workers.call(Worker.export, draft)
-        if final.exists():
-            final.rename(old)
-        draft.rename(final)
-        fsync(final.parent)
+        with final.draft() as draft:
+            write_model_files(draft, model_files(inputs), [inputs.setup.export_dtype])
+            if inputs.setup.spec.lora:
+                export_with_adapters(workers, inputs.setup, draft)
+            else:
+                workers.call(Worker.export, draft)
+            folder.require_held()
+            final.install(draft, description)
     except OSError as error:
-        raise RunError(f"Can't write {final}: {error.strerror}.") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    shutil.rmtree(old, ignore_errors=True)
-
-
-def is_exported(inputs: Inputs, final: Path, step: int) -> bool:
-    return (final / _MARKER).exists() and (final / _MARKER).read_text() == _marker(inputs, step)
-
-
-def _marker(inputs: Inputs, step: int) -> str:
-    return json.dumps({"step": step, "dtype": str(inputs.setup.export_dtype)})
+        raise RunError(f"Can't write {final.path}: {error.strerror}.") from error

@@ -22,7 +22,7 @@ from syncline.driver.setup import Setup
 from syncline.driver.worker import Worker
 from syncline.errors import InputError
 from syncline.recipes.flow_state import dump_state, read_state
-from syncline.recipes.update import NOT_FINITE, Algorithm, Outcome, Trajectory, joined
+from syncline.recipes.update import ALL_FAILED, NOT_FINITE, Algorithm, Outcome, Trajectory, has_failed, joined
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class FlowContext:
         self._groups = [[_sample(Trajectory(g, c)) for c in g.completions] for g in batch.groups]
         trajectories = (Trajectory(g, c) for g in batch.groups for c in g.completions)
         self._fresh = dict(zip(joined(self._groups), trajectories, strict=True))
-        self._outcome = Outcome(idle_reason="the flow did not step the policy")
+        self._outcome = Outcome(idle_reason="the flow did not step the policy", has_effect=True)
         self._metrics: dict[str, float] = {}
         self._clock = time.perf_counter()
 
@@ -157,6 +157,8 @@ class OwnFlow(Algorithm):
         self.state = {} if saved is None else read_state(saved)
 
     def update(self, batch: Batch, budget: Budget) -> Outcome:
+        if has_failed(batch):
+            return Outcome(idle_reason=ALL_FAILED)
         self.can_save = False
         outcome = FlowContext(self, batch, budget)._run(self._flow)
         if not self._checked:  # now, and not at the first save, which may be hours away

@@ -1,7 +1,10 @@
-"""The finished groups that a checkpoint holds and that have yet to be trained on, as a file in its folder."""
+"""The sampled groups that a checkpoint holds and that have yet to be trained on, as a file in its folder.
+
+They are scored after the resume, by the rewards as they are then.
+"""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -19,17 +22,15 @@ def dump_lookahead(groups: Sequence[Group]) -> dict[str, bytes]:
             "draw": group.draw,
             "row": group.prompt.row,
             "prompt_ids": group.prompt.token_ids,  # an environment may have added to the row's
-            "logged": group.logged,
-            "failed": group.failed,
-            "completions": [asdict(completion) for completion in group.completions],
+            "completions": [_unscored(completion) for completion in group.completions],
         }
         for group in groups
     )
     return {NAME: "".join(json.dumps(record) + "\n" for record in records).encode()} if groups else {}
 
 
-def read_lookahead(folder: Path, prompts: Prompts) -> dict[int, Group]:
-    """By draw. Rows in flight that the file lacks are sampled again."""
+def read_lookahead(folder: Path, prompts: Prompts, mended_rows: Collection[int]) -> dict[int, Group]:
+    """By draw. Rows in flight that the file lacks are sampled again, as are those that now ask something else."""
     if not (folder / NAME).exists():
         return {}
     groups = {}
@@ -37,16 +38,21 @@ def read_lookahead(folder: Path, prompts: Prompts) -> dict[int, Group]:
         try:
             record = json.loads(line)
             completions = [_completion(**fields) for fields in record["completions"]]
-            if (prompt := prompts[record["row"]]) is not None:
-                prompt = replace(prompt, token_ids=record.get("prompt_ids", prompt.token_ids))
-                groups[record["draw"]] = Group(
-                    record["draw"], prompt, completions, record["logged"], record["failed"]
-                )
+            if (prompt := prompts[record["row"]]) is None:
+                continue
+            is_same = prompt.token_ids == record["prompt_ids"] and not completions[0].episode
+            if is_same or record["row"] not in mended_rows:
+                prompt = replace(prompt, token_ids=record["prompt_ids"])
+                groups[record["draw"]] = Group(record["draw"], prompt, completions)
         except (ValueError, LookupError, TypeError) as error:
             raise InputError(
                 f"{folder / NAME}, line {number}: not a group of samples ({error!r})."
             ) from error
     return groups
+
+
+def _unscored(completion: Completion) -> dict[str, Any]:
+    return asdict(replace(completion, reward=None, scores={}, extras={}, failed=False))
 
 
 def _completion(episode: dict[str, Any] | None = None, **fields: Any) -> Completion:

@@ -14,12 +14,13 @@ from syncline.data.stream import PromptStream
 from syncline.driver.budget import Budget
 from syncline.driver.driver import DriverState
 from syncline.driver.placement import Placement, placed
-from syncline.recipes.assembly import Training, require_output_dir, run_training
+from syncline.recipes.assembly import run_training
 from syncline.recipes.inputs import Dataset, Inputs, read_model, read_rows
 from syncline.recipes.loading import load_reference, load_weights, starting_weights
 from syncline.recipes.objectives import OBJECTIVES, Objective
+from syncline.recipes.provenance import Provenance
 from syncline.recipes.resume import Start
-from syncline.recipes.run import Logged, Run
+from syncline.recipes.run import Logged, Run, Training
 from syncline.recipes.update import end_to_end, step_policy
 from syncline.report.progress import Progress
 from syncline.samples import Group, Lesson
@@ -47,10 +48,10 @@ class Batches:
     def is_done(self) -> bool:
         return not self.budget.left or self.stream.ended
 
-    def state(self) -> DriverState:
+    def mark(self) -> DriverState:
         return DriverState(stream=self.stream.state())
 
-    def finished_groups(self) -> list[Group]:
+    def lookahead(self) -> list[Group]:
         return []
 
 
@@ -102,11 +103,12 @@ def read_lessons(inputs: Inputs, rows: Rows) -> Lessons:
     )
 
 
-def train(config: Config, dataset: Dataset | None) -> dict[str, Any]:
-    require_output_dir(config)
+def train(provenance: Provenance, dataset: Dataset | None) -> dict[str, Any]:
+    config = provenance.pinned_config()
     rows = read_rows(config, "train", None, dataset)
     eval_rows = read_rows(config, "eval", None) if config.data.eval else None
-    inputs = read_model(config)
+    provenance.note_rows(rows, eval_rows)
+    inputs = read_model(config, started=provenance.recorded.started)
     lessons = read_lessons(inputs, rows)
     held_out = None if eval_rows is None else read_lessons(inputs, eval_rows)
 
@@ -120,7 +122,7 @@ def train(config: Config, dataset: Dataset | None) -> dict[str, Any]:
         )
         return Training(batches, objective.policy, evaluate, partial(loop, config, batches, objective))
 
-    return run_training(inputs, lessons, begin)
+    return run_training(inputs, lessons, provenance, begin)
 
 
 def evaluate(config: Config) -> dict[str, float]:

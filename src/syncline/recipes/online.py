@@ -13,7 +13,7 @@ from syncline.driver.driver import Batch, Driver
 from syncline.driver.feed import Feed
 from syncline.driver.placement import Placement
 from syncline.driver.setup import Setup
-from syncline.recipes.assembly import Training, require_output_dir, run_training
+from syncline.recipes.assembly import run_training
 from syncline.recipes.evaluate import Evaluator
 from syncline.recipes.flow import Flow, OwnFlow
 from syncline.recipes.grpo import Grpo
@@ -21,10 +21,11 @@ from syncline.recipes.inputs import Dataset, read_model, read_prompts, read_rows
 from syncline.recipes.lookahead import read_lookahead
 from syncline.recipes.online_dpo import OnlineDpo
 from syncline.recipes.ppo import Ppo
+from syncline.recipes.provenance import Provenance
 from syncline.recipes.resume import Start
 from syncline.recipes.reward_models import serve_reward_models, with_reward_models
 from syncline.recipes.rloo import Rloo
-from syncline.recipes.run import Logged, Run
+from syncline.recipes.run import Logged, Run, Training
 from syncline.recipes.update import Algorithm, Outcome
 from syncline.report.metrics import group_metrics, sample_record
 from syncline.rewards.scorer import RewardEntry, Scorer
@@ -39,23 +40,25 @@ def loop(config: Config, driver: Driver, algorithm: Algorithm, run: Run) -> None
     run.begin()
     for batch in driver.batches():
         outcome = algorithm.update(batch, driver.budget)
-        committed = driver.commit(len(outcome.steps), outcome.idle_reason)
-        run.finish_batch(_logged(config, batch, outcome, committed))
+        committed = driver.commit(len(outcome.steps), outcome.idle_reason, outcome.is_fault)
+        run.finish_batch(_logged(config, batch, outcome, committed), outcome.has_effect)
     run.finish()
 
 
 def train(
-    config: Config,
+    provenance: Provenance,
     rewards: Sequence[RewardEntry],
     dataset: Dataset | None,
     toolbox: Toolbox,
     flow: Flow | None = None,
 ) -> dict[str, Any]:
-    require_output_dir(config)
+    config = provenance.pinned_config()
     with Scorer([*rewards, *toolbox.rewards]) as scorer:
         rows = read_rows(config, "train", scorer, dataset)
         eval_rows = read_rows(config, "eval", scorer) if config.data.eval else None
-        inputs = with_reward_models(read_model(config), scorer)
+        provenance.note_rows(rows, eval_rows)
+        scorer.models = provenance.pinned_rewards(scorer.models)
+        inputs = with_reward_models(read_model(config, started=provenance.recorded.started), scorer)
         setup, prompts = inputs.setup, read_prompts(inputs, rows, toolbox)
         held_out = None if eval_rows is None else read_prompts(inputs, eval_rows, toolbox)
         evaluator = None if held_out is None else Evaluator(inputs, held_out, scorer, toolbox.stage)
@@ -69,16 +72,18 @@ def train(
             )
             driver = Driver(config, placement, feed, stream, budget)
             algorithm = _algorithm(placement, setup, flow, start)
-            driver.start(start.state, read_lookahead(start.weights[0].path, prompts) if start.resumes else {})
-            if config.sync.validate_:
-                driver.borrow_sampler(lambda: probe(algorithm.policy, placement.sampler, setup, prompts))
+            sampled = (
+                read_lookahead(start.weights[0].path, prompts, start.mended_rows) if start.resumes else {}
+            )
+            check = partial(probe, algorithm.policy, placement.sampler, setup, prompts)
+            driver.start(start.state, sampled, check if config.sync.validate_ else lambda: None)
             evaluate = None if evaluator is None else partial(_evaluate, evaluator, driver, placement)
             run = partial(loop, config, driver, algorithm)
             return Training(
                 driver, algorithm.policy, evaluate, run, algorithm.files, lambda: algorithm.can_save
             )
 
-        return run_training(inputs, prompts, begin)
+        return run_training(inputs, prompts, provenance, begin)
 
 
 def _algorithm(placement: Placement, setup: Setup, flow: Flow | None, start: Start) -> Algorithm:

@@ -1,21 +1,28 @@
 """Where a run starts: from its newest checkpoint if it is the same run, or else from the beginning."""
 
-import hashlib
-import logging
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+import numpy as np
+from pydantic import Field, ValidationError
 
+from syncline.checkpoint.digest import weights_digest
 from syncline.checkpoint.source import Source
-from syncline.checkpoint.stored import is_moment
+from syncline.checkpoint.stored import PUBLISHED, is_moment
 from syncline.cluster.group import WorkerGroup
-from syncline.data.stream import Tokenised
+from syncline.data.rows import Rows
+from syncline.data.stream import PromptStream
 from syncline.driver.driver import DriverState
 from syncline.driver.setup import Setup
 from syncline.driver.worker import Worker
 from syncline.errors import InputError
+from syncline.recipes.changes import Changes, add_content_changes, config_changes
+from syncline.recipes.first_release import add_fingerprint_changes
+from syncline.recipes.identity import ROWS, Identity
+from syncline.recipes.inputs import Inputs
 from syncline.recipes.loading import (
     load_weights,
     open_load_from,
@@ -23,38 +30,11 @@ from syncline.recipes.loading import (
     role_weights,
     starting_weights,
 )
+from syncline.recipes.provenance import Pins
 from syncline.report.folder import Record, RunFolder
 from syncline.trainer.optimizer import MOMENTS
 
-logger = logging.getLogger(__name__)
-
-# A change to these makes it another run. The model and the data count by content, so they may move.
-_IDENTITY = (
-    "algorithm.",
-    "seed",
-    "lora",
-    "data.shuffle",
-    "data.columns",
-    "data.max_length",
-    "optimizer.name",
-)
-# These may change, with a warning, since the run is then no longer the one it would have been.
-_STEERING = (
-    "optimizer.",
-    "driver.",
-    "sync.every",
-    "batch_size",
-    "dtype",
-    "rewards",
-    "episodes.tools",
-    "episodes.environment_factory",
-    "episodes.max_tool_calling_iterations",
-    "rollout.engine",
-    "rollout.max_",
-    "rollout.temp",
-    "rollout.top_",
-    "rollout.stop",
-)
+_ROW_KEYS = ("data.train", "data.revision", "data.columns", "data.chat")  # what may explain other rows
 
 
 class RunState(DriverState):
@@ -63,11 +43,19 @@ class RunState(DriverState):
     step: int = 0
     optimizer_steps: int = 0
     role_steps: dict[str, int] = {}  # the optimizer steps of the other models that train
+    failed_batches: int = 0
     evaluated_step: int | None = None
     evaluated_to_close: bool = False  # that evaluation was only made because the run ended
     evaluation_due: bool = False  # and not made, because it failed
-    fingerprints: dict[str, str] = {}  # by config key
+    fault_position: int | None = (
+        None  # if bad input stopped the run, a place in the data past what it had drawn
+    )
     config: dict[str, Any] = {}
+    identity: Identity | None = None
+    pins: Pins | None = None
+    fingerprints: dict[str, str] = Field(
+        default={}, exclude=True
+    )  # the first release's, in place of `identity`
 
 
 @dataclass(frozen=True)
@@ -76,50 +64,71 @@ class Start:
     weights: list[Source]  # the policy's
     others: Mapping[str, list[Source]]  # by role
     with_moments: Collection[str] = ()  # the roles whose last source has their optimizer's state
+    published: Source | None = None  # the sampler's weights, if they lag the policy's
     resumes: bool = False
+    steering: list[str] = field(default_factory=list)  # what a resume changes of the steps to come
+    mended_rows: Collection[int] = ()
 
 
-def find_start(setup: Setup, data: Tokenised[Any], newest: Source | None) -> Start:
-    config, rows = setup.config, data.rows
-    identity = {
-        "fingerprints": _fingerprints(setup, data),
-        "config": config.model_dump(mode="json", by_alias=True),
-    }
-    saved = newest or open_load_from(setup)
-    if newest is not None:
-        state = _state_of(newest)
-        _check_same_run(state, state.model_copy(update=identity), newest)
-        _check_same_roles(setup, newest)
-        state = state.model_copy(update=identity)
-        weights = [require_trained(newest.of_role("policy"), setup.spec, config.optimizer.name)]
+def find_start(inputs: Inputs, stream: PromptStream[Any], asked: RunState, newest: Source | None) -> Start:
+    """`asked` is the state of the run that the config describes, before its first step."""
+    assert asked.identity is not None
+    if newest is None:
+        return _new_run(inputs.setup, stream.prompts.rows, asked, asked.identity)
+    setup, saved = inputs.setup, _state_of(newest)
+    changes = config_changes(saved.config, asked.config, saved.identity, asked.identity)
+    mended: list[int] = []
+    if saved.identity is None:
+        add_fingerprint_changes(changes, saved.fingerprints, inputs, stream.prompts.rows)
     else:
-        weights = starting_weights(setup)
-        if config.checkpoint.load_state == "weights":
-            return Start(RunState.model_validate(identity), weights, _others(setup, saved, False))
-        state = _state_of(weights[-1]).model_copy(update={**identity, "evaluated_step": None})
-        if rows.fingerprint != _state_of(weights[-1]).fingerprints.get("data.train"):
-            state = state.model_copy(update={"pending": []})  # rows of other data
-    assert saved is not None
-    restored = [name for name in saved.roles if name in setup.trained_roles]
-    steps = {name: state.role_steps.get(name, 0) * (name in restored) for name in setup.trained_roles[1:]}
-    state = state.model_copy(update={"role_steps": steps})
-    return Start(state, weights, _others(setup, saved, True), restored, resumes=newest is not None)
+        add_content_changes(changes, saved.identity, asked.identity)
+        if saved.identity.rows != asked.identity.rows:
+            mended = _check_rows(changes, saved, newest.path, stream)
+    started_from = saved.identity.load_from if saved.identity else None
+    _check_load_from(changes, setup, saved, newest, started_from)
+    _check_roles(changes, setup, newest)
+    if changes.refused:
+        raise another_run(newest.path, changes.refused)
+    identity = asked.identity.model_copy(update={"load_from": started_from})
+    state = saved.model_copy(update={"config": asked.config, "identity": identity, "pins": asked.pins})
+    return Start(
+        state,
+        [require_trained(newest.of_role("policy"), setup.spec, setup.config.optimizer.name)],
+        _others(setup, newest, True),
+        setup.trained_roles,
+        newest.of_role(PUBLISHED) if state.unpublished else None,
+        resumes=True,
+        steering=changes.steering,
+        mended_rows=mended,
+    )
 
 
-def _fingerprints(setup: Setup, data: Tokenised[Any]) -> dict[str, str]:
-    template = repr(data.tokenizer.chat_template).encode()
-    model = setup.spec.fingerprint()
-    own = {f"{role.key}.model": role.spec.fingerprint() for role in setup.companions.values()}
-    if (
-        setup.config.algorithm.beta or setup.config.roles.reference
-    ):  # with LoRA it may be no role, and naming one would change it
-        own.setdefault("roles.reference.model", model)
-    return {
-        "model": model,
-        "model.chat_template": hashlib.sha256(template).hexdigest()[:16],
-        "data.train": data.rows.fingerprint,
-        **own,
+def _new_run(setup: Setup, rows: Rows, asked: RunState, identity: Identity) -> Start:
+    source, weights = open_load_from(setup), starting_weights(setup)
+    identity = identity.model_copy(update={"load_from": None if source is None else weights_digest(source)})
+    if source is None or setup.config.checkpoint.load_state == "weights":
+        return Start(asked.model_copy(update={"identity": identity}), weights, _others(setup, source, False))
+    saved = _state_of(source)
+    restored = [name for name in source.roles if name in setup.trained_roles]
+    changed = {
+        "config": asked.config,
+        "identity": identity,
+        "pins": asked.pins,
+        "role_steps": {n: saved.role_steps.get(n, 0) * (n in restored) for n in setup.trained_roles[1:]},
+        "version": saved.version + bool(saved.unpublished),  # the first sync is a publish
+        "unpublished": 0,
+        "pending": saved.pending if saved.pending and _has_rows(saved, rows, identity) else [],
+        "failed_batches": 0,
+        "evaluated_step": None,
+        "fault_position": None,
     }
+    return Start(saved.model_copy(update=changed), weights, _others(setup, source, True), restored)
+
+
+def _has_rows(saved: RunState, rows: Rows, identity: Identity) -> bool:
+    if saved.identity is None:
+        return saved.fingerprints.get("data.train") == rows.first_release_fingerprint()
+    return saved.identity.rows == identity.rows
 
 
 def _others(setup: Setup, saved: Source | None, with_moments: bool) -> dict[str, list[Source]]:
@@ -132,21 +141,8 @@ def load_start(workers: WorkerGroup[Worker], start: Start) -> None:
         load_weights(workers, role, sources)
         if role in start.with_moments:
             workers.call(Worker.load_optimizer, role, sources[-1], steps[role])
-
-
-def refuse_overwrite(folder: RunFolder, start: Start, finished: bool) -> None:
-    if start.resumes:
-        return
-    if (folder.path / "final").exists():
-        raise InputError(
-            f"output_dir: {folder.path} holds a finished model, and no checkpoint to resume it from. "
-            "Choose another output_dir, or remove this one."
-        )
-    if finished:
-        raise InputError(
-            f"checkpoint.load_state=all starts at step {start.state.step}, which leaves nothing to do. "
-            "Raise max_steps or epochs, or use load_state=weights."
-        )
+    if start.published is not None:
+        workers.call(Worker.load_published, start.published)
 
 
 def rewind_logs(folder: RunFolder, start: Start, finished: bool) -> RunState:
@@ -164,6 +160,14 @@ def rewind_logs(folder: RunFolder, start: Start, finished: bool) -> RunState:
     return state
 
 
+def another_run(checkpoint: Path, differences: list[str]) -> InputError:
+    return InputError(
+        f"{checkpoint} belongs to another run:\n  " + "\n  ".join(differences) + "\n"
+        "Undo that to resume it, or choose another output_dir. To start a new run from its weights, "
+        f"also set checkpoint.load_from={checkpoint}."
+    )
+
+
 def _state_of(source: Source) -> RunState:
     if source.run_state is None:
         raise InputError(f"{source.path} holds no run state. Load it with checkpoint.load_state=weights.")
@@ -176,65 +180,69 @@ def _state_of(source: Source) -> RunState:
         ) from error
 
 
-def _check_same_run(saved: RunState, now: RunState, source: Source) -> None:
-    before, after = dict(_flatten({"lora": None} | saved.config)), dict(_flatten(now.config))
-    # A key that the checkpoint lacks is newer than it, and new keys default to the old behaviour.
-    changes = {
-        key: f"{key} was {before[key]!r} and is now {after[key]!r}"
-        for key in after
-        if before.get(key, after[key]) != after[key]
-    }
-    refused = [change for key, change in changes.items() if key.startswith(_IDENTITY)]
-    # A checkpoint from before `roles` had the policy's model as its reference.
-    was = {"roles.reference.model": saved.fingerprints.get("model")} | saved.fingerprints
-    differing = [name for name, value in now.fingerprints.items() if was.get(name) not in (None, value)]
-    for name in differing:
-        if "model" not in differing or not name.startswith("roles."):  # which follow `model` by default
-            key = f"{name}.path" if name.endswith("model") else name
-            refused.append(changes.get(key, f"the contents of {name} have changed"))
-    if refused and bool(before.get("data.chat")) != bool(after.get("data.chat")):
-        refused.append(f"data.chat, which changes the rows, is now {after['data.chat']!r}")
-    if refused:
-        raise _another_run(source, refused)
-    for key, change in changes.items():
-        steers = key.startswith(_STEERING) or (key.startswith("roles.") and ".optimizer" in key)
-        if steers and not key.endswith("optimizer.offload"):
-            logger.warning("Resuming with a change: %s.", change)
-        elif key == "checkpoint.load_from" and after[key] is not None:
-            logger.warning(
-                "%s, but a run that resumes ignores it. Choose another output_dir to use it.", change
-            )
+def _check_rows(changes: Changes, saved: RunState, checkpoint: Path, stream: PromptStream[Any]) -> list[int]:
+    """The rows that differ. After bad input stopped the run, those that may be to blame can be mended."""
+    rows = stream.prompts.rows
+    causes = [text for key, text in changes.by_key.items() if key in _ROW_KEYS]
+    if not (checkpoint / ROWS).exists():  # `convert` leaves it out
+        changes.refused += [*causes, f"the rows of {rows.key} have changed"]
+        return []
+    before = np.fromfile(checkpoint / ROWS, "<u8")
+    if len(before) != len(rows):
+        hint = "" if saved.fault_position is None else ". Mend a bad row in its place, and add or remove none"
+        changes.refused += [*causes, f"{rows.key} had {len(before)} rows and now has {len(rows)}{hint}"]
+        return []
+    differing = np.flatnonzero(before != rows.digests).tolist()
+    mendable: set[int] = set()
+    if saved.fault_position is not None:
+        ahead = range(saved.stream["position"], max(saved.fault_position, len(rows)))
+        mendable = {*(pending.row for pending in saved.pending), *map(stream.row_at, ahead)}
+    if fixed := [row for row in differing if row not in mendable]:
+        changes.refused += [*causes, f"the rows of {rows.key} have changed: {_places(fixed, stream)}"]
+    else:
+        changes.steering.append(f"rows of {rows.key} have been mended: {_places(differing, stream)}")
+    return differing
 
 
-def _check_same_roles(setup: Setup, source: Source) -> None:
+def _places(indices: list[int], stream: PromptStream[Any]) -> str:
+    more = f" and {len(indices) - 1} more" if len(indices) > 1 else ""
+    return stream.prompts.rows.place(indices[0]) + more
+
+
+def _check_load_from(
+    changes: Changes, setup: Setup, saved: RunState, newest: Source, started_from: str | None
+) -> None:
+    """It only starts a new run, so a resume must not be taken for a start from somewhere else."""
+    path = setup.config.checkpoint.load_from
+    keys = [f"checkpoint.{name}" for name in ("load_from", "load_state", "remap")]
+    changed = [changes.by_key[key] for key in keys if key in changes.by_key]
+    if path is None or not changed or os.path.realpath(path) == os.path.realpath(newest.path):
+        return
+    if Path(os.path.realpath(path)).parent == Path(os.path.realpath(newest.path)).parent:
+        raise InputError(
+            f"checkpoint.load_from={path} is an older checkpoint of the run in output_dir, which resumes from "
+            f"{newest.path.name}. To go back to it, choose another output_dir and set checkpoint.load_state=all. "
+            "To resume, remove checkpoint.load_from."
+        )
+    was = saved.config["checkpoint"]["load_from"]
+    if was is not None and changed == [changes.by_key.get(keys[0])]:  # it may only have moved
+        source = open_load_from(setup) if started_from and os.path.isdir(path) else None
+        if weights_digest(source) == started_from if source else Path(was).name == Path(path).name:
+            return
+    changes.refused += changed
+
+
+def _check_roles(changes: Changes, setup: Setup, source: Source) -> None:
     """A trained model that came or went would start afresh, or be lost with the next checkpoint."""
-    refused = [
-        f"it trained {name}, and this run doesn't" for name in source.roles if name not in setup.trained_roles
+    changes.refused += [
+        f"it trained {name}, and this run doesn't"
+        for name in source.roles
+        if name not in (*setup.trained_roles, PUBLISHED)
     ]
     for name in setup.trained_roles[1:]:
         role = setup.roles[name]
         assert role.optimizer is not None
         if name not in source.roles:
-            refused.append(f"this run trains {name}, and it didn't")
+            changes.refused.append(f"this run trains {name}, and it didn't")
         elif any(map(is_moment, source.of_role(name).tensors)) != bool(MOMENTS[role.optimizer.name]):
-            refused.append(f"{role.key}.optimizer.name is now {role.optimizer.name!r}, and was not")
-    if refused:
-        raise _another_run(source, refused)
-
-
-def _another_run(source: Source, differences: list[str]) -> InputError:
-    return InputError(
-        f"{source.path} belongs to another run:\n  " + "\n  ".join(differences) + "\n"
-        "Undo that to resume it, or choose another output_dir. To start a new run from its weights, "
-        f"also set checkpoint.load_from={source.path}."
-    )
-
-
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict) and key not in ("columns", "lora"):
-            yield from _flatten(value, f"{prefix}{key}.")
-            if key == "optimizer" and prefix:  # a role's, which may also be null
-                yield prefix + key, "set"
-        else:
-            yield prefix + key, value
+            changes.refused.append(f"{role.key}.optimizer.name is now {role.optimizer.name!r}, and was not")

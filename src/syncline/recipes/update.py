@@ -24,6 +24,7 @@ from syncline.trainer.work import Loss
 T = TypeVar("T")
 
 NOT_SCORED = "no reward function gave any completion a score. Check `rewards`"
+ALL_FAILED = "scoring failed on every completion. See the warnings above, and mend the reward"
 NOT_FINITE = "the gradient was not finite. Check the scale of the rewards, or lower the learning rate"
 
 
@@ -65,7 +66,12 @@ class Step:
 @dataclass
 class Outcome:
     steps: list[Step] = field(default_factory=list)
-    idle_reason: str = NOT_FINITE
+    idle_reason: str = NOT_FINITE  # why there are no steps, if there are none
+    has_effect: bool = False  # it may have changed something even so
+
+    @property
+    def is_fault(self) -> bool:
+        return self.idle_reason in (NOT_FINITE, ALL_FAILED)
 
 
 def step_policy(
@@ -137,6 +143,8 @@ class Minibatched(Algorithm):
     def step(self, minibatch: Sequence[Trajectory], budget: Budget) -> Step | None: ...
 
     def update(self, batch: Batch, budget: Budget) -> Outcome:
+        if has_failed(batch):
+            return Outcome(idle_reason=ALL_FAILED)
         if all(completion.reward is None for group in batch.groups for completion in group.completions):
             return Outcome(idle_reason=NOT_SCORED)
         started = time.perf_counter()
@@ -175,6 +183,12 @@ class Minibatched(Algorithm):
         masked = self.config.mask_truncated_completions and completion.finish_reason == "length"
         trajectory.counts = trajectory.computed = trajectory.length > 0 and not masked
         return trajectory
+
+
+def has_failed(batch: Batch) -> bool:
+    """Whether failure scores are all that it has, which say nothing about any completion."""
+    completions = [completion for group in batch.groups for completion in group.completions]
+    return any(c.failed for c in completions) and all(c.failed or c.reward is None for c in completions)
 
 
 def note_old_logprobs(trajectories: Sequence[Trajectory], logprobs: Sequence[list[float]]) -> None:

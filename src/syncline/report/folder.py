@@ -4,6 +4,7 @@ import fcntl
 import json
 import math
 import os
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, Self
 from syncline.errors import InputError, RunError
 
 CONFIG, METRICS, SAMPLES, REPORT = "config.yaml", "metrics.jsonl", "samples.jsonl", "report.html"
+TIMELINE, LOCK = "timeline.json", ".lock"
 Record = Mapping[str, Any]
 
 
@@ -22,7 +24,7 @@ class RunFolder:
         self.path = path
         try:
             path.mkdir(parents=True, exist_ok=True)
-            self._lock = (path / ".lock").open("w")
+            self._lock = (path / LOCK).open("a")
         except OSError as error:
             raise InputError(
                 f"output_dir: can't write to {path} ({error.strerror}). Choose another."
@@ -34,12 +36,33 @@ class RunFolder:
             raise InputError(
                 f"output_dir: another run is using {path}. Stop it, or choose another."
             ) from None
+        except OSError as error:
+            self._lock.close()
+            raise InputError(
+                f"output_dir: the disk of {path} has no file locks (flock: {error.strerror}), so two runs could "
+                "write there at once. Choose a folder on another disk, or mount it with flock."
+            ) from error
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._lock.close()
+
+    @property
+    def is_held(self) -> bool:
+        """False once the folder has been deleted or moved, after which its path may be another run's."""
+        try:
+            return os.path.samestat(os.fstat(self._lock.fileno()), (self.path / LOCK).stat())
+        except FileNotFoundError:
+            return False
+
+    def require_held(self) -> None:
+        if not self.is_held:
+            raise RunError(
+                f"output_dir: {self.path} was deleted or moved while this run was using it. The run has stopped, "
+                "and writes nothing more there."
+            )
 
     def write(self, name: str, lines: Iterable[bytes]) -> None:
         with self._writing(name):
@@ -67,6 +90,7 @@ class RunFolder:
     @contextmanager
     def _writing(self, name: str) -> Iterator[None]:
         try:
+            self.require_held()
             yield
         except OSError as error:
             raise RunError(f"Can't write to {self.path / name}: {error.strerror}.") from error
@@ -74,7 +98,7 @@ class RunFolder:
 
 def replace_file(path: Path, lines: Iterable[bytes]) -> None:
     """Whole or not at all."""
-    draft = path.parent / f".{path.name}.draft"
+    draft = path.parent / f".{path.name}.draft-{uuid.uuid4().hex}"
     try:
         with draft.open("wb") as file:
             file.writelines(lines)

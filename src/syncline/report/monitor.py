@@ -3,12 +3,11 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Self
 
 from syncline.config.schema import Config
 from syncline.report.diagnosis import Diagnosis
-from syncline.report.folder import REPORT, Record
+from syncline.report.folder import REPORT, Record, RunFolder
 from syncline.report.history import read_metrics
 from syncline.report.page import write_report
 from syncline.report.progress import Progress
@@ -18,8 +17,8 @@ logger = logging.getLogger(__name__)
 
 
 class Monitor:
-    def __init__(self, run_dir: Path, config: Config, progress: Progress) -> None:
-        self._run_dir, self._config, self._progress = run_dir, config, progress
+    def __init__(self, folder: RunFolder, config: Config, progress: Progress) -> None:
+        self._folder, self._run_dir, self._config, self._progress = folder, folder.path, config, progress
         self._trackers: dict[str, Tracker] = {}
         self._diagnosis = Diagnosis(config)
         self._has_begun = False
@@ -29,7 +28,8 @@ class Monitor:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """A run that was refused, or already finished, leaves the folder's report as it was."""
-        if self._has_begun or (error is None and not (self._run_dir / REPORT).exists()):
+        is_due = self._has_begun or (error is None and not (self._run_dir / REPORT).exists())
+        if is_due and self._folder.is_held:
             self._warn(has_ended=True)
             self._report(error)
         self._close_trackers(failed=isinstance(error, Exception))

@@ -33,8 +33,15 @@ _SHOWN_CHARACTERS = 300
 
 
 class _Console(Console):
+    """A closed pipe or terminal must not end the run before it has saved, so its output is dropped."""
+
+    def __exit__(self, *exception: Any) -> None:  # every write ends here
+        try:
+            super().__exit__(*exception)
+        except OSError:
+            self.on_broken_pipe()
+
     def on_broken_pipe(self) -> None:
-        """Rich would exit, but the Ctrl-C that ended `tee` has also asked the run to save."""
         with suppress(SystemExit):
             super().on_broken_pipe()
 

@@ -1,0 +1,126 @@
+"""The folder `final/`: which of its files a run wrote, and how they are replaced while any others stay."""
+
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from syncline.checkpoint.digest import file_digest
+from syncline.checkpoint.model_files import CONFIG
+from syncline.checkpoint.tensorfile import fsync, is_inside
+from syncline.recipes.ownership import Ledger, Read, in_the_way, refuse_if_read
+from syncline.report.folder import replace_file
+
+MARKER = ".syncline-step"  # says what the folder holds, and lists the run's own files with their digests
+_DRAFT = re.compile(r"\.final-draft-[0-9a-f]{32}")
+_WEIGHTS = re.compile(
+    r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|adapter/adapter_model\.safetensors"
+)
+
+
+class Final:
+    """`names` are the files other than weights that an export writes."""
+
+    def __init__(self, path: Path, names: Collection[str]) -> None:
+        self.path, self._names = path, names
+
+    def exists(self) -> bool:
+        return os.path.lexists(self.path / MARKER)
+
+    def holds(self, description: Mapping[str, Any]) -> bool:
+        """Whether it is whole and is what `description` says. The user may have edited any file but weights."""
+        marker = read_marker(self.path)
+        if "step" not in marker or any(marker.get(key, value) != value for key, value in description.items()):
+            return False
+        own = self._own()
+        if not any(map(_WEIGHTS.fullmatch, own)) or not all((self.path / name).is_file() for name in own):
+            return False
+        weights = {name: digest for name, digest in own.items() if digest and _WEIGHTS.fullmatch(name)}
+        return all(file_digest(self.path / name) == digest for name, digest in weights.items())
+
+    def refuse_foreign_files(self, read: Read = ()) -> None:
+        own = self._own()
+        if self.exists() and not read_marker(self.path):
+            raise in_the_way(self.path / MARKER, was_own=False)
+        if own:
+            refuse_if_read(self.path, read)
+        for name in sorted({*own, *self._present()}):
+            path = self.path / name
+            refuse_if_read(path, read)
+            if os.path.lexists(path) and not _is_as_written(path, name, own):
+                raise in_the_way(path, was_own=name in own)
+        for folder in {(self.path / name).parent for name in self._names}:
+            if os.path.lexists(folder) and not folder.is_dir():
+                raise in_the_way(folder, was_own=False)
+
+    @contextmanager
+    def draft(self) -> Iterator[Path]:
+        """An empty folder on the same disk."""
+        for leftover in [*self.path.parent.glob(".final-draft-*"), *self.path.glob(".final-draft-*")]:
+            if _DRAFT.fullmatch(leftover.name):
+                shutil.rmtree(leftover, ignore_errors=True)
+        draft = (self.path if self.path.exists() else self.path.parent) / f".final-draft-{uuid.uuid4().hex}"
+        try:
+            draft.mkdir()
+            yield draft
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def install(self, draft: Path, description: Mapping[str, Any]) -> None:
+        """A kill at any moment leaves the old model, the new one, or a folder that doesn't load."""
+        names = sorted(path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file())
+        marker = {**description, "files": {name: file_digest(draft / name) for name in names}}
+        if not self.path.exists():
+            _write_marker(draft, marker)
+            draft.rename(self.path)
+            fsync(self.path.parent)
+            return
+        self.refuse_foreign_files()  # which may have come while the run trained
+        old = list(self._own())
+        _write_marker(self.path, {"files": dict.fromkeys([*old, *names])})
+        for name in sorted(old, key=lambda name: name != CONFIG):
+            (self.path / name).unlink(missing_ok=True)
+        for name in sorted(names, key=lambda name: name == CONFIG):
+            (self.path / name).parent.mkdir(exist_ok=True)
+            (draft / name).rename(self.path / name)
+        for folder in {(self.path / name).parent for name in names}:
+            fsync(folder)
+        _write_marker(self.path, marker)
+
+    def _own(self) -> Ledger:
+        if not (marker := read_marker(self.path)):
+            return {}
+        if not isinstance(files := marker.get("files"), dict):  # the first release listed none
+            return dict.fromkeys(self._present())
+        return {name: digest for name, digest in files.items() if is_inside(name)}
+
+    def _present(self) -> list[str]:
+        """What is there under a name that an export may write."""
+        found = (
+            p.relative_to(self.path).as_posix() for p in [*self.path.glob("*"), *self.path.glob("adapter/*")]
+        )
+        named = (name for name in self._names if os.path.lexists(self.path / name))
+        return [*filter(_WEIGHTS.fullmatch, found), *named]
+
+
+def read_marker(folder: Path) -> dict[str, Any]:
+    """Empty unless a run wrote the folder."""
+    try:
+        marker = dict(json.loads((folder / MARKER).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+    return marker if marker.keys() & {"step", "files"} else {}
+
+
+def _write_marker(folder: Path, marker: Mapping[str, Any]) -> None:
+    replace_file(folder / MARKER, [json.dumps(marker).encode()])
+    fsync(folder)
+
+
+def _is_as_written(path: Path, name: str, own: Ledger) -> bool:
+    return name in own and path.is_file() and not path.is_symlink() and own[name] in (None, file_digest(path))

@@ -1,0 +1,86 @@
+"""What makes a run the run that it is, by content and not by path. Checkpoints record it."""
+
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from pydantic import BaseModel
+
+from syncline.checkpoint import hf
+from syncline.checkpoint.digest import file_digest, weights_digest
+from syncline.checkpoint.source import open_source
+from syncline.data.rows import Rows
+from syncline.models.identity import model_settings, template_digest, tokenizer_digest
+from syncline.recipes.inputs import Inputs
+from syncline.recipes.provenance import Provenance
+
+ROWS = "rows.xxh3"  # in a checkpoint's folder: each row's digest
+
+
+class ModelIdentity(BaseModel):
+    weights: str
+    settings: dict[str, Any]
+    # Only of a model that reads text. The others are given the policy's tokens.
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    end_tokens: list[int] | None = None
+
+
+class Identity(BaseModel):
+    models: dict[str, ModelIdentity]  # by config key
+    reward_models: dict[str, ModelIdentity]  # by name
+    rows: str
+    code: dict[str, list[str]]  # by config key
+    resolved: dict[str, Any]  # the config keys that have several spellings of one value, such as `auto`
+    load_from: str | None = None  # the weights that it started from
+
+
+def identify(inputs: Inputs, rows: Rows, provenance: Provenance) -> Identity:
+    """Reads all the weights of every model once."""
+    setup, config, weights = inputs.setup, inputs.setup.config, cache(_weights)
+    base = ModelIdentity(
+        weights=weights(setup.spec.weights_folder), settings=model_settings(setup.spec.config)
+    )
+    models = {"model": _reading(base, inputs.tokenizer, sorted(setup.end_token_ids))}
+    if config.algorithm.beta or config.roles.reference:  # with LoRA it may be no role of its own
+        models["roles.reference.model"] = base
+    for role in setup.companions.values():
+        models[f"{role.key}.model"] = _bare(role.spec.weights_folder, role.spec.config, weights)
+    return Identity(
+        models=models,
+        reward_models={
+            name: _reading(_bare(each.folder, each.config, weights), each.load_tokenizer(), None)
+            for name, each in setup.classifiers.items()
+        },
+        rows=xxhash.xxh3_128_hexdigest(row_digests(rows)),
+        code=provenance.code_digests,
+        resolved={
+            "dtype": str(setup.dtype).removeprefix("torch."),
+            "rollout.dtype": str(setup.sampler_dtype).removeprefix("torch."),
+            "optimizer.learning_rate": config.peak_learning_rate,
+            "data.max_length": inputs.max_length,
+            "driver.mode": config.driver.mode.replace("disaggregated", "colocated"),  # the same samples
+        },
+    )
+
+
+def row_digests(rows: Rows) -> bytes:
+    return rows.digests.astype("<u8").tobytes()
+
+
+def _bare(folder: Path, config: Any, weights: Callable[[Path], str]) -> ModelIdentity:
+    return ModelIdentity(weights=weights(folder), settings=model_settings(config))
+
+
+def _reading(model: ModelIdentity, tokenizer: Any, end_tokens: list[int] | None) -> ModelIdentity:
+    text = {"tokenizer": tokenizer_digest(tokenizer), "chat_template": template_digest(tokenizer)}
+    return model.model_copy(update={**text, "end_tokens": end_tokens})
+
+
+def _weights(folder: Path) -> str:
+    pickles = sorted(folder.glob("pytorch_model*.bin"))  # which only a reward model may have
+    if pickles and not (folder / hf.SINGLE).exists() and not (folder / hf.INDEX).exists():
+        return xxhash.xxh3_128_hexdigest("".join(map(file_digest, pickles)).encode())
+    return weights_digest(open_source(folder, "hf"))

@@ -1,0 +1,136 @@
+"""Which files in `output_dir` are the run's own. It replaces no others, and none that it was told to read."""
+
+import glob
+import json
+import os
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import xxhash
+
+from syncline.checkpoint.digest import file_digest
+from syncline.checkpoint.store import latest_run_state
+from syncline.config.schema import Config
+from syncline.errors import InputError
+from syncline.report.folder import CONFIG, LOCK, METRICS, REPORT, SAMPLES, TIMELINE, RunFolder, parse_line
+from syncline.report.page import is_report
+
+# By name, the files that the run has written, each with its digest unless it changes as the run goes.
+LEDGER = ".syncline-files"
+Ledger = dict[str, str | None]
+Read = Sequence[tuple[str, Path]]  # a config key, and a file, folder or glob that it names
+
+
+def files_to_read(config: Config) -> list[tuple[str, Path]]:
+    named = {
+        "data.train": config.data.train,
+        "data.eval": config.data.eval,
+        "model.chat_template": config.model.chat_template,
+        "checkpoint.load_from": config.checkpoint.load_from,
+    }
+    named |= {
+        f"rewards[{i}].args.{k}": v for i, each in enumerate(config.rewards) for k, v in each.args.items()
+    }
+    return [(key, Path(text)) for key, text in named.items() if isinstance(text, str) and _may_be_path(text)]
+
+
+def refuse_foreign_files(path: Path, config: Config, read: Read) -> None:
+    """Before anything is written, so that a refusal leaves the folder as it was."""
+    own = _read_ledger(path, config)
+    for name in (*_names(config), REPORT):
+        refuse_if_read(path / name, read)
+        if os.path.lexists(path / name) and not _is_own(path / name, own, config):
+            raise in_the_way(path / name, was_own=name in own)
+    for name in ("checkpoints", "final"):
+        if os.path.lexists(path / name) and not (path / name).is_dir():
+            raise in_the_way(path / name, was_own=False)
+
+
+def refuse_if_read(target: Path, read: Read) -> None:
+    real = Path(os.path.realpath(target))
+    for key, path in read:
+        named = Path(os.path.realpath(path))
+        if named == real or (glob.has_magic(str(path)) and not named.exists() and _matches(real, named)):
+            raise InputError(
+                f"{key} names {target}, which this run would write. Move what it should read, or choose "
+                "another output_dir."
+            )
+
+
+def in_the_way(path: Path, *, was_own: bool) -> InputError:
+    origin = "has been changed since the run wrote it" if was_own else "was not written by this run"
+    return InputError(
+        f"output_dir: {path} {origin}, and would be replaced. Move it away, or choose another output_dir."
+    )
+
+
+def claim(folder: RunFolder, config: Config, config_text: str) -> None:
+    """Records what the run will write, before it does, and writes its config."""
+    own = _read_ledger(folder.path, config)
+    ledger = own | dict.fromkeys(_names(config))
+    if _is_source(folder.path / CONFIG, config):
+        folder.write(LEDGER, [json.dumps(ledger | {CONFIG: own[CONFIG]}).encode()])
+        return
+    folder.write(LEDGER, [json.dumps(ledger).encode()])
+    folder.write(CONFIG, [config_text.encode()])
+    folder.write(
+        LEDGER, [json.dumps(ledger | {CONFIG: xxhash.xxh3_128_hexdigest(config_text.encode())}).encode()]
+    )
+
+
+def _names(config: Config) -> Iterator[str]:
+    yield from (CONFIG, METRICS, SAMPLES)
+    if config.trainer.pipeline.timeline_step is not None:
+        yield TIMELINE
+    if "wandb" in config.log.to:
+        yield "wandb.json"
+
+
+def _read_ledger(path: Path, config: Config) -> Ledger:
+    if not os.path.lexists(path / LEDGER):
+        return dict.fromkeys(_names(config)) if _is_a_run(path) else {}
+    try:
+        return dict(json.loads((path / LEDGER).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        raise in_the_way(path / LEDGER, was_own=False) from None
+
+
+def _is_a_run(path: Path) -> bool:
+    """For a folder with no ledger: one of the first release, or a copy made without hidden files."""
+    if latest_run_state(path / "checkpoints"):
+        return True
+    if not (path / LOCK).is_file() or not (path / CONFIG).is_file():
+        return False
+    with (path / CONFIG).open("rb") as file:
+        keys = [line.partition(b":")[0] for line in file.read(2**20).splitlines() if line[:1].isalpha()]
+    return keys[:3] == [b"model", b"output_dir", b"max_steps"] and {b"export", b"sync", b"cluster"} <= set(
+        keys
+    )
+
+
+def _is_own(path: Path, own: Ledger, config: Config) -> bool:
+    if path.name == REPORT:
+        return is_report(path)
+    if path.name not in own or path.is_symlink() or not path.is_file():
+        return False
+    if path.name in (METRICS, SAMPLES):
+        with path.open("rb") as file:
+            line = file.readline(2**28)
+        return parse_line(line) is not None or (not line.endswith(b"\n") and b'{"step"'.startswith(line[:7]))
+    return own[path.name] in (None, file_digest(path)) or _is_source(path, config)
+
+
+def _is_source(path: Path, config: Config) -> bool:
+    """A run may be resumed from its own config.yaml, edited or not, which it then leaves as it is."""
+    return config.source_file is not None and os.path.realpath(config.source_file) == os.path.realpath(path)
+
+
+def _may_be_path(text: str) -> bool:
+    return 0 < len(text) < 4096 and not set(text) & set("\n\0")
+
+
+def _matches(path: Path, pattern: Path) -> bool:
+    if "**" in pattern.parts:
+        return fnmatchcase(str(path), str(pattern).replace("**/", "*"))
+    return path.match(str(pattern))
