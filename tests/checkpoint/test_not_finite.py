@@ -1,4 +1,4 @@
-"""Weights that aren't finite, or wouldn't be once cast, are never written."""
+"""Weights that aren't finite, or wouldn't be once cast, are never written. Nor are any over another's file."""
 
 import pytest
 import torch
@@ -45,6 +45,16 @@ def test_the_tensor_is_named_and_no_file_is_left(tmp_path, writer, value, messag
 def test_the_largest_value_that_fits_is_written(tmp_path, writer):
     writer(tmp_path, 65504.0)
     assert load_file(tmp_path / hf.SINGLE)["b"][1, 1] == 65504
+
+
+@pytest.mark.parametrize("file_bytes", [hf.FILE_BYTES, 1])
+@pytest.mark.parametrize("name", [hf.SINGLE, hf.INDEX])
+def test_weights_that_are_there_are_not_replaced(tmp_path, monkeypatch, name, file_bytes):
+    monkeypatch.setattr(hf, "FILE_BYTES", file_bytes)
+    (tmp_path / name).write_text("the user's")
+    with pytest.raises(RunError, match="can't write the weights"):
+        write(tmp_path, 5.0)
+    assert (tmp_path / name).read_text() == "the user's"
 
 
 def test_every_rank_raises_though_one_holds_the_value_and_another_writes_it(tmp_path):

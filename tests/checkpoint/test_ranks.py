@@ -60,7 +60,6 @@ def test_two_ranks_save_beside_an_idle_one_and_three_load(group, tmp_path):
 
 @pytest.mark.parametrize("layout", [{"dp": 3}, {"tp": 2}, {"pp": 2}, {"replicas": 3}], ids=str)
 def test_ranks_export_one_indexed_folder(group, tmp_path, layout):
-    (tmp_path / hf.SINGLE).write_bytes(b"an older export")
     group.call(Worker.hold, layout)
     group.call(Worker.export, tmp_path)
     file_of = json.loads((tmp_path / hf.INDEX).read_text())["weight_map"]

@@ -1,5 +1,6 @@
 """Hugging Face folders: one safetensors file, or several with an index."""
 
+import errno
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
@@ -75,12 +76,14 @@ def _read_index(path: Path) -> dict[str, str]:
     return file_of
 
 
-def write_weights(folder: Path, shards: Sequence[Shard], dtype: torch.dtype, device: torch.device) -> None:
+def write_weights(
+    folder: Path, shards: Sequence[Shard], dtype: torch.dtype, device: torch.device, mode: int = 0o666
+) -> None:
     """Write the weights that the ranks hold between them, as `dtype`. Moments are left out.
 
     Every rank of the default process group must call this, or one process that has no group. The ranks
     share out the files, and each gathers a few rows at a time on `device`. All return once all is on disk,
-    or all raise `NotFinite`.
+    or all raise `NotFinite`. Files get `mode`, less the umask, and none that is there is replaced.
     """
     shards = [shard for shard in shards if not is_moment(shard.spec.name)]
     held = _from_every_rank([shard.spec for shard in shards])
@@ -90,7 +93,7 @@ def write_weights(folder: Path, shards: Sequence[Shard], dtype: torch.dtype, dev
     turns = [list(_batches(dict(list(files.items())[writer::size]))) for writer in range(size)]
     own, spoilt = dict(list(files.items())[rank::size]), None
     try:
-        _start_files(folder, own)
+        _start_files(folder, own, mode)
         for turn in zip_longest(*turns, fillvalue=("", [])):
             file, specs = turn[rank]
             targets = [Shard(spec, torch.empty(spec.box.shape, dtype=dtype, device=device)) for spec in specs]
@@ -104,7 +107,7 @@ def write_weights(folder: Path, shards: Sequence[Shard], dtype: torch.dtype, dev
             sources = [shard for shard in shards if shard.spec.name == spoilt.name]
             raise _not_finite(spoilt.name, dtype, not any(_from_every_rank(_first_not_finite(sources))))
         if rank == 0:
-            _write_index(folder, files)
+            _write_index(folder, files, mode)
     except OSError as error:
         raise RunError(f"{folder}: can't write the weights: {error.strerror}.") from error
     _from_every_rank(None)  # a barrier
@@ -209,10 +212,15 @@ def _batches(files: Mapping[str, Sequence[Entry]]) -> Iterator[tuple[str, list[S
             yield file, batch
 
 
-def _start_files(folder: Path, files: Mapping[str, Sequence[Entry]]) -> None:
+def _start_files(folder: Path, files: Mapping[str, Sequence[Entry]], mode: int = 0o666) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for file, entries in files.items():
-        (folder / file).write_bytes(make_header(entries))
+        _create(folder / file, make_header(entries), mode)
+
+
+def _create(path: Path, data: bytes, mode: int) -> None:
+    path.touch(mode, exist_ok=False)
+    path.write_bytes(data)
 
 
 def _append(path: Path, shards: Sequence[Shard]) -> None:
@@ -221,14 +229,14 @@ def _append(path: Path, shards: Sequence[Shard]) -> None:
             file.write(as_bytes(shard.tensor.cpu()))
 
 
-def _write_index(folder: Path, files: Mapping[str, Sequence[Entry]]) -> None:
+def _write_index(folder: Path, files: Mapping[str, Sequence[Entry]], mode: int = 0o666) -> None:
     """Even one file gets an index: it tells other loaders which safetensors files are the model's."""
     index = {
         "metadata": {"total_size": sum(entry.nbytes for entries in files.values() for entry in entries)},
         "weight_map": {entry.key: file for file, entries in files.items() for entry in entries},
     }
-    if SINGLE not in files:
-        (folder / SINGLE).unlink(missing_ok=True)  # an older export's would hide the new files
-    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+    if SINGLE not in files and (folder / SINGLE).exists():  # loaders would take it for the model
+        raise FileExistsError(errno.EEXIST, f"{SINGLE} is already there")
+    _create(folder / INDEX, (json.dumps(index, indent=2) + "\n").encode(), mode)
     fsync(folder / INDEX)
     fsync(folder)

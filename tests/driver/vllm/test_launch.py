@@ -3,7 +3,9 @@
 import json
 import os
 import signal
+import stat
 import sys
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +15,8 @@ import torch
 
 import syncline
 from syncline.driver.vllm.launch import serve_environment
-from syncline.errors import InputError
+from syncline.driver.vllm.server import Server
+from syncline.errors import InputError, RunError
 from syncline.recipes.inputs import read_model
 from syncline.recipes.plan import make_plan
 from syncline.stopping import STOP_SIGNALS
@@ -69,22 +72,68 @@ def test_a_lost_server_is_started_again(config, program, caplog, member, number,
     assert message in caplog.text and "Starting vLLM again (restart 1 of 2)" in caplog.text
     assert [line["step"] for line in tiny.step_metrics(run)] == [1, 2]
     first, _ = program.starts()
-    assert (first["options"]["--host"], first["options"]["--max-num-seqs"]) == ("127.0.0.1", "9")
+    assert first["options"]["--max-num-seqs"] == "9"
     assert (first["env"]["VLLM_HOST_IP"], first["env"]["VLLM_NO_USAGE_STATS"]) == ("127.0.0.1", "1")
     assert program.leftovers() == []
 
 
-def test_a_server_outlasts_stop_signals(config, program):
-    def signal_all():
-        server, helper = program.starts()[0]["pids"]
-        for pid in (psutil.Process(server).ppid(), server, helper):
-            for number in STOP_SIGNALS:
-                os.kill(pid, number)
+def modes(folder):
+    return {stat.filemode(path.stat().st_mode) for path in (folder, *folder.rglob("*"))}
 
-    program.mock.faults[LOAD] = [signal_all]
+
+def test_a_server_and_its_weights_are_private_and_outlast_stop_signals(
+    config, program, tmp_path, monkeypatch
+):
+    seen = {}
+
+    def look_and_signal():
+        (start,) = program.starts()
+        seen["weights"] = modes(Path(program.mock.calls[-1][1]["kwargs"]["weights_path"]).parent)
+        seen["socket"] = stat.filemode(Path(start["options"]["--uds"]).parent.stat().st_mode)
+        server, helper = map(psutil.Process, start["pids"])
+        seen["ports"] = [each for each in server.net_connections() if each.status == psutil.CONN_LISTEN]
+        for process in (server.parent(), server, helper):
+            for number in STOP_SIGNALS:
+                process.send_signal(number)
+
+    (long := tmp_path / ("t" * 108)).mkdir()  # too long for a socket's path
+    monkeypatch.setattr(tempfile, "tempdir", str(long))
+    program.mock.faults[LOAD] = [look_and_signal]
     syncline.train(config("run", [], program.key, "max_steps=1", "cluster.max_restarts=0"))
-    assert len(program.starts()) == 1 and not program.mock.faults[LOAD]
-    assert program.leftovers() == []
+    assert seen == {"weights": {"drwx------", "-rw-------"}, "socket": "drwx------", "ports": []}
+    assert len(program.starts()) == 1 and program.leftovers() == []
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected"), [(0o777, {"drwx------", "-rw-------"}), (0o2770, {"drwxr-s---", "-rw-r-----"})]
+)
+def test_only_a_setgid_weights_dir_lets_others_read_and_its_files_stay(
+    config, serve, tmp_path, mode, expected
+):
+    mock, folder, seen = serve(), tmp_path / "weights", set()
+    folder.mkdir()
+    folder.chmod(mode)
+    (folder / "model.safetensors").write_text("the user's")
+    mock.faults[LOAD] = [lambda: seen.update(modes(*folder.glob(".syncline-*")))]
+    syncline.train(config("run", [mock], "max_steps=1", f"rollout.vllm.weights_dir={folder}"))
+    assert seen == expected
+    assert [path.read_text() for path in folder.iterdir()] == ["the user's"]
+
+
+def test_no_credential_of_a_server_is_shown(config, program, monkeypatch):
+    with pytest.raises(InputError, match="unrecognized arguments") as raised:
+        syncline.train(config("run", [], program.key, "rollout.vllm.args=--nonsense --hf-token planted-one"))
+    assert "planted" not in str(raised.value)
+
+    def echo():
+        raise ValueError("no /planted-two/pause for planted-three")
+
+    monkeypatch.setenv("VLLM_API_KEY", "planted-three")
+    program.mock.faults["/planted-two/pause"] = [echo] * 3
+    monkeypatch.setattr("syncline.driver.vllm.server._RETRY_DELAYS_S", ())
+    with pytest.raises(RunError, match="answered /pause with status 500.*no /.../pause for") as raised:
+        Server(f"{program.mock.url}/planted-two", 5).call("/pause")
+    assert "planted" not in str(raised.value)
 
 
 def test_nothing_outlives_a_controller_that_is_killed_in_a_sync(config, program):

@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import signal
+import socket
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -24,6 +26,7 @@ from syncline.rollout.sampling import Sampling
 from syncline.samples import Example
 from tests import tiny
 from tests.command import syncline as command
+from tests.driver.vllm.relay import relay
 
 VLLM = shutil.which(os.getenv("SYNCLINE_TEST_VLLM", "vllm"))
 QUICKSTART = Path(__file__).parents[3] / "examples/quickstart.yaml"
@@ -67,7 +70,11 @@ def url():
     with ExitStack() as stack:
         (server,) = open_servers(read_model(load_config(QUICKSTART, STARTED)).setup, stack)
         server.wait_until_up(is_restart=False)
-        yield server.name.split()[-1]
+        # Servers that a user names have a URL.
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        target = (socket.AF_UNIX, server.name.split()[-1])
+        threading.Thread(target=relay, args=(listener, *target), daemon=True).start()
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
 
 
 @pytest.fixture

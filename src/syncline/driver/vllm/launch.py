@@ -3,7 +3,6 @@
 import math
 import os
 import shutil
-import socket
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -11,23 +10,38 @@ from pathlib import Path
 import psutil
 import torch
 
+from syncline.config.secrets import remember
 from syncline.driver.setup import Setup
 from syncline.driver.vllm.guard import Guard
 from syncline.driver.vllm.server import Server
 from syncline.driver.vllm.support import dtype_name, logprob_modes
 from syncline.errors import InputError
 from syncline.rollout.engine import MB
+from syncline.stopping import STOP_SIGNALS
 
-_LOOPBACK = "127.0.0.1"
+_SOCKET = "vllm.sock"
+# A socket's path has 107 bytes at most (103 on macOS), and vLLM names its other sockets with 36.
+_MAX_TEMP_BYTES = 103 - len("/syncline-12345678/") - 36
 _SWITCHES = {
     "VLLM_SERVER_DEV_MODE": "1",  # the control routes
-    "VLLM_HOST_IP": _LOOPBACK,  # or it probes a public address to learn its own
+    "VLLM_HOST_IP": "127.0.0.1",  # or it probes a public address to learn its own
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
 _CPU_BLOCK_TOKENS = 128
+# Run by each of the server's Pythons as it starts, and followed by the one that it hides. In some versions of
+# Python, starting the resource tracker unblocks SIGINT and SIGTERM, on which vLLM shuts down.
+_SITECUSTOMIZE = f"""\
+import importlib.machinery, importlib.util, multiprocessing.resource_tracker, os, signal, sys
+
+signal.pthread_sigmask(signal.SIG_BLOCK, {list(map(int, STOP_SIGNALS))})
+multiprocessing.resource_tracker._HAVE_SIGMASK = False
+others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+if hidden := importlib.machinery.PathFinder.find_spec("sitecustomize", others):
+    hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
+"""
 
 
 def open_servers(setup: Setup, stack: ExitStack) -> list[Server]:
@@ -35,23 +49,36 @@ def open_servers(setup: Setup, stack: ExitStack) -> list[Server]:
     urls, timeout_s = setup.config.rollout.vllm.urls, setup.config.cluster.timeout_s
     if urls:
         return [stack.enter_context(closing(Server(url, timeout_s))) for url in urls]
-    ports = _free_ports(setup.sampler.dp)
-    return [stack.enter_context(closing(_start(setup, replica, port))) for replica, port in enumerate(ports)]
+    return [stack.enter_context(closing(_start(setup, replica))) for replica in range(setup.sampler.dp)]
 
 
-def _start(setup: Setup, replica: int, port: int) -> Server:
-    command, environment = serve_command(setup, port), serve_environment(setup, replica)
-    folder = Path(tempfile.mkdtemp(prefix="syncline-"))
-    guard = Guard(folder, command, environment | {"VLLM_RPC_BASE_PATH": str(folder)})
-    return Server(f"http://{_LOOPBACK}:{port}", setup.config.cluster.timeout_s, guard)
+def _start(setup: Setup, replica: int) -> Server:
+    remember(list(setup.config.rollout.vllm.args))  # vLLM prints its arguments
+    environment = serve_environment(setup, replica)
+    folder = _socket_folder()
+    try:
+        command = serve_command(setup, folder / _SOCKET)
+        (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE)
+        paths = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
+        environment |= {"VLLM_RPC_BASE_PATH": str(folder), "TMPDIR": str(folder), "PYTHONPATH": paths}
+        guard = Guard(folder, command, environment)
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    return Server(folder / _SOCKET, setup.config.cluster.timeout_s, guard)
 
 
-def serve_command(setup: Setup, port: int) -> list[str]:
+def _socket_folder() -> Path:
+    """Only this user can enter it, and so reach the server's control routes, which ask for no key."""
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_BYTES
+    return Path(tempfile.mkdtemp(prefix="syncline-", dir=None if is_short else "/tmp"))
+
+
+def serve_command(setup: Setup, socket_path: Path) -> list[str]:
     rollout = setup.config.rollout
     max_length = setup.config.data.max_length or setup.spec.context_length
     options = {
-        "host": _LOOPBACK,
-        "port": port,
+        "uds": socket_path,
         "dtype": dtype_name(setup),
         "tensor-parallel-size": rollout.tp,
         "pipeline-parallel-size": rollout.pp,
@@ -127,9 +154,3 @@ def _cpu_cache_bytes(setup: Setup, max_length: int) -> int:
     samples = config.batch_size * config.algorithm.num_generations * (config.driver.staleness_bound + 1)
     room = psutil.virtual_memory().total // 16 // setup.sampler.ranks
     return max(sequence_bytes, min(samples * sequence_bytes, room))
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server((_LOOPBACK, 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]

@@ -11,9 +11,11 @@ import time
 from contextlib import closing, suppress
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from syncline.config.secrets import scrub
 from syncline.driver.sampler import SamplerLost
 from syncline.driver.vllm.guard import Guard
 from syncline.errors import InputError, RunError
@@ -25,6 +27,7 @@ _HEALTH_TIMEOUT_S = 5.0
 _RETRY_DELAYS_S = (0.25, 1.0)
 _REMINDER_S = 600.0
 _SHOWN_LINES = 12
+_SHOWN_CHARACTERS = 1000
 _ERROR = re.compile(r"\b\w*(Error|Exception|error): .*")
 
 
@@ -36,13 +39,33 @@ class Refusal(RunError):
         self.status = status
 
 
+class _UnixConnection(HTTPConnection):
+    def __init__(self, path: Path, timeout_s: float) -> None:
+        super().__init__("localhost")
+        self._path, self._timeout_s = path, timeout_s
+
+    def connect(self) -> None:
+        self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.settimeout(self._timeout_s)
+        deadline = time.monotonic() + self._timeout_s
+        while time.monotonic() < deadline:
+            with suppress(BlockingIOError):  # the server's queue is full, which TCP would wait out
+                return self.sock.connect(str(self._path))
+            time.sleep(_TICK_S / 10)
+        raise TimeoutError("timed out")
+
+
 class Server:
     """Any thread may call it. A call takes as long as it needs while the server lives, and ends with it."""
 
-    def __init__(self, url: str, timeout_s: float, guard: Guard | None = None) -> None:
-        """`guard` runs the server, if it is the run's own."""
-        self.name = f"vLLM at {url}"
-        self._url, self._timeout_s, self._guard = urlsplit(url), timeout_s, guard
+    def __init__(self, address: str | Path, timeout_s: float, guard: Guard | None = None) -> None:
+        """`address` is a URL, or the path of a Unix socket. `guard` runs the server, if it is the run's own."""
+        self._socket_path = address if isinstance(address, Path) else None
+        self._url = urlsplit("" if self._socket_path else str(address))
+        # A gateway may take a key as part of the path.
+        shown = self._socket_path or f"{self._url.scheme}://{self._url.netloc}{'/...' * bool(self._url.path)}"
+        self.name = f"vLLM at {shown}"
+        self._timeout_s, self._guard = timeout_s, guard
         self._lock = threading.Lock()
         self._waiting: set[socket.socket] = set()
         self._ended = threading.Event()
@@ -80,9 +103,9 @@ class Server:
                 if status == HTTPStatus.OK:
                     self._progressed_at = time.monotonic()
                     return json.loads(answer or "null")
-                fault = f"answered {route} with status {status} ({_reason(answer)})"
+                fault = f"answered {route} with status {status} ({self._scrubbed(_reason(answer))[:_SHOWN_CHARACTERS]})"
             except (OSError, HTTPException, ValueError) as error:
-                status, fault = 0, f"gave no answer to {route} ({error})"
+                status, fault = 0, f"gave no answer to {route} ({self._scrubbed(str(error))})"
             if 0 < status < HTTPStatus.INTERNAL_SERVER_ERROR and status != HTTPStatus.TOO_MANY_REQUESTS:
                 raise Refusal(f"{self.name} {fault}.", status)
             if delay_s is not None:
@@ -128,11 +151,10 @@ class Server:
             )
 
     def _exchange(self, method: str, route: str, body: Any, timeout_s: float | None) -> tuple[int, bytes]:
-        kind = HTTPSConnection if self._url.scheme == "https" else HTTPConnection
         headers = {"Content-Type": "application/json"}
         if key := os.getenv("VLLM_API_KEY"):
             headers["Authorization"] = f"Bearer {key}"
-        with closing(kind(self._url.netloc, timeout=timeout_s or self._timeout_s)) as connection:
+        with closing(self._connection(timeout_s or self._timeout_s)) as connection:
             connection.connect()
             line = connection.sock
             line.settimeout(timeout_s)
@@ -150,6 +172,12 @@ class Server:
             finally:
                 with self._lock:
                     self._waiting.discard(line)
+
+    def _connection(self, timeout_s: float) -> HTTPConnection:
+        if self._socket_path:
+            return _UnixConnection(self._socket_path, timeout_s)
+        kind = HTTPSConnection if self._url.scheme == "https" else HTTPConnection
+        return kind(self._url.netloc, timeout=timeout_s)
 
     def _health(self) -> int | None:
         with suppress(OSError, HTTPException):
@@ -183,12 +211,16 @@ class Server:
             return "has not answered"
         return None
 
+    def _scrubbed(self, text: str) -> str:
+        """An error page may quote the request's path or its key."""
+        return scrub(text.replace(self._url.path, "/...") if self._url.path else text)
+
     def _last_words(self, only_errors: bool = False) -> str:
         """The cause of a fault in one of vLLM's inner processes is far from the end of its output."""
         lines = [line for line in self._guard.output().splitlines() if line.strip()] if self._guard else []
         errors = [found[0] for line in lines if "WARNING" not in line and (found := _ERROR.search(line))]
         shown = list(dict.fromkeys(errors or ([] if only_errors else lines)))[-_SHOWN_LINES:]
-        return "\n  ".join([" It said:", *shown]) if shown else ""
+        return scrub("\n  ".join([" It said:", *shown])) if shown else ""
 
 
 def _death(exit_status: int) -> str:
@@ -200,4 +232,4 @@ def _death(exit_status: int) -> str:
 def _reason(answer: bytes) -> str:
     with suppress(ValueError, LookupError, TypeError):
         return str(json.loads(answer)["error"]["message"])
-    return answer.decode(errors="replace").strip()[:300]
+    return answer.decode(errors="replace").strip()

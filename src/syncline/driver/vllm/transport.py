@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import stat
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -67,7 +68,8 @@ class _Files:
         except Refusal as error:
             raise InputError(
                 f"{error}\nIt must serve the run's model, and be able to read {self.weights.path}. "
-                f"Set {_KEY} to a folder that it sees at the same path."
+                f"Set {_KEY} to a folder that it sees at the same path. If it runs as another user, give that "
+                "folder a group that both are in, and `chmod g+s` it."
             ) from error
 
     def compare(self, checksums: dict[str, str], tp: int) -> Comparison:
@@ -83,14 +85,17 @@ class FileTransport:
         cluster.check_shared(
             trainers, parent, _KEY if setup.config.rollout.vllm.weights_dir else "output_dir"
         )
-        self._guard = Guard(parent / f".syncline-weights-{uuid.uuid4().hex}")
+        self._mode = 0o750 if _is_for_a_group(setup, parent) else 0o700
+        folder = parent / f".syncline-weights-{uuid.uuid4().hex}"
+        self._guard = Guard(self._make(folder))
 
     @contextmanager
     def offer(self) -> Iterator[Delivery]:
         # Never the same path twice: a network file system may answer from its cache.
         folder, spec = self._guard.folder / uuid.uuid4().hex, self._setup.spec
+        self._make(folder)
         try:
-            for fault in filter(None, self._trainers.call(_write, folder)):
+            for fault in filter(None, self._trainers.call(_write, folder, self._mode & 0o666)):
                 raise RunError(f"Weight sync: {fault}")
             weights = open_source(folder, "hf")
             yield _Files(weights, Checksums(weights, spec.config, spec.head_dim))
@@ -99,6 +104,19 @@ class FileTransport:
 
     def close(self) -> None:
         self._guard.close()
+
+    def _make(self, folder: Path) -> Path:
+        try:
+            folder.mkdir(self._mode)
+        except OSError as error:
+            raise RunError(f"Weight sync: can't make {folder}: {error.strerror}. Set {_KEY}.") from error
+        return folder
+
+
+def _is_for_a_group(setup: Setup, parent: Path) -> bool:
+    """The user's own servers may run as another user. A setgid `weights_dir` says which group may read."""
+    vllm = setup.config.rollout.vllm
+    return bool(vllm.urls and vllm.weights_dir and parent.stat().st_mode & stat.S_ISGID)
 
 
 def _parent_folder(setup: Setup) -> Path:
@@ -116,12 +134,12 @@ def _parent_folder(setup: Setup) -> Path:
     return Path(config.output_dir or tempfile.gettempdir()).absolute()
 
 
-def _write(worker: Worker, folder: Path) -> str | None:
+def _write(worker: Worker, folder: Path, mode: int) -> str | None:
     """Every rank must call this. What is wrong with the weights is returned, since raising ends the group."""
     policy, dtype = worker.trainers.get("policy"), worker.setup.sampler_dtype
     shards = policy.owned(policy.weights) if policy else []
     try:
-        write_weights(folder, shards, dtype, worker.rank.device)
+        write_weights(folder, shards, dtype, worker.rank.device, mode)
     except NotFinite as error:
         return str(error)
     if not worker.setup.config.sync.validate_:
