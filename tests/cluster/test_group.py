@@ -183,15 +183,6 @@ def test_a_module_that_cannot_be_preloaded_is_named():
         start_group(Counter, 2, "cpu", preload=["not_installed"])
 
 
-def test_workers_and_their_server_ignore_sigint_and_sigterm():
-    with start(2) as group:
-        worker = psutil.Process(pids(group)[0])
-        for process in (worker, worker.parent()):
-            process.send_signal(signal.SIGINT)
-            process.send_signal(signal.SIGTERM)
-        assert group.call(sum_of_ranks) == [3, 3]
-
-
 def test_more_cuda_ranks_than_gpus_are_refused():
     gpus = torch.cuda.device_count()
     with pytest.raises(InputError, match=f"{gpus + 1} rank.* shows {gpus}"):

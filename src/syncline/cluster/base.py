@@ -1,5 +1,6 @@
 """A run's seats, and the groups of workers that sit on them."""
 
+import secrets
 import tempfile
 import threading
 import uuid
@@ -38,6 +39,7 @@ class Cluster(ABC):
             raise InputError(f"device={device_type} is not supported. Use cpu or cuda.")
         self.device_type, self.ranks, self.timeout_s = device_type, ranks, timeout_s
         self._threads = max(1, torch.get_num_threads() // ranks)
+        self._secret = secrets.token_bytes(32)
         self._lock = threading.RLock()
         self._seating = threading.Lock()  # keeps the back end open while seats are being taken
         self._groups: dict[WorkerGroup[Any], range] = {}
@@ -169,7 +171,7 @@ class Cluster(ABC):
 
     def _meeting_point(self) -> Rendezvous:
         name = uuid.uuid4().hex
-        return Rendezvous(name, *self._meeting_place(name))
+        return Rendezvous(name, self._secret, *self._meeting_place(name))
 
     @abstractmethod
     def _meeting_place(self, name: str) -> tuple[str, int | None]: ...

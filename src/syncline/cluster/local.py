@@ -13,7 +13,7 @@ from syncline.errors import InputError
 
 
 class LocalCluster(Cluster):
-    """Ranks meet in a file and talk over loopback, so no port is exposed."""
+    """Ranks meet in a file that only their user can read, and talk over loopback."""
 
     def __init__(self, device_type: str, ranks: int, timeout_s: float) -> None:
         super().__init__(device_type, ranks, timeout_s)

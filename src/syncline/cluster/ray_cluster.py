@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import ray
 import torch
-import torch.distributed as dist
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -19,6 +18,7 @@ from syncline.cluster.keeper import Keeper, listen_on
 from syncline.cluster.local import check_gpus, meeting_file
 from syncline.cluster.ray_line import RayLine
 from syncline.cluster.ray_session import connected
+from syncline.cluster.store import StoreServer
 from syncline.config.cluster import ClusterConfig
 from syncline.errors import InputError, WorkerLost
 
@@ -48,14 +48,15 @@ class RayCluster(Cluster):
             self._check_size(ranks, 1)
             node = _nodes()[ray.get_runtime_context().get_node_id()]
             self._controller = node["NodeManagerAddress"], node["NodeManagerPort"]
-            self._store = None if self._private else _serve_store(self._controller[0])
+            self._store = None if self._private else StoreServer(listen_on(self._controller[0]), self._secret)
+            if self._store is not None:
+                stack.callback(self._store.close)
             self._stack = stack.pop_all()
 
     def close(self) -> None:
         try:
             super().close()
         finally:
-            self._store = None
             self._stack.close()
 
     def _meeting_place(self, name: str) -> tuple[str, int | None]:
@@ -172,12 +173,3 @@ def _nodes() -> dict[str, dict[str, Any]]:
 
 def _words(resources: dict[str, float]) -> str:
     return " and ".join(f"{amount:g} {kind}" for kind, amount in resources.items())
-
-
-def _serve_store(host: str) -> dist.TCPStore:
-    # Given no socket, the store would listen on every interface.
-    listener = listen_on(host)
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )

@@ -16,6 +16,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from syncline import peers
 from syncline.cluster.group import Rank, rank_error
 from syncline.cluster.pickling import dumps
 from syncline.cluster.rendezvous import PATIENCE, Rendezvous
@@ -71,7 +72,8 @@ def serve(channel: Connection) -> None:
 def _answer(setup: Setup, pickled_factory: bytes, channel: Connection, outbox: _Outbox) -> None:
     for name in setup.preload:
         importlib.import_module(name)
-    _join(setup)
+    store = setup.meeting.connect()
+    _join(setup, store)
     factory: Callable[[Rank], Any] = pickle.loads(pickled_factory)
     worker = factory(setup.rank)
     del factory
@@ -82,11 +84,12 @@ def _answer(setup: Setup, pickled_factory: bytes, channel: Connection, outbox: _
         del fn, args
 
 
-def _join(setup: Setup) -> None:
+def _join(setup: Setup, store: dist.Store) -> None:
     """Every rank must call this."""
     rank = setup.rank
     torch.set_num_threads(setup.threads)
     _choose_interface(setup.host)
+    peers.join_run(setup.meeting.secret, setup.meeting.name)
     # Subgroups don't inherit a timeout, and torch's default would end the wait for a slow but live rank.
     dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = PATIENCE
     on_gpu = rank.device.type == "cuda"
@@ -94,12 +97,14 @@ def _join(setup: Setup) -> None:
         torch.cuda.set_device(rank.device)
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
-        store=setup.meeting.connect(),
+        store=store,
         rank=rank.index,
         world_size=rank.world_size,
         # NCCL then connects at once, so a first transfer needn't involve every rank.
         device_id=rank.device if on_gpu else None,
     )
+    if not on_gpu:
+        peers.check_members(dist.group.WORLD)
 
 
 def _choose_interface(host: str | None) -> None:

@@ -1,7 +1,6 @@
 """A process group over the ranks of two groups of workers, which either of them can outlive."""
 
 import os
-import pickle
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,7 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from syncline import peers
 from syncline.errors import WorkerLost
+from syncline.parallel.gather import gather_values
 
 T = TypeVar("T")
 
@@ -28,6 +29,9 @@ class BridgeBroken(WorkerLost):
 
 
 class MeetingPoint(Protocol):
+    @property
+    def name(self) -> str: ...
+
     @property
     def cancel_key(self) -> str: ...
 
@@ -53,18 +57,11 @@ class Bridge:
             self._check()
             time.sleep(_POLL_S / 5)
         # A connection of its own, since a blocked one would hold up our look-outs.
-        self._group = self._guarded(lambda _: self._connect(rendezvous.connect()))
+        self._group_store = rendezvous.connect()
+        self._group = self._guarded(lambda _: self._connect(self._group_store, rendezvous.name))
 
     def all_gather(self, value: Any) -> list[Any]:
-        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        sizes = torch.zeros(self.size, dtype=torch.int64, device=self.device)
-        sizes[self.index] = len(data)
-        self.all_reduce(sizes)
-        rows = list(torch.zeros(self.size, int(sizes.max()), dtype=torch.uint8, device=self.device))
-        own = torch.zeros_like(rows[0])
-        own[: len(data)] = data
-        self._guarded(lambda group: group.allgather([rows], [own]).wait())
-        return [pickle.loads(row.cpu().numpy().tobytes()) for row in rows]  # pickle ignores the padding
+        return self._guarded(lambda group: gather_values(value, group, self.device))
 
     def all_reduce(self, tensor: Tensor) -> None:
         self._guarded(lambda group: group.allreduce([tensor]).wait())
@@ -89,10 +86,11 @@ class Bridge:
         if group is not None and self.device.type == "cuda":
             group.abort()
 
-    def _connect(self, store: dist.Store) -> Any:
+    def _connect(self, store: dist.Store, name: str) -> Any:
         if self.device.type == "cpu":
             store.set_timeout(_CONNECT_TIMEOUT)
             group = dist.ProcessGroupGloo(store, self.index, self.size, _CONNECT_TIMEOUT)
+            peers.check_members(group, name)
             group._set_default_timeout(self._patience)
             return group
         options = dist.ProcessGroupNCCL.Options()

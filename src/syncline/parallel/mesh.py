@@ -8,6 +8,7 @@ import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
+from syncline import peers
 from syncline.shards.box import split_evenly
 
 # Outermost first: neighbouring ranks share a host, and tp talks the most.
@@ -121,6 +122,8 @@ def make_mesh(layout: Layout, rank: int, *, connect: bool = True) -> Mesh | None
             needed = len(line) > 1 or (name in ("shard", "expert_shard") and layout.dp > 1)
             if connect and needed and line not in groups:
                 groups[line] = dist.new_group(list(line))
+                if rank in line and dist.get_backend() == dist.Backend.GLOO:
+                    peers.check_members(groups[line])
             if rank in line:
                 axes[name] = Axis(line, line.index(rank), groups.get(line))
     return Mesh(**axes) if rank < layout.ranks else None

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from syncline.parallel.bridge import Bridge
+from syncline.parallel.gather import gather_values
 from syncline.shards.box import Box, Shard
 from syncline.shards.planner import Move, cut
 
@@ -30,10 +31,7 @@ class World:
 
     def all_gather(self, value: Any) -> list[Any]:
         """Every rank must call this."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value)
-        return values
+        return gather_values(value, dist.group.WORLD, self.device) if self.size > 1 else [value]
 
     def all_reduce(self, tensor: Tensor) -> None:
         """Sums in place. Every rank must call this."""
