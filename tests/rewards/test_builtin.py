@@ -1,6 +1,7 @@
 import pytest
 
 from syncline.errors import InputError
+from tests.rewards.kit import hurry_alarms
 
 
 def test_exact_match(scoring):
@@ -28,7 +29,7 @@ def test_regex_searches_the_text_and_needs_no_answer(scoring):
     assert score({"texts": ["so <a>12</a>.", "<a>x</a>"], "prompt": chat}) == [[1, 0]]
 
 
-def test_math(scoring):
+def test_math(scoring, capfd, caplog):
     cases = [  # answer, a right completion, a wrong one
         ("3 * 6 = <<3*6=18>>18 pens, at $2 or $3.\n#### 18", "3 boxes make 18 pens.", "It is 6."),
         ("Add them.\n#### 1,250", r"\boxed{1250}", "250"),
@@ -48,4 +49,12 @@ def test_math(scoring):
         ("\uff11\uff18", "18", "8"),
     ]
     rows = [{"texts": [right, wrong], "answer": answer} for answer, right, wrong in cases]
-    assert scoring("math")(*rows, {"texts": ["1"], "answer": ""}) == [[1, 0]] * len(cases) + [[None]]
+    score = scoring("math", hurry_alarms)
+    assert score(*rows, {"texts": ["1"], "answer": ""}) == [[1, 0]] * len(cases) + [[None]]
+
+    score(["hurry"])
+    slow = [r"\boxed{9^{9^{9^{9}}}}", "$" + "(9^x+1)" * 3000 + "$"]  # to compare, and to parse
+    assert score({"texts": [*slow, "18"], "answer": "18"}) == [[0, 0, 1]]
+    assert score.metrics["rewards/math/failed"] == 2
+    assert "math-verify's comparison" in caplog.text and "math-verify's parser" in caplog.text
+    assert capfd.readouterr() == ("", "") and "9^" not in caplog.text

@@ -1,8 +1,8 @@
 """Deadlines, crashes, and the life of the child processes."""
 
 import asyncio
-import contextlib
 import itertools
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -14,15 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-
-def has_ended(pid):
-    deadline = time.monotonic() + 20
-    with contextlib.suppress(psutil.NoSuchProcess):
-        while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.02)
-    return True
+from syncline.stopping import STOP_SIGNALS, stop_requests
+from tests.rewards.kit import has_ended, keeper_of, start_strays
 
 
 def misbehaving(form, log):
@@ -52,33 +45,22 @@ def misbehaving(form, log):
         "async verl": act_later,
     }[form]
     function.__name__ = "judge"
-    return {"name": function, "timeout_s": 1}
+    return {"name": function, "timeout_s": 0.5}
 
 
-@pytest.mark.parametrize(
-    ("form", "fault"),
-    [
-        *itertools.product(["trl", "verl", "async trl", "async verl"], ["spin", "crash"]),
-        ("async verl", "wait"),
-    ],
-)
-def test_one_sample_that_never_returns(scoring, tmp_path, caplog, form, fault):
+@pytest.mark.parametrize("form", ["trl", "verl", "async trl", "async verl"])
+def test_one_sample_that_never_returns(scoring, tmp_path, caplog, form):
     score = scoring(misbehaving(form, tmp_path / "log"), lambda solution_str: 1)
-    sibling = 2 if "verl" in form else None
-    assert score(["ok", "ok"], [fault, "ok"], ["ok", "ok"]) == [[2, 2], [None, sibling], [2, 2]]
-    assert score.metrics == {"rewards/judge/failed": 1 if sibling else 2, "rewards/lambda/failed": 0}
-    (warning,) = caplog.messages
-    assert '"judge" on train.jsonl, line 2' in warning
-    assert ("crashed" if fault == "crash" else "timeout_s=1") in warning
-    (pid,) = (tmp_path / "log").read_text().split()  # tried once, so it cost one deadline
-    assert has_ended(int(pid))
+    for fault in ["spin", "crash", *(["wait"] if form == "async verl" else [])]:
+        assert score(["ok", "ok"], [fault, "ok"], ["ok", "ok"]) == [[2, 2], [1, 2], [2, 2]]
+        assert score.metrics == {"rewards/judge/failed": 1, "rewards/lambda/failed": 0}
+        assert '"judge" on train.jsonl, line 2' in caplog.messages[-1]
+        assert ("crashed" if fault == "crash" else "timeout_s=0.5") in caplog.messages[-1]
+        pids = (tmp_path / "log").read_text().split()
+        assert len(pids) == (3 if form == "async trl" else 2)  # with the others, [as a group,] and alone
+        assert all(has_ended(int(pid)) for pid in pids)
+        (tmp_path / "log").unlink()
     assert score(["ok"]) == [[2]]
-
-
-def test_a_row_that_always_fails_is_given_up(scoring, tmp_path):
-    score = scoring(misbehaving("verl", tmp_path / "log"))
-    assert score(["crash"] * 8, ["ok"]) == [[None] * 8, [1]]
-    assert len((tmp_path / "log").read_text().split()) == 2
 
 
 def test_the_deadline_is_for_each_call_not_for_the_batch(scoring):
@@ -100,8 +82,8 @@ def test_a_closure_that_cannot_be_pickled(scoring, capfd):
             return os._exit(1) if solution_str == "crash" else len(seen)
 
     score = scoring(locked)
-    assert score(["a"]) + score(["b", "crash", "c"]) == [[1], [2, None, 1]]
-    assert capfd.readouterr().out.count("judging") == 4
+    assert score(["a"]) + score(["b", "crash", "c"]) == [[1], [2, 0, 1]]
+    assert capfd.readouterr().out.count("judging") == 5
 
 
 def test_a_function_from_a_module_that_only_the_parent_has(scoring, monkeypatch):
@@ -111,7 +93,7 @@ def test_a_function_from_a_module_that_only_the_parent_has(scoring, monkeypatch)
     assert scoring(module.one)(["a"]) == [[1]]
 
 
-def test_the_worker_is_light_and_outlasts_ctrl_c_and_the_thread_that_made_it(scoring):
+def test_the_worker_is_light_and_outlasts_the_thread_that_made_it(scoring):
     def pid(solution_str):
         assert "torch" not in sys.modules
         assert threading.current_thread() is threading.main_thread()
@@ -120,31 +102,81 @@ def test_the_worker_is_light_and_outlasts_ctrl_c_and_the_thread_that_made_it(sco
     with ThreadPoolExecutor() as pool:
         score = pool.submit(scoring, pid).result()
     [[worker]] = score(["a"])
-    os.kill(int(worker), signal.SIGINT)
     assert score(["a"]) == [[worker]]
-    keeper = psutil.Process(int(worker)).ppid()
+    keeper = keeper_of(int(worker))
     score.scorer.close()
     assert not psutil.pid_exists(int(worker)) and not psutil.pid_exists(keeper)
 
 
-def test_a_worker_killed_while_idle_costs_no_row(scoring):
-    score = scoring(lambda solution_str: os.getpid())
-    [[first]] = score(["a"])
-    os.kill(int(first), signal.SIGKILL)
-    assert has_ended(int(first))
-    assert score(["a"])[0][0] not in (None, first)
+def test_processes_that_are_killed_while_idle_cost_no_row_and_leave_nothing(scoring):
+    score = scoring(
+        lambda solution_str: {"score": 1, "pids": [os.getpid(), os.getppid(), keeper_of(), *start_strays()]}
+    )
+    for victim in range(3):
+        assert score(["a"]) == [[1]]
+        worker, reaper, _, *strays = pids = score.completions[0].extras["pids"]
+        os.kill(pids[victim], signal.SIGKILL)
+        assert has_ended(worker)
+        assert score(["a"]) == [[1]]
+        assert all(map(has_ended, [reaper, *strays]))
+
+
+@pytest.mark.parametrize("start", ["pickle", "fork"])
+def test_a_functions_own_processes_can_be_ended_and_end_with_it(scoring, tmp_path, start):
+    held = threading.Lock() if start == "fork" else None
+
+    def spawning(solution_str, held=held):
+        if solution_str == "hang":
+            with open(tmp_path / "pids", "a") as file:
+                print(*start_strays(), file=file)
+            time.sleep(600)
+        if solution_str == "strays":
+            return {"score": 1, "pids": start_strays()}
+        assert [signal.getsignal(n) for n in STOP_SIGNALS] == [signal.default_int_handler] + [
+            signal.SIG_DFL
+        ] * 5
+        assert not signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+        child.start()
+        child.terminate()
+        child.join()
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            pool.map_async(time.sleep, [600])  # still busy when the pool is left
+            assert pool.apply(abs, (-2,)) == 2
+        if not (fork := os.fork()):
+            sys.exit(5)
+        return {"score": 1, "statuses": [child.exitcode, os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])]}
+
+    def hanging(solution_str):
+        return spawning("hang") if solution_str == "deadline" else None
+
+    with stop_requests():  # whose handlers a fork must not keep
+        score = scoring(spawning, {"name": hanging, "timeout_s": 1})
+    assert score(["a"]) == [[1]] and score.completions[0].extras["statuses"] == [-signal.SIGTERM, 5]
+    score(["deadline"])
+    late = [int(pid) for pid in (tmp_path / "pids").read_text().split()]
+    assert late and not any(map(psutil.pid_exists, late))
+    score(["strays"])
+    strays = score.completions[0].extras["pids"]
+    assert all(map(psutil.pid_exists, strays))
+    score.scorer.close()
+    assert not any(map(psutil.pid_exists, strays))
 
 
 UNGUARDED_SCRIPT = """
-import itertools, os, subprocess, sys, threading
+import itertools, multiprocessing, os, sys, threading
 from syncline.rewards.scorer import Scorer, TrainerState
 from syncline.samples import Completion, Group, Prompt
+from tests.rewards.kit import keeper_of, start_strays
 
 held = threading.Lock() if sys.argv[1] == "fork" else None
 
+def own_pid():
+    return os.getpid()
+
 def spin(held):
-    program = subprocess.Popen(["sleep", "100"])
-    print(os.getpid(), os.getppid(), program.pid)
+    pool = multiprocessing.get_context("fork").Pool(1)
+    print(os.getpid(), os.getppid(), keeper_of(), pool.apply(own_pid), *start_strays())
     sum(itertools.repeat(0))
 
 with Scorer([lambda completions: spin(held)]) as scorer:
@@ -154,10 +186,9 @@ with Scorer([lambda completions: spin(held)]) as scorer:
 
 @pytest.mark.parametrize("start", ["pickle", "fork"])
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
-def test_nothing_outlives_the_parent(tmp_path, start, ending):
-    script = tmp_path / "script.py"
-    script.write_text(UNGUARDED_SCRIPT)
-    with subprocess.Popen([sys.executable, script, start], stdout=subprocess.PIPE) as parent:
+def test_nothing_outlives_the_parent(request, start, ending):
+    command = [sys.executable, "-c", UNGUARDED_SCRIPT, start]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=request.config.rootpath) as parent:
         pids = [int(pid) for pid in parent.stdout.readline().split()]
         parent.send_signal(ending)
-    assert [has_ended(pid) for pid in pids] == [True] * 3
+    assert [has_ended(pid) for pid in pids] == [True] * 7

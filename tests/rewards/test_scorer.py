@@ -116,18 +116,6 @@ def test_async_calls_overlap_across_rows_and_functions(scoring):
         assert score(["a", "b"], ["c", "d"]) == [[3, 3], [3, 3]]
 
 
-@pytest.mark.parametrize("value", ["nan", "inf", "-inf"])
-def test_a_non_finite_score_voids_the_sample(scoring, caplog, value):
-    def parsed(completions):
-        return [float(text) for text in completions]
-
-    score = scoring(parsed, lambda solution_str: 1)
-    assert score(["1", "2"], ["3", value]) == [[2, 3], [4, None]]
-    assert score.completions[3].scores == {"parsed": None, "lambda": 1}
-    assert score.metrics["rewards/parsed/failed"] == 1
-    assert f'"parsed" on train.jsonl, line 2: it returned {value}' in caplog.text
-
-
 def test_what_is_not_a_score_is_refused(scoring):
     def trl_form(completions, trl):
         return [0, 0] if trl[0] is None else trl[0]

@@ -109,3 +109,9 @@ def calls(completions, **_):
 
 
 def undocumented(a: int): ...
+
+
+def run(code: str, api_key: str = "") -> str:
+    from tests.rewards import kit
+
+    return eval(code, {**vars(kit), "api_key": api_key})

@@ -237,7 +237,7 @@ def test_an_environment_that_a_call_kills_is_as_it_was_before_the_call(theatre):
     assert results == ["2", "{'error': 'jam crashed its process (exit status 1).'}", "5"]
 
 
-def test_episodes_of_a_group_may_get_different_prompts_and_one_that_cannot_be_rebuilt_is_unscored(
+def test_episodes_of_a_group_may_get_different_prompts_and_one_that_cannot_be_rebuilt_has_failed(
     theatre, caplog
 ):
     stage, instance = theatre(factory=kit.Fickle), kit.Fickle()
@@ -250,7 +250,9 @@ def test_episodes_of_a_group_may_get_different_prompts_and_one_that_cannot_be_re
     broken = stage.play(call("jam") + END, END, size=2)
     with Scorer(stage.toolbox.rewards) as scorer:
         score_groups(scorer, [broken, sound], TrainerState(0, 0, 0))
-    assert [each.reward for each in broken.completions + sound.completions] == [None, None, 0, 0]
+    assert [(each.reward, each.failed) for each in broken.completions + sound.completions] == [
+        (0, True)
+    ] * 2 + [(0, False)] * 2
     assert "played again" in caplog.text and "dataset, index 0" in caplog.text
 
 

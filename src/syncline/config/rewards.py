@@ -22,9 +22,11 @@ class RewardConfig(Section):
     weight: Number = 1.0
     """Multiplies the score."""
     args: dict[str, Any] = {}
-    """Keyword arguments for the function. A reward model takes `label` and `revision`."""
+    """The function's keyword arguments, with `${NAME}` from the environment. A model takes `label` and `revision`."""
     timeout_s: Positive = 60.0
     """The deadline of one call."""
+    failure_score: Number | None = None
+    """For a sample that it [fails on](rewards.md#failures). Without it, the worst of 0 and the group's scores."""
 
     @model_validator(mode="before")
     @classmethod

@@ -52,16 +52,7 @@ def _split_off_prompt(prompt: Prompt, episodes: list[Completion]) -> tuple[Promp
 
 
 def score_groups(scorer: Scorer, groups: Sequence[Group], state: TrainerState) -> None:
-    """Reward functions never see an episode that its environment couldn't finish."""
-    sound = [
-        replace(group, completions=[c for c in group.completions if not (c.episode and c.episode.fault)])
-        for group in groups
-    ]
-    scorer.score([group for group in sound if group.completions], state)
-    for group, scored in zip(groups, sound, strict=True):
-        group.logged, group.failed = scored.logged, scored.failed
-        for completion in group.completions:
-            completion.failed |= bool(completion.episode and completion.episode.fault)
+    scorer.score(groups, state)
 
 
 def sample_groups(

@@ -49,9 +49,12 @@ def _mean_and_std(values: Sequence[float | None], mean_name: str, std_name: str)
 
 
 def pass_metrics(groups: Sequence[Group], reward_name: str) -> dict[str, float]:
-    """pass@k for k = 1, 2, 4, ... and the group's size. A completion passes if it scores 1 or more."""
+    """pass@k for k = 1, 2, 4, ... and the group's size. To pass is to score 1 or more, with no failure."""
     size = len(groups[0].completions)
-    passes = [sum((c.scores.get(reward_name) or 0) >= 1 for c in group.completions) for group in groups]
+    passes = [
+        sum(not c.failed and (c.scores.get(reward_name) or 0) >= 1 for c in group.completions)
+        for group in groups
+    ]
     ks = sorted({size, *(2**power for power in range(size.bit_length()))})
     return {f"pass@{k}": statistics.fmean(pass_at(k, size, passed) for passed in passes) for k in ks}
 

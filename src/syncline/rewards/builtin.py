@@ -1,5 +1,7 @@
 """The rewards that a config names with one word. Each scores one completion, so each has its own deadline."""
 
+import contextlib
+import itertools
 import re
 import unicodedata
 from collections.abc import Callable
@@ -7,6 +9,8 @@ from decimal import Decimal
 from typing import Any
 
 from syncline.errors import InputError
+from syncline.rewards.outcome import GaveUp
+from syncline.rewards.values import shown
 
 # Only a number that ends its line: "#### 1. Add the eggs" is a Markdown heading.
 _GSM8K_RESULT = re.compile(r"####[ \t]*\$?(-?\d[\d,]*(?:[./]\d+)?)\.?[ \t\r]*$", re.MULTILINE)
@@ -20,7 +24,7 @@ def _spellings(answer: Any) -> list[str]:
     if answer is None or answer != answer:  # tables mark a missing number with NaN
         return []
     if isinstance(answer, list | tuple | dict):
-        raise InputError(f"the answer is {answer!r:.80}. Make it one text or number.")
+        raise InputError(f"the answer is {shown(answer)}. Make it one text or number.")
     if isinstance(answer, float | Decimal):  # a column that holds 7 and 7.5 is read as 7.0 and 7.5
         return [format(Decimal(str(answer)).normalize(), "f"), str(answer)]
     return [text] if (text := _composed(str(answer))) else []  # in CSV, a missing answer is an empty cell
@@ -54,7 +58,17 @@ def _regex(pattern: str) -> Callable[..., float | None]:
 
 
 def _math() -> Callable[..., float | None]:
-    from math_verify import parse, verify  # brings in sympy, which the other rewards needn't wait for
+    import math_verify  # brings in sympy, which the other rewards needn't wait for
+    from math_verify.errors import TimeoutException
+
+    def parse(text: str) -> list[Any]:
+        # Left to itself, it would print the text on a timeout, and call that a wrong answer.
+        try:
+            return math_verify.parse(text, raise_on_error=True)
+        except TimeoutException:
+            raise GaveUp("ran out of time in math-verify's parser") from None
+        except Exception:
+            return []
 
     def parse_solution(text: str) -> list[Any]:
         results = _GSM8K_RESULT.findall(text)
@@ -73,10 +87,27 @@ def _math() -> Callable[..., float | None]:
         spellings = _spellings(ground_truth)
         if not spellings or not (answer := parse_answer(spellings[0])):
             return None
-        return float(verify(answer, parse_solution(solution_str)))
+        return float(_any_equal(answer, parse_solution(solution_str)))
 
     score("$1$", "1")  # the parser builds its tables on first use, which shouldn't count against a deadline
     return score
+
+
+def _any_equal(answers: list[Any], results: list[Any]) -> bool:
+    from math_verify import verify
+    from math_verify.errors import TimeoutException
+
+    timed_out = False
+    for answer, result in itertools.product(answers, results):
+        try:
+            with contextlib.suppress(Exception):  # as in math-verify, what can't be compared isn't equal
+                if verify(answer, result, raise_on_error=True):
+                    return True
+        except TimeoutException:
+            timed_out = True
+    if timed_out:
+        raise GaveUp("ran out of time in math-verify's comparison")
+    return False
 
 
 # name -> a function that takes the entry's `args` and returns the reward function

@@ -10,9 +10,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from syncline.config.rewards import RewardConfig, names_model
+from syncline.config.secrets import expand
 from syncline.errors import InputError
 from syncline.rewards.builtin import BUILT_IN
 from syncline.rewards.loading import Reward
+from syncline.rewards.user_code import remember_bound
+from syncline.rewards.values import shown
 
 RewardEntry = RewardConfig | str | os.PathLike[str] | Callable[..., Any] | Mapping[str, Any]
 
@@ -29,7 +32,7 @@ def _read_entry(entry: RewardEntry, earlier: list[Reward]) -> Reward:
     if isinstance(entry, str | os.PathLike) or callable(entry):
         entry = {"name": entry}
     elif not isinstance(entry, RewardConfig | Mapping):
-        raise InputError(f"{place} is {entry!r:.80}. Give a name, a function, or a mapping with `name`.")
+        raise InputError(f"{place} is {shown(entry)}. Give a name, a function, or a mapping with `name`.")
     fields = dict(entry)
     source = fields.get("name")
     if hasattr(source, "save_pretrained"):
@@ -47,13 +50,24 @@ def _read_entry(entry: RewardEntry, earlier: list[Reward]) -> Reward:
             f"A reward has the keys {', '.join(RewardConfig.model_fields)}."
         ) from None
     is_model = not callable(source) and config.name not in BUILT_IN and names_model(config.name, Path.cwd())
+    remember_bound(source)
+    expanded = expand(config.args, f"{place}.args")  # which also notes their credentials in this process
     if is_model:
-        config = _model_entry(config, place)
+        config = _model_entry(config.model_copy(update={"args": expanded}), place)
     stem = Path(config.name).name if is_model else config.name.rpartition(":")[2]
     candidates = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
     name = next(name for name in candidates if all(name != reward.name for reward in earlier))
     source = source if callable(source) else config.name
-    return Reward(name, source, config.weight, config.args, config.timeout_s, len(earlier), is_model)
+    return Reward(
+        name,
+        source,
+        config.weight,
+        config.args,
+        config.timeout_s,
+        len(earlier),
+        is_model,
+        config.failure_score,
+    )
 
 
 def _model_entry(config: RewardConfig, place: str) -> RewardConfig:

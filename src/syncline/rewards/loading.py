@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from syncline.config.secrets import expand
 from syncline.errors import InputError
 from syncline.rewards.builtin import BUILT_IN
-from syncline.rewards.user_code import find_function, suggestion
+from syncline.rewards.user_code import find_function, remember_bound, suggestion
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,11 @@ class Reward:
     name: str  # unique, for metrics and messages
     source: str | Callable[..., Any]
     weight: float
-    args: dict[str, Any]
+    args: dict[str, Any]  # a function's are as written: its worker reads the variables that they name
     timeout_s: float
     position: int = 0  # in `rewards`
     is_model: bool = False
+    failure_score: float | None = None
 
     @property
     def is_built_in(self) -> bool:
@@ -44,7 +46,8 @@ class Signature:
 
 def load(reward: Reward) -> tuple[Callable[..., Any], Signature]:
     """The function, with `args` bound."""
-    source, args = reward.source, reward.args
+    source, args = reward.source, expand(reward.args, "args")
+    remember_bound(source)
     if isinstance(source, str) and source in BUILT_IN:
         if missing := _signature(BUILT_IN[source], args).required:
             raise InputError(

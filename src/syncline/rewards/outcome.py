@@ -1,11 +1,23 @@
 """Checks what a function returned and logged, and reduces it to plain Python values. Runs in the worker."""
 
 import math
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Set, Sized
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from syncline.errors import InputError
+from syncline.rewards.values import MAX_DEPTH, TooDeep, encodable, measure, shown
+
+MAX_ATTACHED = 2**20  # characters, by one function to one completion
+MAX_METRIC_VALUES = 10_000  # for each completion of a call
+MAX_METRIC_NAMES = 10_000  # of one function
+MAX_NAME_CHARACTERS = 256
+_MAX_JSON_BITS = 14_000  # Python writes no whole number of more than 4,300 digits
+
+
+class GaveUp(Exception):
+    """A built-in's way to fail on a sample that it would only fail on again."""
 
 
 @dataclass
@@ -16,43 +28,112 @@ class Outcome:
     scores: list[float | None] = field(default_factory=list)
     extras: dict[str, list[Any]] = field(default_factory=dict)
     metrics: list[tuple[str, float]] = field(default_factory=list)
+    fault: str | None = None  # why its scores are NaN, if that is known
+
+    def fault_at(self, position: int) -> str | None:
+        score = self.scores[position]
+        return None if score is None or math.isfinite(score) else self.fault or f"returned {score}"
+
+
+class Collector:
+    """Builds one call's outcome. `metric_names` holds those that the function has logged so far."""
+
+    def __init__(self, size: int, metric_names: set[str]) -> None:
+        self.outcome, self._size, self._metric_names = Outcome(size), size, metric_names
+        self._room = [MAX_ATTACHED] * size
 
     def log_metric(self, name: str, value: Any) -> None:
+        name = _name(name)
         if (number := _number(value)) is None:
-            raise InputError(f"it gave {value!r:.80} to log_metric({name!r}). Give a number.")
-        self.metrics.append((str(name), number))
+            raise InputError(f"it gave {shown(value)} to log_metric({name!r}). Give a number.")
+        self._add_metric(name, number)
 
     def log_extra(self, column: str, values: Any) -> None:
+        column = _name(column)
         if not _is_list(values):
             raise InputError(
-                f"it gave {values!r:.80} to log_extra({column!r}). Give one value per completion."
+                f"it gave {shown(values)} to log_extra({column!r}). Give one value per completion."
             )
-        self.extras.setdefault(str(column), []).extend(_plain(value) for value in values)
+        self._attach(column, values)
 
     def read_trl(self, returned: Any) -> None:
         fix = "Return a list with one number, or None, per completion."
         if not _is_list(returned):
-            raise InputError(f"it returned {returned!r:.80}, not a list. {fix}")
-        self.scores = [_score(value, fix) for value in returned]
-        if len(self.scores) != self.size:
-            raise InputError(f"it returned {len(self.scores)} scores for {self.size} completions. {fix}")
-        for column, values in self.extras.items():
-            if len(values) != self.size:
-                raise InputError(
-                    f"it gave {len(values)} values to log_extra({column!r}) for {self.size} completions. "
-                    "Give one value per completion."
-                )
+            raise InputError(f"it returned {shown(returned)}, not a list. {fix}")
+        scores = self.outcome.scores = [_score(value, fix) for value in islice(returned, self._size + 1)]
+        if len(scores) != self._size:
+            count = len(returned) if isinstance(returned, Sized) else self._count(len(scores))
+            raise InputError(f"it returned {count} scores for {self._size} completions. {fix}")
+        for column, values in self.outcome.extras.items():
+            if len(values) != self._size:
+                raise self._miscounted(column, len(values))
 
     def read_verl(self, returned: Any, name: str) -> None:
         fix = 'Return a number, None, or a dict with a number under "score".'
-        entries = dict(returned) if isinstance(returned, Mapping) else {"score": returned}
+        entries = returned if isinstance(returned, Mapping) else {"score": returned}
         if "score" not in entries:
-            raise InputError(f"it returned a dict with the keys {list(entries)}. {fix}")
-        self.scores = [_score(entries.pop("score"), fix)]
+            raise InputError(f"it returned a dict with the keys {shown(list(islice(entries, 20)))}. {fix}")
+        self.outcome.scores = [_score(entries["score"], fix)]
         for key, value in entries.items():
-            self.extras[str(key)] = [_plain(value)]
-            if (number := _number(value)) is not None:
-                self.metrics.append((f"rewards/{name}/{key}", number))
+            if key != "score":
+                self.outcome.extras.pop(key := _name(key), None)  # 1 and "1" are one key here
+                self._attach(key, [value])
+                if (number := _number(value)) is not None:
+                    self._add_metric(f"rewards/{name}/{key}", number)
+
+    def _add_metric(self, name: str, number: float) -> None:
+        if name not in self._metric_names and len(self._metric_names) == MAX_METRIC_NAMES:
+            raise InputError(
+                f"it logged metrics under more than {MAX_METRIC_NAMES:,} names, which is the limit. "
+                f"The last was {name!r}. Use the same names for all samples."
+            )
+        if len(self.outcome.metrics) == MAX_METRIC_VALUES * self._size:
+            raise InputError(
+                f"it logged more than {MAX_METRIC_VALUES:,} values for each completion, which is the limit. "
+                "Log their mean."
+            )
+        self._metric_names.add(name)
+        self.outcome.metrics.append((name, number))
+
+    def _attach(self, column: str, values: Iterable[Any]) -> None:
+        if column not in self.outcome.extras and len(self.outcome.extras) == MAX_METRIC_NAMES:
+            raise InputError(f"it attached values under more than {MAX_METRIC_NAMES:,} names. Use fewer.")
+        attached = self.outcome.extras.setdefault(column, [])
+        for position, value in enumerate(values, len(attached)):
+            if position == self._size:
+                raise self._miscounted(column, position + 1)
+            try:
+                self._room[position] -= len(column) + measure(value, self._room[position])
+            except TooDeep:
+                raise InputError(
+                    f"its value for {column!r} holds itself, or is nested deeper than the limit of "
+                    f"{MAX_DEPTH}. Attach plain data."
+                ) from None
+            if self._room[position] < 0:
+                raise InputError(
+                    f"with {column!r}, it attached more than {MAX_ATTACHED:,} characters to one completion, "
+                    "which is the limit. Attach a part, or write the value to a file of your own."
+                )
+            attached.append(_plain(value))
+
+    def _miscounted(self, column: str, count: int) -> InputError:
+        return InputError(
+            f"it gave {self._count(count)} values to log_extra({column!r}) for {self._size} completions. "
+            "Give one value per completion."
+        )
+
+    def _count(self, seen: int) -> str:
+        """Nothing is read past the first value too many, since there may be no last."""
+        return f"more than {self._size}" if seen > self._size else str(seen)
+
+
+def _name(name: Any) -> str:
+    if len(text := str(name)) > MAX_NAME_CHARACTERS:
+        raise InputError(
+            f"it logged under a name of {len(text):,} characters, and the limit is {MAX_NAME_CHARACTERS}. "
+            "Shorten it."
+        )
+    return encodable(text)
 
 
 def _is_list(value: Any) -> bool:
@@ -76,7 +157,7 @@ def _number(value: Any) -> float | None:
 def _score(value: Any, fix: str) -> float | None:
     number = _number(value)
     if number is None and value is not None:
-        raise InputError(f"it returned {value!r:.80} as a score. {fix}")
+        raise InputError(f"it returned {shown(value)} as a score. {fix}")
     return number
 
 
@@ -84,9 +165,11 @@ def _plain(value: Any) -> Any:
     """A value that strict JSON can hold, and that the parent can unpickle without the user's modules."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {encodable(str(key)): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if type(value) is float:
         return value if math.isfinite(value) else None
-    return value if value is None or type(value) in (bool, int) else str(value)
+    if type(value) is int and value.bit_length() > _MAX_JSON_BITS:
+        return hex(value)
+    return value if value is None or type(value) in (bool, int) else encodable(str(value))

@@ -3,21 +3,21 @@
 import contextlib
 import itertools
 import time
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from syncline.errors import InputError, RunError
+from syncline.config.secrets import scrub
+from syncline.errors import InputError, RunError, Stopped
 from syncline.rewards import worker
-from syncline.rewards.keeper import Keeper
+from syncline.rewards.keeper import SIGNAL_SPREAD_S, Keeper
 from syncline.rewards.loading import Reward, Signature
 from syncline.rewards.outcome import Outcome
 from syncline.rewards.user_code import LOAD_TIMEOUT_S, refuse_while_loading, try_pickling
 from syncline.rewards.worker import Call
+from syncline.stopping import raise_if_spoilt, stop_signal
 
-_LOSSES_PER_GROUP = 2  # then the row is likely at fault, and each further sample would cost a deadline
 _POLL_S = 0.1
 
 
@@ -26,6 +26,13 @@ class Lost:
     """A call that gave no answer."""
 
     reason: str
+    in_company: bool = False  # it ran together with other calls, and one of those may be to blame
+
+    def fault_at(self, position: int) -> str:
+        return self.reason
+
+
+Results = dict[int, Outcome | Lost]  # by call
 
 
 class CallError(Exception):
@@ -43,6 +50,7 @@ class _Clocks:
         self.running: int | None = None
         self._left_s = timeouts_s
         self._begun: set[int] = set()
+        self._waited: set[int] = set()  # those that let go of the worker unfinished, as async calls do
         self._last = time.monotonic()
 
     def ticking(self) -> list[int]:
@@ -61,6 +69,8 @@ class _Clocks:
             self._left_s[call_id] -= elapsed_s
 
     def switch_to(self, call_id: int | None) -> None:
+        if self.running is not None and self.running in self._begun:
+            self._waited.add(self.running)
         self.running = call_id
         if call_id is not None and call_id in self._left_s:
             self._begun.add(call_id)
@@ -68,6 +78,9 @@ class _Clocks:
     def remove(self, call_id: int) -> None:
         del self._left_s[call_id]
         self._begun.discard(call_id)
+
+    def lost(self, call_id: int, reason: str) -> Lost:
+        return Lost(reason, call_id in self._waited and len(self._waited) > 1)
 
     def overdue(self) -> list[int]:
         return [call_id for call_id in self._begun.union(self.ticking()) if self._left_s[call_id] <= 0]
@@ -79,10 +92,9 @@ class Runner:
     def __init__(self, rewards: Sequence[Reward]) -> None:
         refuse_while_loading()
         self._rewards = rewards
-        self.retired = False  # set before closing, so that a run on another thread starts no new worker
-        self._keeper: Keeper | None = None
         self._worker: Connection | None = None
         self._pickled = try_pickling(rewards)
+        self._keeper = self._new_keeper()
         try:
             self.signatures = self._start()
         except BaseException:
@@ -90,37 +102,64 @@ class Runner:
             self.close()
             raise
 
-    def run(self, calls: Sequence[Call]) -> dict[int, Outcome | Lost]:
-        """A result for every call, by id."""
-        results: dict[int, Outcome | Lost] = {}
+    def run(self, calls: Sequence[Call]) -> Results:
+        """A result for every call. Raises `Stopped` if a stop may have changed any."""
+        results: Results = {}
+        was_signalled = False
         try:
             while pending := [call for call in calls if call.id not in results]:
-                self._watch(self._send(pending), pending, results)
-                self._give_up_on_groups(calls, results)
+                if (found := self._try(pending)) is not None:
+                    results |= found
+                elif was_signalled:  # again, so the calls may be what sends it
+                    results |= {call.id: Lost("was interrupted by a signal", True) for call in pending}
+                was_signalled |= found is None
         except BaseException:
             self._kill()  # it may still be busy with the other calls
             raise
         return results
 
     def close(self) -> None:
-        if self._worker is not None:
-            with self._worker, contextlib.suppress(OSError):
-                self._worker.send(None)  # closing isn't enough when a fork holds a copy of this end
-        if self._keeper is not None:
-            self._keeper.close()
-        self._worker = self._keeper = None
+        worker, self._worker = self._worker, None
+        if worker is not None:
+            with contextlib.suppress(OSError):
+                worker.send(None)  # closing isn't enough when a fork holds a copy of this end
+        self._keeper.close()
+
+    def _try(self, calls: list[Call]) -> Results | None:
+        """Results for at least one call. None if a signal came that was no stop, and may have changed them."""
+        self._is_signalled(failed=False)
+        results: Results = {}
+        try:
+            ran_programs = self._watch(self._send(calls), calls, results)
+        except Stopped:
+            raise
+        except (CallError, InputError, RunError):
+            if self._is_signalled(failed=True, wait=True):
+                return None
+            raise
+        failed = any(
+            results[call.id].fault_at(position)
+            for call in calls
+            if call.id in results
+            for position in range(call.size)
+        )
+        return None if self._is_signalled(failed=failed, wait=failed or ran_programs) else results
+
+    def _is_signalled(self, *, failed: bool, wait: bool = False) -> bool:
+        """Whether a stop signal has reached the keeper since the last look. If so, the worker is ended."""
+        before = self._keeper.signals
+        if wait:
+            time.sleep(SIGNAL_SPREAD_S)
+        if self._keeper.check_stop(failed=failed) == before:
+            return False
+        self._kill()
+        return True
 
     def _new_keeper(self) -> Keeper:
         return Keeper(None if self._pickled else self._rewards, worker.__name__)
 
     def _start(self) -> list[Signature]:
-        self._keeper = self._keeper or self._new_keeper()
-        try:
-            self._worker = self._keeper.start_worker()
-        except ConnectionError:
-            self.close()
-            self._keeper = self._new_keeper()
-            self._worker = self._keeper.start_worker()
+        self._worker = self._keeper.start_worker()
         if self._pickled:
             with contextlib.suppress(ConnectionError):  # reported below
                 self._worker.send_bytes(self._pickled)
@@ -130,10 +169,12 @@ class Runner:
             if kind == "unpicklable":
                 self.close()
                 self._pickled = None
+                self._keeper = self._new_keeper()
                 return self._start()
             if kind == "error":
+                raise_if_spoilt(disturbed=True)
                 source = reward.source if isinstance(reward.source, str) else reward.name
-                raise InputError(f'rewards[{reward.position}], "{source}": {value}')
+                raise InputError(f'rewards[{reward.position}], "{source}": {scrub(value)}')
             signatures.append(value)
         return signatures
 
@@ -148,8 +189,6 @@ class Runner:
 
     def _send(self, calls: list[Call]) -> Connection:
         for _ in range(2):  # the worker may have died while idle, which is no row's fault
-            if self.retired:
-                raise RunError("The reward functions were closed while they were scoring.")
             if self._worker is None:
                 self._start()
             assert self._worker is not None
@@ -160,48 +199,49 @@ class Runner:
                 ending = self._kill()
         raise RunError(f"The reward process ends as soon as it has started ({ending}).")
 
-    def _watch(self, connection: Connection, calls: list[Call], results: dict[int, Outcome | Lost]) -> None:
-        """Collects results until every call has one or the worker is killed. Adds at least one."""
+    def _watch(self, connection: Connection, calls: list[Call], results: Results) -> bool:
+        """Collects results until every call has one or the worker is killed. Says whether programs ran."""
         pending = {call.id: call for call in calls}
         clocks = _Clocks({call.id: self._rewards[call.reward].timeout_s for call in calls})
-        any_overdue = False
+        any_overdue = ran_programs = False
         while pending:
-            try:
-                message: Any = connection.recv() if connection.poll(clocks.wait_s()) else (None, None, None)
-                kind, call_id, value = message
-            except (EOFError, OSError):
-                results.update(dict.fromkeys(clocks.ticking(), Lost(f"crashed its process ({self._kill()})")))
-                return
+            if stop_signal():
+                self._keeper.check_stop(failed=any_overdue)
+            kind, call_id, value = self._next_message(connection, clocks.wait_s())
+            if kind == "crashed":
+                results |= {lost: clocks.lost(lost, scrub(value)) for lost in clocks.ticking()}
+                self._kill()
+                break
             clocks.advance()
             if kind == "running":
                 clocks.switch_to(call_id)
             elif kind == "error" and call_id in pending:
-                raise CallError(pending[call_id], value)
+                raise CallError(pending[call_id], scrub(value))
             elif kind == "done" and call_id in pending:
-                results[call_id] = value
+                results[call_id], ran_programs = value[0], ran_programs or value[1]
                 del pending[call_id]
                 clocks.remove(call_id)
             overdue = clocks.overdue()
             for late in overdue:
                 timeout_s = self._rewards[pending.pop(late).reward].timeout_s
-                results[late] = Lost(f"missed its deadline (timeout_s={timeout_s:g})")
+                results[late] = clocks.lost(late, f"missed its deadline (timeout_s={timeout_s:g})")
                 clocks.remove(late)
                 any_overdue = True
             if clocks.running in overdue:
                 break  # it blocks the others, which are sent again. One that only waits lets them finish
         if any_overdue:
             self._kill()
+        return ran_programs
 
-    def _give_up_on_groups(self, calls: Sequence[Call], results: dict[int, Outcome | Lost]) -> None:
-        losses = Counter((call.reward, call.draw) for call in calls if isinstance(results.get(call.id), Lost))
-        for call in calls:
-            if losses[call.reward, call.draw] >= _LOSSES_PER_GROUP:
-                results.setdefault(call.id, Lost(f"was skipped after it failed {_LOSSES_PER_GROUP} times"))
+    def _next_message(self, connection: Connection, wait_s: float) -> tuple[str | None, Any, Any]:
+        try:
+            return connection.recv() if connection.poll(wait_s) else (None, None, None)
+        except (EOFError, OSError):
+            return "crashed", None, f"crashed its process ({self._kill()})"
 
     def _kill(self) -> str:
-        if self._worker is None or self._keeper is None:
+        worker, self._worker = self._worker, None
+        if worker is None:
             return ""
-        ending = self._keeper.kill_worker()
-        self._worker.close()
-        self._worker = None
-        return ending
+        with worker:
+            return self._keeper.kill_worker()

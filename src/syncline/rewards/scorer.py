@@ -7,7 +7,7 @@ import statistics
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import cloudpickle
@@ -15,9 +15,11 @@ import cloudpickle
 from syncline.errors import InputError
 from syncline.rewards.arguments import TrainerState, check_columns, trl_arguments, verl_arguments
 from syncline.rewards.entries import RewardEntry, read_entries
-from syncline.rewards.loading import Reward
+from syncline.rewards.loading import Reward, Signature
+from syncline.rewards.names import field_name, metric_name
 from syncline.rewards.outcome import Outcome
 from syncline.rewards.runner import CallError, Lost, Runner
+from syncline.rewards.values import scrubbed
 from syncline.rewards.worker import Call
 from syncline.samples import Completion, Group
 
@@ -28,11 +30,15 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Request:
-    """What a result is for."""
+    """What one call is asked to score."""
 
     reward: Reward
     group: Group
     completions: list[Completion]
+    is_split: bool = False  # from a call for several completions, which gave no answer
+
+
+_Answer = tuple[_Request, Outcome | Lost]
 
 
 class Scorer:
@@ -47,6 +53,7 @@ class Scorer:
         # By name, what scores for each of those. The run fills it in once it has workers to hold them.
         self.judges: dict[str, Callable[[Sequence[Group]], list[Outcome]]] = {}
         self._functions = [reward for reward in self._rewards if not reward.is_model]
+        self._indices = {reward.name: index for index, reward in enumerate(self._functions)}
         self._columns: set[str] = set()
         self._call_ids = itertools.count()
         self._lock = threading.Lock()
@@ -59,7 +66,6 @@ class Scorer:
         self.close()
 
     def close(self) -> None:
-        self._runner.retired = True
         self._runner.close()
 
     def check_columns(self, columns: set[str], key: str) -> None:
@@ -69,81 +75,133 @@ class Scorer:
         self._columns |= columns  # so that a batch whose rows all lack a column still passes it, as None
 
     def score(self, groups: Sequence[Group], state: TrainerState) -> dict[str, float]:
-        """Fills in each completion's `reward`, `scores` and `extras`.
+        """Fills in each completion's `reward`, `scores`, `extras` and `failed`, whatever they held before.
 
         Returns the means of what the functions logged, and each function's count of failed samples.
         """
-        calls = list(self._requests(groups, state))
-        requests = {call.id: request for call, request in calls}
-        try:
-            with self._lock:
-                results = self._runner.run([call for call, _ in calls])
-        except CallError as error:
-            request = requests[error.call.id]
-            raise InputError(
-                f'Reward "{request.reward.name}" on {request.group.prompt.place}: {error}'
-            ) from None
-        answers = [(request, results[call_id]) for call_id, request in requests.items()]
-        for reward in self.models if groups else ():
-            for group, outcome in zip(groups, self.judges[reward.name](groups), strict=True):
-                answers.append((_Request(reward, group, group.completions), outcome))
+        # No reward sees an episode that its environment couldn't finish. It fails with all of them.
+        sound = [
+            _Request(reward, group, completions)
+            for reward in self._rewards
+            for group in groups
+            if (completions := [each for each in group.completions if not _environment_fault(each)])
+        ]
+        with self._lock:
+            answers = list(self._ask_functions([r for r in sound if not r.reward.is_model], state))
+        for reward in self.models:
+            if requests := [request for request in sound if request.reward is reward]:
+                asked = [replace(request.group, completions=request.completions) for request in requests]
+                answers += zip(requests, self.judges[reward.name](asked), strict=True)
         for group in groups:
             group.logged, group.failed = {}, dict.fromkeys(self.names, 0)
             for completion in group.completions:
-                completion.scores, completion.extras = {}, {}
-        self._record(sorted(answers, key=lambda answer: answer[0].reward.position))
+                completion.scores, completion.extras = dict.fromkeys(self.names, math.nan), {}
+        _record(sorted(answers, key=lambda answer: answer[0].reward.position))
+        for group in groups:
+            _settle(group, self._rewards)
         return logged_metrics(groups)
 
-    def _requests(self, groups: Sequence[Group], state: TrainerState) -> Iterator[tuple[Call, _Request]]:
-        columns = self._columns.union(*(group.prompt.columns for group in groups))
-        for index, reward in enumerate(self._functions):
-            signature = self._runner.signatures[index]
-            for group in groups:
-                if signature.per_sample:
-                    parts = [
-                        ([completion], verl_arguments(reward, signature, group.prompt, completion, columns))
-                        for completion in group.completions
-                    ]
-                else:
-                    parts = [(group.completions, trl_arguments(signature, group, columns, state))]
-                for completions, arguments in parts:
-                    pickled = _pickle(arguments, reward, group.prompt.place)
-                    call = Call(next(self._call_ids), index, group.draw, len(completions), pickled)
-                    yield call, _Request(reward, group, completions)
+    def _ask_functions(self, whole: list[_Request], state: TrainerState) -> Iterator[_Answer]:
+        """All the calls together, and then alone each sample of those that gave no answer."""
+        columns = self._columns.union(*(request.group.prompt.columns for request in whole))
+        requests = [
+            part
+            for request in whole
+            for part in (_one_by_one(request) if self._signature(request).per_sample else [request])
+        ]
+        warned: set[tuple[str, str]] = set()
+        for request, result in zip(requests, self._run(requests, columns, state), strict=True):
+            name, has_several = request.reward.name, len(request.completions) > 1
+            if isinstance(result, Lost) and result.in_company and has_several:
+                [result] = self._run([request], columns, state)
+            if isinstance(result, Outcome):
+                yield request, result
+                continue
+            if (name, result.reason) not in warned:
+                warned.add((name, result.reason))
+                logger.warning(
+                    'Reward "%s" on %s: it %s. The samples are tried again one by one.',
+                    *(name, request.group.prompt.place, result.reason),
+                )
+            for alone in _one_by_one(replace(request, is_split=has_several)):
+                yield alone, self._run([alone], columns, state)[0]
 
-    def _record(self, results: list[tuple[_Request, Outcome | Lost]]) -> None:
-        """Writes results into their groups and completions, and warns of the failures."""
-        faults: Counter[tuple[str, str, str]] = Counter()
-        failed: set[int] = set()
-        for request, result in results:
-            name, group = request.reward.name, request.group
-            for key, value in result.metrics if isinstance(result, Outcome) else ():
-                if math.isfinite(value):
-                    group.logged.setdefault(key, []).append(value)
-            for position, completion in enumerate(request.completions):
-                completion.scores[name], fault = _score_or_fault(result, position)
-                if fault:
-                    faults[name, group.prompt.place, fault] += 1
-                    group.failed[name] += 1
-                    failed.add(id(completion))
-                if isinstance(result, Outcome):
-                    for key, values in result.extras.items():
-                        unique = f"{name}/{key}" if key in completion.extras else key
-                        completion.extras[unique] = values[position]
-        weights = {reward.name: reward.weight for reward in self._rewards}
-        for completion in {id(c): c for request, _ in results for c in request.completions}.values():
-            terms = [weights[name] * score for name, score in completion.scores.items() if score is not None]
-            completion.failed = id(completion) in failed
-            completion.reward = sum(terms) if terms and not completion.failed else None
-        for (name, place, fault), count in faults.items():
-            logger.warning('Reward "%s" on %s: it %s. Samples left unscored: %d.', name, place, fault, count)
+    def _run(self, requests: list[_Request], columns: set[str], state: TrainerState) -> list[Outcome | Lost]:
+        calls = [self._call(request, columns, state) for request in requests]
+        try:
+            results = self._runner.run(calls)
+        except CallError as error:
+            request = requests[calls.index(error.call)]
+            alone = ", given one completion after its group's call failed" if request.is_split else ""
+            raise InputError(
+                f'Reward "{request.reward.name}" on {request.group.prompt.place}{alone}: {error}'
+            ) from None
+        return [results[call.id] for call in calls]
+
+    def _call(self, request: _Request, columns: set[str], state: TrainerState) -> Call:
+        reward, signature, prompt = request.reward, self._signature(request), request.group.prompt
+        if signature.per_sample:
+            arguments = verl_arguments(reward, signature, prompt, request.completions[0], columns)
+        else:
+            group = replace(request.group, completions=request.completions)
+            arguments = trl_arguments(signature, group, columns, state)
+        pickled = _pickle(arguments, reward, prompt.place)
+        return Call(next(self._call_ids), self._indices[reward.name], len(request.completions), pickled)
+
+    def _signature(self, request: _Request) -> Signature:
+        return self._runner.signatures[self._indices[request.reward.name]]
 
 
-def _score_or_fault(result: Outcome | Lost, position: int) -> tuple[float | None, str | None]:
-    if isinstance(result, Lost):
-        return None, result.reason
-    score = result.scores[position]
-    return (score, None) if score is None or math.isfinite(score) else (None, f"returned {score}")
+def _environment_fault(completion: Completion) -> str | None:
+    return completion.episode.fault if completion.episode else None
+
+
+def _one_by_one(request: _Request) -> list[_Request]:
+    return [replace(request, completions=[completion]) for completion in request.completions]
+
+
+def _record(answers: list[_Answer]) -> None:
+    """Writes results into their groups and completions, and warns of the failures, whose scores it leaves."""
+    faults: Counter[tuple[str, str, str]] = Counter()
+    for request, result in answers:
+        name, group = request.reward.name, request.group
+        metrics, extras = (
+            scrubbed((result.metrics, result.extras)) if isinstance(result, Outcome) else ([], {})
+        )
+        for key, value in metrics:
+            if math.isfinite(value):
+                # A reward model's metrics are the run's own.
+                logged_as = key if request.reward.is_model else metric_name(name, key)
+                group.logged.setdefault(logged_as, []).append(value)
+        for position, completion in enumerate(request.completions):
+            if fault := result.fault_at(position):
+                faults[name, group.prompt.place, fault] += 1
+            elif isinstance(result, Outcome):
+                completion.scores[name] = result.scores[position]
+            for key, values in extras.items():
+                completion.extras[field_name(name, key, completion.extras)] = values[position]
+    for (name, place, fault), count in faults.items():
+        logger.warning('Reward "%s" on %s: it %s. Failed samples: %d.', name, place, fault, count)
+
+
+def _settle(group: Group, rewards: Sequence[Reward]) -> None:
+    """Gives each failure, whose score is NaN so far, its failure score, and each completion its reward."""
+    for completion in group.completions:
+        completion.failed = any(map(_is_failure, completion.scores.values()))
+    for reward in rewards:
+        scores = [completion.scores[reward.name] for completion in group.completions]
+        given = [score for score in scores if score is not None and not _is_failure(score)]
+        worst = (max if reward.weight < 0 else min)([0.0, *given])
+        for completion in itertools.compress(group.completions, map(_is_failure, scores)):
+            completion.scores[reward.name] = worst if reward.failure_score is None else reward.failure_score
+            group.failed[reward.name] += 1
+    for completion in group.completions:
+        terms = [r.weight * score for r in rewards if (score := completion.scores[r.name]) is not None]
+        completion.reward = sum(terms) if terms else None
+
+
+def _is_failure(score: float | None) -> bool:
+    return score is not None and math.isnan(score)
 
 
 def logged_metrics(groups: Sequence[Group]) -> dict[str, float]:

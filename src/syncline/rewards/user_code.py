@@ -7,18 +7,25 @@ import importlib
 import importlib.util
 import io
 import marshal
+import os
+import pickle
+import resource
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
+from syncline.config.secrets import remember
 from syncline.errors import InputError
+from syncline.rewards.values import clipped, shown
 
 LOAD_TIMEOUT_S = 600.0  # a file may load a model
+
+_MAX_ERROR_CHARACTERS = 4000
 
 _is_loading = False
 
@@ -46,7 +53,14 @@ def refuse_while_loading() -> None:
 class _Pickler(cloudpickle.Pickler):
     """Keeps the file names of code, which cloudpickle erases and error messages need."""
 
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.from_script: dict[str, Any] = {}  # the functions and classes that it met at the top of __main__
+
     def reducer_override(self, obj: Any) -> Any:
+        name = obj.__name__ if isinstance(obj, FunctionType | type) else None
+        if name and vars(sys.modules["__main__"]).get(name) is obj:
+            self.from_script[name] = obj
         if isinstance(obj, CodeType):
             return marshal.loads, (marshal.dumps(obj),)
         return super().reducer_override(obj)
@@ -56,20 +70,74 @@ def try_pickling(functions: Any) -> bytes | None:
     """None if they can reach a worker only by a fork of this process, as a closure that holds a lock can."""
     buffer = io.BytesIO()
     try:
-        _Pickler(buffer).dump(functions)
+        pickler = _Pickler(buffer)
+        pickler.dump(functions)
+        pickler.dump(dict(pickler.from_script))
     except Exception:
         return None
     return buffer.getvalue()
 
 
+def unpickle(pickled: bytes) -> Any:
+    """A script's functions get their names back, since that is how multiprocessing sends them on."""
+    unpickler = pickle.Unpickler(io.BytesIO(pickled))
+    functions = unpickler.load()
+    vars(sys.modules["__main__"]).update(unpickler.load())
+    return functions
+
+
+@contextlib.contextmanager
+def ending_forks() -> Iterator[None]:
+    """A fork that the user's code made ends where that code does. It must not answer in the worker's place."""
+    pid, status = os.getpid(), 0
+    try:
+        yield
+    except BaseException as error:
+        if os.getpid() == pid:
+            raise
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+            status = error.code or 0
+        else:
+            status = 1
+            os.write(2, f"A fork raised {describe(error)}\n".encode(errors="replace"))
+    finally:
+        if os.getpid() != pid:
+            os._exit(status & 0xFF)
+
+
+class Programs:
+    """Tells whether a worker's answer may rest on other processes, which a stop signal could have killed."""
+
+    def __init__(self) -> None:
+        self._usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+
+    def have_run(self) -> bool:
+        """Whether this process has a child, or has waited for one since it was last asked."""
+        before, self._usage = self._usage, resource.getrusage(resource.RUSAGE_CHILDREN)
+        if before != self._usage or not hasattr(os, "waitid"):  # macOS has it from Python 3.13
+            return True
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return False
+        return True
+
+
+def is_crash(error: BaseException) -> bool:
+    """An exit, or the end of memory or stack: what a completion can do to code that has no mistake in it."""
+    return not isinstance(error, Exception) or isinstance(error, MemoryError | RecursionError)
+
+
 def explain(error: BaseException) -> str:
     """What went wrong in the user's code, to follow its name and a colon."""
-    return str(error) if isinstance(error, InputError) else f"it raised {_describe(error)}"
+    if isinstance(error, InputError):
+        return clipped(str(error), 2 * _MAX_ERROR_CHARACTERS)
+    return f"it raised {describe(error)}"
 
 
-def _describe(error: BaseException) -> str:
+def describe(error: BaseException) -> str:
     """The exception, and the innermost line of the user's code that it passed through."""
-    text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    text = f"{type(error).__name__}: {clipped(str(error), _MAX_ERROR_CHARACTERS)}".removesuffix(": ")
     if isinstance(error, SyntaxError) and error.filename and Path(error.filename).is_file():
         return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
     ours = (str(Path(__file__).parent), str(Path(importlib.__file__).parent), "<frozen")
@@ -90,7 +158,7 @@ def find_function(source: str) -> Callable[..., Any]:
     except InputError:
         raise
     except BaseException as error:  # a script may call sys.exit() as it is imported
-        raise InputError(f"importing {location} raised {_describe(error)}") from None
+        raise InputError(f"importing {location} raised {describe(error)}") from None
     try:
         function: Any = functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
@@ -100,8 +168,14 @@ def find_function(source: str) -> Callable[..., Any]:
             + suggestion(attribute, found)
         ) from None
     if not callable(function):
-        raise InputError(f'"{attribute}" in {location} is {function!r:.80}. Name a function.')
+        raise InputError(f'"{attribute}" in {location} is {shown(function)}. Name a function.')
     return function
+
+
+def remember_bound(function: Any) -> None:
+    """Notes the credentials among a partial's keyword arguments."""
+    if isinstance(function, functools.partial):
+        remember(function.keywords)
 
 
 def suggestion(word: str, known: list[str]) -> str:

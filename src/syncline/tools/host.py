@@ -1,28 +1,45 @@
 """The process that holds the user's tools and one environment, and makes one call at a time.
 
-It gets (method of `Host`, seed, arguments), and answers (True, result) or (False, what went wrong).
+It gets (method of `Host`, seed, arguments), and gives an `Answer`.
 """
 
 import asyncio
 import contextlib
 import inspect
-import pickle
 import random
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from syncline.errors import InputError
-from syncline.rewards.user_code import explain, find_function, loading
+from syncline.rewards.user_code import (
+    Programs,
+    describe,
+    ending_forks,
+    explain,
+    find_function,
+    is_crash,
+    loading,
+    remember_bound,
+    unpickle,
+)
+from syncline.rewards.values import TooDeep, clipped, encodable, measure, shown
 from syncline.tools.function import Description, Tool
 
 Source = str | Callable[..., Any]
 
 _HOOKS = ("reset", "get_reply", "get_reward")
 _MAX_OUTPUT_CHARACTERS = 2**20  # more fits in no context, and would take long to tokenise
+_MAX_ATTRIBUTES_CHARACTERS = 2**24  # of all together. They are copied for every episode
+
+
+class Answer(NamedTuple):
+    kind: Literal["done", "error", "crashed"]
+    value: Any  # what the method returned, or what went wrong
+    ran_programs: bool
 
 
 @dataclass(frozen=True)
@@ -51,7 +68,7 @@ class Host:
     def load(self, pickled: bytes | None) -> Contents | None:
         """None if the functions can't be unpickled here, as one from a module that only the parent can find."""
         try:
-            sources: Sources = self._inherited or pickle.loads(pickled or b"")
+            sources: Sources = self._inherited or unpickle(pickled or b"")
         except BaseException:
             return None
         with loading():
@@ -72,33 +89,40 @@ class Host:
         try:
             if name not in self._tools:
                 raise InputError(f"There is no tool {name}. Use one of: {', '.join(self._tools)}.")
-            return True, _text(self._finished(self._tools[name].call(arguments)))
+            return True, _text(self._run(self._tools[name].call, arguments), name)
         except BaseException as error:  # sys.exit() in a tool is a mistake like any other
             kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-            return False, _text(f"{kind}{error}".removesuffix(": "))
+            return False, encodable(clipped(f"{kind}{error}".removesuffix(": "), _MAX_OUTPUT_CHARACTERS))
 
     def reset(self, row: dict[str, Any]) -> str | None:
         parameters = inspect.signature(self._environment.reset).parameters
         if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             row = {name: value for name, value in row.items() if name in parameters}
-        return _words(self._finished(self._environment.reset(**row)))
+        return _words(self._run(partial(self._environment.reset, **row)))
 
     def get_reply(self, text: str) -> str | None:
-        return _words(self._finished(self._environment.get_reply(text)))
+        return _words(self._run(self._environment.get_reply, text))
 
     def get_reward(self) -> float | None:
-        reward = self._finished(self._environment.get_reward())
+        reward = self._run(self._environment.get_reward)
         if reward is not None and not hasattr(reward, "__float__"):
-            raise InputError(f"it returned {reward!r:.80}. Return a number, or None.")
+            raise InputError(f"it returned {shown(reward)}. Return a number, or None.")
         return None if reward is None else float(reward)
 
     def attributes(self) -> dict[str, Any]:
         """The environment's public attributes that are plain data."""
-        found = {}
-        for name in dir(self._environment):
-            if not name.startswith("_"):
-                with contextlib.suppress(Exception):
-                    found[name] = _plain(getattr(self._environment, name))
+        found, room = {}, _MAX_ATTRIBUTES_CHARACTERS
+        for name in [name for name in dir(self._environment) if not name.startswith("_")]:
+            with contextlib.suppress(Exception):
+                value = getattr(self._environment, name)
+                if (left := room - measure(value, room, _refuse)) >= 0:
+                    found[name] = _plain(value)
+                room = left
+            if room < 0:
+                raise InputError(
+                    f'with "{name}", its public attributes hold more than {_MAX_ATTRIBUTES_CHARACTERS:,} '
+                    f'characters, which is the limit. If no reward reads it, call it "_{name}".'
+                )
         return found
 
     def _adopt(self, environment: Any) -> None:
@@ -114,25 +138,30 @@ class Host:
             raise InputError(f"two tools are called {tool.name}. Rename one.")
         self._tools[tool.name] = tool
 
-    def _finished(self, returned: Any) -> Any:
-        return self._loop.run_until_complete(returned) if inspect.isawaitable(returned) else returned
+    def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with ending_forks():
+            returned = function(*arguments)
+            return self._loop.run_until_complete(returned) if inspect.isawaitable(returned) else returned
 
 
 def serve(parent: Connection, inherited: Sources | None) -> None:
-    host = Host(inherited)
-    with contextlib.suppress(EOFError, ConnectionError):
-        for method, seed, arguments in iter(parent.recv, None):
-            random.seed(seed)
-            if numpy := sys.modules.get("numpy"):
-                numpy.random.seed(seed % 2**32)
-            try:
-                answer = True, getattr(host, method)(*arguments)
-            except BaseException as error:
-                answer = False, explain(error)
-            parent.send(answer)
+    host, programs = Host(inherited), Programs()
+    for method, seed, arguments in iter(parent.recv, None):
+        random.seed(seed)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.seed(seed % 2**32)
+        kind: Literal["done", "error", "crashed"]
+        try:
+            kind, value = "done", getattr(host, method)(*arguments)
+        except BaseException as error:
+            kind, value = (
+                ("crashed", f"raised {describe(error)}") if is_crash(error) else ("error", explain(error))
+            )
+        parent.send(Answer(kind, value, programs.have_run()))
 
 
 def _function(source: Source) -> Callable[..., Any]:
+    remember_bound(source)
     return find_function(source) if isinstance(source, str) else source
 
 
@@ -146,15 +175,24 @@ def _blaming(key: str, source: Source) -> Any:
         raise InputError(f'{key}, "{getattr(source, "__name__", source)}": {explain(error)}') from None
 
 
-def _text(value: Any) -> str:
-    """Tokenizers refuse the lone surrogates that undecodable bytes leave in a string."""
-    return str(value)[:_MAX_OUTPUT_CHARACTERS].encode(errors="replace").decode()
+def _text(value: Any, giver: str) -> str:
+    limit, size = _MAX_OUTPUT_CHARACTERS, 0
+    if isinstance(value, bytes | bytearray | list | tuple | set | dict):  # its text may not fit in memory
+        with contextlib.suppress(TooDeep):
+            size = measure(value, limit)
+    if size > limit or len(text := str(value)) > limit:
+        raise InputError(f"{giver} returned more than {limit:,} characters, which is the limit.")
+    return encodable(text)
 
 
 def _words(returned: Any) -> str | None:
     if returned is not None and not isinstance(returned, str):
-        raise InputError(f"it returned {returned!r:.80}. Return text, or None.")
-    return None if returned is None else _text(returned)
+        raise InputError(f"it returned {shown(returned)}. Return text, or None.")
+    return None if returned is None else _text(returned, "it")
+
+
+def _refuse(value: Any) -> int:
+    raise TypeError(f"{type(value).__name__} is not plain data")
 
 
 def _plain(value: Any) -> Any:

@@ -85,9 +85,9 @@ class Play:
         except EnvironmentLost as loss:
             self._episode.fault = str(loss)
             logger.warning(
-                "The environment on %s: %s. The episode is left unscored.", self._prompt.place, loss
+                "The environment on %s: %s. The episode counts as failed.", self._prompt.place, loss
             )
-        self.close()
+        self._session.finish()
         return False
 
     def close(self) -> None:

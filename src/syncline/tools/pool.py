@@ -3,28 +3,36 @@
 import contextlib
 import itertools
 import threading
+import time
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from syncline.errors import InputError, RunError
-from syncline.rewards.keeper import Keeper
-from syncline.rewards.user_code import LOAD_TIMEOUT_S, refuse_while_loading, try_pickling
+from syncline.errors import InputError, RunError, Stopped
+from syncline.rewards.keeper import SIGNAL_SPREAD_S, Keeper
+from syncline.rewards.user_code import LOAD_TIMEOUT_S, refuse_while_loading, remember_bound, try_pickling
+from syncline.rewards.values import scrubbed
+from syncline.stopping import stop_signal
 from syncline.tools import host
-from syncline.tools.host import Contents, Sources
+from syncline.tools.host import Answer, Contents, Sources
 
 _POLL_S = 0.1
 
 
-class Lost(Exception):
+class Lost(RunError):
     """A call gave no answer, and its process is gone."""
 
 
-@dataclass(frozen=True)
+class Signalled(Lost):
+    """A signal came that was no request to stop. What was under way can't be trusted, and may be tried again."""
+
+
+@dataclass
 class Process:
-    keeper: Keeper
     slot: int
     connection: Connection
+    signals: int  # the keeper's count when it started
+    settles_at: float = 0.0  # by when a stop that changed its last answer will be known
 
 
 class Pool:
@@ -35,6 +43,8 @@ class Pool:
         self._sources, self._lock, self._slots = sources, threading.Lock(), itertools.count()
         self._idle: list[Process] = []
         self._closed = False
+        for source in (*sources.tools, sources.environment_factory):
+            remember_bound(source)
         self._pickled = try_pickling(sources)
         self._keeper = self._new_keeper()
         try:
@@ -53,14 +63,16 @@ class Pool:
         self.give_back(process)
 
     def take(self) -> Process:
+        if stop_signal():
+            self._keeper.check_stop()
         while True:
             with self._lock:
                 process = self._idle.pop() if self._idle else None
             if process is None:
                 return self._start()[0]
-            if not process.connection.poll():
+            if process.signals == self._keeper.signals and not process.connection.poll():
                 return process
-            self._kill(process)  # it died while idle, which is no call's fault
+            self._kill(process)  # it died or was signalled while idle, which is no call's fault
 
     def give_back(self, process: Process) -> None:
         with self._lock:
@@ -70,21 +82,32 @@ class Pool:
         process.connection.close()
 
     def ask(self, process: Process, timeout_s: float, method: str, seed: int, *arguments: Any) -> Any:
-        """Calls a method of `Host`. Raises Lost, or InputError with what the user's code did wrong."""
-        connection, left_s = process.connection, timeout_s
+        """Calls a method of `Host`. Raises InputError with what the user's code did wrong.
+
+        After Lost or Stopped, the process is gone.
+        """
         try:
-            connection.send((method, seed, arguments))
-            # Counted in polls, so that the time this job spends suspended is no function's fault.
-            while not connection.poll(min(_POLL_S, left_s)):
-                if (left_s := left_s - _POLL_S) <= 0:
-                    self._kill(process)
-                    raise Lost(f"gave no answer in {timeout_s:g} s")
-            worked, value = connection.recv()
-        except (EOFError, OSError):
-            raise Lost(f"crashed its process ({self._kill(process)})") from None
-        if not worked:
-            raise InputError(value)
+            answer = self._exchange(process, timeout_s, (method, seed, arguments))
+            if answer.kind == "crashed":
+                self._kill(process)
+            if answer.kind != "done":
+                time.sleep(SIGNAL_SPREAD_S)
+            failed = answer.kind != "done" or (method == "call" and not answer.value[0])
+            if self._keeper.check_stop(failed=failed) != process.signals:
+                raise Signalled("was interrupted by a signal")
+        except (Signalled, Stopped):
+            self._kill(process)
+            raise
+        process.settles_at = time.monotonic() + SIGNAL_SPREAD_S if failed or answer.ran_programs else 0.0
+        value = scrubbed(answer.value)
+        if answer.kind != "done":
+            raise Lost(value) if answer.kind == "crashed" else InputError(value)
         return value
+
+    def settle(self, settles_at: float) -> None:
+        """Raises Stopped if a stop may have changed the answers that settle by then."""
+        time.sleep(max(0.0, settles_at - time.monotonic()))
+        self._keeper.check_stop()
 
     def close(self) -> None:
         with self._lock:
@@ -93,6 +116,20 @@ class Pool:
                 with process.connection, contextlib.suppress(OSError):
                     process.connection.send(None)  # closing isn't enough when a fork holds a copy of this end
             self._keeper.close()
+
+    def _exchange(self, process: Process, timeout_s: float, question: tuple[Any, ...]) -> Answer:
+        connection, left_s = process.connection, timeout_s
+        try:
+            connection.send(question)
+            # Counted in polls, so that the time this job spends suspended is no function's fault.
+            while not connection.poll(min(_POLL_S, left_s)):
+                if stop_signal():
+                    self._keeper.check_stop()
+                if (left_s := left_s - _POLL_S) <= 0:
+                    return Answer("crashed", f"gave no answer in {timeout_s:g} s", False)
+            return connection.recv()
+        except (EOFError, OSError):
+            return Answer("crashed", f"crashed its process ({self._kill(process)})", False)
 
     def _new_keeper(self) -> Keeper:
         return Keeper(None if self._pickled else self._sources, host.__name__)
@@ -104,17 +141,15 @@ class Pool:
             slot = next(self._slots)
             try:
                 connection = self._keeper.start_worker(slot)
-            except ConnectionError:
-                self._keeper.close()
-                self._keeper = self._new_keeper()
-                connection = self._keeper.start_worker(slot)
             except OSError as error:
                 raise RunError(
                     f"Another process for tools can't be started ({error}). Lower episodes.max_concurrency."
                 ) from None
-            process = Process(self._keeper, slot, connection)
+            process = Process(slot, connection, self._keeper.signals)
         try:
             return process, self.ask(process, LOAD_TIMEOUT_S, "load", 0, self._pickled)
+        except Signalled:
+            raise
         except Lost as loss:
             raise InputError(f"episodes: loading the tools {loss}. See what importing them does.") from None
         except BaseException:
@@ -122,5 +157,6 @@ class Pool:
             raise
 
     def _kill(self, process: Process) -> str:
-        with self._lock, process.connection:
-            return process.keeper.kill_worker(process.slot)
+        ending = self._keeper.kill_worker(process.slot)
+        process.connection.close()
+        return ending

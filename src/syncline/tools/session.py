@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from syncline.errors import InputError
-from syncline.tools.pool import Lost, Pool, Process
+from syncline.errors import InputError, Stopped
+from syncline.tools.pool import Lost, Pool, Process, Signalled
 
 
 class EnvironmentLost(Exception):
@@ -21,6 +21,7 @@ class Session:
         self._pool, self._timeout_s, self._place = pool, timeout_s, place
         self._process: Process | None = None
         self._history: list[tuple[tuple[Any, ...], Any]] = []
+        self._settles_at = 0.0
 
     def call(self, name: str, arguments: dict[str, Any], seed: int) -> tuple[bool, str]:
         """Whether the tool worked, and its output or its error."""
@@ -39,12 +40,23 @@ class Session:
             name = self._pool.contents.environment
             raise InputError(f"{name}.{method} on {self._place}: {error}") from None
 
+    def finish(self) -> None:
+        """Closes, and raises Stopped if a stop may have changed any answer."""
+        self.close()
+        self._pool.settle(self._settles_at)
+
     def close(self) -> None:
         if self._process is not None:
             self._pool.give_back(self._process)
             self._process = None
 
     def _ask(self, *question: Any) -> Any:
+        try:
+            return self._ask_once(question)
+        except Signalled:
+            return self._ask_once(question)
+
+    def _ask_once(self, question: tuple[Any, ...]) -> Any:
         if self._process is None:
             self._process = self._pool.take()
             self._replay()
@@ -59,13 +71,17 @@ class Session:
         try:
             if any(self._send(question) != answer for question, answer in self._history):
                 raise Lost("gave other answers")
+        except Signalled:
+            raise
         except Lost as loss:
             raise EnvironmentLost(f"it was lost in a call, and when played again it {loss}") from None
 
     def _send(self, question: tuple[Any, ...]) -> Any:
         assert self._process is not None
         try:
-            return self._pool.ask(self._process, self._timeout_s, *question)
-        except Lost:
+            answer = self._pool.ask(self._process, self._timeout_s, *question)
+        except (Lost, Stopped):
             self._process = None
             raise
+        self._settles_at = max(self._settles_at, self._process.settles_at)
+        return answer

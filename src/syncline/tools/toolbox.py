@@ -6,6 +6,7 @@ from typing import Any, Self
 from syncline.config.schema import Config
 from syncline.data.prompts import Prompts
 from syncline.errors import InputError
+from syncline.rewards.values import shown
 from syncline.tools.dialect import Dialect
 from syncline.tools.host import Source, Sources
 from syncline.tools.play import Stage
@@ -72,5 +73,5 @@ def _sources(config: Config, tools: Sequence[Source] | Source | None, factory: S
     given = {f"tools[{index}]": tool for index, tool in enumerate(listed)}
     for name, source in (given if factory is None else given | {"environment_factory": factory}).items():
         if not callable(source) and not (isinstance(source, str) and all(source.rpartition(":"))):
-            raise InputError(f"{name} is {source!r:.80}. Give a function, FILE.py:NAME or MODULE:NAME.")
+            raise InputError(f"{name} is {shown(source)}. Give a function, FILE.py:NAME or MODULE:NAME.")
     return Sources(listed, factory)

@@ -1,0 +1,123 @@
+"""What a sample gets when scoring fails on it, and what its neighbours get."""
+
+import asyncio
+import copy
+import math
+import os
+import sys
+
+import pytest
+
+from syncline.algorithms.advantages import group_advantages
+from syncline.errors import InputError
+from syncline.report.metrics import pass_metrics
+from syncline.rewards.outcome import Outcome
+from syncline.rewards.scorer import TrainerState
+from syncline.samples import Episode
+from tests.rewards.kit import is_first_time, run_code
+
+STATE = TrainerState(0, 1, 0)
+
+
+def test_a_crash_gets_what_a_wrong_answer_gets_and_its_neighbours_are_scored(scoring, caplog):
+    score = scoring({"name": "regex", "args": {"pattern": "^$"}}, run_code)
+    ways = {
+        "os._exit(3)": "crashed its process (exit status 3)",
+        "os.kill(os.getpid(), 15)": "crashed its process (Terminated)",
+        "sys.exit(0)": "raised SystemExit: 0",
+        "os.kill(os.getpid(), 2)": "raised KeyboardInterrupt",
+        "bytes(2**60)": "raised MemoryError",
+        "(lambda f: f(f))(lambda f: f(f))": "raised RecursionError",
+        "nan": "returned nan",
+        "inf": "returned inf",
+        "-inf": "returned -inf",
+    }
+    rewards = score(*(["1", "0", way, "1"] for way in ways))
+    assert rewards == [[1, 0, 0, 1]] * len(ways)
+    assert group_advantages(rewards, "none")[0] == [0.5, -0.5, -0.5, 0.5]
+    assert [c.failed for c in score.completions] == [False, False, True, False] * len(ways)
+    assert score.metrics == {"rewards/regex/failed": 0, "rewards/run_code/failed": len(ways)}
+    final = [message for message in caplog.messages if message.endswith("Failed samples: 1.")]
+    for line, (message, reason) in enumerate(zip(final, ways.values(), strict=True), 1):
+        assert message.startswith(f'Reward "run_code" on train.jsonl, line {line}: it {reason}')
+
+
+def test_however_many_fail_the_last_of_the_group_is_scored(scoring):
+    score = scoring(lambda solution_str: run_code([solution_str])[0])
+    assert score(["os._exit(1)"] * 3 + ["1"]) == [[0, 0, 0, 1]]
+
+
+def test_the_failure_score_is_the_worst_of_zero_and_the_group_unless_it_is_given(scoring):
+    score = scoring(
+        {"name": run_code, "weight": 2},
+        {"name": run_code, "weight": -1},
+        {"name": run_code, "failure_score": 7},
+    )
+    rows = [["-1", "3", "nan"], ["2", "nan"], ["-2", "nan"], ["None", "nan"], ["nan"]]
+    assert score(*rows) == [[-2, 6, -2 - 3 + 7], [4, 0 - 2 + 7], [-4, -4 - 0 + 7], [None, 7], [7]]
+    assert score.completions[2].scores == {"run_code": -1, "run_code_2": 3, "run_code_3": 7}
+    assert pass_metrics(score.groups[1:2], "run_code_3") == {"pass@1": 0.5, "pass@2": 1}
+
+
+def test_scoring_again_gives_what_scoring_once_gives(scoring):
+    def logging(solution_str, answer):
+        return {"score": float(answer), "length": len(solution_str)}
+
+    score = scoring(logging)
+    score({"texts": ["a", "bc"], "answer": "1"})
+    once = copy.deepcopy(score.groups)
+    score({"texts": ["a", "bc"], "answer": "nan"})
+    score.groups[0].prompt.columns["answer"] = "1"
+    score.scorer.score(score.groups, STATE)
+    assert score.groups == once
+
+
+def test_a_failure_that_does_not_come_again_costs_nothing(scoring, tmp_path):
+    score = scoring(lambda solution_str: os._exit(1) if is_first_time(tmp_path / "once") else 1)
+    assert score(["a", "b"]) == [[1, 1]]
+    assert score.metrics == {"rewards/lambda/failed": 0}
+
+
+def test_async_neighbours_lose_nothing_to_a_call_that_holds_their_semaphore_or_exits(scoring):
+    one_at_a_time = asyncio.Semaphore(1)
+
+    async def leave():
+        sys.exit(1)
+
+    async def group_size(completions):
+        async with one_at_a_time:
+            await asyncio.sleep(1000 if "wait" in completions else 0)
+        await asyncio.gather(asyncio.sleep(0.01), *(leave() for text in completions if text == "exit"))
+        return [len(completions)] * len(completions)
+
+    score = scoring({"name": group_size, "timeout_s": 0.5})
+    for fault in ("wait", "exit"):
+        assert score([fault], ["a", "b"]) == [[0], [2, 2]]  # the innocent group stays whole
+
+
+def test_an_exception_still_stops_the_run_when_a_sample_is_tried_alone(scoring):
+    with pytest.raises(InputError, match=r"line 1, given one completion.*ZeroDivisionError"):
+        scoring(run_code)(["sys.exit()", "1 / 0"])
+
+
+def test_a_reward_models_nan_and_a_broken_environment_are_failures(scoring, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    score, name = scoring(run_code, tmp_path), tmp_path.name
+
+    def model(groups):
+        scores = {"1": 2.0, "-1": -3.0, "0": math.nan}
+        return [Outcome(len(g.completions), [scores[c.text] for c in g.completions]) for g in groups]
+
+    score.scorer.judges[name] = model
+    assert score(["1", "-1", "0", "1"]) == [[3, -4, -3, 3]]
+    score.completions[3].episode = Episode([], fault="its get_reward hung")
+    assert score.scorer.score(score.groups, STATE) == {
+        "rewards/run_code/failed": 1,
+        f"rewards/{name}/failed": 2,
+    }
+    assert [(c.reward, c.failed) for c in score.completions] == [
+        (3, False),
+        (-4, False),
+        (-3, True),
+        (-4, True),
+    ]
