@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
+from syncline.config import limits
 from syncline.config.keys import child, choices, fields, is_section, kinds, options
 from syncline.config.schema import Config
 
@@ -32,6 +33,15 @@ Paths in the file are relative to the file. `output_dir`, and paths on the comma
 relative to the current folder. An unknown key and a key given twice are refused, and so is a key that can have
 no effect, such as `rollout.temperature` in SFT.
 """
+LIMITS = """
+## Limits
+
+A file may have 1 MiB of text, 32 levels and 20,000 values, with its aliases expanded, and a dict 1,000,000 values.
+Without `cluster.address`, a layout may have 64 ranks, or one for each core. A run raises its soft limit on open
+files (`ulimit -n`), and needs a hard limit of 128, and 8 more for each rank.
+
+| Keys, in any section | At most |
+|---|---|"""
 HEADER = "| Key | Default | Meaning |\n|---|---|---|"
 
 
@@ -92,6 +102,23 @@ def rows_under(key: str, field: FieldInfo, homes: dict[type[BaseModel], str]) ->
             yield from rows_under(inner_key, inner, homes)
 
 
+def limits_table() -> list[str]:
+    by_limit: dict[int, list[str]] = {}
+    for name, most in limits.LIMITS.items():
+        by_limit.setdefault(most, []).append(f"`{name}`")
+    rows = [
+        *((", ".join(names), most) for most, names in by_limit.items()),
+        ("Any other whole number", limits.MOST_WHOLE),
+        ("`dp * tp * pp`", limits.MOST_RANKS),
+        ("`pp * chunks * num_micro_batches`", limits.MOST_PIPELINE_PASSES),
+        (
+            "`batch_size * num_generations`, times any `max_staleness` and `max_draw_batches`",
+            limits.MOST_COMPLETIONS,
+        ),
+    ]
+    return [LIMITS, *(f"| {what} | {'2^128' if most == 2**128 else f'{most:,}'} |" for what, most in rows)]
+
+
 def page(config: type[BaseModel] = Config) -> str:
     keys = list(keys_of([config], ""))
     homes = {section: key for key, field, _ in keys for section in sections_in(field.annotation)[1]}
@@ -99,7 +126,7 @@ def page(config: type[BaseModel] = Config) -> str:
     for key, field, text in keys:
         if key in homes.values():
             parts += [f"\n## `{key}`\n\n{text}\n", HEADER, *rows_under(key, field, homes)]
-    return "\n".join(parts) + "\n"
+    return "\n".join([*parts, *(limits_table() if config is Config else [])]) + "\n"
 
 
 if __name__ == "__main__":

@@ -40,15 +40,19 @@ def train(
     Returns the latest value of each metric, or an empty dict if the run was already finished.
     """
     from syncline.config.load import load_config
+    from syncline.config.machine import require_room
+    from syncline.report.scrubbing import scrubbed
 
-    loaded = load_config(config)
-    from syncline.recipes import commands
+    with scrubbed():
+        loaded = load_config(config)
+        require_room(loaded)
+        from syncline.recipes import commands
 
-    entries: Any = loaded.rewards if rewards is None else rewards
-    entries = entries if isinstance(entries, list | tuple) else [entries]
-    return commands.train(
-        loaded, entries, dataset, tools=tools, environment_factory=environment_factory, flow=flow
-    )
+        entries: Any = loaded.rewards if rewards is None else rewards
+        entries = entries if isinstance(entries, list | tuple) else [entries]
+        return commands.train(
+            loaded, entries, dataset, tools=tools, environment_factory=environment_factory, flow=flow
+        )
 
 
 def __getattr__(name: str) -> Any:

@@ -82,6 +82,7 @@ def test_ordinary_settings_stay():
         "pattern": r"password: (\w+)",
         "prompt": "The bearer of bad news. Key: answer briefly",
         "url": "https://host/a@b?model=big&max_tokens=100",
+        "repository": "ssh://deploy@host/a.git",
         "dsn": "postgres://postgres_user:${PW}@host",
     }
     config = load_config({"model": "a/b", "rewards": [{"name": "regex", "args": args}]})
@@ -131,3 +132,35 @@ def test_a_config_knows_its_file_which_is_no_part_of_its_value(tmp_path):
     config, plain = load_config(path), load_config({"model": "a/b"})
     assert (config.source_file, load_config(config, ["seed=1"]).source_file) == (path, path)
     assert plain.source_file is None and config == plain and dump_config(config) == dump_config(plain)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "rewards.7.args.api_key=@@",
+        "rewards.0.args.password=#@@",
+        "rewards.0.args.password=*@@",
+        "rewards.0.args.password=!@@ a",
+        "rewards.0.args={headers: {X-Mine: @@}",
+        "rewards.0.args=@@",
+        "rewards.0.args.api_key:@@",
+        "rewards.0.arg.api_key=@@",
+        "rewards.0={name: f, api_key:@@}",
+        "rewards={name: f, args: {api_key: @@}}",
+        f"rewards.0.args=[{{pad: {'x' * 30}, token: @@}}]",
+        "hf_token=@@",
+        "rollout.vllm.urls=https://me:@@@host",
+        "cluster={backend: ray, address: 'ray://host?token=@@'}",
+        "rollout.vllm.args=[--api-key, @@]",
+    ],
+)
+def test_a_refusal_quotes_no_credential(override):
+    with pytest.raises(InputError) as refusal:
+        load_config({"model": "a/b", "rewards": [{"name": "f"}]}, [override.replace("@@", KEY)])
+    assert KEY[:5] not in str(refusal.value) and "override " in str(refusal.value)
+
+
+def test_a_config_prints_without_its_credentials():
+    config = load_config({"model": "a/b", "rewards": [{"name": "f", "args": {"api_key": KEY, "n": 77}}]})
+    assert all(KEY not in text and "'n': 77" in text for text in (repr(config), str(config.rewards[0])))
+    assert config.rewards[0].args["api_key"] == KEY

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import struct
 import sys
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from syncline.report import trackers
 from tests import tiny
 from tests.command import syncline as command
 from tests.report.pages import Page
+from tests.report.wandb_mock import private_environment, wandb_records
 
 
 def page_of(config):
@@ -102,27 +102,9 @@ def test_tensorboard_s_curves_are_the_log_s_after_a_resume(run_config, tmp_path)
         assert [(event.step, event.value) for event in reader.Scalars(name)] == logged(config, name)
 
 
-def wandb_records(path):
-    """Its file is a LevelDB log: blocks of 32 KiB, holding pieces of records under 7-byte headers."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    data, at, pieces = path.read_bytes(), 7, b""
-    while at + 7 <= len(data):
-        if (left := -at % 32768) and left < 7:
-            at += left
-            continue
-        _, length, kind = struct.unpack_from("<IHB", data, at)
-        pieces, at = pieces + data[at + 7 : at + 7 + length], at + 7 + length
-        if kind in (1, 4):  # whole, or last
-            yield Record.FromString(pieces)
-            pieces = b""
-
-
 def test_wandb_gets_each_step_once_under_one_id(run_config, tmp_path, monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    for kind in ("CACHE", "CONFIG", "DATA"):
-        monkeypatch.setenv(f"WANDB_{kind}_DIR", str(tmp_path))
+    for name, value in private_environment(tmp_path).items():
+        monkeypatch.setenv(name, value)
     wandb = pytest.importorskip("wandb")
     try:
         config = resumed(run_config, tmp_path, "wandb")

@@ -66,7 +66,7 @@ def test_text_from_outside_stays_text_and_nothing_is_fetched(tmp_path):
     def page_with(text, folder):
         metrics = [{"step": n, text: n, f"time/{text}": 1, "step_time": 1} for n in (1, 2)]
         sample = dict.fromkeys(["row", "prompt", "completion", "reward", "advantage", text], text)
-        return report(write_run(folder, metrics, [{"step": 1, **sample}], seed=text), ending=text)
+        return report(write_run(folder, metrics, [{"step": 1, **sample}], seed=text[:-1]), ending=text)
 
     plain = page_with("words", tmp_path / "plain")
     page = page_with(MARKUP + "\x1b[2J\u202e\ud800", tmp_path / "<b>")
@@ -149,3 +149,41 @@ def test_only_a_report_is_replaced(tmp_path, monkeypatch, capsys):
         path.write_text(own := "<!doctype html>\n<title>My notes · syncline</title>")
         assert command(monkeypatch, run, *arguments) == 2
         assert f"{path} is not a report" in capsys.readouterr().err and path.read_text() == own
+
+
+def test_a_key_in_a_first_release_folder_stays_off_the_page(tmp_path):
+    key = "Zq7<old>41Xw-0123456789"
+    sample = {"step": 1, "note": f"{'x' * 40}{key}{'x' * 200}", "completion": key}
+    args = {"headers": {"x-api-key": key}, "url": "https://x/?key=Zq7other"}
+    run = write_run(tmp_path, [], [sample], rewards=[{"name": "judge", "args": args}])
+    assert "Zq7" not in report(run, ending=f"Bad key {key}").text
+
+
+ANCHORS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "status", "message"),
+    [
+        ("config.yaml", ANCHORS, 2, "20,000 values"),
+        ("config.yaml", 2**31, 2, "over 1 MiB"),
+        ("metrics.jsonl", 2**31, 2, "over 1 GiB"),
+        ("metrics.jsonl", 2**29, 2, "over 16 MiB"),
+        ("metrics.jsonl", "\n" * 2000, 2, "over 1,000 lines"),
+        ("samples.jsonl", 2**31, 0, "over 16 MiB"),
+        (
+            "metrics.jsonl",
+            "[" * 10**5 + f'\n{{"step": {10**400}}}\n{{"step": 1, "loss": {10**400}}}\n',
+            0,
+            "",
+        ),
+        ("metrics.jsonl", '{"step": 1, "reward": 1e308, "step_time": 1e308, "time/a": 1e308}\n' * 30, 0, ""),
+        ("samples.jsonl", '{"step": 1, "completion_ids": 5, "tool_mask": 1, "messages": [1, {}]}\n', 0, ""),
+    ],
+    ids=lambda value: str(value)[:14],
+)
+def test_an_absurd_file_gets_a_message(tmp_path, monkeypatch, capsys, name, content, status, message):
+    with (write_run(tmp_path, []) / name).open("w") as file:
+        file.write(content) if isinstance(content, str) else file.truncate(content)  # a hole takes no disk
+    assert command(monkeypatch, tmp_path) == status
+    assert message in capsys.readouterr().err

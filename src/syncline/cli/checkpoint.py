@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from syncline.cli.output import say
 from syncline.config.load import load_rules
+from syncline.report.text import one_line
 
 if TYPE_CHECKING:
     from syncline.checkpoint.source import Source
@@ -40,11 +42,11 @@ def inspect(
 
     source = open_source(folder)
     for label, value in _summary(source):
-        typer.echo(f"{label:<17}{value}")
+        say(one_line(f"{label:<17}{value}"))
     if tensors:
         for name, stored in sorted(source.tensors.items()):
             dtype = str(stored.dtype).removeprefix("torch.")
-            typer.echo(f"{name}  {dtype}  {list(stored.shape)}  shards: {len(stored.pieces)}")
+            say(f"{one_line(name)}  {dtype}  {list(stored.shape)}  shards: {len(stored.pieces)}")
 
 
 @app.command()
@@ -52,7 +54,7 @@ def verify(folder: Folder) -> None:
     """Check every byte of a checkpoint, and name each damaged file."""
     from syncline.checkpoint.convert import verify
 
-    typer.echo(f"{folder} is sound: {verify(folder)}.")
+    say(f"{folder} is sound: {verify(folder)}.")
 
 
 @app.command()
@@ -73,7 +75,7 @@ def convert(
     convert(
         source, target, format.value, load_format=read_as, remap=rules, quantize=quantize.value, role=role
     )
-    typer.echo(f"Wrote {target} ({format.value}).")
+    say(f"Wrote {target} ({format.value}).")
 
 
 def _summary(source: "Source") -> Iterator[tuple[str, object]]:

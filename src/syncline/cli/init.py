@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from syncline.cli.output import say
 from syncline.errors import InputError
 
 _CONFIG = """\
@@ -100,7 +101,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it 
         raise InputError(
             f"Can't write a project in {folder} ({error.strerror}). Name another folder."
         ) from None
-    print(f"Wrote {', '.join(files)} in {folder}. To train:\n")
+    say(f"Wrote {', '.join(files)} in {folder}. To train:\n")
     if not folder.samefile(Path.cwd()):
-        print(f"  cd {shlex.quote(str(folder))}")
-    print("  syncline train config.yaml")
+        say(f"  cd {shlex.quote(str(folder))}")
+    say("  syncline train config.yaml")

@@ -1,7 +1,6 @@
 """The `syncline` command. Each command reads its config before it imports torch, so mistakes answer at once."""
 
-import json
-import logging
+import errno
 import os
 import sys
 from importlib import metadata
@@ -12,9 +11,12 @@ import typer
 
 from syncline.cli import checkpoint, report
 from syncline.cli.init import init
+from syncline.cli.output import complain, say, say_json, terminal
 from syncline.config.load import load_config
+from syncline.config.machine import raise_open_files, require_room
+from syncline.config.secrets import remember
 from syncline.errors import SynclineError
-from syncline.report.text import inert
+from syncline.report.scrubbing import scrubbed
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(checkpoint.app, name="checkpoint")
@@ -29,7 +31,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="End with the figures as on
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"syncline {metadata.version('syncline')}")
+        say(f"syncline {metadata.version('syncline')}")
         raise typer.Exit
 
 
@@ -46,6 +48,7 @@ def _options(
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train. The same command again resumes."""
     loaded = load_config(config, overrides or ())
+    require_room(loaded)
     from syncline.recipes import commands
 
     commands.train(loaded, loaded.rewards, None)
@@ -62,11 +65,12 @@ def evaluate(
 ) -> None:
     """Score the model on data.eval, and show sample outputs."""
     loaded = load_config(config, overrides or ())
+    require_room(loaded)
     from syncline.recipes import commands
 
     metrics = commands.evaluate(loaded, show)
     if as_json:
-        print(json.dumps(metrics))
+        say_json(metrics)
 
 
 @app.command()
@@ -77,11 +81,12 @@ def check(
 ) -> None:
     """Compare this layout with one process, in float32. Exits 1 if they differ."""
     loaded = load_config(config, overrides or ())
+    require_room(loaded)
     from syncline.recipes import check
 
     findings = check.check(loaded, layers)
     for finding in findings:
-        print(f"{'ok' if finding.passed else 'DIFFERS':<8}{finding.text}")
+        say(f"{'ok' if finding.passed else 'DIFFERS':<8}{finding.text}")
     if not all(finding.passed for finding in findings):
         raise typer.Exit(1)
 
@@ -94,29 +99,30 @@ def plan(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = Fals
     from syncline.recipes.plan import make_plan
 
     planned = make_plan(loaded)
-    print(printing.as_text(planned))
+    say(printing.as_text(planned))
     if as_json:
-        print(json.dumps(printing.as_json(planned)))
+        say_json(printing.as_json(planned))
 
 
 app.command()(report.report)
 
 
-class _Warnings(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, because the progress bar swaps sys.stderr to keep lines above itself.
-        print(f"warning: {inert(record.getMessage())}", file=sys.stderr)
-
-
 def main() -> None:
-    logger, warnings = logging.getLogger("syncline"), _Warnings(logging.WARNING)
-    logger.addHandler(warnings)
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    try:
-        app()
-    except SynclineError as error:
-        print(f"error: {inert(str(error))}", file=sys.stderr)
-        sys.exit(error.exit_status)
-    finally:
-        logger.removeHandler(warnings)
+    remember(sys.argv[1:])  # a message may quote an argument that was put in the wrong place
+    with terminal():
+        if not sys.stderr.isatty():
+            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        open_files = raise_open_files()
+        try:
+            with scrubbed():
+                app()
+        except SynclineError as error:
+            complain("error", str(error))
+            sys.exit(error.exit_status)
+        except MemoryError:
+            complain("error", "Out of memory. Use smaller batches or files, or raise the limit (ulimit -v).")
+            sys.exit(1)
+        except OSError as error:
+            limit = f" The limit on open files (ulimit -n) is {open_files}. Raise it."
+            complain("error", f"{error}.{limit if error.errno == errno.EMFILE else ''}")
+            sys.exit(1)

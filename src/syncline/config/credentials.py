@@ -40,11 +40,8 @@ _BEARER = re.compile(r"\b[Bb]earer +([\w.~+/=-]{6,})", re.ASCII)
 # One slash is enough, as that is what is left of a URL that was taken for a path.
 _LOGIN = re.compile(r"(?<=[a-z0-9]:/)(?:/|(?=[^\s/:]{1,256}:))([^\s/?\"'<>]{1,2048})@")
 _PARAMETER = re.compile(r"[?&#]([\w.-]{1,64})=([^\s&#\"'<>\\]+)")
-_ASSIGNMENT = re.compile(
-    r"(?<![\w-])(?:([\w-]{1,64})[\"']?(?: ?=|:) ?|(--[\w-]{1,64}) +)[\"']?"
-    r"(?=(?:(?:Basic|Bearer|Token) )?([\w.~+/%@!*-][\w.~+/=%@!*:-]{5,2048}))",
-    re.ASCII,
-)
+_ASSIGNMENT = re.compile(r"(?<![\w-])(?:([\w-]{1,64})[\"']?(?: ?=|:) ?|(--[\w-]{1,64}) +)[\"']?", re.ASCII)
+_ASSIGNED = re.compile(r"(?:(?:Basic|Bearer|Token) )?([\w.~+/%@!*-][\w.~+/=%@!*:-]{5,2048})", re.ASCII)
 _HEADER_LINE = re.compile(r"([\w-]{1,64}): *(.+)")
 _BESIDE_REFERENCE = re.compile(r"\$\{\w+\}|\(hidden-credential\)|[\w.~+/%-]+[=:](?=\$)|([\w.~+/%-]{8,})")
 
@@ -83,7 +80,7 @@ def evident_spans(text: str) -> Iterator[Span]:
         user, _, password = found[1].partition(":")
         if REFERENCE.search(user):
             yield from literal_spans(password, found.end(1) - len(password))
-        else:
+        elif password or not _PLAIN.fullmatch(user):
             yield from literal_spans(found[1], found.start(1))
     for found in _PARAMETER.finditer(text):
         if _SECRET_PARAMETER.search(_words(found[1])) or is_credential(found[1], found[2]):
@@ -96,8 +93,14 @@ def named_spans(text: str, *, is_header: bool = False) -> Iterator[Span]:
     if is_header and line and is_credential(line[1], line[2], is_header=True):
         yield from literal_spans(line[2], line.start(2))
     for found in _ASSIGNMENT.finditer(text):
-        if not _PLAIN.fullmatch(found[3]) and is_credential(found[1] or found[2], found[3]):
-            yield found.span(3)
+        name = found[1] or found[2]
+        value = _may_name_one(name) and _ASSIGNED.match(text, found.end())
+        if value and not _PLAIN.fullmatch(value[1]) and is_credential(name, value[1]):
+            yield value.span(1)
+
+
+def _may_name_one(name: str) -> bool:
+    return bool(_SURE_NAME.search(_words(name)) or _DOUBTFUL_NAME.search(_words(name)))
 
 
 @lru_cache(maxsize=4096)

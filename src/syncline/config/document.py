@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from syncline.config.keys import Key, dotted
-from syncline.config.text import read_utf8
+from syncline.config.text import as_utf8, read_bytes
 from syncline.errors import InputError
 
 MAX_CONFIG_BYTES = 2**20
@@ -17,8 +17,13 @@ MAX_DEPTH = 32
 MAX_VALUES = 20_000  # counted after aliases are expanded
 
 _TOO_BIG = "over 1 MiB, the limit for a config. Is this a data file?"
+_MOST_DIGITS = 1000  # Python refuses to print a much longer number
 _TAG = "tag:yaml.org,2002:"
 _OCTAL_OR_BASE_60 = re.compile(r"[-+]?0[0-9_]+|.*:.*")
+
+
+class OverLimit(InputError):
+    """A config too large to read."""
 
 
 class _TooMuch(Exception):
@@ -104,15 +109,15 @@ def read_yaml(name: str, under: Key = ()) -> Document:
         inside = os.path.join(name, "config.yaml")
         fix = f"Did you mean {inside}?" if os.path.isfile(path / "config.yaml") else "Name a YAML file."
         raise InputError(f"{name} is a folder. {fix}")
-    if os.path.isfile(path) and os.path.getsize(path) > MAX_CONFIG_BYTES:  # before it is read
-        raise InputError(f"{name}: {_TOO_BIG}")
-    return parse_yaml(read_utf8(path, name).decode(), name, path.parent, under)
+    if len(data := read_bytes(path, name, MAX_CONFIG_BYTES + 1)) > MAX_CONFIG_BYTES:
+        raise OverLimit(f"{name}: {_TOO_BIG}")
+    return parse_yaml(as_utf8(data, name).decode(), name, path.parent, under)
 
 
 def parse_yaml(text: str, source: str, folder: Path, under: Key = (), *, is_file: bool = True) -> Document:
     """Read a whole config or, with `under`, the value of that one key. Only a file's lines are counted."""
     if len(text) > MAX_CONFIG_BYTES:
-        raise InputError(f"{source}: {_TOO_BIG}")
+        raise OverLimit(f"{source}: {_TOO_BIG}")
     reader = _Reader(source, folder, under, is_file)
     try:
         node = yaml.compose(text, Loader=_Loader)
@@ -120,9 +125,9 @@ def parse_yaml(text: str, source: str, folder: Path, under: Key = (), *, is_file
     except yaml.YAMLError as error:
         raise InputError(reader.syntax_fault(error, text)) from None
     except _TooMuch as error:
-        raise InputError(
-            f"{reader.origin(error.line).place}: a config may have {MAX_DEPTH} levels and {MAX_VALUES:,} values, "
-            "with its aliases (*name) expanded. Make it smaller."
+        raise OverLimit(
+            f"{reader.origin(error.line).place}: a config may have {MAX_DEPTH} levels, {MAX_VALUES:,} values and "
+            "1 MiB of text, with its aliases (*name) expanded. Make it smaller."
         ) from None
     return reader.document
 
@@ -134,13 +139,13 @@ class _Reader:
         self.source, self.folder, self.counts_lines = source, folder, counts_lines
         self.document = Document(None, {under: Origin(source, folder)})
         self.scalars = _Loader("")
-        self.count = 0
+        self.count = self.characters = 0
 
     def origin(self, line: int | None, text: str | None = None) -> Origin:
         return Origin(self.source, self.folder, line if self.counts_lines else None, text)
 
     def value(self, node: yaml.Node, key: Key, line: int | None) -> Any:
-        self.count_one(len(key), line)
+        self.count_one(node, len(key), line)
         self.document.origins[key] = self.origin(
             line, node.value if isinstance(node, yaml.ScalarNode) else None
         )
@@ -151,9 +156,10 @@ class _Reader:
             return [self.value(item, (*key, i), _line(item)) for i, item in enumerate(node.value)]
         return self.scalar(node)
 
-    def count_one(self, depth: int, line: int | None) -> None:
+    def count_one(self, node: yaml.Node, depth: int, line: int | None) -> None:
         self.count += 1
-        if depth > MAX_DEPTH or self.count > MAX_VALUES:
+        self.characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if depth > MAX_DEPTH or self.count > MAX_VALUES or self.characters > MAX_CONFIG_BYTES:
             raise _TooMuch(line)
 
     def scalar(self, node: yaml.Node) -> Any:
@@ -162,6 +168,9 @@ class _Reader:
             return node.value
         if kind in ("int", "float") and _OCTAL_OR_BASE_60.fullmatch(node.value):
             return node.value  # YAML 1.1 reads 010 as 8 and 1:30 as 90
+        if kind == "int" and len(node.value) > _MOST_DIGITS:
+            problem = f"a number is over the limit of {_MOST_DIGITS:,} digits"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
         try:
             return self.scalars.construct_object(node, deep=True)
         except (ValueError, LookupError):
@@ -174,7 +183,7 @@ class _Reader:
         own: dict[str, tuple[int, yaml.Node]] = {}
         merged: dict[str, tuple[int, yaml.Node]] = {}
         for name, item in node.value:
-            self.count_one(depth, _line(name))
+            self.count_one(name, depth, _line(name))
             if not isinstance(name, yaml.ScalarNode):
                 raise yaml.MarkedYAMLError(problem="a key must be plain text", problem_mark=name.start_mark)
             if name.tag == _TAG + "merge":
@@ -199,6 +208,8 @@ class _Reader:
         problem = ", ".join(filter(None, [error.context, error.problem]))
         if error.context_mark and error.context_mark.line != line and self.counts_lines:
             problem = f"{error.context} from line {error.context_mark.line + 1}, {error.problem}"
+        # What follows a * or ! may be a password that lacks its quotes.
+        problem = re.sub(r"(alias|anchor|tag|handle) '.*'", r"\1", problem)
         nearby = "".join(text.split("\n")[max(line - 1, 0) : line + 1])
         if "'\\t'" in problem:
             fix = "Use spaces, not tabs."

@@ -13,6 +13,7 @@ from pydantic_core.core_schema import ErrorType
 from syncline.config.document import Document
 from syncline.config.keys import Key, child, choices, describe, dotted, fields, kinds, options
 from syncline.config.schema import Config
+from syncline.config.secrets import redacted, scrub
 from syncline.config.suggest import closest, suggest_keys
 
 _UNKNOWN = ("extra_forbidden", "invalid_key")
@@ -53,7 +54,7 @@ def _message(details: list[ErrorDetails], document: Document) -> str:
     if first["type"] == "missing":
         return f"{place}: {dotted(key)} is missing. Set it to {_wanted(annotation)}."
     value = first["input"]
-    setting = f"{dotted(key)}={_shown(value)}"
+    setting = f"{dotted(key)}={_shown(key, value)}"
     if first["type"] == "value_error" and len(details) == 1:
         reason = str(first["ctx"]["error"])
         if fields(annotation) or reason.endswith("."):  # a whole sentence, which names its own keys
@@ -80,7 +81,7 @@ def _wanted(annotation: Any) -> str:
 
 
 def _unknown(key: Key, siblings: list[str]) -> str:
-    fault = f'unknown key "{dotted(key)}".'
+    fault = f'unknown key "{redacted(dotted(key))}".'
     if "\xa0" in str(key[-1]):
         return f"{fault} Replace its no-break space (U+00A0) with a plain space."
     guesses = suggest_keys(key, siblings)
@@ -100,6 +101,8 @@ def _blame(reason: str, section: Key, document: Document) -> str:
     return " and ".join(dict.fromkeys(places)) or document.origin(section).place
 
 
-def _shown(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, default=repr, skipkeys=True)
+def _shown(key: Key, value: Any) -> str:
+    if "args" in key and isinstance(value, str):  # a slip in its YAML may have made a key part of the text
+        return "..."
+    text = scrub(json.dumps(redacted(value), ensure_ascii=False, default=repr, skipkeys=True))
     return text if len(text) <= 60 else f"{text[:60]}..."

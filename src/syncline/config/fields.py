@@ -1,8 +1,20 @@
 """The base of every config section, and the kinds of value that keys take."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+)
+
+from syncline.config.limits import within_limit
+from syncline.config.secrets import redacted
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -33,7 +45,16 @@ Dtype = Literal["auto", "float32", "bfloat16"]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
+
+    @field_validator("*")
+    @classmethod
+    def _within_limit(cls, value: Any, field: ValidationInfo) -> Any:
+        return within_limit(field.field_name or "", value)
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        for name, value in super().__repr_args__():
+            yield name, redacted(value) if name == "args" or isinstance(value, str) else value
 
     def changed(self, *keys: str) -> list[str]:
         """Those of `keys` whose value is not the default."""

@@ -1,8 +1,8 @@
 """From a file, a dict or a Config, and any overrides, to one checked Config; and back to YAML."""
 
 import os
-from collections.abc import Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count, islice
 from pathlib import Path
 from types import NoneType
 from typing import Any
@@ -16,10 +16,11 @@ from syncline.config.keys import Key, child, dotted, fields, kinds, options
 from syncline.config.overrides import apply_override
 from syncline.config.paths import with_absolute_paths
 from syncline.config.schema import Config
-from syncline.config.secrets import remember
+from syncline.config.secrets import remember, scrub
 from syncline.errors import InputError
 
 MAX_FAULTS_SHOWN = 30
+MAX_DICT_VALUES = 1_000_000  # more than in a file, since a script may pass a table to a reward
 
 
 def load_config(
@@ -64,7 +65,7 @@ def _checked(document: Document) -> Config:
     if len(document.faults) > MAX_FAULTS_SHOWN:
         document.faults[MAX_FAULTS_SHOWN:] = ["... and more."]
     if document.faults:
-        raise InputError("\n".join(document.faults))
+        raise InputError(scrub("\n".join(document.faults)))
     return config
 
 
@@ -75,7 +76,7 @@ def dump_config(config: Config) -> str:
 
 def _read(source: str | os.PathLike[str] | Mapping[str, Any] | Config) -> Document:
     if isinstance(source, Mapping | Config):
-        return Document(_plain(source, ()), {(): Origin("config", Path.cwd())})
+        return Document(_plain(source, (), count()), {(): Origin("config", Path.cwd())})
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"The config is of type {type(source).__name__}. Pass a path, a dict or a Config.")
     name = os.fspath(source)
@@ -89,18 +90,22 @@ def _read(source: str | os.PathLike[str] | Mapping[str, Any] | Config) -> Docume
     return document
 
 
-def _plain(value: Any, key: Key) -> Any:
+def _plain(value: Any, key: Key, counter: Iterator[int]) -> Any:
     """A copy in dicts and lists, which overrides may change without touching the caller's."""
     if len(key) > MAX_DEPTH:
         raise InputError(
             f"config: {dotted(key[:3])} is nested more than {MAX_DEPTH} levels deep. Flatten it."
         )
+    if next(counter) > MAX_DICT_VALUES:
+        raise InputError(
+            f"config: {dotted(key[:3])} takes it over the limit of {MAX_DICT_VALUES:,} values. Make it smaller."
+        )
     if isinstance(value, BaseModel):
         value = value.model_dump(by_alias=True, exclude_unset=True)
     if isinstance(value, Mapping):
-        return {name: _plain(item, (*key, name)) for name, item in value.items()}
+        return {name: _plain(item, (*key, name), counter) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, (*key, index)) for index, item in enumerate(value)]
+        return [_plain(item, (*key, index), counter) for index, item in enumerate(value)]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

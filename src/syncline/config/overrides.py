@@ -1,5 +1,6 @@
 """`key.path=value` from the command line."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,18 +9,19 @@ from pydantic import ValidationError
 from syncline.config.document import MAX_DEPTH, Document, Origin, parse_yaml
 from syncline.config.keys import Key, child, describe, dotted, fields, is_section, kinds
 from syncline.config.schema import Config
+from syncline.config.secrets import redacted, scrub
 from syncline.errors import InputError
 
 
 def apply_override(document: Document, override: str) -> None:
     """Replace the value at one key, making the sections on the way to it."""
-    source = f"override {override if len(override) <= 100 else override[:100] + '...'}"
+    source = f"override {_shown(override)}"
     name, equals, text = override.partition("=")
     parts = name.strip().split(".")
     if not equals or not all(parts) or len(parts) > MAX_DEPTH:
         raise InputError(f"{source}: write it as key.path=value, such as optimizer.learning_rate=2e-5.")
     if text.lstrip().startswith("#"):
-        raise InputError(f"{source}: in YAML, # starts a comment. Quote the value: {name}=\"'{text}'\".")
+        raise InputError(f"{source}: in YAML, # starts a comment. Quote the value: key=\"'#text'\".")
 
     written = _written_depth(document.values, parts)
     holder, key = _find_holder(document.values, parts, source)
@@ -33,6 +35,18 @@ def apply_override(document: Document, override: str) -> None:
     # Sections that the override made are its own: a fault in their names is not the file's.
     for length in range(written + 1, len(key)):
         document.origins[key[:length]] = Origin(source, Path.cwd())
+
+
+def _shown(override: str) -> str:
+    """Without a value that may hold a credential. It may not parse, so a reward's `args` never show."""
+    name, equals, text = override.partition("=")
+    is_secret = redacted(override) != override or redacted({name: text}) != {name: text}
+    if is_secret or re.search(r"\bargs\b", override):
+        override = (
+            f"{redacted(name)}=..." if equals else re.sub(r"[^\w.-].*", "...", override, flags=re.DOTALL)
+        )
+    override = scrub(override)
+    return override if len(override) <= 100 else override[:100] + "..."
 
 
 def _written_depth(values: Any, parts: list[str]) -> int:

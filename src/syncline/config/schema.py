@@ -12,6 +12,7 @@ from syncline.config.cluster import ClusterConfig
 from syncline.config.episodes import EpisodesConfig
 from syncline.config.fields import Count, Dtype, Positive, Section, Text, Whole, listed
 from syncline.config.inputs import DataConfig, ModelConfig
+from syncline.config.limits import MOST_COMPLETIONS, MOST_RANKS, require_product
 from syncline.config.lora import LoraConfig
 from syncline.config.outputs import EvalConfig, ExportConfig, LogConfig
 from syncline.config.rewards import RewardConfig
@@ -117,6 +118,23 @@ class Config(Section):
             raise ValueError(
                 f"{', '.join(idle)} {verb} no effect with algorithm.name={self.algorithm.name}. Remove {them}."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        rollout, driver = self.rollout, self.driver
+        replicas = 1 if rollout.dp == "auto" else rollout.dp
+        require_product(
+            {"rollout.dp": replicas, "rollout.tp": rollout.tp, "rollout.pp": rollout.pp}, MOST_RANKS, "ranks"
+        )
+        if self.algorithm.is_online:
+            held = {
+                "batch_size": self.batch_size,
+                "algorithm.num_generations": self.algorithm.num_generations,
+                "driver.max_staleness": driver.staleness_bound or 1,
+                "driver.max_draw_batches": driver.max_draw_batches if driver.dynamic_sampling else 1,
+            }
+            require_product(held, MOST_COMPLETIONS, "completions at once")
         return self
 
     @model_validator(mode="after")

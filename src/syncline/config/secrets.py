@@ -158,13 +158,14 @@ class _Redaction:
         labels = {key: "" if names in _USERS_NAMES else str(key) for key in values}
         if "value" in values and isinstance(title := values.get("name", values.get("key")), str):
             labels |= {"name": "", "key": "", "value": title}  # {name: x-api-key, value: ...}
-        return {key: self._visit(item, (*names, labels[key])) for key, item in values.items()}
+        # A key may hold one too: YAML reads {api_key:abc} as a single key.
+        return {self._leaf(key, ()): self._visit(item, (*names, labels[key])) for key, item in values.items()}
 
     def _list(self, items: list[Any], names: tuple[str, ...]) -> list[Any]:
         """An item may be named by the one before it: [--hf-token, ...], or [x-api-key, ...] as a header."""
         is_pair = len(items) == 2 and not any(map(holds_credentials, names))
         copy = []
-        for before, item in zip([None, *items], items, strict=False):
+        for before, item in zip(["", *items], items, strict=False):
             is_name = isinstance(before, str) and re.fullmatch(r"[\w-]{1,64}", before)
             is_named = is_name and (before.startswith("--") or (is_pair and _is_header((*names, ""))))
             is_option = isinstance(item, str) and item.startswith("--")

@@ -30,10 +30,18 @@ _FENCE = re.compile(rb"\A```\w* *(\n.*\n)```\s*\Z", re.DOTALL)
 
 def read_utf8(path: Path, name: str) -> bytes:
     """The file in UTF-8 with no byte-order mark and \\n line ends. Lines keep their numbers."""
+    return as_utf8(read_bytes(path, name), name)
+
+
+def read_bytes(path: Path, name: str, most: int = -1) -> bytes:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            return file.read(most)
     except OSError as error:
         raise InputError(f"{name}: can't be read ({error.strerror}). Check the path: {path}") from None
+
+
+def as_utf8(data: bytes, name: str) -> bytes:
     for start, kind in _IMPOSTORS.items():
         if data.startswith(start):
             raise InputError(f"{name}: this is {kind}.")

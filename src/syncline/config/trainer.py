@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from syncline.config.fields import Auto, Count, Decay, NonNegative, Positive, Section, Whole
+from syncline.config.limits import MOST_PIPELINE_PASSES, MOST_RANKS, require_product
 
 
 class OptimizerConfig(Section):
@@ -75,6 +76,18 @@ class TrainerConfig(Section):
     """What the `dp` ranks [share out](layouts.md#data-parallelism)."""
     pipeline: PipelineConfig = PipelineConfig()
     """See [pipelines](pipeline.md)."""
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        require_product({"dp": self.dp, "tp": self.tp, "pp": self.pp}, MOST_RANKS, "ranks")
+        batches, chunks = self.pipeline.num_micro_batches, self.pipeline.chunks
+        passes = {
+            "pp": self.pp,
+            "chunks": 1 if chunks == "auto" else chunks,
+            "num_micro_batches": 2 * self.pp if batches == "auto" else batches,
+        }
+        require_product(passes, MOST_PIPELINE_PASSES, "passes through a stage in each step")
+        return self
 
     @model_validator(mode="after")
     def _groups_fit(self) -> Self:

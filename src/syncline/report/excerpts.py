@@ -1,13 +1,18 @@
 """The few samples that a report shows, cut down to a size that doesn't grow with the run."""
 
 import json
+import logging
 from collections.abc import Iterable
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from syncline.config.secrets import scrub
+from syncline.errors import InputError
 from syncline.report.folder import Record
-from syncline.report.history import spread_samples
+from syncline.report.history import is_figure, spread_samples
+
+logger = logging.getLogger(__name__)
 
 _SAMPLE_STEPS, _SAMPLES_PER_STEP, _MOST_CHARACTERS, _MOST_EXTRAS = 6, 16, 1200, 6
 _MOST_TURNS = 8
@@ -19,9 +24,14 @@ Counted = list[tuple[dict[str, Any], int]]
 
 def sample_excerpts(run_dir: Path) -> dict[int, list[Counted]]:
     """By step, then by group."""
+    try:
+        samples = spread_samples(run_dir, _SAMPLE_STEPS, _SAMPLES_PER_STEP)
+    except InputError as error:
+        logger.warning("The report shows no samples. %s", error)
+        return {}
     return {
         step: [_counted(group) for _, group in groupby(records, lambda record: record.get("group"))]
-        for step, records in spread_samples(run_dir, _SAMPLE_STEPS, _SAMPLES_PER_STEP).items()
+        for step, records in samples.items()
     }
 
 
@@ -34,37 +44,45 @@ def _counted(group: Iterable[Record]) -> Counted:
 def _sample(record: Record) -> dict[str, Any]:
     extras = [(name, value) for name, value in record.items() if name not in _SHOWN_APART | _TOO_LONG]
     return {
-        "row": record.get("row"),
+        "row": clipped(str(record.get("row")), 100),
         "prompt": clipped(str(record.get("prompt", ""))),
         "turns": _turns(record),
-        "reward": record.get("reward"),
-        "advantage": record.get("advantage"),
-        "tokens": len(record.get("completion_ids", ())),
+        "reward": record["reward"] if is_figure(record.get("reward")) else None,
+        "advantage": record["advantage"] if is_figure(record.get("advantage")) else None,
+        "tokens": len(_listed(record.get("completion_ids"), int)),
         "is_cut_off": record.get("finish_reason") == "length",
-        "extras": {name: clipped(as_text(value), 100) for name, value in extras[:_MOST_EXTRAS]},
+        "extras": {clipped(name, 100): clipped(as_text(value), 100) for name, value in extras[:_MOST_EXTRAS]},
     }
 
 
 def _turns(record: Record) -> list[tuple[str, str]]:
     """Who said what. A completion of one turn needs no speaker."""
-    messages = record.get("messages")
+    messages = _listed(record.get("messages"), dict)
     if "tool_mask" not in record or not messages:
         return [("", clipped(str(record.get("completion", ""))))]
-    turns = []
-    for message in messages:
-        calls = [as_text(call.get("function", call)) for call in message.get("tool_calls", ())]
-        text = "\n".join(filter(None, [str(message.get("content") or ""), *calls]))
-        turns.append((str(message.get("role")), clipped(text, _MOST_CHARACTERS // 3)))
-    if (left_out := len(turns) - _MOST_TURNS) > 0:
-        turns[_MOST_TURNS // 2 : -_MOST_TURNS // 2] = [("", f"[… {left_out} more …]")]
-    return turns
+    if (left_out := len(messages) - _MOST_TURNS) <= 0:
+        return list(map(_turn, messages))
+    first, last = messages[: _MOST_TURNS // 2], messages[-_MOST_TURNS // 2 :]
+    return [*map(_turn, first), ("", f"[… {left_out} more …]"), *map(_turn, last)]
+
+
+def _turn(message: dict[str, Any]) -> tuple[str, str]:
+    calls = [as_text(call.get("function", call)) for call in _listed(message.get("tool_calls"), dict)]
+    text = "\n".join(filter(None, [str(message.get("content") or ""), *calls]))
+    return clipped(str(message.get("role")), 100), clipped(text, _MOST_CHARACTERS // 3)
+
+
+def _listed(value: Any, kind: type) -> list[Any]:
+    return [item for item in value if isinstance(item, kind)] if isinstance(value, list) else []
 
 
 def clipped(text: str, most: int = _MOST_CHARACTERS) -> str:
     """Keeps both ends, since an answer usually comes last."""
     if len(text) <= most + 40:
         return text
-    return f"{text[: most // 2]} [… {len(text) - most:,} characters …] {text[-most // 2 :]}"
+    # Scrubbed with a margin, since the cut may fall inside a credential.
+    start, end = scrub(text[: 2 * _MOST_CHARACTERS]), scrub(text[-2 * _MOST_CHARACTERS :])
+    return f"{start[: most // 2]} [… {len(text) - most:,} characters …] {end[-most // 2 :]}"
 
 
 def as_text(value: Any) -> str:

@@ -1,30 +1,29 @@
 """Reads back what a run wrote, while it is still running or after a kill tore a line."""
 
 import math
-import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import yaml
-
+from syncline.config.document import OverLimit, read_yaml
+from syncline.config.secrets import redacted, remember
 from syncline.errors import InputError
 from syncline.report.folder import CONFIG, METRICS, SAMPLES, Record, parse_line
 
 Curve = list[tuple[int, float]]  # step, value
 
-_SECRET_ARGUMENT = re.compile(
-    r".*\.args\.(.*[._])?(\w*key|token|secret|password|auth\w*)(\..*)?", re.IGNORECASE
-)
-_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
+_MOST_METRICS_GIB, _MOST_LINE_MIB = 1, 16
+_MOST_NAMES, _MOST_TORN_LINES, _LAST_STEP = 100_000, 1000, 10**15
 
 
 @dataclass(frozen=True)
 class History:
     path: Path
-    config: dict[str, Any]  # as written, since another release may have had other keys
+    config: dict[str, Any]  # not checked, since another release may have had other keys
     curves: dict[str, Curve]
 
 
@@ -34,10 +33,33 @@ def read_history(path: Path) -> History:
         advice = f"Did you mean {' '.join(found[:4])}?" if found else "Give a run's output_dir."
         raise InputError(f"{path} is not a run's folder: it has no {METRICS}. {advice}")
     curves = defaultdict(list)
+    if (path / METRICS).stat().st_size > _MOST_METRICS_GIB * 2**30:
+        raise InputError(
+            f"{path / METRICS} is over {_MOST_METRICS_GIB} GiB, the limit for a report. Report on a part of it."
+        )
     for record in read_metrics(path):
         for name, value in figures(record).items():
             curves[name].append((record["step"], value))
-    return History(path, _read_config(path / CONFIG), dict(curves))
+        if len(curves) > _MOST_NAMES:
+            raise InputError(f"{path / METRICS} has over {_MOST_NAMES:,} metrics, the limit for a report.")
+    config = {}
+    with suppress(
+        OverLimit
+    ):  # a script's config may be larger than a file's, and its run still gets a report
+        config = read_config(path)
+    return History(path, config, dict(curves))
+
+
+def read_config(run_dir: Path) -> dict[str, Any]:
+    """With its credentials hidden, which the first release stored. Empty if it is missing or damaged."""
+    try:
+        config = read_yaml(str(run_dir / CONFIG)).values if (run_dir / CONFIG).is_file() else None
+    except OverLimit:
+        raise
+    except InputError:
+        return {}
+    remember(config)
+    return redacted(config) if isinstance(config, dict) else {}
 
 
 def read_metrics(path: Path) -> Iterator[Record]:
@@ -47,11 +69,11 @@ def read_metrics(path: Path) -> Iterator[Record]:
 
 def figures(record: Record) -> dict[str, float]:
     """What a line has that can be drawn."""
-    return {
-        name: value
-        for name, value in record.items()
-        if name != "step" and isinstance(value, int | float) and math.isfinite(value)
-    }
+    return {name: value for name, value in record.items() if name != "step" and is_figure(value)}
+
+
+def is_figure(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) <= sys.float_info.max
 
 
 def spread_samples(path: Path, steps: int, per_step: int) -> dict[int, list[Record]]:
@@ -72,35 +94,39 @@ def spread_samples(path: Path, steps: int, per_step: int) -> dict[int, list[Reco
     return found
 
 
-def shareable(value: Any, key: str = "") -> dict[str, Any]:
-    """A config by dotted key, less the credentials that a reward's arguments or a URL may hold."""
+def by_dotted_key(value: Any, key: str = "") -> dict[str, Any]:
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         value = dict(enumerate(value))
     if isinstance(value, dict) and value:
-        parts = (shareable(item, f"{key}.{name}" if key else str(name)) for name, item in value.items())
+        parts = (by_dotted_key(item, f"{key}.{name}" if key else str(name)) for name, item in value.items())
         return {name: item for part in parts for name, item in part.items()}
-    if _SECRET_ARGUMENT.fullmatch(key) or _URL_LOGIN.search(str(value)):
-        return {key: "(hidden)"}
     return {key: value} if key else {}
 
 
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        config = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError):
-        return {}
-    return config if isinstance(config, dict) else {}
-
-
 def _records(file: BinaryIO) -> Iterator[Record]:
-    return (record for line in file if (record := parse_line(line)))
+    torn = 0
+    while line := _read_line(file):
+        record = None
+        with suppress(RecursionError):
+            record = parse_line(line)
+        if record and 0 <= record["step"] <= _LAST_STEP:
+            yield record
+        elif (torn := torn + 1) > _MOST_TORN_LINES:
+            raise InputError(f"{file.name} is not a run's log: over {_MOST_TORN_LINES:,} lines have no step.")
+
+
+def _read_line(file: BinaryIO) -> bytes:
+    line = file.readline(_MOST_LINE_MIB * 2**20 + 1)
+    if len(line) > _MOST_LINE_MIB * 2**20:
+        raise InputError(f"{file.name} has a line of over {_MOST_LINE_MIB} MiB, the limit. Remove that line.")
+    return line
 
 
 def _seek_line(file: BinaryIO, offset: int) -> None:
     """To the first line that starts at `offset` or later."""
     file.seek(max(0, offset - 1))
     if offset:
-        file.readline()
+        _read_line(file)
 
 
 def _offset_of(file: BinaryIO, step: float) -> int:

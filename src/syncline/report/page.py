@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
+from itertools import islice
 from pathlib import Path
-from statistics import fmean
+from statistics import mean
 from typing import Any
 
 import jinja2
@@ -22,7 +23,7 @@ from syncline.report import charts
 from syncline.report.diagnosis import Diagnosis
 from syncline.report.excerpts import as_text, clipped, sample_excerpts
 from syncline.report.folder import replace_file
-from syncline.report.history import History, read_history, shareable
+from syncline.report.history import History, by_dotted_key, read_history
 from syncline.report.text import inert
 
 # The charts that are shown first, if the run has the metric. Every other metric follows under its own name.
@@ -73,7 +74,8 @@ _SECTIONS = {
     },
 }
 _PHASES = ("time/sample", "time/score", "time/update", "time/sync")
-_MOST_OTHER_METRICS = 100
+_MOST_METRICS = 100  # in a section
+_LARGEST = 1e100  # so that a sum can't overflow
 _PAGE_START = re.compile(
     rb'\s*<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
     rb'<meta http-equiv="Content-Security-Policy" [^>]*>\n<meta name="viewport" [^>]*>\n'
@@ -131,9 +133,10 @@ def _render(runs: Sequence[History], ending: str | None) -> str:
     parts = [name for name in metrics if name.startswith("rewards/") and name.endswith("/mean")]
     titles["Training"] |= {name: f"Reward: {name[8:-5]}" for name in parts if len(parts) > 1}
     titles["Training"] |= {name: name[5:] for name in metrics if name.startswith("flow/")}
+    titles = {section: dict(islice(named.items(), _MOST_METRICS)) for section, named in titles.items()}
     others = sorted(set(metrics).difference(*titles.values()))
-    varying = [name for name in others[:_MOST_OTHER_METRICS] if len(values(name)) > 1]
-    settings = [shareable(run.config) for run in runs]
+    varying = [name for name in others[:_MOST_METRICS] if len(values(name)) > 1]
+    settings = [by_dotted_key(run.config) for run in runs]
     return _fill(
         runs=[_summary(*run) for run in zip(runs, _labels(runs), settings, strict=True)],
         ending=ending and clipped(ending),
@@ -142,8 +145,8 @@ def _render(runs: Sequence[History], ending: str | None) -> str:
             for section, named in titles.items()
         },
         others=[panel(name, name) for name in varying],
-        constants={name: values(name).pop() for name in others[:_MOST_OTHER_METRICS] if name not in varying},
-        left_out=len(others[_MOST_OTHER_METRICS:]),
+        constants={name: values(name).pop() for name in others[:_MOST_METRICS] if name not in varying},
+        left_out=len(others[_MOST_METRICS:]),
         settings={
             key: [as_text(own[key]) if key in own else "" for own in settings]
             for key in dict.fromkeys(key for own in settings for key in own)
@@ -181,8 +184,10 @@ def _last_step(run: History) -> int:
 
 
 def _summary(run: History, label: str, settings: dict[str, Any]) -> dict[str, Any]:
-    seconds = {name: sum(value for _, value in curve) for name, curve in run.curves.items()}
-    phases = [*_PHASES, *(name for name in seconds if name.startswith("time/") and name not in _PHASES)]
+    seconds = {name: sum(min(value, _LARGEST) for _, value in curve) for name, curve in run.curves.items()}
+    phases = [*_PHASES, *(name for name in seconds if name.startswith("time/") and name not in _PHASES)][
+        :_MOST_METRICS
+    ]
     return {
         "label": label,
         "algorithm": settings.get("algorithm.name", ""),
@@ -205,7 +210,7 @@ def _changes(run: History) -> list[tuple[str, float, float]]:
             values = [value for _, value in run.curves[name]]
             count = max(1, len(values) // 10) if section == "Training" else 1
             title = f"{prefix} {_SECTIONS[section][name].lower()}"
-            changes.append((title, fmean(values[:count]), fmean(values[-count:])))
+            changes.append((title, mean(values[:count]), mean(values[-count:])))
     return changes
 
 
@@ -217,7 +222,7 @@ def _warnings(run: History) -> list[str]:
     lines: dict[int, dict[str, float]] = defaultdict(dict)
     for name in Diagnosis.METRICS:
         for step, value in run.curves.get(name, []):
-            lines[step][name] = value
+            lines[step][name] = max(-_LARGEST, min(value, _LARGEST))
     warnings: list[str] = []
     for step in sorted(lines):
         if diagnosis.note({"step": step, **lines[step]}):

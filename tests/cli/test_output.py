@@ -1,0 +1,103 @@
+"""What reaches the terminal, a caller and a run's folder."""
+
+import errno
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import traceback
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import syncline
+from syncline.checkpoint.manifest import read_manifest, write_manifest
+from syncline.cli.main import main
+from syncline.config.load import dump_config
+from syncline.report.scrubbing import scrubbed
+
+ESCAPE, SHOWN = "\x1b[2J\x9b", r"\x1b[2J\x9b"
+PLANTED = "Zq7planted"
+
+
+@pytest.fixture
+def command(monkeypatch, capfd):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["syncline", *map(str, arguments)])
+        monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code, "".join(capfd.readouterr())
+
+    return run
+
+
+def test_names_are_shown_escaped(command, run_config, tiny_model, tmp_path):
+    (source := tmp_path / f"hf{ESCAPE}").mkdir()
+    save_file({f"w{ESCAPE}\nforged": torch.ones(2)}, source / "model.safetensors")
+    flex, model = tmp_path / f"flex{ESCAPE}", shutil.copytree(tiny_model(), tmp_path / ESCAPE)
+    outputs = [command("checkpoint", "convert", source, flex, "--format=flex")]
+    write_manifest(flex, read_manifest(flex).model_copy(update={"metrics": {f"m{ESCAPE}\nforged": 1.0}}))
+    (config := tmp_path / "run.yaml").write_text(dump_config(run_config("run")))
+    (flex.parent / "metrics.jsonl").touch()
+    outputs += [
+        command("checkpoint", "inspect", flex, "--tensors"),
+        command("checkpoint", "verify", flex),
+        command("init", tmp_path / f"new{ESCAPE}"),
+        command("report", tmp_path, "--output", tmp_path / f"{ESCAPE}.html"),
+        command("plan", config, 'model="' + str(model).replace(ESCAPE, SHOWN) + '"'),
+    ]
+    for status, output in outputs:
+        assert status == 0 and SHOWN in output and not {"\x1b", "\x9b"} & set(output), output
+    assert rf"w{SHOWN}\nforged" in outputs[1][1] and rf"m{SHOWN}\nforged" in outputs[1][1]
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (MemoryError(), "Out of memory"),
+        (OSError(errno.EMFILE, "Too many open files"), "The limit on open files (ulimit -n) is"),
+        (OSError(errno.ENOSPC, "No space left on device", "there"), "No space left on device: 'there'"),
+    ],
+)
+def test_a_machine_s_limit_is_a_message(command, monkeypatch, error, message):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr("syncline.cli.main.load_config", fail)
+    status, output = command("train", "run.yaml")
+    assert status == 1 and message in output
+
+
+@pytest.mark.parametrize(("arguments", "status"), [("--version", 141), ("train absent.yaml", 2)])
+def test_a_closed_pipe_leaves_the_exit_status_telling(arguments, status):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer) as closed:
+        program = [sys.executable, "-m", "syncline", *arguments.split()]
+        assert subprocess.run(program, stdout=closed, stderr=closed, timeout=120).returncode == status
+
+
+class Odd(Exception):
+    def __str__(self):
+        return f"refused {PLANTED}-odd"
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [(KeyError(f"{PLANTED}-odd"), KeyError), (Odd(), syncline.RunError)],
+    ids=["by its arguments", "by its own text"],
+)
+def test_a_caller_s_errors_and_logs_hold_no_credential(monkeypatch, caplog, error, kind):
+    monkeypatch.setenv("HF_TOKEN", secret := f"{PLANTED}-odd")
+    with pytest.raises(kind) as caught, scrubbed():
+        try:
+            raise OSError(1, "refused", secret)
+        except OSError as cause:
+            logging.getLogger("library").exception("GET %s", secret)
+            raise error from cause
+    assert "GET" in caplog.text and PLANTED not in caplog.text + "".join(
+        traceback.format_exception(caught.value)
+    )
