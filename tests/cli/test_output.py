@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import traceback
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from syncline.checkpoint.manifest import read_manifest, write_manifest
 from syncline.cli.main import main
 from syncline.config.load import dump_config
 from syncline.report.scrubbing import scrubbed
+from tests.report.wandb_mock import private_environment, wandb_records
 
 ESCAPE, SHOWN = "\x1b[2J\x9b", r"\x1b[2J\x9b"
 PLANTED = "Zq7planted"
@@ -101,3 +103,55 @@ def test_a_caller_s_errors_and_logs_hold_no_credential(monkeypatch, caplog, erro
     assert "GET" in caplog.text and PLANTED not in caplog.text + "".join(
         traceback.format_exception(caught.value)
     )
+
+
+JUDGE = """
+import os
+
+def judge(completions, trainer_state, **columns):
+    given = {name: columns[name] for name in ("api_key", "headers", "url", "named")}
+    assert all("Zq7" + "planted" in str(value) for value in given.values())
+    if trainer_state.global_step >= 2:
+        raise ValueError(f"401 for {given} and {os.environ['OPENAI_API_KEY']}")
+    return list(range(len(completions)))
+"""
+
+
+def test_no_file_stream_or_wandb_record_holds_a_planted_key(
+    command, run_config, tmp_path, monkeypatch, caplog
+):
+    wandb = pytest.importorskip("wandb")
+    variables = {name: f"{PLANTED}-{name}" for name in ("JUDGE", "OPENAI_API_KEY", "WANDB_API_KEY")}
+    for name, value in (private_environment(tmp_path) | variables).items():
+        monkeypatch.setenv(name, value)
+    remote = f"https://{PLANTED}-git:x-oauth-basic@127.0.0.1/a.git"
+    for words in (["init", "-q"], ["remote", "add", "origin", remote]):
+        subprocess.run(["git", *words], cwd=tmp_path, check=True)
+    (tmp_path / "judge.py").write_text(JUDGE)
+    args = f"{{headers: {{x-api-key: {PLANTED}-h}}, url: 'http://127.0.0.1/?key={PLANTED}-u', named: '${{JUDGE}}'}}"
+    reward = f"rewards=[{{name: '{tmp_path}/judge.py:judge', args: {args}}}]"
+    config = run_config("run", reward, "log.to=wandb", "checkpoint.every=1")
+    (path := tmp_path / "run.yaml").write_text(dump_config(config))
+    run, key = Path(config.output_dir), f"rewards.0.args.api_key={PLANTED}"
+    try:
+        ended = [
+            command("train", path, f"{key}-first", "max_steps=1"),
+            command("train", path, f"{key}-second", "max_steps=2"),
+            command("train", path, f"{key}-second"),
+            command("report", run),
+            command("plan", path, f"{key}-second"),
+            command("checkpoint", "inspect", run / "checkpoints/step-000002"),
+        ]
+        with pytest.raises(syncline.SynclineError, match="401 for") as caught:
+            syncline.train(run_config("run", reward, f"{key}-third"))
+    finally:
+        wandb.teardown()
+    assert [status != 0 for status, _ in ended] == [False, False, True, False, False, False], ended
+    assert "Resuming from" in ended[1][1] and "401 for" in ended[2][1]
+    records = [str(record) for file in run.rglob("*.wandb") for record in wandb_records(file)]
+    assert any("rewards.0.args.api_key" in record for record in records)
+    assert PLANTED not in "".join(
+        [str(ended), *records, caplog.text, *traceback.format_exception(caught.value)]
+    )
+    assert [file for file in run.rglob("*") if file.is_file() and PLANTED.encode() in file.read_bytes()] == []
+    assert "${JUDGE}" in (run / "config.yaml").read_text()

@@ -92,15 +92,17 @@ def named_spans(text: str, *, is_header: bool = False) -> Iterator[Span]:
     line = _HEADER_LINE.fullmatch(text)
     if is_header and line and is_credential(line[1], line[2], is_header=True):
         yield from literal_spans(line[2], line.start(2))
+    done = 0
     for found in _ASSIGNMENT.finditer(text):
         name = found[1] or found[2]
-        value = _may_name_one(name) and _ASSIGNED.match(text, found.end())
+        value = found.start() >= done and _may_name_one(name) and _ASSIGNED.match(text, found.end())
         if value and not _PLAIN.fullmatch(value[1]) and is_credential(name, value[1]):
+            done = value.end()
             yield value.span(1)
 
 
 def _may_name_one(name: str) -> bool:
-    return bool(_SURE_NAME.search(_words(name)) or _DOUBTFUL_NAME.search(_words(name)))
+    return is_credential(name, "Bearer x")
 
 
 @lru_cache(maxsize=4096)
