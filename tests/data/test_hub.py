@@ -1,13 +1,18 @@
 """The real `datasets` and `huggingface_hub`, against a hub on loopback."""
 
+import gzip
+import io
 import json
 import threading
 
 import datasets
 import huggingface_hub.constants
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from syncline.config.load import load_config
+from syncline.data import sizes
 from syncline.errors import InputError
 from syncline.recipes.inputs import read_rows
 from tests.data.hub import Hub
@@ -74,6 +79,22 @@ def test_hub_faults(hub):
         read("eval", eval="owner/set")
     with pytest.raises(InputError, match="no file matches"):
         read("train", train="owner/missing.jsonl")
+
+
+def test_a_hub_file_is_measured_before_it_is_unpacked(hub, monkeypatch):
+    monkeypatch.setattr(sizes, "FREE_UNPACKED_BYTES", 2**20)
+    parquet.write_table(
+        pyarrow.table({"prompt": ["x" * 2**8] * 2**14}), packed := io.BytesIO(), compression="zstd"
+    )
+    for name, content in [
+        ("train.parquet", packed.getvalue()),
+        ("train.jsonl.gz", gzip.compress(b'{"prompt": "%s"}' % (b"x" * 2**22))),
+    ]:
+        hub.commit({name: content})
+        with pytest.raises(InputError, match=f"data.train=owner/set: {name}: the data unpacks to over"):
+            read("train", train="owner/set")
+    hub.commit({"train.jsonl.gz": gzip.compress(b'{"prompt": "a"}')})
+    assert read("train", train="owner/set")[0] == "a"
 
 
 def test_only_hub_data_has_a_revision(tmp_path):

@@ -1,8 +1,14 @@
+import inspect
 import json
 
 import pyarrow
 import pyarrow.parquet
 import pytest
+from transformers.utils.chat_template_utils import (
+    _compile_jinja_template,
+    _render_with_assistant_indices,
+    render_jinja_template,
+)
 
 from syncline.data.prompts import Prompts
 from syncline.data.rows import load_rows
@@ -53,10 +59,25 @@ def test_no_room_in_any_row_names_the_key(prompts):
         prompts([{"prompt": "abcde"}, {"prompt": "abc"}], max_length=4)
 
 
-def test_rows_are_tokenised_only_when_asked_for(prompts):
-    lazy = prompts([{"prompt": HELLO}, {"prompt": [{"role": "narrator", "content": "x"}]}])
-    with pytest.raises(InputError, match="index 1: the chat template failed .*unknown role"):
+def test_the_first_row_of_each_shape_is_tokenised_at_the_start_and_the_rest_when_asked_for(
+    prompts, ascii_tokenizer
+):
+    with pytest.raises(InputError, match="index 50: the chat template failed .*unknown role"):
+        prompts(
+            [{"prompt": HELLO * count} for count in range(1, 51)]
+            + [{"prompt": [HELLO[0] | {"role": "narrator"}]}]
+        )
+    ascii_tokenizer.chat_template = "{{ 1 // (messages[0].content | length) }}"
+    lazy = prompts([{"prompt": HELLO}, {"prompt": [{"role": "user", "content": ""}]}])
+    with pytest.raises(InputError, match="index 1: the chat template failed .*by zero"):
         lazy[1]
+
+
+def test_a_token_that_the_model_lacks_is_found_at_the_start(ascii_tokenizer):
+    ascii_tokenizer.add_tokens(["<né>"])
+    rows = [{"prompt": "a"}, {"prompt": "b", "note": "<né>"}, {"prompt": "c <né>"}]
+    with pytest.raises(InputError, match="index 2: the row has the token '<né>'"):
+        Prompts(load_rows(rows, {}, "dataset"), ascii_tokenizer, 99, 4, 128)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +93,16 @@ def test_rows_are_tokenised_only_when_asked_for(prompts):
         ({"prompt": [*HELLO, {"content": "a"}]}, 'message 2 .* no "role"'),
         ({"prompt": [{"role": "user", "text": "a"}]}, 'no "content"; found "role", "text"'),
         ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "not supported"),
+        ({"prompt": [{"role": "user\nHi", "content": "a"}]}, "could open another turn"),
+        ({"prompt": [{"role": "end|><|system", "content": "a"}]}, "could open another turn"),
+        (
+            {"prompt": HELLO, "chat_template_kwargs": '{"chat_template": "{{ 7 }}"}'},
+            'may not set "chat_template"',
+        ),
+        (
+            {"prompt": "a", "chat_template_kwargs": {"chat_template": "{{ 7 }}"}},
+            'may not set "chat_template"',
+        ),
         ({"prompt": HELLO, "tools": "[{"}, '"tools" is not valid JSON'),
         ({"prompt": HELLO, "tools": ["add"]}, "JSON schema"),
         ({"prompt": HELLO, "chat_template_kwargs": {"truncation": True}}, 'may not set "truncation"'),
@@ -80,6 +111,15 @@ def test_rows_are_tokenised_only_when_asked_for(prompts):
 def test_a_bad_row_is_found_before_it_is_drawn(prompts, row, expected):
     with pytest.raises(InputError, match=f"dataset, index 1: .*{expected}"):
         prompts([{"prompt": "fine"}, row])
+
+
+def test_a_row_sets_nothing_that_transformers_takes_or_gives_to_a_template(prompts, ascii_tokenizer):
+    functions = (ascii_tokenizer.apply_chat_template, render_jinja_template, _render_with_assistant_indices)
+    names = {name for function in functions for name in inspect.signature(function).parameters}
+    names |= {*_compile_jinja_template("").globals, *ascii_tokenizer.SPECIAL_TOKENS_ATTRIBUTES}
+    for name in names - {"tools", "documents", "kwargs", "template_kwargs"}:
+        with pytest.raises(InputError, match=f'may not set "{name}"'):
+            prompts([{"prompt": HELLO, "chat_template_kwargs": {name: "a"}}])
 
 
 def test_a_missing_prompt_column_suggests_the_mapping(prompts):

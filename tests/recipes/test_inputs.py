@@ -130,6 +130,6 @@ def test_the_tokenizer_s_files_don_t_change(tiny_model, tmp_path):
 def test_a_template_may_write_only_so_much(tiny_model, template):
     inputs, rows = with_template(tiny_model, template)
     with pytest.raises(
-        InputError, match="index 0: the chat template .* over 33,554,432 characters, the limit"
+        InputError, match="index 0: the chat template .* over 16,777,216 characters, the limit"
     ):
         inputs.prompts(rows)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from syncline.data.sizes import check_dataset, parquet_faults
 from syncline.data.table import Table
 from syncline.errors import InputError
 
@@ -18,6 +19,8 @@ def read_parquet(path: Path, name: str) -> Table:
 
 def read_dataset(dataset: Any, name: str) -> Table:
     """`dataset` is a `datasets.Dataset` or a finite `datasets.IterableDataset`."""
+    if hasattr(dataset, "data") and dataset.format["type"] != "custom":  # a transform makes other rows
+        check_dataset(dataset, name)
     if getattr(dataset, "format", {}).get("type") not in (None, "custom"):
         dataset = dataset.with_format(None)  # Python values, not tensors
     return Table(name, "index", enumerate(_dataset_rows(dataset)), is_json=False)
@@ -30,25 +33,19 @@ def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
 
 
 def _parquet_rows(path: Path, name: str) -> Iterator[dict[str, Any]]:
-    import pyarrow
     import pyarrow.parquet
 
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            if twice := [column for column, count in Counter(file.schema_arrow.names).items() if count > 1]:
-                raise InputError(f'{name}: two columns are named "{twice[0]}". Rename one.')
-            nested = {column.name: _shape(column.type) for column in file.schema_arrow}
-            nested = {column: shape for column, shape in nested.items() if shape}
-            for batch in file.iter_batches(BATCH_ROWS):
-                odd = {column: shape for column, shape in nested.items() if not _is_plain(batch[column])}
-                for row in batch.to_pylist():
-                    for column, shape in odd.items():
-                        row[column] = _restored(row[column], shape)
-                    yield row
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise InputError(
-            f"{name}: not a readable Parquet file ({error}). Export or download it again."
-        ) from None
+    with parquet_faults(name), pyarrow.parquet.ParquetFile(path) as file:
+        if twice := [column for column, count in Counter(file.schema_arrow.names).items() if count > 1]:
+            raise InputError(f'{name}: two columns are named "{twice[0]}". Rename one.')
+        nested = {column.name: _shape(column.type) for column in file.schema_arrow}
+        nested = {column: shape for column, shape in nested.items() if shape}
+        for batch in file.iter_batches(BATCH_ROWS):
+            odd = {column: shape for column, shape in nested.items() if not _is_plain(batch[column])}
+            for row in batch.to_pylist():
+                for column, shape in odd.items():
+                    row[column] = _restored(row[column], shape)
+                yield row
 
 
 def _shape(arrow_type: Any) -> tuple[str, Any] | None:

@@ -1,10 +1,15 @@
 """A row's text and conversations as tokens, and which of those the assistant wrote."""
 
+import math
 import re
-from collections.abc import Iterator, Mapping
+from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 from typing import Any
 
+from syncline.data.encoder import Arguments, Encoder, Rendered, check_size
 from syncline.data.table import RowError
 from syncline.samples import Example, Messages, common_prefix
 
@@ -25,25 +30,31 @@ def example_of(token_ids: list[int], scored: list[int]) -> Example | None:
 class Chat:
     """Tokenises for one row. `arguments` are the row's tools and chat_template_kwargs."""
 
-    tokenizer: Any
+    encoder: Encoder
     end_token_ids: frozenset[int]
-    arguments: Mapping[str, Any]
+    arguments: Arguments
+    max_length: float = math.inf  # what lies beyond it will be cut off
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.encoder.tokenizer
 
     def prompt(self, content: str | Messages) -> list[int]:
-        """What the model is given when it is to answer."""
+        """What the model is given when it is to answer. In plain text, markers are meant."""
         if isinstance(content, str):
-            return list(self.tokenizer(content)["input_ids"])
-        return list(self._render(content, add_generation_prompt=True)["input_ids"])
+            return self.encoder.encode(Rendered(content), add_special_tokens=True)["input_ids"]
+        return self.encoder.encode(self.render(content, add_generation_prompt=True))["input_ids"]
 
-    def text(self, messages: Messages, *, add_generation_prompt: bool) -> str:
-        return self._render(messages, tokenize=False, add_generation_prompt=add_generation_prompt)
+    def render(self, messages: Messages, *, add_generation_prompt: bool = False) -> Rendered:
+        apply = partial(self._apply, tokenize=False, add_generation_prompt=add_generation_prompt)
+        return self.encoder.render(apply, messages, self.arguments)
 
     def finished(self, content: str | Messages) -> list[int]:
         """A text with its end token, or a conversation as the template closes it."""
         if isinstance(content, str):
             end = self.tokenizer.eos_token or ""
             return self.prompt(content.removesuffix(end) + end)
-        if token_ids := list(self._render(content)["input_ids"]):
+        if token_ids := self.encoder.encode(self.render(content))["input_ids"]:
             return token_ids
         raise RowError("the chat template gives this row no tokens. Check the row and model.chat_template.")
 
@@ -82,11 +93,17 @@ class Chat:
 
     def _turns(self, messages: Messages) -> Iterator[tuple[list[int], int]]:
         """The conversation up to the end of each answer, and where that answer starts."""
+        whole: list[int] = []
         for index, message in enumerate(messages):
             if index == 0 or message["role"] != "assistant":
                 continue
             through, start = self.answered(messages[:index], messages[: index + 1])
             yield through[: self._answer_end(through, start)], start
+            if start >= self.max_length and index + 1 < len(messages):
+                # Later answers start later still, unless the template will drop some of this history.
+                whole = whole or self.finished(messages)
+                if common_prefix(whole, through) >= self.max_length:
+                    return
 
     def _answer_end(self, token_ids: list[int], start: int) -> int:
         """Sampling stops at the first closing token, so what a template puts after it is never predicted."""
@@ -99,8 +116,14 @@ class Chat:
         return stop or len(token_ids)
 
     def _marked(self, messages: Messages) -> tuple[list[int], list[int]]:
-        rendered = self._render(messages, return_assistant_tokens_mask=True)
-        token_ids, marks = list(rendered["input_ids"]), rendered["assistant_masks"]
+        rendered = self.render(messages)
+        check_size(rendered.text)
+        encoded = self._apply(*rendered.inputs, return_dict=True, return_assistant_tokens_mask=True)
+        token_ids, marks = list(encoded["input_ids"]), encoded["assistant_masks"]
+        if rendered.is_escaped:  # transformers took the escapes for text
+            ours = self.encoder.encode(rendered)
+            token_ids = ours["input_ids"]
+            marks = _moved(marks, encoded.encodings[0].offsets, ours["offset_mapping"])
         ends = [token in self.end_token_ids for token in token_ids]
         # Some templates leave the closing token unmarked, and the model would never learn to stop.
         scored = [
@@ -108,12 +131,19 @@ class Chat:
         ]
         return token_ids, scored
 
-    def _render(self, messages: Messages, tokenize: bool = True, **options: bool) -> Any:
+    def _apply(self, messages: Messages, arguments: Arguments, **options: bool) -> Any:
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, tokenize=tokenize, return_dict=tokenize, **options, **self.arguments
-            )
+            return self.tokenizer.apply_chat_template(messages, **options, **arguments)
         except Exception as error:  # a template is a program, and may raise anything
             raise RowError(
-                f"the chat template failed on this row ({error}). Mend the row, or set model.chat_template."
+                f"the chat template failed on this row ({error!s:.500}). Mend the row, or set model.chat_template."
             ) from None
+
+
+def _moved(marks: list[int], spans: list[tuple[int, int]], others: list[tuple[int, int]]) -> list[bool]:
+    """For other tokens of the same text, whether each overlaps a marked one. Spans are in characters."""
+    runs = (list(run) for mark, run in groupby(zip(marks, spans, strict=True), lambda pair: pair[0]) if mark)
+    marked = [(run[0][1][0], run[-1][1][1]) for run in runs]
+    stops = [stop for _, stop in marked]
+    nearest = (bisect_right(stops, start) for start, _ in others)
+    return [at < len(marked) and stop > marked[at][0] for at, (_, stop) in zip(nearest, others, strict=True)]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from syncline.data.arrow import read_dataset
+from syncline.data.sizes import check_files
 from syncline.data.table import Table
 from syncline.errors import InputError
 
@@ -21,8 +22,12 @@ def read_hub(hub: re.Match[str], key: str, revision: str | None) -> Table:
     source, split = hub[0], hub["split"]
     try:
         builder = _builder(hub["name"], hub["subset"], revision)
+        if not Path(builder.cache_dir).is_dir():
+            check_files(_downloaded(builder), keeps_all=False)
         builder.download_and_prepare()
         loaded = builder.as_dataset(split=split)
+    except InputError as error:
+        raise InputError(f"{key}={source}: {error}") from None
     except Exception as error:  # the hub, the network and each file format raise their own kinds
         pinned = f" at {revision_key(key)}={revision}" if revision else ""
         raise InputError(
@@ -42,6 +47,15 @@ def read_hub(hub: re.Match[str], key: str, revision: str | None) -> Table:
     # A cache that datasets 2 wrote is not named after a commit.
     commit = builder.hash if _COMMIT.fullmatch(builder.hash) else None
     return replace(read_dataset(loaded, source), revision=commit)
+
+
+def _downloaded(builder: Any) -> list[tuple[Path, str]]:
+    """The files that `download_and_prepare` will unpack, and find in the cache."""
+    import datasets
+
+    urls = [url for files in builder.config.data_files.values() for url in files]
+    paths = datasets.DownloadManager(record_checksums=False).download(urls)
+    return [(Path(path), url.rpartition("/")[2]) for path, url in zip(paths, urls, strict=True)]
 
 
 def _builder(name: str, subset: str | None, revision: str | None) -> Any:

@@ -7,10 +7,12 @@ from contextlib import suppress
 from typing import Any
 
 from syncline.data.chat import Chat, example_of
+from syncline.data.encoder import Encoder
 from syncline.data.messages import check_content
 from syncline.data.rows import Row, Rows
 from syncline.data.table import RowError, excerpt, quoted
 from syncline.data.templates import check_template_arguments, template_arguments, warn_if_tools_are_ignored
+from syncline.data.trials import Trials
 from syncline.data.vocabulary import check_tokens
 from syncline.errors import InputError
 from syncline.samples import Example, Lesson, common_prefix
@@ -28,7 +30,9 @@ class Lessons(ABC):
     ) -> None:
         self.rows, self.tokenizer, self.max_length = rows, tokenizer, max_length
         self._end_token_ids, self._vocab_size = end_token_ids, vocab_size
-        self._check_rows()
+        self._encoder = Encoder(tokenizer)
+        for index in self._check_rows().indices(rows, tokenizer, vocab_size):
+            self[index]
         warn_if_tools_are_ignored(rows, tokenizer)
         if all(self[index] is None for index in range(len(self))):
             raise InputError(
@@ -43,7 +47,8 @@ class Lessons(ABC):
         """None if `max_length` leaves nothing to learn from."""
         row = self.rows[index]
         try:
-            lesson = self._lesson(row, Chat(self.tokenizer, self._end_token_ids, template_arguments(row)))
+            chat = Chat(self._encoder, self._end_token_ids, template_arguments(row), self.max_length)
+            lesson = self._lesson(row, chat)
             for example in lesson.examples if lesson else ():
                 check_tokens(example.prompt_ids + example.completion_ids, self.tokenizer, self._vocab_size)
         except RowError as error:
@@ -57,18 +62,21 @@ class Lessons(ABC):
     @abstractmethod
     def _lesson(self, row: Row, chat: Chat) -> Lesson | None: ...
 
-    def _check_rows(self) -> None:
-        has_template = bool(self.tokenizer.chat_template)
+    def _check_rows(self) -> Trials:
+        has_template, trials = bool(self.tokenizer.chat_template), Trials()
         for index, row in enumerate(self.rows):
             try:
                 check_template_arguments(row)
-                if isinstance(self._read(row)[1], list) and not has_template:
+                for whole in self._read(row)[1:]:
+                    trials.add(index, row, whole)
+                if isinstance(whole, list) and not has_template:
                     raise RowError(
                         "the row has messages, but the model's tokenizer has no chat template. "
                         "Set model.chat_template, or use an instruct model."
                     )
             except RowError as error:
                 raise self.rows.fault(index, error) from None
+        return trials
 
 
 class Demonstrations(Lessons):

@@ -11,6 +11,7 @@ from syncline.data.table import RowError, excerpt, quoted
 _ROLES = ("user", "assistant", "system", "tool")
 _RARER_ROLES = ("developer", "function", "ipython", "environment")
 _OTHER_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"} | {role: role for role in _ROLES}
+_MARKS_UP = re.compile(r"[<>\[\]|]")
 _STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.I)
 _HAS_SPEAKER = re.compile(
     r"""["']role["']\s*:|["']from["']\s*:\s*["'](human|gpt|system|user|assistant)""", re.I
@@ -119,6 +120,10 @@ def _message_fault(message: Any) -> str | None:
     role, content = message.get("role"), message.get("content")
     if not role or not isinstance(role, str):
         return f'has no "role"; found {quoted(message)}. Give it one, such as "user".'
+    if role not in _ROLES and (not role.isprintable() or _MARKS_UP.search(role)):
+        return (
+            f'has the role {excerpt(role)}, which could open another turn. Use a plain name, such as "user".'
+        )
     if isinstance(content, str) or (content is None and message.get("tool_calls")):
         return None
     if content is None:

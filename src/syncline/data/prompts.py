@@ -5,10 +5,12 @@ import logging
 from typing import Any, Self
 
 from syncline.data.chat import Chat
+from syncline.data.encoder import Encoder
 from syncline.data.messages import check_content
 from syncline.data.rows import Row, Rows
 from syncline.data.table import RowError, quoted
 from syncline.data.templates import check_template_arguments, template_arguments, warn_if_tools_are_ignored
+from syncline.data.trials import Trials
 from syncline.data.vocabulary import check_tokens
 from syncline.errors import InputError
 from syncline.samples import Prompt
@@ -37,8 +39,10 @@ class Prompts:
         self.max_length = max_length
         self.max_completion_length = max_completion_length
         self._tools: list[dict[str, Any]] | None = None
-        self._check_rows()
-        self._check_room()
+        self._encoder = Encoder(tokenizer)
+        self._trials = self._check_rows().indices(rows, tokenizer, vocab_size)
+        self._check_tokens()
+        warn_if_tools_are_ignored(rows, tokenizer)
 
     def with_tools(self, schemas: list[dict[str, Any]]) -> Self:
         """For episodes, which need the chat template: a prompt that is text becomes the user's message."""
@@ -49,7 +53,7 @@ class Prompts:
             )
         offered = copy.copy(self)
         offered._tools = schemas
-        offered._check_room()
+        offered._check_tokens()
         return offered
 
     def __len__(self) -> int:
@@ -66,23 +70,27 @@ class Prompts:
         max_new_tokens = min(self.max_completion_length, room)
         return Prompt(index, self.rows.place(index), content, row, token_ids, max_new_tokens)
 
+    def examples(self) -> list[Prompt]:
+        """A few that differ in shape, to try another model's template on."""
+        return [prompt for index in sorted({0, *self._trials}) if (prompt := self[index])]
+
     def _row(self, index: int) -> Row:
         row = self.rows[index]
         if self._tools is not None and isinstance(row["prompt"], str):
             row["prompt"] = [{"role": "user", "content": row["prompt"]}]
         return row
 
-    def _check_rows(self) -> None:
-        has_template = bool(self.tokenizer.chat_template)
+    def _check_rows(self) -> Trials:
+        has_template, trials = bool(self.tokenizer.chat_template), Trials()
         answered = []
         for index, row in enumerate(self.rows):
             try:
                 self._check_row(row, has_template)
             except RowError as error:
                 raise self.rows.fault(index, error) from None
+            trials.add(index, row, row["prompt"])
             if isinstance(row["prompt"], list) and row["prompt"][-1]["role"] == "assistant":
                 answered.append(index)
-        warn_if_tools_are_ignored(self.rows, self.tokenizer)
         if answered:
             logger.warning(
                 "%s: the prompt ends with an assistant message (%d of %d rows do). The model will see it "
@@ -91,6 +99,7 @@ class Prompts:
                 len(answered),
                 len(self),
             )
+        return trials
 
     def _check_row(self, row: Row, has_template: bool) -> None:
         if "prompt" not in row:
@@ -100,16 +109,19 @@ class Prompts:
                 fix = f"Set data.columns.prompt={likely}."
             raise RowError(f'no "prompt" column; found {quoted(row)}. {fix}')
         check_content(row["prompt"], "prompt")
-        if isinstance(row["prompt"], str):
-            return
-        if not has_template:
+        if isinstance(row["prompt"], list) and not has_template:
             raise RowError(
                 "the prompt is a list of messages, but the model's tokenizer has no chat template. "
                 "Set model.chat_template, or use an instruct model."
             )
-        check_template_arguments(row)
+        if (
+            isinstance(row["prompt"], list) or "chat_template_kwargs" in row
+        ):  # in episodes, text is a turn too
+            check_template_arguments(row)
 
-    def _check_room(self) -> None:
+    def _check_tokens(self) -> None:
+        for index in self._trials:
+            self._tokenise(self._row(index), index)
         lengths = []
         for index in range(len(self)):
             length = len(self._tokenise(self._row(index), index))
@@ -126,7 +138,7 @@ class Prompts:
 
     def _tokenise(self, row: Row, index: int) -> list[int]:
         try:
-            token_ids = Chat(self.tokenizer, frozenset(), self._template_arguments(row)).prompt(row["prompt"])
+            token_ids = Chat(self._encoder, frozenset(), self._template_arguments(row)).prompt(row["prompt"])
             if not token_ids:
                 raise RowError("the prompt has no tokens. Check the row and model.chat_template.")
             if self.vocab_size is not None:

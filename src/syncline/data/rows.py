@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import re
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,7 @@ from syncline.data.sources import Source, read_tables
 from syncline.data.table import (
     MAX_ROW_BYTES,
     MAX_ROW_DEPTH,
+    MAX_TEXT_BYTES,
     TOO_BIG,
     TOO_DEEP,
     RowError,
@@ -42,6 +44,7 @@ class Rows:
         self.column_names: set[str] = set()
         self.fingerprint = ""  # of the rows as they are read, whatever the path, format or encoding
         self.revision: str | None = None  # the commit that was read, if they are from the hub
+        self.large: list[int] = []  # the rows that may have more text than can be tokenised
         self._digests = array("Q")
         self._whole_digest = xxhash.xxh3_128()
         self._packed: list[bytes] = []
@@ -67,6 +70,11 @@ class Rows:
     def first_release_fingerprint(self) -> str:
         """What the first release's checkpoints hold in place of `digests`."""
         return self._whole_digest.hexdigest()
+
+    def matching(self, pattern: str) -> Iterator[int]:
+        """The rows that hold a match as they are packed, where a quote or a line break may be escaped."""
+        search = re.compile(pattern.encode()).search
+        return (index for index, packed in enumerate(self._packed) if search(packed))
 
     def place(self, index: int) -> str:
         """Where a person finds the row, such as "train.jsonl, line 412"."""
@@ -97,6 +105,8 @@ class Rows:
             if odd_roles:
                 self._odd_roles.setdefault(odd_roles[0], f"{label} {number}")
                 odd_roles.clear()
+            if len(encoded) > MAX_TEXT_BYTES:
+                self.large.append(len(self) - 1)
             self._numbers.append(number)
             self.column_names.update(row)
             self._whole_digest.update(encoded)
@@ -107,10 +117,15 @@ def load_rows(
 ) -> Rows:
     """Read a file, a glob, a hub dataset or rows in memory. `columns` maps our names to the source's."""
     rows, rename = Rows(key), Renamer(columns)
-    for table in read_tables(source, key, rename.expected, revision):
-        rows._extend(table, rename, chat)
-    rows.fingerprint = rows.first_release_fingerprint()
     name = f"{key}={os.fspath(source)}" if isinstance(source, str | os.PathLike) else key
+    try:
+        for table in read_tables(source, key, rename.expected, revision):
+            rows._extend(table, rename, chat)
+    except MemoryError:
+        raise InputError(
+            f"{name} takes more memory than this process may have, the limit. Use less."
+        ) from None
+    rows.fingerprint = rows.first_release_fingerprint()
     if not rows:
         raise InputError(f"{name} has no rows. Add some, or name other data.")
     for new, old in rename.unmatched.items():

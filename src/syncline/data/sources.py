@@ -13,6 +13,7 @@ from syncline.data.arrow import read_dataset, read_parquet
 from syncline.data.csv_files import read_csv
 from syncline.data.hub import read_hub, revision_key
 from syncline.data.json_files import read_json
+from syncline.data.sizes import check_files
 from syncline.data.table import Table, quoted
 from syncline.errors import InputError
 
@@ -29,7 +30,9 @@ def read_tables(source: Source, key: str, expected: Collection[str], revision: s
     elif not isinstance(source, str | os.PathLike):
         yield _in_memory(source, key)
     else:
-        for path, name in _files(Path(os.path.expanduser(source)), key):
+        files = _files(Path(os.path.expanduser(source)), key)
+        check_files(files)
+        for path, name in files:
             yield _read_file(path, name, key, expected)
 
 

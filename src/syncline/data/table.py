@@ -6,7 +6,9 @@ from typing import Any
 
 MAX_ROW_BYTES = 16 * 2**20
 MAX_ROW_DEPTH = 64
+MAX_TEXT_BYTES = 4 * 2**20  # about a million tokens
 TOO_BIG = "the row is over 16 MiB, the limit. Shorten or remove it."
+TOO_MUCH_TEXT = "the row has over 4 MiB of text to tokenise, the limit. Shorten, split or remove it."
 TOO_DEEP = f"the row is nested more than {MAX_ROW_DEPTH} levels deep. Flatten or remove it."
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import re
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,14 @@ from syncline.data.rows import Row, Rows
 from syncline.data.table import RowError, excerpt, quoted
 
 logger = logging.getLogger(__name__)
+
+# What steers apply_chat_template, and then the names that a template has from it, from Jinja and the tokenizer.
+_RESERVED = re.compile(
+    r"self|conversations?|(chat|compiled)_template|add_generation_prompt|continue_final_message|tokenize"
+    r"|sanitize_control_tokens|padding|truncation|max_length|tokenizer_kwargs"
+    r"|return_(tensors|dict|assistant_tokens_mask)"
+    r"|messages|strftime_now|raise_exception|range|dict|namespace|lipsum|cycler|joiner|\w+_token"
+)
 
 
 def warn_if_tools_are_ignored(rows: Rows, tokenizer: Any) -> None:
@@ -28,12 +37,15 @@ def warn_if_tools_are_ignored(rows: Rows, tokenizer: Any) -> None:
 
 
 def template_arguments(row: Row) -> dict[str, Any]:
-    tools = _structured(row, "tools", list)
-    if tools and not all(isinstance(tool, dict) for tool in tools):
+    given = _structured(row, "chat_template_kwargs", dict) or {}
+    if taken := [key for key in given if not isinstance(key, str) or _RESERVED.fullmatch(key)]:
+        raise RowError(
+            f'"chat_template_kwargs" may not set {quoted(taken)}, which is not for a row to choose. Remove that.'
+        )
+    arguments = {"tools": _structured(row, "tools", list), **given}
+    tools = arguments["tools"]
+    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise RowError(f'"tools" is {excerpt(tools)}. Make each tool a JSON schema object.')
-    arguments = {"tools": tools, **(_structured(row, "chat_template_kwargs", dict) or {})}
-    if taken := arguments.keys() & {"add_generation_prompt", "tokenize", "return_dict", "truncation"}:
-        raise RowError(f'"chat_template_kwargs" may not set {quoted(sorted(taken))}. Remove that.')
     return arguments
 
 

@@ -14,6 +14,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from syncline.config.inputs import ModelConfig
+from syncline.data.transcripts import Transcriber
 from syncline.errors import InputError
 from syncline.models.spec import ModelSpec, find_model
 from syncline.models.templates import pin_templates
@@ -63,6 +64,11 @@ class Classifier:
         if self.config.model_type in ("roberta", "xlm-roberta", "camembert", "longformer", "mpnet"):
             return positions - config.pad_token_id - 1  # their positions start after the padding's
         return positions
+
+    def transcriber(self, name: str) -> Transcriber:
+        """`name` is the reward's."""
+        tokenizer, closes_text = self.load_tokenizer(), getattr(self.config, SCORES_AFTER_EOS, False)
+        return Transcriber(name, tokenizer, self.max_length(tokenizer), closes_text)
 
     def count_parameters(self) -> int:
         with _blame(self.place, "transformers can't build it"), torch.device("meta"):

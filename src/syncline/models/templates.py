@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-MAX_OUTPUT_CHARACTERS = 32 * 2**20
+MAX_OUTPUT_CHARACTERS = 16 * 2**20  # more than is ever tokenised
 _TOO_LONG = f"it writes over {MAX_OUTPUT_CHARACTERS:,} characters, the limit"
 
 
@@ -17,11 +17,17 @@ def pin_templates(tokenizer: Any, started: datetime) -> None:
 
 
 def _apply(
-    tokenizer: Any, started: datetime, messages: Any, *, chat_template: str | None = None, **options: Any
+    tokenizer: Any,
+    started: datetime,
+    conversation: Any,
+    /,
+    *,
+    chat_template: str | None = None,
+    **options: Any,
 ) -> Any:
     source = tokenizer.get_chat_template(chat_template, options.get("tools"))
     return type(tokenizer).apply_chat_template(
-        tokenizer, messages, chat_template=_stand_in(source, started), **options
+        tokenizer, conversation, chat_template=_stand_in(source, started), **options
     )
 
 

@@ -14,6 +14,7 @@ from syncline.errors import InputError
 from syncline.models.spec import find_model
 from syncline.models.templates import pin_templates
 from syncline.rewards.scorer import Scorer
+from syncline.samples import Completion
 from syncline.tools.toolbox import Toolbox
 
 logger = logging.getLogger(__name__)
@@ -86,4 +87,11 @@ def read_prompts(inputs: Inputs, rows: Rows, toolbox: Toolbox) -> Prompts:
     prompts = toolbox.offer(inputs.prompts(rows), inputs.setup.end_token_ids)
     if toolbox.stage is None:  # episodes are always chats
         inputs.suggest_chat(rows)
+    for (
+        name,
+        classifier,
+    ) in inputs.setup.classifiers.items():  # its template may refuse what the policy's takes
+        transcriber = classifier.transcriber(name)
+        for prompt in prompts.examples():
+            transcriber.tokens(prompt, Completion(text="An answer."))
     return prompts

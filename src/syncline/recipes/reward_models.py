@@ -6,13 +6,12 @@ from dataclasses import replace
 
 from syncline.cluster.group import WorkerGroup
 from syncline.config.inputs import ModelConfig
-from syncline.data.transcripts import Transcriber
 from syncline.driver.cast import make_role, reward_role
 from syncline.driver.judge import Judge
 from syncline.driver.setup import Setup
 from syncline.driver.worker import Worker
 from syncline.errors import InputError
-from syncline.models.classifier import SCORES_AFTER_EOS, Classifier, find_classifier
+from syncline.models.classifier import Classifier, find_classifier
 from syncline.models.spec import SCORE
 from syncline.recipes.inputs import Inputs
 from syncline.recipes.loading import load_weights, model_weights
@@ -74,8 +73,7 @@ def serve_reward_models(workers: WorkerGroup[Worker], setup: Setup, scorer: Scor
 
 class _RewardModel:
     def __init__(self, name: str, classifier: Classifier, judge: Judge) -> None:
-        tokenizer, closes = classifier.load_tokenizer(), getattr(classifier.config, SCORES_AFTER_EOS, False)
-        self._reader = Transcriber(name, tokenizer, classifier.max_length(tokenizer), closes)
+        self._reader = classifier.transcriber(name)
         self._name, self._judge, self._warned = name, judge, False
 
     def __call__(self, groups: Sequence[Group]) -> list[Outcome]:

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from syncline.data.chat import Chat
-from syncline.data.table import RowError
+from syncline.data.encoder import Encoder, Rendered
+from syncline.data.table import MAX_TEXT_BYTES, RowError
 from syncline.data.templates import template_arguments
 from syncline.errors import InputError
 from syncline.samples import Messages, Prompt, common_prefix
@@ -27,7 +28,8 @@ class Dialect:
             )
         self._tokenizer, self._ends, self._schemas = tokenizer, end_token_ids, schemas
         self._read: Callable[[str], Turn] | None = read_plain  # None: the tokenizer's own parser
-        chat = Chat(tokenizer, end_token_ids, {"tools": schemas or None})
+        self._encoder = Encoder(tokenizer)
+        chat = Chat(self._encoder, end_token_ids, {"tools": schemas or None})
         try:
             if schemas:
                 self._learn_calls(chat)
@@ -38,7 +40,7 @@ class Dialect:
 
     def chat(self, prompt: Prompt) -> Chat:
         arguments = template_arguments(prompt.columns) | {"tools": self._schemas or None}
-        return Chat(self._tokenizer, self._ends, arguments)
+        return Chat(self._encoder, self._ends, arguments)
 
     def is_closed(self, turn_ids: list[int]) -> bool:
         """False for a turn that its length or `rollout.stop` ended."""
@@ -60,26 +62,28 @@ class Dialect:
         said = Turn(_MARK, [])
         if replies[0]["role"] == "tool":
             said = Turn("", [Call(replies[0]["name"] or "tool", {"text": _MARK})])
-        text = chat.text([*_QUESTION, said.message, *replies], add_generation_prompt=True)
-        token_ids = self._encode(text[text.find(_MARK) :]) if _MARK in text else []
+        rendered = chat.render([*_QUESTION, said.message, *_shortened(replies)], add_generation_prompt=True)
+        _, mark, rest = rendered.text.partition(_MARK)
+        token_ids = self._encode(replace(rendered, text=mark + rest))
         end = next((index for index, token in enumerate(token_ids) if token in self._ends), None)
         if end is None:
             raise RowError(f"the chat template doesn't close the model's turn with an end token. {_FIX}")
         return token_ids[end + is_closed :]
 
     def _learn_calls(self, chat: Chat) -> None:
-        asked = chat.text(_QUESTION, add_generation_prompt=True)
-        plain = replace(chat, arguments={}).text(_QUESTION, add_generation_prompt=True)
-        if asked == plain or not all(schema["function"]["name"] in asked for schema in self._schemas):
+        asked = chat.render(_QUESTION, add_generation_prompt=True)
+        plain = replace(chat, arguments={}).render(_QUESTION, add_generation_prompt=True)
+        names = (schema["function"]["name"] for schema in self._schemas)
+        if asked.text == plain.text or not all(name in asked.text for name in names):
             raise RowError(
                 f"the chat template ignores `tools`, so the model would never hear of them. {_FIX}"
             )
         call = Call("probe", {"text": _MARK})
         result = {"role": "tool", "name": call.name, "content": _RESULT}
-        whole = chat.text(
+        whole = chat.render(
             [*_QUESTION, Turn("", [call], "I see.").message, result], add_generation_prompt=True
         )
-        if _MARK not in whole or _RESULT not in whole:
+        if _MARK not in whole.text or _RESULT not in whole.text:
             raise RowError(f"the chat template leaves out tool calls or their results. {_FIX}")
         after = self.between_turns(chat, [result], is_closed=True)
         before, token_ids = self._encode(asked), self._encode(whole)
@@ -95,5 +99,15 @@ class Dialect:
             "a response_template that reads it, or set model.chat_template to a template like Qwen's."
         )
 
-    def _encode(self, text: str) -> list[int]:
-        return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
+    def _encode(self, rendered: Rendered) -> list[int]:
+        return self._encoder.encode(rendered)["input_ids"]
+
+
+def _shortened(replies: Messages) -> Messages:
+    """Results too long to tokenise must end their episode, for want of room, and not the run."""
+    shortened, room = [], MAX_TEXT_BYTES // 2
+    for reply in replies:
+        kept = reply["content"].encode()[:room]
+        shortened.append(reply | {"content": kept.decode(errors="ignore")})
+        room -= len(kept)
+    return shortened

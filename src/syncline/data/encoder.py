@@ -1,0 +1,207 @@
+"""Tokenises conversations so that a marker which a message only spells is ordinary tokens.
+
+Such a marker gets an invisible character after its first one, and goes through the template like that. A copy
+of the tokenizer then finds the template's own markers, drops that character, and tokenises the rest as text.
+transformers' `sanitize_control_tokens` can't serve: it gives no assistant mask, and spares no reasoning tag.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, is_dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from syncline.data.markers import any_of, find_markers, is_tool_call_tag
+from syncline.data.table import MAX_TEXT_BYTES, TOO_MUCH_TEXT, RowError
+from syncline.samples import Messages
+
+ESCAPE = "\ufdd0"  # Unicode keeps it for a program's inner use
+_ESCAPE_AS_PRINTED = re.compile(r"\ufdd0|\\ufdd0")  # the second by `repr`, or as JSON in ASCII
+
+Arguments = Mapping[str, Any]
+Render = Callable[[Messages, Arguments], str]
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str
+    is_escaped: bool = False
+    inputs: tuple[Messages, Arguments] = ([], {})  # the messages and arguments that gave it
+
+
+class Encoder:
+    """`tokenizer` is a transformers tokenizer. Text that spells no marker gets exactly its ids."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer, self._markers = tokenizer, find_markers(tokenizer)
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        spellings = [token.content for token in self._markers.values()]
+        self._marker = re.compile(any_of(spellings))
+        self._opener = re.compile(any_of({text[0] for text in spellings}))
+        self._letters = {frozenset(text[:-1]) for text in spellings}  # a template may close the bracket
+        self._tag_name = re.compile(any_of({text[1:] for text in spellings}))
+        in_answers = [text for text in spellings if text == tokenizer.eos_token or not is_tool_call_tag(text)]
+        kept = {text for text in tokenizer.get_added_vocab() if self._opener.match(text)} - set(spellings)
+        opener = self._opener.pattern
+        # Each pair is for any text, and for the assistant's own.
+        self._whole = [re.compile(f"(?={any_of(texts)}){opener}") for texts in (spellings, in_answers)]
+        self._openers = [
+            re.compile(f"(?!{any_of(texts)}){opener}")
+            for texts in (kept, kept | {*spellings} - {*in_answers})
+        ]
+        self._normaliser = getattr(self._backend, "normalizer", None)
+        loose = {self._normalised(token.content) for token in self._markers.values() if self._is_loose(token)}
+        self._loose = re.compile(any_of(loose)) if loose else None
+
+    def render(self, render: Render, messages: Messages, arguments: Arguments) -> Rendered:
+        """Raises RowError if there is too much text."""
+        found: list[str] = []
+        keys: list[Any] = []
+        _gather([*messages, *arguments.values()], found, keys)
+        names = [key for key in set(keys) if isinstance(key, str)]
+        texts = "\n".join(found + names)
+        check_size(texts)
+        inputs = messages, arguments
+        is_escaped = self._loose is not None and bool(self._loose.search(self._normalised(texts)))
+        if self._marker.search(texts):
+            inputs = _escaped(messages, arguments, self._whole, lambda key: key)
+            is_escaped = is_escaped or inputs != (messages, arguments)
+        rendered = Rendered(render(*inputs), is_escaped, inputs)
+        if self._has_letters_of_marker(texts) or any(map(self._is_tag_name, names)):
+            return self._without_assembled_markers(render, rendered, messages, arguments)
+        return rendered
+
+    def joined(self, templated: str, rest: Rendered) -> Rendered:
+        """Text whose markers are meant, and then `rest`."""
+        count = sum(len(self._marker.findall(text)) for text in (templated, rest.text))
+        if len(self._marker.findall(templated + rest.text)) > count:
+            return Rendered(templated + ESCAPE + rest.text, True)
+        return Rendered(templated + rest.text, rest.is_escaped)
+
+    def encode(self, rendered: Rendered, *, add_special_tokens: bool = False, **options: bool) -> Any:
+        """What the tokenizer returns when it is called with `options`."""
+        text = rendered.text
+        check_size(text)
+        if rendered.is_escaped and self._backend is not None:
+            return self._encode_escaped(text, add_special_tokens)
+        if rendered.is_escaped:  # a tokenizer that is written in Python has no step that could drop it
+            text = _ESCAPE_AS_PRINTED.sub(" ", text)
+        return self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False, **options)
+
+    def _without_assembled_markers(
+        self, render: Render, rendered: Rendered, messages: Messages, arguments: Arguments
+    ) -> Rendered:
+        """A template can put a marker together: it joins texts, cuts words out, or prints a key as a tag."""
+        inputs = _escaped(
+            messages, arguments, self._openers, lambda key: ESCAPE + key if self._is_tag_name(key) else key
+        )
+        with suppress(RowError):
+            texts = render(*inputs), rendered.text
+            count, count_before = (len(self._marker.findall(text)) for text in texts)
+            # If the texts differ, the template looks for something that only resembles a marker.
+            if count < count_before and len({_ESCAPE_AS_PRINTED.sub("", text) for text in texts}) == 1:
+                return Rendered(texts[0], True, inputs)
+        return rendered
+
+    def _has_letters_of_marker(self, text: str) -> bool:
+        return bool(self._opener.search(text)) and any(map(set(text).issuperset, self._letters))
+
+    def _is_tag_name(self, key: str) -> bool:
+        return bool(self._tag_name.match(key + ">"))
+
+    def _is_loose(self, marker: Any) -> bool:
+        """Whether it is found after normalising, and so in another case or width too."""
+        if self._backend is None or self._normaliser is None:
+            return False
+        return marker.normalized or type(self._backend.model).__name__ == "Unigram"
+
+    def _normalised(self, text: str) -> str:
+        assert self._normaliser is not None
+        return self._normaliser.normalize_str(text)
+
+    def _encode_escaped(self, text: str, add_special_tokens: bool) -> dict[str, list[Any]]:
+        encoding = self._unescaping.encode(text, add_special_tokens=add_special_tokens)
+        tokens = []
+        for token, span, is_added in zip(
+            encoding.ids, encoding.offsets, encoding.special_tokens_mask, strict=True
+        ):
+            marker = None if is_added or token == self._unknown else self._markers.get(token)
+            if marker is None or marker.content in text[slice(*span)]:
+                tokens.append((token, span, is_added))
+            else:  # SentencePiece's own vocabulary has it too
+                pieces = (
+                    piece for letter in marker.content for piece in self._unescaping.model.tokenize(letter)
+                )
+                tokens += ((piece.id, span, 0) for piece in pieces)
+        names = ("input_ids", "offset_mapping", "special_tokens_mask")
+        return {name: [token[index] for token in tokens] for index, name in enumerate(names)}
+
+    @cached_property
+    def _unknown(self) -> int | None:
+        return self.tokenizer.unk_token_id
+
+    @cached_property
+    def _unescaping(self) -> Any:
+        """The copy of the tokenizer. It looks for markers before it normalises, and so before they are whole."""
+        assert self._backend is not None
+        state = json.loads(self._backend.to_str()) | {"truncation": None, "padding": None}
+        drop = {"type": "Replace", "pattern": {"Regex": f"{ESCAPE}|\\\\ufdd0"}, "content": ""}
+        state["normalizer"] = {
+            "type": "Sequence",
+            "normalizers": list(filter(None, [drop, state["normalizer"]])),
+        }
+        for token in state["added_tokens"]:
+            token["normalized"] &= token["id"] not in self._markers
+        return self._backend.from_str(json.dumps(state))
+
+
+def check_size(text: str) -> None:
+    """A tokenizer takes hundreds of bytes for each one that it reads."""
+    if len(text) > MAX_TEXT_BYTES // 4 and len(text[: MAX_TEXT_BYTES + 1].encode()) > MAX_TEXT_BYTES:
+        raise RowError(TOO_MUCH_TEXT)
+
+
+def _gather(values: Iterable[Any], texts: list[str], keys: list[Any]) -> None:
+    for value in values:
+        if isinstance(value, str):
+            texts.append(value)
+        elif isinstance(value, (list, tuple)):
+            _gather(value, texts, keys)
+        elif type(value) is dict or (value is not None and isinstance(value := _as_data(value), Mapping)):
+            keys += value
+            _gather(value.values(), texts, keys)
+
+
+def _as_data(value: Any) -> Any:
+    """transformers shows a template the fields of such objects."""
+    is_record = not isinstance(value, (dict, type)) and (is_dataclass(value) or hasattr(value, "model_dump"))
+    return to_jsonable_python(value, serialize_unknown=True) if is_record else value
+
+
+def _escaped(
+    messages: Messages,
+    arguments: Arguments,
+    patterns: list[re.Pattern[str]],
+    escape_key: Callable[[str], str],
+) -> tuple[Messages, Arguments]:
+    anywhere, in_answers = (partial(pattern.sub, rf"\g<0>{ESCAPE}") for pattern in patterns)
+
+    def escape(value: Any) -> Any:
+        if isinstance(value, str):
+            return anywhere(value)
+        if isinstance(value, (list, tuple)):
+            return tuple(map(escape, value)) if isinstance(value, tuple) else list(map(escape, value))
+        if not isinstance(value := _as_data(value), Mapping):
+            return value
+        return {escape_key(anywhere(k)) if isinstance(k, str) else k: escape(v) for k, v in value.items()}
+
+    def escape_message(message: dict[str, Any]) -> dict[str, Any]:
+        own = message if message["role"] == "assistant" else {}
+        said = {key: own[key] for key in ("content", "reasoning_content") if isinstance(own.get(key), str)}
+        return escape(message) | {key: in_answers(text) for key, text in said.items()}
+
+    return list(map(escape_message, messages)), {name: escape(value) for name, value in arguments.items()}

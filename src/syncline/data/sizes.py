@@ -1,0 +1,179 @@
+"""Refuses data of absurd size before it is read into memory."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+from syncline.data.table import MAX_ROW_BYTES, TOO_BIG
+from syncline.errors import InputError
+
+MAX_LINE_BYTES = 2**30  # for JSON with all its rows on one line
+# Packed files may unpack to the greater of these two: so many bytes, and so many times their size.
+FREE_UNPACKED_BYTES, MAX_RATIO = 256 * 2**20, 500
+ROW_BYTES, VALUE_BYTES = 100, 32  # roughly what Python takes for each, beside the data
+_BLOCK_BYTES = 2**20
+_TEXT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt")
+
+
+class _Gauge:
+    """Adds up what the files of one source unpack to. With `keeps_all`, every row is to be held in memory."""
+
+    def __init__(self, stored_bytes: int, keeps_all: bool) -> None:
+        self.limit = max(FREE_UNPACKED_BYTES, MAX_RATIO * stored_bytes)
+        self.row_limit = MAX_ROW_BYTES if keeps_all else math.inf
+        self._memory = psutil.virtual_memory().total if keeps_all else math.inf
+        self._stored_bytes, self._total = stored_bytes, 0
+
+    def add(self, size: int, name: str) -> None:
+        self._total += size
+        if self._total > self.limit:
+            raise InputError(
+                f"{name}: the data unpacks to over {self.limit >> 20:,} MiB, the limit for "
+                f"{self._stored_bytes:,} bytes of files. If it is meant to, save it as plain JSON Lines."
+            )
+        _check_fits(self._total, self._memory, name)
+
+
+def _check_fits(size: int, memory: float, name: str) -> None:
+    if size > memory:
+        raise InputError(
+            f"{name}: the data takes over {memory / 2**20:,.0f} MiB, the limit, which is this machine's memory. "
+            "Use a part of it."
+        )
+
+
+def check_files(files: Sequence[tuple[Path, str]], *, keeps_all: bool = True) -> None:
+    """Each has its path, and its name for messages. Of a hub dataset's, only a split or a slice is kept."""
+    files = [(path, name) for path, name in files if os.access(path, os.R_OK) and not path.is_fifo()]
+    gauge = _Gauge(sum(path.stat().st_size for path, _ in files), keeps_all)
+    for path, name in files:
+        suffix = Path(name).suffix.lower()
+        if suffix == ".parquet":
+            with parquet_faults(name):
+                _check_parquet(path, name, gauge)
+        elif suffix in _TEXT_SUFFIXES:
+            with path.open("rb") as file:
+                _check_text(file, name, gauge)
+        elif not keeps_all:
+            _check_compressed(path, name, gauge)
+
+
+def _check_compressed(path: Path, name: str, gauge: _Gauge) -> None:
+    import fsspec
+
+    if compression := fsspec.utils.infer_compression(name):
+        with fsspec.open(path, compression=compression) as file:
+            _check_text(file, name, gauge)
+
+
+def _check_text(file: IO[bytes], name: str, gauge: _Gauge) -> None:
+    """Looks for a long stretch in which no row starts. The readers hold rows to the exact limit."""
+    line, in_line, in_row, is_json = 1, 0, 0, "json" in Path(name).suffix.lower()
+    while block := file.read(_BLOCK_BYTES):
+        line += block.count(b"\n")
+        in_line = 0 if b"\n" in block or b"\r" in block else in_line + len(block)
+        in_row = (0 if b"{" in block else in_row + len(block)) if is_json else in_line
+        if in_row > 2 * gauge.row_limit:  # in UTF-16, a row is twice its size
+            raise InputError(f"{name}, line {line}: {TOO_BIG}")
+        if in_line > MAX_LINE_BYTES:
+            raise InputError(f"{name}, line {line}: the line is over 1 GiB, the limit. Write one row a line.")
+        gauge.add(len(block), name)
+
+
+@contextmanager
+def parquet_faults(name: str) -> Iterator[None]:
+    import pyarrow
+
+    try:
+        yield
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise InputError(
+            f"{name}: not a readable Parquet file ({error}). Export or download it again."
+        ) from None
+
+
+def _check_parquet(path: Path, name: str, gauge: _Gauge) -> None:
+    import pyarrow.parquet
+
+    metadata, widest = pyarrow.parquet.read_metadata(path), 0
+    coded: set[str] = set()  # these two encodings store a text once, however often it comes
+    prefixed: set[str] = set()
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        gauge.add(group.num_rows * ROW_BYTES, name)
+        for index in range(group.num_columns):
+            chunk, column = group.column(index), metadata.schema.column(index)
+            if chunk.total_uncompressed_size > max(1, group.num_rows) * gauge.row_limit:
+                raise InputError(f'{name}, column "{column.path}": {TOO_BIG.replace("the row", "a row")}')
+            each = VALUE_BYTES + len(column.name) + max(0, column.length)
+            gauge.add(chunk.total_uncompressed_size + chunk.num_values * each, name)
+            if chunk.physical_type == "BYTE_ARRAY" and any(
+                kind.startswith("DELTA") for kind in chunk.encodings
+            ):
+                prefixed.add(column.path)
+                widest = max(widest, chunk.total_uncompressed_size)
+            elif chunk.physical_type == "BYTE_ARRAY" and any(
+                "DICTIONARY" in kind for kind in chunk.encodings
+            ):
+                coded.add(column.path)
+    if not coded | prefixed:
+        return
+    # Only reading tells their size. No text is longer than its chunk, which bounds a batch.
+    rows = max(1, min(2**16, gauge.limit // (widest * len(prefixed) + 1)))
+    with pyarrow.parquet.ParquetFile(path, read_dictionary=list(coded - prefixed)) as file:
+        for number in range(metadata.num_row_groups):  # a nested column can't span two dictionaries
+            for batch in file.iter_batches(rows, row_groups=[number], columns=sorted(coded | prefixed)):
+                gauge.add(sum(map(_text_bytes, _leaves(batch.columns))), name)
+
+
+def _text_bytes(texts: Any) -> int:
+    import pyarrow.compute
+
+    if not pyarrow.types.is_dictionary(texts.type):
+        return texts.nbytes
+    return (
+        pyarrow.compute.sum(pyarrow.compute.binary_length(texts.dictionary).take(texts.indices)).as_py() or 0
+    )
+
+
+def _leaves(arrays: Iterable[Any]) -> Iterator[Any]:
+    from pyarrow import types
+
+    for array in arrays:
+        if hasattr(array, "storage"):  # of an extension type
+            yield from _leaves([array.storage])
+        elif types.is_struct(array.type):
+            yield from _leaves(array.flatten())
+        elif types.is_nested(array.type):
+            yield from _leaves([array.values])
+        else:
+            yield array
+
+
+def check_dataset(dataset: Any, name: str) -> None:
+    """`dataset` is a `datasets.Dataset`, whose table may be on disk."""
+    table = dataset.data.table
+    size = len(dataset) * (ROW_BYTES + table.nbytes // max(1, len(table)))
+    _check_fits(size, psutil.virtual_memory().total, name)
+    # The table is quick to search, but also has the rows that `filter` and `select` left out.
+    if _first_big_row(table.to_batches()) is not None:
+        index = _first_big_row(dataset.with_format("arrow").iter(batch_size=64))
+        if index is not None:
+            raise InputError(f"{name}, index {index}: {TOO_BIG}")
+
+
+def _first_big_row(batches: Iterable[Any]) -> int | None:
+    """One so far over the limit that it isn't worth a copy in Python."""
+    start = 0
+    for batch in batches:
+        if batch.nbytes > 8 * MAX_ROW_BYTES:  # Arrow takes 8 bytes for a digit
+            half = len(batch) // 2
+            index = _first_big_row([batch.slice(0, half), batch.slice(half)]) if half else 0
+            if index is not None:
+                return start + index
+        start += len(batch)
+    return None

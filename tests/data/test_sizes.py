@@ -1,0 +1,190 @@
+"""Data of absurd size gets a message with the limit, and is never unpacked."""
+
+import os
+from types import SimpleNamespace
+
+import datasets
+import numpy as np
+import psutil
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+from syncline.data import sizes
+from syncline.data.lessons import Demonstrations, Preferences, Rankings
+from syncline.data.prompts import Prompts
+from syncline.data.rows import load_rows
+from syncline.errors import InputError
+from syncline.samples import Prompt
+from syncline.tools.dialect import Dialect
+from tests.recipes.lessons import turn
+
+HUGE = "word " * 2_800_000  # 14 MB
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def load(source):
+    return load_rows(source, {}, "data.train")
+
+
+def repeated(text, count):
+    return pyarrow.DictionaryArray.from_arrays(np.zeros(count, np.int32), [text])
+
+
+def write(name, column, **options):
+    return write_table(name, {"prompt": column}, **{"store_schema": False, "row_group_size": 2**26} | options)
+
+
+def write_table(name, columns, **options):
+    parquet.write_table(pyarrow.table(columns), name, compression="zstd", **options)
+    assert os.path.getsize(name) < 20_000
+    return name
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "line"),
+    [
+        ("a.jsonl", '{"prompt": "a"}\n{"prompt": "', 2),
+        ("a.json", '[{"prompt": "', 1),
+        ("a.csv", "prompt\n", 2),
+    ],
+)
+def test_two_gigabytes_on_one_line(name, start, line):
+    with open(name, "w") as file:
+        file.write(start)
+        file.truncate(2 * 10**9)  # which takes no disk
+    with pytest.raises(InputError, match=f"{name}, line {line}: the row is over 16 MiB, the limit"):
+        load(name)
+
+
+def test_rows_may_share_a_line_up_to_a_limit(monkeypatch):
+    with open("a.json", "w") as file:
+        file.write("[" + ", ".join(['{"prompt": "%s"}' % ("x" * 2**18)] * 12) + "]")
+    monkeypatch.setattr(sizes, "MAX_ROW_BYTES", 2**19)
+    assert len(load("a.json")) == 12
+    monkeypatch.setattr(sizes, "MAX_LINE_BYTES", 2**21)
+    with pytest.raises(InputError, match="a.json, line 1: the line is over 1 GiB, the limit"):
+        load("a.json")
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        lambda: repeated("x" * 2**16, 2**16),
+        lambda: pyarrow.ListArray.from_arrays(
+            [0, 2**16], pyarrow.StructArray.from_arrays([repeated("x" * 2**16, 2**16)], ["content"])
+        ),
+        lambda: pyarrow.nulls(3 * 10**6),
+        lambda: pyarrow.ListArray.from_arrays([0, 10**7], pyarrow.nulls(10**7)),
+    ],
+    ids=["repeats", "repeats in one row", "rows", "items"],
+)
+def test_a_small_parquet_file_that_unpacks_to_too_much(column):
+    with pytest.raises(InputError, match="a.parquet: the data unpacks to over 256 MiB, the limit"):
+        load(write("a.parquet", column()))
+
+
+@pytest.mark.parametrize("version", ["1.0", "2.6"])
+def test_every_kind_of_text_column_can_be_measured(version):
+    text, kinds = pyarrow.string(), {"large": pyarrow.large_string(), "bytes": pyarrow.binary()}
+    columns = {name: pyarrow.array(["a", None, "b"], kind) for name, kind in kinds.items()} | {
+        "a.b": ["a", "a", None],
+        "coded": repeated("a", 3),
+        "none": pyarrow.array([None] * 3, text),
+        "lists": [[["a"], []], None, [["b", None]]],
+        "pairs": pyarrow.array([["a", "b"]] * 3, pyarrow.list_(text, 2)),
+        "map": pyarrow.array([[("a", "b")], [], None], pyarrow.map_(text, text)),
+        "objects": [[{"a": "b", "n": 1}], [], [{"a": "c", "n": 2}]],
+    }
+    rows = load(write_table("a.parquet", columns, row_group_size=2, version=version))
+    assert [row["objects"] for row in rows] == columns["objects"]
+
+
+def test_one_huge_value_in_parquet():
+    with pytest.raises(InputError, match='a.parquet, column "prompt": a row is over 16 MiB'):
+        load(write("a.parquet", ["x" * (2**24 + 1)]))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"use_dictionary": False}, {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}],
+    ids=["dictionary", "plain", "delta"],
+)
+def test_the_files_of_a_glob_share_one_limit(monkeypatch, options):
+    monkeypatch.setattr(sizes, "FREE_UNPACKED_BYTES", 6 * 2**20)
+    for name in ("a.parquet", "b.parquet"):
+        assert len(load(write(name, ["x" * 2**14] * 2**8, **options))) == 2**8
+    with pytest.raises(InputError, match="b.parquet: the data unpacks to over 6 MiB"):
+        load("*.parquet")
+
+
+def test_data_that_is_larger_than_the_machine_s_memory(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=2**20))
+    with open("a.csv", "w") as file:
+        file.write("prompt\n" * 2**18)
+    for source in ("a.csv", datasets.Dataset.from_dict({"prompt": ["x" * 2**12]}).select([0] * 2**9)):
+        with pytest.raises(InputError, match="over 1 MiB, the limit, which is this machine's memory"):
+            load(source)
+
+
+def test_a_huge_row_in_a_dataset_counts_only_if_it_is_selected(monkeypatch):
+    monkeypatch.setattr(sizes, "MAX_ROW_BYTES", 100)
+    dataset = datasets.Dataset.from_dict({"prompt": ["a"] * 70 + ["x" * 1000, "b"]})
+    with pytest.raises(InputError, match="data.train, index 70: the row is over 16 MiB"):
+        load(dataset)
+    assert list(load(dataset.select([71, 0]))) == [{"prompt": "b"}, {"prompt": "a"}]
+
+
+@pytest.mark.parametrize(
+    ("reader", "row"),
+    [
+        (Prompts, {"prompt": HUGE}),
+        (Prompts, {"prompt": turn("user", "a"), "tools": [{"description": HUGE}]}),
+        (Demonstrations, {"text": "é" * (2**21 + 1)}),
+        (Demonstrations, {"messages": turn("user", "a") + turn("assistant", HUGE)}),
+        (Preferences, {"prompt": "a", "chosen": "b", "rejected": HUGE}),
+        (Rankings, {"chosen": HUGE, "rejected": "b"}),
+    ],
+)
+def test_a_row_with_too_much_text_is_refused_at_the_start(ascii_tokenizer, reader, row):
+    usual = {"prompt": turn("user", "a"), "completion": "b", "chosen": "b", "rejected": "c", "tools": [{}]}
+    with pytest.raises(InputError, match="index 1: the row has over 4 MiB of text to tokenise, the limit"):
+        reader(
+            load([usual, row]), ascii_tokenizer, 99, *([4] if reader is Prompts else [frozenset([2]), 128])
+        )
+
+
+def test_a_large_column_that_is_not_tokenised_is_no_fault(ascii_tokenizer):
+    assert Prompts(load([{"prompt": "a", "tests": HUGE}]), ascii_tokenizer, 9, 4)[0].columns == {
+        "tests": HUGE
+    }
+
+
+def test_a_template_that_makes_too_much_text_of_a_row(ascii_tokenizer):
+    ascii_tokenizer.chat_template = "{{ messages[0].content * 2**20 }}"
+    with pytest.raises(InputError, match="index 0: the row has over 4 MiB of text"):
+        Prompts(load([{"prompt": turn("user", "Hello")}]), ascii_tokenizer, 9, 4)
+
+
+def test_results_that_are_too_long_to_tokenise_are_cut(ascii_tokenizer, monkeypatch):
+    monkeypatch.setattr("syncline.tools.dialect.MAX_TEXT_BYTES", 20)
+    ascii_tokenizer.chat_template = "{% for m in messages %}{{ m.content }};{% endfor %}"
+    dialect = Dialect(ascii_tokenizer, frozenset(b";"), [])
+    chat = dialect.chat(Prompt(0, "here", [], {}, [], 1))
+    assert bytes(dialect.between_turns(chat, turn("user", "abcdef") * 3, is_closed=True)) == b"abcdef;abcd;;"
+
+
+def test_turns_beyond_max_length_are_not_tokenised(ascii_tokenizer):
+    ascii_tokenizer.chat_template = (
+        "{{ raise_exception('rendered') if 20 < messages | length < 2000 }}"
+        "{% for m in messages %}{{ m.content }};{% endfor %}"
+    )
+    talk = (turn("user", "q") + turn("assistant", "a")) * 1000
+    (example,) = Demonstrations(load([{"messages": talk}]), ascii_tokenizer, 12, frozenset(b";"), 128)[
+        0
+    ].examples
+    assert bytes(example.scored_ids) == b"a;a;a;"
