@@ -16,9 +16,10 @@ import syncline
 from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.recipes.commands import evaluate
-from syncline.recipes.inputs import read_model
+from syncline.recipes.inputs import read_model, read_prompts, read_rows
 from syncline.recipes.reward_models import with_reward_models
 from syncline.rewards.entries import read_entries
+from syncline.tools.toolbox import Toolbox
 from tests import tiny
 from tests.driver import faults
 
@@ -185,11 +186,25 @@ def test_a_rank_lost_while_it_scores_changes_nothing(trained, run_config, monkey
     assert tiny.read_log(disturbed, "samples") == tiny.read_log(calm, "samples")
 
 
-def test_its_template_gets_the_moment_that_the_run_started(tiny_model, tmp_path):
-    folder = save_bert(tmp_path)
-    (folder / "chat_template.jinja").write_text("{{ strftime_now('%Y') }}")
+def with_template(tiny_model, folder, template, **options):
+    (save_bert(folder) / "chat_template.jinja").write_text(template)
     config = load_config({"model": str(tiny_model()), "rewards": [str(folder)]})
-    scorer = SimpleNamespace(models=read_entries(config.rewards))
-    inputs = with_reward_models(read_model(config, started=datetime(2001, 2, 3)), scorer)
+    return with_reward_models(
+        read_model(config, **options), SimpleNamespace(models=read_entries(config.rewards))
+    )
+
+
+def test_its_template_gets_the_moment_that_the_run_started(tiny_model, tmp_path):
+    inputs = with_template(tiny_model, tmp_path, "{{ strftime_now('%Y') }}", started=datetime(2001, 2, 3))
     (classifier,) = inputs.setup.classifiers.values()
     assert classifier.load_tokenizer().apply_chat_template(tiny.ROWS[0]["prompt"], tokenize=False) == "2001"
+
+
+def test_a_row_that_only_its_template_refuses_is_found_at_the_start(tiny_model, tmp_path):
+    inputs = with_template(
+        tiny_model, tmp_path, "a{{ raise_exception('no') if messages[0].role == 'system' }}"
+    )
+    config = inputs.setup.config
+    rows = read_rows(config, "train", None, [{"prompt": tiny.ROWS[0]["prompt"][1:]}, tiny.ROWS[0]])
+    with pytest.raises(InputError, match=r"on dataset, index 1: its chat template failed \(no\)"):
+        read_prompts(inputs, rows, Toolbox(config))

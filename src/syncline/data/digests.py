@@ -14,7 +14,7 @@ _SCALARS = frozenset((str, int, float, bool, type(None)))
 
 def row_digest(row: dict[str, Any], fallback: Callable[[Any], Any]) -> int:
     """A null column counts as a missing one, as Parquet can't tell them apart."""
-    ordered = []
+    ordered: list[Any] = []
     for column in sorted(row):
         if (value := row[column]) is not None:
             ordered += column, value if type(value) is str or column in _PRINTED_COLUMNS else _ordered(value)

@@ -42,7 +42,6 @@ class Rows:
     def __init__(self, key: str) -> None:
         self.key = key  # "data.train", "data.eval" or "dataset"
         self.column_names: set[str] = set()
-        self.fingerprint = ""  # of the rows as they are read, whatever the path, format or encoding
         self.revision: str | None = None  # the commit that was read, if they are from the hub
         self.large: list[int] = []  # the rows that may have more text than can be tokenised
         self._digests = array("Q")
@@ -125,7 +124,6 @@ def load_rows(
         raise InputError(
             f"{name} takes more memory than this process may have, the limit. Use less."
         ) from None
-    rows.fingerprint = rows.first_release_fingerprint()
     if not rows:
         raise InputError(f"{name} has no rows. Add some, or name other data.")
     for new, old in rename.unmatched.items():

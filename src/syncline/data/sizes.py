@@ -101,8 +101,9 @@ def _check_parquet(path: Path, name: str, gauge: _Gauge) -> None:
     import pyarrow.parquet
 
     metadata, widest = pyarrow.parquet.read_metadata(path), 0
-    coded: set[str] = set()  # these two encodings store a text once, however often it comes
-    prefixed: set[str] = set()
+    # The columns that store a text once, however often it comes. Arrow can read only the first kind that way.
+    coded: set[str] = set()
+    expanded: set[str] = set()
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         gauge.add(group.num_rows * ROW_BYTES, name)
         for index in range(group.num_columns):
@@ -111,22 +112,22 @@ def _check_parquet(path: Path, name: str, gauge: _Gauge) -> None:
                 raise InputError(f'{name}, column "{column.path}": {TOO_BIG.replace("the row", "a row")}')
             each = VALUE_BYTES + len(column.name) + max(0, column.length)
             gauge.add(chunk.total_uncompressed_size + chunk.num_values * each, name)
-            if chunk.physical_type == "BYTE_ARRAY" and any(
-                kind.startswith("DELTA") for kind in chunk.encodings
-            ):
-                prefixed.add(column.path)
-                widest = max(widest, chunk.total_uncompressed_size)
-            elif chunk.physical_type == "BYTE_ARRAY" and any(
-                "DICTIONARY" in kind for kind in chunk.encodings
-            ):
+            encodings = " ".join(chunk.encodings) if chunk.physical_type == "BYTE_ARRAY" else ""
+            is_coded = "DICTIONARY" in encodings
+            if "DELTA_BYTE_ARRAY" in encodings or (is_coded and column.logical_type.type == "JSON"):
+                expanded.add(column.path)
+                widest = max(
+                    widest, chunk.total_uncompressed_size * chunk.num_values // max(1, group.num_rows)
+                )
+            elif is_coded:
                 coded.add(column.path)
-    if not coded | prefixed:
+    if not coded | expanded:
         return
     # Only reading tells their size. No text is longer than its chunk, which bounds a batch.
-    rows = max(1, min(2**16, gauge.limit // (widest * len(prefixed) + 1)))
-    with pyarrow.parquet.ParquetFile(path, read_dictionary=list(coded - prefixed)) as file:
+    rows = max(1, min(2**16, gauge.limit // (widest * len(expanded) + 1)))
+    with pyarrow.parquet.ParquetFile(path, read_dictionary=list(coded - expanded)) as file:
         for number in range(metadata.num_row_groups):  # a nested column can't span two dictionaries
-            for batch in file.iter_batches(rows, row_groups=[number], columns=sorted(coded | prefixed)):
+            for batch in file.iter_batches(rows, row_groups=[number], columns=sorted(coded | expanded)):
                 gauge.add(sum(map(_text_bytes, _leaves(batch.columns))), name)
 
 

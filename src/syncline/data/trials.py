@@ -28,7 +28,7 @@ class Trials:
 
     def indices(self, rows: Rows, tokenizer: Any, vocab_size: int | None) -> list[int]:
         """With the rows that may have too much text, and those that spell a token which the model lacks."""
-        added = tokenizer.get_added_vocab().items() if vocab_size is not None else ()
-        unknown = [text for text, token in added if token >= vocab_size]
+        added = tokenizer.get_added_vocab().items()
+        unknown = [text for text, token in added if vocab_size is not None and token >= vocab_size]
         spelling = islice(rows.matching(any_of(unknown)), MAX_TRIALS) if unknown else ()
         return sorted({*self._first_of_shape.values(), *rows.large, *spelling})
