@@ -199,6 +199,7 @@ class _Server:
             ready = wait([self._control, self._woken, *self._children.values()])
             if self._woken in ready:
                 self._woken.recv(4096)
+                self._reap_orphans()
             for pid, status in list(self._children.items()):
                 self._tend(pid, kill=status in ready)
             if self._control in ready:
@@ -220,10 +221,13 @@ class _Server:
 
     def _end_orphans(self) -> None:
         """Whatever a child started stays below it while it lives, and comes to the server when it dies."""
-        if orphans := self._orphans():
+        if self._orphans():
             end_session(self._pid, spare=self._children)
-            for pid in orphans | self._orphans():
-                os.waitpid(pid, os.WNOHANG)
+            self._reap_orphans()
+
+    def _reap_orphans(self) -> None:
+        for pid in self._orphans():
+            os.waitpid(pid, os.WNOHANG)
 
     def _orphans(self) -> set[int]:
         return {child.pid for child in psutil.Process().children()} - self._children.keys()

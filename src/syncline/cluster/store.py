@@ -96,6 +96,8 @@ class StoreServer:
 class StoreClient(dist.Store):
     """Has the methods that gloo and NCCL call. Any thread may use it."""
 
+    timeout: timedelta  # torch's own property, which its stubs lack
+
     def __init__(self, host: str, port: int, secret: bytes) -> None:
         super().__init__()
         self._secret, self._name, self._lock = secret, f"the run's store at {host}:{port}", threading.Lock()
