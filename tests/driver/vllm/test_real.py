@@ -24,6 +24,7 @@ from syncline.recipes.loading import load_weights, starting_weights
 from syncline.rollout.engine import Request
 from syncline.rollout.sampling import Sampling
 from syncline.samples import Example
+from syncline.stopping import STOP_SIGNALS
 from tests import tiny
 from tests.command import syncline as command
 from tests.driver.vllm.relay import relay
@@ -74,6 +75,9 @@ def url():
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         target = (socket.AF_UNIX, server.name.split()[-1])
         threading.Thread(target=relay, args=(listener, *target), daemon=True).start()
+        for process in vllm_processes():  # which must change nothing
+            for number in STOP_SIGNALS:
+                process.send_signal(number)
         yield f"http://127.0.0.1:{listener.getsockname()[1]}"
 
 
