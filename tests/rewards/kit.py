@@ -63,3 +63,8 @@ def hurry_alarms(solution_str):
     """math-verify's 5 seconds become half of one, in the process that this shares with it."""
     if solution_str == "hurry":
         signal.alarm = lambda seconds: signal.setitimer(signal.ITIMER_REAL, seconds / 10)
+
+
+def right_wrong_crash(completion_ids, log_metric):
+    log_metric("accuracy", 123)
+    return [sys.exit() if ids[0] % 3 == 2 else ids[0] % 3 for ids in completion_ids]

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import json
 import math
 import os
 import sys
@@ -11,9 +12,13 @@ import pytest
 from syncline.algorithms.advantages import group_advantages
 from syncline.errors import InputError
 from syncline.report.metrics import pass_metrics
+from syncline.rewards.names import is_own_metric
 from syncline.rewards.outcome import Outcome
 from syncline.rewards.scorer import TrainerState
 from syncline.samples import Episode
+from tests import tiny
+from tests.command import syncline
+from tests.rewards import kit
 from tests.rewards.kit import is_first_time, run_code
 
 STATE = TrainerState(0, 1, 0)
@@ -121,3 +126,24 @@ def test_a_reward_models_nan_and_a_broken_environment_are_failures(scoring, tmp_
         (-3, True),
         (-4, True),
     ]
+
+
+def test_a_run_trains_on_the_failure_score_and_evaluates_the_sample_as_wrong(run_config, tmp_path):
+    (rows := tmp_path / "eval.jsonl").write_text(json.dumps(tiny.ROWS[0]))
+    config = run_config(
+        "run",
+        f"rewards=[{{name: '{kit.__file__}:right_wrong_crash', failure_score: 1}}]",
+        *("max_steps=1", "batch_size=1", "algorithm.num_generations=6", "rollout.max_completion_length=1"),
+        *(f"data.eval={rows}", "eval.temperature=1", "eval.num_generations=8"),
+    )
+    assert syncline("train", config).status == 0
+    samples, [line] = tiny.read_log(config, "samples"), tiny.step_metrics(config)
+    kinds = [sample["completion_ids"][0] % 3 for sample in samples]
+    assert set(kinds) == {0, 1, 2}
+    assert [sample["reward"] for sample in samples] == [min(kind, 1) for kind in kinds]
+    assert line["rewards/right_wrong_crash/failed"] == kinds.count(2)
+    first = tiny.read_log(config, "metrics")[0]
+    failed = first["eval/rewards/right_wrong_crash/failed"]
+    assert failed and first["eval/pass@1"] == first["eval/reward"] - failed / 8
+    assert first["eval/logged/right_wrong_crash/accuracy"] == 123 and "eval/accuracy" not in first
+    assert [name for name in [*line, *first] if not is_own_metric(name)] == []

@@ -163,11 +163,9 @@ def _one_by_one(request: _Request) -> list[_Request]:
 def _record(answers: list[_Answer]) -> None:
     """Writes results into their groups and completions, and warns of the failures, whose scores it leaves."""
     faults: Counter[tuple[str, str, str]] = Counter()
-    for request, result in answers:
+    logs = scrubbed([(r.metrics, r.extras) if isinstance(r, Outcome) else ([], {}) for _, r in answers])
+    for (request, result), (metrics, extras) in zip(answers, logs, strict=True):
         name, group = request.reward.name, request.group
-        metrics, extras = (
-            scrubbed((result.metrics, result.extras)) if isinstance(result, Outcome) else ([], {})
-        )
         for key, value in metrics:
             if math.isfinite(value):
                 # A reward model's metrics are the run's own.

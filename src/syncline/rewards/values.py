@@ -1,5 +1,6 @@
 """What the user's code hands back: its size before it is copied, and its text without credentials."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -85,8 +86,8 @@ def shown(value: Any) -> str:
 def scrubbed(value: Any, hide: Callable[[str], str] = scrub) -> Any:
     """Plain data with its credentials hidden."""
     # Nearly all values have none, and one search through the whole is far quicker than one for each string.
-    whole = "\n".join(_strings(value))
-    return value if not whole or hide(whole) == whole else _mapped(value, hide)
+    whole = "\n".join(dict.fromkeys(_strings(value)))
+    return value if not whole or hide(whole) == whole else _mapped(value, functools.cache(hide))
 
 
 def _strings(value: Any) -> Iterator[str]:
