@@ -180,8 +180,8 @@ def test_other_algorithms_train_on_the_same_episodes(configure, plain, name):
     assert line["grad_norm"] > 0 and line["sampling/sampling_logp_difference/max"] < 1e-4
 
 
-def test_an_offline_algorithm_refuses_tools():
-    config = {"model": "m", "algorithm": {"name": "sft"}}
+def test_an_offline_algorithm_refuses_tools(tmp_path):
+    config = {"model": "m", "algorithm": {"name": "sft"}, "output_dir": str(tmp_path)}
     with pytest.raises(syncline.InputError, match="tools has no effect with algorithm.name=sft"):
         syncline.train(config, tools=[kit.add])
     with pytest.raises(syncline.InputError, match="episodes.tools has no effect"):
