@@ -1,4 +1,4 @@
-"""As much of the Hugging Face Hub as `datasets` needs, on loopback."""
+"""As much of the Hugging Face Hub as `datasets` and `snapshot_download` need, on loopback."""
 
 import hashlib
 import json
@@ -16,12 +16,12 @@ configs:
 
 
 class Hub(ThreadingHTTPServer):
-    """It has one dataset, owner/set."""
+    """It has one dataset, owner/set, and one model, owner/model."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.commits, self.refs = {}, {}
+        self.commits, self.refs, self.model_refs = {}, {}, {}
 
     def commit(self, files, *tags):
         """Each file is named after its split."""
@@ -31,6 +31,12 @@ class Hub(ThreadingHTTPServer):
         self.refs |= dict.fromkeys(["main", commit, *tags], commit)
         return commit
 
+    def commit_model(self, files):
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        self.commits[commit] = files
+        self.model_refs |= dict.fromkeys(["main", commit], commit)
+        return commit
+
 
 class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_): ...
@@ -38,11 +44,14 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         asked = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         path = unquote(urlsplit(self.path).path)
-        route = re.fullmatch(r"(?:/api)?/datasets/owner/set(?:/([\w-]+)/([^/]+)/?(.*))?", path)
+        route = re.fullmatch(
+            r"(?:/api)?(/datasets/owner/set|(?:/models)?/owner/model)(?:/([\w-]+)/([^/]+)/?(.*))?", path
+        )
         if not route:
             return self.send(404, b"", {"X-Error-Code": "RepoNotFound"})
-        kind, revision, name = route.groups()
-        if not (commit := self.server.refs.get(revision or "main")):
+        repository, kind, revision, name = route.groups()
+        refs = self.server.refs if "datasets" in repository else self.server.model_refs
+        if not (commit := refs.get(revision or "main")):
             return self.send(404, b"", {"X-Error-Code": "RevisionNotFound"})
         files, headers = self.server.commits[commit], {"X-Repo-Commit": commit}
         listing = [
@@ -55,7 +64,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.send(404, b"", headers | {"X-Error-Code": "EntryNotFound"})
         if kind == "paths-info":
             listing = [entry for entry in listing if entry["path"] in parse_qs(asked)["paths"]]
-        answer = listing if kind in ("tree", "paths-info") else {"id": "owner/set", "sha": commit}
+        answer = (
+            listing
+            if kind in ("tree", "paths-info")
+            else {"id": repository[repository.index("owner") :], "sha": commit}
+        )
         self.send(200, json.dumps(answer).encode(), headers)
 
     do_HEAD = do_POST = do_GET

@@ -3,10 +3,8 @@
 import gzip
 import io
 import json
-import threading
 
 import datasets
-import huggingface_hub.constants
 import pyarrow
 import pytest
 from pyarrow import parquet
@@ -15,33 +13,6 @@ from syncline.config.load import load_config
 from syncline.data import sizes
 from syncline.errors import InputError
 from syncline.recipes.inputs import read_rows
-from tests.data.hub import Hub
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    with Hub() as hub:
-        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
-        for name, value in {
-            "HF_ENDPOINT": hub.url,
-            "HF_DATASETS_CACHE": tmp_path / "datasets",
-            "DOWNLOADED_DATASETS_PATH": tmp_path / "downloads",
-            "HF_HUB_OFFLINE": False,
-            "HF_UPDATE_DOWNLOAD_COUNTS": False,  # these two would call other hosts
-            "USE_PARQUET_EXPORT": False,
-        }.items():
-            monkeypatch.setattr(datasets.config, name, value)
-        for name, value in {
-            "ENDPOINT": hub.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "hub"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }.items():
-            monkeypatch.setattr(huggingface_hub.constants, name, value)
-        yield hub
-        hub.shutdown()
 
 
 def files(text, *splits):

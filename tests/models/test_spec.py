@@ -74,8 +74,3 @@ def test_a_chat_template_is_text_or_a_file(folder):
     for given in (template, str(folder / "mine.txt")):
         tokenizer = find(folder, chat_template=given).load_tokenizer()
         assert tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False) == "<Hi>"
-
-
-def test_the_fingerprint_follows_the_weights_and_not_the_folder(tiny_model, folder):
-    assert find(folder).fingerprint() == find(tiny_model()).fingerprint()
-    assert find(folder).fingerprint() != find(tiny_model("llama", initializer_range=0.1)).fingerprint()

@@ -3,13 +3,16 @@
 import json
 import multiprocessing
 import os
+import pkgutil
 import resource
 import shutil
 import sys
 import time
-from functools import cached_property
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
+import psutil
 import torch
 
 import syncline
@@ -20,6 +23,12 @@ from tests import tiny
 
 STEPS = 6
 DEADLINE_S = 120
+METHODS = {  # by the phase of a step that they begin
+    "sampling": "syncline.driver.sampler.BuiltinSampler.advance",
+    "updating": "syncline.driver.roles.Model.step",
+    "syncing": "syncline.driver.placement.Placement.publish",
+    "saving": "syncline.checkpoint.store.CheckpointStore.begin",
+}
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
@@ -61,9 +70,13 @@ class Project:
         syncline.train(config)
         return config
 
-    @cached_property
+    @property
     def unbroken(self):
-        return self.train(self.folder / "unbroken")
+        return self.unbroken_with()
+
+    @cache  # noqa: B019 (there is one project)
+    def unbroken_with(self, *overrides):
+        return self.train(self.folder / "-".join(["unbroken", *overrides]), *overrides)
 
     def checkpoint(self, step):
         return checkpoint(self.unbroken, step)
@@ -132,12 +145,17 @@ def wait_until(condition):
 class Command:
     """`syncline train` as a job of its own, forked from a process that has already imported torch."""
 
-    def __init__(self, config, hold_at=None, max_file_bytes=None, pipe=None):
+    def __init__(self, config, hold_at=None, max_file_bytes=None, pipe=None, phase="scoring"):
+        """With `hold_at`, returns once the job is waiting for `release`, in that `phase` after so many steps."""
         stem = Path(config.output_dir)
         self._log, self._gate = stem.with_suffix(".log"), stem.with_suffix(".gate")
         stem.with_suffix(".yaml").write_text(dump_config(config))
-        environment = {} if hold_at is None else {"REWARD_TRAP": trap(hold_at, self._gate)}
-        arguments = (stem, environment, max_file_bytes, pipe, torch.get_num_threads())
+        environment, hold = {}, None
+        if phase in METHODS:
+            hold = (METHODS[phase], hold_at)
+        elif hold_at is not None:
+            environment = {"REWARD_TRAP": trap(hold_at, self._gate, evaluating=phase == "evaluating")}
+        arguments = (stem, environment, max_file_bytes, pipe, torch.get_num_threads(), hold)
         self.process = _FORKS.Process(target=_train, args=arguments)
         self.process.start()
         if hold_at is not None:
@@ -159,6 +177,13 @@ class Command:
         """To the whole process group, as a terminal sends it."""
         os.killpg(self.process.pid, number)
 
+    def signal_every_process(self, number):
+        """As Slurm and systemd send it."""
+        controller = psutil.Process(self.process.pid)
+        for process in (controller, *controller.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
     def release(self):
         self._gate.touch()
 
@@ -167,9 +192,25 @@ class Command:
         return self.process.exitcode
 
 
-def _train(stem, environment, max_file_bytes, pipe, threads):
+def _hold(method, steps_done, stem):
+    owner, _, name = method.rpartition(".")
+    owner, log = pkgutil.resolve_name(owner), stem / "metrics.jsonl"
+    original = getattr(owner, name)
+
+    def held(*arguments):
+        if log.exists() and log.read_text().count('"loss"') >= steps_done:
+            stem.with_suffix(".reached").touch()
+            wait_until(stem.with_suffix(".gate").exists)
+        return original(*arguments)
+
+    setattr(owner, name, held)
+
+
+def _train(stem, environment, max_file_bytes, pipe, threads, hold):
     from syncline.cli.main import main
 
+    if hold:
+        _hold(*hold, stem)
     os.setsid()
     os.environ.update(environment)
     torch.set_num_threads(threads)

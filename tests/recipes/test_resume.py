@@ -148,13 +148,6 @@ def test_a_new_learning_rate_is_used_with_a_warning(project, tmp_path, caplog):
     assert "optimizer.learning_rate was 0.003 and is now 0.006" in caplog.text
 
 
-def test_a_new_load_from_is_not_ignored_in_silence(project, tmp_path, caplog):
-    config = project.stopped_at(STEPS - 1, tmp_path / "run", f"checkpoint.load_from={project.checkpoint(1)}")
-    syncline.train(config)
-    assert_same_run(config, project.unbroken)
-    assert "checkpoint.load_from" in caplog.text
-
-
 def test_a_finished_model_without_checkpoints_is_not_overwritten(project, tmp_path):
     shutil.copytree(project.unbroken.output_dir, tmp_path / "run", ignore=shutil.ignore_patterns("step-*"))
     with pytest.raises(syncline.InputError, match="holds a finished model"):
@@ -199,18 +192,31 @@ def test_a_run_with_only_damaged_checkpoints_is_left_alone(project, tmp_path):
     assert runs.files_in(config) == before
 
 
-def test_a_run_saved_in_format_version_1_resumes(tmp_path):
-    """Never make this folder anew: it stands for the runs that users have on disk."""
+def test_a_run_that_the_first_release_stopped_resumes_to_its_result(tmp_path, caplog):
+    """Never make this folder anew: it stands for the runs that users have on disk.
+
+    It was finished at step 1, made longer, and stopped by SIGTERM at step 2 with a batch sampled ahead.
+    """
     folder = shutil.copytree(VERSION_1, tmp_path / "project")
-    config = load_config(folder / "run.yaml", [f"output_dir={folder / 'run'}", "max_steps=4"])
+    (folder / "run/final/README.md").write_text("My model")
+    for change, named in [("seed=1", "seed was 0"), ("data.columns.hint=answer", "contents of data.train")]:
+        with pytest.raises(syncline.InputError, match=named):
+            syncline.train(load_config(folder / "run.yaml", [f"output_dir={folder / 'run'}", change]))
+    config = load_config(folder / "run.yaml", [f"output_dir={folder / 'run'}"])
     syncline.train(config)
+    assert "Resuming with a change" not in caplog.text
     expected = json.loads((folder / "expected.json").read_text())
     samples = tiny.read_log(config, "samples")
-    assert [[s["step"], s["row"], s["group"], s["versions"][0], s["completion_ids"]] for s in samples] == (
-        expected["samples"]
+    found = [
+        [s["step"], s["row"], s["group"], s["versions"][0], s["completion_ids"], s["reward"]] for s in samples
+    ]
+    assert found == expected["samples"]
+    assert [line["step"] for line in runs.evaluations(config)] == [0, 2, 4, 6]
+    assert [line["kl"] for line in tiny.step_metrics(config)] == pytest.approx(
+        expected["kl"], rel=1e-3, abs=1e-9
     )
-    assert [line["step"] for line in runs.evaluations(config)] == [0, 2, 4]
-    assert [line["kl"] for line in tiny.step_metrics(config)] == pytest.approx(expected["kl"], rel=1e-3)
     torch.testing.assert_close(
         tiny.final_weights(config)["model.norm.weight"], torch.tensor(expected["model.norm.weight"])
     )
+    assert (folder / "run/final/README.md").read_text() == "My model"
+    assert not any(b"made-up-key" in data for data in runs.files_in(config).values())

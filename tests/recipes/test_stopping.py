@@ -2,19 +2,31 @@
 
 import errno
 import multiprocessing
+import os
 import shutil
 import signal
 import time
+from multiprocessing.connection import Connection
 from pathlib import Path
 
-import psutil
 import pytest
 
 import syncline
 from syncline.checkpoint import flex
 from syncline.checkpoint.convert import verify
+from syncline.stopping import stop_requests, stop_signal
 from tests import tiny
-from tests.recipes.runs import STEPS, Command, assert_same_run, checkpoint, saved_steps, trap, wait_until
+from tests.matrix import case
+from tests.recipes.runs import (
+    STEPS,
+    Command,
+    assert_same_run,
+    checkpoint,
+    files_in,
+    saved_steps,
+    trap,
+    wait_until,
+)
 
 ONLY_AT_THE_END = "checkpoint.every=auto"
 
@@ -39,26 +51,109 @@ def test_a_signal_saves_at_the_end_of_the_step(project, tmp_path, number):
     assert_resumes(project, config)
 
 
-def test_sigterm_to_every_process_of_the_job_changes_no_sample(project, tmp_path):
-    """As Slurm and systemd send it: to the ranks and the reward's process too."""
-    config = project.config(tmp_path / "run", ONLY_AT_THE_END, "trainer.dp=2")
-    with Command(config, hold_at=2) as command:
-        controller = psutil.Process(command.process.pid)
-        for process in (controller, *controller.children(recursive=True)):
-            process.terminate()
+PHASES = ["sampling", "scoring", "updating", "syncing", "evaluating", "saving"]
+SIGNALS = [signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1]
+AHEAD = ["driver.mode=one_step_off", "sync.every=2"]
+
+
+@pytest.mark.parametrize(
+    ("phase", "number", "to_all", "overrides"),
+    [
+        *(
+            case(phase, number, to_all, [], always=(i % 3, i % 2 == 0) == (j, not to_all))
+            for i, phase in enumerate(PHASES)
+            for j, number in enumerate(SIGNALS)
+            for to_all in (False, True)
+        ),
+        *(case(phase, signal.SIGTERM, True, AHEAD, always=phase == "scoring") for phase in PHASES),
+        *(case("updating", number, True, ["trainer.dp=2"], always=False) for number in SIGNALS),
+    ],
+)
+def test_a_stop_in_any_phase_saves_and_resumes_to_the_undisturbed_run(
+    project, tmp_path, phase, number, to_all, overrides
+):
+    """In scoring and evaluating, a signal to every process also kills a program that the reward waits for."""
+    config = project.config(tmp_path / "run", *overrides, *[ONLY_AT_THE_END] * (phase != "saving"))
+    with Command(config, hold_at=2, phase=phase) as command:
+        (command.signal_every_process if to_all else command.signal)(number)
+        wait_until(lambda: "Stopping" in command.output)
+        command.release()
+        assert command.wait() == 128 + number, command.output
+        assert "Traceback" not in command.output
+    assert saved_steps(config)[-1] == tiny.step_metrics(config)[-1]["step"] >= 2
+    syncline.train(config)
+    assert_same_run(config, project.unbroken_with(*overrides))
+
+
+def test_a_stop_between_publishes_keeps_the_samplers_weights_for_any_layout(project, tmp_path):
+    config = project.config(tmp_path / "run", "sync.every=4", ONLY_AT_THE_END)
+    with Command(config, hold_at=1) as command:
+        command.signal(signal.SIGTERM)
         wait_until(lambda: "Stopping" in command.output)
         command.release()
         assert command.wait() == 128 + signal.SIGTERM
+    assert saved_steps(config) == [2]
+    shutil.copytree(tmp_path / "run", tmp_path / "other")
+    unbroken = project.unbroken_with("sync.every=4")
+    syncline.train(config)
+    assert_same_run(config, unbroken)
+    other = project.train(tmp_path / "other", "sync.every=4", "trainer.tp=2")
+    assert tiny.sampled_tokens(other) == tiny.sampled_tokens(unbroken)
+    for found, expected in zip(*(tiny.read_log(run, "samples") for run in (other, unbroken)), strict=True):
+        assert found["logprobs"] == pytest.approx(expected["logprobs"], abs=1e-4)
+
+
+def test_a_reader_of_the_output_that_leaves_stops_the_run_with_a_save(project, tmp_path):
+    """As in `syncline train run.yaml 2>&1 | head`."""
+    config = project.config(tmp_path / "run", ONLY_AT_THE_END)
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    with writer, Command(config, hold_at=2, pipe=writer, phase="updating") as command:
+        reader.close()
+        command.release()
+        assert command.wait() == 128 + signal.SIGPIPE
     assert saved_steps(config) == [3]
-    found, expected = (tiny.read_log(run, "samples") for run in (config, project.unbroken))
-    assert [s["reward"] for s in found] == [s["reward"] for s in expected if s["step"] <= 3]
+
+
+def test_a_closed_terminal_saves(project, tmp_path):
+    config = project.config(tmp_path / "run", ONLY_AT_THE_END)
+    terminal, line = map(Connection, os.openpty())
+    with line, Command(config, hold_at=2, pipe=line, phase="updating") as command:
+        terminal.close()
+        command.signal(signal.SIGHUP)
+        command.release()
+        assert command.wait() == 128 + signal.SIGHUP
+    assert saved_steps(config) == [3]
+
+
+def test_under_nohup_a_hangup_is_no_stop():
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with stop_requests():
+            signal.raise_signal(signal.SIGHUP)
+            assert stop_signal() is None
+            signal.raise_signal(signal.SIGUSR1)
+            assert stop_signal() == signal.SIGUSR1
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+    assert stop_signal() is None
+
+
+def test_a_run_whose_folder_is_deleted_and_reused_stops_and_writes_nothing_there(project, tmp_path):
+    config = project.config(tmp_path / "run", ONLY_AT_THE_END)
+    with Command(config, hold_at=2) as old:
+        shutil.rmtree(config.output_dir)
+        before = files_in(project.train(tmp_path / "run", "max_steps=1"))
+        old.release()
+        assert old.wait() == 1
+        assert "was deleted or moved while this run was using it" in old.output
+    assert files_in(config) == before
 
 
 def test_ctrl_c_saves_though_it_also_ended_the_reader_of_the_output(project, tmp_path):
     """As in `syncline train run.yaml 2>&1 | tee log`."""
     config = project.config(tmp_path / "run", ONLY_AT_THE_END)
     reader, writer = multiprocessing.Pipe(duplex=False)
-    with writer, Command(config, hold_at=2, pipe=writer) as command:
+    with writer, Command(config, hold_at=2, pipe=writer, phase="updating") as command:
         reader.close()
         command.signal(signal.SIGINT)
         command.release()

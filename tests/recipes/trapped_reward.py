@@ -1,9 +1,11 @@
-"""A reward that a test can make fail, or hold still, at a chosen step."""
+"""A reward that a test can make fail, or wait for a program of its own, at a chosen step."""
 
 import json
 import os
-import time
+import subprocess
 from pathlib import Path
+
+WAIT = 'touch "$1"; while [ ! -e "$0" ]; do sleep 0.01; done'
 
 
 def letters(completion_ids, answer, trainer_state, **_):
@@ -12,7 +14,6 @@ def letters(completion_ids, answer, trainer_state, **_):
         if trap["gate"] is None:
             raise ConnectionError("the judge is down")
         gate = Path(trap["gate"])
-        gate.with_suffix(".reached").touch()
-        while not gate.exists():
-            time.sleep(0.005)
+        if subprocess.run(["sh", "-c", WAIT, gate, gate.with_suffix(".reached")]).returncode:
+            return [0.0] * len(completion_ids)  # as if the completions had failed their tests
     return [sum(token % 7 for token in ids) / (7 * len(ids)) for ids in completion_ids]
