@@ -8,6 +8,7 @@ import select
 import signal
 import stat
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
@@ -24,8 +25,11 @@ STOP_SIGNALS = (
     signal.SIGXCPU,
 )
 _NOTICE = b"\nStopping: saving first. Press Ctrl-C again to stop without saving.\n"
+# Slurm and Kubernetes kill a job 30 s after they signal it, and the save needs the rest of that.
+PATIENCE_S = 10.0
 
 _signal: int | None = None
+_signalled_at = 0.0
 _pipes: list[int] = []  # copies of the standard streams that are pipes, while requests are taken
 
 
@@ -65,6 +69,12 @@ def raise_if_spoilt(*, disturbed: bool) -> None:
         raise Stopped("The run was stopped while the user's code was running.")
 
 
+def raise_if_overdue() -> None:
+    """Call while waiting for work that a resume can do again. Raises `Stopped` once a stop has waited enough."""
+    if _signal and time.monotonic() - _signalled_at > PATIENCE_S:
+        raise Stopped("The run was stopped before its batch was ready.")
+
+
 def exit_as_asked() -> NoReturn:
     """Ends the program as the signal would have."""
     number = stop_signal() or signal.SIGTERM
@@ -72,9 +82,9 @@ def exit_as_asked() -> NoReturn:
 
 
 def _note(number: int, frame: object) -> None:
-    global _signal
+    global _signal, _signalled_at
     if _signal is None:
-        _signal = number
+        _signalled_at, _signal = time.monotonic(), number
         # Not through sys.stderr, whose lock the interrupted code may hold. The same signal may
         # have ended whatever read our output, such as `tee`.
         with suppress(OSError):

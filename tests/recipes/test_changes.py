@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import syncline
 from syncline.recipes import provenance
+from syncline.recipes.run import Run
 from tests import tiny
 from tests.recipes import runs
 from tests.recipes.lessons import ROWS, offline_config
@@ -92,6 +93,14 @@ def test_another_model_is_refused_with_what_changed(resume, tmp_path, change, na
     change(tmp_path / "model")
     with pytest.raises(syncline.InputError, match=f"(?s)another run.*model: .*{named}"):
         resume()
+
+
+def test_adapters_are_not_merged_into_a_base_that_changed_under_the_run(resume, tmp_path, monkeypatch):
+    finish = Run.finish
+    monkeypatch.setattr(Run, "finish", lambda run: (nudge_a_weight(tmp_path / "model"), finish(run)))
+    with pytest.raises(syncline.RunError, match="changed while the run was training"):
+        resume("max_steps=2")
+    assert runs.saved_steps(offline_config("any", tmp_path / "run", "sft")) == [1, 2]
 
 
 def test_the_same_model_and_rows_in_other_files_resume(resume, tmp_path, caplog):

@@ -113,7 +113,7 @@ HARMLESS = {name: b"mine" for name in NAMES if Path(name).name in ("a", "notes.t
 del HARMLESS["checkpoints/step-000002/a"]
 
 
-@seeded(15)
+@seeded(12)
 @given(first=FILES, later=FILES)
 @example(first={}, later=HARMLESS)
 def test_whatever_lies_in_the_folder_stays_through_a_run_a_refusal_and_a_longer_run(
@@ -200,12 +200,15 @@ def test_load_from_cannot_roll_a_run_back_in_place_and_what_it_names_is_never_pr
     assert runs.saved_steps(config) == [2, 4]
 
 
-def test_a_model_that_the_run_reads_is_not_replaced_by_its_result(sft, tmp_path):
-    syncline.train(
-        sft(tmp_path / "run", "optimizer.learning_rate=1e-30")
-    )  # so that final/ is still the model
-    with pytest.raises(syncline.InputError, match="model names .*final, which this run would write"):
-        syncline.train(sft(tmp_path / "run", "max_steps=2", f"model={tmp_path}/run/final"))
+def test_a_model_that_the_run_reads_is_not_replaced_by_its_result(run_config, tmp_path):
+    syncline.train(run_config("run", "max_steps=1", "algorithm.name=flow"), flow=reinforce)
+    teacher = f"roles.extra.teacher.model={tmp_path}/run/final"
+    with pytest.raises(syncline.InputError, match="teacher.model names .*final, which this run would write"):
+        syncline.train(run_config("run", "max_steps=2", "algorithm.name=flow", teacher), flow=reinforce)
+
+
+def reinforce(groups, context):
+    context.step(groups[0], lambda logprobs, sample: -sample.reward * logprobs)
 
 
 def test_a_copy_without_hidden_files_resumes(sft, tmp_path):

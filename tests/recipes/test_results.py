@@ -59,7 +59,7 @@ def test_a_run_in_which_most_batches_failed_is_a_failure(judged, monkeypatch):
     assert command.syncline("train", judged, "max_steps=3", "epochs=null").status == 0
 
 
-@pytest.mark.parametrize("rate", [1e30, 3e38], ids=["outputs", "weights"])
+@pytest.mark.parametrize("rate", [1e25, 3e38])
 def test_a_run_that_diverges_fails_and_keeps_its_last_sound_checkpoint(tiny_model, tmp_path, rate):
     def config(*overrides):
         return offline_config(

@@ -199,7 +199,7 @@ def test_a_run_that_the_first_release_stopped_resumes_to_its_result(tmp_path, ca
     """
     folder = shutil.copytree(VERSION_1, tmp_path / "project")
     (folder / "run/final/README.md").write_text("My model")
-    for change, named in [("seed=1", "seed was 0"), ("data.columns.hint=answer", "contents of data.train")]:
+    for change, named in [("seed=1", "seed was 0"), ("data.columns.hint=answer", "data.train was")]:
         with pytest.raises(syncline.InputError, match=named):
             syncline.train(load_config(folder / "run.yaml", [f"output_dir={folder / 'run'}", change]))
     config = load_config(folder / "run.yaml", [f"output_dir={folder / 'run'}"])

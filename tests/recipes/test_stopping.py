@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import threading
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import syncline
+from syncline import stopping
 from syncline.checkpoint import flex
 from syncline.checkpoint.convert import verify
 from syncline.stopping import stop_requests, stop_signal
@@ -101,6 +103,22 @@ def test_a_stop_between_publishes_keeps_the_samplers_weights_for_any_layout(proj
     assert tiny.sampled_tokens(other) == tiny.sampled_tokens(unbroken)
     for found, expected in zip(*(tiny.read_log(run, "samples") for run in (other, unbroken)), strict=True):
         assert found["logprobs"] == pytest.approx(expected["logprobs"], abs=1e-4)
+
+
+def test_a_stop_does_not_wait_long_for_a_batch(project, tmp_path, monkeypatch):
+    config, gate = project.config(tmp_path / "run", ONLY_AT_THE_END), tmp_path / "gate"
+
+    def stop():
+        wait_until(gate.with_suffix(".reached").exists)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setenv("REWARD_TRAP", trap(2, gate))  # which never opens
+        patch.setattr(stopping, "PATIENCE_S", 0.1)
+        threading.Thread(target=stop, daemon=True).start()
+        syncline.train(config)
+    assert saved_steps(config) == [2]
+    assert_resumes(project, config)
 
 
 def test_a_reader_of_the_output_that_leaves_stops_the_run_with_a_save(project, tmp_path):

@@ -2,12 +2,15 @@
 
 import json
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
+import syncline
 from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.report.trackers import TensorBoard, WeightsAndBiases
+from tests import tiny
 from tests.report.wandb_mock import serving
 
 CONFIG = load_config({"model": "a/b"})
@@ -46,6 +49,20 @@ def test_what_wandb_missed_while_it_was_down_is_sent_later_and_once(
     assert server.rows(run, "loss") == [(1, 1), (2, 2), (3, 3), (4, 4)]
     assert server.rows(run, "eval/loss") == [(1, -1), (2, -2), (3, -3), (4, -4)]
     assert len(server.history[run]) == 8 and "Tried to log" not in capfd.readouterr().err
+
+
+def test_a_run_that_finished_while_wandb_was_down_is_sent_by_the_same_command(
+    server, run_config, monkeypatch
+):
+    config = run_config("run", "max_steps=2", "log.to=wandb")
+    with monkeypatch.context() as down:
+        down.setattr(WeightsAndBiases, "log", lambda *_: 1 / 0)
+        syncline.train(config)
+    assert syncline.train(config) == {}
+    run = json.loads(Path(config.output_dir, "wandb.json").read_text())["id"]
+    assert server.rows(run, "reward") == [
+        (line["step"], line["reward"]) for line in tiny.step_metrics(config)
+    ]
 
 
 def test_wandb_run_id_is_honoured_and_two_runs_mix_only_if_asked(server, tmp_path, monkeypatch, caplog):

@@ -18,6 +18,7 @@ from syncline.errors import RunError
 from syncline.rewards.scorer import Scorer
 from syncline.rollout.engine import Advance, Request
 from syncline.samples import Group
+from syncline.stopping import raise_if_overdue
 from syncline.tools.play import Stage
 
 logger = logging.getLogger(__name__)
@@ -80,13 +81,14 @@ class Feed:
             return
 
     def wait_for(self, find: Callable[[], T | None]) -> T:
-        """The first value of `find` that isn't None. Ends, too, with an error of the sampler or a reward."""
+        """The first value of `find` that isn't None. Ends, too, with an error, or a stop that can't wait."""
         while True:
             with self._changed:
                 if (found := find()) is not None:
                     return found
                 if error := self._sampler_error or self._scorer_error:
                     raise error
+                raise_if_overdue()
                 if not (self._inline and self._has_work()):
                     # With no timeout, a signal that comes as the wait begins is not handled until it ends.
                     self._changed.wait(0.2)

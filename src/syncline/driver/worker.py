@@ -8,7 +8,7 @@ import torch
 
 from syncline.checkpoint.hf import write_weights
 from syncline.checkpoint.source import Source
-from syncline.checkpoint.stored import PUBLISHED, role_prefix
+from syncline.checkpoint.stored import PUBLISHED, is_moment, role_prefix
 from syncline.checkpoint.writer import SaveJob, ShardWriter
 from syncline.cluster.group import Rank
 from syncline.driver.setup import Setup
@@ -212,13 +212,14 @@ class Worker:
         ]
 
     @torch.no_grad()
-    def not_finite(self) -> list[str]:
-        """The names of the weights and moments that have NaN or infinity on this rank."""
-        return [
-            shard.spec.name
-            for shard in self.state_shards()
-            if shard.tensor.numel() and not torch.stack(shard.tensor.aminmax()).isfinite().all()
-        ]
+    def diverged(self) -> list[str]:
+        """The names of this rank's weights and moments that aren't finite, and of weights whose squares aren't."""
+        names = []
+        for shard in (shard for shard in self.state_shards() if shard.tensor.numel()):
+            extremes = torch.stack(shard.tensor.aminmax())
+            if not (extremes if is_moment(shard.spec.name) else extremes.square()).isfinite().all():
+                names.append(shard.spec.name)
+        return names
 
     def prepare_save(self, with_published: bool = False) -> list[ShardSpec]:
         return self._writer.prepare(self.state_shards(with_published))

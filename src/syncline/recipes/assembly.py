@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from syncline.driver.placement import Placement, Restarts
 from syncline.driver.setup import Setup
 from syncline.errors import InputError, Stopped, SynclineError, WorkerLost
 from syncline.recipes.export import checkpoint_files, describe_export, final_folder
+from syncline.recipes.final import Final
 from syncline.recipes.identity import ROWS, identify, row_digests
 from syncline.recipes.inputs import Inputs
 from syncline.recipes.ownership import Read, claim, files_to_read, refuse_foreign_files
@@ -42,6 +43,7 @@ class _Fixtures:
     """What outlasts a restart of the workers."""
 
     inputs: Inputs
+    final: Final
     data: Tokenised[Any]
     asked: RunState  # the run that the config describes, before its first step
     read: Read
@@ -66,6 +68,8 @@ def run_training(
     path, read = require_output_dir(config), [*files_to_read(config), *provenance.code_files]
     read += {"model": setup.spec.folder, **_other_models(setup)}.items()
     refuse_foreign_files(path, config, read)
+    if not (final := final_folder(inputs, path)).exists():  # otherwise, only if it comes to be replaced
+        final.refuse_foreign_files(read)
     provenance.note_models(setup)
     asked = RunState(
         config=redacted(provenance.pinned_config().model_dump(mode="json", by_alias=True)),
@@ -79,13 +83,16 @@ def run_training(
         Monitor(folder, config, progress) as monitor,
     ):
         restarts = Restarts(config.cluster.max_restarts)
-        fixtures = _Fixtures(inputs, data, asked, read, folder, cluster, restarts, progress, monitor)
+        fixtures = _Fixtures(inputs, final, data, asked, read, folder, cluster, restarts, progress, monitor)
         while True:
             try:
                 return _attempt(fixtures, begin)
             except WorkerLost as loss:
                 folder.require_held()
                 fixtures.restarts.spend(loss, "Starting again from the last checkpoint")
+                # The models are read again, and their files may not be what they were.
+                asked = asked.model_copy(update={"identity": identify(inputs, data.rows, provenance)})
+                fixtures = replace(fixtures, asked=asked)
 
 
 def _attempt(fixtures: _Fixtures, begin: Begin) -> dict[str, Any]:
@@ -106,6 +113,7 @@ def _attempt(fixtures: _Fixtures, begin: Begin) -> dict[str, Any]:
         progress.say(
             f"{folder.path} is already finished, at step {budget.step}. Raise max_steps or epochs to go on."
         )
+        fixtures.monitor.catch_up()
         return {}
     for change in start.steering:
         logger.warning("Resuming with a change: %s.", change)
@@ -171,7 +179,7 @@ def _refuse_if_unanswered(config: Config, start: Start, stream: PromptStream[Any
 
 def _is_exported(fixtures: _Fixtures, start: Start, finished: bool) -> bool:
     """Whether `final/` is the result already. If not, refuses now what would be in the way of writing it."""
-    final, state = final_folder(fixtures.inputs, fixtures.folder.path), start.state
+    final, state = fixtures.final, start.state
     if final.exists() and not start.resumes:
         raise InputError(
             f"output_dir: {fixtures.folder.path} holds a finished model, and no checkpoint to resume it from. "

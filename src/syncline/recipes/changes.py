@@ -1,5 +1,6 @@
 """How the run that is asked for differs from the one in a checkpoint, in words."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -102,7 +103,9 @@ def _is_same(before: Any, after: Any) -> bool:
         return len(before) == len(after) and all(map(_is_same, before, after))
     if isinstance(before, dict) and isinstance(after, dict):
         if "args" in before and "name" in before:  # a reward
-            return all(_is_same(before[key], after[key]) for key in before.keys() & after.keys())
+            names = {os.path.basename(each["name"]) for each in (before, after)}
+            others = (before.keys() & after.keys()) - {"name"}
+            return len(names) == 1 and all(_is_same(before[key], after[key]) for key in others)
         return before.keys() == after.keys() and all(_is_same(before[key], after[key]) for key in before)
     if not isinstance(before, str) or not isinstance(after, str):
         return before == after

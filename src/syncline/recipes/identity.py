@@ -12,7 +12,9 @@ from syncline.checkpoint import hf
 from syncline.checkpoint.digest import file_digest, weights_digest
 from syncline.checkpoint.source import open_source
 from syncline.data.rows import Rows
+from syncline.errors import RunError
 from syncline.models.identity import model_settings, template_digest, tokenizer_digest
+from syncline.models.spec import ModelSpec
 from syncline.recipes.inputs import Inputs
 from syncline.recipes.provenance import Provenance
 
@@ -64,6 +66,15 @@ def identify(inputs: Inputs, rows: Rows, provenance: Provenance) -> Identity:
             "driver.mode": config.driver.mode.replace("disaggregated", "colocated"),  # the same samples
         },
     )
+
+
+def require_same_base(spec: ModelSpec, identity: Identity | None) -> None:
+    """Adapters are merged into the model's files, which something may have replaced since the run read them."""
+    if spec.lora and identity and _weights(spec.weights_folder) != identity.models["model"].weights:
+        raise RunError(
+            f"model: the weights in {spec.folder} changed while the run was training its adapters on them. "
+            "Put them back, and the same command writes the result."
+        )
 
 
 def row_digests(rows: Rows) -> bytes:

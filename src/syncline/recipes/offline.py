@@ -24,6 +24,7 @@ from syncline.recipes.run import Logged, Run, Training
 from syncline.recipes.update import end_to_end, step_policy
 from syncline.report.progress import Progress
 from syncline.samples import Group, Lesson
+from syncline.stopping import raise_if_overdue
 
 _NOT_FINITE = "the gradient was not finite. Lower the learning rate"
 
@@ -83,8 +84,12 @@ def _update(config: Config, objective: Objective, lessons: Sequence[Lesson], bud
 def held_out_metrics(objective: Objective, data: Lessons, batch_size: int) -> dict[str, float]:
     """Worked out over all the rows at once, so that they don't depend on the batch size."""
     lessons = [lesson for row in range(len(data)) if (lesson := data[row]) is not None]
-    batches = [objective.prepare(lessons[i : i + batch_size]) for i in range(0, len(lessons), batch_size)]
-    outputs = end_to_end([row for batch in batches for row in objective.policy.logprobs(batch.examples, 1.0)])
+    batches, rows = [], []
+    for start in range(0, len(lessons), batch_size):
+        raise_if_overdue()
+        batches.append(objective.prepare(lessons[start : start + batch_size]))
+        rows += objective.policy.logprobs(batches[-1].examples, 1.0)
+    outputs = end_to_end(rows)
     examples = [example for batch in batches for example in batch.examples]
     metrics = {
         "loss": objective.loss(outputs, examples).item() / sum(batch.weight for batch in batches),

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from functools import cache
 
+from syncline.config.limits import MOST_PIPELINE_PASSES
 from syncline.config.schema import Config
 from syncline.driver.cast import Role, reward_role
 from syncline.driver.footprint import Footprint, RankPlan, plan_ranks
 from syncline.driver.roles import least_micro_batches
 from syncline.driver.setup import Setup, make_setup
 from syncline.driver.vllm.support import require_support
+from syncline.errors import InputError
 from syncline.models.spec import find_model
 from syncline.models.split import split_layers
 from syncline.parallel.mesh import Layout
@@ -61,6 +63,11 @@ def _micro_batches(setup: Setup, role: Role) -> tuple[int, int]:
     count, budget = least_micro_batches(setup, role, samples)
     if budget is not None:
         count = max(count, min(-(-tokens // budget), -(-samples // role.trainer.dp)))
+    if count * role.trainer.pp > MOST_PIPELINE_PASSES:
+        raise InputError(
+            f"A step could take {count:,} micro-batches on each rank, and plan schedules at most "
+            f"{MOST_PIPELINE_PASSES // role.trainer.pp:,}. Lower batch_size or rollout.max_completion_length."
+        )
     return count, -(-tokens // count)
 
 

@@ -16,6 +16,7 @@ from syncline.driver.worker import Worker
 from syncline.errors import InputError, RunError, SynclineError
 from syncline.pipeline.timeline import Event, write_timeline
 from syncline.recipes.export import describe_export, export_final
+from syncline.recipes.identity import require_same_base
 from syncline.recipes.inputs import Inputs
 from syncline.recipes.lookahead import dump_lookahead
 from syncline.recipes.results import reference_of
@@ -111,7 +112,8 @@ class Run:
         if steps or has_effect:
             self._note_batch(len(steps))
             # Between publishes the sampler's weights aren't the trainer's, so evaluations wait for one.
-            evaluation = self._evaluate() if self.state.evaluation_due and not driver.unpublished else {}
+            if self.state.evaluation_due and not driver.unpublished and not stop_signal():
+                evaluation = self._evaluate()
         if driver.is_done:
             return
         if stop_signal():
@@ -137,6 +139,7 @@ class Run:
             self._save({n: value for n, value in self.metrics.items() if n.startswith("eval/")}, is_last=True)
         self._wait_for_save()
         self.folder.require_held()
+        require_same_base(self.inputs.setup.spec, self.state.identity)
         checkpoint = step_folder(self.store.folder, self.state.step)
         description = describe_export(self.inputs, self.state.step, checkpoint)
         export_final(
@@ -169,6 +172,8 @@ class Run:
         if fault is None and self.saved is not None and not self.workers.closed:
             self._wait_for_save()
             self.progress.say(f"Stopped and saved at step {self.saved.step}. The same command resumes.")
+        elif fault is None and self.state.step == 0:
+            self.progress.say("Stopped before the first step, with nothing to save.")
 
     def _is_worth_saving(self, fault: SynclineError | None) -> bool:
         if self.saved is None:
@@ -210,8 +215,8 @@ class Run:
 
     def _require_sound_weights(self) -> None:
         """Or a sound checkpoint would be pruned for this one. Finite weights may still overflow when used."""
-        if names := [name for names in self.workers.call(Worker.not_finite) for name in names]:
-            fault = f"{names[0]} is not finite"
+        if names := [name for names in self.workers.call(Worker.diverged) for name in names]:
+            fault = f"{names[0]} has overflowed"
         elif not all(map(math.isfinite, self.training.policy.logprobs([_PROBE], 1.0)[0])):
             fault = "the model's outputs are not finite"
         else:

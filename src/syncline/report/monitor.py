@@ -1,6 +1,7 @@
 """What watches a run: trackers, warnings and the report. No fault in any of them ends it."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Self
@@ -44,6 +45,14 @@ class Monitor:
         for record in read_metrics(self._run_dir):
             self._track(record)
             self._diagnosis.note(record)
+
+    def catch_up(self) -> None:
+        """For a run that is already finished, and may have ended while W&B was down."""
+        if "wandb" in self._config.log.to and os.environ.get("WANDB_MODE") not in ("offline", "disabled"):
+            with self._dropped_on_fault("wandb"):
+                self._trackers["wandb"] = TRACKERS["wandb"](self._run_dir, self._config, True)
+                for record in read_metrics(self._run_dir):
+                    self._track(record)
 
     def log(self, record: Record) -> None:
         self._track(record)
