@@ -31,7 +31,7 @@ class Episode:
     tool_failures: int = 0
     environment: dict[str, Any] | None = None  # its public attributes at the end
     environment_reward: float | None = None
-    fault: str | None = None  # why the environment could not finish it, which leaves it unscored
+    fault: str | None = None  # why the environment could not finish it, which fails it with every reward
 
 
 @dataclass

@@ -178,6 +178,16 @@ def test_ppo_and_its_critic_resumed_under_dp_tp_and_pp(run_config, critic):
     assert_ppo_agrees(relay(run_config, critic, own, *overrides, "batch_size=6", "rollout.temperature=0.7"))
 
 
+def test_in_ppo_a_group_that_failed_whole_does_no_better_than_a_wrong_answer(run_config):
+    rows = [{"prompt": "Go", "score": score} for score in ("1", "-1", "nan")]
+    config = run_config("run", "max_steps=1", *keys("name=ppo num_generations=1 beta=0 gamma=1 lam=1"))
+    syncline.train(config, rewards=[lambda score, **_: [float(score[0])]], dataset=rows)
+    right, wrong, failed = (
+        s["advantage"] for s in sorted(tiny.read_log(config, "samples"), key=lambda s: s["row"])
+    )
+    assert right > wrong == pytest.approx(failed)
+
+
 def test_ppo_whitens_over_the_batch_less_unscored_and_truncated_samples(run_config, critic):
     overrides = keys(
         "name=ppo num_minibatches=2 num_iterations=2 mask_truncated_completions=true entropy_coef=0.1"

@@ -62,7 +62,7 @@ def test_a_pairs_prompt_is_computed_once(make):
     )
     with stock.counted_tokens() as passes:
         syncline.train(config)
-    assert passes == [55, 55]  # the reference's, and the policy's
+    assert passes == [55, 55, 3]  # the reference's, the policy's, and the check of its outputs before a save
 
 
 @pytest.mark.parametrize("algorithm", ["dpo", "reward_model"])

@@ -13,7 +13,7 @@ import transformers
 from syncline.config.load import load_config
 from syncline.data.prompts import Prompts
 from syncline.data.rows import load_rows
-from syncline.driver.groups import sample_groups, score_groups
+from syncline.driver.groups import sample_groups
 from syncline.driver.turns import Opening, Turns, Whole
 from syncline.errors import InputError, RunError
 from syncline.rewards.scorer import Scorer, TrainerState
@@ -217,7 +217,7 @@ def test_an_environment_as_trl_writes_it_and_what_reward_functions_see(theatre):
     )
     group = stage.play(call("add", a=2) + END, call("add", a=3) + END, "Nine" + END, size=3)
     with Scorer(["exact_match", seen, *stage.toolbox.rewards]) as scorer:
-        score_groups(scorer, [group], TrainerState(0, 0, 0))
+        scorer.score([group], TrainerState(0, 0, 0))
     instance, episode = kit.Counter(), group.completions[0].episode
     target = episode.environment["target"]
     prompt = [{"role": "user", "content": f"Go. Reach {target}."}]
@@ -249,7 +249,7 @@ def test_episodes_of_a_group_may_get_different_prompts_and_one_that_cannot_be_re
         assert stage.tokenizer.decode(each.of_sampled(each.token_ids)) == "Hi" + END
     broken = stage.play(call("jam") + END, END, size=2)
     with Scorer(stage.toolbox.rewards) as scorer:
-        score_groups(scorer, [broken, sound], TrainerState(0, 0, 0))
+        scorer.score([broken, sound], TrainerState(0, 0, 0))
     assert [(each.reward, each.failed) for each in broken.completions + sound.completions] == [
         (0, True)
     ] * 2 + [(0, False)] * 2

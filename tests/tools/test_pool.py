@@ -122,4 +122,6 @@ def test_a_result_has_a_limit_and_holds_no_credential(pool):
         )
     assert run(session, "'a' * 2**20") == (True, "a" * 2**20)
     assert run(session, "api_key") == (True, "(hidden-credential)")
+    task = "GET /login?token=a1b2c3d4e5f6a7b8 with Authorization: Bearer 0123456789abcdef0123"
+    assert run(session, repr(task)) == (True, task)
     assert run(session, "{}[api_key]") == (False, "KeyError: '(hidden-credential)'")

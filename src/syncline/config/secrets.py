@@ -50,8 +50,17 @@ def remember(args: Any) -> None:
 
 def scrub(text: str) -> str:
     """Hides the noted credentials, those in the environment, and any that are plain to see."""
+    return _hidden(text, [*_noted_spans(text), *evident_spans(text)])
+
+
+def scrub_noted(text: str) -> str:
+    """For text that a model reads, in which a made-up token or a URL's query may be a part of the task."""
+    return _hidden(text, _noted_spans(text))
+
+
+def _noted_spans(text: str) -> Iterator[Span]:
     _remember_environment(tuple(os.environ.items()))
-    return _hidden(text, [*_occurrences(text, _noted.copy()), *evident_spans(text)])
+    return _occurrences(text, _noted.copy())
 
 
 def redacted(values: Any) -> Any:

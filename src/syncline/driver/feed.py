@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import Any, TypeVar
 
 from syncline.config.schema import Config
-from syncline.driver.groups import make_group, request_for, score_groups, training_sampling
+from syncline.driver.groups import make_group, request_for, training_sampling
 from syncline.driver.ledger import Entry
 from syncline.driver.turns import Opening, StreamingSampler, Turns
 from syncline.errors import RunError
@@ -228,7 +228,7 @@ class Feed:
 
     def _score(self, entries: list[Entry]) -> None:
         groups = [self.group_of(entry) for entry in entries]
-        score_groups(self._scorer, groups, entries[0].trainer_state)
+        self._scorer.score(groups, entries[0].trainer_state)
         with self._changing():
             for entry, group in zip(entries, groups, strict=True):
                 entry.group = group

@@ -8,7 +8,6 @@ from typing import Any
 from syncline.config.schema import Config
 from syncline.driver.sampler import Sampler
 from syncline.driver.turns import Opening, Turns, Whole
-from syncline.rewards.scorer import Scorer, TrainerState
 from syncline.rollout.engine import Request
 from syncline.rollout.sampling import Sampling, noise_key
 from syncline.samples import Completion, Group, Prompt, common_prefix
@@ -49,10 +48,6 @@ def _split_off_prompt(prompt: Prompt, episodes: list[Completion]) -> tuple[Promp
         for each in episodes
     ]
     return replace(prompt, token_ids=first[:size]), completions
-
-
-def score_groups(scorer: Scorer, groups: Sequence[Group], state: TrainerState) -> None:
-    scorer.score(groups, state)
 
 
 def sample_groups(

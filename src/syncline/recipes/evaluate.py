@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from syncline.config.schema import Config
 from syncline.data.prompts import Prompts
-from syncline.driver.groups import sample_groups, score_groups
+from syncline.driver.groups import sample_groups
 from syncline.driver.placement import placed
 from syncline.driver.sampler import Sampler
 from syncline.recipes.inputs import Inputs, read_model, read_prompts, read_rows
@@ -38,7 +38,7 @@ class Evaluator:
         ]
         size, stream = config.eval.num_generations, (config.seed, "eval")
         groups = sample_groups(sampler, self.inputs.tokenizer, draws, size, sampling, stream, self.stage)
-        score_groups(self.scorer, groups, state)
+        self.scorer.score(groups, state)
         metrics = logged_metrics(groups) | group_metrics(groups)
         # A model's score has no mark at which an answer is right.
         if functions := [name for name in self.scorer.names if name not in self.scorer.judges]:

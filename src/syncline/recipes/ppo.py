@@ -28,10 +28,10 @@ class Ppo(Clipped):
             t.counts = t.computed = t.counts and t.completion.reward is not None
         kept = [t for t in trajectories if t.counts]
         self.annotate(kept, self.critic, "old_values")
-        estimates = []
-        for t, penalties in zip(kept, self.kl_penalties(kept), strict=True):
+        estimates, scores = [], _scores(kept)
+        for t, score, penalties in zip(kept, scores, self.kl_penalties(kept), strict=True):
             rewards = [-penalty for penalty in penalties]
-            rewards[-1] += t.completion.reward or 0.0
+            rewards[-1] += score
             estimates.append(
                 generalized_advantages(rewards, t.old_values, self.config.gamma, self.config.lam)
             )
@@ -62,3 +62,13 @@ class Ppo(Clipped):
             if variance := returns.var(correction=0).item():
                 metrics["explained_variance"] = 1 - (returns - values).var(correction=0).item() / variance
         return {f"critic/{name}": value for name, value in metrics.items()}
+
+
+def _scores(trajectories: Sequence[Trajectory]) -> list[float]:
+    """PPO compares across groups, and one that failed whole has no wrong answer to set its failure score by."""
+    rewards = [t.completion.reward or 0.0 for t in trajectories]
+    sound = [(t.group.draw, r) for t, r in zip(trajectories, rewards, strict=True) if not t.completion.failed]
+    draws, lowest = {draw for draw, _ in sound}, min((reward for _, reward in sound), default=0.0)
+    return [
+        r if t.group.draw in draws else min(r, lowest) for t, r in zip(trajectories, rewards, strict=True)
+    ]
