@@ -11,6 +11,7 @@ import pytest
 from pyarrow import parquet
 
 from syncline.data import sizes
+from syncline.data.encoder import Encoder
 from syncline.data.lessons import Demonstrations, Preferences, Rankings
 from syncline.data.prompts import Prompts
 from syncline.data.rows import load_rows
@@ -188,3 +189,24 @@ def test_turns_beyond_max_length_are_not_tokenised(ascii_tokenizer):
         0
     ].examples
     assert bytes(example.scored_ids) == b"a;a;a;"
+
+
+def test_only_the_start_of_a_long_text_is_tokenised(ascii_tokenizer, monkeypatch):
+    lengths, encode = [], Encoder.encode
+
+    def noting(self, rendered, **options):
+        lengths.append(len(rendered.text))
+        return encode(self, rendered, **options)
+
+    def read(reader, *rows):
+        lessons = reader(load(list(rows)), ascii_tokenizer, 6, frozenset([2]), 128)
+        return [lesson and [bytes(each.scored_ids) for each in lesson.examples] for lesson in lessons]
+
+    monkeypatch.setattr(Encoder, "encode", noting)
+    monkeypatch.setattr("syncline.data.chat._FIRST_CHARACTERS", 2000)
+    long = HUGE[:10_000]
+    assert read(Demonstrations, {"text": long}, {"prompt": long, "completion": "a"}) == [[b"word "], None]
+    pairs = [{"prompt": "q", "chosen": start + long + "a", "rejected": long + "b"} for start in ("A", "")]
+    assert read(Preferences, *pairs) == [[b"Awor", b"word"], None]
+    assert Prompts(load([{"prompt": "a"}, {"prompt": long}]), ascii_tokenizer, 6, 4)[1] is None
+    assert max(lengths) == 2000

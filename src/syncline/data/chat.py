@@ -4,7 +4,7 @@ import math
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -14,6 +14,8 @@ from syncline.data.table import RowError
 from syncline.samples import Example, Messages, common_prefix
 
 _MARKS_ANSWERS = re.compile(r"\{%-?\s*generation\s*-?%\}")
+_FIRST_CHARACTERS = 2**16  # a shorter text is tokenised whole
+_SPARE_TOKENS = 1024  # between those that are used and the last few, which a cut in the text may change
 
 
 def example_of(token_ids: list[int], scored: list[int]) -> Example | None:
@@ -33,7 +35,7 @@ class Chat:
     encoder: Encoder
     end_token_ids: frozenset[int]
     arguments: Arguments
-    max_length: float = math.inf  # what lies beyond it will be cut off
+    max_length: float = math.inf  # a longer sequence may lack its end, but is still longer
 
     @property
     def tokenizer(self) -> Any:
@@ -42,8 +44,8 @@ class Chat:
     def prompt(self, content: str | Messages) -> list[int]:
         """What the model is given when it is to answer. In plain text, markers are meant."""
         if isinstance(content, str):
-            return self.encoder.encode(Rendered(content), add_special_tokens=True)["input_ids"]
-        return self.encoder.encode(self.render(content, add_generation_prompt=True))["input_ids"]
+            return self._encode(Rendered(content), add_special_tokens=True)
+        return self._encode(self.render(content, add_generation_prompt=True))
 
     def render(self, messages: Messages, *, add_generation_prompt: bool = False) -> Rendered:
         apply = partial(self._apply, tokenize=False, add_generation_prompt=add_generation_prompt)
@@ -54,7 +56,7 @@ class Chat:
         if isinstance(content, str):
             end = self.tokenizer.eos_token or ""
             return self.prompt(content.removesuffix(end) + end)
-        if token_ids := self.encoder.encode(self.render(content))["input_ids"]:
+        if token_ids := self._encode(self.render(content)):
             return token_ids
         raise RowError("the chat template gives this row no tokens. Check the row and model.chat_template.")
 
@@ -130,6 +132,18 @@ class Chat:
             i for i in range(1, len(ends)) if marks[i] or (marks[i - 1] and ends[i] and not ends[i - 1])
         ]
         return token_ids, scored
+
+    def _encode(self, rendered: Rendered, add_special_tokens: bool = False) -> list[int]:
+        """Of a very long text, only as much as `max_length` needs."""
+        check_size(rendered.text)
+        size, enough = max(_FIRST_CHARACTERS, 8 * self.max_length), self.max_length + _SPARE_TOKENS
+        while size < len(rendered.text):
+            start = replace(rendered, text=rendered.text[: int(size)])
+            token_ids = self.encoder.encode(start, add_special_tokens=add_special_tokens)["input_ids"]
+            if len(token_ids) > enough:
+                return token_ids[: int(enough)]
+            size *= 4
+        return self.encoder.encode(rendered, add_special_tokens=add_special_tokens)["input_ids"]
 
     def _apply(self, messages: Messages, arguments: Arguments, **options: bool) -> Any:
         try:

@@ -113,9 +113,11 @@ class Demonstrations(Lessons):
         else:
             token_ids, start = (chat.finished(whole), 0) if prompt is None else chat.answered(prompt, whole)
             sequences = [(token_ids, list(range(start, len(token_ids))))]
-        if not any(example_of(*sequence) for sequence in sequences):
+        is_whole = all(len(token_ids) <= self.max_length for token_ids, _ in sequences)
+        if is_whole and not any(example_of(*sequence) for sequence in sequences):
             raise RowError("the row has no token to learn. Check it and model.chat_template.")
-        self._warn_if_unclosed(*sequences[-1])
+        if is_whole:
+            self._warn_if_unclosed(*sequences[-1])
         examples = (example_of(token_ids[: self.max_length], scored) for token_ids, scored in sequences)
         kept = [example for example in examples if example is not None]
         return Lesson(kept) if kept else None
@@ -167,7 +169,8 @@ class Preferences(_Pairs):
             start = min(first, second)
         start = max(1, min(start, common_prefix(chosen[:-1], rejected[:-1])))
         cut = [side[: self.max_length] for side in (chosen, rejected)]
-        if min(map(len, cut)) <= start or (cut[0] == cut[1] and chosen != rejected):
+        differ = chosen != rejected or (len(chosen) > self.max_length and sides[0] != sides[1])
+        if min(map(len, cut)) <= start or (cut[0] == cut[1] and differ):
             return None
         return Lesson([Example(side[:start], side[start:]) for side in cut])
 

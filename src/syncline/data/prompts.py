@@ -132,13 +132,14 @@ class Prompts:
         index = lengths.index(length)
         raise InputError(
             f"data.max_length={self.max_length} leaves no row of {self.rows.key} room to answer: "
-            f"the shortest prompt ({self.rows.place(index)}) has {length} tokens. "
+            f"the shortest prompt ({self.rows.place(index)}) has {length} tokens or more. "
             "Raise data.max_length, or shorten the prompts."
         )
 
     def _tokenise(self, row: Row, index: int) -> list[int]:
         try:
-            token_ids = Chat(self._encoder, frozenset(), self._template_arguments(row)).prompt(row["prompt"])
+            chat = Chat(self._encoder, frozenset(), self._template_arguments(row), self.max_length)
+            token_ids = chat.prompt(row["prompt"])
             if not token_ids:
                 raise RowError("the prompt has no tokens. Check the row and model.chat_template.")
             if self.vocab_size is not None:
