@@ -96,5 +96,11 @@ class Lesson:
     margin: float = 0.0  # by how much a reward model should prefer the chosen one
 
 
+def all_failed(groups: Sequence[Group]) -> bool:
+    """Whether failure scores are all that they have, which say nothing about any completion."""
+    completions = [completion for group in groups for completion in group.completions]
+    return any(c.failed for c in completions) and all(c.failed or c.reward is None for c in completions)
+
+
 def common_prefix(a: Sequence[Any], b: Sequence[Any]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -140,7 +140,7 @@ def test_another_reward_model_is_refused_and_one_that_has_moved_is_not(run_confi
         judge
     )
     syncline.train(run_config("run", f"rewards=[{judge}]", "max_steps=1"))
-    moved = shutil.copytree(judge, tmp_path / "moved/judge")
+    moved = shutil.copytree(judge, tmp_path / "moved")
     nudge_a_weight(judge)
     for other in (judge, shutil.copytree(judge, tmp_path / "renamed")):
         with pytest.raises(

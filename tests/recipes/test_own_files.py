@@ -141,21 +141,32 @@ def test_a_longer_run_replaces_the_model_and_keeps_what_the_user_added(sft, tmp_
     runs.assert_same_bits(tiny.final_weights(config), runs.read_tensors(runs.checkpoint(config, 2)))
     assert runs.saved_steps(config) == [2]
 
-    settings = tmp_path / "run/final/generation_config.json"
-    settings.write_text('{"temperature": 0.5}')
+    settings = json.loads((tmp_path / "run/final/config.json").read_text()) | {"use_cache": False}
+    edited = {"generation_config.json": b'{"temperature": 0.5}', "config.json": json.dumps(settings).encode()}
+    put(tmp_path / "run/final", edited)
     assert syncline.train(sft(tmp_path / "run", "max_steps=2")) == {}
-    with pytest.raises(
-        syncline.InputError, match="generation_config.json has been changed since the run wrote it"
-    ):
-        syncline.train(sft(tmp_path / "run", "max_steps=3"))
+    syncline.train(sft(tmp_path / "run", "max_steps=3"))
+    assert_kept(tmp_path / "run/final", added | edited)
+    syncline.train(sft(tmp_path / "run", "max_steps=3", "export.dtype=bfloat16"))
+    assert json.loads((tmp_path / "run/final/config.json").read_text()) == settings | {"dtype": "bfloat16"}
 
 
-@pytest.mark.parametrize("renames", [0, 2])
+def test_a_rewards_argument_is_no_glob(run_config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    reward = {
+        "name": lambda completions, bold, **_: [bold in str(c) for c in completions],
+        "args": {"bold": "**"},
+    }
+    config = run_config("run", "max_steps=1", "rewards=[{name: regex, args: {pattern: '**'}}]")
+    assert syncline.train(config, rewards=[reward])["step"] == 1
+
+
+@pytest.mark.parametrize("renames", [1, 3])
 def test_an_export_that_is_cut_short_mixes_no_two_models_and_is_made_again(
     sft, tmp_path, monkeypatch, renames
 ):
     syncline.train(sft(tmp_path / "run"))
-    config, install, rename, done = sft(tmp_path / "run", "max_steps=2"), Final.install, Path.rename, []
+    config, install, rename, done = sft(tmp_path / "run", "max_steps=2"), Final.install, Path.replace, []
 
     def cut_short(path, target):
         if len(done) == renames:
@@ -163,9 +174,9 @@ def test_an_export_that_is_cut_short_mixes_no_two_models_and_is_made_again(
         done.append(rename(path, target))
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Final, "install", lambda *a: (patch.setattr(Path, "rename", cut_short), install(*a)))
+        patch.setattr(Final, "install", lambda *a: (patch.setattr(Path, "replace", cut_short), install(*a)))
         syncline.train(config)
-    assert not (tmp_path / "run/final/config.json").exists()
+    assert not (tmp_path / "run/final/model.safetensors").exists()
     syncline.train(config)
     runs.assert_same_bits(tiny.final_weights(config), runs.read_tensors(runs.checkpoint(config, 2)))
 

@@ -1,6 +1,7 @@
 """Exit status 0 means that final/ is sound, holds what was learnt, and answers the config that was given."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -49,6 +50,12 @@ def test_a_scorer_that_fails_until_the_data_runs_out_is_a_failure_and_loses_no_r
     monkeypatch.setenv("FAILING_ROWS", "9")  # a batch here and there is borne
     assert command.syncline("train", judged).status == 0
     assert sorted({line["row"] for line in tiny.read_log(judged, "samples")}) == list(range(9))
+
+
+def test_dynamic_sampling_hides_no_failed_batch(judged, monkeypatch):
+    monkeypatch.setenv("FAILING_ROWS", "6789")
+    ended = command.syncline("train", judged, "driver.dynamic_sampling=true")
+    assert ended.status == 1 and "scoring failed" in ended.err
 
 
 def test_a_run_in_which_most_batches_failed_is_a_failure(judged, monkeypatch):
@@ -115,9 +122,10 @@ def test_a_finished_run_is_no_answer_to_another_config(project, tmp_path, change
 def test_a_finished_run_answers_the_same_config_spelt_otherwise(project, tmp_path):
     shutil.copytree(project.unbroken.output_dir, tmp_path / "run")
     reward = tmp_path / "trapped_reward.py"
-    reward.write_text("# moved, and with a comment\n" + Path(__file__).with_name(reward.name).read_text())
+    reward.write_text(Path(__file__).with_name(reward.name).read_text() + "# a note\ndef other(): ...\n")
     same = [
         f"rewards=['{reward}:letters']",
+        "rewards.0.timeout_s=99",
         "dtype=float32",
         "data.max_length=8192",
         "driver.mode=disaggregated",
@@ -140,14 +148,51 @@ def test_a_finished_run_is_no_answer_to_another_function_from_python(run_config)
             syncline.train(config, rewards=[other])
 
 
+def test_a_fault_lets_a_reward_be_mended_and_passes_off_no_other_config(run_config, tmp_path):
+    def train(steps, breaks_at, *overrides):
+        def score(completion_ids, trainer_state, **_):
+            return [sum(ids) % 7 / (trainer_state.global_step != breaks_at) for ids in completion_ids]
+
+        config = run_config("run", f"max_steps={steps}", f"data.eval={tmp_path}/train.jsonl", *overrides)
+        return syncline.train(config, rewards=[score])
+
+    with pytest.raises(syncline.InputError, match="ZeroDivisionError"):  # in the closing evaluation
+        train(1, 1)
+    with pytest.raises(syncline.InputError, match="learning_rate was 0.1 and is now 0.9"):
+        train(1, 9, "optimizer.learning_rate=0.9")
+    assert "eval/reward" in train(1, 9)
+    with pytest.raises(syncline.InputError, match="ZeroDivisionError"):
+        train(2, 1)
+    with pytest.raises(syncline.InputError, match="rewards have changed"):
+        train(1, 1)
+    train(1, 9)
+
+
+def test_a_finished_run_is_no_answer_to_another_optimizer_of_its_critic(run_config):
+    ppo = ["max_steps=1", "algorithm.name=ppo"]
+    syncline.train(run_config("run", *ppo))
+    with pytest.raises(
+        syncline.InputError, match="roles.critic.optimizer.learning_rate was 0.1 and is now 0.5"
+    ):
+        syncline.train(run_config("run", *ppo, "roles.critic.optimizer={name: sgd, learning_rate: 0.5}"))
+
+
+def test_a_stopped_run_with_a_schedule_can_be_taken_as_it_is(project, tmp_path):
+    config = project.stopped_at(2, tmp_path / "run", "max_steps=2")
+    syncline.train(config)
+    saved = runs.read_tensors(project.checkpoint(2))
+    assert all(weight.equal(saved[name]) for name, weight in tiny.final_weights(config).items())
+
+
 def test_a_finished_run_whose_model_is_missing_or_damaged_is_not_called_done(project, tmp_path):
     shutil.copytree(project.unbroken.output_dir, tmp_path / "run")
     config, weights = project.config(tmp_path / "run"), tmp_path / "run/final/model.safetensors"
-    weights.write_bytes(weights.read_bytes()[:-1])
-    with pytest.raises(syncline.InputError, match="model.safetensors has been changed"):
+    for file in (weights, weights.with_name("tokenizer.json")):
+        file.write_bytes(file.read_bytes()[:-9])
+        with pytest.raises(syncline.InputError, match=f"{file.name} has been changed"):
+            syncline.train(config)
+        file.unlink()
         syncline.train(config)
-    weights.unlink()
-    syncline.train(config)
     runs.assert_same_run(config, project.unbroken)
 
 
@@ -163,6 +208,22 @@ def test_eval_of_a_dpo_runs_result_gives_the_runs_last_figures(tiny_model, tmp_p
     for model in models:
         ended = command.syncline("eval", config, f"model={model}", "--json")
         assert json.loads(ended.out.splitlines()[-1]) == pytest.approx(last, rel=1e-3, abs=1e-3)
+
+
+def test_eval_of_a_second_dpo_stage_and_of_a_moved_project(tiny_model, tmp_path):
+    def loss(config, *overrides):
+        ended = command.syncline("eval", config, *overrides, "--json")
+        return json.loads(ended.out.splitlines()[-1])["eval/loss"]
+
+    base = shutil.copytree(tiny_model(num_hidden_layers=1), tmp_path / "a/base")
+    first = syncline.train(offline_config(base, tmp_path / "a/first", "dpo", "max_steps=1"))["eval/loss"]
+    second = offline_config(tmp_path / "a/first/final", tmp_path / "second", "dpo", "max_steps=1")
+    expected = syncline.train(second)["eval/loss"]
+    assert loss(second) == pytest.approx(math.log(2))
+    assert loss(second, f"checkpoint.load_from={runs.checkpoint(second, 1)}") == pytest.approx(expected)
+    moved = (tmp_path / "a").rename(tmp_path / "b")
+    config = offline_config(moved / "base", moved / "first", "dpo")
+    assert loss(config, f"model={moved}/first/final") == pytest.approx(first)
 
 
 def test_the_merged_model_of_a_bfloat16_lora_run_keeps_what_was_learnt(tiny_model, tmp_path):

@@ -199,6 +199,7 @@ def test_a_run_that_the_first_release_stopped_resumes_to_its_result(tmp_path, ca
     """
     folder = shutil.copytree(VERSION_1, tmp_path / "project")
     (folder / "run/final/README.md").write_text("My model")
+    (folder / "run/final/generation_config.json").write_text("{}")
     for change, named in [("seed=1", "seed was 0"), ("data.columns.hint=answer", "data.train was")]:
         with pytest.raises(syncline.InputError, match=named):
             syncline.train(load_config(folder / "run.yaml", [f"output_dir={folder / 'run'}", change]))
@@ -219,4 +220,5 @@ def test_a_run_that_the_first_release_stopped_resumes_to_its_result(tmp_path, ca
         tiny.final_weights(config)["model.norm.weight"], torch.tensor(expected["model.norm.weight"])
     )
     assert (folder / "run/final/README.md").read_text() == "My model"
+    assert (folder / "run/final/generation_config.json").read_text() == "{}"
     assert not any(b"made-up-key" in data for data in runs.files_in(config).values())

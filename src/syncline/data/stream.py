@@ -38,7 +38,7 @@ class PromptStream(Generic[T]):
         self.skipped = 0  # times that a row was passed over, in all epochs
         self._position = 0  # rows drawn or passed over, in all epochs
         # In floating point, 1.1 epochs of 100 rows would be 111 rows.
-        self._end = math.inf if epochs is None else math.ceil(Fraction(str(epochs)) * len(prompts))
+        self.end = math.inf if epochs is None else math.ceil(Fraction(str(epochs)) * len(prompts))
         self._order_epoch = -1
         self._order = np.arange(0)
         self._warned = False
@@ -49,12 +49,12 @@ class PromptStream(Generic[T]):
 
     @property
     def ended(self) -> bool:
-        return self._position >= self._end
+        return self._position >= self.end
 
     def take(self, count: int) -> list[tuple[int, T]]:
         """The next (draw, prompt) pairs. There are fewer than `count` only once the last epoch ends."""
         taken: list[tuple[int, T]] = []
-        while len(taken) < count and self._position < self._end:
+        while len(taken) < count and self._position < self.end:
             index = self.row_at(self._position)
             prompt = self.prompts[index]
             if prompt is None:

@@ -18,7 +18,7 @@ from syncline.driver.ledger import Entry, Freshness
 from syncline.driver.sampler import SamplerLost
 from syncline.errors import InputError, Stopped, SynclineError
 from syncline.rewards.scorer import TrainerState, logged_metrics
-from syncline.samples import Completion, Group, Prompt
+from syncline.samples import Completion, Group, Prompt, all_failed
 from syncline.stopping import stop_signal
 
 T = TypeVar("T")
@@ -248,6 +248,10 @@ class Driver:
             self._admit()
             chosen = self._wait_for(lambda: self._freshness.choose(self._entries, self.version))
             uniform = [entry for entry in chosen if entry.group and entry.group.is_uniform][: limit - dropped]
+            if all_failed(
+                [entry.group for entry in chosen if entry.group]
+            ):  # a fault, which dropping would hide
+                uniform = []
             leaving = set(uniform or chosen)
             self._entries = [entry for entry in self._entries if entry not in leaving]
             if not uniform:

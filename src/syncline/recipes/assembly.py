@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from syncline.driver.placement import Placement, Restarts
 from syncline.driver.setup import Setup
 from syncline.errors import InputError, Stopped, SynclineError, WorkerLost
 from syncline.recipes.export import checkpoint_files, describe_export, final_folder
-from syncline.recipes.final import Final
+from syncline.recipes.final import Final, read_marker
 from syncline.recipes.identity import ROWS, identify, row_digests
 from syncline.recipes.inputs import Inputs
 from syncline.recipes.ownership import Read, claim, files_to_read, refuse_foreign_files
@@ -104,18 +103,19 @@ def _attempt(fixtures: _Fixtures, begin: Begin) -> dict[str, Any]:
     stream = PromptStream(data, shuffle=config.data.shuffle, seed=config.seed, epochs=_epochs(config))
     start = find_start(inputs, stream, fixtures.asked, store.newest())
     stream.restore(start.state.stream)
-    total = _total_steps(config, len(data), start.state)
+    total = _total_steps(config, stream.end, start.state)
     budget = Budget(total, start.state.step, failed_batches=start.state.failed_batches)
     finished = not budget.left or (stream.ended and not start.state.pending)
     if finished:
-        _refuse_if_unanswered(config, start, stream)
+        _refuse_if_unanswered(config, start, stream, fixtures.final)
     if _is_exported(fixtures, start, finished):
         progress.say(
             f"{folder.path} is already finished, at step {budget.step}. Raise max_steps or epochs to go on."
         )
         fixtures.monitor.catch_up()
         return {}
-    for change in start.steering:
+    spanned = ("max_steps", "epochs") * (config.optimizer.schedule != "constant")
+    for change in [*start.changes.steering.values(), *filter(None, map(start.changes.by_key.get, spanned))]:
         logger.warning("Resuming with a change: %s.", change)
     progress.say(_describe(setup, start, budget))
 
@@ -133,7 +133,16 @@ def _attempt(fixtures: _Fixtures, begin: Begin) -> dict[str, Any]:
         stack.enter_context(stop_requests())
         saved = state if start.resumes else None
         run = Run(
-            inputs, placement.trainers, training, folder, store, progress, fixtures.monitor, state, saved
+            inputs,
+            placement.trainers,
+            training,
+            folder,
+            store,
+            progress,
+            fixtures.monitor,
+            fixtures.asked,
+            state,
+            saved,
         )
         try:
             training.loop(run)
@@ -153,7 +162,7 @@ def _other_models(setup: Setup) -> dict[str, Path]:
     return folders | {f"rewards.{name}": each.folder for name, each in setup.classifiers.items()}
 
 
-def _refuse_if_unanswered(config: Config, start: Start, stream: PromptStream[Any]) -> None:
+def _refuse_if_unanswered(config: Config, start: Start, stream: PromptStream[Any], final: Final) -> None:
     """With no step left to make, the checkpoint becomes the result, so it must be this config's."""
     state = start.state
     if not start.resumes:
@@ -162,15 +171,18 @@ def _refuse_if_unanswered(config: Config, start: Start, stream: PromptStream[Any
             "Raise max_steps or epochs, or use load_state=weights."
         )
     path, epochs = start.weights[0].path, _epochs(config)
-    if (config.max_steps or math.inf) < state.step or (
-        epochs and _draws(epochs, len(stream.prompts)) < state.stream["position"]
-    ):
+    if (config.max_steps or math.inf) < state.step or stream.end < state.stream["position"]:
         asked = f"max_steps={config.max_steps}" if config.max_steps else f"epochs={epochs:g}"
         raise InputError(
             f"{asked}, but {path} is past that, at step {state.step} and epoch {stream.epoch:.4g}. To take it as "
             f"it is, set max_steps={state.step} epochs=null. For a shorter run, choose another output_dir."
         )
-    if (changes := start.steering) and state.fault_position is None:
+    # What failed in the closing evaluation may be mended.
+    is_mending = state.fault_position is not None and read_marker(final.path).get("step") != state.step
+    steering = start.changes.steering.items()
+    if changes := [
+        text for key, text in steering if not (is_mending and key.startswith(("rewards", "episodes.")))
+    ]:
         raise InputError(
             f"{path} ends a run that was trained otherwise:\n  " + "\n  ".join(changes) + "\n"
             "Choose another output_dir, raise max_steps or epochs to go on with the change, or undo it."
@@ -191,18 +203,14 @@ def _is_exported(fixtures: _Fixtures, start: Start, finished: bool) -> bool:
     return False
 
 
-def _draws(epochs: float, rows: int) -> int:
-    return math.ceil(Fraction(str(epochs)) * rows)
-
-
 def _epochs(config: Config) -> float | None:
     return config.epochs or (None if config.max_steps else 1)
 
 
-def _total_steps(config: Config, rows: int, state: RunState) -> int:
-    if (epochs := _epochs(config)) is None:
-        return config.max_steps or 0
-    draws, per_batch = _draws(epochs, rows), config.algorithm.steps_per_batch
+def _total_steps(config: Config, draws: float, state: RunState) -> int:
+    if config.max_steps:
+        return config.max_steps
+    per_batch = config.algorithm.steps_per_batch
     # Before a resume, batches may have been smaller: the last of an epoch, or under another batch_size.
     left = draws - state.stream["position"] + len(state.pending)
     return max(

@@ -15,16 +15,17 @@ _FIXED = re.compile(r"algorithm\..*|seed|lora|data\.(shuffle|max_length)|optimiz
 # These leave the updates as they are, or count by the contents that they lead to. Any other key steers the run.
 _FREE = re.compile(
     r"output_dir|max_steps|epochs|device|(model|trainer|checkpoint|export|eval|log|cluster)\..*"
-    r"|data\.(train|eval|revision|eval_revision|columns|chat)|(.*\.)?optimizer\.offload|episodes\.max_concurrency"
+    r"|data\.(train|eval|revision|eval_revision|columns|chat)|(.*\.)?optimizer\.offload|episodes\.(max_concurrency|timeout_s)"
     r"|rollout\.(dp|tp|pp|kv_cache_mb|vllm\.(executable|urls|weights_dir))|sync\.(validate|bucket_mb)"
-    r"|roles\.(\w+|extra\.\w+)(\.(model|trainer)(\..*)?)?"
+    r"|roles\.(\w+|extra\.\w+)(\.optimizer|\.(model|trainer)(\..*)?)?"
 )
 
 
 @dataclass
 class Changes:
     refused: list[str] = field(default_factory=list)
-    steering: list[str] = field(default_factory=list)  # allowed while there are steps left for them to steer
+    # By config key. They are allowed while there are steps left for them to steer.
+    steering: dict[str, str] = field(default_factory=dict)
     by_key: dict[str, str] = field(default_factory=dict)  # every key that differs
 
 
@@ -42,9 +43,7 @@ def config_changes(
         if _FIXED.fullmatch(key):
             changes.refused.append(change)
         elif not _FREE.fullmatch(key) and not _is_same(before[key], value):
-            changes.steering.append(change)
-    if after["optimizer.schedule"] != "constant":  # it spans the run
-        changes.steering += [changes.by_key[key] for key in ("max_steps", "epochs") if key in changes.by_key]
+            changes.steering[key] = change
     return changes
 
 
@@ -68,9 +67,8 @@ def add_content_changes(changes: Changes, was: Identity, now: Identity) -> None:
         found = list(_model_changes(was.reward_models[old_name], now.reward_models[name]))
         changes.refused += [f'the reward model "{name}": {change}' for change in found]
     for key, digests in now.code.items():
-        is_named = any(change.startswith(f"{key} ") for change in changes.steering)
-        if was.code.get(key, digests) != digests and not is_named:
-            changes.steering.append(f"the code or the arguments of {key} have changed")
+        if was.code.get(key, digests) != digests:
+            changes.steering.setdefault(key, f"the code or the arguments of {key} have changed")
 
 
 def _unmatched(models: Mapping[str, ModelIdentity], others: Mapping[str, ModelIdentity]) -> list[str]:
@@ -102,10 +100,11 @@ def _is_same(before: Any, after: Any) -> bool:
     if isinstance(before, list) and isinstance(after, list):
         return len(before) == len(after) and all(map(_is_same, before, after))
     if isinstance(before, dict) and isinstance(after, dict):
-        if "args" in before and "name" in before:  # a reward
-            names = {os.path.basename(each["name"]) for each in (before, after)}
-            others = (before.keys() & after.keys()) - {"name"}
-            return len(names) == 1 and all(_is_same(before[key], after[key]) for key in others)
+        if "args" in before and "timeout_s" in before:  # a reward, whose deadline is like the machine's speed
+            keys = (before.keys() & after.keys()) - {"timeout_s"}
+            if all(os.path.isabs(each["name"]) and ":" not in each["name"] for each in (before, after)):
+                keys.remove("name")  # a model's folder, which counts by its contents
+            return all(_is_same(before[key], after[key]) for key in keys)
         return before.keys() == after.keys() and all(_is_same(before[key], after[key]) for key in before)
     if not isinstance(before, str) or not isinstance(after, str):
         return before == after
@@ -126,7 +125,5 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
     for key, value in values.items():
         if isinstance(value, dict) and key not in ("columns", "lora"):
             yield from _flatten(value, f"{prefix}{key}.")
-            if key == "optimizer" and prefix:  # a role's, which may also be null
-                yield prefix + key, "set"
         else:
             yield prefix + key, value

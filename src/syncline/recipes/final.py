@@ -33,15 +33,11 @@ class Final:
         return os.path.lexists(self.path / MARKER)
 
     def holds(self, description: Mapping[str, Any]) -> bool:
-        """Whether it is whole and is what `description` says. The user may have edited any file but weights."""
-        marker = read_marker(self.path)
+        """Whether it is whole and is what `description` says."""
+        marker, own = read_marker(self.path), self._own()
         if "step" not in marker or any(marker.get(key, value) != value for key, value in description.items()):
             return False
-        own = self._own()
-        if not any(map(_WEIGHTS.fullmatch, own)) or not all((self.path / name).is_file() for name in own):
-            return False
-        weights = {name: digest for name, digest in own.items() if digest and _WEIGHTS.fullmatch(name)}
-        return all(file_digest(self.path / name) == digest for name, digest in weights.items())
+        return any(map(_WEIGHTS.fullmatch, own)) and all(self._is_sound(*file) for file in own.items())
 
     def refuse_foreign_files(self, read: Read = ()) -> None:
         own = self._own()
@@ -50,9 +46,8 @@ class Final:
         if own:
             refuse_if_read(self.path, read)
         for name in sorted({*own, *self._present()}):
-            path = self.path / name
-            refuse_if_read(path, read)
-            if os.path.lexists(path) and not _is_as_written(path, name, own):
+            refuse_if_read(path := self.path / name, read)
+            if os.path.lexists(path) and not (name in own and self._is_sound(name, own[name])):
                 raise in_the_way(path, was_own=name in own)
         for folder in {(self.path / name).parent for name in self._names}:
             if os.path.lexists(folder) and not folder.is_dir():
@@ -81,16 +76,36 @@ class Final:
             fsync(self.path.parent)
             return
         self.refuse_foreign_files()  # which may have come while the run trained
-        old = list(self._own())
-        _write_marker(self.path, {"files": dict.fromkeys([*old, *names])})
-        for name in sorted(old, key=lambda name: name != CONFIG):
+        old = self._own()
+        _write_marker(
+            self.path,
+            {"files": dict.fromkeys(names) | old | dict.fromkeys(filter(_WEIGHTS.fullmatch, names))},
+        )
+        for name in filter(_WEIGHTS.fullmatch, old):
             (self.path / name).unlink(missing_ok=True)
-        for name in sorted(names, key=lambda name: name == CONFIG):
-            (self.path / name).parent.mkdir(exist_ok=True)
-            (draft / name).rename(self.path / name)
+        for name in names:
+            path = self.path / name
+            if not path.exists() or file_digest(path) == old.get(name):
+                path.parent.mkdir(exist_ok=True)
+                (draft / name).replace(path)
+            elif name == CONFIG and _dtype(path) != _dtype(draft / name):  # the user's edits stay
+                settings = json.loads(path.read_bytes()) | {"dtype": _dtype(draft / name)}
+                replace_file(path, [json.dumps(settings, indent=2).encode()])
         for folder in {(self.path / name).parent for name in names}:
             fsync(folder)
         _write_marker(self.path, marker)
+
+    def _is_sound(self, name: str, digest: str | None) -> bool:
+        """Weights must be as they were written. The user may edit any other file, and it then stays."""
+        path = self.path / name
+        if not path.is_file():
+            return False
+        if _WEIGHTS.fullmatch(name):
+            return not path.is_symlink() and digest in (None, file_digest(path))
+        try:
+            return not name.endswith(".json") or isinstance(json.loads(path.read_bytes()), dict)
+        except (ValueError, RecursionError):
+            return False
 
     def _own(self) -> Ledger:
         if not (marker := read_marker(self.path)):
@@ -122,5 +137,5 @@ def _write_marker(folder: Path, marker: Mapping[str, Any]) -> None:
     fsync(folder)
 
 
-def _is_as_written(path: Path, name: str, own: Ledger) -> bool:
-    return name in own and path.is_file() and not path.is_symlink() and own[name] in (None, file_digest(path))
+def _dtype(config: Path) -> str | None:
+    return json.loads(config.read_bytes()).get("dtype")

@@ -22,7 +22,8 @@ from syncline.driver.setup import Setup
 from syncline.driver.worker import Worker
 from syncline.errors import InputError
 from syncline.recipes.flow_state import dump_state, read_state
-from syncline.recipes.update import ALL_FAILED, NOT_FINITE, Algorithm, Outcome, Trajectory, has_failed, joined
+from syncline.recipes.update import ALL_FAILED, NOT_FINITE, Algorithm, Outcome, Trajectory, joined
+from syncline.samples import all_failed
 
 logger = logging.getLogger(__name__)
 
@@ -157,7 +158,7 @@ class OwnFlow(Algorithm):
         self.state = {} if saved is None else read_state(saved)
 
     def update(self, batch: Batch, budget: Budget) -> Outcome:
-        if has_failed(batch):
+        if all_failed(batch.groups):
             return Outcome(idle_reason=ALL_FAILED)
         self.can_save = False
         outcome = FlowContext(self, batch, budget)._run(self._flow)

@@ -64,6 +64,13 @@ def identify(inputs: Inputs, rows: Rows, provenance: Provenance) -> Identity:
             "optimizer.learning_rate": config.peak_learning_rate,
             "data.max_length": inputs.max_length,
             "driver.mode": config.driver.mode.replace("disaggregated", "colocated"),  # the same samples
+            "the names in roles.extra": sorted(config.roles.extra),
+            **{
+                f"{role.key}.optimizer.{name}": value
+                for role in setup.companions.values()
+                if role.optimizer is not None
+                for name, value in role.optimizer.model_dump(mode="json").items()
+            },
         },
     )
 

@@ -29,10 +29,15 @@ def files_to_read(config: Config) -> list[tuple[str, Path]]:
         "model.chat_template": config.model.chat_template,
         "checkpoint.load_from": config.checkpoint.load_from,
     }
-    named |= {
+    arguments = {
         f"rewards[{i}].args.{k}": v for i, each in enumerate(config.rewards) for k, v in each.args.items()
     }
-    return [(key, Path(text)) for key, text in named.items() if isinstance(text, str) and _may_be_path(text)]
+    named |= {key: text for key, text in arguments.items() if isinstance(text, str) and os.path.exists(text)}
+    return [
+        (key, Path(text))
+        for key, text in named.items()
+        if text and (os.path.isabs(text) or os.path.exists(text))
+    ]
 
 
 def refuse_foreign_files(path: Path, config: Config, read: Read) -> None:
@@ -124,10 +129,6 @@ def _is_own(path: Path, own: Ledger, config: Config) -> bool:
 def _is_source(path: Path, config: Config) -> bool:
     """A run may be resumed from its own config.yaml, edited or not, which it then leaves as it is."""
     return config.source_file is not None and os.path.realpath(config.source_file) == os.path.realpath(path)
-
-
-def _may_be_path(text: str) -> bool:
-    return 0 < len(text) < 4096 and not set(text) & set("\n\0")
 
 
 def _matches(path: Path, pattern: Path) -> bool:

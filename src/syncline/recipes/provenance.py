@@ -83,7 +83,10 @@ def recall(config: Config, code: Mapping[str, Any]) -> Provenance:
     except ValidationError:
         pins = Pins(started=datetime.now())
     code = {key: each if isinstance(each, list | tuple) else [each] for key, each in code.items()}
-    digests = {key: [code_digest(entry) for entry in entries] for key, entries in code.items()}
+    digests = {
+        key: [code_digest(entry, runs_here=key == "flow") for entry in entries]
+        for key, entries in code.items()
+    }
     files = [(key, source_file(entry)) for key, entries in code.items() for entry in entries]
     return Provenance(config, pins, digests, [(key, file) for key, file in files if file is not None])
 

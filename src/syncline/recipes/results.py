@@ -1,5 +1,6 @@
 """Evaluating what a run made, with that run's config, gives the run's own figures."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +8,10 @@ from syncline.checkpoint.manifest import has_manifest, read_manifest
 from syncline.checkpoint.store import latest_run_state
 from syncline.config.checkpoint import CheckpointConfig
 from syncline.config.inputs import ModelConfig
+from syncline.config.load import load_config
 from syncline.config.roles import ReferenceConfig
 from syncline.config.schema import Config
+from syncline.errors import InputError
 from syncline.recipes.final import read_marker
 
 
@@ -22,32 +25,46 @@ def reference_of(stored_config: dict[str, Any]) -> dict[str, Any] | None:
 
 def for_evaluation(config: Config) -> Config:
     """Where `model` is a run's result, the keys that say where training starts must not follow it or replace it."""
-    model, reference = Path(config.model.path), config.roles.reference or ReferenceConfig()
-    if not model.is_dir():
+    model, written = Path(config.model.path), _as_written(config)
+    is_own = config.output_dir is not None and Path(config.output_dir).resolve() in model.resolve().parents
+    is_start = not is_own and written is not None and written.model == config.model
+    if is_start or not model.is_dir() or not (has_manifest(model) or read_marker(model)):
         return config
     run = _run_config(model)
-    if config.checkpoint.load_from is not None and (
-        _is_final_of(model, config.output_dir) or _same_start(run, config)
-    ):
+    if (load_from := config.checkpoint.load_from) is not None:
+        starts = [run.get("checkpoint", {}).get("load_from"), written and written.checkpoint.load_from]
+        if load_from not in starts:  # it was given in order to be evaluated
+            return config
         config = config.model_copy(update={"checkpoint": CheckpointConfig()})
-    trained_against = reference_of(run) or read_marker(model).get("reference")
-    if config.algorithm.name != "dpo" or reference.model is not None or trained_against is None:
+    reference = config.roles.reference or ReferenceConfig()
+    recorded = reference_of(run) or read_marker(model).get("reference")
+    if config.algorithm.name != "dpo" or reference.model is not None or recorded is None:
         return config
-    reference = reference.model_copy(update={"model": ModelConfig.model_validate(trained_against)})
+    reference = reference.model_copy(update={"model": _find_reference(recorded, config, written)})
     return config.model_copy(update={"roles": config.roles.model_copy(update={"reference": reference})})
 
 
+def _as_written(config: Config) -> Config | None:
+    """Its file's, without the overrides."""
+    with suppress(InputError):
+        return config.source_file and load_config(config.source_file)
+    return None
+
+
 def _run_config(model: Path) -> dict[str, Any]:
-    """As stored by the run that wrote this checkpoint or `final/`. Empty if there is none."""
+    """As stored by the run that wrote this checkpoint or `final/`. Empty if that is no longer beside it."""
     if has_manifest(model):
         return (read_manifest(model).run_state or {}).get("config", {})
-    is_final = model.name == "final" and bool(read_marker(model))
-    return latest_run_state(model.parent / "checkpoints").get("config", {}) if is_final else {}
+    return latest_run_state(model.parent / "checkpoints").get("config", {}) if model.name == "final" else {}
 
 
-def _is_final_of(model: Path, output_dir: str | None) -> bool:
-    return output_dir is not None and Path(output_dir, "final").resolve() == model.resolve()
-
-
-def _same_start(run: dict[str, Any], config: Config) -> bool:
-    return run.get("checkpoint", {}).get("load_from") == config.checkpoint.load_from
+def _find_reference(recorded: dict[str, Any], config: Config, written: Config | None) -> ModelConfig:
+    path = Path(recorded["path"])
+    if not path.is_absolute() or path.is_dir():
+        return ModelConfig.model_validate(recorded)
+    if written is not None and written.model != config.model and Path(written.model.path).name == path.name:
+        return ModelConfig(path=written.model.path)  # the project has moved
+    raise InputError(
+        f"model: {config.model.path} was trained against {path}, which is no longer there. "
+        "Set roles.reference.model to where it is now."
+    )

@@ -13,6 +13,7 @@ from syncline.checkpoint.digest import weights_digest
 from syncline.checkpoint.source import Source
 from syncline.checkpoint.stored import PUBLISHED, is_moment
 from syncline.cluster.group import WorkerGroup
+from syncline.config.secrets import redacted
 from syncline.data.rows import Rows
 from syncline.data.stream import PromptStream
 from syncline.driver.driver import DriverState
@@ -57,6 +58,12 @@ class RunState(DriverState):
         default={}, exclude=True
     )  # the first release's, in place of `identity`
 
+    def adopting(self, asked: "RunState") -> "RunState":
+        """With the config and the code that were asked for, once they have made a step or ended the run."""
+        assert self.identity is not None and asked.identity is not None
+        identity = asked.identity.model_copy(update={"load_from": self.identity.load_from})
+        return self.model_copy(update={"config": asked.config, "identity": identity})
+
 
 @dataclass(frozen=True)
 class Start:
@@ -66,7 +73,7 @@ class Start:
     with_moments: Collection[str] = ()  # the roles whose last source has their optimizer's state
     published: Source | None = None  # the sampler's weights, if they lag the policy's
     resumes: bool = False
-    steering: list[str] = field(default_factory=list)  # what a resume changes of the steps to come
+    changes: Changes = field(default_factory=Changes)  # that a resume makes, none of them refused
     mended_rows: Collection[int] = ()
 
 
@@ -89,8 +96,16 @@ def find_start(inputs: Inputs, stream: PromptStream[Any], asked: RunState, newes
     _check_roles(changes, setup, newest)
     if changes.refused:
         raise another_run(newest.path, changes.refused)
-    identity = asked.identity.model_copy(update={"load_from": started_from})
-    state = saved.model_copy(update={"config": asked.config, "identity": identity, "pins": asked.pins})
+    # The settings and the code stay those that made the weights, until `adopting` takes the new ones.
+    made_by = (
+        saved.identity.model_dump(include={"code", "resolved"})
+        if saved.identity
+        else {"code": {}, "resolved": {}}
+    )
+    identity = asked.identity.model_copy(update={**made_by, "load_from": started_from})
+    state = saved.model_copy(
+        update={"config": redacted(saved.config), "identity": identity, "pins": asked.pins}
+    )
     return Start(
         state,
         [require_trained(newest.of_role("policy"), setup.spec, setup.config.optimizer.name)],
@@ -98,7 +113,7 @@ def find_start(inputs: Inputs, stream: PromptStream[Any], asked: RunState, newes
         setup.trained_roles,
         newest.of_role(PUBLISHED) if state.unpublished else None,
         resumes=True,
-        steering=changes.steering,
+        changes=changes,
         mended_rows=mended,
     )
 
@@ -200,7 +215,7 @@ def _check_rows(changes: Changes, saved: RunState, checkpoint: Path, stream: Pro
     if fixed := [row for row in differing if row not in mendable]:
         changes.refused += [*causes, f"the rows of {rows.key} have changed: {_places(fixed, stream)}"]
     else:
-        changes.steering.append(f"rows of {rows.key} have been mended: {_places(differing, stream)}")
+        changes.steering["data.train"] = f"rows of {rows.key} have been mended: {_places(differing, stream)}"
     return differing
 
 
@@ -227,7 +242,10 @@ def _check_load_from(
     was = saved.config["checkpoint"]["load_from"]
     if was is not None and changed == [changes.by_key.get(keys[0])]:  # it may only have moved
         source = open_load_from(setup) if started_from and os.path.isdir(path) else None
-        if weights_digest(source) == started_from if source else Path(was).name == Path(path).name:
+        is_same = (
+            Path(was).name == Path(path).name if source is None else weights_digest(source) == started_from
+        )
+        if is_same:
             return
     changes.refused += changed
 

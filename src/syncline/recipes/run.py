@@ -83,6 +83,7 @@ class Run:
     store: CheckpointStore
     progress: Progress
     monitor: Monitor
+    asked: RunState  # the run that the config describes
     state: RunState  # as of the end of the last batch that changed anything
     saved: RunState | None  # what the newest checkpoint holds
     metrics: dict[str, Any] = field(default_factory=dict)  # the latest value of each
@@ -135,6 +136,7 @@ class Run:
         if self.state.evaluated_step != self.state.step and self._evaluate():
             self._note(evaluated_to_close=True)
         self.progress.doing("saving")
+        self.state = self.state.adopting(self.asked)
         if self.state != self.saved:
             self._save({n: value for n, value in self.metrics.items() if n.startswith("eval/")}, is_last=True)
         self._wait_for_save()
@@ -192,6 +194,7 @@ class Run:
     def _note_batch(self, steps: int) -> None:
         budget, every = self.training.driver.budget, self.inputs.setup.config.eval.every
         self._steps_noted += steps
+        self.state = self.state.adopting(self.asked)
         is_due = every is not None and budget.step // every > self._checked_step // every
         self._note(
             step=budget.step,

@@ -17,7 +17,7 @@ from syncline.driver.roles import Model, Update
 from syncline.driver.setup import Setup
 from syncline.driver.worker import Worker
 from syncline.pipeline.timeline import Event
-from syncline.samples import Completion, Example, Group
+from syncline.samples import Completion, Example, Group, all_failed
 from syncline.shards.box import split_evenly
 from syncline.trainer.work import Loss
 
@@ -143,7 +143,7 @@ class Minibatched(Algorithm):
     def step(self, minibatch: Sequence[Trajectory], budget: Budget) -> Step | None: ...
 
     def update(self, batch: Batch, budget: Budget) -> Outcome:
-        if has_failed(batch):
+        if all_failed(batch.groups):
             return Outcome(idle_reason=ALL_FAILED)
         if all(completion.reward is None for group in batch.groups for completion in group.completions):
             return Outcome(idle_reason=NOT_SCORED)
@@ -183,12 +183,6 @@ class Minibatched(Algorithm):
         masked = self.config.mask_truncated_completions and completion.finish_reason == "length"
         trajectory.counts = trajectory.computed = trajectory.length > 0 and not masked
         return trajectory
-
-
-def has_failed(batch: Batch) -> bool:
-    """Whether failure scores are all that it has, which say nothing about any completion."""
-    completions = [completion for group in batch.groups for completion in group.completions]
-    return any(c.failed for c in completions) and all(c.failed or c.reward is None for c in completions)
 
 
 def note_old_logprobs(trajectories: Sequence[Trajectory], logprobs: Sequence[list[float]]) -> None:
