@@ -88,11 +88,7 @@ class _Description:
             return [self._value(item, depth + 1) for item in value[:_MOST_VALUES]]
         if isinstance(value, dict):
             return self._named(value, depth)
-        is_users = (
-            getattr(value, "__module__", None) == self._module
-            if isinstance(value, FunctionType | type)
-            else False
-        )
+        is_users = isinstance(value, FunctionType | type) and value.__module__ == self._module
         return self._callable(value, depth + 1) if is_users else None
 
     def _named(self, values: Mapping[Any, Any], depth: int) -> dict[str, Any]:

@@ -77,10 +77,8 @@ class Final:
             return
         self.refuse_foreign_files()  # which may have come while the run trained
         old = self._own()
-        _write_marker(
-            self.path,
-            {"files": dict.fromkeys(names) | old | dict.fromkeys(filter(_WEIGHTS.fullmatch, names))},
-        )
+        coming = {name: None if _WEIGHTS.fullmatch(name) else old.get(name) for name in names}
+        _write_marker(self.path, {"files": old | coming})
         for name in filter(_WEIGHTS.fullmatch, old):
             (self.path / name).unlink(missing_ok=True)
         for name in names:

@@ -65,10 +65,7 @@ class Ppo(Clipped):
 
 
 def _scores(trajectories: Sequence[Trajectory]) -> list[float]:
-    """PPO compares across groups, and one that failed whole has no wrong answer to set its failure score by."""
-    rewards = [t.completion.reward or 0.0 for t in trajectories]
-    sound = [(t.group.draw, r) for t, r in zip(trajectories, rewards, strict=True) if not t.completion.failed]
-    draws, lowest = {draw for draw, _ in sound}, min((reward for _, reward in sound), default=0.0)
-    return [
-        r if t.group.draw in draws else min(r, lowest) for t, r in zip(trajectories, rewards, strict=True)
-    ]
+    """A failure score follows from its group, but PPO compares across groups, so here it is the batch's worst."""
+    scored = [(t.completion.reward or 0.0, t.completion.failed) for t in trajectories]
+    lowest = min((reward for reward, failed in scored if not failed), default=0.0)
+    return [min(reward, lowest) if failed else reward for reward, failed in scored]

@@ -97,11 +97,8 @@ def find_start(inputs: Inputs, stream: PromptStream[Any], asked: RunState, newes
     if changes.refused:
         raise another_run(newest.path, changes.refused)
     # The settings and the code stay those that made the weights, until `adopting` takes the new ones.
-    made_by = (
-        saved.identity.model_dump(include={"code", "resolved"})
-        if saved.identity
-        else {"code": {}, "resolved": {}}
-    )
+    was = saved.identity
+    made_by = {"code": was.code if was else {}, "resolved": was.resolved if was else {}}
     identity = asked.identity.model_copy(update={**made_by, "load_from": started_from})
     state = saved.model_copy(
         update={"config": redacted(saved.config), "identity": identity, "pins": asked.pins}
