@@ -1,6 +1,7 @@
 """The manifest of a flex checkpoint. It may come from anywhere, so all of it is checked before use."""
 
 import json
+import shutil
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ from syncline.checkpoint.tensorfile import (
     is_inside,
     open_to_read,
 )
+from syncline.config.secrets import redacted
 from syncline.errors import InputError
 from syncline.shards.box import Box, ShardSpec
 from syncline.shards.planner import PlanError, plan
@@ -88,6 +90,25 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     text = json.dumps(fields, separators=(",", ":")).encode()
     (folder / MANIFEST).write_bytes(text.replace(BLANK.encode(), checksum(text).encode(), 1))
     fsync(folder / MANIFEST)
+
+
+def hide_credentials(folder: Path, draft: Path) -> None:
+    """Takes out those that the first release stored. `draft` names a new folder on the same disk, to write in."""
+    try:
+        manifest = read_manifest(folder)
+    except InputError:
+        return  # a new checksum would pass its damage off as sound
+    state = manifest.run_state or {}
+    if (config := redacted(state.get("config"))) == state.get("config"):
+        return
+    draft.mkdir()
+    try:
+        write_manifest(draft, manifest.model_copy(update={"run_state": state | {"config": config}}))
+        shutil.copymode(folder / MANIFEST, draft / MANIFEST)
+        (draft / MANIFEST).replace(folder / MANIFEST)
+        fsync(folder)
+    finally:
+        shutil.rmtree(draft)
 
 
 def has_manifest(folder: Path) -> bool:

@@ -20,7 +20,7 @@ from typing import Any
 
 from syncline.checkpoint import flex
 from syncline.checkpoint.commit import collect_parts, complete_folder
-from syncline.checkpoint.manifest import MANIFEST, read_manifest, write_manifest
+from syncline.checkpoint.manifest import MANIFEST, hide_credentials, read_manifest, write_manifest
 from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import is_moment, role_of
 from syncline.checkpoint.tensorfile import DamageError, fsync
@@ -55,6 +55,7 @@ class CheckpointStore:
         self._last_metrics: Mapping[str, float] = {}
         self._scores: dict[int, float] = {}  # by step; higher is better
         self._pending: Future[None] | None = None
+        self._has_saved = False
         self._awaited, self._abandoned = threading.Event(), threading.Event()
         if "flex" not in config.save_formats:
             logger.warning("checkpoint.save_formats lacks flex, so this run can't be resumed.")
@@ -176,6 +177,7 @@ class CheckpointStore:
             fsync(draft)
             self._name(draft, step)
             self._prune(step)
+            self._hide_older_credentials(step)
         except Exception as error:
             shutil.rmtree(draft, ignore_errors=True)
             self._scores = {at: score for at, score in self._scores.items() if self._path(at).exists()}
@@ -214,6 +216,17 @@ class CheckpointStore:
         for step in steps[: -self._config.keep]:
             if step != best and Path(os.path.realpath(self._path(step))) not in self._spared:
                 self._delete(self._path(step))
+
+    def _hide_older_credentials(self, newest: int) -> None:
+        """Once, and only after a save, so that a resume which is refused changes nothing."""
+        steps, self._has_saved = [] if self._has_saved else self._steps(), True
+        for step in steps:
+            if step == newest or (path := self._path(step)).is_symlink():
+                continue
+            try:
+                hide_credentials(path, self.folder / f"{SAVING}{step:06}-{uuid.uuid4().hex[:8]}")
+            except OSError as error:
+                logger.warning("%s holds a credential, and can't be rewritten: %s", path / MANIFEST, error)
 
     def _delete(self, path: Path) -> None:
         own, foreign = _files_in(path)
