@@ -82,6 +82,15 @@ def test_a_closed_pipe_leaves_the_exit_status_telling(arguments, status):
         assert subprocess.run(program, stdout=closed, stderr=closed, timeout=120).returncode == status
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    ["checkpoint inspect a sk-@@", "checkpoint verify a @@", "@@", "--@@"],
+)
+def test_a_usage_error_quotes_no_key(command, arguments):
+    status, output = command(*arguments.replace("@@", "b92e4d88c1fa5c3e0d22b92e4d88c1fa").split())
+    assert status == 2 and "(hidden-credential)" in output and "b92e" not in output
+
+
 class Odd(Exception):
     def __str__(self):
         return f"refused {PLANTED}-odd"

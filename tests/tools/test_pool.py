@@ -10,6 +10,7 @@ from functools import partial
 import psutil
 import pytest
 
+from syncline.config.secrets import remember
 from syncline.errors import InputError, Stopped
 from syncline.stopping import stop_requests
 from syncline.tools import pool as pool_module
@@ -125,3 +126,32 @@ def test_a_result_has_a_limit_and_holds_no_credential(pool):
     task = "GET /login?token=a1b2c3d4e5f6a7b8 with Authorization: Bearer 0123456789abcdef0123"
     assert run(session, repr(task)) == (True, task)
     assert run(session, "{}[api_key]") == (False, "KeyError: '(hidden-credential)'")
+
+
+class Shop:
+    def reset(self):
+        self.word, self.postgres, self.key = "elephant", ["FINAL_ANSWER"], "sloe-7719-thicket"
+        return "Use postgres. End with FINAL_ANSWER."
+
+    def get_reply(self, text):
+        return text
+
+    def buy(self, text: str) -> str:
+        """Fails.
+
+        Args:
+            text: With what.
+        """
+        raise ValueError(text)
+
+
+def test_a_task_keeps_the_words_that_are_also_someone_s_password(pool, monkeypatch):
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
+    remember({"secret": "elephant", "final_token": "FINAL_ANSWER", "api_key": "sloe-7719-thicket"})
+    session, error = session_of(pool(factory=Shop)), "404 for /shop?code=SAVE10&page_token=2"
+    assert session.hook("reset", 0, {}) == "Use postgres. End with FINAL_ANSWER."
+    assert session.hook("get_reply", 0, "elephant sloe-7719-thicket") == "elephant (hidden-credential)"
+    assert session.call("buy", {"text": error}, 0) == (False, f"ValueError: {error}")
+    attributes = {"word": "elephant", "postgres": ["FINAL_ANSWER"], "key": "(hidden-credential)"}
+    assert session.hook("attributes", 0) == attributes
+    session.close()

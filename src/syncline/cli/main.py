@@ -2,23 +2,53 @@
 
 import errno
 import os
+import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from syncline.cli import checkpoint, report
 from syncline.cli.init import init
 from syncline.cli.output import complain, say, say_json, terminal
+from syncline.config.credentials import HIDDEN, is_random
 from syncline.config.load import load_config
 from syncline.config.machine import raise_open_files, require_room
-from syncline.config.secrets import remember
+from syncline.config.secrets import remember, scrub
 from syncline.errors import SynclineError
 from syncline.report.scrubbing import scrubbed
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+@contextmanager
+def _usage_without_keys() -> Iterator[None]:
+    """Typer prints a usage error itself, and quotes the argument at fault. Its class varies with the release."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(message := vars(error).get("message"), str):
+            message = re.sub(
+                r"[\w-]+", lambda word: HIDDEN if is_random(word[0]) else word[0], scrub(message)
+            )
+            vars(error)["message"] = message
+        raise
+
+
+class _Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with _usage_without_keys():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _usage_without_keys():
+            return super().invoke(ctx)
+
+
+app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(checkpoint.app, name="checkpoint")
 app.command()(init)
 

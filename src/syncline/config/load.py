@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import BaseModel, Tag, ValidationError
 
 from syncline.config.checkpoint import Rule
+from syncline.config.credentials import HIDDEN
 from syncline.config.document import MAX_DEPTH, Document, Origin, read_yaml, to_yaml
 from syncline.config.faults import explain
 from syncline.config.keys import Key, child, dotted, fields, kinds, options
@@ -35,6 +36,10 @@ def load_config(
             document.faults.append(str(error))
     remember(document.values)
     config: Config = with_absolute_paths(_checked(document), document)
+    if any(HIDDEN in url for url in config.rollout.vllm.urls):
+        raise InputError(
+            f"rollout.vllm.urls has {HIDDEN}, which a run stores in place of a key. Give the whole address again."
+        )
     return config.with_source_file(_source_file(source))
 
 

@@ -7,8 +7,9 @@ import html
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
+from itertools import product
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -19,8 +20,10 @@ from syncline.config.credentials import (
     evident_spans,
     holds_credentials,
     is_credential,
+    is_key_like,
+    is_random,
     literal_spans,
-    named_spans,
+    setting_spans,
 )
 from syncline.errors import InputError
 
@@ -29,10 +32,12 @@ _VARIABLE = re.compile(r"(?<!\\)(\$?)\$\{([A-Z_][A-Z0-9_]*)\}")
 _SHORTEST = 6  # a stand-in such as EMPTY or "test" would be found in ordinary text
 _TELLING = 16  # this much of a credential is hidden even where a message has cut off the rest
 _DEEPEST = 32
+_SMALL = 1000  # a number below this is a count or a score, under any name
 _USERS_NAMES = (("data", "columns"), ("roles", "extra"))  # their keys say nothing about their values
 
 # Each form of each credential, and how much of its start gives it away. Only ever added to.
 _noted: dict[str, int] = {}
+_keys: dict[str, int] = {}  # those of them that can't be ordinary text
 
 
 def expand(value: Any, place: str) -> Any:
@@ -45,22 +50,23 @@ def expand(value: Any, place: str) -> Any:
 def remember(args: Any) -> None:
     """Notes the credentials that are written out in these values, for `scrub`."""
     for credential in _Redaction(args).found:
-        _note(credential, _TELLING)
+        _note(credential, _TELLING, is_key_like)
 
 
 def scrub(text: str) -> str:
     """Hides the noted credentials, those in the environment, and any that are plain to see."""
-    return _hidden(text, [*_noted_spans(text), *evident_spans(text)])
+    return _hidden(text, [*_noted_spans(text, _noted), *evident_spans(text)])
 
 
-def scrub_noted(text: str) -> str:
-    """For text that a model reads, in which a made-up token or a URL's query may be a part of the task."""
-    return _hidden(text, _noted_spans(text))
+def scrub_keys(text: str) -> str:
+    """For a task's own text, which may well have a made-up token, or the word that is also a password."""
+    return _hidden(text, _noted_spans(text, _keys))
 
 
-def _noted_spans(text: str) -> Iterator[Span]:
-    _remember_environment(tuple(os.environ.items()))
-    return _occurrences(text, _noted.copy())
+def _noted_spans(text: str, noted: dict[str, int]) -> Iterator[Span]:
+    # The variables as they are stored: os.environ.items() decodes each, which takes longer than a tool's call.
+    _remember_environment(tuple(vars(os.environ)["_data"].items()))
+    return _occurrences(text, noted.copy())
 
 
 def redacted(values: Any) -> Any:
@@ -103,16 +109,17 @@ def _variable(name: str, place: str) -> str:
         )
     value = os.environ[name]
     if len(value) >= 8 and not re.fullmatch(r"[\d.e+-]{,12}", value) and not os.path.exists(value):
-        _note(value, len(value))
+        _note(value, len(value), is_random)  # it may as well be a model's name
     return value
 
 
 @lru_cache(maxsize=1)
-def _remember_environment(variables: tuple[tuple[str, str], ...]) -> None:
+def _remember_environment(_state: object) -> None:
+    variables = os.environ.copy().items()
     remember({name: value for name, value in variables if len(value) >= 8 and not value.startswith("/")})
 
 
-def _note(credential: str, telling: int) -> None:
+def _note(credential: str, telling: int, is_key: Callable[[str], bool]) -> None:
     bare = re.sub(r"^(Bearer|Basic|Token) +", "", credential.strip())
     # A message may quote a login's password, or one cookie, without the rest.
     parts = [] if "://" in bare else re.findall(r"[:=]([^\s:=;]{6,})(?:;|$)", bare)
@@ -120,8 +127,9 @@ def _note(credential: str, telling: int) -> None:
         if len(text) >= _SHORTEST and HIDDEN not in text:
             raw = text.encode(errors="replace")
             quoted = (quote(raw), quote(raw, safe=""), quote_plus(raw), html.escape(text))
-            for form in (text, *quoted, repr(text)[1:-1], repr(raw)[2:-1], json.dumps(text)[1:-1]):
-                _noted[form] = len(form) if "://" in text else min(telling, _noted.get(form, telling))
+            forms = (text, *quoted, repr(text)[1:-1], repr(raw)[2:-1], json.dumps(text)[1:-1])
+            for noted, form in product((_noted, _keys) if is_key(text) else (_noted,), forms):
+                noted[form] = len(form) if "://" in text else min(telling, noted.get(form, telling))
 
 
 def _occurrences(text: str, credentials: Mapping[str, int]) -> Iterator[Span]:
@@ -184,19 +192,19 @@ class _Redaction:
     def _leaf(self, value: Any, names: tuple[str, ...]) -> Any:
         if value is None or isinstance(value, bool):
             return value
-        is_secret = any(map(holds_credentials, names))
-        if isinstance(value, float) or (isinstance(value, int) and not is_secret):
+        if isinstance(value, int | float) and (abs(value) < _SMALL or not any(map(holds_credentials, names))):
             return value
         text = value if isinstance(value, str) else repr(value)
-        spans = list(literal_spans(text) if is_secret else self._spans(text, names))
+        spans = list(self._spans(text, names))
         self.found.update(text[start:end] for start, end in spans)
         return _hidden(text, spans) if spans else value
 
     def _spans(self, text: str, names: tuple[str, ...]) -> Iterator[Span]:
-        if names and names[-1] and is_credential(names[-1], text, is_header=_is_header(names)):
+        is_header = _is_header(names) and names[-1] and is_credential(names[-1], text, is_header=True)
+        if is_header or any(is_credential(name, text) for name in names):
             yield from literal_spans(text)
         yield from evident_spans(text)
-        yield from named_spans(text, is_header=_is_header((*names, "")))
+        yield from setting_spans(text, is_header=_is_header((*names, "")))
         yield from _occurrences(text, self._known)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from syncline.config.secrets import scrub, scrub_noted
+from syncline.config.secrets import scrub, scrub_keys
 from syncline.errors import InputError, RunError, Stopped
 from syncline.rewards.keeper import SIGNAL_SPREAD_S, Keeper
 from syncline.rewards.user_code import LOAD_TIMEOUT_S, refuse_while_loading, remember_bound, try_pickling
@@ -100,7 +100,8 @@ class Pool:
             self._kill(process)
             raise
         process.settles_at = time.monotonic() + SIGNAL_SPREAD_S if failed or answer.ran_programs else 0.0
-        value = scrubbed(answer.value, scrub if failed else scrub_noted)
+        is_for_user = answer.kind != "done" and method != "call"  # the rest is the task's own text
+        value = scrubbed(answer.value, scrub if is_for_user else scrub_keys)
         if answer.kind != "done":
             raise Lost(value) if answer.kind == "crashed" else InputError(value)
         return value
