@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 _FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.M | re.S)
 _STARTS_AS_COMMAND = re.compile(r"(\.venv/bin/)?(syncline|python3?|make|pip) ")

@@ -12,6 +12,8 @@ import pytest
 
 from syncline.config.secrets import remember
 from syncline.errors import InputError, Stopped
+from syncline.recipes.lookahead import dump_lookahead
+from syncline.samples import Completion, Episode, Group, Prompt
 from syncline.stopping import stop_requests
 from syncline.tools import pool as pool_module
 from syncline.tools.host import Sources
@@ -148,10 +150,13 @@ class Shop:
 def test_a_task_keeps_the_words_that_are_also_someone_s_password(pool, monkeypatch):
     monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
     remember({"secret": "elephant", "final_token": "FINAL_ANSWER", "api_key": "sloe-7719-thicket"})
-    session, error = session_of(pool(factory=Shop)), "404 for /shop?code=SAVE10&page_token=2"
+    session, error = session_of(pool(factory=Shop)), "no postgres at /shop?code=SAVE10&page_token=2&key=7"
     assert session.hook("reset", 0, {}) == "Use postgres. End with FINAL_ANSWER."
     assert session.hook("get_reply", 0, "elephant sloe-7719-thicket") == "elephant (hidden-credential)"
     assert session.call("buy", {"text": error}, 0) == (False, f"ValueError: {error}")
-    attributes = {"word": "elephant", "postgres": ["FINAL_ANSWER"], "key": "(hidden-credential)"}
+    attributes = {"word": "elephant", "postgres": ["FINAL_ANSWER"], "key": "sloe-7719-thicket"}
     assert session.hook("attributes", 0) == attributes
+    completion = Completion(episode=Episode([], environment=attributes))
+    [stored] = dump_lookahead([Group(0, Prompt(0, "row 1", [], {}, [1], 1), [completion])]).values()
+    assert b"elephant" in stored and b"sloe" not in stored and attributes["key"] == "sloe-7719-thicket"
     session.close()

@@ -9,8 +9,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from syncline.config.secrets import scrub_keys
 from syncline.data.prompts import Prompts
 from syncline.errors import InputError
+from syncline.rewards.values import scrubbed
 from syncline.samples import Completion, Episode, Group
 
 NAME = "lookahead.jsonl"
@@ -52,7 +54,10 @@ def read_lookahead(folder: Path, prompts: Prompts, mended_rows: Collection[int])
 
 
 def _unscored(completion: Completion) -> dict[str, Any]:
-    return asdict(replace(completion, reward=None, scores={}, extras={}, failed=False))
+    fields = asdict(replace(completion, reward=None, scores={}, extras={}, failed=False))
+    if episode := fields["episode"]:
+        episode["environment"] = scrubbed(episode["environment"], scrub_keys)
+    return fields
 
 
 def _completion(episode: dict[str, Any] | None = None, **fields: Any) -> Completion:

@@ -47,7 +47,7 @@ def for_evaluation(config: Config) -> Config:
 def _as_written(config: Config) -> Config | None:
     """Its file's, without the overrides."""
     with suppress(InputError):
-        return config.source_file and load_config(config.source_file)
+        return None if config.source_file is None else load_config(config.source_file)
     return None
 
 

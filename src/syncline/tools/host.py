@@ -14,6 +14,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, Literal, NamedTuple
 
+from syncline.config.secrets import scrub_keys
 from syncline.errors import InputError
 from syncline.rewards.user_code import (
     Programs,
@@ -26,7 +27,7 @@ from syncline.rewards.user_code import (
     remember_bound,
     unpickle,
 )
-from syncline.rewards.values import TooDeep, clipped, encodable, measure, shown
+from syncline.rewards.values import TooDeep, encodable, measure, shown
 from syncline.tools.function import Description, Tool
 
 Source = str | Callable[..., Any]
@@ -92,7 +93,8 @@ class Host:
             return True, _text(self._run(self._tools[name].call, arguments), name)
         except BaseException as error:  # sys.exit() in a tool is a mistake like any other
             kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-            return False, encodable(clipped(f"{kind}{error}".removesuffix(": "), _MAX_OUTPUT_CHARACTERS))
+            text = f"{kind}{error}".removesuffix(": ")[: 2 * _MAX_OUTPUT_CHARACTERS]
+            return False, encodable(scrub_keys(text)[:_MAX_OUTPUT_CHARACTERS])  # a cut key isn't recognised
 
     def reset(self, row: dict[str, Any]) -> str | None:
         parameters = inspect.signature(self._environment.reset).parameters

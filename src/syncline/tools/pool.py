@@ -100,6 +100,8 @@ class Pool:
             self._kill(process)
             raise
         process.settles_at = time.monotonic() + SIGNAL_SPREAD_S if failed or answer.ran_programs else 0.0
+        if method == "attributes" and answer.kind == "done":
+            return answer.value  # for the user's own rewards
         is_for_user = answer.kind != "done" and method != "call"  # the rest is the task's own text
         value = scrubbed(answer.value, scrub if is_for_user else scrub_keys)
         if answer.kind != "done":
