@@ -17,12 +17,12 @@ from contextlib import chdir
 from pathlib import Path
 from unittest import mock
 
-import datasets
 import pytest
 import typer
 
 from syncline.cli import main as cli
 from syncline.config.load import load_config
+from syncline.data.table import Table
 from tests.manual import PAGES, ROOT, commands, scripts
 
 ONLY_PARSED = {
@@ -68,7 +68,9 @@ def shrunk(tiny_model):
     with (
         mock.patch("syncline.cli.main.load_config", load),
         mock.patch("syncline.config.load.load_config", load),
-        mock.patch("datasets.load_dataset", return_value=datasets.Dataset.from_list(GSM8K)),
+        mock.patch(
+            "syncline.data.sources.read_hub", lambda *_: Table("gsm8k", "index", enumerate(GSM8K), True)
+        ),
     ):
         yield
 

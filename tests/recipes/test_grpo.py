@@ -143,8 +143,9 @@ def test_zero_advantage_samples_cost_no_forward_and_stay_in_the_denominator(run_
         sequences = [sample["prompt_ids"] + sample["completion_ids"] for sample in samples]
         return len({tuple(ids[:stop]) for ids in sequences for stop in range(1, len(ids))})
 
-    assert passes[-1] == prefixes(useful)
-    assert sum(passes[:-1]) < prefixes(samples) + 3 * 8  # the sampler's, which shares whole pages of 8
+    *sampling, update, check_before_saving = passes
+    assert (update, check_before_saving) == (prefixes(useful), 3)
+    assert sum(sampling) < prefixes(samples) + 3 * 8  # the sampler's, which shares whole pages of 8
     assert_replays(config)
 
 

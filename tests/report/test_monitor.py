@@ -70,7 +70,7 @@ def test_neither_a_tracker_nor_the_report_can_end_a_run(run_config, monkeypatch,
     monkeypatch.setitem(trackers.TRACKERS, "wandb", type("Broken", (), methods))
     monkeypatch.setattr("syncline.recipes.commands.require_trackers", lambda _: None)
     config = run_config("run", "log.to=wandb", "max_steps=2")
-    Path(config.output_dir, "report.html").mkdir(parents=True)
+    monkeypatch.setattr("syncline.report.page.replace_file", fail)
     assert syncline.train(config)["step"] == 2
     assert caplog.text.count("wandb failed") == caplog.text.count("No report was written") == 1
 

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
 from itertools import islice
 from pathlib import Path
@@ -155,6 +156,11 @@ def _render(runs: Sequence[History], ending: str | None) -> str:
 
 
 def _fill(**content: Any) -> str:
+    return _template().render(content)
+
+
+@cache
+def _template() -> jinja2.Template:
     def source(name: str) -> str:
         return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
@@ -165,9 +171,8 @@ def _fill(**content: Any) -> str:
     environment.filters |= {"figure": charts.figure, "duration": _duration}
     script = source("page.js")  # the browser is told to run this and nothing else
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return environment.from_string(source("page.html")).render(
-        content, plot=charts, style=Markup(source("page.css")), script=Markup(script), script_digest=digest
-    )
+    fixed = {"style": Markup(source("page.css")), "script": Markup(script), "script_digest": digest}
+    return environment.from_string(source("page.html"), fixed | {"plot": charts})
 
 
 def _labels(runs: Sequence[History]) -> list[str]:
