@@ -38,7 +38,8 @@ LIMITS = """
 
 A file may have 1 MiB of text, 32 levels and 20,000 values, with its aliases expanded, and a dict 1,000,000 values.
 Without `cluster.address`, a layout may have 64 ranks, or one for each core. A run raises its soft limit on open
-files (`ulimit -n`), and needs a hard limit of 128, and 8 more for each rank.
+files (`ulimit -n`), and needs a hard limit of 128, and 8 more for each rank. A batch may have 65,536 rows more than
+the data has.
 
 | Keys, in any section | At most |
 |---|---|"""
@@ -108,6 +109,10 @@ def limits_table() -> list[str]:
         by_limit.setdefault(most, []).append(f"`{name}`")
     rows = [
         *((", ".join(names), most) for most, names in by_limit.items()),
+        *(
+            (f"`{name}`: more is taken, and counts as this", int(most))
+            for name, most in limits.CEILINGS.items()
+        ),
         ("Any other whole number", limits.MOST_WHOLE),
         ("`dp * tp * pp`", limits.MOST_RANKS),
         ("`pp * chunks * num_micro_batches`", limits.MOST_PIPELINE_PASSES),

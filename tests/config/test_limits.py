@@ -1,4 +1,5 @@
 import resource
+import socket
 
 import pytest
 
@@ -7,9 +8,8 @@ from syncline.config.load import load_config
 from syncline.config.machine import require_room
 from syncline.errors import InputError
 
-BILLION = """batch_size epochs algorithm.num_generations algorithm.num_iterations trainer.dp trainer.tp trainer.pp
-trainer.pipeline.num_micro_batches trainer.pipeline.chunks rollout.dp rollout.max_completion_length lora.rank
-rollout.kv_cache_mb sync.bucket_mb episodes.max_concurrency episodes.timeout_s rewards.0.timeout_s
+BILLION = """batch_size algorithm.num_generations algorithm.num_iterations trainer.dp trainer.tp trainer.pp
+trainer.pipeline.num_micro_batches trainer.pipeline.chunks rollout.dp lora.rank sync.bucket_mb
 eval.num_generations roles.reference.trainer.dp checkpoint.remap.0.groups"""
 
 
@@ -19,7 +19,9 @@ eval.num_generations roles.reference.trainer.dp checkpoint.remap.0.groups"""
         *((f"{key}=1000000000", "over the limit. Use ") for key in BILLION.split()),
         ("batch_size=1000001", "Use 1,000,000 or less"),
         (f"seed={2**128 + 1}", "over the limit"),
-        (f"max_steps={10**400}", "Use 1,000,000,000,000 or less"),
+        (f"max_steps={10**400}", "over the limit"),
+        ("epochs=1e300", "over the limit"),
+        ("driver.mode=async driver.max_staleness=1000000000", "completions at once, over the limit"),
         ("seed=0x" + "f" * 9000, "limit of 1,000 digits"),
         (
             "batch_size=100000 algorithm.num_generations=1000",
@@ -47,6 +49,38 @@ def test_the_largest_real_runs_are_within_the_limits():
     assert config.trainer.ranks == 16_384
     with pytest.raises(InputError, match="16,384 ranks, over the limit of .* on this machine"):
         syncline.train(config)
+
+
+@pytest.mark.parametrize(("end", "huge"), [("epochs", 10**9), ("max_steps", 2**128)])
+def test_a_run_takes_huge_numbers_that_cost_nothing(tiny_model, tmp_path, end, huge):
+    def reward(completions, trainer_state, **_):
+        if trainer_state.global_step:
+            raise ValueError("a step was made")
+        return [float(index) for index in range(len(completions))]
+
+    config = {
+        "model": str(tiny_model()),
+        "output_dir": str(tmp_path / "run"),
+        end: huge,
+        "batch_size": 1,
+        "data": {"max_length": 8},
+        "algorithm": {"num_generations": 2, "loss_type": "dr_grpo"},
+        "rollout": {"max_completion_length": huge, "top_k": huge, "kv_cache_mb": huge},
+    }
+    with pytest.raises(Exception, match="a step was made"):
+        syncline.train(config, rewards=[reward], dataset=[{"prompt": "a"}])
+
+
+@pytest.mark.parametrize(("given", "kept"), [(2_592_000, 2_592_000), (1e9, 1e9), (1e300, 1e9)])
+def test_a_timeout_may_mean_no_deadline(given, kept):
+    rewards = [{"name": "f", "timeout_s": given}]
+    driver = {"mode": "async", "max_staleness": 10_000}
+    config = load_config(
+        {"model": "a/b", "rewards": rewards, "driver": driver}, [f"cluster.timeout_s={given}"]
+    )
+    assert config.rewards[0].timeout_s == config.cluster.timeout_s == kept
+    with socket.socket() as line:
+        line.settimeout(config.cluster.timeout_s)
 
 
 def test_an_endless_file_and_a_dict_that_repeats_itself_are_refused(monkeypatch):

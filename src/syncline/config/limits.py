@@ -1,4 +1,4 @@
-"""The most that a config's numbers may be. Each limit is far above real use, and catches a slip of a few zeros."""
+"""The most that a config's numbers may be. Only one that costs memory has a low limit: others may mean "no end"."""
 
 import math
 from typing import Any
@@ -6,25 +6,28 @@ from typing import Any
 MOST_RANKS = 16_384
 MOST_COMPLETIONS = 4_000_000  # held at once
 MOST_PIPELINE_PASSES = 65_536  # micro-batches times stages
-MOST_WHOLE = 10**12  # of any whole number that isn't listed
+MOST_WHOLE = 2**128  # of any whole number that isn't listed
 
 # By a key's last name, in whichever section it is.
 LIMITS = {
     name: most
     for most, names in {
-        1_024: "pp chunks workers max_staleness max_draw_batches dim dims",
-        4_096: "rank num_iterations max_concurrency",
+        1_024: "pp chunks workers dim dims",
+        4_096: "rank num_iterations",
         MOST_RANKS: "dp tp ep group_size",
         65_536: "num_generations num_micro_batches num_slots groups",
-        1_000_000: "batch_size epochs timeout_s bucket_mb",
-        10_000_000: "max_completion_length max_length top_k kv_cache_mb",
-        2**128: "seed",
+        1_000_000: "batch_size bucket_mb",
+        MOST_WHOLE: "epochs",
     }.items()
     for name in names.split()
 }
+# These mean "no end" by then. A greater value counts as this one, as sockets and tensors would overflow.
+CEILINGS = {"timeout_s": 1e9, "top_k": 10**9, "max_completion_length": 10**12, "kv_cache_mb": 1e12}
 
 
 def within_limit(name: str, value: Any) -> Any:
+    if name in CEILINGS and type(value) in (int, float):
+        return min(value, CEILINGS[name])
     for number in value if isinstance(value, list | tuple) else [value]:
         is_limited = type(number) is int or (type(number) is float and name in LIMITS)
         if is_limited and number > (most := LIMITS.get(name, MOST_WHOLE)):
