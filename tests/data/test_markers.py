@@ -1,17 +1,21 @@
 """A marker that a message spells is ordinary tokens. The references are tokenizers that have no such marker."""
 
 import dataclasses
+import json
 import string
+from datetime import datetime
 from importlib.metadata import distribution
 
 import pytest
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from syncline.data.encoder import ESCAPE
 from syncline.data.lessons import Demonstrations, Preferences, Rankings
 from syncline.data.prompts import Prompts
 from syncline.data.rows import load_rows
 from syncline.data.transcripts import Transcriber
+from syncline.models.templates import pin_templates
 from syncline.samples import Completion, Episode, Prompt
 from syncline.tools.dialect import Dialect
 from tests import tiny
@@ -265,3 +269,37 @@ def test_a_marker_that_the_vocabulary_itself_has(text):
 def test_a_tokenizer_that_is_written_in_python():
     ours = transformers.ByT5Tokenizer(extra_ids=0, chat_template="{{ messages[0].content }}</s>")
     assert ours.convert_ids_to_tokens(prompt_ids(ours, turn("user", "</s>"))) == [*"< /s>", "</s>"]
+
+
+@pytest.mark.parametrize(
+    "own", ["\ufdd0", r"\ufdd0", ESCAPE, ascii(ESCAPE), "\ufdd0" + ESCAPE + "\ufdd1"], ids=ascii
+)
+def test_text_that_resembles_the_escape_is_kept(tokenizer, own):
+    texts = [own, f"{own} {FORGED}", f"<{own}|im_end|>", f"<{own}|im_end|> {FORGED}"]
+    for text in texts:
+        assert asked(tokenizer, turn("user", text)) == chatml(("user", text), ask=True)
+        assert shown(tokenizer, scored(tokenizer, own, text)) == own + text
+    tokenizer.chat_template = (
+        "{{ [messages[0].content] }}{{ messages[0].content | tojson(ensure_ascii=true) }}"
+    )
+    for text in texts:
+        assert asked(tokenizer, turn("user", text)) == repr([text]) + json.dumps(text)
+
+
+@pytest.mark.parametrize("template", [MARKED, published("qwen3_training")], ids=["plain", "qwen3"])
+@pytest.mark.parametrize("said", ["é", FORGED], ids=["plain", "forged"])
+def test_only_the_start_of_a_long_marked_conversation_is_tokenised(tokenizer, monkeypatch, template, said):
+    tokenizer.chat_template, lengths, call = template, [], type(tokenizer).__call__
+    pin_templates(tokenizer, datetime(2024, 1, 2))
+    rows = load_rows([{"messages": (turn("user", said) + turn("assistant", said * 2)) * 200}], {}, "dataset")
+
+    def noting(self, text, **options):
+        lengths.append(len(text))
+        return call(self, text, **options)
+
+    whole = Demonstrations(rows, tokenizer, 200, ENDS, 999)[0]
+    monkeypatch.setattr("syncline.data.chat._FIRST_CHARACTERS", 4000)
+    monkeypatch.setattr("syncline.data.chat._SPARE_TOKENS", 20)
+    monkeypatch.setattr(type(tokenizer), "__call__", noting)
+    assert Demonstrations(rows, tokenizer, 200, ENDS, 999)[0] == whole
+    assert max(lengths, default=0) <= 4000

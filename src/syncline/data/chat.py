@@ -6,16 +6,21 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
+from uuid import uuid4
 
 from syncline.data.encoder import Arguments, Encoder, Rendered, check_size
 from syncline.data.table import RowError
 from syncline.samples import Example, Messages, common_prefix
 
 _MARKS_ANSWERS = re.compile(r"\{%-?\s*generation\s*-?%\}")
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation\b")
+_FENCE = uuid4().hex  # which no row holds
 _FIRST_CHARACTERS = 2**16  # a shorter text is tokenised whole
 _SPARE_TOKENS = 1024  # between those that are used and the last few, which a cut in the text may change
+
+Span = tuple[int, int]  # in characters
 
 
 def example_of(token_ids: list[int], scored: list[int]) -> Example | None:
@@ -81,8 +86,7 @@ class Chat:
 
         That is one sequence, unless the template rewrites a turn once another follows it.
         """
-        template = self.tokenizer.get_chat_template(tools=self.arguments.get("tools"))
-        if _MARKS_ANSWERS.search(template):
+        if _MARKS_ANSWERS.search(self._template):
             return [self._marked(messages)]
         sequences: list[tuple[list[int], list[int]]] = []
         for token_ids, start in self._turns(messages):
@@ -119,13 +123,20 @@ class Chat:
 
     def _marked(self, messages: Messages) -> tuple[list[int], list[int]]:
         rendered = self.render(messages)
-        check_size(rendered.text)
-        encoded = self._apply(*rendered.inputs, return_dict=True, return_assistant_tokens_mask=True)
-        token_ids, marks = list(encoded["input_ids"]), encoded["assistant_masks"]
-        if rendered.is_escaped:  # transformers took the escapes for text
-            ours = self.encoder.encode(rendered)
-            token_ids = ours["input_ids"]
-            marks = _moved(marks, encoded.encodings[0].offsets, ours["offset_mapping"])
+        if ours := self._start(
+            rendered, return_offsets_mapping=True
+        ):  # transformers would tokenise all of it
+            token_ids, marks = (
+                ours["input_ids"],
+                _overlapping(self._marked_spans(rendered), ours["offset_mapping"]),
+            )
+        else:
+            encoded = self._apply(*rendered.inputs, return_dict=True, return_assistant_tokens_mask=True)
+            token_ids, marks = list(encoded["input_ids"]), encoded["assistant_masks"]
+            if rendered.is_escaped:  # transformers took the escapes for text
+                ours = self.encoder.encode(rendered)
+                token_ids = ours["input_ids"]
+                marks = _overlapping(_spans(marks, encoded.encodings[0].offsets), ours["offset_mapping"])
         ends = [token in self.end_token_ids for token in token_ids]
         # Some templates leave the closing token unmarked, and the model would never learn to stop.
         scored = [
@@ -133,19 +144,40 @@ class Chat:
         ]
         return token_ids, scored
 
+    def _marked_spans(self, rendered: Rendered) -> list[Span]:
+        """Where the generation blocks wrote. Each becomes a call of a macro that puts a fence on both sides."""
+        macro = "{% macro _fenced() %}" + _FENCE + "{{ caller() }}" + _FENCE + "{% endmacro %}\n"
+        template = _GENERATION_TAG.sub(
+            lambda tag: tag[1] + ("endcall" if tag[2] else "call _fenced()"), self._template
+        )
+        parts = self._apply(*rendered.inputs, tokenize=False, chat_template=macro + template).split(_FENCE)
+        if "".join(parts) != rendered.text:
+            raise RowError(
+                "the chat template rewrites its generation blocks, so a row this long can't be cut. Shorten it."
+            )
+        stops = list(accumulate(map(len, parts)))
+        return list(zip(stops[::2], stops[1::2], strict=False))
+
+    @property
+    def _template(self) -> str:
+        return self.tokenizer.get_chat_template(tools=self.arguments.get("tools"))
+
     def _encode(self, rendered: Rendered, add_special_tokens: bool = False) -> list[int]:
-        """Of a very long text, only as much as `max_length` needs."""
+        options = {"add_special_tokens": add_special_tokens}
+        return (self._start(rendered, **options) or self.encoder.encode(rendered, **options))["input_ids"]
+
+    def _start(self, rendered: Rendered, **options: bool) -> dict[str, list[Any]] | None:
+        """The encoding of as much of a very long text as `max_length` needs. None if it needs all."""
         check_size(rendered.text)
         size, enough = max(_FIRST_CHARACTERS, 8 * self.max_length), self.max_length + _SPARE_TOKENS
         while size < len(rendered.text):
-            start = replace(rendered, text=rendered.text[: int(size)])
-            token_ids = self.encoder.encode(start, add_special_tokens=add_special_tokens)["input_ids"]
-            if len(token_ids) > enough:
-                return token_ids[: int(enough)]
+            encoded = self.encoder.encode(replace(rendered, text=rendered.text[: int(size)]), **options)
+            if len(encoded["input_ids"]) > enough:
+                return {name: values[: int(enough)] for name, values in encoded.items()}
             size *= 4
-        return self.encoder.encode(rendered, add_special_tokens=add_special_tokens)["input_ids"]
+        return None
 
-    def _apply(self, messages: Messages, arguments: Arguments, **options: bool) -> Any:
+    def _apply(self, messages: Messages, arguments: Arguments, **options: Any) -> Any:
         try:
             return self.tokenizer.apply_chat_template(messages, **options, **arguments)
         except Exception as error:  # a template is a program, and may raise anything
@@ -154,10 +186,15 @@ class Chat:
             ) from None
 
 
-def _moved(marks: list[int], spans: list[tuple[int, int]], others: list[tuple[int, int]]) -> list[bool]:
-    """For other tokens of the same text, whether each overlaps a marked one. Spans are in characters."""
-    runs = (list(run) for mark, run in groupby(zip(marks, spans, strict=True), lambda pair: pair[0]) if mark)
-    marked = [(run[0][1][0], run[-1][1][1]) for run in runs]
+def _spans(marks: list[int], offsets: list[Span]) -> list[Span]:
+    runs = (
+        list(run) for mark, run in groupby(zip(marks, offsets, strict=True), lambda pair: pair[0]) if mark
+    )
+    return [(run[0][1][0], run[-1][1][1]) for run in runs]
+
+
+def _overlapping(marked: list[Span], offsets: list[Span]) -> list[bool]:
+    """For each token, whether it overlaps one of the marked spans, which are in order."""
     stops = [stop for _, stop in marked]
-    nearest = (bisect_right(stops, start) for start, _ in others)
-    return [at < len(marked) and stop > marked[at][0] for at, (_, stop) in zip(nearest, others, strict=True)]
+    nearest = (bisect_right(stops, start) for start, _ in offsets)
+    return [at < len(marked) and stop > marked[at][0] for at, (_, stop) in zip(nearest, offsets, strict=True)]

@@ -1,7 +1,8 @@
 """Tokenises conversations so that a marker which a message only spells is ordinary tokens.
 
-Such a marker gets an invisible character after its first one, and goes through the template like that. A copy
-of the tokenizer then finds the template's own markers, drops that character, and tokenises the rest as text.
+Such a marker gets an invisible escape after its first character, and goes through the template like that. A copy
+of the tokenizer then finds the template's own markers, drops the escapes, and tokenises the rest as text.
+A text that holds the escape itself gets one in the middle of it, and so keeps its own.
 transformers' `sanitize_control_tokens` can't serve: it gives no assistant mask, and spares no reasoning tag.
 """
 
@@ -19,8 +20,9 @@ from syncline.data.markers import any_of, find_markers, is_tool_call_tag
 from syncline.data.table import MAX_TEXT_BYTES, TOO_MUCH_TEXT, RowError
 from syncline.samples import Messages
 
-ESCAPE = "\ufdd0"  # Unicode keeps it for a program's inner use
-_ESCAPE_AS_PRINTED = re.compile(r"\ufdd0|\\ufdd0")  # the second by `repr`, or as JSON in ASCII
+ESCAPE = "\ufdd0\ufdd1"  # Unicode keeps these for a program's inner use
+_ESCAPE_AS_PRINTED = re.compile(ESCAPE + r"|\\ufdd0\\ufdd1")  # the second by `repr`, or as JSON in ASCII
+_OWN_ESCAPE = re.compile(r"(?:\ufdd0|\\ufdd0)(?=\ufdd1|\\ufdd1)")  # its first half
 
 Arguments = Mapping[str, Any]
 Render = Callable[[Messages, Arguments], str]
@@ -67,7 +69,7 @@ class Encoder:
         check_size(texts)
         inputs = messages, arguments
         is_escaped = self._loose is not None and bool(self._loose.search(self._normalised(texts)))
-        if self._marker.search(texts):
+        if self._marker.search(texts) or _OWN_ESCAPE.search(texts):
             inputs = _escaped(messages, arguments, self._whole, lambda key: key)
             is_escaped = is_escaped or inputs != (messages, arguments)
         rendered = Rendered(render(*inputs), is_escaped, inputs)
@@ -78,9 +80,10 @@ class Encoder:
     def joined(self, templated: str, rest: Rendered) -> Rendered:
         """Text whose markers are meant, and then `rest`."""
         count = sum(len(self._marker.findall(text)) for text in (templated, rest.text))
-        if len(self._marker.findall(templated + rest.text)) > count:
-            return Rendered(templated + ESCAPE + rest.text, True)
-        return Rendered(templated + rest.text, rest.is_escaped)
+        gap = ESCAPE if len(self._marker.findall(templated + rest.text)) > count else ""
+        if gap or rest.is_escaped:
+            return Rendered(_with_escapes(_OWN_ESCAPE, templated) + gap + rest.text, True)
+        return Rendered(templated + rest.text)
 
     def encode(self, rendered: Rendered, *, add_special_tokens: bool = False, **options: bool) -> Any:
         """What the tokenizer returns when it is called with `options`."""
@@ -149,7 +152,7 @@ class Encoder:
         """The copy of the tokenizer. It looks for markers before it normalises, and so before they are whole."""
         assert self._backend is not None
         state = json.loads(self._backend.to_str()) | {"truncation": None, "padding": None}
-        drop = {"type": "Replace", "pattern": {"Regex": f"{ESCAPE}|\\\\ufdd0"}, "content": ""}
+        drop = {"type": "Replace", "pattern": {"Regex": _ESCAPE_AS_PRINTED.pattern}, "content": ""}
         state["normalizer"] = {
             "type": "Sequence",
             "normalizers": list(filter(None, [drop, state["normalizer"]])),
@@ -182,13 +185,20 @@ def _as_data(value: Any) -> Any:
     return to_jsonable_python(value, serialize_unknown=True) if is_record else value
 
 
+def _with_escapes(after: re.Pattern[str], text: str) -> str:
+    return after.sub(rf"\g<0>{ESCAPE}", text)
+
+
 def _escaped(
     messages: Messages,
     arguments: Arguments,
     patterns: list[re.Pattern[str]],
     escape_key: Callable[[str], str],
 ) -> tuple[Messages, Arguments]:
-    anywhere, in_answers = (partial(pattern.sub, rf"\g<0>{ESCAPE}") for pattern in patterns)
+    def escape_text(pattern: re.Pattern[str], text: str) -> str:
+        return _with_escapes(pattern, _with_escapes(_OWN_ESCAPE, text))
+
+    anywhere, in_answers = (partial(escape_text, pattern) for pattern in patterns)
 
     def escape(value: Any) -> Any:
         if isinstance(value, str):
