@@ -1,6 +1,7 @@
 """A hash of each row, by which a resume tells which rows have changed."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from pydantic_core import to_json
@@ -17,24 +18,33 @@ def row_digest(row: dict[str, Any], fallback: Callable[[Any], Any]) -> int:
     ordered: list[Any] = []
     for column in sorted(row):
         if (value := row[column]) is not None:
-            ordered += column, value if type(value) is str or column in _PRINTED_COLUMNS else _ordered(value)
+            ordered += (
+                column,
+                value if type(value) in _SCALARS or column in _PRINTED_COLUMNS else _ordered(value),
+            )
     return xxh3_64_intdigest(to_json(ordered, bytes_mode="hex", fallback=fallback))
 
 
 def _ordered(value: Any) -> Any:
-    if type(value) in _SCALARS:
-        return value
+    """Written with loops, which spare a call for each scalar."""
+    if isinstance(value, dict):
+        ordered = {}
+        for key in _in_order(*value):
+            if type(item := value[key]) not in _SCALARS:
+                item = _ordered_calls(item) if key == "tool_calls" else _ordered(item)
+            ordered[key] = item
+        return ordered
     if isinstance(value, (list, tuple)):
         for item in value:
             if type(item) is not dict or tuple(item) != _MESSAGE or type(item["content"]) is not str:
-                return list(map(_ordered, value))
+                return value if _SCALARS.issuperset(map(type, value)) else list(map(_ordered, value))
         return value  # as most conversations are, which saves a copy
-    if isinstance(value, dict):
-        return {
-            key: _ordered_calls(value[key]) if key == "tool_calls" else _ordered(value[key])
-            for key in sorted(value, key=str, reverse=True)
-        }
     return sorted(value, key=repr) if isinstance(value, set | frozenset) else value
+
+
+@lru_cache(256, typed=True)
+def _in_order(*keys: Any) -> list[Any]:
+    return sorted(keys, key=str, reverse=True)
 
 
 def _ordered_calls(calls: Any) -> Any:

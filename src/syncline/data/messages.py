@@ -23,6 +23,16 @@ def standard_content(value: Any, column: str, odd_roles: list[str]) -> Any:
 
     Roles that few templates know are added to `odd_roles`.
     """
+    if type(value) is list:
+        for message in value:  # most need no change, and this runs for every row
+            if (
+                type(message) is not dict
+                or message.get("role") not in _ROLES
+                or type(message.get("content")) is not str
+            ):
+                break
+        else:
+            return value
     if isinstance(value, bytes):  # Parquet from writers that don't mark text as text
         with suppress(UnicodeDecodeError):
             value = value.decode()

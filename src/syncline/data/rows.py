@@ -45,7 +45,6 @@ class Rows:
         self.revision: str | None = None  # the commit that was read, if they are from the hub
         self.large: list[int] = []  # the rows that may have more text than can be tokenised
         self._digests = array("Q")
-        self._whole_digest = xxhash.xxh3_128()
         self._packed: list[bytes] = []
         self._numbers = array("q")
         self._table_starts: list[int] = []
@@ -68,7 +67,10 @@ class Rows:
 
     def first_release_fingerprint(self) -> str:
         """What the first release's checkpoints hold in place of `digests`."""
-        return self._whole_digest.hexdigest()
+        digest = xxhash.xxh3_128()
+        for packed in self._packed:
+            digest.update(packed if packed.startswith(b"{") else _encode(pickle.loads(packed)))
+        return digest.hexdigest()
 
     def matching(self, pattern: str) -> Iterator[int]:
         """The rows that hold a match as they are packed, where a quote or a line break may be escaped."""
@@ -108,7 +110,6 @@ class Rows:
                 self.large.append(len(self) - 1)
             self._numbers.append(number)
             self.column_names.update(row)
-            self._whole_digest.update(encoded)
 
 
 def load_rows(
