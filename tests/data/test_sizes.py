@@ -1,6 +1,8 @@
 """Data of absurd size gets a message with the limit, and is never unpacked."""
 
+import json
 import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import datasets
@@ -72,21 +74,84 @@ def test_rows_may_share_a_line_up_to_a_limit(monkeypatch):
         load("a.json")
 
 
+def nested(count, depth):
+    """One row: a list of `count` objects."""
+    items = pyarrow.array(np.zeros(count, np.int8))
+    for _ in range(depth):
+        items = pyarrow.StructArray.from_arrays([items], ["a"])
+    return pyarrow.ListArray.from_arrays([0, count], items)
+
+
 @pytest.mark.parametrize(
-    "column",
+    ("column", "limit"),
     [
-        lambda: repeated("x" * 2**16, 2**16),
-        lambda: pyarrow.ListArray.from_arrays(
-            [0, 2**16], pyarrow.StructArray.from_arrays([repeated("x" * 2**16, 2**16)], ["content"])
+        (lambda: repeated("x" * 2**16, 2**16), "1,024"),
+        (
+            lambda: pyarrow.ListArray.from_arrays(
+                [0, 2**16], pyarrow.StructArray.from_arrays([repeated("x" * 2**16, 2**16)], ["content"])
+            ),
+            "1,024",
         ),
-        lambda: pyarrow.nulls(3 * 10**6),
-        lambda: pyarrow.ListArray.from_arrays([0, 10**7], pyarrow.nulls(10**7)),
+        (lambda: pyarrow.nulls(3 * 10**6), "256"),
+        (lambda: pyarrow.ListArray.from_arrays([0, 10**7], pyarrow.nulls(10**7)), "256"),
+        (lambda: nested(3 * 10**6, 4), "256"),
     ],
-    ids=["repeats", "repeats in one row", "rows", "items"],
+    ids=["repeats", "repeats in one row", "rows", "items", "nested items"],
 )
-def test_a_small_parquet_file_that_unpacks_to_too_much(column):
-    with pytest.raises(InputError, match="a.parquet: the data unpacks to over 256 MiB, the limit"):
+def test_a_small_parquet_file_that_unpacks_to_too_much(column, limit):
+    with pytest.raises(InputError, match=f"a.parquet: the data .*unpacks to over {limit} MiB, the limit"):
         load(write("a.parquet", column()))
+
+
+def test_many_rows_may_share_a_long_prompt():
+    path = Path(write("a.parquet", repeated("x" * 2**15, 30_000)))  # 938 MiB
+    sizes.check_files([(path, "a.parquet")])
+    with pytest.raises(InputError, match="b.parquet: the data unpacks to over 1,024 MiB"):
+        sizes.check_files([(path, "a.parquet"), (path, "b.parquet")])
+
+
+def test_a_huge_row_in_arrow_is_never_copied_into_python(monkeypatch):
+    monkeypatch.setattr(sizes, "MAX_ROW_BYTES", 2000)  # the limit that Python's copy meets is unchanged
+    objects = pyarrow.concat_arrays([nested(count, 4) for count in (50, 50, 50, 100, 1)])
+    texts = pyarrow.ListArray.from_arrays([0, 1, 2, 3, 33], repeated("x" * 100, 33))
+    for column in (objects, texts):
+        with pytest.raises(InputError, match="a.parquet, row 4: the row is over 16 MiB"):
+            load(write("a.parquet", column))
+    assert [row["prompt"] for row in load(write("a.parquet", objects[:3]))] == objects[:3].to_pylist()
+    with pytest.raises(InputError, match="index 3: the row is over 16 MiB"):
+        load(datasets.Dataset(pyarrow.table({"prompt": objects})))
+
+
+MANY = [{"prompt": f"é {number}"} for number in range(99)]
+TALK = turn("user", "hi") * 99
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_json_is_read_no_further_ahead_than_a_row_may_be(monkeypatch, indent):
+    def read(whole, *replaced):
+        Path("a.json").write_text(json.dumps(whole, indent=indent).replace(*replaced or ("", "")))
+        return load("a.json")
+
+    monkeypatch.setattr("syncline.data.json_files.MAX_ROW_BYTES", 200)
+    assert list(read(MANY)) == MANY
+    assert read(MANY).place(98) == ("a.json, line 296" if indent else "a.json, row 99")
+    wrapped = read({"tags": [1], "data": MANY, "version": {}})
+    assert list(wrapped) == MANY and wrapped.place(98) == 'a.json, "data" row 99'
+    for whole in (
+        {"prompt": TALK},
+        {"turns": TALK, "prompt": "a"},
+        {"turns": MANY, "prompt": "a"},
+        {"train": MANY, "test": MANY},
+        {"data": [*MANY, {"prompt": TALK}]},
+        [*MANY, {"prompt": "x" * 999}],
+    ):
+        with pytest.raises(InputError, match=r"a.json, line \d+: the row is over 16 MiB"):
+            read(whole)
+    with pytest.raises(InputError) as ours:
+        read(MANY, ' 70"', ' 70" x')
+    with pytest.raises(json.JSONDecodeError) as stock:
+        json.loads(Path("a.json").read_text())
+    assert ours.match(f"line {stock.value.lineno}: not valid JSON .* at column {stock.value.colno}\\)")
 
 
 @pytest.mark.parametrize("version", ["1.0", "2.6"])

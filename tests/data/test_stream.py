@@ -5,6 +5,7 @@ import pytest
 from syncline.data.prompts import Prompts
 from syncline.data.rows import load_rows
 from syncline.data.stream import PromptStream
+from syncline.errors import InputError
 
 
 @pytest.fixture
@@ -59,3 +60,9 @@ def test_a_restored_stream_goes_on_as_if_it_had_never_stopped(stream, stop):
     second.restore(json.loads(json.dumps(first.state())))
     assert before + second.take(99) == whole.take(99)
     assert (second.skipped, second.epoch) == (6, 3.0)
+
+
+def test_a_batch_of_almost_nothing_but_repeats_is_refused(stream):
+    with pytest.raises(InputError, match="1,000,000 rows at once, and dataset has 2. .* Use 65,538 or less"):
+        stream(2).take(10**6)
+    assert len(stream(2, epochs=3).take(10**6)) == 6

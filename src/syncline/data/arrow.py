@@ -3,11 +3,12 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from syncline.data.sizes import check_dataset, parquet_faults
-from syncline.data.table import Table
+from syncline.data.sizes import check_dataset, parquet_faults, pieces
+from syncline.data.table import TOO_BIG, Table
 from syncline.errors import InputError
 
 BATCH_ROWS = 4096
@@ -40,7 +41,11 @@ def _parquet_rows(path: Path, name: str) -> Iterator[dict[str, Any]]:
             raise InputError(f'{name}: two columns are named "{twice[0]}". Rename one.')
         nested = {column.name: _shape(column.type) for column in file.schema_arrow}
         nested = {column: shape for column, shape in nested.items() if shape}
-        for batch in file.iter_batches(BATCH_ROWS):
+        start = 1
+        for batch, is_big in chain.from_iterable(map(pieces, file.iter_batches(BATCH_ROWS))):
+            if is_big:
+                raise InputError(f"{name}, row {start}: {TOO_BIG}")
+            start += len(batch)
             odd = {column: shape for column, shape in nested.items() if not _is_plain(batch[column])}
             for row in batch.to_pylist():
                 for column, shape in odd.items():

@@ -14,9 +14,12 @@ from syncline.errors import InputError
 
 MAX_LINE_BYTES = 2**30  # for JSON with all its rows on one line
 # Packed files may unpack to the greater of these two: so many bytes, and so many times their size.
-FREE_UNPACKED_BYTES, MAX_RATIO = 256 * 2**20, 500
-ROW_BYTES, VALUE_BYTES = 100, 32  # roughly what Python takes for each, beside the data
-_BLOCK_BYTES = 2**20
+FREE_UNPACKED_BYTES, MAX_RATIO = 2**30, 500
+FREE_OBJECT_BYTES = (
+    256 * 2**20
+)  # the part that rows and values may take, as they are far slower to make than text
+ROW_BYTES, LEVEL_BYTES = 100, 16  # beside the data: for a row, and for each level of a value's nesting
+_BLOCK_BYTES, _BATCH_BYTES = 2**20, 2**28
 _TEXT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt")
 
 
@@ -24,19 +27,26 @@ class _Gauge:
     """Adds up what the files of one source unpack to. With `keeps_all`, every row is to be held in memory."""
 
     def __init__(self, stored_bytes: int, keeps_all: bool) -> None:
-        self.limit = max(FREE_UNPACKED_BYTES, MAX_RATIO * stored_bytes)
         self.row_limit = MAX_ROW_BYTES if keeps_all else math.inf
         self._memory = psutil.virtual_memory().total if keeps_all else math.inf
-        self._stored_bytes, self._total = stored_bytes, 0
+        self._stored_bytes, self._total, self._objects = stored_bytes, 0, 0
 
     def add(self, size: int, name: str) -> None:
         self._total += size
-        if self._total > self.limit:
-            raise InputError(
-                f"{name}: the data unpacks to over {self.limit >> 20:,} MiB, the limit for "
-                f"{self._stored_bytes:,} bytes of files. If it is meant to, save it as plain JSON Lines."
-            )
+        self._check(self._total, FREE_UNPACKED_BYTES, f"{name}: the data unpacks")
         _check_fits(self._total, self._memory, name)
+
+    def add_objects(self, size: int, name: str) -> None:
+        self._objects += size
+        self._check(self._objects, FREE_OBJECT_BYTES, f"{name}: the data has so many values that it unpacks")
+        self.add(size, name)
+
+    def _check(self, size: int, free: int, subject: str) -> None:
+        if size > (limit := max(free, MAX_RATIO * self._stored_bytes)):
+            raise InputError(
+                f"{subject} to over {limit >> 20:,} MiB, the limit for {self._stored_bytes:,} bytes of files. "
+                "If it is meant to, save it as plain JSON Lines."
+            )
 
 
 def _check_fits(size: int, memory: float, name: str) -> None:
@@ -105,13 +115,16 @@ def _check_parquet(path: Path, name: str, gauge: _Gauge) -> None:
     coded: set[str] = set()
     expanded: set[str] = set()
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        gauge.add(group.num_rows * ROW_BYTES, name)
+        gauge.add_objects(group.num_rows * ROW_BYTES, name)
         for index in range(group.num_columns):
             chunk, column = group.column(index), metadata.schema.column(index)
             if chunk.total_uncompressed_size > max(1, group.num_rows) * gauge.row_limit:
                 raise InputError(f'{name}, column "{column.path}": {TOO_BIG.replace("the row", "a row")}')
-            each = VALUE_BYTES + len(column.name) + max(0, column.length)
-            gauge.add(chunk.total_uncompressed_size + chunk.num_values * each, name)
+            levels = [level for level in column.path.split(".") if level not in ("element", "item")]
+            gauge.add_objects(
+                chunk.num_values * sum(LEVEL_BYTES + len(level) for level in levels or [""]), name
+            )
+            gauge.add(chunk.total_uncompressed_size + chunk.num_values * max(0, column.length), name)
             encodings = " ".join(chunk.encodings) if chunk.physical_type == "BYTE_ARRAY" else ""
             is_coded = "DICTIONARY" in encodings
             if "DELTA_BYTE_ARRAY" in encodings or (is_coded and column.logical_type.type == "JSON"):
@@ -124,35 +137,55 @@ def _check_parquet(path: Path, name: str, gauge: _Gauge) -> None:
     if not coded | expanded:
         return
     # Only reading tells their size. No text is longer than its chunk, which bounds a batch.
-    rows = max(1, min(2**16, gauge.limit // (widest * len(expanded) + 1)))
+    rows = max(1, min(2**16, _BATCH_BYTES // (widest * len(expanded) + 1)))
+    start = 1
     with pyarrow.parquet.ParquetFile(path, read_dictionary=list(coded - expanded)) as file:
         for number in range(metadata.num_row_groups):  # a nested column can't span two dictionaries
             for batch in file.iter_batches(rows, row_groups=[number], columns=sorted(coded | expanded)):
-                gauge.add(sum(map(_text_bytes, _leaves(batch.columns))), name)
+                gauge.add(size := _least_json_bytes(batch), name)
+                if size > gauge.row_limit and (big := _first_big_row([batch])) is not None:
+                    raise InputError(f"{name}, row {start + big}: {TOO_BIG}")
+                start += len(batch)
 
 
-def _text_bytes(texts: Any) -> int:
+def _least_json_bytes(array: Any) -> int:
+    """Of an Arrow array, batch or table. Python's copy is at most a few dozen times that."""
     import pyarrow.compute
+    from pyarrow import types
 
-    if not pyarrow.types.is_dictionary(texts.type):
-        return texts.nbytes
-    return (
-        pyarrow.compute.sum(pyarrow.compute.binary_length(texts.dictionary).take(texts.indices)).as_py() or 0
+    if hasattr(array, "columns") or hasattr(array, "chunks"):
+        return sum(map(_least_json_bytes, array.columns if hasattr(array, "columns") else array.chunks))
+    if hasattr(array, "storage"):  # of an extension type
+        return _least_json_bytes(array.storage)
+    kind, count = array.type, len(array)
+    if types.is_struct(kind):
+        members = array.flatten()
+        keys = (
+            len(f'"{key.name}":') * (count - each.null_count) for key, each in zip(kind, members, strict=True)
+        )
+        return count + sum(keys) + sum(map(_least_json_bytes, members))
+    if types.is_map(kind):  # which has no `flatten`
+        first, last = (array.offsets[at].as_py() for at in (0, -1)) if count else (0, 0)
+        return count + sum(_least_json_bytes(part[first:last]) for part in (array.keys, array.items))
+    if types.is_nested(kind):
+        return count + (0 if types.is_union(kind) else _least_json_bytes(array.flatten()))
+    values = array.dictionary if types.is_dictionary(kind) else array
+    if not any(word in str(values.type) for word in ("string", "binary")) or "view" in str(values.type):
+        return count
+    lengths = pyarrow.compute.binary_length(values)
+    return count + (
+        pyarrow.compute.sum(lengths if values is array else lengths.take(array.indices)).as_py() or 0
     )
 
 
-def _leaves(arrays: Iterable[Any]) -> Iterator[Any]:
-    from pyarrow import types
-
-    for array in arrays:
-        if hasattr(array, "storage"):  # of an extension type
-            yield from _leaves([array.storage])
-        elif types.is_struct(array.type):
-            yield from _leaves(array.flatten())
-        elif types.is_nested(array.type):
-            yield from _leaves([array.values])
-        else:
-            yield array
+def pieces(batch: Any) -> Iterator[tuple[Any, bool]]:
+    """Slices of an Arrow batch that are safe to copy into Python, but for those marked: one row over the limit."""
+    is_big, half = _least_json_bytes(batch) > MAX_ROW_BYTES, len(batch) // 2
+    if is_big and half:
+        yield from pieces(batch.slice(0, half))
+        yield from pieces(batch.slice(half))
+    else:
+        yield batch, is_big
 
 
 def check_dataset(dataset: Any, name: str) -> None:
@@ -168,13 +201,10 @@ def check_dataset(dataset: Any, name: str) -> None:
 
 
 def _first_big_row(batches: Iterable[Any]) -> int | None:
-    """One so far over the limit that it isn't worth a copy in Python."""
     start = 0
     for batch in batches:
-        if batch.nbytes > 8 * MAX_ROW_BYTES:  # Arrow takes 8 bytes for a digit
-            half = len(batch) // 2
-            index = _first_big_row([batch.slice(0, half), batch.slice(half)]) if half else 0
-            if index is not None:
-                return start + index
-        start += len(batch)
+        for piece, is_big in pieces(batch):
+            if is_big:
+                return start
+            start += len(piece)
     return None

@@ -9,10 +9,13 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from syncline.data.rows import Rows
+from syncline.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T", covariant=True)
+
+MOST_REPEATS = 65_536  # in one batch, beyond each row once
 
 
 class Tokenised(Protocol[T]):
@@ -53,6 +56,11 @@ class PromptStream(Generic[T]):
 
     def take(self, count: int) -> list[tuple[int, T]]:
         """The next (draw, prompt) pairs. There are fewer than `count` only once the last epoch ends."""
+        if min(count, self.end - self._position) > (most := len(self.prompts) + MOST_REPEATS):
+            raise InputError(
+                f"batch_size asks for {count:,} rows at once, and {self.prompts.rows.key} has {len(self.prompts):,}. "
+                f"The limit is {MOST_REPEATS:,} repeats in a batch. Use {most:,} or less."
+            )
         taken: list[tuple[int, T]] = []
         while len(taken) < count and self._position < self.end:
             index = self.row_at(self._position)
