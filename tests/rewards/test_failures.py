@@ -6,6 +6,8 @@ import json
 import math
 import os
 import sys
+import threading
+import time
 
 import pytest
 
@@ -14,6 +16,8 @@ from syncline.errors import InputError
 from syncline.report.metrics import pass_metrics
 from syncline.rewards.names import is_own_metric
 from syncline.rewards.outcome import Outcome
+from syncline.rewards.retries import try_again
+from syncline.rewards.runner import Lost, Runner
 from syncline.rewards.scorer import TrainerState
 from syncline.samples import Episode
 from tests import tiny
@@ -98,6 +102,46 @@ def test_async_neighbours_lose_nothing_to_a_call_that_holds_their_semaphore_or_e
     score = scoring({"name": group_size, "timeout_s": 0.5})
     for fault in ("wait", "exit"):
         assert score([fault], ["a", "b"]) == [[0], [2, 2]]  # the innocent group stays whole
+
+
+def test_a_judge_that_hangs_on_everything_costs_five_deadlines(scoring, monkeypatch):
+    async def hang(completions):
+        await asyncio.Event().wait()
+
+    sizes, run = [], Runner.run
+    monkeypatch.setattr(Runner, "run", lambda self, calls: sizes.append(len(calls)) or run(self, calls))
+    score = scoring({"name": hang, "timeout_s": 0.3})
+    assert score(*[["a"] * 8] * 4) == [[0] * 8] * 4
+    assert score.metrics == {"rewards/hang/failed": 32}
+    assert sizes == [4, 4, 1, 32, 1]
+
+
+@pytest.mark.parametrize("way", ["semaphore", "thread"])
+def test_a_sample_that_waits_between_hung_ones_is_scored(scoring, way):
+    turn, lock = asyncio.Semaphore(1), threading.Lock()
+
+    def work(text):
+        with lock:
+            time.sleep(1000 * (text == "hang"))
+
+    async def judge(solution_str):
+        if way == "thread":
+            await asyncio.to_thread(work, solution_str)
+        async with turn:
+            return await asyncio.sleep(1000 * (solution_str == "hang"), 1)
+
+    assert scoring({"name": judge, "timeout_s": 0.4})(["hang", "a", "b", "hang"]) == [[0, 1, 1, 0]]
+
+
+@pytest.mark.parametrize("place", ["reading the reply", None])
+def test_a_shared_cause_that_cannot_be_seen_costs_no_neighbour(place):
+    def server(texts):
+        """One bad request stalls all, and so do too many."""
+        stalls = "bad" in texts or len(texts) > 3
+        return [Lost("hung", len(texts) > 1, place) if stalls else Outcome(1, [1]) for _ in texts]
+
+    texts = ["a", "bad", "b", "c", "d", "e", "f", "bad", "g", "h"]
+    assert [isinstance(result, Lost) for result in try_again(texts, server)] == [t == "bad" for t in texts]
 
 
 def test_an_exception_still_stops_the_run_when_a_sample_is_tried_alone(scoring):

@@ -57,7 +57,8 @@ def test_one_sample_that_never_returns(scoring, tmp_path, caplog, form):
         assert '"judge" on train.jsonl, line 2' in caplog.messages[-1]
         assert ("crashed" if fault == "crash" else "timeout_s=0.5") in caplog.messages[-1]
         pids = (tmp_path / "log").read_text().split()
-        assert len(pids) == (3 if form == "async trl" else 2)  # with the others, [as a group,] and alone
+        # A crash among async calls may be another's doing, so that call gets a try with no company.
+        assert len(pids) == (4 if (form, fault) == ("async trl", "crash") else 2)
         assert all(has_ended(int(pid)) for pid in pids)
         (tmp_path / "log").unlink()
     assert score(["ok"]) == [[2]]

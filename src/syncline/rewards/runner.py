@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -19,6 +19,7 @@ from syncline.rewards.worker import Call
 from syncline.stopping import raise_if_spoilt, stop_signal
 
 _POLL_S = 0.1
+_STACKS_TIMEOUT_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Lost:
 
     reason: str
     in_company: bool = False  # it ran together with other calls, and one of those may be to blame
+    place: Hashable = None  # the function, and where its code was waiting, if that is known
 
     def fault_at(self, position: int) -> str:
         return self.reason
@@ -48,7 +50,8 @@ class _Clocks:
 
     def __init__(self, timeouts_s: dict[int, float]) -> None:
         self.running: int | None = None
-        self._left_s = timeouts_s
+        self._timeouts_s, self._left_s = timeouts_s, dict(timeouts_s)
+        self._held_s = 0.0  # how long the running call has held the worker
         self._begun: set[int] = set()
         self._waited: set[int] = set()  # those that let go of the worker unfinished, as async calls do
         self._last = time.monotonic()
@@ -65,13 +68,14 @@ class _Clocks:
         now = time.monotonic()
         # A much longer gap than a poll means that this process was suspended, which is no function's fault.
         elapsed_s, self._last = min(now - self._last, 2 * _POLL_S), now
+        self._held_s += elapsed_s
         for call_id in self.ticking():
             self._left_s[call_id] -= elapsed_s
 
     def switch_to(self, call_id: int | None) -> None:
         if self.running is not None and self.running in self._begun:
             self._waited.add(self.running)
-        self.running = call_id
+        self.running, self._held_s = call_id, 0.0
         if call_id is not None and call_id in self._left_s:
             self._begun.add(call_id)
 
@@ -80,7 +84,8 @@ class _Clocks:
         self._begun.discard(call_id)
 
     def lost(self, call_id: int, reason: str) -> Lost:
-        return Lost(reason, call_id in self._waited and len(self._waited) > 1)
+        blocks = call_id == self.running and self._held_s > self._timeouts_s[call_id] / 2
+        return Lost(reason, call_id in self._waited and len(self._waited) > 1 and not blocks)
 
     def overdue(self) -> list[int]:
         return [call_id for call_id in self._begun.union(self.ticking()) if self._left_s[call_id] <= 0]
@@ -229,6 +234,9 @@ class Runner:
                 any_overdue = True
             if clocks.running in overdue:
                 break  # it blocks the others, which are sent again. One that only waits lets them finish
+        else:
+            if any_overdue:
+                results |= _with_places(connection, calls, results)
         if any_overdue:
             self._kill()
         return ran_programs
@@ -245,3 +253,17 @@ class Runner:
             return ""
         with worker:
             return self._keeper.kill_worker()
+
+
+def _with_places(connection: Connection, calls: list[Call], results: Results) -> Results:
+    """The lost calls, with where each is waiting. The worker is of no use afterwards."""
+    kind, deadline = None, time.monotonic() + _STACKS_TIMEOUT_S
+    with contextlib.suppress(EOFError, OSError):
+        connection.send(None)
+        while kind != "stacks" and (left_s := deadline - time.monotonic()) > 0 and connection.poll(left_s):
+            kind, _, stacks = connection.recv()
+    return {
+        call.id: replace(lost, place=(call.reward, frozenset(stacks[call.id])))
+        for call in calls
+        if kind == "stacks" and isinstance(lost := results[call.id], Lost) and stacks.get(call.id)
+    }

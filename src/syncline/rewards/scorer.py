@@ -6,8 +6,9 @@ import math
 import statistics
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import cloudpickle
@@ -18,6 +19,7 @@ from syncline.rewards.entries import RewardEntry, read_entries
 from syncline.rewards.loading import Reward, Signature
 from syncline.rewards.names import field_name, metric_name
 from syncline.rewards.outcome import Outcome
+from syncline.rewards.retries import try_again
 from syncline.rewards.runner import CallError, Lost, Runner
 from syncline.rewards.values import scrubbed
 from syncline.rewards.worker import Call
@@ -87,7 +89,7 @@ class Scorer:
             if (completions := [each for each in group.completions if not _environment_fault(each)])
         ]
         with self._lock:
-            answers = list(self._ask_functions([r for r in sound if not r.reward.is_model], state))
+            answers = self._ask_functions([r for r in sound if not r.reward.is_model], state)
         for reward in self.models:
             if requests := [request for request in sound if request.reward is reward]:
                 asked = [replace(request.group, completions=request.completions) for request in requests]
@@ -101,30 +103,31 @@ class Scorer:
             _settle(group, self._rewards)
         return logged_metrics(groups)
 
-    def _ask_functions(self, whole: list[_Request], state: TrainerState) -> Iterator[_Answer]:
-        """All the calls together, and then alone each sample of those that gave no answer."""
+    def _ask_functions(self, whole: list[_Request], state: TrainerState) -> list[_Answer]:
+        """All the calls together, and then a call for each sample of those that gave no answer."""
         columns = self._columns.union(*(request.group.prompt.columns for request in whole))
         requests = [
             part
             for request in whole
             for part in (_one_by_one(request) if self._signature(request).per_sample else [request])
         ]
-        warned: set[tuple[str, str]] = set()
-        for request, result in zip(requests, self._run(requests, columns, state), strict=True):
-            name, has_several = request.reward.name, len(request.completions) > 1
-            if isinstance(result, Lost) and result.in_company and has_several:
-                [result] = self._run([request], columns, state)
-            if isinstance(result, Outcome):
-                yield request, result
-                continue
-            if (name, result.reason) not in warned:
-                warned.add((name, result.reason))
-                logger.warning(
-                    'Reward "%s" on %s: it %s. The samples are tried again one by one.',
-                    *(name, request.group.prompt.place, result.reason),
-                )
-            for alone in _one_by_one(replace(request, is_split=has_several)):
-                yield alone, self._run([alone], columns, state)[0]
+        run = partial(self._run, columns=columns, state=state)
+        first = list(zip(requests, run(requests), strict=True))
+        _warn_of_retries(first)
+        # A function may compare a group's samples, so a group that another may have held up stays whole.
+        again = iter(try_again([answer[0] for answer in first if _may_be_held_up(*answer)], run))
+        answers = [(answer[0], next(again)) if _may_be_held_up(*answer) else answer for answer in first]
+        singles = [part for answer in answers if isinstance(answer[1], Lost) for part in _split(answer[0])]
+        last = zip(singles, try_again(singles, run), strict=True)
+        return [
+            each
+            for request, result in answers
+            for each in (
+                itertools.islice(last, len(request.completions))
+                if isinstance(result, Lost)
+                else [(request, result)]
+            )
+        ]
 
     def _run(self, requests: list[_Request], columns: set[str], state: TrainerState) -> list[Outcome | Lost]:
         calls = [self._call(request, columns, state) for request in requests]
@@ -158,6 +161,23 @@ def _environment_fault(completion: Completion) -> str | None:
 
 def _one_by_one(request: _Request) -> list[_Request]:
     return [replace(request, completions=[completion]) for completion in request.completions]
+
+
+def _split(request: _Request) -> list[_Request]:
+    return _one_by_one(replace(request, is_split=len(request.completions) > 1))
+
+
+def _may_be_held_up(request: _Request, result: Outcome | Lost) -> bool:
+    return isinstance(result, Lost) and result.in_company and len(request.completions) > 1
+
+
+def _warn_of_retries(answers: list[_Answer]) -> None:
+    places: dict[tuple[str, str], str] = {}
+    for request, result in answers:
+        if isinstance(result, Lost):
+            places.setdefault((request.reward.name, result.reason), request.group.prompt.place)
+    for (name, reason), place in places.items():
+        logger.warning('Reward "%s" on %s: it %s. The samples are tried again.', name, place, reason)
 
 
 def _record(answers: list[_Answer]) -> None:

@@ -2,7 +2,8 @@
 
 Its messages are (kind, id, value). While loading: "loaded", "error" or "unpicklable", by function index.
 Then, with a call's id: "running" (None when the call lets go), "done" (its outcome, and whether other programs
-have run), "error", or "crashed", which is the worker's last.
+have run), "error", or "crashed", which is the worker's last. Told to stop while async calls wait, it sends their
+"stacks".
 """
 
 import asyncio
@@ -19,10 +20,9 @@ from typing import Any, NoReturn
 
 from syncline.rewards.arguments import LOGGERS
 from syncline.rewards.loading import Reward, load
+from syncline.rewards.loop import CALL_ID, ReportingLoop
 from syncline.rewards.outcome import Collector, GaveUp, Outcome
 from syncline.rewards.user_code import Programs, describe, ending_forks, explain, is_crash, loading, unpickle
-
-_CALL_ID: contextvars.ContextVar[int] = contextvars.ContextVar("call_id")
 
 
 @dataclass(frozen=True)
@@ -35,36 +35,10 @@ class Call:
     arguments: bytes  # pickled apart, so that no function sees what another did to its input
 
 
-class _ReportingLoop(asyncio.SelectorEventLoop):
-    """Says whose code it runs: when one of many async calls blocks the loop, only that one is to blame."""
-
-    def __init__(self, parent: Connection) -> None:
-        super().__init__()
-        self._parent = parent
-        self._call_id: int | None = None
-
-    @contextlib.contextmanager
-    def running(self, call_id: int) -> Iterator[None]:
-        outer, self._call_id = self._call_id, call_id  # a plain function may run the loop itself
-        self._parent.send(("running", call_id, None))
-        try:
-            yield
-        finally:
-            self._call_id = outer
-            self._parent.send(("running", outer, None))
-
-    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
-        # Every step of a task comes through here, and the tasks that a call starts inherit its context.
-        call_id = None if context is None else context.get(_CALL_ID)
-        if call_id is not None:
-            callback = self.running(call_id)(callback)
-        return super().call_soon(callback, *args, context=context)
-
-
 class _Worker:
     def __init__(self, parent: Connection) -> None:
         self._parent = parent
-        self._loop = _ReportingLoop(parent)  # one for the whole run, since clients bind themselves to it
+        self._loop = ReportingLoop(parent)  # one for the whole run, since clients bind themselves to it
         asyncio.set_event_loop(self._loop)
 
     def load(self, rewards: Sequence[Reward] | bytes) -> bool:
@@ -92,7 +66,7 @@ class _Worker:
         for call in calls:
             collector = Collector(call.size, self._metric_names[call.reward])
             context = contextvars.copy_context()
-            context.run(_CALL_ID.set, call.id)
+            context.run(CALL_ID.set, call.id)
             with self._loop.running(call.id), self._reporting_errors(call):
                 returned = context.run(self._invoke, call, collector)
                 if inspect.isawaitable(returned):
@@ -101,10 +75,17 @@ class _Worker:
                     self._finish(call, collector, returned)
         if waiting:
             tasks = [self._loop.create_task(coroutine, context=context) for coroutine, context in waiting]
+            self._loop.add_reader(self._parent, self._send_stacks)
             try:
                 self._loop.run_until_complete(asyncio.wait(tasks))
             except BaseException as error:  # asyncio lets an exit in any task end the loop
                 self._crash(error)
+            self._loop.remove_reader(self._parent)
+
+    def _send_stacks(self) -> None:
+        self._loop.remove_reader(self._parent)
+        with contextlib.suppress(ConnectionError):
+            self._parent.send(("stacks", None, self._loop.stacks()))
 
     def _invoke(self, call: Call, collector: Collector) -> Any:
         function, signature = self._functions[call.reward]
