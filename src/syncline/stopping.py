@@ -31,27 +31,53 @@ PATIENCE_S = 10.0
 _signal: int | None = None
 _signalled_at = 0.0
 _pipes: list[int] = []  # copies of the standard streams that are pipes, while requests are taken
+_previous: dict[int, Any] = {}  # the handlers to go back to, at the end and in a fork
+_forking = threading.local()
 
 
 @contextmanager
 def stop_requests() -> Iterator[None]:
     """While entered, the first signal is only noted, and a second Ctrl-C stops at once."""
-    global _signal
-    if threading.current_thread() is not threading.main_thread():  # no other thread may set handlers
+    # No other thread may set handlers, and a run inside a run shares the outer one's.
+    if threading.current_thread() is not threading.main_thread() or _previous:
         yield
         return
     # A signal that `nohup` ignores, or that the calling program uses, would not have ended the run.
     taken = [n for n in STOP_SIGNALS[2:] if signal.getsignal(n) == signal.SIG_DFL]
-    previous: dict[int, Any] = {n: signal.signal(n, _note) for n in (*STOP_SIGNALS[:2], *taken)}
+    for number in (*STOP_SIGNALS[:2], *taken):
+        _previous[number] = signal.getsignal(number) or signal.SIG_DFL
+        signal.signal(number, _note)
     _pipes[:] = [os.dup(fd) for fd in (1, 2) if _is_pipe(fd)]
     try:
         yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        while _pipes:
-            os.close(_pipes.pop())
-        _signal = None
+        _hand_back()
+
+
+@contextmanager
+def stop_signals_blocked() -> Iterator[None]:
+    """Threads and programs that this thread starts meanwhile never get them, whatever handlers they set."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextmanager
+def terminable_children() -> Iterator[None]:
+    """A rank ignores SIGTERM, and so would all that it starts. While entered, only the rank itself does."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:
+        yield
+        return
+    _previous[signal.SIGTERM] = signal.SIG_DFL
+    signal.signal(signal.SIGTERM, lambda *_: None)  # a new program keeps no handler
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        _previous.pop(signal.SIGTERM, None)
 
 
 def stop_signal() -> int | None:
@@ -91,6 +117,34 @@ def _note(number: int, frame: object) -> None:
             os.write(2, _NOTICE)
     elif number == signal.SIGINT:
         raise KeyboardInterrupt
+
+
+def _hand_back() -> None:
+    global _signal
+    while _previous:
+        signal.signal(*_previous.popitem())
+    while _pipes:
+        os.close(_pipes.pop())
+    _signal = None
+
+
+def _before_fork() -> None:
+    """Python drops a signal that reaches a fork before its handlers are back, as a prompt `terminate()` does."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    signal.pthread_sigmask(signal.SIG_BLOCK, list(_previous))
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_fork() -> None:
+    """The request to stop is the run's, and a fork is no part of the run."""
+    _hand_back()
+    _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_fork)
 
 
 def _is_pipe(fd: int) -> bool:

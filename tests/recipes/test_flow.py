@@ -1,19 +1,28 @@
 """Flows written with the public API alone, against the built-in algorithms and against themselves."""
 
 import math
+import multiprocessing
+import os
 import runpy
+import signal
+import subprocess
+import time
 from collections import deque
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
 
 import syncline
+from syncline.algorithms.own_loss import OwnLoss
 from syncline.driver import budget
+from syncline.recipes.flow import ending_its_processes
 from syncline.recipes.flow_state import NAME, dump_state, read_state
+from syncline.stopping import stop_requests, stop_signal
 from tests import stock, tiny
 from tests.recipes import plain, runs
 
@@ -148,6 +157,50 @@ def test_an_advantage_for_each_token_is_logged_as_its_mean(run_config):
 
     samples = tiny.read_log(train(run_config("run", FLOW, "max_steps=1", "batch_size=1"), flow), "samples")
     assert [s["advantage"] for s in samples] == [(len(s["completion_ids"]) - 1) / 2 for s in samples]
+
+
+def terminate_children():
+    """The exit codes of a fork and of a program that get SIGTERM as soon as they exist."""
+    fork = multiprocessing.get_context("fork").Process(target=time.sleep, args=(10,))
+    fork.start()
+    fork.terminate()
+    program = subprocess.Popen(["sleep", "10"])
+    program.terminate()
+    fork.join()
+    return [fork.exitcode, program.wait()]
+
+
+def test_a_flows_children_can_be_terminated_and_that_is_no_stop(capfd):
+    with stop_requests():
+        assert terminate_children() == [-signal.SIGTERM] * 2
+        assert stop_signal() is None and "Stopping" not in capfd.readouterr().err
+        signal.raise_signal(signal.SIGTERM)
+        assert stop_signal() == signal.SIGTERM
+
+
+def test_the_children_of_a_loss_can_be_terminated_though_its_rank_cannot():
+    def loss(outputs, item):
+        os.kill(os.getpid(), signal.SIGTERM)
+        return outputs * torch.tensor(terminate_children())
+
+    before = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    try:
+        assert OwnLoss(loss)._call(torch.ones(2, requires_grad=True), None).tolist() == [-15, -15]
+    finally:
+        assert signal.signal(signal.SIGTERM, before) == signal.SIG_IGN
+
+
+def test_a_flows_processes_last_between_calls_and_end_even_if_it_raises():
+    def flow(groups, context):
+        pids.append(os.posix_spawnp("sleep", ["sleep", "100"], os.environ))
+        return 1 / len(groups)
+
+    pids = []
+    with pytest.raises(ZeroDivisionError), ending_its_processes(flow) as watched:
+        watched([[]], None)
+        assert psutil.Process(pids[0]).status() != psutil.STATUS_ZOMBIE
+        watched([], None)
+    assert len(pids) == 2 and not any(map(psutil.pid_exists, pids))
 
 
 def changing(**fields):

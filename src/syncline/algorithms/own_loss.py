@@ -10,6 +10,7 @@ from torch import Tensor
 
 from syncline.errors import InputError
 from syncline.samples import Example, FinishReason, Messages
+from syncline.stopping import terminable_children
 
 
 @dataclass(eq=False)
@@ -99,7 +100,8 @@ class OwnLoss:
         return total.to(outputs.device)
 
     def _call(self, outputs: Any, item: Any, entropies: Any = None) -> Tensor:
-        loss = self.function(outputs, item, **({} if entropies is None else {"entropies": entropies}))
+        with terminable_children():
+            loss = self.function(outputs, item, **({} if entropies is None else {"entropies": entropies}))
         if not isinstance(loss, Tensor) or not loss.requires_grad:
             raise InputError(
                 f"flow: the loss gave {loss!r:.60}, which has no gradient. "

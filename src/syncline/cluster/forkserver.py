@@ -26,8 +26,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import psutil
 
-from syncline.cluster.lifetime import become_supervisor, end_session, start_supervisor, stop_signals_blocked
-from syncline.stopping import STOP_SIGNALS
+from syncline.cluster.lifetime import become_supervisor, end_session, start_supervisor
+from syncline.stopping import STOP_SIGNALS, stop_signals_blocked
 
 _PARENT_POLL_S = 0.2
 

@@ -4,33 +4,22 @@ A scheduler signals every process of a job at once, and the controller needs its
 So they take no notice of those signals, and a supervisor ends them with SIGKILL.
 """
 
-import ctypes
 import os
 import signal
 import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 import psutil
 
-from syncline.stopping import STOP_SIGNALS
+from syncline.processes import adopt_orphans, signal_on_parents_death
+from syncline.stopping import STOP_SIGNALS, stop_signals_blocked
 
 _EXIT_TIMEOUT_S = 5.0
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-
-
-@contextmanager
-def stop_signals_blocked() -> Iterator[None]:
-    """Threads and programs that this thread starts meanwhile never get them, whatever handlers they set."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def start_supervisor(module: str, arguments: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
@@ -51,10 +40,8 @@ def become_supervisor() -> None:
     """From now on, orphans among this process's descendants become its children, so none can be missed."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    if sys.platform == "linux":
-        prctl = ctypes.CDLL(None).prctl
-        prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT), 0, 0, 0)  # a stopped process must wake up to notice
+    adopt_orphans()
+    signal_on_parents_death(signal.SIGCONT)  # a stopped process must wake up to notice
 
 
 def end_session(leader: int, spare: Collection[int] = ()) -> None:

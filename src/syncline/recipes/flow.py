@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from syncline.algorithms.own_loss import OwnExample, OwnLoss, Sample, own_examples
 from syncline.cluster.group import WorkerGroup
+from syncline.cluster.offspring import Offspring
 from syncline.config.schema import Config
 from syncline.driver.budget import Budget
 from syncline.driver.driver import Batch
@@ -42,6 +44,16 @@ def require_flow(config: Config, flow: Flow | None) -> None:
         )
     elif config.max_steps is None:
         raise InputError("A flow needs max_steps, since only it knows how many steps a batch makes. Set it.")
+
+
+@contextmanager
+def ending_its_processes(flow: Flow | None) -> Iterator[Flow | None]:
+    """The flow to call. The processes that those calls start are ended on leaving."""
+    offspring = Offspring()
+    try:
+        yield None if flow is None else offspring.watching()(flow)
+    finally:
+        offspring.end()
 
 
 class FlowContext:

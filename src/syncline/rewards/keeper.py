@@ -16,13 +16,13 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
 from syncline.errors import RunError
+from syncline.processes import adopt_orphans
 from syncline.rewards import reaper
-from syncline.stopping import STOP_SIGNALS, raise_if_spoilt
+from syncline.stopping import STOP_SIGNALS, raise_if_spoilt, stop_signals_blocked
 
 # A scheduler signals a job's processes one after another, so the user's may die this long before ours hear.
 SIGNAL_SPREAD_S = 0.1
@@ -97,7 +97,7 @@ class Keeper:
         self._control.settimeout(_REPLY_TIMEOUT_S)
         self._process: subprocess.Popen[bytes] | None = None
         parent = os.getpid()
-        with theirs, _stop_signals_blocked():  # which the keeper inherits, so that none finds it unready
+        with theirs, stop_signals_blocked():  # which the keeper inherits, so that none finds it unready
             if self._inherited is None:
                 paths = [path for path in sys.path if isinstance(path, str)]
                 arguments = [str(theirs.fileno()), str(parent), self._module, *paths]
@@ -134,19 +134,10 @@ class Keeper:
                 os.waitpid(self._pid, 0)
 
 
-@contextlib.contextmanager
-def _stop_signals_blocked() -> Iterator[None]:
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
 def keep(control_fd: int, parent: int, module: str, inherited: Any) -> None:
     """The keeper's life. It returns in each worker too, when that has finished."""
     _reset_signals()
-    reaper.adopt_orphans()
+    adopt_orphans()
     keeper, serve = os.getpid(), importlib.import_module(module).serve
     reapers: dict[bytes, int] = {}
     with socket.socket(fileno=control_fd) as control:

@@ -4,19 +4,18 @@ On Linux it adopts every orphan below it, so a process can't get away by a sessi
 """
 
 import contextlib
-import ctypes
 import os
 import signal
-import sys
 import traceback
 from collections.abc import Collection
 
 import psutil
 
+from syncline.processes import adopt_orphans, signal_on_parents_death
+
 END = signal.SIGQUIT  # tells a reaper to kill its worker. Not a stop signal, which it must outlast
 WATCHED = (END, signal.SIGCHLD)  # blocked by the caller of `fork_worker`
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SIGNALLED = 128  # as in a shell, an exit status above this is a signal's number
 
 
@@ -46,10 +45,6 @@ def describe_ending(status: int) -> str:
     return (number in signal.valid_signals() and signal.strsignal(number)) or f"exit status {status}"
 
 
-def adopt_orphans() -> None:
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-
-
 def end_children(spared: Collection[int] = ()) -> None:
     """Kills this process's children, then the orphans that this leaves it, and so on."""
     left = set(spared)
@@ -76,11 +71,6 @@ def _outlast(worker: int) -> int:
 
 
 def _on_parents_death(number: int, parent: int) -> None:
-    _prctl(_PR_SET_PDEATHSIG, number)
+    signal_on_parents_death(number)
     if os.getppid() != parent:
         os._exit(1)
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
