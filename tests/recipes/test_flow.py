@@ -20,7 +20,6 @@ import torch.nn.functional as F
 import syncline
 from syncline.algorithms.own_loss import OwnLoss
 from syncline.driver import budget
-from syncline.recipes.flow import ending_its_processes
 from syncline.recipes.flow_state import NAME, dump_state, read_state
 from syncline.stopping import stop_requests, stop_signal
 from tests import stock, tiny
@@ -190,16 +189,15 @@ def test_the_children_of_a_loss_can_be_terminated_though_its_rank_cannot():
         assert signal.signal(signal.SIGTERM, before) == signal.SIG_IGN
 
 
-def test_a_flows_processes_last_between_calls_and_end_even_if_it_raises():
+def test_a_flows_processes_last_between_calls_and_end_even_if_it_raises(run_config):
     def flow(groups, context):
+        assert all(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE for pid in pids)
         pids.append(os.posix_spawnp("sleep", ["sleep", "100"], os.environ))
-        return 1 / len(groups)
+        return 1 / 0 if context.steps_done else reinforce(groups, context)
 
     pids = []
-    with pytest.raises(ZeroDivisionError), ending_its_processes(flow) as watched:
-        watched([[]], None)
-        assert psutil.Process(pids[0]).status() != psutil.STATUS_ZOMBIE
-        watched([], None)
+    with pytest.raises(ZeroDivisionError):
+        train(run_config("run", FLOW, "batch_size=1"), flow)
     assert len(pids) == 2 and not any(map(psutil.pid_exists, pids))
 
 

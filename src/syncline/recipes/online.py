@@ -15,7 +15,7 @@ from syncline.driver.placement import Placement
 from syncline.driver.setup import Setup
 from syncline.recipes.assembly import run_training
 from syncline.recipes.evaluate import Evaluator
-from syncline.recipes.flow import Flow, OwnFlow
+from syncline.recipes.flow import Flow, OwnFlow, ending_its_processes
 from syncline.recipes.grpo import Grpo
 from syncline.recipes.inputs import Dataset, read_model, read_prompts, read_rows
 from syncline.recipes.lookahead import read_lookahead
@@ -53,7 +53,7 @@ def train(
     flow: Flow | None = None,
 ) -> dict[str, Any]:
     config = provenance.pinned_config()
-    with Scorer([*rewards, *toolbox.rewards]) as scorer:
+    with ending_its_processes(flow) as flow, Scorer([*rewards, *toolbox.rewards]) as scorer:
         rows = read_rows(config, "train", scorer, dataset)
         eval_rows = read_rows(config, "eval", scorer) if config.data.eval else None
         provenance.note_rows(rows, eval_rows)

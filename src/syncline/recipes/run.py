@@ -136,8 +136,8 @@ class Run:
         if self.state.evaluated_step != self.state.step and self._evaluate():
             self._note(evaluated_to_close=True)
         self.progress.doing("saving")
-        self.state = self.state.adopting(self.asked)
         if self.state != self.saved:
+            self.state = self.state.adopting(self.asked)
             self._save({n: value for n, value in self.metrics.items() if n.startswith("eval/")}, is_last=True)
         self._wait_for_save()
         self.folder.require_held()
