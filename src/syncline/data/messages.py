@@ -23,6 +23,8 @@ def standard_content(value: Any, column: str, odd_roles: list[str]) -> Any:
 
     Roles that few templates know are added to `odd_roles`.
     """
+    if type(value) is str and "{" not in value:
+        return value
     if type(value) is list:
         for message in value:  # most need no change, and this runs for every row
             if (

@@ -98,7 +98,7 @@ class Rows:
                     make_chat(row)
                 encoded = _encode(row)
                 self._packed.append(encoded if table.is_json else _pickled(row))
-                self._digests.append(row_digest(row, _pickled))
+                self._digests.append(row_digest(row, encoded, _pickled))
             except RowError as error:
                 raise InputError(f"{label} {number}: {error}") from None
             except RecursionError:
