@@ -2,8 +2,8 @@
 
 python benchmarks/sizes.py [--cases NAME ...]
 
-Each must end with exit status 2 and no traceback, within 10 s and 2 GiB of the usual run. Needs Linux, and 2 GB of
-room in the temporary folder.
+Each must end with exit status 2 and no traceback, within 10 s of its start and 2 GiB of the usual run's memory.
+Needs Linux, and 2 GB of room in the temporary folder.
 """
 
 import argparse
@@ -26,7 +26,7 @@ import pyarrow
 from measure import ROOT, peak_bytes
 from pyarrow import parquet
 
-MOST_EXTRA_S, MOST_EXTRA_BYTES = 10, 2 * 2**30
+MOST_S, MOST_EXTRA_BYTES = 10, 2 * 2**30
 DEADLINE_S = 120
 CONFIG = """\
 model: ./model
@@ -151,7 +151,7 @@ def run(project: Path, prepare: Callable[[Path], Command]) -> Result:
 def report(name: str, result: Result, usual: Result) -> bool:
     extra_bytes = result.peak_bytes - usual.peak_bytes
     faults = {
-        "TOO SLOW": result.seconds - usual.seconds > MOST_EXTRA_S,
+        "TOO SLOW": result.seconds > MOST_S,
         "TOO LARGE": extra_bytes > MOST_EXTRA_BYTES,
         "TRACEBACK": "Traceback" in result.output,
         "NOT REFUSED": result.status != 2,

@@ -1,6 +1,7 @@
 """The `syncline` command. Each command reads its config before it imports torch, so mistakes answer at once."""
 
 import errno
+import gc
 import os
 import re
 import sys
@@ -36,6 +37,19 @@ def _usage_without_keys() -> Iterator[None]:
             )
             vars(error)["message"] = message
         raise
+
+
+@contextmanager
+def _importing_torch() -> Iterator[None]:
+    """Its millions of objects live to the end, and looking for garbage among them slows the start and the exit."""
+    is_first = "torch" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if is_first:
+            gc.freeze()
+        gc.enable()
 
 
 class _Commands(TyperGroup):
@@ -79,7 +93,8 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train. The same command again resumes."""
     loaded = load_config(config, overrides or ())
     require_room(loaded)
-    from syncline.recipes import commands
+    with _importing_torch():
+        from syncline.recipes import commands
 
     commands.train(loaded, loaded.rewards, None)
 
@@ -96,7 +111,8 @@ def evaluate(
     """Score the model on data.eval, and show sample outputs."""
     loaded = load_config(config, overrides or ())
     require_room(loaded)
-    from syncline.recipes import commands
+    with _importing_torch():
+        from syncline.recipes import commands
 
     metrics = commands.evaluate(loaded, show)
     if as_json:
@@ -112,7 +128,8 @@ def check(
     """Compare this layout with one process, in float32. Exits 1 if they differ."""
     loaded = load_config(config, overrides or ())
     require_room(loaded)
-    from syncline.recipes import check
+    with _importing_torch():
+        from syncline.recipes import check
 
     findings = check.check(loaded, layers)
     for finding in findings:
@@ -125,8 +142,9 @@ def check(
 def plan(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Predict ranks, memory, sync bytes and the pipeline's bubble. Starts nothing and loads no weights."""
     loaded = load_config(config, overrides or ())
-    from syncline.cli import plan as printing
-    from syncline.recipes.plan import make_plan
+    with _importing_torch():
+        from syncline.cli import plan as printing
+        from syncline.recipes.plan import make_plan
 
     planned = make_plan(loaded)
     say(printing.as_text(planned))

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from syncline.config.text import read_utf8
+from syncline.config.text import read_bytes, read_utf8
 from syncline.data.table import MAX_ROW_BYTES, TOO_BIG, TOO_DEEP, Table
 from syncline.errors import InputError
 
@@ -23,6 +23,7 @@ _FIX = "JSON takes double quotes, \\n for a line break in text, no comments and 
 
 def read_json(path: Path, name: str, expected: Collection[str]) -> Table:
     """`expected` has lower-case column names, by which rows are told from an object around them."""
+    _refuse_huge_first_row(path, name, expected)
     data = read_utf8(path, name)
     if (first := _OBJECT_ON_ONE_LINE.match(data)) and _MORE.match(data, first.end()):
         return Table(name, "line", _lines(data, name), is_json=True)
@@ -37,6 +38,20 @@ def read_json(path: Path, name: str, expected: Collection[str]) -> Table:
     if len({line for line, _ in records}) < len(records):  # a line number would not find the row
         return Table(name, "row", enumerate((record for _, record in records), 1), is_json=True)
     return Table(name, "line", records, is_json=True)
+
+
+def _refuse_huge_first_row(path: Path, name: str, expected: Collection[str]) -> None:
+    """From the file's start alone, since reading a gigabyte takes seconds."""
+    size = 4 * MAX_ROW_BYTES
+    start = read_bytes(path, name, size) if path.is_file() and path.stat().st_size > size else b""
+    if start.startswith(b'{"') and b"\n" not in start:
+        start = start.decode(errors="ignore").encode()  # it may end within a character
+        try:
+            (scanner := _Scanner(start, name)).peek()
+            scanner.value()
+        except _TooBigError:
+            if _wrapped(_Scanner(start, name), expected) is None:
+                raise
 
 
 def _is_row(value: Any, expected: Collection[str]) -> bool:
