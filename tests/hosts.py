@@ -4,6 +4,7 @@
 tensors go over another. A test module imports the fixture that it wants.
 """
 
+import gc
 import os
 import pickle
 import secrets
@@ -86,7 +87,10 @@ class Controller:
 def serve(fd):
     channel = Connection(fd)
     while True:
+        gc.disable()  # unpickling imports torch, whose objects a collection would only go through in vain
         fn, args = pickle.loads(channel.recv_bytes())
+        gc.freeze()
+        gc.enable()
         try:
             channel.send((fn(*args), None))
         except BaseException:

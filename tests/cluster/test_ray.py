@@ -182,6 +182,7 @@ def check_folders(cluster, far_group, shared, private):
         cluster.check_shared(far_group, private, "model", read_only=True)
 
 
+@pytest.mark.exhaustive  # tests/driver/test_on_ray.py loses a sampler on another host in a whole run
 def test_a_trainer_on_one_host_outlives_samplers_on_the_other(two_hosts, controller, tmp_path):
     controller.run(lose_samplers, two_hosts, tmp_path)
 

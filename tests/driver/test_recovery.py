@@ -27,6 +27,12 @@ def config(run_config, tmp_path):
     return lambda name, *overrides: run_config(name, *common, f"data.eval={tmp_path}/train.jsonl", *overrides)
 
 
+@pytest.fixture(scope="module")
+def calm_runs():
+    """The undisturbed run of each layout, once a test has made it."""
+    return {}
+
+
 def assert_all_ended(seen):
     assert not [pid for pid, _ in seen["trainer"] | seen["sampler"] if psutil.pid_exists(pid)]
 
@@ -38,9 +44,11 @@ def assert_all_ended(seen):
         *(case(APART, fault, always=fault != "trainer killed in a step") for fault in faults.FAULTS),
     ],
 )
-def test_the_run_finishes_with_the_undisturbed_weights(config, layout, fault, caplog):
-    calm, disturbed = config("calm", *layout), config("disturbed", *layout)
-    syncline.train(calm)
+def test_the_run_finishes_with_the_undisturbed_weights(config, calm_runs, layout, fault, caplog):
+    if tuple(layout) not in calm_runs:
+        syncline.train(config("calm", *layout))
+        calm_runs[tuple(layout)] = config("calm", *layout)
+    calm, disturbed = calm_runs[tuple(layout)], config("disturbed", *layout)
     seen = faults.train(disturbed, fault)
     assert "error" not in seen
     assert "rank 1" in caplog.text and "restart 1 of 2" in caplog.text and "restart 2" not in caplog.text

@@ -1,5 +1,6 @@
 """One run that uses every part of the saved state, and ways to stop it and to compare it with itself."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -209,6 +210,7 @@ def _hold(method, steps_done, stem):
 def _train(stem, environment, max_file_bytes, pipe, threads, hold):
     from syncline.cli.main import main
 
+    gc.freeze()  # or a collection would copy every page of what the fork server imported
     if hold:
         _hold(*hold, stem)
     os.setsid()
