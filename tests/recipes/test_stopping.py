@@ -105,6 +105,17 @@ def test_a_stop_between_publishes_keeps_the_samplers_weights_for_any_layout(proj
         assert found["logprobs"] == pytest.approx(expected["logprobs"], abs=1e-4)
 
 
+def test_a_stop_in_the_last_step_saves_before_the_closing_evaluation(project, tmp_path):
+    config = project.config(tmp_path / "run", ONLY_AT_THE_END, "max_steps=2")
+    with Command(config, hold_at=1, phase="updating") as command:
+        command.signal_every_process(signal.SIGTERM)
+        wait_until(lambda: "Stopping" in command.output)
+        command.release()
+        assert command.wait() == 128 + signal.SIGTERM
+    assert saved_steps(config) == [2]
+    assert "eval/reward" in syncline.train(config)
+
+
 def test_a_stop_does_not_wait_long_for_a_batch(project, tmp_path, monkeypatch):
     config, gate = project.config(tmp_path / "run", ONLY_AT_THE_END), tmp_path / "gate"
 

@@ -149,6 +149,8 @@ def _attempt(fixtures: _Fixtures, begin: Begin) -> dict[str, Any]:
         except SynclineError as error:
             # A restart would forget the signal, which may be what ended the worker.
             is_stop = stop_signal() is not None and isinstance(error, Stopped | WorkerLost)
+            if is_stop and placement.trainers.closed:
+                logger.warning("%s The steps since the last checkpoint could not be saved.", error)
             run.rescue(None if is_stop else error)
             if is_stop:
                 exit_as_asked()

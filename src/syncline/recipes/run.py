@@ -133,7 +133,10 @@ class Run:
         if driver.budget.left:
             driver.budget.require_progress(config.algorithm.steps_per_batch)
         self._note(**dict(driver.mark()))  # the data may have ended on rows that made no batch
-        if self.state.evaluated_step != self.state.step and self._evaluate():
+        if self.state.evaluated_step != self.state.step and self.training.evaluate is not None:
+            if stop_signal():  # the job may be killed before the evaluation ends
+                self._save({})
+            self._evaluate()
             self._note(evaluated_to_close=True)
         self.progress.doing("saving")
         if self.state != self.saved:
