@@ -10,22 +10,24 @@ import xxhash
 
 from syncline.checkpoint.source import Source
 from syncline.checkpoint.stored import is_moment
-from syncline.checkpoint.tensorfile import PIECE_NUMEL, as_bytes, open_to_read
+from syncline.checkpoint.tensorfile import as_bytes, open_to_read
 from syncline.shards.box import Box, Shard, ShardSpec
 from syncline.shards.planner import cut
+
+_PIECE_NUMEL = 1 << 19  # small, since a thread keeps the memory that it frees
 
 
 def weights_digest(source: Source) -> str:
     """Of every name, shape and value, as float32. How they are spread over files makes no difference."""
     names = sorted(name for name in source.tensors if not is_moment(name))
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
         return xxhash.xxh3_128_hexdigest(b"".join(pool.map(partial(_tensor_digest, source), names)))
 
 
 def _tensor_digest(source: Source, name: str) -> bytes:
     shape = source.tensors[name].shape
     digest = xxhash.xxh3_128(f"{name} {list(shape)}".encode())
-    for box in cut(Box.whole(shape), PIECE_NUMEL):
+    for box in cut(Box.whole(shape), _PIECE_NUMEL):
         values = torch.zeros(box.shape, dtype=torch.float32, device="cpu")
         source.read_into([Shard(ShardSpec(name, shape, box), values)])
         digest.update(as_bytes(values))
