@@ -18,7 +18,6 @@ from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import is_moment
 from syncline.checkpoint.tensorfile import PIECE_NUMEL, Entry, fsync
 from syncline.config.checkpoint import Rule
-from syncline.config.secrets import redacted
 from syncline.errors import InputError, RunError
 from syncline.shards.box import Box, Shard, ShardSpec
 from syncline.shards.planner import cut
@@ -52,10 +51,6 @@ def convert(
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} already exists. Name a new or empty folder.")
     source = open_source(source_path, load_format, remap)
-    if source.run_state and "config" in source.run_state:  # the first release stored credentials
-        source = replace(
-            source, run_state=source.run_state | {"config": redacted(source.run_state["config"])}
-        )
     if not source.tensors:
         raise InputError(f"{source_path}: no tensor is left to convert.")
     if role is not None:

@@ -13,6 +13,7 @@ from syncline.checkpoint.manifest import MANIFEST, has_manifest, read_manifest
 from syncline.checkpoint.remap import apply_rules, matches
 from syncline.checkpoint.stored import Stored, is_moment, relative, role_of, role_prefix
 from syncline.config.checkpoint import Keep, Rule
+from syncline.config.secrets import redacted
 from syncline.errors import InputError
 from syncline.shards.box import Shard, ShardSpec
 from syncline.shards.planner import Move, PlanError, plan
@@ -120,6 +121,8 @@ def open_source(path: str | Path, format: str = "auto", remap: Sequence[Rule] = 
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder.")
     format, tensors, run_state = _read_headers(folder, format)
+    if run_state and "config" in run_state:  # the first release stored credentials
+        run_state = run_state | {"config": redacted(run_state["config"])}
     kept = [rule.keep for rule in remap if isinstance(rule, Keep)]
     return Source(folder, format, apply_rules(remap, tensors), run_state, kept)
 

@@ -126,8 +126,7 @@ class CheckpointStore:
                 [spec for spec in specs if not is_moment(spec.name) and role_of(spec.name) == "policy"]
                 for specs in held
             ]
-        # A name of its own, in case a killed run's ranks are still writing.
-        draft = self.folder / f"{SAVING}{step:06}-{uuid.uuid4().hex[:8]}"
+        draft = self._new_draft(step)
         shares = assign_writers(held)
         jobs = [SaveJob(draft, rank, specs, self._config.quantize) for rank, specs in enumerate(shares)]
         try:
@@ -185,6 +184,10 @@ class CheckpointStore:
         else:
             done.set_result(None)
 
+    def _new_draft(self, step: int) -> Path:
+        """A name of its own, in case a killed run's ranks are still writing."""
+        return self.folder / f"{SAVING}{step:06}-{uuid.uuid4().hex[:8]}"
+
     def _failure(self, step: int, cause: Exception) -> RunError:
         error = RunError(f"Saving {self._path(step)} failed; earlier checkpoints are unharmed. {cause}")
         error.__cause__ = cause
@@ -224,14 +227,14 @@ class CheckpointStore:
             if step == newest or (path := self._path(step)).is_symlink():
                 continue
             try:
-                hide_credentials(path, self.folder / f"{SAVING}{step:06}-{uuid.uuid4().hex[:8]}")
+                hide_credentials(path, self._new_draft(step))
             except OSError as error:
                 logger.warning("%s holds a credential, and can't be rewritten: %s", path / MANIFEST, error)
 
     def _delete(self, path: Path) -> None:
-        own, foreign = _files_in(path)
         if path.is_symlink():
             return
+        own, foreign = _files_in(path)
         if foreign:  # they stay where they are
             for name in own:
                 (path / name).unlink()

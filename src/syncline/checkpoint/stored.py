@@ -9,9 +9,8 @@ from torch import Tensor
 from syncline.shards.box import Box
 
 MOMENTS = ("@exp_avg", "@exp_avg_sq")
-PUBLISHED = (
-    "last-published"  # the role of the sampler's weights, where they lag the policy's; no config can name it
-)
+# The role of the sampler's weights, where they lag the policy's. No config can name it.
+PUBLISHED = "last-published"
 
 
 class Piece(NamedTuple):

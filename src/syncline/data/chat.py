@@ -123,13 +123,9 @@ class Chat:
 
     def _marked(self, messages: Messages) -> tuple[list[int], list[int]]:
         rendered = self.render(messages)
-        if ours := self._start(
-            rendered, return_offsets_mapping=True
-        ):  # transformers would tokenise all of it
-            token_ids, marks = (
-                ours["input_ids"],
-                _overlapping(self._marked_spans(rendered), ours["offset_mapping"]),
-            )
+        if ours := self._start(rendered, return_offsets_mapping=True):
+            token_ids = ours["input_ids"]  # transformers would tokenise all of it
+            marks = _overlapping(self._marked_spans(rendered), ours["offset_mapping"])
         else:
             encoded = self._apply(*rendered.inputs, return_dict=True, return_assistant_tokens_mask=True)
             token_ids, marks = list(encoded["input_ids"]), encoded["assistant_masks"]

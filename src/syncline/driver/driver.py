@@ -121,7 +121,6 @@ class Driver:
         self._take_up(state.pending, sampled)
         if self._is_time_to_publish():
             self._recovering(self._publish)
-        self._marked = list(self._entries)
 
     def _take_up(self, pending_rows: Sequence[Pending], sampled: Mapping[int, Group]) -> None:
         for pending in pending_rows:
@@ -177,11 +176,8 @@ class Driver:
         try:
             if self._is_time_to_publish():
                 moved, blocked_s = self._recovering(self._publish)
-        except (
-            Stopped,
-            InputError,
-        ) as error:  # the batch's steps are made, and must be logged and saved first
-            self._interruption = error
+        except (Stopped, InputError) as error:
+            self._interruption = error  # the batch's steps are made, and must be logged and saved first
         now = time.perf_counter()
         return {
             "sync/bytes": moved,
@@ -216,9 +212,9 @@ class Driver:
         ]
         pending += [Pending(draw=draw, row=prompt.row, version=self.version) for draw, prompt in self._owed]
         unpublished = self.unpublished * self._keeps_published
+        first_sync_publishes = self.unpublished > unpublished  # on a resume
         return DriverState(
-            version=self.version
-            + (self.unpublished > unpublished),  # the resume's first sync is then a publish
+            version=self.version + first_sync_publishes,
             unpublished=unpublished,
             stream=self.stream.state(),
             pending=pending,
@@ -248,10 +244,8 @@ class Driver:
             self._admit()
             chosen = self._wait_for(lambda: self._freshness.choose(self._entries, self.version))
             uniform = [entry for entry in chosen if entry.group and entry.group.is_uniform][: limit - dropped]
-            if all_failed(
-                [entry.group for entry in chosen if entry.group]
-            ):  # a fault, which dropping would hide
-                uniform = []
+            if all_failed([entry.group for entry in chosen if entry.group]):
+                uniform = []  # a fault, which dropping would hide
             leaving = set(uniform or chosen)
             self._entries = [entry for entry in self._entries if entry not in leaving]
             if not uniform:

@@ -18,7 +18,7 @@ from syncline.driver.budget import Budget
 from syncline.driver.placement import Placement, Restarts
 from syncline.driver.setup import Setup
 from syncline.errors import InputError, Stopped, SynclineError, WorkerLost
-from syncline.recipes.export import checkpoint_files, describe_export, final_folder
+from syncline.recipes.export import checkpoint_files, describe_export, final_folder, model_files
 from syncline.recipes.final import Final, read_marker
 from syncline.recipes.identity import ROWS, identify, row_digests
 from syncline.recipes.inputs import Inputs
@@ -67,7 +67,8 @@ def run_training(
     path, read = require_output_dir(config), [*files_to_read(config), *provenance.code_files]
     read += {"model": setup.spec.folder, **_other_models(setup)}.items()
     refuse_foreign_files(path, config, read)
-    if not (final := final_folder(inputs, path)).exists():  # otherwise, only if it comes to be replaced
+    final = final_folder(setup.spec, model_files(inputs), path)
+    if not final.exists():  # otherwise, only if it comes to be replaced
         final.refuse_foreign_files(read)
     provenance.note_models(setup)
     asked = RunState(

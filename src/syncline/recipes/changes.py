@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from syncline.config.credentials import HIDDEN, REFERENCE
-from syncline.config.secrets import redacted
 from syncline.recipes.identity import Identity, ModelIdentity
 
 # A change to these makes it another run.
@@ -33,7 +32,7 @@ def config_changes(
     saved: Mapping[str, Any], asked: Mapping[str, Any], was: Identity | None, now: Identity
 ) -> Changes:
     resolved = was.resolved if was else {}
-    before = dict(_flatten(redacted(saved))) | resolved
+    before = dict(_flatten(saved)) | resolved
     after = dict(_flatten(asked)) | {key: now.resolved[key] for key in resolved if key in now.resolved}
     changes = Changes()
     for key, value in after.items():

@@ -3,7 +3,7 @@
 import copy
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,10 +47,10 @@ def _files(spec: ModelSpec, inputs: Inputs) -> dict[str, bytes]:
         return read_model_files(Path(scratch))
 
 
-def final_folder(inputs: Inputs, output_dir: Path) -> Final:
-    spec = inputs.setup.spec
+def final_folder(spec: ModelSpec, files: Collection[str], output_dir: Path) -> Final:
+    """`files` are the names of the `model_files`."""
     adapter = [f"adapter/{name}" for name in adapter_config(spec)] if spec.lora else []
-    return Final(output_dir / "final", [*model_files(inputs), *adapter])
+    return Final(output_dir / "final", [*files, *adapter])
 
 
 def describe_export(inputs: Inputs, step: int, checkpoint: Path) -> dict[str, Any]:
@@ -62,11 +62,12 @@ def describe_export(inputs: Inputs, step: int, checkpoint: Path) -> dict[str, An
 def export_final(
     workers: WorkerGroup[Worker], inputs: Inputs, folder: RunFolder, description: Mapping[str, Any]
 ) -> None:
-    final = final_folder(inputs, folder.path)
+    files = model_files(inputs)
+    final = final_folder(inputs.setup.spec, files, folder.path)
     folder.require_held()
     try:
         with final.draft() as draft:
-            write_model_files(draft, model_files(inputs), [inputs.setup.export_dtype])
+            write_model_files(draft, files, [inputs.setup.export_dtype])
             if inputs.setup.spec.lora:
                 export_with_adapters(workers, inputs.setup, draft)
             else:

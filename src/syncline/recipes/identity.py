@@ -42,9 +42,7 @@ class Identity(BaseModel):
 def identify(inputs: Inputs, rows: Rows, provenance: Provenance) -> Identity:
     """Reads all the weights of every model once."""
     setup, config, weights = inputs.setup, inputs.setup.config, cache(_weights)
-    base = ModelIdentity(
-        weights=weights(setup.spec.weights_folder), settings=model_settings(setup.spec.config)
-    )
+    base = _bare(setup.spec.weights_folder, setup.spec.config, weights)
     models = {"model": _reading(base, inputs.tokenizer, sorted(setup.end_token_ids))}
     if config.algorithm.beta or config.roles.reference:  # with LoRA it may be no role of its own
         models["roles.reference.model"] = base

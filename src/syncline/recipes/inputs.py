@@ -87,10 +87,8 @@ def read_prompts(inputs: Inputs, rows: Rows, toolbox: Toolbox) -> Prompts:
     prompts = toolbox.offer(inputs.prompts(rows), inputs.setup.end_token_ids)
     if toolbox.stage is None:  # episodes are always chats
         inputs.suggest_chat(rows)
-    for (
-        name,
-        classifier,
-    ) in inputs.setup.classifiers.items():  # its template may refuse what the policy's takes
+    # A reward model's template may refuse what the policy's takes.
+    for name, classifier in inputs.setup.classifiers.items():
         transcriber = classifier.transcriber(name)
         for prompt in prompts.examples():
             transcriber.tokens(prompt, Completion(text="An answer."))

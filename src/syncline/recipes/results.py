@@ -25,10 +25,12 @@ def reference_of(stored_config: dict[str, Any]) -> dict[str, Any] | None:
 
 def for_evaluation(config: Config) -> Config:
     """Where `model` is a run's result, the keys that say where training starts must not follow it or replace it."""
-    model, written = Path(config.model.path), _as_written(config)
+    model = Path(config.model.path)
+    if not model.is_dir() or not (has_manifest(model) or read_marker(model)):
+        return config
+    written = _as_written(config)
     is_own = config.output_dir is not None and Path(config.output_dir).resolve() in model.resolve().parents
-    is_start = not is_own and written is not None and written.model == config.model
-    if is_start or not model.is_dir() or not (has_manifest(model) or read_marker(model)):
+    if not is_own and written is not None and written.model == config.model:  # it is where this run starts
         return config
     run = _run_config(model)
     if (load_from := config.checkpoint.load_from) is not None:

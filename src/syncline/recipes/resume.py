@@ -13,7 +13,6 @@ from syncline.checkpoint.digest import weights_digest
 from syncline.checkpoint.source import Source
 from syncline.checkpoint.stored import PUBLISHED, is_moment
 from syncline.cluster.group import WorkerGroup
-from syncline.config.secrets import redacted
 from syncline.data.rows import Rows
 from syncline.data.stream import PromptStream
 from syncline.driver.driver import DriverState
@@ -48,15 +47,13 @@ class RunState(DriverState):
     evaluated_step: int | None = None
     evaluated_to_close: bool = False  # that evaluation was only made because the run ended
     evaluation_due: bool = False  # and not made, because it failed
-    fault_position: int | None = (
-        None  # if bad input stopped the run, a place in the data past what it had drawn
-    )
+    # If bad input stopped the run, a place in the data past what it had drawn.
+    fault_position: int | None = None
     config: dict[str, Any] = {}
     identity: Identity | None = None
     pins: Pins | None = None
-    fingerprints: dict[str, str] = Field(
-        default={}, exclude=True
-    )  # the first release's, in place of `identity`
+    # The first release's, in place of `identity`.
+    fingerprints: dict[str, str] = Field(default={}, exclude=True)
 
     def adopting(self, asked: "RunState") -> "RunState":
         """With the config and the code that were asked for, once they have made a step or ended the run."""
@@ -95,14 +92,12 @@ def find_start(inputs: Inputs, stream: PromptStream[Any], asked: RunState, newes
     _check_load_from(changes, setup, saved, newest, started_from)
     _check_roles(changes, setup, newest)
     if changes.refused:
-        raise another_run(newest.path, changes.refused)
+        raise _another_run(newest.path, changes.refused)
     # The settings and the code stay those that made the weights, until `adopting` takes the new ones.
     was = saved.identity
     made_by = {"code": was.code if was else {}, "resolved": was.resolved if was else {}}
     identity = asked.identity.model_copy(update={**made_by, "load_from": started_from})
-    state = saved.model_copy(
-        update={"config": redacted(saved.config), "identity": identity, "pins": asked.pins}
-    )
+    state = saved.model_copy(update={"identity": identity, "pins": asked.pins})
     return Start(
         state,
         [require_trained(newest.of_role("policy"), setup.spec, setup.config.optimizer.name)],
@@ -172,7 +167,7 @@ def rewind_logs(folder: RunFolder, start: Start, finished: bool) -> RunState:
     return state
 
 
-def another_run(checkpoint: Path, differences: list[str]) -> InputError:
+def _another_run(checkpoint: Path, differences: list[str]) -> InputError:
     return InputError(
         f"{checkpoint} belongs to another run:\n  " + "\n  ".join(differences) + "\n"
         "Undo that to resume it, or choose another output_dir. To start a new run from its weights, "

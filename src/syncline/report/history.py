@@ -43,9 +43,8 @@ def read_history(path: Path) -> History:
         if len(curves) > _MOST_NAMES:
             raise InputError(f"{path / METRICS} has over {_MOST_NAMES:,} metrics, the limit for a report.")
     config = {}
-    with suppress(
-        OverLimit
-    ):  # a script's config may be larger than a file's, and its run still gets a report
+    # A script's config may be larger than a file's, and its run still gets a report.
+    with suppress(OverLimit):
         config = read_config(path)
     return History(path, config, dict(curves))
 
