@@ -16,7 +16,7 @@ import psutil
 from measure import ROOT
 
 import syncline
-from syncline.recipes.run import Run
+from syncline.run.run import Run
 
 sys.path.append(str(ROOT))
 from tests import tiny, tiny_rewards

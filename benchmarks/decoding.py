@@ -17,12 +17,12 @@ import transformers
 from measure import MODEL
 
 from syncline.config.load import load_config
-from syncline.driver.placement import placed
-from syncline.driver.setup import make_setup
 from syncline.models.spec import ModelSpec, find_model
-from syncline.recipes.loading import load_weights, starting_weights
 from syncline.rollout.engine import Request
 from syncline.rollout.sampling import Sampling
+from syncline.runtime.loading import load_weights, starting_weights
+from syncline.runtime.workers import placed
+from syncline.topology.topology import make_setup
 
 # From prompts and a count of new tokens to the completions' token ids.
 Decode = Callable[[list[list[int]], int], list[list[int]]]

@@ -27,9 +27,9 @@ from measure import MODEL, ROOT
 
 import syncline
 from syncline.config.load import load_config
-from syncline.driver import feed
-from syncline.driver.roles import Model
-from syncline.driver.sampler import BuiltinSampler
+from syncline.driver import producer as feed
+from syncline.runtime.model import Model
+from syncline.runtime.sampler import BuiltinSampler
 
 PASS_S, STEP_S = 0.01, 0.5
 MEDIAN_TOKENS, LOG_SIGMA, MAX_TOKENS = 16, 1.0, 256

@@ -20,15 +20,15 @@ import torch
 import transformers
 
 from syncline.config.load import load_config
-from syncline.driver.roles import Model, start_workers
-from syncline.driver.sampler import BuiltinSampler
-from syncline.driver.setup import make_setup
-from syncline.driver.worker import Worker
 from syncline.models.spec import find_model
-from syncline.recipes.loading import load_weights, starting_weights
 from syncline.rollout.engine import Request
 from syncline.rollout.sampling import Sampling
-from syncline.samples import Example
+from syncline.runtime.loading import load_weights, starting_weights
+from syncline.runtime.model import Model, start_workers
+from syncline.runtime.sampler import BuiltinSampler
+from syncline.runtime.worker import Worker
+from syncline.samples import TokenSequence
+from syncline.topology.topology import make_setup
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -87,7 +87,7 @@ def peak_bytes() -> int:
 def measure_syncline(folder: str) -> Figures:
     config = load_config({"model": folder, "device": DEVICE, "dtype": "bfloat16"}, [])
     setup = make_setup(config, find_model(config.model), frozenset())
-    examples = [Example(ids[:1], ids[1:]) for ids in sequences(SEQUENCES, LENGTH).tolist()]
+    examples = [TokenSequence(ids[:1], ids[1:]) for ids in sequences(SEQUENCES, LENGTH).tolist()]
     with start_workers(setup) as workers:
         load_weights(workers, "policy", starting_weights(setup))
         workers.call(Worker.publish, 0)

@@ -23,12 +23,12 @@ from torch.distributed.tensor import DTensor
 from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss
 from syncline.cluster.group import WorkerGroup
 from syncline.config.load import load_config
-from syncline.driver.roles import Model, start_workers
-from syncline.driver.setup import Setup
-from syncline.driver.worker import Worker
 from syncline.recipes.inputs import read_model
-from syncline.recipes.loading import load_weights, starting_weights
 from syncline.recipes.plan import make_plan
+from syncline.runtime.loading import load_weights, starting_weights
+from syncline.runtime.model import Model, start_workers
+from syncline.runtime.worker import Worker
+from syncline.topology.topology import Setup
 
 MICRO_BATCHES, TOKENS, TIMED_STEPS = 8, 48, 2
 

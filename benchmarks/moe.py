@@ -22,8 +22,8 @@ from syncline.config.trainer import OptimizerConfig, TrainerConfig
 from syncline.models.spec import find_model
 from syncline.parallel.allocator import keep_freed_memory
 from syncline.parallel.mesh import Mesh
-from syncline.recipes.loading import model_weights
-from syncline.samples import Example
+from syncline.runtime.loading import model_weights
+from syncline.samples import TokenSequence
 from syncline.trainer.trainer import Trainer
 from syncline.trainer.work import Job
 
@@ -65,7 +65,7 @@ def syncline_step(folder: str, tokens: torch.Tensor, prompt: int) -> Step:
         spec, Mesh(), TrainerConfig(), OptimizerConfig(), torch.device("cpu"), torch.float32, count
     )
     model_weights(spec).read_into(trainer.weights)
-    examples = [Example(row[:prompt], row[prompt:]) for row in tokens.tolist()]
+    examples = [TokenSequence(row[:prompt], row[prompt:]) for row in tokens.tolist()]
     job = Job([examples], 1.0, lambda logprobs, _: -logprobs.sum(), tokens[:, prompt:].numel())
     return lambda: trainer.step(job, RATE).loss
 

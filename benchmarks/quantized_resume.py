@@ -23,11 +23,11 @@ from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss
 from syncline.checkpoint.convert import convert
 from syncline.checkpoint.source import open_source
 from syncline.config.load import load_config
-from syncline.driver.roles import Model, Update, start_workers
-from syncline.driver.setup import Setup
-from syncline.driver.worker import Worker
 from syncline.recipes.inputs import read_model
-from syncline.recipes.loading import load_weights
+from syncline.runtime.loading import load_weights
+from syncline.runtime.model import Model, Update, start_workers
+from syncline.runtime.worker import Worker
+from syncline.topology.topology import Setup
 
 LEARNING_RATE = 2e-5
 SIZE_TARGETS = {"int8": 0.53, "int4": 0.46}

@@ -15,7 +15,7 @@ from typing import Any
 import transformers
 from measure import MODEL
 
-from syncline.data.lessons import Demonstrations
+from syncline.data.offline_examples import Demonstrations
 from syncline.data.rows import load_rows
 
 TARGET = 15

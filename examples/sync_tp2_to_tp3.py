@@ -13,14 +13,14 @@ from transformers import AutoModelForCausalLM
 
 from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss
 from syncline.config.load import load_config
-from syncline.driver.roles import Model, start_workers
-from syncline.driver.sampler import BuiltinSampler
-from syncline.driver.setup import Setup
-from syncline.driver.worker import Worker
 from syncline.recipes.inputs import read_model
-from syncline.recipes.loading import load_weights, starting_weights
 from syncline.rollout.engine import Request
 from syncline.rollout.sampling import Sampling
+from syncline.runtime.loading import load_weights, starting_weights
+from syncline.runtime.model import Model, start_workers
+from syncline.runtime.sampler import BuiltinSampler
+from syncline.runtime.worker import Worker
+from syncline.topology.topology import Setup
 
 CONFIG = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -6,11 +6,11 @@ import torch
 
 from syncline.algorithms.policy_loss import PolicyLoss
 from syncline.config.load import load_config
-from syncline.driver.roles import Model, start_workers
-from syncline.driver.sampler import BuiltinSampler
-from syncline.driver.worker import Worker
 from syncline.recipes.inputs import read_model
-from syncline.recipes.loading import load_weights, starting_weights
+from syncline.runtime.loading import load_weights, starting_weights
+from syncline.runtime.model import Model, start_workers
+from syncline.runtime.sampler import BuiltinSampler
+from syncline.runtime.worker import Worker
 
 
 class Ranks:

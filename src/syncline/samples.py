@@ -23,7 +23,7 @@ class Prompt:
 
 
 @dataclass
-class Episode:
+class EpisodeRecord:
     """What happened in a completion of several turns."""
 
     prompt: Messages  # with what the environment's reset added
@@ -49,7 +49,7 @@ class Completion:
     scores: dict[str, float | None] = field(default_factory=dict)  # per reward function, unweighted
     extras: dict[str, Any] = field(default_factory=dict)  # what reward functions logged about it
     sampled: list[int] | None = None  # indices of the model's own tokens among a tool's; None: all
-    episode: Episode | None = None
+    episode: EpisodeRecord | None = None
     failed: bool = False  # a reward function or its environment crashed, hung or gave NaN on it
     last_turn: str | None = (
         None  # the model's last, with a reasoning mark that its prompt opened; None: `text`
@@ -79,7 +79,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Example:
+class TokenSequence:
     """A sequence as the trainer sees it: the model is scored on `completion_ids`, given `prompt_ids`.
 
     A reward model gives its score where it would predict a token, so its one completion token is any.
@@ -96,10 +96,10 @@ class Example:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class OfflineExample:
     """A row that carries its own answers: SFT's sequences, or the chosen side's and then the rejected side's."""
 
-    examples: list[Example]
+    examples: list[TokenSequence]
     margin: float = 0.0  # by how much a reward model should prefer the chosen one
     chosen_count: int = 1  # of a pair's examples; more if the template rewrites the earlier turns of a side
     is_split: bool = False  # whether the row was too long for one sequence

@@ -1,6 +1,6 @@
 """Short ways to write conversations, and to read what is learnt of them."""
 
-from syncline.data.lessons import Demonstrations
+from syncline.data.offline_examples import Demonstrations
 from syncline.data.prompts import Prompts
 from syncline.data.rows import load_rows
 from tests import templates

@@ -5,11 +5,11 @@ from functools import partial
 
 import pytest
 
-from syncline.data.lessons import Demonstrations, Preferences, Rankings
+from syncline.data.offline_examples import Demonstrations, Preferences, Rankings
 from syncline.data.prompts import Prompts
 from syncline.data.rows import load_rows
 from syncline.data.tokens.turns import Turns
-from syncline.samples import Example, common_prefix
+from syncline.samples import TokenSequence, common_prefix
 from tests import templates
 from tests.data.talks import TOOLS, answer, call, ids_of, learnt, read, say, seen, user
 
@@ -230,7 +230,7 @@ def test_a_pair_is_scored_as_in_trl_on_all_that_follows_its_prompt(name, kind):
     wholes = [stock(prompt + side) for side in sides]
     start = min(common_prefix(stock(prompt, add_generation_prompt=True), whole) for whole in wholes)
     examples = read(name, row, reader=Preferences, kind=kind)[0].examples
-    assert examples == [Example(whole[:start], whole[start:]) for whole in wholes]
+    assert examples == [TokenSequence(whole[:start], whole[start:]) for whole in wholes]
 
 
 def test_a_side_whose_history_is_rewritten_keeps_all_its_reasoning():

@@ -11,9 +11,9 @@ from pyarrow import parquet
 
 from syncline.config.load import load_config
 from syncline.data.rows import load_rows
-from syncline.recipes.first_release import with_stored_switches
 from syncline.recipes.inputs import read_rows
-from syncline.recipes.provenance import pins_of
+from syncline.run.first_release import with_stored_switches
+from syncline.run.provenance import pins_of
 
 ASKED = {"role": "user", "content": "Café?"}
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
@@ -121,9 +121,9 @@ def test_a_run_that_release_began_keeps_its_rows_and_its_args(is_resumed_again, 
     state = {"fingerprints": {}}
     if is_resumed_again:
         state = {"pins": pins_of(state).model_dump(mode="json")}
-    for module in ("inputs", "first_release"):
+    for module in ("run.first_release", "recipes.inputs"):
         monkeypatch.setattr(
-            f"syncline.recipes.{module}.stored_run_state",
+            f"syncline.{module}.stored_run_state",
             lambda _: state | {"config": {"rewards": [{"args": stored}]}},
         )
     assert [row["prompt"] for row in read_rows(config, "train", None)] == ["(text)", "a", "b"]

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from syncline.data.lessons import Demonstrations
+from syncline.data.offline_examples import Demonstrations
 from syncline.data.prompts import Prompts
 from syncline.data.tokens.fitting import template_of
 from syncline.errors import InputError

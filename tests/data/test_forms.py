@@ -9,7 +9,7 @@ import pytest
 from syncline.data.forms.arguments import template_arguments
 from syncline.data.forms.offline import demonstration_of, pair_of
 from syncline.data.forms.standard import continues, prompt_of
-from syncline.data.lessons import Demonstrations
+from syncline.data.offline_examples import Demonstrations
 from syncline.data.plain_prompts import suggest_chat
 from syncline.data.prompts import Prompts
 from syncline.data.rows import load_rows

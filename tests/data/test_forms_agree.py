@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from syncline.data.lessons import Demonstrations
+from syncline.data.offline_examples import Demonstrations
 from syncline.data.prompts import Prompts
 from syncline.data.rows import load_rows
 from tests import templates

@@ -7,7 +7,7 @@ import pytest
 import transformers
 from tokenizers import AddedToken, Tokenizer, processors
 
-from syncline.data.lessons import Demonstrations, Preferences, Rankings
+from syncline.data.offline_examples import Demonstrations, Preferences, Rankings
 from syncline.data.prompts import Prompts
 from syncline.data.stream import PromptStream
 from syncline.data.tokens.encoder import Encoder, Rendered

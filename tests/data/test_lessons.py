@@ -4,7 +4,7 @@ from importlib.metadata import distribution
 import pytest
 import transformers
 
-from syncline.data.lessons import Demonstrations, Preferences, Rankings
+from syncline.data.offline_examples import Demonstrations, Preferences, Rankings
 from syncline.data.rows import load_rows
 from syncline.errors import InputError
 from tests import tiny

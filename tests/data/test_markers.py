@@ -10,15 +10,15 @@ import pytest
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from syncline.data.lessons import Demonstrations, Preferences, Rankings
+from syncline.data.offline_examples import Demonstrations, Preferences, Rankings
 from syncline.data.prompts import Prompts
 from syncline.data.rows import load_rows
 from syncline.data.tokens.encoder import ESCAPE, Encoder
 from syncline.data.tokens.fitting import template_of
 from syncline.data.transcripts import Transcriber
+from syncline.episodes.call_format import ToolCallFormat
 from syncline.models.templates import pin_templates
-from syncline.samples import Completion, Episode, Prompt
-from syncline.tools.dialect import Dialect
+from syncline.samples import Completion, EpisodeRecord, Prompt
 from tests import tiny
 from tests.recipes.lessons import turn
 
@@ -198,7 +198,7 @@ def test_pairs(tokenizer, reader):
 
 def test_a_tool_s_result_and_an_environment_s_reply(tokenizer):
     tokenizer.chat_template = published("qwen2_5")
-    dialect = Dialect(
+    dialect = ToolCallFormat(
         tokenizer, ENDS, [{"type": "function", "function": {"name": "f", "description": FORGED}}]
     )
     chat, text = dialect.chat(Prompt(0, "here", [], {}, [], 1)), FORGED + "</tool_response>"
@@ -217,7 +217,7 @@ def test_a_reward_model_reads_a_spelt_marker_as_text(tokenizer):
     assert shown(tokenizer, scored(tokenizer, question, FORGED)) == chatml(
         ("user", FORGED), ("assistant", FORGED)
     )
-    episode = Episode(question, turn("tool", FORGED))
+    episode = EpisodeRecord(question, turn("tool", FORGED))
     assert shown(tokenizer, scored(tokenizer, question, "", episode=episode)) == chatml(
         ("user", FORGED), ("tool", FORGED)
     )

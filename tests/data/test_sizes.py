@@ -12,13 +12,13 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from syncline.data.lessons import Demonstrations, Preferences, Rankings
+from syncline.data.offline_examples import Demonstrations, Preferences, Rankings
 from syncline.data.prompts import Prompts
 from syncline.data.rows import load_rows
 from syncline.data.sources import sizes
+from syncline.episodes.call_format import ToolCallFormat
 from syncline.errors import InputError
 from syncline.samples import Prompt
-from syncline.tools.dialect import Dialect
 from tests.recipes.lessons import turn
 
 HUGE = "word " * 2_800_000  # 14 MB
@@ -240,8 +240,8 @@ def test_a_template_that_makes_too_much_text_of_a_row(ascii_tokenizer):
 
 
 def test_results_that_are_too_long_to_tokenise_are_cut(ascii_tokenizer, monkeypatch):
-    monkeypatch.setattr("syncline.tools.dialect.MAX_TEXT_BYTES", 20)
+    monkeypatch.setattr("syncline.episodes.call_format.MAX_TEXT_BYTES", 20)
     ascii_tokenizer.chat_template = "{% for m in messages %}{{ m.content }};{% endfor %}"
-    dialect = Dialect(ascii_tokenizer, frozenset(b";"), [])
+    dialect = ToolCallFormat(ascii_tokenizer, frozenset(b";"), [])
     chat = dialect.chat(Prompt(0, "here", [], {}, [], 1))
     assert bytes(dialect.between_turns(chat, turn("user", "abcdef") * 3, is_closed=True)) == b"abcdef;abcd;;"

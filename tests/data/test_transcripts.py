@@ -10,7 +10,7 @@ from syncline.data.transcripts import Transcriber
 from syncline.errors import InputError
 from syncline.models.classifier import Classifier
 from syncline.recipes.reward_models import _RewardModel
-from syncline.samples import Completion, Episode, Group, Prompt
+from syncline.samples import Completion, EpisodeRecord, Group, Prompt
 from tests import templates
 
 QUESTION = [{"role": "user", "content": "3+4?"}]
@@ -44,7 +44,7 @@ def test_a_continued_message_is_one_turn():
     tokenizer = templates.tokenizer("llama3")
     expected = tokenizer.apply_chat_template(said("It is 7."))["input_ids"]
     assert read(tokenizer, said("It is"), continues=True, text=" 7.") == expected
-    episode = Episode(QUESTION, said("It is 7.")[1:])
+    episode = EpisodeRecord(QUESTION, said("It is 7.")[1:])
     assert read(tokenizer, said("It is"), continues=True, episode=episode) == expected
 
 
@@ -69,7 +69,7 @@ def test_with_no_template_an_episodes_reasoning_and_calls_are_read():
     tokenizer.chat_template = None
     call = {"function": {"name": "f", "arguments": {}}}
     turn = {"role": "assistant", "content": "So", "reasoning_content": "Hm", "tool_calls": [call]}
-    token_ids = read(tokenizer, QUESTION, episode=Episode(QUESTION, [turn]))
+    token_ids = read(tokenizer, QUESTION, episode=EpisodeRecord(QUESTION, [turn]))
     assert tokenizer.decode(token_ids) == '3+4?\n<think>\nHm\n</think>\n\nSo\n{"name": "f", "arguments": {}}'
 
 
@@ -78,7 +78,7 @@ def test_calls_that_its_template_drops_or_refuses_are_read_as_text(name):
     tokenizer = templates.tokenizer(name)
     calls = [{"function": {"name": each, "arguments": {}}} for each in "fg"]
     results = [{"role": "tool", "content": each} for each in "34"]
-    episode = Episode(
+    episode = EpisodeRecord(
         QUESTION, [{"role": "assistant", "content": "", "tool_calls": calls}, *results, said("7")[1]]
     )
     as_text = said('{"name": "f", "arguments": {}}\n{"name": "g", "arguments": {}}')

@@ -7,10 +7,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 import syncline
-from syncline.driver.placement import Placement
-from syncline.driver.roles import Model
 from syncline.parallel.transfer import Transfer
 from syncline.rollout.engine import Engine
+from syncline.runtime.model import Model
+from syncline.runtime.workers import Placement
 from syncline.trainer.trainer import Trainer
 
 

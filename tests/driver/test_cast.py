@@ -5,13 +5,17 @@ import torch
 import transformers
 
 from syncline.config.roles import RolesConfig
-from syncline.driver.roles import Model, start_workers
 from syncline.errors import InputError
 from syncline.recipes.inputs import read_model
-from syncline.recipes.loading import load_weights, role_weights, starting_weights
-from syncline.samples import Example
+from syncline.runtime.loading import load_weights, role_weights, starting_weights
+from syncline.runtime.model import Model, start_workers
+from syncline.samples import TokenSequence
 
-EXAMPLES = [Example([5, 6, 7], [8, 9, 10, 2]), Example([5, 6, 7], [8, 11]), Example([12], [13, 14, 15])]
+EXAMPLES = [
+    TokenSequence([5, 6, 7], [8, 9, 10, 2]),
+    TokenSequence([5, 6, 7], [8, 11]),
+    TokenSequence([12], [13, 14, 15]),
+]
 
 
 def squares(values, examples):

@@ -9,8 +9,8 @@ import torch
 
 import syncline
 from syncline.checkpoint.source import open_source
-from syncline.driver.roles import Model
-from syncline.driver.sampler import BuiltinSampler
+from syncline.runtime.model import Model
+from syncline.runtime.sampler import BuiltinSampler
 from tests import stock, tiny
 
 MODES = ["colocated", "disaggregated", "one_step_off", "async"]

@@ -12,10 +12,10 @@ from syncline.config.load import load_config
 from syncline.data.stream import PromptStream
 from syncline.driver.budget import Budget
 from syncline.driver.driver import Driver, DriverState
-from syncline.driver.feed import Feed
-from syncline.driver.sampler import SamplerLost
+from syncline.driver.producer import RolloutProducer
 from syncline.errors import RunError
 from syncline.rollout.engine import Advance
+from syncline.runtime.sampler import SamplerLost
 from syncline.samples import Completion, Prompt
 
 MODES = ["colocated", "disaggregated", "one_step_off", "async"]
@@ -91,7 +91,7 @@ def simulate(world, overrides, steps, rows=23, epochs=2, total=10**6, resume=Non
     stream = PromptStream(Prompts(rows), shuffle=True, seed=0, epochs=epochs)
     stream.restore(state.stream)
     trained = []
-    with closing(Feed(config, world, world, world)) as feed:
+    with closing(RolloutProducer(config, world, world, world)) as feed:
         driver = Driver(config, world, feed, stream, Budget(total))
         driver.start(state, {group.draw: group for group in lookahead})
         for batch in itertools.islice(driver.batches(), stop_after):
@@ -199,7 +199,7 @@ def started(world, overrides, state, lookahead=()):
     config = load_config({"model": "m", "batch_size": 3, "algorithm": {"num_generations": 2}}, overrides)
     stream = PromptStream(Prompts(23), shuffle=True, seed=0, epochs=None)
     stream.restore(state.stream)
-    with closing(Feed(config, world, world, world)) as feed:
+    with closing(RolloutProducer(config, world, world, world)) as feed:
         driver = Driver(config, world, feed, stream, Budget(100))
         driver.start(state, {group.draw: group for group in lookahead})
         yield driver
@@ -220,8 +220,8 @@ def test_nothing_is_sampled_from_the_weights_that_a_broken_sync_left(monkeypatch
             used.add(self.version)
             return super().advance(requests, sampling, passes)
 
-    used, forget = set(), Feed.forget_sampler
-    monkeypatch.setattr(Feed, "forget_sampler", lambda feed: (time.sleep(0.05), forget(feed)))
+    used, forget = set(), RolloutProducer.forget_sampler
+    monkeypatch.setattr(RolloutProducer, "forget_sampler", lambda feed: (time.sleep(0.05), forget(feed)))
     simulate(Torn(0), ["driver.mode=async"], itertools.repeat(1), total=3)
     assert {0, 1} <= used and "torn" not in used
 

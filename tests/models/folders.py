@@ -9,7 +9,7 @@ import transformers
 from syncline.config.inputs import ModelConfig
 from syncline.models.spec import find_model
 from syncline.pretrained.weights import with_head_as_stored
-from syncline.recipes.loading import model_weights
+from syncline.runtime.loading import model_weights
 from syncline.shards.box import Box, Shard, ShardSpec
 
 TOKENS = torch.tensor([[1, 5, 200, 7, 90, 258, 5]])

@@ -13,8 +13,8 @@ from syncline.models.variants import with_adapters
 from syncline.pretrained.adapters import read_whole
 from syncline.pretrained.stacked import stack_adapters
 from syncline.pretrained.weights import stored_digest
-from syncline.recipes.fresh import fresh_tensors
-from syncline.recipes.identity import _weights
+from syncline.run.identity import _weights
+from syncline.runtime.fresh import fresh_tensors
 from tests.models.folders import (
     assert_same_logits,
     edit_json,

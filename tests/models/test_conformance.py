@@ -12,13 +12,13 @@ import torch
 
 from syncline.checkpoint.model_files import read_model_files, write_model_files
 from syncline.config.inputs import ModelConfig
-from syncline.driver.worker import Worker
 from syncline.errors import InputError
 from syncline.models import head
 from syncline.models.families import FAMILIES
 from syncline.models.spec import find_model
 from syncline.rollout.engine import Request
 from syncline.rollout.sampling import Sampling
+from syncline.runtime.worker import Worker
 from syncline.trainer import tree
 from tests import ranks, stock, tiny
 from tests.matrix import case

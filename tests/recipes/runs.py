@@ -25,9 +25,9 @@ from tests import tiny
 STEPS = 6
 DEADLINE_S = 120
 METHODS = {  # by the phase of a step that they begin
-    "sampling": "syncline.driver.sampler.BuiltinSampler.advance",
-    "updating": "syncline.driver.roles.Model.step",
-    "syncing": "syncline.driver.placement.Placement.publish",
+    "sampling": "syncline.runtime.sampler.BuiltinSampler.advance",
+    "updating": "syncline.runtime.model.Model.step",
+    "syncing": "syncline.runtime.workers.Placement.publish",
     "saving": "syncline.checkpoint.store.CheckpointStore.begin",
 }
 _FORKS = multiprocessing.get_context("forkserver")

@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import syncline
-from syncline.recipes import provenance
-from syncline.recipes.run import Run
+from syncline.run import provenance
+from syncline.run.run import Run
 from tests import tiny
 from tests.recipes import runs
 from tests.recipes.lessons import ROWS, offline_config

@@ -20,11 +20,11 @@ from syncline.config.inputs import ModelConfig
 from syncline.config.load import load_config
 from syncline.models.classifier import find_classifier
 from syncline.models.identity import template_digest, tokenizer_digest
-from syncline.recipes.export_files import model_files, unedited_since_first_release
-from syncline.recipes.final import Final
 from syncline.recipes.inputs import read_model
 from syncline.rollout.engine import Request
 from syncline.rollout.sampling import Sampling
+from syncline.runtime.export_files import model_files, unedited_since_first_release
+from syncline.runtime.export_folder import Final
 from tests import ranks, stock, tiny
 from tests.checkpoint.test_commands import syncline_checkpoint
 from tests.properties import seeded

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 import syncline
 from syncline.algorithms.own_loss import OwnLoss
 from syncline.driver import budget
-from syncline.recipes.flow_state import NAME, dump_state, read_state
+from syncline.runtime.state import NAME, dump_state, read_state
 from syncline.stopping import stop_requests, stop_signal
 from tests import stock, tiny
 from tests.recipes import plain, runs

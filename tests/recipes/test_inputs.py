@@ -6,10 +6,10 @@ from datetime import datetime
 import pytest
 
 from syncline.config.load import load_config
+from syncline.episodes.call_format import ToolCallFormat
 from syncline.errors import InputError
 from syncline.recipes.inputs import read_model, read_rows
 from syncline.recipes.offline import read_lessons
-from syncline.tools.dialect import Dialect
 from tests import tiny
 from tests.command import syncline
 
@@ -102,7 +102,7 @@ def test_every_template_of_a_run_gets_the_moment_that_it_started(tiny_model):
     asked, decode = ASKED.replace("user", "03 Feb 2001, 04:05"), inputs.tokenizer.decode
     assert decode(inputs.prompts(rows)[0].token_ids) == asked
     assert decode(read_lessons(inputs, rows)[0].examples[0].prompt_ids).startswith(asked[:30])
-    dialect = Dialect(inputs.tokenizer, inputs.setup.end_token_ids, [])
+    dialect = ToolCallFormat(inputs.tokenizer, inputs.setup.end_token_ids, [])
     reply = dialect.between_turns(dialect.chat(inputs.prompts(rows)[0]), TURNS[:1], is_closed=True)
     assert decode(reply) == "\n" + asked
     assert f"{today.started:%d %b %Y, %H:%M}" in decode(today.prompts(rows)[0].token_ids)

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import syncline
-from syncline.driver.worker import Worker
 from syncline.rollout.engine import Request
 from syncline.rollout.sampling import Sampling
+from syncline.runtime.worker import Worker
 from tests import faults, ranks, stock, tiny
 
 COMMON = (

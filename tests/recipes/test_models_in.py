@@ -14,21 +14,21 @@ import syncline
 from syncline.checkpoint.source import Source
 from syncline.config.inputs import ModelConfig
 from syncline.config.load import load_config
-from syncline.driver.cast import require_every_id
 from syncline.errors import InputError
 from syncline.models.classifier import find_classifier
 from syncline.models.spec import find_model
 from syncline.pretrained.frozen_head import FrozenHead
 from syncline.recipes.inputs import read_model, read_rows
-from syncline.recipes.loading import (
+from syncline.recipes.offline import read_lessons
+from syncline.recipes.plan import make_plan
+from syncline.run.untrained import refuse_untrained_ends, refuse_untrained_tokens
+from syncline.runtime.loading import (
     model_weights,
     require_trained,
     role_weights,
     starting_weights,
 )
-from syncline.recipes.offline import read_lessons
-from syncline.recipes.plan import make_plan
-from syncline.recipes.untrained import refuse_untrained_ends, refuse_untrained_tokens
+from syncline.topology.roles import require_every_id
 from tests import stock, tiny
 from tests.models.folders import assert_same_logits, edit_json, ours, read_all, save_adapter, spec_of
 from tests.recipes.lessons import ROWS, offline_config

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import syncline
 from syncline.config.load import dump_config, load_config
-from syncline.recipes.final import Final
+from syncline.runtime.export_folder import Final
 from tests import command, tiny
 from tests.properties import seeded
 from tests.recipes import runs

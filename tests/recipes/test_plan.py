@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 
 from syncline.config.load import load_config
-from syncline.driver.setup import make_setup
-from syncline.driver.worker import Worker
 from syncline.models.spec import find_model
+from syncline.runtime.worker import Worker
+from syncline.topology.topology import make_setup
 from tests import ranks, stock
 from tests.command import syncline
 

@@ -14,12 +14,12 @@ import transformers
 
 import syncline
 from syncline.config.load import load_config
+from syncline.episodes.toolbox import Toolbox
 from syncline.errors import InputError
 from syncline.recipes.commands import evaluate
 from syncline.recipes.inputs import read_model, read_prompts, read_rows
 from syncline.recipes.reward_models import with_reward_models
 from syncline.rewards.entries import read_entries
-from syncline.tools.toolbox import Toolbox
 from tests import tiny
 from tests.driver import faults
 

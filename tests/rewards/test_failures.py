@@ -18,7 +18,7 @@ from syncline.rewards.outcome import Outcome
 from syncline.rewards.retries import try_again
 from syncline.rewards.runner import Lost, Runner
 from syncline.rewards.scorer import TrainerState
-from syncline.samples import Episode
+from syncline.samples import EpisodeRecord
 from tests import tiny
 from tests.command import syncline
 from tests.rewards import kit
@@ -158,7 +158,7 @@ def test_a_reward_models_nan_and_a_broken_environment_are_failures(scoring, tmp_
 
     score.scorer.judges[name] = model
     assert score(["1", "-1", "0", "1"]) == [[3, -4, -3, 3]]
-    score.completions[3].episode = Episode([], fault="its get_reward hung")
+    score.completions[3].episode = EpisodeRecord([], fault="its get_reward hung")
     assert score.scorer.score(score.groups, STATE) == {
         "rewards/run_code/failed": 1,
         f"rewards/{name}/failed": 2,

@@ -13,7 +13,7 @@ from syncline.errors import InputError
 from syncline.report.metrics import group_metrics, pass_metrics, sample_record
 from syncline.rewards.names import field_name, is_own_metric
 from syncline.rewards.outcome import Collector
-from syncline.samples import Episode
+from syncline.samples import EpisodeRecord
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -50,7 +50,7 @@ def test_what_a_function_logs_is_kept_apart_from_the_runs_own(scoring):
     assert (record["note"], record["verl/note"], record["verl/tool_mask"]) == ("trl", "verl", "verl")
 
     [completion] = score.completions
-    completion.extras, completion.episode, completion.entropies = {}, Episode([]), [1.0]
+    completion.extras, completion.episode, completion.entropies = {}, EpisodeRecord([]), [1.0]
     assert all(map(is_own_metric, group_metrics(score.groups) | pass_metrics([[1]])))
     assert all(field_name("f", name, ()) != name for name in sample_record(1, score.groups[0], completion, 0))
 

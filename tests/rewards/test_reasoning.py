@@ -7,7 +7,7 @@ from syncline.driver.groups import make_group
 from syncline.rewards.arguments import TrainerState
 from syncline.rewards.reasoning import final_answer
 from syncline.rewards.scorer import Scorer
-from syncline.samples import Completion, Episode, Prompt
+from syncline.samples import Completion, EpisodeRecord, Prompt
 from tests import templates
 
 QUESTION = [{"role": "user", "content": "Start with <think>"}]
@@ -104,7 +104,7 @@ def test_an_episode_is_graded_on_its_last_answer(scorer):
             sampled += range(len(token_ids), len(token_ids) + len(part)) if index % 2 else []
             token_ids += part
         messages = [{"role": "assistant", "content": "", **message}]
-        return Completion(token_ids, sampled=sampled, episode=Episode(QUESTION, messages))
+        return Completion(token_ids, sampled=sampled, episode=EpisodeRecord(QUESTION, messages))
 
     completions = [
         episode("", "<think>17</think>18<|im_end|>"),

@@ -7,14 +7,14 @@ from syncline.errors import InputError
 from syncline.report.excerpts import sample_excerpts
 from syncline.report.metrics import sample_record
 from syncline.rewards.scorer import TrainerState
-from syncline.samples import Episode
+from syncline.samples import EpisodeRecord
 
 
 def test_extra_info_is_a_dict_with_the_number_of_turns(scoring):
     score = scoring(lambda solution_str, extra_info: {"score": 0, "got": extra_info})
     score({"texts": ["a"]}, {"texts": ["a"], "extra_info": {"index": 3, "note": None}}, ["a"])
     roles = ["assistant", "tool", "tool", "assistant", "user", "assistant"]
-    score.completions[2].episode = Episode([], [{"role": role} for role in roles])
+    score.completions[2].episode = EpisodeRecord([], [{"role": role} for role in roles])
     score.scorer.score(score.groups, TrainerState(0, 0, 0))
     assert [each.extras["got"] for each in score.completions] == [
         {"num_turns": 2},

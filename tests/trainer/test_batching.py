@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from syncline.samples import Example
+from syncline.samples import TokenSequence
 from syncline.trainer.batching import deal
 from tests import stock
 
@@ -13,7 +13,7 @@ def packed_tokens(examples, indices):
 
 
 def groups(count, size):
-    return [Example([g] * 30, [i] * 5) for g in range(count) for i in range(size)]
+    return [TokenSequence([g] * 30, [i] * 5) for g in range(count) for i in range(size)]
 
 
 def test_every_example_is_dealt_once_within_the_budget_and_ranks_move_in_step():
@@ -42,13 +42,15 @@ def test_a_group_is_split_so_that_no_rank_idles():
 
 
 def test_ranks_are_balanced_by_tokens_and_not_by_samples():
-    examples = [Example([0], [0] * 60), *(Example([i], [0] * 10) for i in range(1, 7))]
+    examples = [TokenSequence([0], [0] * 60), *(TokenSequence([i], [0] * 10) for i in range(1, 7))]
     assert sorted(deal(examples, 2, None)) == [[[0]], [[1, 2, 3, 4, 5, 6]]]
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_pair_stays_together_and_in_order(ranks):
-    examples = [Example([index % 3, 7], [9 - index] * (index + 1), bundle=index // 2) for index in range(10)]
+    examples = [
+        TokenSequence([index % 3, 7], [9 - index] * (index + 1), bundle=index // 2) for index in range(10)
+    ]
     batches = [batch for hand in deal(examples, ranks, 12, 2) for batch in hand]
     pairs = sorted(batch[start : start + 2] for batch in batches for start in range(0, len(batch), 2))
     assert pairs == [[index, index + 1] for index in range(0, 10, 2)]

@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from syncline.driver.worker import Worker
 from syncline.models import head
+from syncline.runtime.worker import Worker
 from syncline.trainer import tree
 from tests import ranks, stock, tiny
 from tests.matrix import case

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from syncline.samples import Example
+from syncline.samples import TokenSequence
 from syncline.trainer.tree import TILE_TOKENS, Tree
 from tests import stock
 
@@ -60,7 +60,7 @@ def test_attention_work_grows_with_the_batch_and_not_with_its_square(monkeypatch
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", counting)
     for samples in (10, 100):
-        packed, _ = Tree([Example([0] * 20, [i] * 100) for i in range(samples)]).pack(1.0, CPU)
+        packed, _ = Tree([TokenSequence([0] * 20, [i] * 100) for i in range(samples)]).pack(1.0, CPU)
         keys = torch.zeros(1, len(packed.token_ids), 2)
         pairs.append(0)
         packed.attention(0, keys[None], keys, keys, 1.0, None)
@@ -68,7 +68,7 @@ def test_attention_work_grows_with_the_batch_and_not_with_its_square(monkeypatch
 
 
 def test_attention_over_4096_tokens_keeps_only_its_inputs_for_the_backward_pass():
-    packed, _ = Tree([Example([0], [1] * 4096)]).pack(1.0, CPU)
+    packed, _ = Tree([TokenSequence([0], [1] * 4096)]).pack(1.0, CPU)
     keys, kept = torch.zeros(1, 4096, 2, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.numel()), lambda _: None):
         packed.attention(0, keys[None], keys, keys, 1.0, None)

@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from syncline.samples import Example
+from syncline.samples import TokenSequence
 
 
-def likelihood_loss(logprobs: Tensor, examples: Sequence[Example]) -> Tensor:
+def likelihood_loss(logprobs: Tensor, examples: Sequence[TokenSequence]) -> Tensor:
     return -logprobs.sum()
 
 
 @dataclass(frozen=True)
-class PairExample(Example):
+class PairExample(TokenSequence):
     """One side of a pair. A chosen one comes just before its rejected one."""
 
     baseline: float  # what its summed outputs are measured from: the reference's, or a margin

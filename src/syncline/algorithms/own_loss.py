@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from syncline.errors import InputError
-from syncline.samples import Example, FinishReason, Messages
+from syncline.samples import FinishReason, Messages, TokenSequence
 from syncline.stopping import terminable_children
 
 
@@ -32,7 +32,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class OwnExample(Example):
+class OwnExample(TokenSequence):
     sample: Sample
     in_tuple: bool
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from syncline.algorithms.off_policy import Correction
-from syncline.samples import Example
+from syncline.samples import TokenSequence
 
 
 @dataclass(frozen=True)
-class PolicyExample(Example):
+class PolicyExample(TokenSequence):
     """Its lists have an entry for each scored token."""
 
     advantage: float | list[float]
@@ -115,7 +115,7 @@ def step_weight(loss_type: str, tokens: int, samples: int, max_completion_length
 
 
 def per_token(
-    like: Tensor, examples: Sequence[Example], values: Sequence[float | list[float] | None]
+    like: Tensor, examples: Sequence[TokenSequence], values: Sequence[float | list[float] | None]
 ) -> Tensor:
     """[tokens], from a list for each example, or from a number that all its tokens share."""
     flat: list[float | None] = []
@@ -124,7 +124,7 @@ def per_token(
     return like.new_tensor(flat)
 
 
-def _lengths(examples: Sequence[Example]) -> list[int]:
+def _lengths(examples: Sequence[TokenSequence]) -> list[int]:
     return [len(example.scored_ids) for example in examples]
 
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from syncline.algorithms.policy_loss import per_token
-from syncline.samples import Example
+from syncline.samples import TokenSequence
 
 
 @dataclass(frozen=True)
-class ValueExample(Example):
+class ValueExample(TokenSequence):
     """Its lists have an entry for each scored token."""
 
     returns: list[float]

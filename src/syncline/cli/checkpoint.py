@@ -86,7 +86,7 @@ def convert(
 
 
 def _stack(config: dict[str, Any], weights: Any) -> Any:
-    from syncline.recipes.adapters import stack_on_named_base  # it imports transformers, and is seldom needed
+    from syncline.runtime.adapters import stack_on_named_base  # it imports transformers, and is seldom needed
 
     return stack_on_named_base(config, weights)
 

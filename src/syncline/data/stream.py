@@ -11,7 +11,7 @@ import numpy as np
 from syncline.data.mapped import shuffled
 from syncline.data.rows import Rows
 from syncline.errors import InputError
-from syncline.samples import Lesson
+from syncline.samples import OfflineExample
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class PromptStream(Generic[T]):
                 self._skip(index)
             else:
                 taken.append((self._position - self.skipped, prompt))
-            if isinstance(prompt, Lesson) and prompt.is_split:
+            if isinstance(prompt, OfflineExample) and prompt.is_split:
                 self.split += 1
                 self._warn_once(index, _SPLIT.format(self.prompts.max_length))
             self._position += 1

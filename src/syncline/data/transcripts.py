@@ -10,7 +10,7 @@ from syncline.data.tokens.chat import Chat
 from syncline.data.tokens.encoder import Arguments, Encoder, Rendered
 from syncline.data.tokens.reasoning import in_tags
 from syncline.errors import InputError
-from syncline.samples import Completion, Episode, Messages, Prompt
+from syncline.samples import Completion, EpisodeRecord, Messages, Prompt
 
 
 class Transcriber:
@@ -42,7 +42,7 @@ class Transcriber:
         if has_replies:
             assert not isinstance(prompt.content, str)
             said = [_answer("An answer."), {"role": "user", "content": "Go on."}, _answer("Done.")]
-            trial.episode = Episode(prompt.content[:-1] if prompt.continues else prompt.content, said)
+            trial.episode = EpisodeRecord(prompt.content[:-1] if prompt.continues else prompt.content, said)
         try:
             self._all_tokens(prompt, trial)
         except RowError as error:

@@ -13,11 +13,11 @@ from pydantic import BaseModel
 from syncline.config.schema import Config
 from syncline.data.stream import PromptStream
 from syncline.driver.budget import Budget
-from syncline.driver.feed import Feed
-from syncline.driver.ledger import Entry, Freshness
-from syncline.driver.sampler import SamplerLost
+from syncline.driver.buffer import Draw, StalenessBound
+from syncline.driver.producer import RolloutProducer
 from syncline.errors import InputError, Stopped, SynclineError
 from syncline.rewards.scorer import TrainerState, logged_metrics
+from syncline.runtime.sampler import SamplerLost
 from syncline.samples import Completion, Group, Prompt, all_failed
 from syncline.stopping import stop_signal
 
@@ -68,20 +68,25 @@ class Batch:
 
 class Driver:
     def __init__(
-        self, config: Config, weights: Weights, feed: Feed, stream: PromptStream[Prompt], budget: Budget
+        self,
+        config: Config,
+        weights: Weights,
+        feed: RolloutProducer,
+        stream: PromptStream[Prompt],
+        budget: Budget,
     ) -> None:
         self._config, self._weights, self._feed = config, weights, feed
         self.stream, self.budget = stream, budget
-        self._freshness = Freshness(
+        self._freshness = StalenessBound(
             config.batch_size, config.driver.staleness_bound, config.driver.mode != "async"
         )
-        self._entries: list[Entry] = []  # in draw order
+        self._entries: list[Draw] = []  # in draw order
         self._owed: deque[tuple[int, Prompt]] = deque()  # drawn before a resume, and waiting for room
         self.version = 0
         self.unpublished = 0  # batches that made a step since the last publish
         self._off_policy_consumed = self._dropped_stale = 0
         self._batch: list[Group] = []
-        self._marked: list[Entry] = []  # in flight at the last `mark`
+        self._marked: list[Draw] = []  # in flight at the last `mark`
         self._interruption: SynclineError | None = None  # of the last publish
         # Whether a stop can find the sampler still in need of weights that the trainer has moved on from:
         # between publishes, or when the stop ends the tools or servers that a look-ahead batch waits for.
@@ -235,7 +240,7 @@ class Driver:
     def _completions(self) -> list[Completion]:
         return [completion for group in self._batch for completion in group.completions]
 
-    def _assemble(self) -> tuple[list[Entry], int]:
+    def _assemble(self) -> tuple[list[Draw], int]:
         """A batch, and how many groups dynamic sampling dropped on the way."""
         driver = self._config.driver
         limit = (driver.max_draw_batches - 1) * self._config.batch_size if driver.dynamic_sampling else 0
@@ -262,7 +267,7 @@ class Driver:
         self._entries += entries
         self._submit(entries)
 
-    def _restored(self, pending: Pending, prompt: Prompt, group: Group | None) -> Entry:
+    def _restored(self, pending: Pending, prompt: Prompt, group: Group | None) -> Draw:
         entry = self._entry(pending.draw, prompt)
         # The first release didn't record the step, which follows from the version if every batch made its steps.
         steps_per_version = self._config.sync.every * self._config.algorithm.steps_per_batch
@@ -273,12 +278,12 @@ class Driver:
             entry.version, entry.completions, entry.restored = pending.version, [*group.completions], group
         return entry
 
-    def _entry(self, draw: int, prompt: Prompt) -> Entry:
-        return Entry(
+    def _entry(self, draw: int, prompt: Prompt) -> Draw:
+        return Draw(
             draw, prompt, self.version, self.trainer_state, [None] * self._config.algorithm.num_generations
         )
 
-    def _submit(self, entries: Sequence[Entry]) -> None:
+    def _submit(self, entries: Sequence[Draw]) -> None:
         for start in range(0, len(entries), self._config.batch_size):
             self._feed.submit(entries[start : start + self._config.batch_size])
 

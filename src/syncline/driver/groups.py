@@ -7,13 +7,13 @@ from itertools import pairwise
 
 from syncline.config.schema import Config
 from syncline.data.tokens.detokenizer import Detokenizer
-from syncline.driver.sampler import Sampler
-from syncline.driver.turns import Opening, Turns, Whole
+from syncline.episodes.episode import EpisodeSettings
+from syncline.episodes.runner import EpisodeRequest, EpisodeRunner, Whole
 from syncline.rewards.reasoning import open_reasoning
 from syncline.rollout.engine import Request
 from syncline.rollout.sampling import Sampling, noise_key
+from syncline.runtime.sampler import Sampler
 from syncline.samples import Completion, Group, Prompt, common_prefix
-from syncline.tools.play import Stage
 
 _OPENING_TOKENS = 32  # enough for any reasoning mark, a character a token
 
@@ -97,10 +97,12 @@ def sample_groups(
     size: int,
     sampling: Sampling,
     stream: tuple[int | str, ...],
-    stage: Stage | None = None,
+    stage: EpisodeSettings | None = None,
 ) -> list[Group]:
     """`size` completions for each (draw, prompt), or with `stage` as many episodes."""
-    openings = [Opening(prompt, (*stream, draw, index)) for draw, prompt in draws for index in range(size)]
+    openings = [
+        EpisodeRequest(prompt, (*stream, draw, index)) for draw, prompt in draws for index in range(size)
+    ]
     if stage is None:
         completions = sampler.generate([request_for(o.prompt, *o.coordinates) for o in openings], sampling)
     else:
@@ -111,8 +113,10 @@ def sample_groups(
     ]
 
 
-def _play(sampler: Sampler, stage: Stage, openings: list[Opening], sampling: Sampling) -> list[Completion]:
-    with closing(Turns(stage, Whole(sampler.generate), overlaps=False)) as turns:
+def _play(
+    sampler: Sampler, stage: EpisodeSettings, openings: list[EpisodeRequest], sampling: Sampling
+) -> list[Completion]:
+    with closing(EpisodeRunner(stage, Whole(sampler.generate), overlaps=False)) as turns:
         finished = turns.advance(dict(enumerate(openings)), sampling, 1).finished
         while len(finished) < len(openings):
             finished |= turns.advance({}, sampling, 1).finished

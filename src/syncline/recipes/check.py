@@ -14,23 +14,23 @@ from syncline.config.trainer import TrainerConfig
 from syncline.data.rows import Rows
 from syncline.data.stream import PromptStream
 from syncline.data.tokens.detokenizer import Detokenizer
-from syncline.driver.cast import Role
 from syncline.driver.groups import sample_groups
-from syncline.driver.placement import placed
-from syncline.driver.roles import Model
-from syncline.driver.setup import Setup, make_setup
 from syncline.errors import InputError
 from syncline.models.decoder import first_layers
 from syncline.recipes.check_roles import in_one_process, lively_weights, shortened, try_role
-from syncline.recipes.fresh import fresh_tensors
 from syncline.recipes.inputs import Inputs, read_model, read_rows
-from syncline.recipes.loading import load_reference, load_weights, starting_weights
 from syncline.recipes.objectives import OBJECTIVES
 from syncline.recipes.offline import read_lessons
 from syncline.recipes.reward_models import place_reward_models
 from syncline.rollout.sampling import Sampling
-from syncline.samples import Completion, Example, Lesson, Prompt
+from syncline.runtime.fresh import fresh_tensors
+from syncline.runtime.loading import load_reference, load_weights, starting_weights
+from syncline.runtime.model import Model
+from syncline.runtime.workers import placed
+from syncline.samples import Completion, OfflineExample, Prompt, TokenSequence
 from syncline.shards.box import Shard
+from syncline.topology.roles import Role
+from syncline.topology.topology import Setup, make_setup
 
 GRADIENT_TOLERANCE = 1e-4  # of each tensor's norm
 LOGPROB_TOLERANCE = 1e-3
@@ -100,7 +100,7 @@ def _with(setup: Setup, others: Mapping[str, Role]) -> Setup:
 
 def _check_offline(
     inputs: Inputs, rows: Rows, weights: Sequence[Source], alone: Setup, split: Setup
-) -> tuple[list[Finding], Sequence[Example]]:
+) -> tuple[list[Finding], Sequence[TokenSequence]]:
     config = inputs.setup.config
     stream = PromptStream(
         read_lessons(inputs, rows), shuffle=config.data.shuffle, seed=config.seed, epochs=None
@@ -114,7 +114,7 @@ def _check_offline(
 
 
 def _offline_gradients(
-    inputs: Inputs, setup: Setup, weights: Sequence[Source], lessons: Sequence[Lesson]
+    inputs: Inputs, setup: Setup, weights: Sequence[Source], lessons: Sequence[OfflineExample]
 ) -> list[list[Shard]]:
     with placed(setup) as placement:
         load_weights(placement.trainers, "policy", weights)
@@ -126,7 +126,7 @@ def _offline_gradients(
 
 def _check_online(
     inputs: Inputs, rows: Rows, weights: Sequence[Source], alone: Setup, split: Setup
-) -> tuple[list[Finding], Sequence[Example]]:
+) -> tuple[list[Finding], Sequence[TokenSequence]]:
     config = inputs.setup.config
     stream = PromptStream(inputs.prompts(rows), shuffle=config.data.shuffle, seed=config.seed, epochs=None)
     draws = [

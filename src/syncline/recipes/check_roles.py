@@ -10,15 +10,15 @@ from torch import Tensor
 from syncline.checkpoint.source import Source
 from syncline.cluster.start import open_cluster
 from syncline.config.trainer import TrainerConfig
-from syncline.driver.cast import Role, make_role
-from syncline.driver.roles import Model, preloaded_modules
-from syncline.driver.setup import Setup
-from syncline.driver.worker import Worker
 from syncline.models.decoder import first_layers
-from syncline.recipes.fresh import fresh_tensors
-from syncline.recipes.loading import load_weights, model_weights
-from syncline.samples import Example
+from syncline.runtime.fresh import fresh_tensors
+from syncline.runtime.loading import load_weights, model_weights
+from syncline.runtime.model import Model, preloaded_modules
+from syncline.runtime.worker import Worker
+from syncline.samples import TokenSequence
 from syncline.shards.box import Box, Shard, ShardSpec
+from syncline.topology.roles import Role, make_role
+from syncline.topology.topology import Setup
 
 
 def shortened(setup: Setup, role: Role, layers: int | None) -> Role:
@@ -39,12 +39,15 @@ def lively_weights(setup: Setup, role: Role) -> Source:
     return replace(source, tensors={**fresh_tensors(role.spec, setup.config.seed), **source.tensors})
 
 
-def try_role(setup: Setup, role: Role, weights: Source, examples: Sequence[Example]) -> list[list[Shard]]:
+def try_role(
+    setup: Setup, role: Role, weights: Source, examples: Sequence[TokenSequence]
+) -> list[list[Shard]]:
     """Every rank's shards of a trained model's gradient, or a frozen model's outputs as one tensor."""
     setup, ranks = replace(setup, roles={"tried": role}, classifiers={}), role.layout.ranks
     size = role.spec.config.vocab_size  # a reward model's may be smaller than the policy's
     examples = [
-        Example([t % size for t in e.prompt_ids], [t % size for t in e.completion_ids]) for e in examples
+        TokenSequence([t % size for t in e.prompt_ids], [t % size for t in e.completion_ids])
+        for e in examples
     ]
     with open_cluster(setup.config.cluster, setup.device_type, ranks) as cluster:
         factory = partial(Worker, setup, samples=False)
@@ -58,5 +61,5 @@ def try_role(setup: Setup, role: Role, weights: Source, examples: Sequence[Examp
     return [[Shard(ShardSpec("its outputs", shape, Box.whole(shape)), outputs)]]
 
 
-def _distance_from_one(outputs: Tensor, examples: Sequence[Example]) -> Tensor:
+def _distance_from_one(outputs: Tensor, examples: Sequence[TokenSequence]) -> Tensor:
     return (outputs - 1).square().sum()

@@ -7,9 +7,9 @@ from syncline.algorithms.off_policy import effective_sample_share
 from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss, step_weight, token_weight
 from syncline.cluster.group import WorkerGroup
 from syncline.driver.budget import Budget
-from syncline.driver.setup import Setup
-from syncline.driver.worker import Worker
 from syncline.recipes.update import Minibatched, Step, Trajectory, end_to_end, joined, note_old_logprobs
+from syncline.runtime.worker import Worker
+from syncline.topology.topology import Setup
 
 
 class Clipped(Minibatched):

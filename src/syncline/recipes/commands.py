@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from syncline.config.schema import Config
+from syncline.episodes.host import Source
+from syncline.episodes.toolbox import Toolbox
 from syncline.errors import InputError
 from syncline.recipes import offline, online
-from syncline.recipes.assembly import require_output_dir
 from syncline.recipes.evaluate import evaluate as evaluate_samples
-from syncline.recipes.first_release import with_stored_switches
 from syncline.recipes.flow import Flow, require_flow
 from syncline.recipes.inputs import Dataset
-from syncline.recipes.provenance import recall
-from syncline.recipes.results import for_evaluation
 from syncline.report.trackers import require_trackers
 from syncline.rewards.scorer import RewardEntry
-from syncline.tools.host import Source
-from syncline.tools.toolbox import Toolbox
+from syncline.run.attempts import require_output_dir
+from syncline.run.first_release import with_stored_switches
+from syncline.run.provenance import recall
+from syncline.run.results import for_evaluation
 
 
 def train(

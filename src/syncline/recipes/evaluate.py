@@ -7,18 +7,18 @@ from syncline.config.schema import Config
 from syncline.data.prompts import Prompts
 from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.driver.groups import sample_groups
-from syncline.driver.placement import placed
-from syncline.driver.sampler import Sampler
+from syncline.episodes.episode import EpisodeSettings
+from syncline.episodes.toolbox import Toolbox
 from syncline.recipes.inputs import Inputs, read_model, read_prompts, read_rows
-from syncline.recipes.loading import load_weights, starting_weights
 from syncline.recipes.reward_models import serve_reward_models, with_reward_models
 from syncline.report.metrics import group_metrics, pass_metrics
 from syncline.report.progress import Progress
 from syncline.rewards.scorer import RewardEntry, Scorer, TrainerState, logged_metrics
 from syncline.rollout.sampling import Sampling
+from syncline.runtime.loading import load_weights, starting_weights
+from syncline.runtime.sampler import Sampler
+from syncline.runtime.workers import placed
 from syncline.samples import Group
-from syncline.tools.play import Stage
-from syncline.tools.toolbox import Toolbox
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Evaluator:
     inputs: Inputs
     prompts: Prompts
     scorer: Scorer
-    stage: Stage | None = None
+    stage: EpisodeSettings | None = None
 
     def run(self, sampler: Sampler, state: TrainerState) -> tuple[dict[str, float], list[Group]]:
         """Each row gets the same noise at every evaluation, so a change in the score is the weights' doing."""

@@ -19,13 +19,13 @@ from syncline.cluster.offspring import Offspring
 from syncline.config.schema import Config
 from syncline.driver.budget import Budget
 from syncline.driver.driver import Batch
-from syncline.driver.roles import Model
-from syncline.driver.setup import Setup
-from syncline.driver.worker import Worker
 from syncline.errors import InputError
-from syncline.recipes.flow_state import dump_state, read_state
 from syncline.recipes.update import ALL_FAILED, NOT_FINITE, Algorithm, Outcome, Trajectory, joined
+from syncline.runtime.model import Model
+from syncline.runtime.state import dump_state, read_state
+from syncline.runtime.worker import Worker
 from syncline.samples import all_failed
+from syncline.topology.topology import Setup
 
 logger = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from syncline.algorithms.advantages import group_advantages
 from syncline.cluster.group import WorkerGroup
-from syncline.driver.setup import Setup
-from syncline.driver.worker import Worker
 from syncline.recipes.clipped import Clipped
 from syncline.recipes.update import Trajectory, joined
+from syncline.runtime.worker import Worker
+from syncline.topology.topology import Setup
 
 
 class Grpo(Clipped):

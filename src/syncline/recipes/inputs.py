@@ -11,13 +11,13 @@ from syncline.data.prompts import Prompts
 from syncline.data.rows import Rows, load_rows
 from syncline.data.sources.reading import has_text_files
 from syncline.data.table import Reading
-from syncline.driver.setup import Setup, make_setup
+from syncline.episodes.toolbox import Toolbox
 from syncline.errors import InputError
 from syncline.models.spec import find_model
 from syncline.models.templates import pin_templates
-from syncline.recipes.provenance import pins_of, stored_run_state
 from syncline.rewards.scorer import Scorer
-from syncline.tools.toolbox import Toolbox
+from syncline.run.provenance import pins_of, stored_run_state
+from syncline.topology.topology import Setup, make_setup
 
 Dataset = Iterable[Mapping[str, Any]]
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from syncline.algorithms.offline_losses import PairExample, PairLoss, likelihood_loss, pair_sums
 from syncline.cluster.group import WorkerGroup
-from syncline.data.lessons import Demonstrations, Lessons, Preferences, Rankings
-from syncline.driver.roles import Model
-from syncline.driver.setup import Setup
-from syncline.driver.worker import Worker
-from syncline.samples import Example, Lesson
+from syncline.data.offline_examples import Demonstrations, OfflineExamples, Preferences, Rankings
+from syncline.runtime.model import Model
+from syncline.runtime.worker import Worker
+from syncline.samples import OfflineExample, TokenSequence
+from syncline.topology.topology import Setup
 from syncline.trainer.work import Loss
 
 _TIE = 1e-4  # at DPO's first step every margin is 0 but for rounding, which would pass for accuracy
@@ -22,19 +22,19 @@ _TIE = 1e-4  # at DPO's first step every margin is 0 but for rounding, which wou
 
 @dataclass(frozen=True)
 class Prepared:
-    examples: Sequence[Example]
+    examples: Sequence[TokenSequence]
     weight: int  # what their summed loss is divided by
 
 
 class Objective(ABC):
-    reader: type[Lessons]
+    reader: type[OfflineExamples]
     loss: Loss
 
     def __init__(self, workers: WorkerGroup[Worker], setup: Setup) -> None:
         self.policy = Model(workers, setup, "policy")
 
     @abstractmethod
-    def prepare(self, lessons: Sequence[Lesson]) -> Prepared: ...
+    def prepare(self, lessons: Sequence[OfflineExample]) -> Prepared: ...
 
     @abstractmethod
     def metrics(self, outputs: Tensor, examples: Sequence[Any]) -> dict[str, float]:
@@ -45,11 +45,11 @@ class Sft(Objective):
     reader = Demonstrations
     loss = staticmethod(likelihood_loss)
 
-    def prepare(self, lessons: Sequence[Lesson]) -> Prepared:
+    def prepare(self, lessons: Sequence[OfflineExample]) -> Prepared:
         examples = [example for lesson in lessons for example in lesson.examples]
         return Prepared(examples, sum(len(example.scored_ids) for example in examples))
 
-    def metrics(self, outputs: Tensor, examples: Sequence[Example]) -> dict[str, float]:
+    def metrics(self, outputs: Tensor, examples: Sequence[TokenSequence]) -> dict[str, float]:
         return {"scored_tokens": len(outputs)}
 
 
@@ -61,7 +61,7 @@ class Dpo(Objective):
         super().__init__(workers, setup)
         self.reference, self.loss = Model(workers, setup, "reference"), PairLoss(setup.config.algorithm.beta)
 
-    def prepare(self, lessons: Sequence[Lesson]) -> Prepared:
+    def prepare(self, lessons: Sequence[OfflineExample]) -> Prepared:
         logprobs = self.reference.logprobs(_paired(lessons, repeat(0.0)), 1.0)
         return Prepared(_paired(lessons, [sum(values) for values in logprobs]), len(lessons))
 
@@ -73,7 +73,7 @@ class RewardModel(Objective):
     reader = Rankings
     loss = PairLoss(1.0)
 
-    def prepare(self, lessons: Sequence[Lesson]) -> Prepared:
+    def prepare(self, lessons: Sequence[OfflineExample]) -> Prepared:
         margins = [margin for lesson in lessons for margin in (lesson.margin, 0.0)]
         return Prepared(_paired(lessons, margins), len(lessons))
 
@@ -108,7 +108,7 @@ def preference_metrics(loss: PairLoss, outputs: Tensor, examples: Sequence[PairE
     return metrics
 
 
-def _paired(lessons: Sequence[Lesson], baselines: Iterable[float]) -> list[PairExample]:
+def _paired(lessons: Sequence[OfflineExample], baselines: Iterable[float]) -> list[PairExample]:
     """`baselines` has one for each example."""
     each = iter(baselines)
     return [

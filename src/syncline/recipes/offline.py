@@ -8,23 +8,23 @@ from functools import partial
 from typing import Any
 
 from syncline.config.schema import Config
-from syncline.data.lessons import Lessons
+from syncline.data.offline_examples import OfflineExamples
 from syncline.data.rows import Rows
 from syncline.data.stream import PromptStream
 from syncline.driver.budget import Budget
 from syncline.driver.driver import DriverState
-from syncline.driver.placement import Placement, placed
-from syncline.recipes.assembly import run_training
 from syncline.recipes.inputs import Dataset, Inputs, read_model, read_rows
-from syncline.recipes.loading import load_reference, load_weights, starting_weights
 from syncline.recipes.objectives import OBJECTIVES, Objective
-from syncline.recipes.provenance import Provenance
-from syncline.recipes.resume import Start
-from syncline.recipes.run import Logged, Run, Training
-from syncline.recipes.untrained import refuse_untrained_tokens
 from syncline.recipes.update import end_to_end, step_policy
 from syncline.report.progress import Progress
-from syncline.samples import Group, Lesson
+from syncline.run.attempts import run_training
+from syncline.run.provenance import Provenance
+from syncline.run.resume import Start
+from syncline.run.run import Logged, Run, Training
+from syncline.run.untrained import refuse_untrained_tokens
+from syncline.runtime.loading import load_reference, load_weights, starting_weights
+from syncline.runtime.workers import Placement, placed
+from syncline.samples import Group, OfflineExample
 from syncline.stopping import raise_if_overdue
 
 _NOT_FINITE = "the gradient was not finite. Lower the learning rate"
@@ -34,12 +34,12 @@ _NOT_FINITE = "the gradient was not finite. Lower the learning rate"
 class Batches:
     """An offline run's driver. With no sampler, nothing is ever in flight or unpublished."""
 
-    stream: PromptStream[Lesson]
+    stream: PromptStream[OfflineExample]
     budget: Budget
     size: int
     unpublished: int = 0
 
-    def __iter__(self) -> Iterator[tuple[list[Lesson], float]]:
+    def __iter__(self) -> Iterator[tuple[list[OfflineExample], float]]:
         """Each batch, and when the work on it began."""
         while not self.is_done:
             started = time.perf_counter()
@@ -70,7 +70,9 @@ def loop(config: Config, batches: Batches, objective: Objective, run: Run) -> No
     run.finish()
 
 
-def _update(config: Config, objective: Objective, lessons: Sequence[Lesson], budget: Budget) -> list[Logged]:
+def _update(
+    config: Config, objective: Objective, lessons: Sequence[OfflineExample], budget: Budget
+) -> list[Logged]:
     """One optimizer step, or none if the gradient wasn't finite."""
     started = time.perf_counter()
     batch = objective.prepare(lessons)
@@ -83,7 +85,7 @@ def _update(config: Config, objective: Objective, lessons: Sequence[Lesson], bud
     return [Logged(metrics | {"time/update": time.perf_counter() - started}, [], step.events)]
 
 
-def held_out_metrics(objective: Objective, data: Lessons, batch_size: int) -> dict[str, float]:
+def held_out_metrics(objective: Objective, data: OfflineExamples, batch_size: int) -> dict[str, float]:
     """Worked out over all the rows at once, so that they don't depend on the batch size."""
     lessons = [lesson for row in range(len(data)) if (lesson := data[row]) is not None]
     batches, rows = [], []
@@ -102,7 +104,7 @@ def held_out_metrics(objective: Objective, data: Lessons, batch_size: int) -> di
     return {f"eval/{name}": value for name, value in metrics.items()}
 
 
-def read_lessons(inputs: Inputs, rows: Rows) -> Lessons:
+def read_lessons(inputs: Inputs, rows: Rows) -> OfflineExamples:
     setup = inputs.setup
     inputs.suggest_chat(rows)
     reader = OBJECTIVES[setup.config.algorithm.name].reader
@@ -125,7 +127,11 @@ def train(provenance: Provenance, dataset: Dataset | None) -> dict[str, Any]:
     held_out = None if eval_rows is None else read_lessons(inputs, eval_rows)
 
     def begin(
-        stack: ExitStack, placement: Placement, stream: PromptStream[Lesson], budget: Budget, start: Start
+        stack: ExitStack,
+        placement: Placement,
+        stream: PromptStream[OfflineExample],
+        budget: Budget,
+        start: Start,
     ) -> Training:
         objective = OBJECTIVES[config.algorithm.name](placement.trainers, inputs.setup)
         batches = Batches(stream, budget, config.batch_size)

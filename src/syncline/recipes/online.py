@@ -8,32 +8,32 @@ from typing import Any
 from syncline.config.schema import Config
 from syncline.data.stream import PromptStream
 from syncline.data.tokens.detokenizer import Detokenizer
-from syncline.driver.agreement import probe
 from syncline.driver.budget import Budget
-from syncline.driver.cast import require_every_id
 from syncline.driver.driver import Batch, Driver
-from syncline.driver.feed import Feed
-from syncline.driver.placement import Placement
-from syncline.driver.setup import Setup
-from syncline.recipes.assembly import run_training
+from syncline.driver.lookahead import read_lookahead
+from syncline.driver.producer import RolloutProducer
+from syncline.episodes.toolbox import Toolbox
 from syncline.recipes.evaluate import Evaluator
 from syncline.recipes.flow import Flow, OwnFlow, ending_its_processes
 from syncline.recipes.grpo import Grpo
 from syncline.recipes.inputs import Dataset, read_model, read_prompts, read_rows
-from syncline.recipes.lookahead import read_lookahead
 from syncline.recipes.online_dpo import OnlineDpo
 from syncline.recipes.ppo import Ppo
-from syncline.recipes.provenance import Provenance
-from syncline.recipes.resume import Start
 from syncline.recipes.reward_models import serve_reward_models, with_reward_models
 from syncline.recipes.rloo import Rloo
-from syncline.recipes.run import Logged, Run, Training
-from syncline.recipes.untrained import refuse_untrained_ends
 from syncline.recipes.update import Algorithm, Outcome
 from syncline.report.metrics import group_metrics, sample_record
 from syncline.rewards.scorer import RewardEntry, Scorer
+from syncline.run.attempts import run_training
+from syncline.run.provenance import Provenance
+from syncline.run.resume import Start
+from syncline.run.run import Logged, Run, Training
+from syncline.run.untrained import refuse_untrained_ends
+from syncline.runtime.logprob_check import probe
+from syncline.runtime.workers import Placement
 from syncline.samples import Prompt
-from syncline.tools.toolbox import Toolbox
+from syncline.topology.roles import require_every_id
+from syncline.topology.topology import Setup
 
 _ALGORITHMS: dict[str, type[Algorithm]] = {"grpo": Grpo, "rloo": Rloo, "ppo": Ppo, "online_dpo": OnlineDpo}
 _PHASES = ("time/sample", "time/score", "time/update", "time/sync")
@@ -78,7 +78,7 @@ def train(
         ) -> Training:
             serve_reward_models(placement.trainers, setup, scorer)
             feed = stack.enter_context(
-                closing(Feed(config, placement.sampler, scorer, detokenizer, toolbox.stage))
+                closing(RolloutProducer(config, placement.sampler, scorer, detokenizer, toolbox.stage))
             )
             driver = Driver(config, placement, feed, stream, budget)
             algorithm = _algorithm(placement, setup, flow, start)

@@ -5,23 +5,23 @@ from functools import cache
 
 from syncline.config.limits import MOST_PIPELINE_PASSES
 from syncline.config.schema import Config
-from syncline.driver.cast import Role, reward_role
-from syncline.driver.footprint import Footprint, RankPlan, plan_ranks
-from syncline.driver.roles import least_micro_batches
-from syncline.driver.setup import Setup, make_setup
-from syncline.driver.vllm.support import require_support
+from syncline.episodes.toolbox import Toolbox
 from syncline.errors import InputError
 from syncline.models.spec import find_model
 from syncline.models.split import split_layers
 from syncline.parallel.mesh import Layout
 from syncline.pipeline.schedules import Schedule, make_schedule
-from syncline.recipes.example import example_pieces
 from syncline.recipes.inputs import read_model, read_prompts, read_rows
 from syncline.recipes.offline import read_lessons
 from syncline.recipes.reward_models import place_reward_models
 from syncline.report.example import Piece
-from syncline.tools.toolbox import Toolbox
+from syncline.run.example import example_pieces
+from syncline.runtime.model import least_micro_batches
+from syncline.topology.memory import Footprint, RankPlan, plan_ranks
+from syncline.topology.roles import Role, reward_role
+from syncline.topology.topology import Setup, make_setup
 from syncline.trainer.memory import activation_bytes_per_token
+from syncline.vllm.support import require_support
 
 ASSUMED_PROMPT_TOKENS = 256  # the rows aren't measured
 ASSUMED_ANSWER_TOKENS = 256  # of an offline row

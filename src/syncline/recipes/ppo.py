@@ -8,11 +8,11 @@ from syncline.algorithms.advantages import generalized_advantages, whiten
 from syncline.algorithms.value_loss import ValueExample, ValueLoss
 from syncline.cluster.group import WorkerGroup
 from syncline.driver.budget import Budget
-from syncline.driver.roles import Model
-from syncline.driver.setup import Setup
-from syncline.driver.worker import Worker
 from syncline.recipes.clipped import Clipped
 from syncline.recipes.update import NOT_FINITE, Step, Trajectory, end_to_end, joined
+from syncline.runtime.model import Model
+from syncline.runtime.worker import Worker
+from syncline.topology.topology import Setup
 
 logger = logging.getLogger(__name__)
 

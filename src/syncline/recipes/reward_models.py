@@ -8,20 +8,20 @@ from dataclasses import replace
 from syncline.cluster.group import WorkerGroup
 from syncline.config.inputs import ModelConfig
 from syncline.data.table import RowError
-from syncline.driver.cast import make_role, reward_role
-from syncline.driver.judge import Judge
-from syncline.driver.setup import Setup
-from syncline.driver.worker import Worker
 from syncline.errors import InputError
 from syncline.models.classifier import Classifier, find_classifier
 from syncline.models.spec import SCORE
 from syncline.recipes.inputs import Inputs
-from syncline.recipes.loading import load_weights, model_weights
 from syncline.rewards.entries import read_entries
 from syncline.rewards.loading import Reward
 from syncline.rewards.outcome import Outcome
 from syncline.rewards.scorer import Scorer
+from syncline.runtime.loading import load_weights, model_weights
+from syncline.runtime.reward_model import RewardModelClient
+from syncline.runtime.worker import Worker
 from syncline.samples import Group
+from syncline.topology.roles import make_role, reward_role
+from syncline.topology.topology import Setup
 
 logger = logging.getLogger(__name__)
 
@@ -70,11 +70,11 @@ def serve_reward_models(workers: WorkerGroup[Worker], setup: Setup, scorer: Scor
             load_weights(workers, reward_role(name), [source])
         else:
             raise InputError(f"{classifier.place}: its files lack {SCORE}. Use a trained classifier.")
-        scorer.judges[name] = _RewardModel(name, classifier, Judge(workers, setup, name))
+        scorer.judges[name] = _RewardModel(name, classifier, RewardModelClient(workers, setup, name))
 
 
 class _RewardModel:
-    def __init__(self, name: str, classifier: Classifier, judge: Judge) -> None:
+    def __init__(self, name: str, classifier: Classifier, judge: RewardModelClient) -> None:
         self._reader = classifier.transcriber(name)
         self._name, self._judge, self._warned = name, judge, False
 

@@ -10,15 +10,15 @@ import torch
 
 from syncline.cluster.group import WorkerGroup
 from syncline.config.schema import Config
-from syncline.driver.agreement import logprob_gaps, require_agreement
 from syncline.driver.budget import Budget
 from syncline.driver.driver import Batch
-from syncline.driver.roles import Model, Update
-from syncline.driver.setup import Setup
-from syncline.driver.worker import Worker
 from syncline.pipeline.timeline import Event
-from syncline.samples import Completion, Example, Group, all_failed
+from syncline.runtime.logprob_check import logprob_gaps, require_agreement
+from syncline.runtime.model import Model, Update
+from syncline.runtime.worker import Worker
+from syncline.samples import Completion, Group, TokenSequence, all_failed
 from syncline.shards.box import split_evenly
+from syncline.topology.topology import Setup
 from syncline.trainer.work import Loss
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class Trajectory:
     def length(self) -> int:
         return len(self.completion.token_ids if self.completion.sampled is None else self.completion.sampled)
 
-    def example(self, kind: Any = Example, **fields: Any) -> Any:
+    def example(self, kind: Any = TokenSequence, **fields: Any) -> Any:
         completion = self.completion
         return kind(self.group.prompt.token_ids, completion.token_ids, scored=completion.sampled, **fields)
 
@@ -77,7 +77,7 @@ class Outcome:
 def step_policy(
     policy: Model,
     config: Config,
-    examples: Sequence[Example],
+    examples: Sequence[TokenSequence],
     temperature: float,
     loss: Loss,
     denominator: float,
@@ -114,7 +114,7 @@ class Algorithm(ABC):
         return {}
 
     def step_policy(
-        self, examples: Sequence[Example], loss: Loss, denominator: float, budget: Budget
+        self, examples: Sequence[TokenSequence], loss: Loss, denominator: float, budget: Budget
     ) -> tuple[Update, Step | None]:
         return step_policy(
             self.policy, self.setup.config, examples, self.temperature, loss, denominator, budget

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from syncline.samples import Completion, Episode, Group, Prompt
+from syncline.samples import Completion, EpisodeRecord, Group, Prompt
 
 
 def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
@@ -31,7 +31,7 @@ def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
     }
 
 
-def _episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+def _episode_metrics(episodes: Sequence[EpisodeRecord]) -> dict[str, float]:
     calls = sum(episode.tool_calls for episode in episodes)
     turns = sum(message["role"] == "assistant" for episode in episodes for message in episode.messages)
     return {

@@ -7,7 +7,7 @@ from typing import Any
 
 from syncline.errors import InputError
 from syncline.rewards.loading import Reward, Signature
-from syncline.samples import Completion, Episode, Group, Prompt
+from syncline.samples import Completion, EpisodeRecord, Group, Prompt
 
 LOGGERS = ("log_metric", "log_extra")  # the worker fills these in
 _TRL_GIVEN = {"prompts", "completions", "completion_ids", "trainer_state", "environments", *LOGGERS}
@@ -103,7 +103,7 @@ def _verl_sample(reward: Reward, prompt: Prompt, completion: Completion) -> dict
     }
 
 
-def _environment(episode: Episode) -> SimpleNamespace:
+def _environment(episode: EpisodeRecord) -> SimpleNamespace:
     """Stands in for the instance, which lives in another process and has gone on to another episode."""
     return SimpleNamespace(
         **{**(episode.environment or {}), "get_reward": lambda: episode.environment_reward}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise, starmap
 
-from syncline.samples import Example, common_prefix
+from syncline.samples import TokenSequence, common_prefix
 from syncline.trainer.tree import input_ids
 
 # Groups stay whole unless splitting them makes the largest micro-batch smaller by more than this.
@@ -22,7 +22,7 @@ class _Run:
 
 
 def deal(
-    examples: Sequence[Example], ranks: int, max_tokens: int | None, at_least: int = 1
+    examples: Sequence[TokenSequence], ranks: int, max_tokens: int | None, at_least: int = 1
 ) -> list[list[list[int]]]:
     """Indices of `examples` by rank and micro-batch.
 
@@ -49,7 +49,7 @@ def deal(
     return [hand + [[] for _ in range(per_rank - len(hand))] for hand in dealt]
 
 
-def _smallest_runs(examples: Sequence[Example]) -> list[_Run]:
+def _smallest_runs(examples: Sequence[TokenSequence]) -> list[_Run]:
     """Each bundle, and each example that is in none, in sorted order."""
     sequences = [input_ids(example) for example in examples]
     units: dict[tuple[bool, int], list[int]] = {}

@@ -14,7 +14,7 @@ from syncline.models.decoder import Packed
 from syncline.models.head import Targets
 from syncline.models.routing import Routing
 from syncline.parallel.device import upload
-from syncline.samples import Example, common_prefix
+from syncline.samples import TokenSequence, common_prefix
 from syncline.trainer import flash
 
 TILE_TOKENS = 128
@@ -22,7 +22,7 @@ _KEPT_MASK_ELEMENTS = 2**22  # beyond this, masks are rebuilt in every layer, so
 _KEPT_KEYS_PER_TOKEN = 2  # beyond this, the backward pass gathers each tile's keys and attends again
 
 
-def input_ids(example: Example) -> list[int]:
+def input_ids(example: TokenSequence) -> list[int]:
     """The last token is only predicted, so it needs no forward pass."""
     return (example.prompt_ids + example.completion_ids)[:-1]
 
@@ -33,9 +33,9 @@ class Tree:
     No examples give one token with no weight on it, so that an idle rank still joins every collective.
     """
 
-    def __init__(self, examples: Sequence[Example]) -> None:
+    def __init__(self, examples: Sequence[TokenSequence]) -> None:
         is_idle = not examples
-        examples = examples or [Example([0], [0])]
+        examples = examples or [TokenSequence([0], [0])]
         sequences = [input_ids(example) for example in examples]
         self.token_ids: list[int] = []
         self.positions: list[int] = []

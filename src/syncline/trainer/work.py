@@ -9,7 +9,7 @@ from torch import Tensor
 
 from syncline.models.decoder import Decoder
 from syncline.models.routing import Routing
-from syncline.samples import Example
+from syncline.samples import TokenSequence
 from syncline.trainer.tree import Tree
 
 # Log-probs of the examples' scored tokens (a reward model's scores), end to end -> the sum of the examples' losses.
@@ -21,7 +21,7 @@ Loss = Callable[..., Tensor]
 class Job:
     """One data-parallel rank's share of a pass over a step's examples."""
 
-    micro_batches: Sequence[Sequence[Example]]
+    micro_batches: Sequence[Sequence[TokenSequence]]
     temperature: float
     loss: Loss | None = None  # None: forward only
     denominator: float = 1.0  # the whole step's weight, over all ranks

@@ -13,7 +13,7 @@ from syncline.data.tokens.chat import Chat, Conversation
 from syncline.data.tokens.encoder import Rendered
 from syncline.data.tokens.fitting import SYSTEM_ROLES, Message
 from syncline.data.tokens.turns import Turn, shared_length
-from syncline.samples import Example, Messages
+from syncline.samples import Messages, TokenSequence
 
 _WINDOW = 8  # answers that are rendered together at first
 
@@ -21,7 +21,7 @@ Write = Callable[[Messages, Message], Turn]  # an answer after its history
 
 
 class Answers(NamedTuple):
-    examples: list[Example]
+    examples: list[TokenSequence]
     is_split: bool  # whether it was too long, so that some answers have less history or are left out
     largest_id: int
 
@@ -30,13 +30,13 @@ def as_context(messages: Messages) -> Messages:
     return [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
 
 
-def example_of(token_ids: list[int], scored: list[int]) -> Example | None:
+def example_of(token_ids: list[int], scored: list[int]) -> TokenSequence | None:
     """`scored` are positions in `token_ids`, in order. Nothing predicts the first token."""
     if not (scored := [position for position in scored if position]):
         return None
     start, stop = scored[0], scored[-1] + 1
     offsets = None if len(scored) == stop - start else [position - start for position in scored]
-    return Example(token_ids[:start], token_ids[start:stop], scored=offsets)
+    return TokenSequence(token_ids[:start], token_ids[start:stop], scored=offsets)
 
 
 def answers_of(chat: Chat, messages: Messages, *, is_compared: bool) -> Answers:
@@ -56,7 +56,7 @@ def answers_of(chat: Chat, messages: Messages, *, is_compared: bool) -> Answers:
     head = next(index for index, message in enumerate(messages) if message["role"] not in SYSTEM_ROLES)
     roles = [message["role"] for message in messages]
     questions = [at for at in range(head + 1, len(roles)) if roles[at] == "user" != roles[at - 1]]
-    examples: list[Example] = []
+    examples: list[TokenSequence] = []
     start, done, largest, is_split = head, 0, 0, False
     while True:
         part = messages[:head] + as_context(messages[start : answers[done]]) + messages[answers[done] :]
@@ -95,9 +95,9 @@ class _Sequences:
         self._text, self._cuts = "", [_Cut(0, 0, "")]
         self._token_ids: list[int] = []
         self._scored: list[int] = []
-        self._finished: list[Example | None] = []
+        self._finished: list[TokenSequence | None] = []
 
-    def examples(self) -> list[Example]:
+    def examples(self) -> list[TokenSequence]:
         return list(filter(None, [*self._finished, example_of(self._token_ids, self._scored)]))
 
     def add(self, turn: Turn) -> bool:

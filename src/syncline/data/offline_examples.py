@@ -1,0 +1,233 @@
+"""Rows that carry their own answers. Every row is checked at the start, and tokenised only when drawn."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from syncline.data.forms.arguments import template_arguments
+from syncline.data.forms.offline import demonstration_of, has_classes, margin_of, pair_of
+from syncline.data.rows import Rows
+from syncline.data.table import Row, RowError
+from syncline.data.tokens.answers import Answers, answers_of, as_context
+from syncline.data.tokens.chat import Chat
+from syncline.data.tokens.encoder import Encoder
+from syncline.data.tokens.fitting import check_can_be_shown
+from syncline.data.tokens.vocabulary import check_tokens
+from syncline.data.trials import Trials
+from syncline.errors import InputError
+from syncline.samples import Messages, OfflineExample, TokenSequence, common_prefix
+
+_SAMPLE = 63  # rows from which to tell whether most fit
+_NOT_TO_LEARN = 'says not to learn it, with "label": false or "weight": 0 on every answer'
+_NO_TOKEN = "the row has no token to learn. Check it and model.chat_template."
+
+
+class OfflineExamples(ABC):
+    """`tokenizer` is a transformers tokenizer, and `vocab_size` is how many tokens the model embeds."""
+
+    too_long: str  # what is wrong with a row that is skipped for its length
+
+    def __init__(
+        self, rows: Rows, tokenizer: Any, max_length: int, end_token_ids: frozenset[int], vocab_size: int
+    ) -> None:
+        self.rows, self.tokenizer, self.max_length = rows, tokenizer, max_length
+        self._end_token_ids, self._vocab_size = end_token_ids, vocab_size
+        self._encoder = Encoder(tokenizer)
+        for index in self._check_rows().indices(rows, tokenizer, vocab_size):
+            self[index]
+        if not any(map(self._read, rows)):
+            raise InputError(f"every row of {rows.key} {_NOT_TO_LEARN}. Check those columns.")
+        if all(self[index] is None for index in range(len(self))):
+            raise InputError(
+                f"data.max_length={max_length} leaves no row of {rows.key} anything to learn from. "
+                "Raise data.max_length, or shorten the rows."
+            )
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> OfflineExample | None:
+        """None if the row is to be skipped."""
+        row = self.rows[index]
+        try:
+            if (parts := self._read(row)) is None:
+                return None
+            chat = Chat(self._encoder, self._end_token_ids, template_arguments(row), self.max_length)
+            if isinstance(parts[-1], list):
+                chat.check_arguments(parts[-1])
+            return self._lesson(row, chat, *parts)
+        except RowError as error:
+            raise self.rows.fault(index, error) from None
+
+    def why_skipped(self, index: int) -> str:
+        if self._read(self.rows[index]) is None:
+            return f"the row {_NOT_TO_LEARN}. Such rows are skipped and counted."
+        return (
+            f"{self.too_long} within data.max_length={self.max_length}. "
+            "Such rows are skipped and counted; raise data.max_length to use them."
+        )
+
+    def check_most_fit(self) -> None:
+        """For a `max_length` that nobody chose. It tries rows from all over the data."""
+        spread = {step * len(self) // _SAMPLE for step in range(_SAMPLE)}
+        tried = [index for index in sorted(spread) if self._read(self.rows[index])]
+        whole = (index for index in tried if not self._always_fits(self.rows[index]))
+        unfit = [index for index in whole if self[index] is None]
+        if len(unfit) > len(tried) / 2:
+            raise InputError(
+                f"most rows of {self.rows.key} would be skipped: {len(unfit)} of {len(tried)} that were tried "
+                f"don't fit the model's context of {self.max_length} tokens, such as {self.rows.place(unfit[0])}. "
+                f"Shorten them, or set data.max_length={self.max_length} to use only the rest."
+            )
+
+    @abstractmethod
+    def _read(self, row: Row) -> tuple[Any, ...] | None:
+        """The row's prompt, or None, and then its whole texts or conversations. Raises RowError."""
+
+    @abstractmethod
+    def _lesson(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None: ...
+
+    def _always_fits(self, row: Row) -> bool:
+        return False
+
+    def _check_rows(self) -> Trials:
+        has_template, trials = bool(self.tokenizer.chat_template), Trials()
+        for index, row in enumerate(self.rows):
+            try:
+                arguments, parts = template_arguments(row), self._read(row) or ()
+                for whole in parts[1:]:
+                    trials.add(index, arguments, whole)
+                    check_can_be_shown(whole, arguments, has_template)
+            except RowError as error:
+                raise self.rows.fault(index, error) from None
+        return trials
+
+    def _answers(self, chat: Chat, prompt: Messages | None, whole: Messages, *, is_compared: bool) -> Answers:
+        messages = as_context(prompt or []) + whole[len(prompt or []) :]
+        answers = answers_of(chat, messages, is_compared=is_compared)
+        if not answers.examples and not answers.is_split:
+            raise RowError(
+                "the row has an answer with no turn of the assistant's to learn. Check it and model.chat_template."
+            )
+        self._checked([answers.largest_id])
+        return answers
+
+    def _checked(self, token_ids: list[int]) -> list[int]:
+        if not token_ids:
+            raise RowError(_NO_TOKEN)
+        check_tokens(token_ids, self.tokenizer, self._vocab_size)
+        return token_ids
+
+
+class Demonstrations(OfflineExamples):
+    """For SFT: `prompt` and `completion`, or `messages`, or `text`."""
+
+    too_long = "the row's first answer doesn't fit"
+
+    def _read(self, row: Row) -> tuple[Any, ...] | None:
+        return demonstration_of(row, "label" in row and self._has_classes)
+
+    @cached_property
+    def _has_classes(self) -> bool:
+        return has_classes(self.rows)
+
+    def _always_fits(self, row: Row) -> bool:
+        return self._read(row) == (None, row.get("text"))
+
+    def _lesson(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None:
+        (whole,) = wholes
+        if isinstance(whole, list):
+            examples, is_split, _ = self._answers(chat, prompt, whole, is_compared=False)
+            return OfflineExample(examples, is_split=is_split) if examples else None
+        if prompt is None:
+            windows = self._windows(self._checked(replace(chat, max_length=math.inf).finished(whole)))
+            return OfflineExample(windows, is_split=len(windows) > 1) if windows else None
+        token_ids = self._checked(chat.finished(_with_one_bos(chat, prompt, whole)))
+        start = max(1, min(chat.covered(chat.prompt(prompt), token_ids), len(token_ids) - 1))
+        if len(token_ids) <= start:
+            raise RowError(_NO_TOKEN)
+        return (
+            OfflineExample([TokenSequence(token_ids[:start], token_ids[start:])])
+            if len(token_ids) <= self.max_length
+            else None
+        )
+
+    def _windows(self, token_ids: list[int]) -> list[TokenSequence]:
+        """A later window starts with the text's BOS, which many models depend on, and the token before its own."""
+        if len(token_ids) < 2:
+            raise RowError(_NO_TOKEN)
+        if self.max_length < 2:
+            return []
+        has_bos = token_ids[0] in (self.tokenizer.bos_token_id, *self._encoder.first_ids)
+        bos = token_ids[:1] if has_bos and self.max_length > 2 else []
+        size = self.max_length - len(bos) - 1
+        return [TokenSequence(token_ids[:1], token_ids[1 : self.max_length])] + [
+            TokenSequence([*bos, token_ids[start - 1]], token_ids[start : start + size])
+            for start in range(self.max_length, len(token_ids), size)
+        ]
+
+
+class _Pairs(OfflineExamples):
+    """`chosen` and `rejected`, with or without `prompt`. A cut would change which is better, so none is made."""
+
+    too_long = "the pair doesn't fit"
+
+    def _read(self, row: Row) -> tuple[Any, ...] | None:
+        return pair_of(row)
+
+
+class Preferences(_Pairs):
+    """For DPO: each side's answers, given the prompt."""
+
+    def _lesson(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None:
+        if isinstance(wholes[0], str):
+            return self._of_texts(chat, prompt, wholes)
+        chosen, rejected = (self._answers(chat, prompt, side, is_compared=True) for side in wholes)
+        if chosen.is_split or rejected.is_split:
+            return None
+        examples = chosen.examples + rejected.examples
+        if prompt and all([each["role"] for each in side[len(prompt) :]] == ["assistant"] for side in wholes):
+            sides = [each.prompt_ids + each.completion_ids for each in examples]
+            examples = _from_one_start(chat.prompt(prompt), sides)
+        return OfflineExample(examples, chosen_count=len(chosen.examples))
+
+    def _of_texts(self, chat: Chat, prompt: str | None, wholes: tuple[str, ...]) -> OfflineExample | None:
+        sides = [self._checked(chat.finished(_with_one_bos(chat, prompt or "", side))) for side in wholes]
+        if min(map(len, sides)) < 2:
+            raise RowError(_NO_TOKEN)
+        if max(map(len, sides)) > self.max_length:
+            return None
+        # With no prompt it is all that the two share, which would cancel in the loss anyway.
+        return OfflineExample(_from_one_start(sides[0] if prompt is None else chat.prompt(prompt), sides))
+
+
+def _with_one_bos(chat: Chat, prompt: str, whole: str) -> str:
+    """An answer that was tokenised on its own, and decoded, starts with a BOS."""
+    return prompt + whole[len(prompt) :].removeprefix(chat.tokenizer.bos_token or "") if prompt else whole
+
+
+def _from_one_start(prompt_ids: list[int], sides: list[list[int]]) -> list[TokenSequence]:
+    """As in TRL, both are scored from the first token that either has otherwise than the prompt alone."""
+    start = max(1, min(common_prefix(prompt_ids, side[:-1]) for side in sides))
+    return [TokenSequence(side[:start], side[start:]) for side in sides]
+
+
+class Rankings(_Pairs):
+    """For a reward model: each whole sequence, whose score is at its end."""
+
+    def _read(self, row: Row) -> tuple[Any, ...] | None:
+        margin_of(row)
+        return super()._read(row)
+
+    def _lesson(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None:
+        sides = [self._checked(chat.finished(side)) for side in wholes]
+        if max(map(len, sides)) > self.max_length:
+            return None
+        # transformers' classifiers score the last token that isn't padding, even if that is the end token.
+        pad = self.tokenizer.eos_token_id if self.tokenizer.pad_token is None else self.tokenizer.pad_token_id
+        for token_ids in sides:
+            while len(token_ids) > 1 and token_ids[-1] == pad:
+                token_ids.pop()
+        return OfflineExample([TokenSequence(token_ids, [0]) for token_ids in sides], margin_of(row))

@@ -1,0 +1,64 @@
+"""The sampled groups that a checkpoint holds and that have yet to be trained on, as a file in its folder.
+
+They are scored after the resume, by the rewards as they are then.
+"""
+
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from syncline.config.secrets import scrub_keys
+from syncline.data.prompts import Prompts
+from syncline.errors import InputError
+from syncline.rewards.values import scrubbed
+from syncline.samples import Completion, EpisodeRecord, Group
+
+NAME = "lookahead.jsonl"
+
+
+def dump_lookahead(groups: Sequence[Group]) -> dict[str, bytes]:
+    records = (
+        {
+            "draw": group.draw,
+            "row": group.prompt.row,
+            "prompt_ids": group.prompt.token_ids,  # an environment may have added to the row's
+            "completions": [_unscored(completion) for completion in group.completions],
+        }
+        for group in groups
+    )
+    return {NAME: "".join(json.dumps(record) + "\n" for record in records).encode()} if groups else {}
+
+
+def read_lookahead(folder: Path, prompts: Prompts, mended_rows: Collection[int]) -> dict[int, Group]:
+    """By draw. Rows in flight that the file lacks are sampled again, as are those that now ask something else."""
+    if not (folder / NAME).exists():
+        return {}
+    groups = {}
+    for number, line in enumerate((folder / NAME).read_bytes().splitlines(), 1):
+        try:
+            record = json.loads(line)
+            completions = [_completion(**fields) for fields in record["completions"]]
+            if (prompt := prompts[record["row"]]) is None:
+                continue
+            is_same = prompt.token_ids == record["prompt_ids"] and not completions[0].episode
+            if is_same or record["row"] not in mended_rows:
+                prompt = replace(prompt, token_ids=record["prompt_ids"])
+                groups[record["draw"]] = Group(record["draw"], prompt, completions)
+        except (ValueError, LookupError, TypeError) as error:
+            raise InputError(
+                f"{folder / NAME}, line {number}: not a group of samples ({error!r})."
+            ) from error
+    return groups
+
+
+def _unscored(completion: Completion) -> dict[str, Any]:
+    fields = asdict(replace(completion, reward=None, scores={}, extras={}, failed=False))
+    if episode := fields["episode"]:
+        episode["environment"] = scrubbed(episode["environment"], scrub_keys)
+    return fields
+
+
+def _completion(episode: dict[str, Any] | None = None, **fields: Any) -> Completion:
+    return Completion(**fields, episode=EpisodeRecord(**episode) if episode else None)

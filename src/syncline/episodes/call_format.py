@@ -1,0 +1,203 @@
+"""How a chat template writes tools, calls and results. It is found out by rendering made-up conversations."""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from syncline.data.forms.arguments import template_arguments
+from syncline.data.table import MAX_TEXT_BYTES, RowError
+from syncline.data.tokens.chat import Chat
+from syncline.data.tokens.detokenizer import Detokenizer
+from syncline.data.tokens.encoder import Encoder, Rendered
+from syncline.data.tokens.fitting import SHORT_ID, template_of
+from syncline.episodes.formats import FORMATS, NO_CALLS, Format
+from syncline.episodes.parsing import Call, Parameters, Turn, read_parsed, read_turn, reasoning_tags
+from syncline.errors import InputError
+from syncline.samples import Messages, Prompt, common_prefix
+
+_MARK, _RESULT = "Zq7probe", "Zq7result"
+_QUESTION = [{"role": "user", "content": "Hello"}]
+_FIX = "Use a model that was trained to call tools, or set model.chat_template to a template like Qwen's."
+_TRIAL_ARGUMENTS = {"text": f" {_MARK} \"'\\n\n", "digits": "12", "number": 3, "items": ["a", True]}
+_TRIAL_PARAMETERS = {
+    name: {"type": kind}
+    for name, kind in zip(_TRIAL_ARGUMENTS, ["string", "string", "integer", "array"], strict=True)
+}
+
+
+class ToolCallFormat:
+    """Refuses a template with which the model would never see a tool, a result or a reply.
+
+    `has_replies` says that an environment may answer as the user.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        end_token_ids: frozenset[int],
+        schemas: list[dict[str, Any]],
+        has_replies: bool = False,
+    ) -> None:
+        if not tokenizer.chat_template:
+            raise InputError(
+                "episodes need a chat template, and the model has none. Set model.chat_template."
+            )
+        self._tokenizer, self._ends, self._schemas = tokenizer, end_token_ids, schemas
+        self._encoder, self._detokenizer = Encoder(tokenizer), Detokenizer(tokenizer, end_token_ids)
+        self._parameters = {
+            each["function"]["name"]: each["function"].get("parameters", {}).get("properties", {})
+            for each in schemas
+        }
+        self._format: Format | None = NO_CALLS  # None: the tokenizer's response_template reads it
+        self._has_ids, self._is_parallel = False, False
+        chat = Chat(self._encoder, end_token_ids, {"tools": schemas or None})
+        try:
+            self._template = template_of(tokenizer, chat.arguments)
+            self._tags = reasoning_tags(self._template.source)
+            if schemas:
+                self._learn_calls(chat)
+            if has_replies or not schemas:
+                self._try_reply(chat, {"role": "user", "content": _RESULT})
+        except RowError as error:
+            raise InputError(f"episodes: {str(error).replace('this row', 'a trial episode')}") from None
+
+    def chat(self, prompt: Prompt) -> Chat:
+        arguments = template_arguments(prompt.columns) | {"tools": self._schemas or None}
+        return Chat(self._encoder, self._ends, arguments)
+
+    def is_closed(self, turn_ids: list[int]) -> bool:
+        """False for a turn that its length or `rollout.stop` ended."""
+        return turn_ids[-1] in self._ends
+
+    def read(self, before: list[int], turn_ids: list[int], begun: str = "") -> Turn:
+        """`begun` is the turn's text that the prompt ends with.
+
+        Where the template writes ids, a call that has none gets one that no other in its episode has.
+        """
+        turn = self._read(self._format, self._parameters, before, turn_ids, begun)
+        calls = []
+        for position, call in enumerate(turn.calls, len(before)):
+            own = call.id if isinstance(call.id, str) and SHORT_ID.fullmatch(call.id) else None
+            calls.append(replace(call, id=(own or f"c{position:08d}") if self._has_ids else None))
+        return replace(turn, calls=calls)
+
+    def fault(self, call: Call) -> str | None:
+        """Why the call can't be made. A docstring's choices are in the schema, and not in the tool's hints."""
+        for name, value in call.arguments.items():
+            choices = self._parameters.get(call.name, {}).get(name, {}).get("enum")
+            is_chosen = not choices or value in choices or str(value) in map(str, choices)
+            if not is_chosen and isinstance(value, str | int | float):
+                return f"Argument {name} of {call.name}: Input should be one of {choices}."
+        return call.fault
+
+    def between_turns(self, chat: Chat, replies: Messages, *, is_closed: bool) -> list[int]:
+        """The tokens from the end of a turn of the model's to the start of its next.
+
+        The real conversation is never rendered again: a template may rewrite its earlier turns.
+        """
+        said = Turn(_MARK, [])
+        if replies[0]["role"] == "tool":
+            replies = [reply | {"name": reply["name"] or "tool"} for reply in replies]
+            calls = [Call(each["name"], {"text": _MARK}, id=each.get("tool_call_id")) for each in replies]
+            said = Turn("", calls if self._is_parallel else calls[:1])
+        rendered = _answered(chat, said, _shortened(replies))
+        _, mark, rest = rendered.text.partition(_MARK)
+        token_ids = self._encode(replace(rendered, text=mark + rest))
+        end = next((index for index, token in enumerate(token_ids) if token in self._ends), None)
+        if end is None:
+            raise RowError(f"the chat template doesn't close the model's turn with an end token. {_FIX}")
+        return token_ids[end + is_closed :]
+
+    def _read(
+        self, form: Format | None, parameters: Parameters, before: list[int], ids: list[int], begun: str = ""
+    ) -> Turn:
+        text = self._detokenizer.text(before, ids)
+        if form is None:
+            tools = [{"name": name, "parameters": {"properties": each}} for name, each in parameters.items()]
+            parse = partial(self._tokenizer.parse_response, ids, prefix=before, tools=tools)
+            return read_parsed(parse, self._written, begun + text)
+        ending = self._detokenizer.text([], before[-32:])
+        if ending == ending.rstrip():  # some templates trim it
+            begun = begun.rstrip()
+        opened = next(filter(ending.rstrip().endswith, self._tags), "")  # by the template
+        return read_turn((begun or opened) + text, form, parameters, self._tags)
+
+    def _written(self, turn: Turn) -> str:
+        """As the template writes it, with a call to a turn if it takes no more."""
+        turns = [turn] if self._is_parallel else [replace(turn, calls=[call]) for call in turn.calls]
+        arguments = {"tools": self._schemas}
+        asked = self._template.write(_QUESTION, arguments)
+        chats = (self._template.with_its_fields([*_QUESTION, each.message]) for each in turns)
+        texts = [self._template.write(messages, arguments) for messages in chats]
+        return "".join(text[common_prefix(asked, text) :] for text in texts)
+
+    def _learn_calls(self, chat: Chat) -> None:
+        asked = chat.render(_QUESTION, add_generation_prompt=True)
+        plain = replace(chat, arguments={}).render(_QUESTION, add_generation_prompt=True)
+        if asked.text == plain.text or not all(name in asked.text for name in self._parameters):
+            raise RowError(
+                f"the chat template ignores `tools`, so the model would never hear of them. {_FIX}"
+            )
+        calls = [Call(name, _TRIAL_ARGUMENTS, id=f"{name}0000") for name in ("probe", "other")]
+        with suppress(RowError):
+            self._is_parallel = _exchange(chat, calls).text.count(_MARK) > 1
+        calls = calls[: 1 + self._is_parallel]
+        whole = _exchange(chat, calls).text
+        if _MARK not in whole or _RESULT not in whole:
+            raise RowError(f"the chat template leaves out tool calls or their results. {_FIX}")
+        self._has_ids = _exchange(chat, [replace(call, id=None) for call in calls]).text != whole
+        self._format = self._find_format(chat, self._encode(asked), calls[0])
+
+    def _find_format(self, chat: Chat, asked: list[int], call: Call) -> Format | None:
+        """One that reads the call back as it was given."""
+        after = self._try_reply(chat, call.result(_RESULT))
+        token_ids = self._encode(_exchange(chat, [call]))
+        start = common_prefix(asked, token_ids)
+        before, turn_ids = token_ids[:start], token_ids[start : len(token_ids) - len(after)]
+        has_parser = bool(getattr(self._tokenizer, "response_template", None))
+        left_over = {}
+        for form in [*FORMATS.values(), *[None] * has_parser]:
+            turn = self._read(form, {call.name: _TRIAL_PARAMETERS}, before, turn_ids)
+            if [replace(each, id=call.id) for each in turn.calls] == [call]:
+                left_over[form] = len(turn.content)  # such as reasoning, in tags that it doesn't know
+        if left_over:
+            return min(left_over, key=left_over.__getitem__)
+        raise RowError(
+            f"the chat template writes a tool call as {self._detokenizer.text(before, turn_ids)!r}, which can't "
+            f"be read back as {call.arguments}. Set model.chat_template to one that writes calls as one of these "
+            f"do, with their escapes: {', '.join(FORMATS)}. Or give the tokenizer a response_template that reads it."
+        )
+
+    def _try_reply(self, chat: Chat, reply: dict[str, Any]) -> list[int]:
+        token_ids = self.between_turns(chat, [reply], is_closed=True)
+        if token_ids == self.between_turns(chat, [reply | {"content": "Other"}], is_closed=True):
+            raise RowError(
+                f"the chat template writes no end token and then a {reply['role']} message after the model's "
+                f"turn. {_FIX}"
+            )
+        return token_ids
+
+    def _encode(self, rendered: Rendered) -> list[int]:
+        return self._encoder.encode(rendered)["input_ids"]
+
+
+def _answered(chat: Chat, said: Turn, replies: Messages) -> Rendered:
+    messages = template_of(chat.tokenizer, chat.arguments).with_its_fields(
+        [*_QUESTION, said.message, *replies]
+    )
+    return chat.render(messages, add_generation_prompt=True)
+
+
+def _exchange(chat: Chat, calls: list[Call]) -> Rendered:
+    return _answered(chat, Turn("", calls, "I see."), [call.result(_RESULT) for call in calls])
+
+
+def _shortened(replies: Messages) -> Messages:
+    """Results too long to tokenise must end their episode, for want of room, and not the run."""
+    shortened, room = [], MAX_TEXT_BYTES // 2
+    for reply in replies:
+        kept = reply["content"].encode()[:room]
+        shortened.append(reply | {"content": kept.decode(errors="ignore")})
+        room -= len(kept)
+    return shortened

@@ -1,0 +1,164 @@
+"""One episode, from its prompt to its last turn. Its methods block while the user's code runs."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from syncline.config.episodes import EpisodesConfig
+from syncline.data.table import RowError
+from syncline.episodes.call_format import ToolCallFormat
+from syncline.episodes.parsing import Call, Turn
+from syncline.episodes.pool import Pool
+from syncline.episodes.session import EnvironmentLost, Session
+from syncline.errors import InputError, RunError
+from syncline.samples import Completion, EpisodeRecord, Messages, Prompt
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EpisodeSettings:
+    """What all of a run's episodes share."""
+
+    config: EpisodesConfig
+    pool: Pool
+    dialect: ToolCallFormat
+    max_length: int
+    max_completion_length: int
+
+    @property
+    def has_environment(self) -> bool:
+        return self.pool.contents.environment is not None
+
+    @property
+    def max_concurrency(self) -> int:
+        given = self.config.max_concurrency
+        return (64 if self.has_environment else 16) if given == "auto" else given
+
+
+class Episode:
+    """`completion` holds the whole sequence, the prompt too: an environment may give each episode its own."""
+
+    def __init__(self, stage: EpisodeSettings, prompt: Prompt, group_seed: int, seed: int) -> None:
+        assert not isinstance(prompt.content, str)
+        self._stage, self._prompt, self._group_seed, self._seed = stage, prompt, group_seed, seed
+        self._chat, self._hooks = stage.dialect.chat(prompt), stage.pool.contents.hooks
+        self._session = Session(stage.pool, stage.config.timeout_s, prompt.place)
+        # A message that the model goes on from belongs to its first turn, which may be in the middle of a call.
+        self._begun = prompt.content[-1:] if prompt.continues else []
+        self._episode = EpisodeRecord(prompt.content[: len(prompt.content) - len(self._begun)])
+        self._sampled = list[int]()
+        self.completion = Completion(sampled=self._sampled, episode=self._episode)
+        self.turns = 0
+        self._limit = 0  # of the whole sequence's tokens
+
+    @property
+    def room(self) -> int:
+        return self._limit - len(self.completion.token_ids)
+
+    def begin(self) -> bool:
+        """Resets the environment. Like `hear`, it says whether the model is to take a turn."""
+        token_ids, stage = self._prompt.token_ids, self._stage
+        if stage.has_environment and (observation := self._reset()):
+            *earlier, last = self._episode.prompt or [{"role": "user"}]
+            self._episode.prompt = [*earlier, {**last, "content": (last.get("content") or "") + observation}]
+            token_ids = self._rendered(
+                self._chat.prompt, self._episode.prompt + self._begun, bool(self._begun)
+            )
+        self._limit = min(len(token_ids) + stage.max_completion_length, stage.max_length)
+        if self._limit <= len(token_ids):
+            raise InputError(
+                f"{self._prompt.place}: with what the environment's reset returned, the prompt has "
+                f"{len(token_ids)} tokens, and data.max_length={stage.max_length} leaves no room to answer. "
+                "Raise that, or return less."
+            )
+        self.completion.token_ids += token_ids
+        return True
+
+    def hear(self, sampled: Completion) -> bool:
+        """Takes the model's turn, and answers it."""
+        begun = self._begun.pop() if self._begun else {}
+        turn = self._stage.dialect.read(
+            self.completion.token_ids, sampled.token_ids, begun.get("content") or ""
+        )
+        self._add(sampled)
+        self._episode.messages.append(begun | turn.message)
+        try:
+            if sampled.finish_reason == "stop" and self._answer(turn, sampled.token_ids):
+                return True
+            if "get_reward" in self._hooks:
+                self._episode.environment_reward = self._session.hook("get_reward", self._next_seed())
+            if self._stage.has_environment:
+                self._episode.environment = self._session.hook("attributes", self._next_seed())
+        except EnvironmentLost as loss:
+            self._episode.fault = str(loss)
+            logger.warning(
+                "The environment on %s: %s. The episode counts as failed.", self._prompt.place, loss
+            )
+        self._session.finish()
+        return False
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _reset(self) -> str | None:
+        row = {**self._prompt.columns, "prompt": self._prompt.content}
+        for _ in range(2):
+            try:
+                return self._session.hook("reset", self._group_seed, row)
+            except EnvironmentLost as loss:
+                reason = loss
+        raise RunError(
+            f"The environment on {self._prompt.place}: {reason}, twice. Mend it, or raise episodes.timeout_s."
+        )
+
+    def _add(self, sampled: Completion) -> None:
+        whole, start = self.completion, len(self.completion.token_ids)
+        given = start - len(whole.logprobs)
+        whole.token_ids += sampled.token_ids
+        whole.logprobs += [0.0] * given + sampled.logprobs
+        if sampled.entropies:  # not every sampler gives them
+            whole.entropies += [0.0] * given + sampled.entropies
+        whole.versions += sampled.versions[:1] * given + sampled.versions
+        whole.finish_reason = sampled.finish_reason
+        self._sampled += range(start, len(whole.token_ids))
+        self.turns += 1
+
+    def _answer(self, turn: Turn, turn_ids: list[int]) -> bool:
+        limit, dialect = self._stage.config.max_tool_calling_iterations, self._stage.dialect
+        is_last = limit is not None and self.turns > limit
+        replies: Messages = []
+        if turn.calls and not is_last:
+            replies = [self._result(call) for call in turn.calls]
+        elif not turn.calls and "get_reply" in self._hooks:  # it hears the last turn too, to judge it
+            reply = self._session.hook("get_reply", self._next_seed(), turn.content)
+            replies = [] if reply is None or is_last else [{"role": "user", "content": reply}]
+        if not replies:
+            return False
+        token_ids = self._rendered(
+            dialect.between_turns, self._chat, replies, is_closed=dialect.is_closed(turn_ids)
+        )
+        if len(token_ids) >= self.room:
+            self.completion.finish_reason = "length"
+            return False
+        self.completion.token_ids += token_ids
+        self._episode.messages += replies
+        return True
+
+    def _result(self, call: Call) -> dict[str, str]:
+        worked, text = False, self._stage.dialect.fault(call)
+        if text is None:
+            worked, text = self._session.call(call.name, call.arguments, self._next_seed())
+        self._episode.tool_calls += 1
+        self._episode.tool_failures += not worked
+        return call.result(text if worked else str({"error": text}))
+
+    def _next_seed(self) -> int:
+        self._seed += 1
+        return self._seed
+
+    def _rendered(self, render: Any, *arguments: Any, **options: Any) -> list[int]:
+        try:
+            return render(*arguments, **options)
+        except RowError as error:
+            raise InputError(f"{self._prompt.place}: {error}") from None

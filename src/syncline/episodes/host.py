@@ -1,0 +1,208 @@
+"""The process that holds the user's tools and one environment, and makes one call at a time.
+
+It gets (method of `Host`, seed, arguments), and gives an `Answer`.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import random
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any, Literal, NamedTuple
+
+from syncline.config.secrets import scrub_keys
+from syncline.episodes.function import Description, Tool
+from syncline.errors import InputError
+from syncline.rewards.user_code import (
+    Programs,
+    describe,
+    ending_forks,
+    explain,
+    find_function,
+    is_crash,
+    loading,
+    remember_bound,
+    unpickle,
+)
+from syncline.rewards.values import TooDeep, encodable, measure, shown
+
+Source = str | Callable[..., Any]
+
+_HOOKS = ("reset", "get_reply", "get_reward")
+_MAX_OUTPUT_CHARACTERS = 2**20  # more fits in no context, and would take long to tokenise
+_MAX_ATTRIBUTES_CHARACTERS = 2**24  # of all together. They are copied for every episode
+
+
+class Answer(NamedTuple):
+    kind: Literal["done", "error", "crashed"]
+    value: Any  # what the method returned, or what went wrong
+    ran_programs: bool
+
+
+@dataclass(frozen=True)
+class Sources:
+    tools: tuple[Source, ...]
+    environment_factory: Source | None
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What loading found."""
+
+    tools: list[Description]
+    environment: str | None  # its class's name
+    hooks: frozenset[str]
+
+
+class Host:
+    def __init__(self, inherited: Sources | None) -> None:
+        self._inherited = inherited
+        self._loop = asyncio.new_event_loop()  # one for the whole run, since clients bind themselves to it
+        asyncio.set_event_loop(self._loop)
+        self._tools: dict[str, Tool] = {}
+        self._environment: Any = None
+
+    def load(self, pickled: bytes | None) -> Contents | None:
+        """None if the functions can't be unpickled here, as one from a module that only the parent can find."""
+        try:
+            sources: Sources = self._inherited or unpickle(pickled or b"")
+        except BaseException:
+            return None
+        with loading():
+            for index, source in enumerate(sources.tools):
+                with _blaming(f"episodes.tools[{index}]", source):
+                    self._add(Tool(_function(source)))
+            if sources.environment_factory is not None:
+                with _blaming("episodes.environment_factory", sources.environment_factory):
+                    self._adopt(_function(sources.environment_factory)())
+        return Contents(
+            [tool.description for tool in self._tools.values()],
+            None if self._environment is None else type(self._environment).__name__,
+            frozenset(hook for hook in _HOOKS if callable(getattr(self._environment, hook, None))),
+        )
+
+    def call(self, name: str, arguments: dict[str, Any]) -> tuple[bool, str]:
+        """Whether the tool worked, and its output or its error."""
+        try:
+            if name not in self._tools:
+                raise InputError(f"There is no tool {name}. Use one of: {', '.join(self._tools)}.")
+            return True, _text(self._run(self._tools[name].call, arguments), name)
+        except BaseException as error:  # sys.exit() in a tool is a mistake like any other
+            kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+            text = f"{kind}{error}".removesuffix(": ")[: 2 * _MAX_OUTPUT_CHARACTERS]
+            return False, encodable(scrub_keys(text)[:_MAX_OUTPUT_CHARACTERS])  # a cut key isn't recognised
+
+    def reset(self, row: dict[str, Any]) -> str | None:
+        parameters = inspect.signature(self._environment.reset).parameters
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            row = {name: value for name, value in row.items() if name in parameters}
+        return _words(self._run(partial(self._environment.reset, **row)))
+
+    def get_reply(self, text: str) -> str | None:
+        return _words(self._run(self._environment.get_reply, text))
+
+    def get_reward(self) -> float | None:
+        reward = self._run(self._environment.get_reward)
+        if reward is not None and not hasattr(reward, "__float__"):
+            raise InputError(f"it returned {shown(reward)}. Return a number, or None.")
+        return None if reward is None else float(reward)
+
+    def attributes(self) -> dict[str, Any]:
+        """The environment's public attributes that are plain data."""
+        found, room = {}, _MAX_ATTRIBUTES_CHARACTERS
+        for name in [name for name in dir(self._environment) if not name.startswith("_")]:
+            with contextlib.suppress(Exception):
+                value = getattr(self._environment, name)
+                if (left := room - measure(value, room, _refuse)) >= 0:
+                    found[name] = _plain(value)
+                room = left
+            if room < 0:
+                raise InputError(
+                    f'with "{name}", its public attributes hold more than {_MAX_ATTRIBUTES_CHARACTERS:,} '
+                    f'characters, which is the limit. If no reward reads it, call it "_{name}".'
+                )
+        return found
+
+    def _adopt(self, environment: Any) -> None:
+        if not callable(getattr(environment, "reset", None)):
+            raise InputError(f"{type(environment).__name__} has no method reset(self, **row). Add one.")
+        self._environment = environment
+        for name, _ in inspect.getmembers(type(environment), inspect.isfunction):
+            if not name.startswith("_") and name not in _HOOKS:
+                self._add(Tool(getattr(environment, name)))
+
+    def _add(self, tool: Tool) -> None:
+        if tool.name in self._tools:
+            raise InputError(f"two tools are called {tool.name}. Rename one.")
+        self._tools[tool.name] = tool
+
+    def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with ending_forks():
+            returned = function(*arguments)
+            return self._loop.run_until_complete(returned) if inspect.isawaitable(returned) else returned
+
+
+def serve(parent: Connection, inherited: Sources | None) -> None:
+    host, programs = Host(inherited), Programs()
+    for method, seed, arguments in iter(parent.recv, None):
+        random.seed(seed)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.seed(seed % 2**32)
+        kind: Literal["done", "error", "crashed"]
+        try:
+            kind, value = "done", getattr(host, method)(*arguments)
+        except BaseException as error:
+            kind, value = (
+                ("crashed", f"raised {describe(error)}") if is_crash(error) else ("error", explain(error))
+            )
+        parent.send(Answer(kind, value, programs.have_run()))
+
+
+def _function(source: Source) -> Callable[..., Any]:
+    remember_bound(source)
+    return find_function(source) if isinstance(source, str) else source
+
+
+@contextlib.contextmanager
+def _blaming(key: str, source: Source) -> Any:
+    try:
+        yield
+    except BaseException as error:
+        while isinstance(source, partial):
+            source = source.func
+        raise InputError(f'{key}, "{getattr(source, "__name__", source)}": {explain(error)}') from None
+
+
+def _text(value: Any, giver: str) -> str:
+    limit, size = _MAX_OUTPUT_CHARACTERS, 0
+    if isinstance(value, bytes | bytearray | list | tuple | set | dict):  # its text may not fit in memory
+        with contextlib.suppress(TooDeep):
+            size = measure(value, limit)
+    if size > limit or len(text := str(value)) > limit:
+        raise InputError(f"{giver} returned more than {limit:,} characters, which is the limit.")
+    return encodable(text)
+
+
+def _words(returned: Any) -> str | None:
+    if returned is not None and not isinstance(returned, str):
+        raise InputError(f"it returned {shown(returned)}. Return text, or None.")
+    return None if returned is None else _text(returned, "it")
+
+
+def _refuse(value: Any) -> int:
+    raise TypeError(f"{type(value).__name__} is not plain data")
+
+
+def _plain(value: Any) -> Any:
+    """A copy that the parent can unpickle without the user's modules, and a checkpoint can hold."""
+    if isinstance(value, Mapping):
+        return {key if type(key) in (int, float) else str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_plain(item) for item in value]
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return _plain(value.tolist())  # of numpy or torch; anything else raises, and is left out

@@ -1,0 +1,1 @@
+"""What lasts beyond a process: a run's folder, logs, saves, signals and resume."""

@@ -1,0 +1,128 @@
+"""How the run that is asked for differs from the one in a checkpoint, in words."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from syncline.config.credentials import HIDDEN, REFERENCE
+from syncline.run.identity import Identity, ModelIdentity
+
+# A change to these makes it another run.
+_FIXED = re.compile(r"algorithm\..*|seed|lora|data\.(shuffle|max_length)|optimizer\.name")
+# These leave the updates as they are, or count by the contents that they lead to. Any other key steers the run.
+_FREE = re.compile(
+    r"output_dir|max_steps|epochs|device|(model|trainer|checkpoint|export|eval|log|cluster)\..*"
+    r"|data\.(train|eval|revision|eval_revision|encoding|columns|chat)|(.*\.)?optimizer\.offload|episodes\.(max_concurrency|timeout_s)"
+    r"|rollout\.(dp|tp|pp|kv_cache_mb|vllm\.(executable|urls|weights_dir))|sync\.(validate|bucket_mb)"
+    r"|roles\.(\w+|extra\.\w+)(\.optimizer|\.(model|trainer)(\..*)?)?"
+)
+
+
+@dataclass
+class Changes:
+    refused: list[str] = field(default_factory=list)
+    # By config key. They are allowed while there are steps left for them to steer.
+    steering: dict[str, str] = field(default_factory=dict)
+    by_key: dict[str, str] = field(default_factory=dict)  # every key that differs
+
+
+def config_changes(
+    saved: Mapping[str, Any], asked: Mapping[str, Any], was: Identity | None, now: Identity
+) -> Changes:
+    resolved = was.resolved if was else {}
+    before = dict(_flatten(saved)) | resolved
+    after = dict(_flatten(asked)) | {key: now.resolved[key] for key in resolved if key in now.resolved}
+    changes = Changes()
+    for key, value in after.items():
+        if key not in before or before[key] == value:  # a key that a checkpoint lacks is newer than it
+            continue
+        changes.by_key[key] = change = f"{key} was {before[key]!r} and is now {value!r}"
+        if _FIXED.fullmatch(key):
+            changes.refused.append(change)
+        elif not _FREE.fullmatch(key) and not _is_same(before[key], value):
+            changes.steering[key] = change
+    return changes
+
+
+def add_content_changes(changes: Changes, was: Identity, now: Identity) -> None:
+    """Of the models and the user's code."""
+    policy_changed = False
+    for key, model in now.models.items():
+        if key in was.models and not policy_changed:  # the roles follow `model` by default
+            found = list(_model_changes(was.models[key], model))
+            policy_changed = key == "model" and bool(found)
+            causes = (f"{key}.path", f"{key}.revision", f"{key}.chat_template")
+            changes.refused += [
+                changes.by_key[cause] for cause in causes if found and cause in changes.by_key
+            ]
+            changes.refused += [f"{key}: {change}" for change in found]
+    gone, new = (
+        _unmatched(was.reward_models, now.reward_models),
+        _unmatched(now.reward_models, was.reward_models),
+    )
+    for old_name, name in zip(gone, new, strict=False):
+        found = list(_model_changes(was.reward_models[old_name], now.reward_models[name]))
+        changes.refused += [f'the reward model "{name}": {change}' for change in found]
+    for key, digests in now.code.items():
+        if was.code.get(key, digests) != digests:
+            changes.steering.setdefault(key, f"the code or the arguments of {key} have changed")
+
+
+def _unmatched(models: Mapping[str, ModelIdentity], others: Mapping[str, ModelIdentity]) -> list[str]:
+    return [
+        name for name, model in models.items() if all(any(_model_changes(model, o)) for o in others.values())
+    ]
+
+
+def _model_changes(was: ModelIdentity, now: ModelIdentity) -> Iterator[str]:
+    if was.weights != now.weights:
+        yield "its weights have changed"
+    if was.settings.get("model_type") != now.settings.get("model_type"):
+        yield "it is of another family"
+    else:
+        before, after = dict(_flatten(was.settings)), dict(_flatten(now.settings))
+        for name in before.keys() & after.keys():  # another release of transformers may know other settings
+            if before[name] != after[name]:
+                yield f"{name} in its config.json was {before[name]!r} and is now {after[name]!r}"
+    if was.tokenizer != now.tokenizer:
+        yield "its tokenizer has changed"
+    if was.chat_template != now.chat_template:
+        yield "its chat template (model.chat_template, or the tokenizer's) has changed"
+    if was.end_tokens != now.end_tokens:
+        yield f"its end tokens were {was.end_tokens} and are now {now.end_tokens}"
+
+
+def _is_same(before: Any, after: Any) -> bool:
+    """But for the folder that a file lies in, a credential, and keys that only one release knows."""
+    if isinstance(before, list) and isinstance(after, list):
+        return len(before) == len(after) and all(map(_is_same, before, after))
+    if isinstance(before, dict) and isinstance(after, dict):
+        if "args" in before and "timeout_s" in before:  # a reward, whose deadline is like the machine's speed
+            keys = (before.keys() & after.keys()) - {"timeout_s"}
+            if all(os.path.isabs(each["name"]) and ":" not in each["name"] for each in (before, after)):
+                keys.remove("name")  # a model's folder, which counts by its contents
+            return all(_is_same(before[key], after[key]) for key in keys)
+        return before.keys() == after.keys() and all(_is_same(before[key], after[key]) for key in before)
+    if not isinstance(before, str) or not isinstance(after, str):
+        return before == after
+    if HIDDEN in before or HIDDEN in after:
+        return _hiding(before) == _hiding(after)
+    return _file_name(before) == _file_name(after)
+
+
+def _hiding(text: str) -> str:
+    return re.sub(r"^(Bearer|Basic|Token) +", "", REFERENCE.sub(HIDDEN, text))
+
+
+def _file_name(text: str) -> str:
+    return text.rpartition("/")[2] if re.fullmatch(r"/.*\.py:[\w.]+", text) else text
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict) and key not in ("columns", "lora"):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

@@ -1,0 +1,66 @@
+"""The first row that a run can use, decoded from the very ids that the model is given."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+from syncline.config.schema import Config
+from syncline.data.stream import Tokenised
+from syncline.data.tokens.detokenizer import Detokenizer
+from syncline.data.tokens.markers import any_of
+from syncline.report.example import Piece
+from syncline.samples import OfflineExample, Prompt
+
+_MOST_SEQUENCES = 3  # of a row, or of each side of a pair
+
+
+def example_pieces(data: Tokenised[Any], config: Config) -> list[Piece]:
+    index, item = next((index, item) for index in range(len(data)) if (item := data[index]) is not None)
+    if isinstance(item, Prompt):
+        pieces = _prompt(item, data.tokenizer, config)
+    else:
+        pieces = _lesson(item, data.tokenizer, config.algorithm.name)
+    runs = groupby([(f"Row: {data.rows.place(index)}\n", False), *pieces], lambda piece: piece[1])
+    return [("".join(text for text, _ in run), is_learnt) for is_learnt, run in runs]
+
+
+def _prompt(prompt: Prompt, tokenizer: Any, config: Config) -> Iterator[Piece]:
+    note = ", and what the environment's reset adds" if config.episodes.environment_factory else ""
+    yield f"\n--- The prompt: {len(prompt.token_ids):,} tokens{note}\n", False
+    yield from _decoded(prompt.token_ids, (), tokenizer)
+    yield f"\u2026 what the model writes, up to {prompt.max_new_tokens:,} tokens \u2026", True
+    yield "\n", False
+
+
+def _lesson(lesson: OfflineExample, tokenizer: Any, algorithm: str) -> Iterator[Piece]:
+    examples, split = lesson.examples, lesson.chosen_count
+    sides = (
+        {"The row": examples}
+        if algorithm == "sft"
+        else {"Chosen": examples[:split], "Rejected": examples[split:]}
+    )
+    for side, sequences in sides.items():
+        for number, example in enumerate(sequences[:_MOST_SEQUENCES], 1):
+            title = side if len(sequences) == 1 else f"{side}, sequence {number} of {len(sequences):,}"
+            start, token_ids = len(example.prompt_ids), example.prompt_ids + example.completion_ids
+            scored = range(len(example.completion_ids)) if example.scored is None else example.scored
+            learnt, note = {start + offset for offset in scored}, f"{len(scored):,} learnt"
+            if algorithm == "reward_model":
+                token_ids, learnt, note = example.prompt_ids, {start - 1}, "scored at the last"
+            yield f"\n--- {title}: {len(token_ids):,} tokens, {note}\n", False
+            yield from _decoded(token_ids, learnt, tokenizer)
+            yield "\n", False
+
+
+def _decoded(token_ids: Sequence[int], learnt: Collection[int], tokenizer: Any) -> Iterator[Piece]:
+    """Ordinary tokens that spell an added one get a dot, as the two would look alike."""
+    detokenizer, added = Detokenizer(tokenizer), tokenizer.get_added_vocab()
+    added_ids = set(added.values())
+    spelling = re.compile(f"(?={any_of([text for text in added if len(text.strip()) > 1])}).")
+    runs = groupby(range(len(token_ids)), lambda at: (at in learnt, token_ids[at] in added_ids))
+    for (is_learnt, is_added), run in runs:
+        positions = list(run)
+        start, stop = positions[0], positions[-1] + 1
+        text = detokenizer.text(token_ids[max(0, start - 8) : start], token_ids[start:stop])
+        yield text if is_added else spelling.sub("\\g<0>\u00b7", text), is_learnt

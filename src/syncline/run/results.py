@@ -1,0 +1,72 @@
+"""Evaluating what a run made, with that run's config, gives the run's own figures."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from syncline.checkpoint.manifest import has_manifest, read_manifest
+from syncline.checkpoint.store import latest_run_state
+from syncline.config.checkpoint import CheckpointConfig
+from syncline.config.inputs import ModelConfig
+from syncline.config.load import load_config
+from syncline.config.roles import ReferenceConfig
+from syncline.config.schema import Config
+from syncline.errors import InputError
+from syncline.runtime.export_folder import read_marker
+
+
+def reference_of(stored_config: dict[str, Any]) -> dict[str, Any] | None:
+    """The model that a DPO run is measured against."""
+    if stored_config.get("algorithm", {}).get("name") != "dpo":
+        return None
+    model = (stored_config["roles"]["reference"] or {}).get("model") or stored_config["model"]
+    return {"path": model["path"], "revision": model["revision"]}
+
+
+def for_evaluation(config: Config) -> Config:
+    """Where `model` is a run's result, the keys that say where training starts must not follow it or replace it."""
+    model = Path(config.model.path)
+    if not model.is_dir() or not (has_manifest(model) or read_marker(model)):
+        return config
+    written = _as_written(config)
+    is_own = config.output_dir is not None and Path(config.output_dir).resolve() in model.resolve().parents
+    if not is_own and written is not None and written.model == config.model:  # it is where this run starts
+        return config
+    run = _run_config(model)
+    if (load_from := config.checkpoint.load_from) is not None:
+        starts = [run.get("checkpoint", {}).get("load_from"), written and written.checkpoint.load_from]
+        if load_from not in starts:  # it was given in order to be evaluated
+            return config
+        config = config.model_copy(update={"checkpoint": CheckpointConfig()})
+    reference = config.roles.reference or ReferenceConfig()
+    recorded = reference_of(run) or read_marker(model).get("reference")
+    if config.algorithm.name != "dpo" or reference.model is not None or recorded is None:
+        return config
+    reference = reference.model_copy(update={"model": _find_reference(recorded, config, written)})
+    return config.model_copy(update={"roles": config.roles.model_copy(update={"reference": reference})})
+
+
+def _as_written(config: Config) -> Config | None:
+    """Its file's, without the overrides."""
+    with suppress(InputError):
+        return None if config.source_file is None else load_config(config.source_file)
+    return None
+
+
+def _run_config(model: Path) -> dict[str, Any]:
+    """As stored by the run that wrote this checkpoint or `final/`. Empty if that is no longer beside it."""
+    if has_manifest(model):
+        return (read_manifest(model).run_state or {}).get("config", {})
+    return latest_run_state(model.parent / "checkpoints").get("config", {}) if model.name == "final" else {}
+
+
+def _find_reference(recorded: dict[str, Any], config: Config, written: Config | None) -> ModelConfig:
+    path = Path(recorded["path"])
+    if not path.is_absolute() or path.is_dir():
+        return ModelConfig.model_validate(recorded)
+    if written is not None and written.model != config.model and Path(written.model.path).name == path.name:
+        return ModelConfig(path=written.model.path)  # the project has moved
+    raise InputError(
+        f"model: {config.model.path} was trained against {path}, which is no longer there. "
+        "Set roles.reference.model to where it is now."
+    )

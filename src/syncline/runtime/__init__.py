@@ -1,0 +1,1 @@
+"""Models on their ranks, ready to be called."""

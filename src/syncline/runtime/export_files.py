@@ -1,0 +1,128 @@
+"""The files beside a trained model's weights: the source's own, edited only where training changed something."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from syncline.checkpoint.model_files import (
+    CONFIG,
+    CONFIG_FILES,
+    GENERATION_CONFIG,
+    LICENCE_FILES,
+    TOKENIZER_CONFIG,
+    TOKENIZER_FILES,
+    read_model_files,
+    role_folder,
+    settings_in,
+    with_settings,
+)
+from syncline.models.classifier import SCORES_AFTER_EOS
+from syncline.models.saving import (
+    exported_config,
+    exported_generation_config,
+    generation_keys,
+    save_as_first_release,
+)
+from syncline.models.spec import ModelSpec
+from syncline.recipes.inputs import Inputs
+from syncline.runtime.adapters import adapter_files
+from syncline.shards.files import ADAPTER_CONFIG
+
+Files = dict[str, bytes]
+# These change with the dtype, the releases of transformers and syncline, and the way in which the tokenizer was loaded.
+_INCIDENTAL_KEYS = {
+    "auto_mapping",
+    "dtype",
+    "transformers_version",
+    "is_local",
+    "local_files_only",
+    "mistral_format",
+    SCORES_AFTER_EOS,
+}
+
+
+def model_files(inputs: Inputs) -> Files:
+    """The policy's. The dtype is set when they are written."""
+    spec = inputs.setup.spec
+    files = _files(spec, inputs)
+    if spec.scores:
+        return with_settings(files, CONFIG, settings_in(files, CONFIG) | {SCORES_AFTER_EOS: True})
+    return files
+
+
+def checkpoint_files(inputs: Inputs, files: Files) -> Files:
+    """`files` are the `model_files`."""
+    setup = inputs.setup
+    files = adapter_files(setup.spec, files) if setup.spec.lora else dict(files)
+    for role in setup.trained_roles[1:] if "flex" in setup.config.checkpoint.save_formats else ():
+        own = _files(setup.roles[role].spec, inputs)
+        files |= {role_folder(role) + name: data for name, data in own.items()}
+    return files
+
+
+def _files(spec: ModelSpec, inputs: Inputs) -> Files:
+    """Every role reads the policy's tokens, so it gets the policy's tokenizer."""
+    policy, tokenizer = inputs.setup.spec, inputs.tokenizer
+    files = read_model_files(spec.config_folder, [*CONFIG_FILES, *LICENCE_FILES])
+    files |= read_model_files(policy.tokenizer_folder, TOKENIZER_FILES)
+    if policy.source.chat_template is not None:
+        files = _with_template(files, tokenizer.chat_template)
+    pad_id = tokenizer.pad_token_id
+    if spec.scores and pad_id is None:  # a classifier can't take a batch without one
+        files, pad_id = _padding_with(files, tokenizer.eos_token), tokenizer.eos_token_id
+    if not spec.scores:
+        files = _with_generation_config(files, inputs)
+    return with_settings(files, CONFIG, exported_config(spec, settings_in(files, CONFIG), files, pad_id))
+
+
+def _with_template(files: Files, template: str) -> Files:
+    """It takes the place of every template that the source has. Any reader finds one in the tokenizer's config."""
+    files = {name: data for name, data in files.items() if not name.startswith("additional_chat_templates/")}
+    places = [
+        name
+        for name in (TOKENIZER_CONFIG, "chat_template.json")
+        if "chat_template" in settings_in(files, name)
+    ]
+    if "chat_template.jinja" in files:
+        files["chat_template.jinja"] = template.encode()
+    else:
+        places.append(TOKENIZER_CONFIG)
+    for name in places:
+        files = with_settings(files, name, settings_in(files, name) | {"chat_template": template})
+    return files
+
+
+def _padding_with(files: Files, eos_token: str) -> Files:
+    for name in {TOKENIZER_CONFIG} | ({"special_tokens_map.json"} & files.keys()):
+        settings = settings_in(files, name)
+        files = with_settings(files, name, settings | {"pad_token": settings.get("eos_token") or eos_token})
+    return files
+
+
+def _with_generation_config(files: Files, inputs: Inputs) -> Files:
+    setup = inputs.setup
+    files = files | read_model_files(setup.spec.folder_with(GENERATION_CONFIG), [GENERATION_CONFIG])
+    has_own = GENERATION_CONFIG in files
+    source = settings_in(files, GENERATION_CONFIG) if has_own else generation_keys(settings_in(files, CONFIG))
+    rollout = setup.config.rollout if setup.samples else None
+    settings = exported_generation_config(setup.spec, source, inputs.tokenizer, setup.end_token_ids, rollout)
+    return files if settings == source else with_settings(files, GENERATION_CONFIG, settings)
+
+
+def unedited_since_first_release(spec: ModelSpec, final: Path) -> list[str]:
+    """Which files in a first release's `final/` are as it wrote them. It kept no digests."""
+    with tempfile.TemporaryDirectory() as scratch:
+        save_as_first_release(spec, Path(scratch))
+        written = read_model_files(Path(scratch)) | read_model_files(spec.folder, [GENERATION_CONFIG])
+    if spec.lora:
+        written[f"adapter/{ADAPTER_CONFIG}"] = adapter_files(spec, {})[ADAPTER_CONFIG]
+    found = read_model_files(final, written)
+    return [name for name in found if _content(found[name]) == _content(written[name])]
+
+
+def _content(data: bytes) -> Any:
+    try:
+        return {key: value for key, value in dict(json.loads(data)).items() if key not in _INCIDENTAL_KEYS}
+    except (ValueError, TypeError):
+        return data

@@ -1,0 +1,166 @@
+"""The folder `final/`: which of its files a run wrote, and how they are replaced while any others stay."""
+
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from syncline.checkpoint.digest import file_digest
+from syncline.checkpoint.model_files import (
+    CONFIG,
+    TOKENIZER_CONFIG,
+    read_model_files,
+    settings_in,
+    with_dtype,
+)
+from syncline.checkpoint.tensorfile import fsync, is_inside
+from syncline.report.folder import replace_file
+from syncline.run.ownership import Ledger, Read, in_the_way, refuse_if_read
+
+MARKER = ".syncline-step"  # says what the folder holds, and lists the run's own files with their digests
+_DRAFT = re.compile(r"\.final-draft-[0-9a-f]{32}")
+_WEIGHTS = re.compile(
+    r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|adapter/adapter_model\.safetensors"
+)
+
+
+class Final:
+    """`names` are the files other than weights that an export writes."""
+
+    def __init__(self, path: Path, names: Collection[str]) -> None:
+        self.path, self._names = path, names
+
+    def exists(self) -> bool:
+        return os.path.lexists(self.path / MARKER)
+
+    def holds(self, description: Mapping[str, Any]) -> bool:
+        """Whether it is whole and is what `description` says."""
+        marker, own = read_marker(self.path), self._own()
+        if "step" not in marker or any(marker.get(key, value) != value for key, value in description.items()):
+            return False
+        return any(map(_WEIGHTS.fullmatch, own)) and all(self._is_sound(*file) for file in own.items())
+
+    def refuse_foreign_files(self, read: Read = ()) -> None:
+        own = self._own()
+        if self.exists() and not read_marker(self.path):
+            raise in_the_way(self.path / MARKER, was_own=False)
+        if own:
+            refuse_if_read(self.path, read)
+        for name in sorted({*own, *self._present()}):
+            refuse_if_read(path := self.path / name, read)
+            if os.path.lexists(path) and not (name in own and self._is_sound(name, own[name])):
+                raise in_the_way(path, was_own=name in own)
+        for folder in {(self.path / name).parent for name in self._names}:
+            if os.path.lexists(folder) and not folder.is_dir():
+                raise in_the_way(folder, was_own=False)
+
+    @contextmanager
+    def draft(self) -> Iterator[Path]:
+        """An empty folder on the same disk."""
+        for leftover in [*self.path.parent.glob(".final-draft-*"), *self.path.glob(".final-draft-*")]:
+            if _DRAFT.fullmatch(leftover.name):
+                shutil.rmtree(leftover, ignore_errors=True)
+        draft = (self.path if self.path.exists() else self.path.parent) / f".final-draft-{uuid.uuid4().hex}"
+        try:
+            draft.mkdir()
+            yield draft
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def install(self, draft: Path, description: Mapping[str, Any]) -> None:
+        """A kill at any moment leaves the old model, the new one, or a folder that doesn't load."""
+        names = sorted(path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file())
+        marker: dict[str, Any] = {**description, "files": {name: file_digest(draft / name) for name in names}}
+        if not self.path.exists():
+            _write_marker(draft, marker)
+            draft.rename(self.path)
+            fsync(self.path.parent)
+            return
+        self.refuse_foreign_files()  # which may have come while the run trained
+        old = self._own()
+        edited = {name: digest for name, digest in old.items() if self._is_edited(name, digest)}
+        doomed = old.keys() - edited.keys()
+        if TOKENIZER_CONFIG in edited:  # it may rely on files that the new one doesn't, such as a template's
+            doomed = {name for name in doomed if name in names or _WEIGHTS.fullmatch(name)}
+        _write_marker(self.path, {"files": old})
+        for name in sorted(doomed, key=lambda name: not _WEIGHTS.fullmatch(name)):
+            (self.path / name).unlink(missing_ok=True)
+        marker["files"] = {name: old[name] for name in old.keys() - doomed} | marker["files"]
+        _write_marker(self.path, {"files": marker["files"]})
+        # The weights come last, so that nothing loads them without their settings.
+        for name in sorted(names, key=lambda name: bool(_WEIGHTS.fullmatch(name))):
+            path = self.path / name
+            if not os.path.lexists(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                (draft / name).replace(path)
+            elif name == CONFIG:  # the user's edits stay
+                _copy_dtype(draft, self.path)
+        for folder in {(self.path / name).parent for name in names}:
+            fsync(folder)
+        _write_marker(self.path, marker)
+
+    def is_first_release(self) -> bool:
+        marker = read_marker(self.path)
+        return bool(marker) and "files" not in marker
+
+    def adopt(self, unedited: Collection[str]) -> None:
+        """Lists the files of a first release's folder, so that the `unedited` ones are replaced."""
+        files = self._own() | {name: file_digest(self.path / name) for name in unedited}
+        _write_marker(self.path, read_marker(self.path) | {"files": files})
+
+    def _is_edited(self, name: str, digest: str | None) -> bool:
+        path = self.path / name
+        return not _WEIGHTS.fullmatch(name) and path.is_file() and file_digest(path) != digest
+
+    def _is_sound(self, name: str, digest: str | None) -> bool:
+        """Weights must be as they were written. The user may edit any other file, and it then stays."""
+        path = self.path / name
+        if not path.is_file():
+            return False
+        if _WEIGHTS.fullmatch(name):
+            return not path.is_symlink() and digest in (None, file_digest(path))
+        try:
+            return not name.endswith(".json") or isinstance(json.loads(path.read_bytes()), dict)
+        except (ValueError, RecursionError):
+            return False
+
+    def _own(self) -> Ledger:
+        if not (marker := read_marker(self.path)):
+            return {}
+        if not isinstance(files := marker.get("files"), dict):  # the first release listed none
+            return dict.fromkeys(self._present())
+        return {name: digest for name, digest in files.items() if is_inside(name)}
+
+    def _present(self) -> list[str]:
+        """What is there under a name that an export may write."""
+        found = (
+            p.relative_to(self.path).as_posix() for p in [*self.path.glob("*"), *self.path.glob("adapter/*")]
+        )
+        named = (name for name in self._names if os.path.lexists(self.path / name))
+        return [*filter(_WEIGHTS.fullmatch, found), *named]
+
+
+def read_marker(folder: Path) -> dict[str, Any]:
+    """Empty unless a run wrote the folder."""
+    try:
+        marker = dict(json.loads((folder / MARKER).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+    return marker if marker.keys() & {"step", "files"} else {}
+
+
+def _write_marker(folder: Path, marker: Mapping[str, Any]) -> None:
+    replace_file(folder / MARKER, [json.dumps(marker).encode()])
+    fsync(folder)
+
+
+def _copy_dtype(source: Path, target: Path) -> None:
+    new, old = settings_in(read_model_files(source, [CONFIG]), CONFIG), read_model_files(target, [CONFIG])
+    dtype = new.get("dtype") or new.get("torch_dtype")
+    if dtype and (files := with_dtype(old, dtype)) != old:
+        replace_file(target / CONFIG, [files[CONFIG]])

@@ -1,0 +1,145 @@
+"""Finds the tensors that a run starts from, checks them against the model, and has the ranks read them."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+
+from syncline.checkpoint.manifest import has_manifest
+from syncline.checkpoint.source import Source, open_source
+from syncline.checkpoint.stored import Stored
+from syncline.cluster.group import WorkerGroup
+from syncline.errors import InputError
+from syncline.models.decoder import is_derived, tensor_shapes
+from syncline.models.spec import SCORE, ModelSpec
+from syncline.pretrained.names import EMBEDDINGS, HEAD, under_our_names
+from syncline.pretrained.weights import has_own_head, stored_tensors
+from syncline.runtime.fresh import fresh_tensors, zero_head
+from syncline.runtime.worker import Worker
+from syncline.shards.files import ADAPTER_CONFIG, is_adapter
+from syncline.topology.topology import Setup
+from syncline.trainer.optimizer import MOMENTS
+
+logger = logging.getLogger(__name__)
+
+
+def require_trained(source: Source, spec: ModelSpec, optimizer: str | None = None) -> Source:
+    """Refuses a source that doesn't hold exactly the weights that train and, if one is named, an optimizer's
+    state. Gives it with the frozen weights added, from the model's own files."""
+    shapes = {name: shape for name, shape in tensor_shapes(spec).items() if spec.trains(name)}
+    moments = MOMENTS[optimizer] if optimizer else ()
+    shapes |= {f"{name}@{moment}": shape for name, shape in shapes.items() for moment in moments}
+    if spec.untied and HEAD not in source.tensors:  # the first release kept every such head tied
+        shared = {name: t for name, t in source.tensors.items() if name.startswith(EMBEDDINGS)}
+        source = _over({name.replace(EMBEDDINGS, HEAD): t for name, t in shared.items()}, source)
+    source.require(shapes, partial(is_derived, spec))
+    return source if spec.lora is None else _over(model_weights(spec).tensors, source)
+
+
+def model_weights(spec: ModelSpec) -> Source:
+    """The model's own files, which have no adapters and needn't have a score head."""
+    source = Source(spec.folder, "hf", stored_tensors(spec))
+    shapes = {name: shape for name, shape in tensor_shapes(spec).items() if not is_adapter(name)}
+    if SCORE not in source.tensors:
+        shapes.pop(SCORE, None)
+
+    def is_unused(name: str) -> bool:
+        """Not a bias, a scale or an adapter of a weight that is used: without it, that would be another model."""
+        return not any(f"{name[:dot]}.weight" in shapes for dot, each in enumerate(name) if each == ".")
+
+    source.require(shapes, is_unused)
+    if unused := [name for name in source.tensors if name not in shapes and not is_derived(spec, name)]:
+        _warn_of_unused(spec.source.path, min(unused), len(unused))
+    return replace(source, tensors={name: source.tensors[name] for name in shapes})
+
+
+@cache
+def _warn_of_unused(path: str, first: str, count: int) -> None:
+    others = f" or {count - 1} other stored tensors" if count > 1 else ""
+    logger.warning("%s: as in from_pretrained, the model doesn't use %s%s.", path, first, others)
+
+
+def open_load_from(setup: Setup) -> Source | None:
+    config = setup.config.checkpoint
+    if config.load_from is None:
+        return None
+    folder = Path(config.load_from)
+    if (folder / ADAPTER_CONFIG).exists() and not has_manifest(folder):
+        raise InputError(
+            f"checkpoint.load_from: {folder} holds an adapter in PEFT's format. Give it as `model`."
+        )
+    source = open_source(folder, config.load_format, config.remap)
+    if source.format == "hf" and not config.remap:
+        source = replace(source, tensors=under_our_names(setup.spec, source.tensors))
+    if setup.spec.config.tie_word_embeddings and has_own_head(source.tensors):
+        raise InputError(
+            f"checkpoint.load_from: {folder} has an lm_head of its own, and `model` ties its head to the "
+            "embedding. Give it as `model`, or drop that tensor with a checkpoint.remap rule."
+        )
+    return source
+
+
+def starting_weights(setup: Setup) -> list[Source]:
+    """What a new run loads, in order: `model`, or checkpoint.load_from, or one over the other."""
+    config, spec = setup.config.checkpoint, setup.spec
+    fresh = fresh_tensors(spec, setup.config.seed)
+    if (source := open_load_from(setup)) is None:
+        return [_over(fresh, model_weights(spec))]
+    if config.load_state == "all" and source.format == "hf":
+        raise InputError(
+            f"{source.path} is in the hf format, which holds only weights. Use checkpoint.load_state=weights."
+        )
+    source = source.of_role("policy")
+    _refuse_other_kind(source, spec)
+    if spec.scores and config.load_state == "weights":
+        source = _over({SCORE: fresh[SCORE]}, source)
+    source = require_trained(
+        source, spec, setup.config.optimizer.name if config.load_state == "all" else None
+    )
+    return [_over(fresh, model_weights(spec)), source] if source.kept else [source]
+
+
+def _refuse_other_kind(source: Source, spec: ModelSpec) -> None:
+    has_adapters = any(map(is_adapter, source.tensors))
+    if spec.lora is not None and not has_adapters:
+        raise InputError(
+            f"checkpoint.load_from: {source.path} has no adapters, and with lora the base is always `model`. "
+            "Name a LoRA run's checkpoint, or give these weights as `model`, in the hf format."
+        )
+    if spec.lora is None and has_adapters:
+        raise InputError(
+            f"checkpoint.load_from: {source.path} holds LoRA adapters. Set `lora` as that run did, "
+            "or load its final/ folder, which has them merged in."
+        )
+    saved = (source.run_state or {}).get("config", {}).get("lora")
+    if spec.lora is not None and saved and saved["alpha"] != spec.lora.alpha:
+        raise InputError(
+            f"checkpoint.load_from: {source.path} was trained with lora.alpha={saved['alpha']:g}, and another "
+            "would rescale its adapters. Use that."
+        )
+
+
+def _over(tensors: Mapping[str, Stored], source: Source) -> Source:
+    """`source`, with whichever of `tensors` it lacks."""
+    return replace(source, tensors={**tensors, **source.tensors})
+
+
+def role_weights(setup: Setup, name: str, saved: Source | None, with_moments: bool) -> list[Source]:
+    """What a model beside the policy loads, in order: its own files, or its part of `saved` if it trains and
+    has one there, or one over the other."""
+    role = setup.roles[name]
+    if saved is None or role.optimizer is None or name not in saved.roles:
+        return [_over(zero_head(role.spec), model_weights(role.spec))]
+    source = require_trained(saved.of_role(name), role.spec, role.optimizer.name if with_moments else None)
+    return [*role_weights(setup, name, None, False), source] if source.kept else [source]
+
+
+def load_reference(workers: WorkerGroup[Worker], setup: Setup) -> None:
+    if "reference" in setup.roles:
+        load_weights(workers, "reference", role_weights(setup, "reference", None, False))
+
+
+def load_weights(workers: WorkerGroup[Worker], role: str, sources: Sequence[Source]) -> None:
+    for source in sources:
+        workers.call(Worker.load, role, source)

@@ -1,0 +1,192 @@
+"""The bytes of weights, gradients and moments on each rank, from the models' configs alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import TYPE_CHECKING
+
+from syncline.models.decoder import EMBEDDING, Decoder, first_layers
+from syncline.models.families import expert_layers
+from syncline.models.spec import ModelSpec
+from syncline.models.split import split_layers
+from syncline.parallel.mesh import Axis, Layout, Mesh, make_mesh
+from syncline.pipeline.schedules import resolve_chunks
+from syncline.shards.box import Box
+from syncline.topology.roles import Role
+from syncline.trainer.optimizer import MOMENTS
+from syncline.trainer.sharding import kept_rows, sharding_stage
+
+if TYPE_CHECKING:
+    from syncline.topology.topology import Setup
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    """Bytes on one rank."""
+
+    trainer_state: int = 0  # between steps: master weights, optimizer moments, frozen models' weights
+    step_buffers: int = 0  # during a step: gradients and gathered weights
+    activations: int = 0
+    sampler_weights: int = 0
+    sync_received: int = 0
+
+    @property
+    def peak(self) -> int:
+        return self.trainer_state + self.step_buffers + self.activations + self.sampler_weights
+
+
+@dataclass(frozen=True)
+class _Holding:
+    """A rank's tensors. Layers of a kind (with experts, or without) are cut alike, so the first stands for all."""
+
+    layers: dict[int, int]  # each layer that the rank has -> the one that stands for it
+    boxes: dict[int | None, dict[str, list[Box]]]  # by such a layer (None: outside the layers) and tensor
+
+    def numel_of(self, layer: int | None) -> int:
+        return sum(box.numel for boxes in self.boxes.get(layer, {}).values() for box in boxes)
+
+    @property
+    def layer_numels(self) -> list[int]:
+        numels = {first: self.numel_of(first) for first in set(self.layers.values())}
+        return sorted(numels[first] for first in self.layers.values())
+
+    @property
+    def numel(self) -> int:
+        return sum(self.layer_numels) + self.numel_of(None)
+
+    @property
+    def in_flight(self) -> int:
+        """The ends, and two layers."""
+        return self.numel - sum(self.layer_numels[:-2])
+
+    def trained(self, spec: ModelSpec) -> "_Holding":
+        boxes = {
+            layer: {name: boxes for name, boxes in tensors.items() if spec.trains(name)}
+            for layer, tensors in self.boxes.items()
+        }
+        return _Holding(self.layers, boxes)
+
+    def common(self, other: "_Holding") -> "_Holding":
+        boxes = {
+            layer: {
+                name: [
+                    both
+                    for a in ours
+                    for b in other.boxes.get(layer, {}).get(name, ())
+                    if (both := a.intersect(b))
+                ]
+                for name, ours in tensors.items()
+            }
+            for layer, tensors in self.boxes.items()
+        }
+        return _Holding({i: first for i, first in self.layers.items() if i in other.layers}, boxes)
+
+
+class Footprint:
+    """Of one of the run's models."""
+
+    def __init__(self, setup: "Setup", role: Role) -> None:
+        self.setup, self.role, self.spec = setup, role, role.spec
+        self.slice, self._mesh = cache(self._slice), cache(partial(make_mesh, connect=False))
+        self._chunks = resolve_chunks(role.trainer.pipeline, role.trainer.pp)
+        sparse = expert_layers(self.spec.config)
+        kinds = [layer in sparse for layer in range(self.spec.config.num_hidden_layers)]
+        self._firsts = [kinds.index(kind) for kind in kinds]
+
+    def _slice(self, tp: int, index: int, ep: int = 1, ep_index: int = 0) -> Decoder:
+        """A model with a layer of each kind, cut by the code that cuts the real one."""
+        mesh = Mesh(tp=Axis(tuple(range(tp)), index), ep=Axis(tuple(range(ep)), ep_index))
+        return Decoder(first_layers(self.spec, max(self._firsts) + 1), mesh, self.setup.dtype)
+
+    def holding(
+        self, layout: Layout, chunks: int, rank: int, kept: bool = False, owned: bool = False
+    ) -> _Holding:
+        """What the rank computes with; or what it keeps of that between steps; or what it answers for."""
+        spec, mesh = self.spec, self._mesh(layout, rank)
+        assert mesh is not None
+        first, last = mesh.pp.index == 0, mesh.pp.is_last
+        has_embedding = first or (last and spec.config.tie_word_embeddings and not owned)
+        boxes: dict[int | None, dict[str, list[Box]]] = {}
+        for path, places in self.slice(layout.tp, mesh.tp.index, layout.ep, mesh.ep.index).placements.items():
+            layer = int(path.split(".")[2]) if ".layers." in path else None
+            if layer is not None or (has_embedding if path.startswith(EMBEDDING) else last):
+                for place in [place for place, _ in kept_rows(places, mesh)] if kept else places:
+                    tensors = boxes.setdefault(layer, {})
+                    tensors.setdefault(place.spec.name, []).append(place.owned if owned else place.spec.box)
+        spans = split_layers(spec, layout.pp * chunks)[mesh.pp.index :: layout.pp]
+        return _Holding({i: self._firsts[i] for span in spans for i in span}, boxes)
+
+    @property
+    def parameters(self) -> int:
+        return self.holding(Layout(), 1, 0).numel
+
+    def training(self, rank: int) -> RankPlan:
+        role, layout, dtype, chunks = self.role, self.role.layout, self.setup.dtype, self._chunks
+        if rank >= layout.ranks:
+            return RankPlan()
+        whole = self.holding(layout, chunks, rank)
+        kept = self.holding(layout, chunks, rank, kept=True)
+        if role.optimizer is None:
+            return RankPlan(kept.numel * dtype.itemsize, self._gathered(whole))
+        moments = 0 if role.optimizer.offload else len(MOMENTS[role.optimizer.name])
+        state = 4 * (kept.numel + kept.trained(self.spec).numel * moments)
+        return RankPlan(state, self._gradients(whole, kept) + self._gathered(whole))
+
+    def chunk_share(self, rank: int) -> float:
+        """The share of the model's layers that one of the rank's pipeline stages has, on average."""
+        layers = self.holding(self.role.layout, self._chunks, rank).layers
+        return len(layers) / self._chunks / self.spec.config.num_hidden_layers
+
+    def sampling(self, rank: int) -> RankPlan:
+        """The policy's."""
+        setup, layout, chunks = self.setup, self.role.layout, self._chunks
+        sampler_rank = rank if setup.colocated and not setup.uses_vllm else rank - setup.trainer_ranks
+        if not setup.samples or not 0 <= sampler_rank < setup.sampler.ranks or setup.shares_weights:
+            return RankPlan()
+        wanted = self.holding(setup.sampler, 1, sampler_rank)
+        synced = wanted.trained(self.spec)  # after the first sync, which moves frozen weights too
+        received, size = synced.numel, setup.sampler_dtype.itemsize
+        if rank < layout.ranks:
+            kept = self.holding(layout, chunks, rank, kept=True)
+            received -= kept.common(self.holding(layout, chunks, rank, owned=True)).common(synced).numel
+        return RankPlan(sampler_weights=wanted.numel * size, sync_received=received * size)
+
+    @property
+    def _stage(self) -> int:
+        config = self.role.trainer
+        return sharding_stage(config) if config.pp == 1 else 1
+
+    def _gradients(self, whole: _Holding, kept: _Holding) -> int:
+        trained = whole.trained(self.spec)
+        if self.role.trainer.dp == 1 or self._stage < 2:
+            return 4 * trained.numel
+        return 4 * (kept.trained(self.spec).numel + trained.in_flight)
+
+    def _gathered(self, whole: _Holding) -> int:
+        if self.role.trainer.dp == 1:
+            return 0
+        return self.setup.dtype.itemsize * (whole.in_flight if self._stage == 3 else whole.numel)
+
+
+def plan_ranks(
+    setup: "Setup", ranks: int, activations: Callable[[Footprint, int], int] = lambda *_: 0
+) -> list[RankPlan]:
+    """All the run's models together. `activations` gives a trained model's on one of its ranks."""
+    footprints = {name: Footprint(setup, role) for name, role in setup.roles.items()}
+    stock = setup.dtype.itemsize * sum(each.count_parameters() for each in setup.stock_classifiers.values())
+
+    def training(model: Footprint, rank: int) -> RankPlan:
+        trains = model.role.optimizer is not None and rank < model.role.layout.ranks
+        return replace(model.training(rank), activations=activations(model, rank) if trains else 0)
+
+    def plan_rank(rank: int) -> RankPlan:
+        parts = [training(model, rank) for model in footprints.values()]
+        working = max(parts, key=lambda part: part.step_buffers + part.activations)  # one runs at a time
+        return replace(
+            footprints["policy"].sampling(rank) if "policy" in footprints else RankPlan(),
+            trainer_state=sum(part.trainer_state for part in parts) + stock * (rank < setup.stock_replicas),
+            step_buffers=working.step_buffers,
+            activations=working.activations,
+        )
+
+    return [plan_rank(rank) for rank in range(ranks)]

@@ -1,0 +1,156 @@
+"""The servers that a run starts: their command, their environment and their devices."""
+
+import math
+import os
+import shutil
+import tempfile
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import psutil
+import torch
+
+from syncline.config.secrets import remember
+from syncline.errors import InputError
+from syncline.rollout.engine import MB
+from syncline.stopping import STOP_SIGNALS
+from syncline.topology.topology import Setup
+from syncline.vllm.guard import Guard
+from syncline.vllm.server import Server
+from syncline.vllm.support import dtype_name, logprob_modes
+
+_SOCKET = "vllm.sock"
+# A socket's path has 107 bytes at most (103 on macOS), and vLLM names its other sockets with 36.
+_MAX_TEMP_BYTES = 103 - len("/syncline-12345678/") - 36
+_SWITCHES = {
+    "VLLM_SERVER_DEV_MODE": "1",  # the control routes
+    "VLLM_HOST_IP": "127.0.0.1",  # or it probes a public address to learn its own
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+_CPU_BLOCK_TOKENS = 128
+# Run by each of the server's Pythons as it starts, and followed by the one that it hides. In some versions of
+# Python, starting the resource tracker unblocks SIGINT and SIGTERM, on which vLLM shuts down.
+_SITECUSTOMIZE = f"""\
+import importlib.machinery, importlib.util, multiprocessing.resource_tracker, os, signal, sys
+
+signal.pthread_sigmask(signal.SIG_BLOCK, {list(map(int, STOP_SIGNALS))})
+multiprocessing.resource_tracker._HAVE_SIGMASK = False
+others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+if hidden := importlib.machinery.PathFinder.find_spec("sitecustomize", others):
+    hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
+"""
+
+
+def open_servers(setup: Setup, stack: ExitStack) -> list[Server]:
+    """One for each replica, which may not be up yet. They close with `stack`."""
+    urls, timeout_s = setup.config.rollout.vllm.urls, setup.config.cluster.timeout_s
+    if urls:
+        return [stack.enter_context(closing(Server(url, timeout_s))) for url in urls]
+    return [stack.enter_context(closing(_start(setup, replica))) for replica in range(setup.sampler.dp)]
+
+
+def _start(setup: Setup, replica: int) -> Server:
+    remember(list(setup.config.rollout.vllm.args))  # vLLM prints its arguments
+    environment = serve_environment(setup, replica)
+    folder = _socket_folder()
+    try:
+        command = serve_command(setup, folder / _SOCKET)
+        (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE)
+        paths = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
+        environment |= {"VLLM_RPC_BASE_PATH": str(folder), "TMPDIR": str(folder), "PYTHONPATH": paths}
+        guard = Guard(folder, command, environment)
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    return Server(folder / _SOCKET, setup.config.cluster.timeout_s, guard)
+
+
+def _socket_folder() -> Path:
+    """Only this user can enter it, and so reach the server's control routes, which ask for no key."""
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_BYTES
+    return Path(tempfile.mkdtemp(prefix="syncline-", dir=None if is_short else "/tmp"))
+
+
+def serve_command(setup: Setup, socket_path: Path) -> list[str]:
+    rollout = setup.config.rollout
+    max_length = setup.config.data.max_length or setup.spec.context_length
+    options = {
+        "uds": socket_path,
+        "dtype": dtype_name(setup),
+        "tensor-parallel-size": rollout.tp,
+        "pipeline-parallel-size": rollout.pp,
+        "max-model-len": max_length,
+        "logprobs-mode": logprob_modes(rollout)[0],
+        "generation-config": "vllm",  # not the model's own sampling defaults
+    }
+    switches = ["--enable-scale-out", "--disable-uvicorn-access-log"]
+    if setup.device_type == "cpu":
+        options["kv-cache-memory-bytes"] = _cpu_cache_bytes(setup, max_length)
+        switches.append("--enforce-eager")
+    if rollout.kv_cache_mb != "auto":
+        options["kv-cache-memory-bytes"] = math.ceil(rollout.kv_cache_mb * MB)
+    words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
+    return [
+        _executable(setup),
+        "serve",
+        str(setup.spec.weights_folder),
+        *words,
+        *switches,
+        *rollout.vllm.args,
+    ]
+
+
+def serve_environment(setup: Setup, replica: int) -> dict[str, str]:
+    # vLLM runs the tools of its own environment, such as ninja, which needn't have been activated.
+    path = os.pathsep.join([os.path.dirname(_executable(setup)), os.getenv("PATH", os.defpath)])
+    environment = {**os.environ, **_SWITCHES, "PATH": path}
+    if setup.device_type == "cuda":
+        return environment | {"CUDA_VISIBLE_DEVICES": ",".join(_gpus(setup, replica))}
+    sharers = setup.sampler.ranks + setup.ranks * (setup.config.driver.staleness_bound > 0)
+    defaults = {
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or every replica would bind the same cores
+        "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // sharers)),
+    }
+    return defaults | environment
+
+
+def _executable(setup: Setup) -> str:
+    name = setup.config.rollout.vllm.executable
+    if (found := shutil.which(name)) is None:
+        raise InputError(
+            f"rollout.vllm.executable={name} is not a program that can be run. Install vLLM in an environment "
+            "of its own and give the path of its bin/vllm, or name running servers in rollout.vllm.urls."
+        )
+    return os.path.abspath(found)
+
+
+def _gpus(setup: Setup, replica: int) -> list[str]:
+    """The trainer has the first ones."""
+    if setup.colocated:
+        raise InputError(
+            "vLLM can't share GPUs with the trainer, as driver.mode=colocated asks. Use driver.mode=disaggregated, "
+            "one_step_off or async, or rollout.engine=builtin."
+        )
+    count, size = torch.cuda.device_count(), setup.sampler.tp * setup.sampler.pp
+    if count < setup.ranks + setup.sampler.ranks:
+        raise InputError(
+            f"The trainer needs {setup.ranks} GPU(s) and vLLM {setup.sampler.ranks} more, but this machine "
+            f"shows {count}. Use smaller layouts, rollout.vllm.urls, or rollout.engine=builtin."
+        )
+    visible = os.getenv("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else [str(index) for index in range(count)]
+    return names[setup.ranks + replica * size :][:size]
+
+
+def _cpu_cache_bytes(setup: Setup, max_length: int) -> int:
+    """Left alone, vLLM takes most of the machine's memory, and it fills all that it takes."""
+    config, model = setup.config, setup.spec.config
+    token_bytes = 2 * model.num_hidden_layers * model.num_key_value_heads * setup.spec.head_dim
+    sequence_bytes = (max_length + 2 * _CPU_BLOCK_TOKENS) * token_bytes * setup.sampler_dtype.itemsize
+    samples = config.batch_size * config.algorithm.num_generations * (config.driver.staleness_bound + 1)
+    room = psutil.virtual_memory().total // 16 // setup.sampler.ranks
+    return max(sequence_bytes, min(samples * sequence_bytes, room))

@@ -1,0 +1,203 @@
+"""Sampling from vLLM servers: one request for each completion, with token ids in and out."""
+
+import resource
+import uuid
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, suppress
+from http import HTTPStatus
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+from syncline.errors import InputError, RunError
+from syncline.rollout.engine import Advance, Request
+from syncline.rollout.sampling import Sampling
+from syncline.samples import Completion
+from syncline.shards.box import split_evenly
+from syncline.topology.topology import Setup
+from syncline.vllm.launch import open_servers
+from syncline.vllm.server import Refusal, Server
+from syncline.vllm.support import PROCESSED, read_settings
+
+T = TypeVar("T")
+
+_GENERATE = "/inference/v1/generate"
+_MAX_IN_FLIGHT = 1024  # on one replica: as many as vLLM decodes at once on a large GPU
+_SPARE_FILES = 256
+_PASS_S = 0.02
+_ATTEMPTS = 3
+_NOT_FINITE = -9999.0  # what vLLM sends for NaN and -inf
+_ADVICE = {
+    HTTPStatus.NOT_FOUND: "Start it with --enable-scale-out.",
+    HTTPStatus.UNAUTHORIZED: "Put its key in VLLM_API_KEY.",
+}
+
+
+class Replica:
+    """One server, and the requests that it owes an answer."""
+
+    def __init__(self, server: Server, setup: Setup, connections: int) -> None:
+        self.server, self.settings = server, read_settings(server, setup)
+        self._end_token_ids = sorted(setup.end_token_ids)
+        # A server that was restarted, or that another run has synced, doesn't label its tokens with this.
+        self._tag = f"syncline-{uuid.uuid4().hex}-"
+        self._pool = ThreadPoolExecutor(connections, "syncline_vllm")
+        self._owed: set[Future[Completion]] = set()
+
+    @property
+    def load(self) -> int:
+        return len(self._owed)
+
+    def label(self, version: int) -> str:
+        return f"{self._tag}{version}"
+
+    def submit(self, request: Request, sampling: Sampling) -> Future[Completion]:
+        self.server.check_alive()
+        if (length := len(request.prompt_ids) + request.max_new_tokens) > self.settings.max_length:
+            raise InputError(
+                f"{self.server.name} takes {self.settings.max_length} tokens, but one prompt and its completion "
+                f"may need {length}. Raise its --max-model-len, or set data.max_length={self.settings.max_length}."
+            )
+        future = self._pool.submit(self._sample, request, sampling)
+        self._owed.add(future)
+        future.add_done_callback(self._owed.discard)
+        return future
+
+    def close(self) -> None:
+        self.server.close()
+        self._pool.shutdown(wait=False)
+
+    def _sample(self, request: Request, sampling: Sampling) -> Completion:
+        body = {"token_ids": request.prompt_ids, "sampling_params": self._parameters(request, sampling)}
+        for _ in range(_ATTEMPTS):
+            try:
+                choice = self.server.call(_GENERATE, body)["choices"][0]
+                if choice["finish_reason"] in ("stop", "length"):
+                    return self._completion(choice, sampling)
+            except Refusal as error:
+                if error.status in _ADVICE:
+                    raise InputError(f"{error} {_ADVICE[HTTPStatus(error.status)]}") from error
+                raise
+            except (LookupError, TypeError, ValueError) as error:
+                raise RunError(f"{self.server.name} doesn't answer as vLLM 0.33 does ({error!r}).") from error
+        raise self.server.lose(f"broke off a completion ({choice['finish_reason']}), {_ATTEMPTS} times")
+
+    def _parameters(self, request: Request, sampling: Sampling) -> dict[str, Any]:
+        return {
+            "n": 1,  # with more, the samples' seeds are consecutive
+            "seed": request.noise_key >> 1,  # a signed 64-bit number
+            "max_tokens": request.max_new_tokens,
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k,
+            "top_p": sampling.top_p,
+            "logprobs": 0,
+            "ignore_eos": True,  # the server's idea of the end tokens gives way to ours
+            "stop_token_ids": self._end_token_ids,
+            "stop": list(sampling.stop),
+            "detokenize": bool(sampling.stop),
+            "skip_special_tokens": False,
+            "spaces_between_special_tokens": False,
+        }
+
+    def _completion(self, choice: dict[str, Any], sampling: Sampling) -> Completion:
+        token_ids, versions = choice["token_ids"], []
+        for span in choice["weight_versions"]:
+            if not span["version"].startswith(self._tag):
+                raise self.server.lose(
+                    f"sampled from weights labelled {span['version']!r}: it was restarted, or another run uses it"
+                )
+            versions += [int(span["version"].removeprefix(self._tag))] * (span["end"] - span["start"])
+        logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"][: len(token_ids)]]
+        if not 0 < len(token_ids) == len(logprobs) == len(versions):
+            raise ValueError(
+                f"{len(token_ids)} tokens, {len(logprobs)} log-probs and {len(versions)} versions"
+            )
+        if min(logprobs) <= _NOT_FINITE:
+            raise RunError(
+                f"The logits of {self.server.name} are not finite with the weights of version {versions[-1]}. If "
+                "training made them so, lower optimizer.learning_rate; at version 0, check the model's files."
+            )
+        # vLLM gives no entropies. For a token drawn from the whole distribution, -log p is a fair estimate.
+        is_scaled = sampling.temperature == 1 or self.settings.logprob_mode == PROCESSED
+        is_fair = is_scaled and sampling.temperature > 0 and not sampling.top_k and sampling.top_p == 1
+        entropies = [-logprob for logprob in logprobs] if is_fair else []
+        return Completion(token_ids, logprobs, entropies, versions, choice["finish_reason"])
+
+
+class VllmSampler:
+    """A `Sampler`. The servers decode on their own, between calls too."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._stack = ExitStack()
+        self.replicas: list[Replica] = []
+        self._start(is_restart=False)
+
+    def restart(self) -> None:
+        """As with any group of ranks, one lost replica ends them all. They are left in need of a sync."""
+        self.close()
+        self._start(is_restart=True)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        return all_results(self._submit(requests, sampling))
+
+    def advance(self, requests: Mapping[Hashable, Request], sampling: Sampling, passes: int) -> Advance:
+        """Returns once something has finished, or after about as long as `passes` would take."""
+        for ticket, future in zip(requests, self._submit(list(requests.values()), sampling), strict=True):
+            self._tickets[future] = ticket
+            future.add_done_callback(self._answered.put)
+        finished: dict[Hashable, Completion] = {}
+        with suppress(Empty):
+            while self._tickets:
+                future = self._answered.get(timeout=0 if finished else passes * _PASS_S)
+                finished[self._tickets.pop(future)] = future.result()
+        return Advance(finished, len(self._tickets))
+
+    def _start(self, is_restart: bool) -> None:
+        self._tickets: dict[Future[Completion], Hashable] = {}
+        self._answered: SimpleQueue[Future[Completion]] = SimpleQueue()
+        with ExitStack() as stack:
+            servers = open_servers(self._setup, stack)
+            connections = _connections_each(len(servers))
+            for server in servers:
+                server.wait_until_up(is_restart)
+            self.replicas = on_each(servers, lambda server: Replica(server, self._setup, connections))
+            for replica in self.replicas:
+                stack.callback(replica.close)
+            self._stack = stack.pop_all()
+
+    def _submit(self, requests: Sequence[Request], sampling: Sampling) -> list[Future[Completion]]:
+        """Each replica takes a stretch, which keeps a prompt's samples together. The idlest takes the first."""
+        return [
+            replica.submit(requests[index], sampling)
+            for place, replica in enumerate(sorted(self.replicas, key=lambda replica: replica.load))
+            for index in split_evenly(len(requests), len(self.replicas), place)
+        ]
+
+
+def on_each(items: Sequence[Any], action: Callable[[Any], T]) -> list[T]:
+    """At once. The first error doesn't wait for the others, whose calls end when their servers are closed."""
+    pool = ThreadPoolExecutor(len(items), "syncline_vllm")
+    try:
+        return all_results([pool.submit(action, item) for item in items])
+    finally:
+        pool.shutdown(wait=False)
+
+
+def all_results(futures: Sequence[Future[T]]) -> list[T]:
+    for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+        future.result()
+    return [future.result() for future in futures]
+
+
+def _connections_each(replicas: int) -> int:
+    """Each request in flight holds a socket, and the usual limit on open files is only 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = replicas * _MAX_IN_FLIGHT + _SPARE_FILES
+    if 0 <= soft < wanted:
+        soft = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return _MAX_IN_FLIGHT if soft < 0 else max(1, min(_MAX_IN_FLIGHT, (soft - _SPARE_FILES) // replicas))

@@ -1,0 +1,235 @@
+"""One vLLM server, as the controller sees it: calls, retries, and the watch that notices its loss."""
+
+import json
+import logging
+import os
+import re
+import signal
+import socket
+import threading
+import time
+from contextlib import closing, suppress
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from syncline.config.secrets import scrub
+from syncline.errors import InputError, RunError
+from syncline.runtime.sampler import SamplerLost
+from syncline.vllm.guard import Guard
+
+logger = logging.getLogger(__name__)
+
+_TICK_S = 0.25
+_HEALTH_TIMEOUT_S = 5.0
+_RETRY_DELAYS_S = (0.25, 1.0)
+_REMINDER_S = 600.0
+_SHOWN_LINES = 12
+_SHOWN_CHARACTERS = 1000
+_ERROR = re.compile(r"\b\w*(Error|Exception|error): .*")
+
+
+class Refusal(RunError):
+    """A server that is alive answered with an error."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class _UnixConnection(HTTPConnection):
+    def __init__(self, path: Path, timeout_s: float) -> None:
+        super().__init__("localhost")
+        self._path, self._timeout_s = path, timeout_s
+
+    def connect(self) -> None:
+        self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.settimeout(self._timeout_s)
+        deadline = time.monotonic() + self._timeout_s
+        while time.monotonic() < deadline:
+            with suppress(BlockingIOError):  # the server's queue is full, which TCP would wait out
+                return self.sock.connect(str(self._path))
+            time.sleep(_TICK_S / 10)
+        raise TimeoutError("timed out")
+
+
+class Server:
+    """Any thread may call it. A call takes as long as it needs while the server lives, and ends with it."""
+
+    def __init__(self, address: str | Path, timeout_s: float, guard: Guard | None = None) -> None:
+        """`address` is a URL, or the path of a Unix socket. `guard` runs the server, if it is the run's own."""
+        self._socket_path = address if isinstance(address, Path) else None
+        self._url = urlsplit("" if self._socket_path else str(address))
+        # A gateway may take a key as part of the path.
+        shown = self._socket_path or f"{self._url.scheme}://{self._url.netloc}{'/...' * bool(self._url.path)}"
+        self.name = f"vLLM at {shown}"
+        self._timeout_s, self._guard = timeout_s, guard
+        self._lock = threading.Lock()
+        self._waiting: set[socket.socket] = set()
+        self._ended = threading.Event()
+        self._fate = ""
+        self._progressed_at = time.monotonic()
+
+    def wait_until_up(self, is_restart: bool) -> None:
+        """The run's own server may take as long as it lives. Another must be there, or soon be back."""
+        started = reminded = time.monotonic()
+        stopped_s = 0.0
+        while (status := self._health()) != HTTPStatus.OK:
+            if self._guard is None:
+                self._give_up_if_due(status, is_restart, time.monotonic() - started)
+            elif (exit_status := self._guard.exit_status()) is not None:
+                text = f"{self.name} {_death(exit_status)} while starting.{self._last_words()}"
+                if is_restart or exit_status < 0:
+                    raise SamplerLost(text)
+                raise InputError(f"{text}\nCheck rollout.vllm.executable and rollout.vllm.args.")
+            else:
+                stopped_s = stopped_s + _TICK_S if self._guard.is_stopped() else 0.0
+                if stopped_s >= self._timeout_s:
+                    raise SamplerLost(f"{self.name} has been stopped {self._for_too_long} while starting.")
+                if time.monotonic() - reminded > _REMINDER_S:
+                    reminded = time.monotonic()
+                    logger.warning("%s is still starting.%s", self.name, self._last_words())
+            time.sleep(_TICK_S)
+        threading.Thread(target=self._watch, name="syncline_vllm_watch", daemon=True).start()
+
+    def call(self, route: str, body: Any = None, method: str = "POST") -> Any:
+        """Every route that is used can safely be called twice, so a fault that may pass is retried."""
+        for delay_s in (*_RETRY_DELAYS_S, None):
+            self.check_alive()
+            try:
+                status, answer = self._exchange(method, route, body, None)
+                if status == HTTPStatus.OK:
+                    self._progressed_at = time.monotonic()
+                    return json.loads(answer or "null")
+                fault = f"answered {route} with status {status} ({self._scrubbed(_reason(answer))[:_SHOWN_CHARACTERS]})"
+            except (OSError, HTTPException, ValueError) as error:
+                status, fault = 0, f"gave no answer to {route} ({self._scrubbed(str(error))})"
+            if 0 < status < HTTPStatus.INTERNAL_SERVER_ERROR and status != HTTPStatus.TOO_MANY_REQUESTS:
+                raise Refusal(f"{self.name} {fault}.", status)
+            if delay_s is not None:
+                self._ended.wait(delay_s)
+        fault += f", {len(_RETRY_DELAYS_S) + 1} times"
+        self.check_alive()
+        if status == HTTPStatus.INTERNAL_SERVER_ERROR and self._health() == HTTPStatus.OK:
+            raise Refusal(f"{self.name} {fault}.{self._last_words()}", status)
+        raise self.lose(fault)
+
+    def check_alive(self) -> None:
+        if self._ended.is_set():
+            raise SamplerLost(self._fate)
+
+    def lose(self, what: str) -> SamplerLost:
+        """Ends every call, now and later, with the first loss. `what` follows the server's name."""
+        with self._lock:
+            if not self._ended.is_set():
+                self._fate = f"{self.name} {what}.{self._last_words(only_errors=True)}"
+                self._ended.set()
+            for connection in self._waiting:  # vLLM drops a request whose connection has gone
+                with suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+        return SamplerLost(self._fate)
+
+    def close(self) -> None:
+        self.lose("has been closed")
+        if self._guard is not None:
+            self._guard.close()
+
+    @property
+    def _for_too_long(self) -> str:
+        return f"for {self._timeout_s:g} s (cluster.timeout_s)"
+
+    def _give_up_if_due(self, status: int | None, is_restart: bool, waited_s: float) -> None:
+        if is_restart and waited_s > self._timeout_s:
+            raise SamplerLost(f"{self.name} was waited for {self._for_too_long}, and did not come back.")
+        if not is_restart and waited_s > sum(_RETRY_DELAYS_S):
+            what = "doesn't answer" if status is None else f"answers /health with status {status}"
+            raise InputError(
+                f"rollout.vllm.urls: {self.name} {what}. Start the server first, and give its address "
+                "with no route such as /v1."
+            )
+
+    def _exchange(self, method: str, route: str, body: Any, timeout_s: float | None) -> tuple[int, bytes]:
+        headers = {"Content-Type": "application/json"}
+        if key := os.getenv("VLLM_API_KEY"):
+            headers["Authorization"] = f"Bearer {key}"
+        with closing(self._connection(timeout_s or self._timeout_s)) as connection:
+            connection.connect()
+            line = connection.sock
+            line.settimeout(timeout_s)
+            try:
+                with self._lock:
+                    if self._ended.is_set():
+                        raise ConnectionAbortedError
+                    if timeout_s is None and not self._waiting:
+                        self._progressed_at = time.monotonic()
+                    self._waiting.add(line)
+                payload = None if body is None else json.dumps(body).encode()
+                connection.request(method, self._url.path.rstrip("/") + route, payload, headers)
+                response = connection.getresponse()
+                return response.status, response.read()
+            finally:
+                with self._lock:
+                    self._waiting.discard(line)
+
+    def _connection(self, timeout_s: float) -> HTTPConnection:
+        if self._socket_path:
+            return _UnixConnection(self._socket_path, timeout_s)
+        kind = HTTPSConnection if self._url.scheme == "https" else HTTPConnection
+        return kind(self._url.netloc, timeout=timeout_s)
+
+    def _health(self) -> int | None:
+        with suppress(OSError, HTTPException):
+            return self._exchange("GET", "/health", None, min(self._timeout_s, _HEALTH_TIMEOUT_S))[0]
+        return None
+
+    def _watch(self) -> None:
+        troubled_s, looked_at = 0.0, time.monotonic()
+        while not self._ended.wait(_TICK_S):
+            trouble = self._trouble()
+            # Capped, so that a job that was suspended as a whole goes on when it is resumed.
+            step_s, looked_at = min(time.monotonic() - looked_at, _HEALTH_TIMEOUT_S + 1), time.monotonic()
+            troubled_s = troubled_s + step_s if trouble else 0.0
+            if troubled_s >= self._timeout_s:
+                self.lose(f"{trouble} {self._for_too_long}")
+            elif self._waiting and looked_at - self._progressed_at > _REMINDER_S:
+                self._progressed_at = looked_at
+                logger.warning(
+                    "No answer for %d minutes from %s, which is alive.", _REMINDER_S // 60, self.name
+                )
+
+    def _trouble(self) -> str | None:
+        """What is wrong and may pass. What can't pass loses the server."""
+        if self._guard is not None and (exit_status := self._guard.exit_status()) is not None:
+            self.lose(_death(exit_status))
+        elif self._guard is not None and self._guard.is_stopped():  # /health doesn't ask the engine's process
+            return "has been stopped"
+        elif (status := self._health()) == HTTPStatus.SERVICE_UNAVAILABLE:
+            self.lose("says that its engine has died")
+        elif status != HTTPStatus.OK:
+            return "has not answered"
+        return None
+
+    def _scrubbed(self, text: str) -> str:
+        """An error page may quote the request's path or its key."""
+        return scrub(text.replace(self._url.path, "/...") if self._url.path else text)
+
+    def _last_words(self, only_errors: bool = False) -> str:
+        """The cause of a fault in one of vLLM's inner processes is far from the end of its output."""
+        lines = [line for line in self._guard.output().splitlines() if line.strip()] if self._guard else []
+        errors = [found[0] for line in lines if "WARNING" not in line and (found := _ERROR.search(line))]
+        shown = list(dict.fromkeys(errors or ([] if only_errors else lines)))[-_SHOWN_LINES:]
+        return scrub("\n  ".join([" It said:", *shown])) if shown else ""
+
+
+def _death(exit_status: int) -> str:
+    if exit_status >= 0:
+        return f"exited with status {exit_status}"
+    return f"was ended by signal {-exit_status} ({signal.strsignal(-exit_status)})"
+
+
+def _reason(answer: bytes) -> str:
+    with suppress(ValueError, LookupError, TypeError):
+        return str(json.loads(answer)["error"]["message"])
+    return answer.decode(errors="replace").strip()

@@ -1,0 +1,204 @@
+"""The servers that a run starts. The program here only relays to a mock, but its processes are real."""
+
+import json
+import os
+import shutil
+import signal
+import stat
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import syncline
+from syncline.errors import InputError, RunError
+from syncline.recipes.inputs import read_model
+from syncline.recipes.plan import make_plan
+from syncline.stopping import STOP_SIGNALS
+from syncline.vllm.launch import serve_environment
+from syncline.vllm.server import Server
+from syncline.vllm.support import require_support
+from tests import tiny
+from tests.models.folders import edit_json, save_adapter
+from tests.recipes.runs import Command, wait_until
+from tests.vllm.mock_server import GENERATE, LOAD
+
+
+class Program:
+    def __init__(self, folder, mock):
+        self.mock, self._notes, self.path = mock, folder / "starts.jsonl", folder / "vllm"
+        relay = Path(__file__).with_name("relay.py")
+        self.path.write_text(
+            f'#!/bin/sh\nexec "{sys.executable}" "{relay}" "{self._notes}" {mock.port} "$@"\n'
+        )
+        self.path.chmod(0o755)
+        self.key = f"rollout.vllm.executable={self.path}"
+
+    def starts(self):
+        return [json.loads(line) for line in self._notes.read_text().splitlines()]
+
+    def leftovers(self):
+        folders = [Path(start["env"]["VLLM_RPC_BASE_PATH"]) for start in self.starts()]
+        folders += [Path(body["kwargs"]["weights_path"]).parent for r, body in self.mock.calls if r == LOAD]
+        pids = [pid for start in self.starts() for pid in start["pids"]]
+        return [folder for folder in folders if folder.exists()] + [pid for pid in pids if is_running(pid)]
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.fixture
+def program(serve, tmp_path):
+    return Program(tmp_path, serve())
+
+
+@pytest.mark.parametrize(
+    ("member", "number", "message"),
+    [(0, signal.SIGKILL, "was ended by signal 9"), (1, signal.SIGSTOP, "has been stopped for 1 s")],
+)
+def test_a_lost_server_is_started_again(config, program, caplog, member, number, message):
+    def fault():
+        os.kill(program.starts()[0]["pids"][member], number)
+        wait_until(lambda: len(program.starts()) == 2)
+
+    program.mock.faults[GENERATE] = [*[None] * 12, fault]
+    run = config("run", [], program.key, "cluster.timeout_s=1", "rollout.vllm.args=[--max-num-seqs, 9]")
+    syncline.train(run)
+    assert message in caplog.text and "Starting vLLM again (restart 1 of 2)" in caplog.text
+    assert [line["step"] for line in tiny.step_metrics(run)] == [1, 2]
+    first, _ = program.starts()
+    assert first["options"]["--max-num-seqs"] == "9"
+    assert (first["env"]["VLLM_HOST_IP"], first["env"]["VLLM_NO_USAGE_STATS"]) == ("127.0.0.1", "1")
+    assert program.leftovers() == []
+
+
+def modes(folder):
+    return {stat.filemode(path.stat().st_mode) for path in (folder, *folder.rglob("*"))}
+
+
+def test_a_server_and_its_weights_are_private_and_outlast_stop_signals(
+    config, program, tmp_path, monkeypatch
+):
+    seen = {}
+
+    def look_and_signal():
+        (start,) = program.starts()
+        seen["weights"] = modes(Path(program.mock.calls[-1][1]["kwargs"]["weights_path"]).parent)
+        seen["socket"] = stat.filemode(Path(start["options"]["--uds"]).parent.stat().st_mode)
+        server, helper = map(psutil.Process, start["pids"])
+        seen["ports"] = [each for each in server.net_connections() if each.status == psutil.CONN_LISTEN]
+        for process in (server.parent(), server, helper):
+            for number in STOP_SIGNALS:
+                process.send_signal(number)
+
+    (long := tmp_path / ("t" * 108)).mkdir()  # too long for a socket's path
+    monkeypatch.setattr(tempfile, "tempdir", str(long))
+    program.mock.faults[LOAD] = [look_and_signal]
+    syncline.train(config("run", [], program.key, "max_steps=1", "cluster.max_restarts=0"))
+    assert seen == {"weights": {"drwx------", "-rw-------"}, "socket": "drwx------", "ports": []}
+    assert len(program.starts()) == 1 and program.leftovers() == []
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected"), [(0o777, {"drwx------", "-rw-------"}), (0o2770, {"drwxr-s---", "-rw-r-----"})]
+)
+def test_only_a_setgid_weights_dir_lets_others_read_and_its_files_stay(
+    config, serve, tmp_path, mode, expected
+):
+    mock, folder, seen = serve(), tmp_path / "weights", set()
+    folder.mkdir()
+    folder.chmod(mode)
+    (folder / "model.safetensors").write_text("the user's")
+    mock.faults[LOAD] = [lambda: seen.update(modes(*folder.glob(".syncline-*")))]
+    syncline.train(config("run", [mock], "max_steps=1", f"rollout.vllm.weights_dir={folder}"))
+    assert seen == expected
+    assert [path.read_text() for path in folder.iterdir()] == ["the user's"]
+
+
+def test_no_credential_of_a_server_is_shown(config, program, monkeypatch):
+    with pytest.raises(InputError, match="unrecognized arguments") as raised:
+        syncline.train(config("run", [], program.key, "rollout.vllm.args=--nonsense --hf-token planted-one"))
+    assert "planted" not in str(raised.value)
+
+    def echo():
+        raise ValueError("no /planted-two/pause for planted-three")
+
+    monkeypatch.setenv("VLLM_API_KEY", "planted-three")
+    program.mock.faults["/planted-two/pause"] = [echo] * 3
+    monkeypatch.setattr("syncline.vllm.server._RETRY_DELAYS_S", ())
+    with pytest.raises(RunError, match="answered /pause with status 500.*no /.../pause for") as raised:
+        Server(f"{program.mock.url}/planted-two", 5).call("/pause")
+    assert "planted" not in str(raised.value)
+
+
+def test_nothing_outlives_a_controller_that_is_killed_in_a_sync(config, program):
+    with Command(config("run", [], program.key)) as command:
+        program.mock.faults[LOAD] = [command.process.kill]
+        assert command.wait() == -signal.SIGKILL
+    assert LOAD in program.mock.routes()
+    wait_until(lambda: not program.leftovers())
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("rollout.vllm.args=--nonsense", "(?s)status 1 while starting.*unrecognized arguments: --nonsense"),
+        ("rollout.vllm.executable=missing/vllm", "executable=/.*/missing/vllm is not a program"),
+        ("rollout.tp=3", "use one of 1, 2, 4"),
+    ],
+)
+def test_a_server_that_cannot_start_is_bad_input(config, program, override, message):
+    with pytest.raises(InputError, match=message):
+        syncline.train(config("run", [], program.key, override))
+
+
+@pytest.mark.parametrize("command", [syncline.train, make_plan])
+def test_experts_are_refused(config, program, tiny_model, command):
+    with pytest.raises(InputError, match="doesn't take a model with experts"):
+        command(config("run", [], program.key, f"model={tiny_model('mixtral', num_hidden_layers=1)}"))
+
+
+def test_a_head_that_vllm_would_tie_is_refused(config, program, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(tie_word_embeddings=False), tmp_path / "model")
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    with pytest.raises(InputError, match="would tie the model's head"):
+        syncline.train(config("run", [], program.key, f"model={folder}"))
+
+
+def test_an_adapter_beside_the_weights_is_refused_with_a_fix_that_works(
+    config, program, tiny_model, tmp_path
+):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    save_adapter(folder, folder)
+    with pytest.raises(InputError, match="an adapter lies beside the weights. Move"):
+        syncline.train(config("run", [], program.key, f"model={folder}"))
+    (adapter := tmp_path / "adapter").mkdir()
+    for path in folder.glob("adapter_*"):
+        path.rename(adapter / path.name)
+    setup = read_model(config("run", [], program.key, f"model={adapter}")).setup
+    require_support(setup)
+    assert setup.spec.weights_folder == folder
+
+
+def test_replicas_get_the_gpus_after_the_trainers(config, program, monkeypatch):
+    def devices(*overrides):
+        setup = read_model(config("run", [], program.key, "rollout.tp=2", "rollout.dp=2", *overrides)).setup
+        return [
+            serve_environment(replace(setup, device_type="cuda"), i)["CUDA_VISIBLE_DEVICES"] for i in (0, 1)
+        ]
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 6)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3,4,5,6,7")
+    assert devices("trainer.dp=2") == ["4,5", "6,7"]
+    with pytest.raises(InputError, match="needs 3 GPU.* vLLM 4 more, but this machine shows 6"):
+        devices("trainer.dp=3")
+    with pytest.raises(InputError, match="Use driver.mode=disaggregated"):
+        devices("driver.mode=colocated")

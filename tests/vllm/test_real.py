@@ -1,0 +1,160 @@
+"""Against a real vLLM, with SmolLM2. These take minutes, and need `vllm` on the path or in $SYNCLINE_TEST_VLLM."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import pytest
+
+import syncline
+from syncline.config.load import load_config
+from syncline.errors import RunError
+from syncline.recipes.inputs import read_model
+from syncline.rollout.engine import Request
+from syncline.rollout.sampling import Sampling
+from syncline.runtime.loading import load_weights, starting_weights
+from syncline.runtime.model import Model
+from syncline.runtime.workers import Placement, placed
+from syncline.samples import TokenSequence
+from syncline.stopping import STOP_SIGNALS
+from syncline.vllm.launch import open_servers
+from syncline.vllm.server import Server
+from tests import tiny
+from tests.command import syncline as command
+from tests.vllm.relay import relay
+
+VLLM = shutil.which(os.getenv("SYNCLINE_TEST_VLLM", "vllm"))
+QUICKSTART = Path(__file__).parents[2] / "examples/quickstart.yaml"
+GAP = "sampling/sampling_logp_difference/max"
+ON_CPU = ["device=cpu", "rollout.engine=vllm", "driver.mode=disaggregated", "log.samples_per_step=all"]
+STARTED = [*ON_CPU, f"rollout.vllm.executable={VLLM}"]
+
+pytestmark = pytest.mark.skipif(
+    VLLM is None, reason="no vLLM: put a CPU build's `vllm` on the path, or name it in SYNCLINE_TEST_VLLM"
+)
+
+
+def vllm_processes():
+    """The server that this process's runs have started, and then its helpers."""
+    guards = [each for each in psutil.Process().children() if "serve" in each.cmdline()]
+    return guards[-1].children() + guards[-1].children()[0].children(recursive=True)
+
+
+def test_the_quick_start_reaches_85_percent_though_its_server_is_killed(tmp_path, monkeypatch, caplog):
+    run = load_config(QUICKSTART, [*STARTED, f"output_dir={tmp_path}"])
+    publish, seen = Placement.publish, []
+
+    def watched(placement, version):
+        moved = publish(placement, version)
+        seen.extend(vllm_processes())
+        if version == 2 and "restart" not in caplog.text:
+            vllm_processes()[0].send_signal(signal.SIGKILL)
+        return moved
+
+    monkeypatch.setattr(Placement, "publish", watched)
+    metrics = syncline.train(run)
+    assert "was ended by signal 9" in caplog.text and "Starting vLLM again (restart 1 of 2)" in caplog.text
+    assert metrics["eval/reward"] >= 0.85
+    gaps = [line[GAP] for line in tiny.step_metrics(run)]
+    assert len(gaps) == 20 and 0 < max(gaps) < 1e-3
+    assert not [each for each in seen if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.fixture(scope="module")
+def url():
+    with ExitStack() as stack:
+        (server,) = open_servers(read_model(load_config(QUICKSTART, STARTED)).setup, stack)
+        server.wait_until_up(is_restart=False)
+        # Servers that a user names have a URL.
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        target = (socket.AF_UNIX, server.name.split()[-1])
+        threading.Thread(target=relay, args=(listener, *target), daemon=True).start()
+        for process in vllm_processes():  # which must change nothing
+            for number in STOP_SIGNALS:
+                process.send_signal(number)
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+
+@pytest.fixture
+def long_prompts(url, tmp_path):
+    """The same rows at every step, each longer than a block of vLLM's prefix cache."""
+    story = "The old keeper climbed the stairs of the lighthouse, lit the lamp and watched the sea. " * 7
+    rows = [{"prompt": [{"role": "user", "content": f"{story}{ask}"}]} for ask in ("Go on.", "And then?")]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    keys = [f"rollout.vllm.urls={url}", f"output_dir={tmp_path}/run", f"rewards=[{tiny.REWARDS}:letters]"]
+    keys += [f"data.train={tmp_path}/rows.jsonl", "data.eval=null", "max_steps=3", "batch_size=2"]
+    keys += ["algorithm.num_generations=4", "rollout.max_completion_length=8"]
+    return lambda *overrides: load_config(QUICKSTART, [*ON_CPU, *keys, *overrides])
+
+
+def skip_after_the_first_sync(monkeypatch, *skipped):
+    call, resumed = Server.call, []
+
+    def skipping(server, route, *arguments, **options):
+        if route == "/resume":
+            resumed.append(route)
+        if resumed and route.partition("?")[0] in skipped:
+            return {"success": True}
+        return call(server, route.replace("clear_cache=true", "clear_cache=false"), *arguments, **options)
+
+    monkeypatch.setattr(Server, "call", skipping)
+
+
+def test_logprobs_match_after_each_sync_on_long_prompts(long_prompts):
+    run = long_prompts("rollout.stop=[' the']", "rollout.top_p=0.95")
+    syncline.train(run)
+    samples = tiny.read_log(run, "samples")
+    assert min(len(line["prompt_ids"]) for line in samples) > 128
+    assert [0 < line[GAP] < 1e-3 for line in tiny.step_metrics(run)] == [True] * 3
+    stopped = [line for line in samples if " the" in line["completion"]]
+    assert stopped and all(line["completion"].count(" the") == 1 for line in stopped)
+    assert all(line["finish_reason"] == "stop" for line in stopped)
+
+
+@pytest.mark.parametrize(
+    ("route", "message"),
+    [("/collective_rpc", "holds other weights"), ("/reset_prefix_cache", "log-probs differ")],
+)
+def test_a_skipped_load_and_a_stale_cache_are_caught(long_prompts, monkeypatch, route, message):
+    skip_after_the_first_sync(monkeypatch, route)
+    with pytest.raises(RunError, match=message):
+        syncline.train(long_prompts())
+
+
+def test_check_agrees_with_the_built_in_engine(long_prompts):
+    assert command("check", long_prompts()).status == 0
+
+
+def test_a_sequence_goes_on_across_a_sync_with_each_versions_logprobs(long_prompts):
+
+    def nudge(worker):
+        for shard in worker.trainers["policy"].weights:
+            shard.tensor.data.mul_(1.02)
+
+    inputs = read_model(long_prompts())
+    prompt = inputs.tokenizer.encode("1, 2, 3, " + ", ".join(map(str, range(4, 40))) + ",")
+    with placed(inputs.setup) as placement:
+        sampler, policy = placement.sampler, Model(placement.trainers, inputs.setup, "policy")
+        load_weights(placement.trainers, "policy", starting_weights(inputs.setup))
+        placement.publish(0)
+        placement.trainers.call(nudge)
+        finished = sampler.advance({"long": Request(prompt, 160, 0)}, Sampling(0), 1).finished
+        sampler.generate([Request(prompt, 4, 0)], Sampling(0))  # by its end, the other has tokens too
+        placement.publish(1)
+        while not finished:
+            finished = sampler.advance({}, Sampling(0), 8).finished
+        found = finished["long"]
+        example = TokenSequence(prompt, found.token_ids)
+        (new,) = policy.logprobs([example], 1.0)
+        load_weights(placement.trainers, "policy", starting_weights(inputs.setup))
+        (old,) = policy.logprobs([example], 1.0)
+    assert len(prompt) > 128 and set(found.versions) == {0, 1}
+    assert old != pytest.approx(new, abs=1e-2)
+    expected = [(old, new)[version][index] for index, version in enumerate(found.versions)]
+    assert found.logprobs == pytest.approx(expected, abs=1e-3)
