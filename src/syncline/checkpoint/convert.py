@@ -1,8 +1,6 @@
 """Verify and convert checkpoints, in one process and a few rows at a time."""
 
 import logging
-import shutil
-import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -24,9 +22,10 @@ from syncline.checkpoint.model_files import (
 from syncline.checkpoint.peft import Stack, has_adapters, write_adapters
 from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import PUBLISHED, is_moment
-from syncline.checkpoint.tensorfile import PIECE_NUMEL, Entry, fsync
+from syncline.checkpoint.tensorfile import PIECE_NUMEL, Entry
 from syncline.config.checkpoint import Rule
 from syncline.errors import InputError, RunError
+from syncline.files import fsync, replacing
 from syncline.shards.box import Box, Shard, ShardSpec
 from syncline.shards.files import ADAPTER_CONFIG, ADAPTER_FILES, first_file, weight_files
 from syncline.shards.planner import cut
@@ -81,23 +80,19 @@ def convert(
         dcp.verify(source.path)  # its reads check nothing
     files = _model_files(source, with_state=format != "hf" and source.run_state is not None)
     target = target.resolve()
-    folder = target.with_name(f".{target.name}.converting-{uuid.uuid4().hex[:8]}")
     try:
-        folder.mkdir(parents=True)
-        write_model_files(folder, files, [entry.dtype for entry in weight_entries(source)])
-        if format == "flex":
-            _write_flex(source, folder, list(files), quantize)
-        elif format == "hf":
-            _write_hf(source, folder, files, stack)
-        else:
-            dcp.write(folder, source.tensors, partial(_read, source), source.run_state)
-        fsync(folder)
-        folder.rename(target)
+        with replacing(target) as folder:
+            folder.mkdir(parents=True)
+            write_model_files(folder, files, [entry.dtype for entry in weight_entries(source)])
+            if format == "flex":
+                _write_flex(source, folder, list(files), quantize)
+            elif format == "hf":
+                _write_hf(source, folder, files, stack)
+            else:
+                dcp.write(folder, source.tensors, partial(_read, source), source.run_state)
         fsync(target.parent)
     except OSError as error:
         raise RunError(f"Can't write {target}: {error.strerror}.") from error
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _chosen_models(source: Source, format: str, role: str | None) -> Source:

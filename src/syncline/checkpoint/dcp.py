@@ -22,12 +22,12 @@ from syncline.checkpoint.tensorfile import (
     DamageError,
     Entry,
     StoredArray,
-    fsync,
     is_inside,
     open_to_read,
     read_box,
 )
 from syncline.errors import InputError
+from syncline.files import fsync
 from syncline.shards.box import Box, ShardSpec
 from syncline.shards.planner import PlanError, cut, plan
 

@@ -18,13 +18,13 @@ from syncline.checkpoint.tensorfile import (
     Entry,
     StoredArray,
     as_bytes,
-    fsync,
     is_inside,
     make_header,
     open_to_read,
     read_header,
 )
 from syncline.errors import InputError, RunError
+from syncline.files import fsync
 from syncline.parallel.transfer import Transfer, World
 from syncline.shards.box import Box, Shard, ShardSpec
 from syncline.shards.files import INDEX, SINGLE, first_file, is_index, read_index, weight_files

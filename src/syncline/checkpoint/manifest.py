@@ -18,12 +18,12 @@ from syncline.checkpoint.tensorfile import (
     Entry,
     StoredArray,
     checksum,
-    fsync,
     is_inside,
     open_to_read,
 )
 from syncline.config.secrets import redacted
 from syncline.errors import InputError
+from syncline.files import fsync, replacing
 from syncline.shards.box import Box, ShardSpec
 from syncline.shards.planner import PlanError, plan
 
@@ -86,14 +86,18 @@ def stored_entry(name: str, box: Box, dtype: torch.dtype, encoding: str) -> Entr
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    fields = {"format": FORMAT, "version": VERSION, "checksum": BLANK, **manifest.model_dump()}
-    text = json.dumps(fields, separators=(",", ":")).encode()
-    (folder / MANIFEST).write_bytes(text.replace(BLANK.encode(), checksum(text).encode(), 1))
+    (folder / MANIFEST).write_bytes(_encode(manifest))
     fsync(folder / MANIFEST)
 
 
+def _encode(manifest: Manifest) -> bytes:
+    fields = {"format": FORMAT, "version": VERSION, "checksum": BLANK, **manifest.model_dump()}
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    return text.replace(BLANK.encode(), checksum(text).encode(), 1)
+
+
 def hide_credentials(folder: Path, draft: Path) -> None:
-    """Takes out those that the first release stored. `draft` names a new folder on the same disk, to write in."""
+    """Takes out those that the first release stored. `draft` names a new file on the same disk."""
     try:
         manifest = read_manifest(folder)
     except InputError:
@@ -101,14 +105,10 @@ def hide_credentials(folder: Path, draft: Path) -> None:
     state = manifest.run_state or {}
     if (config := redacted(state.get("config"))) == state.get("config"):
         return
-    draft.mkdir()
-    try:
-        write_manifest(draft, manifest.model_copy(update={"run_state": state | {"config": config}}))
-        shutil.copymode(folder / MANIFEST, draft / MANIFEST)
-        (draft / MANIFEST).replace(folder / MANIFEST)
-        fsync(folder)
-    finally:
-        shutil.rmtree(draft)
+    with replacing(folder / MANIFEST, draft):
+        draft.write_bytes(_encode(manifest.model_copy(update={"run_state": state | {"config": config}})))
+        shutil.copymode(folder / MANIFEST, draft)
+    fsync(folder)
 
 
 def has_manifest(folder: Path) -> bool:

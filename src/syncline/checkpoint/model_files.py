@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from syncline.checkpoint.tensorfile import DamageError, fsync, open_to_read
+from syncline.checkpoint.tensorfile import DamageError, open_to_read
+from syncline.files import fsync
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"

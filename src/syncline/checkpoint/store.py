@@ -23,10 +23,11 @@ from syncline.checkpoint.commit import collect_parts, complete_folder
 from syncline.checkpoint.manifest import MANIFEST, hide_credentials, read_manifest, write_manifest
 from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import is_moment, role_of
-from syncline.checkpoint.tensorfile import DamageError, fsync
+from syncline.checkpoint.tensorfile import DamageError
 from syncline.checkpoint.writer import SaveJob, assign_writers
 from syncline.config.checkpoint import CheckpointConfig
 from syncline.errors import InputError, RunError, SynclineError
+from syncline.files import fsync, remove
 from syncline.shards.box import ShardSpec
 
 logger = logging.getLogger(__name__)
@@ -261,7 +262,7 @@ class CheckpointStore:
             else:
                 path.rename(original)
         for path in [path for path in self.folder.glob(".*") if _LEFTOVER.fullmatch(path.name)]:
-            shutil.rmtree(path, ignore_errors=True)
+            remove(path)
 
     def _read_scores(self) -> None:
         best = self._config.keep_best

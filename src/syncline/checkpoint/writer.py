@@ -12,6 +12,7 @@ from torch import Tensor
 from syncline.checkpoint import flex
 from syncline.checkpoint.manifest import Manifest
 from syncline.errors import RunError
+from syncline.files import replace_file
 from syncline.shards.box import Box, Shard, ShardSpec
 from syncline.shards.planner import plan
 
@@ -102,20 +103,14 @@ class ShardWriter:
         dtypes = {spec: tensor.dtype for spec, tensor in tensors.items()}
         try:
             part = flex.write_part(path, dtypes, lambda spec: tensors[spec].cpu(), job.quantize)
-            _publish(job.receipt, part.model_dump_json())
+            replace_file(job.receipt, [part.model_dump_json().encode()])
         except Exception as error:
             message = f"Rank {job.rank} could not write {path}: {error}."
             with suppress(OSError):
                 path.unlink(missing_ok=True)  # on a full disk, this makes room for the complaint
-                _publish(job.complaint, message)
+                replace_file(job.complaint, [message.encode()])
                 raise _ReportedError(message) from error
             raise RunError(message) from error
-
-
-def _publish(path: Path, text: str) -> None:
-    draft = path.with_suffix(".draft")
-    draft.write_text(text)
-    draft.rename(path)
 
 
 def take_receipt(job: SaveJob) -> Manifest | None:

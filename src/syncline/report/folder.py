@@ -4,13 +4,13 @@ import fcntl
 import json
 import math
 import os
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 from syncline.errors import InputError, RunError
+from syncline.files import replace_file
 
 CONFIG, METRICS, SAMPLES, REPORT = "config.yaml", "metrics.jsonl", "samples.jsonl", "report.html"
 EXAMPLE, TIMELINE, LOCK = "example.txt", "timeline.json", ".lock"
@@ -94,19 +94,6 @@ class RunFolder:
             yield
         except OSError as error:
             raise RunError(f"Can't write to {self.path / name}: {error.strerror}.") from error
-
-
-def replace_file(path: Path, lines: Iterable[bytes]) -> None:
-    """Whole or not at all."""
-    draft = path.parent / f".{path.name}.draft-{uuid.uuid4().hex}"
-    try:
-        with draft.open("wb") as file:
-            file.writelines(lines)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def start_of(path: Path, size: int) -> bytes:

@@ -20,11 +20,12 @@ from pydantic import ValidationError
 
 from syncline.config.schema import Config
 from syncline.errors import InputError
+from syncline.files import replace_file
 from syncline.report import charts
 from syncline.report.diagnosis import Diagnosis
 from syncline.report.example import read_example, shortened
 from syncline.report.excerpts import as_text, clipped, sample_excerpts
-from syncline.report.folder import EXAMPLE, replace_file, start_of
+from syncline.report.folder import EXAMPLE, start_of
 from syncline.report.history import History, by_dotted_key, read_history
 from syncline.report.text import inert
 

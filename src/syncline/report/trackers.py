@@ -19,7 +19,8 @@ from syncline.config.outputs import LogConfig
 from syncline.config.schema import Config
 from syncline.config.secrets import redacted
 from syncline.errors import InputError
-from syncline.report.folder import Record, replace_file
+from syncline.files import replace_file
+from syncline.report.folder import Record
 from syncline.report.history import by_dotted_key, figures
 
 logger = logging.getLogger(__name__)

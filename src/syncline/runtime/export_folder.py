@@ -18,8 +18,8 @@ from syncline.checkpoint.model_files import (
     settings_in,
     with_dtype,
 )
-from syncline.checkpoint.tensorfile import fsync, is_inside
-from syncline.report.folder import replace_file
+from syncline.checkpoint.tensorfile import is_inside
+from syncline.files import fsync, replace_file
 from syncline.run.ownership import Ledger, Read, in_the_way, refuse_if_read
 
 MARKER = ".syncline-step"  # says what the folder holds, and lists the run's own files with their digests
