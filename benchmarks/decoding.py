@@ -18,10 +18,9 @@ from measure import MODEL
 
 from syncline.config.load import load_config
 from syncline.models.spec import ModelSpec, find_model
-from syncline.rollout.engine import Request
-from syncline.rollout.sampling import Sampling
 from syncline.runtime.loading import load_weights, starting_weights
 from syncline.runtime.workers import placed
+from syncline.sampling import Request, generate
 from syncline.topology.topology import make_setup
 
 # From prompts and a count of new tokens to the completions' token ids.
@@ -37,7 +36,7 @@ def sampler(spec: ModelSpec, rollout: dict[str, object], batch: int) -> Iterator
 
     def decode(prompts: list[list[int]], count: int) -> list[list[int]]:
         requests = [Request(prompt, count, 2 * key) for key, prompt in enumerate(prompts)]
-        return [completion.token_ids for completion in placement.sampler.generate(requests, Sampling())]
+        return [completion.token_ids for completion in generate(placement.sampler, requests)]
 
     with placed(setup) as placement:
         load_weights(placement.trainers, "policy", starting_weights(setup))

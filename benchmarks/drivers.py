@@ -27,7 +27,7 @@ from measure import MODEL, ROOT
 
 import syncline
 from syncline.config.load import load_config
-from syncline.driver import producer as feed
+from syncline.driver import producer
 from syncline.runtime.model import Model
 from syncline.runtime.sampler import BuiltinSampler
 
@@ -83,7 +83,7 @@ def long_tail() -> bool:
     sys.path.append(str(ROOT))
     from tests import tiny, tiny_rewards
 
-    def scripted_length(*args: Any, request_for: Any = feed.request_for) -> Any:
+    def scripted_length(*args: Any, request_for: Any = producer.request_for) -> Any:
         request = request_for(*args)
         length = MEDIAN_TOKENS * random.Random(request.noise_key).lognormvariate(0, LOG_SIGMA)
         return replace(request, max_new_tokens=min(MAX_TOKENS, 1 + int(length)))
@@ -91,10 +91,8 @@ def long_tail() -> bool:
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(tiny, "END_TOKENS", [2]),
-        patch.object(feed, "request_for", scripted_length),
-        patch.object(
-            BuiltinSampler, "advance", at_least(BuiltinSampler.advance, lambda *args: PASS_S * args[-1])
-        ),
+        patch.object(producer, "request_for", scripted_length),
+        patch.object(BuiltinSampler, "poll", at_least(BuiltinSampler.poll, lambda *args: PASS_S * args[-1])),
         patch.object(Model, "step", at_least(Model.step, lambda *args: STEP_S)),
     ):
         tiny.save_model(folder, "llama", num_hidden_layers=1)

@@ -19,15 +19,15 @@ from typing import Any
 import torch
 import transformers
 
+from syncline import sampling
 from syncline.config.load import load_config
 from syncline.models.spec import find_model
-from syncline.rollout.engine import Request
-from syncline.rollout.sampling import Sampling
 from syncline.runtime.loading import load_weights, starting_weights
 from syncline.runtime.model import Model, start_workers
 from syncline.runtime.sampler import BuiltinSampler
 from syncline.runtime.worker import Worker
 from syncline.samples import TokenSequence
+from syncline.sampling import Request
 from syncline.topology.topology import make_setup
 
 ON_GPU = torch.cuda.is_available()
@@ -94,7 +94,7 @@ def measure_syncline(folder: str) -> Figures:
         policy, sampler, decoding = Model(workers, setup, "policy"), BuiltinSampler(workers, setup), {}
         for size in BATCHES:
             requests = [Request(ids, NEW, key) for key, ids in enumerate(sequences(size, PROMPT).tolist())]
-            decoding[size] = size * NEW / seconds(partial(sampler.generate, requests, Sampling()))
+            decoding[size] = size * NEW / seconds(partial(sampling.generate, sampler, requests))
         step = partial(
             policy.step, examples, 1.0, lambda logprobs, _: -logprobs.sum(), SEQUENCES * LENGTH, 1e-6
         )

@@ -14,12 +14,11 @@ from transformers import AutoModelForCausalLM
 from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss
 from syncline.config.load import load_config
 from syncline.recipes.inputs import read_model
-from syncline.rollout.engine import Request
-from syncline.rollout.sampling import Sampling
 from syncline.runtime.loading import load_weights, starting_weights
 from syncline.runtime.model import Model, start_workers
 from syncline.runtime.sampler import BuiltinSampler
 from syncline.runtime.worker import Worker
+from syncline.sampling import Request, Sampling, generate
 from syncline.topology.topology import Setup
 
 CONFIG = {
@@ -37,17 +36,19 @@ Tokens = list[int]
 
 def with_syncline(setup: Setup, prompts: list[Tokens], lesson: Tokens) -> tuple[list[Tokens], list[Tokens]]:
     """The sampler's outputs before the step, and after the step and a sync."""
-    requests = [Request(prompt, NEW_TOKENS, noise_key=0) for prompt in prompts]
+    requests = [
+        Request(prompt, NEW_TOKENS, noise_key=0, sampling=Sampling(temperature=0)) for prompt in prompts
+    ]
     with start_workers(setup) as workers:
         policy, sampler = Model(workers, setup, "policy"), BuiltinSampler(workers, setup)
         load_weights(workers, "policy", starting_weights(setup))
         workers.call(Worker.publish, 0)
-        before = sampler.generate(requests, Sampling(temperature=0))
+        before = generate(sampler, requests)
         # With an advantage of 1, the policy gradient is that of the mean cross-entropy.
         example = PolicyExample(prompts[0], lesson, advantage=1.0)
         policy.step([example], 1.0, PolicyLoss(0.2, 0.2, beta=0.0), len(lesson), LEARNING_RATE)
         workers.call(Worker.publish, 1)  # moves the shards, and compares both sides' checksums
-        after = sampler.generate(requests, Sampling(temperature=0))
+        after = generate(sampler, requests)
     return [c.token_ids for c in before], [c.token_ids for c in after]
 
 

@@ -1,6 +1,7 @@
 """Real workers with a model loaded, on any layout."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -11,12 +12,16 @@ from syncline.runtime.loading import load_weights, starting_weights
 from syncline.runtime.model import Model, start_workers
 from syncline.runtime.sampler import BuiltinSampler
 from syncline.runtime.worker import Worker
+from syncline.sampling import generate
 
 
 class Ranks:
     def __init__(self, workers, setup):
         self.workers, self.setup = workers, setup
         self.policy, self.sampler = Model(workers, setup, "policy"), BuiltinSampler(workers, setup)
+
+    def generate(self, requests, sampling):
+        return generate(self.sampler, [replace(request, sampling=sampling) for request in requests])
 
     def gradients(self, examples, temperature=1.0):
         tokens = sum(len(example.completion_ids) for example in examples)

@@ -18,17 +18,29 @@ def _whereabouts(worker):
     return os.getpid(), os.readlink("/proc/self/ns/net")
 
 
-def _doom(worker, owner, method, number):
-    """The group's last rank signals itself when it next enters the method."""
+def _doom(worker, owner, method, number, when):
+    """The group's last rank signals itself when it next enters the method, `when` its arguments fit."""
+    original = getattr(owner, method)
+
+    def doomed(*args):
+        if when is None or when(*args):
+            os.kill(os.getpid(), number)
+            time.sleep(3600)
+        return original(*args)
+
     if worker.rank.index == worker.rank.world_size - 1:
-        setattr(owner, method, lambda *args: (os.kill(os.getpid(), number), time.sleep(3600)))
+        setattr(owner, method, doomed)
 
 
-def _in(side, method, number):
+def _is_greedy(engine, new, *rest):
+    return any(request.sampling.temperature == 0 for request in new.values())
+
+
+def _in(side, method, number, when=None):
     def fault(placement):
-        owner = {"run": Transfer, "step": Trainer, "advance": Engine, "generate": Engine}[method]
+        owner = {"run": Transfer, "step": Trainer, "poll": Engine}[method]
         group = placement.trainers if side == "trainer" else placement.sampler.workers
-        group.call(_doom, owner, method, number)
+        group.call(_doom, owner, method, number, when)
 
     return fault
 
@@ -38,8 +50,8 @@ FAULTS = {
     "trainer killed in a sync": _in("trainer", "run", signal.SIGKILL),
     "trainer stopped": _in("trainer", "step", signal.SIGSTOP),
     "sampler killed in a sync": _in("sampler", "run", signal.SIGKILL),
-    "sampler killed sampling": _in("sampler", "advance", signal.SIGKILL),
-    "sampler killed evaluating": _in("sampler", "generate", signal.SIGKILL),
+    "sampler killed sampling": _in("sampler", "poll", signal.SIGKILL),
+    "sampler killed evaluating": _in("sampler", "poll", signal.SIGKILL, _is_greedy),
     "sampler stopped in a sync": _in("sampler", "run", signal.SIGSTOP),
 }
 

@@ -74,7 +74,7 @@ def test_batches_that_make_0_1_1_1_steps_leave_adam_at_step_3(run_config, mode):
 def test_a_slow_sampler_overlaps_training_and_each_token_has_its_own_versions_logprob(
     run_config, monkeypatch
 ):
-    calls = {"advance": [], "step": []}
+    calls = {"poll": [], "step": []}
 
     def slowed(name, method, delay_s):
         def call(*args):
@@ -86,13 +86,13 @@ def test_a_slow_sampler_overlaps_training_and_each_token_has_its_own_versions_lo
 
         return call
 
-    monkeypatch.setattr(BuiltinSampler, "advance", slowed("advance", BuiltinSampler.advance, 0.03))
+    monkeypatch.setattr(BuiltinSampler, "poll", slowed("poll", BuiltinSampler.poll, 0.03))
     monkeypatch.setattr(Model, "step", slowed("step", Model.step, 0.05))
     overrides = ["driver.mode=async", "max_steps=6", "batch_size=2", "rollout.max_completion_length=60"]
     saves = ["checkpoint.every=1", "checkpoint.keep=9", "checkpoint.save_formats=[flex,hf]"]
     config = run(run_config("run", *overrides, *saves))
 
-    assert any(a < d and c < b for a, b in calls["advance"] for c, d in calls["step"])
+    assert any(a < d and c < b for a, b in calls["poll"] for c, d in calls["step"])
     assert all(max(line[name] for line in tiny.step_metrics(config)) > 0 for name in OVERLAP)
     folders = [config.model.path, *sorted(Path(config.output_dir, "checkpoints").glob("step-*"))]
     models = [stock.load(folder) for folder in folders]

@@ -11,7 +11,6 @@ import torch
 from syncline.config.load import load_config
 from syncline.driver.producer import RolloutProducer
 from syncline.driver.buffer import Draw
-from syncline.rollout.engine import Advance
 from syncline.samples import Completion, Prompt
 
 
@@ -24,14 +23,15 @@ def score(groups, state):
 
 scoring = threading.Event()
 world = SimpleNamespace(
-    advance=lambda requests, *_: Advance({ticket: Completion([1]) for ticket in requests}, 0),
+    submit=lambda requests: None,
+    poll=lambda request_ids, passes: {each: Completion([1]) for each in request_ids},
     score=score,
     text=lambda *_: "",
 )
-feed = RolloutProducer(load_config({"model": "a/b", "driver": {"mode": "async"}}), world, world, world)
-feed.submit([Draw(0, Prompt(0, "", "Hi", {}, [1], 1), 0, None, [None])])
+producer = RolloutProducer(load_config({"model": "a/b", "driver": {"mode": "async"}}), world, world, world)
+producer.submit([Draw(0, Prompt(0, "", "Hi", {}, [1], 1), 0, None, [None])])
 assert scoring.wait(60)
-feed.close()
+producer.close()
 """
 
 

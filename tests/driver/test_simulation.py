@@ -13,10 +13,8 @@ from syncline.data.stream import PromptStream
 from syncline.driver.budget import Budget
 from syncline.driver.driver import Driver, DriverState
 from syncline.driver.producer import RolloutProducer
-from syncline.errors import RunError
-from syncline.rollout.engine import Advance
-from syncline.runtime.sampler import SamplerLost
 from syncline.samples import Completion, Prompt
+from syncline.sampling import SamplerLost
 
 MODES = ["colocated", "disaggregated", "one_step_off", "async"]
 
@@ -29,8 +27,8 @@ class Prompts(list):
 class World:
     """A sampler that adds a token a call, its weights, a tokenizer and a reward, all on one script."""
 
-    def __init__(self, seed, crashes=0.0, lost_replies=0.0, uniform_rows=()):
-        self.rng, self.crashes, self.lost_replies = random.Random(seed), crashes, lost_replies
+    def __init__(self, seed, crashes=0.0, uniform_rows=()):
+        self.rng, self.crashes = random.Random(seed), crashes
         self.uniform_rows, self.running, self.version, self.dead = uniform_rows, {}, None, False
         self.publishes, self.replacements = [], 0
 
@@ -39,23 +37,28 @@ class World:
         if self.dead:
             raise SamplerLost("scripted")
 
-    def advance(self, requests, sampling, passes):
+    def submit(self, requests):
+        assert not requests.keys() & self.running.keys()
+        self.running |= {request_id: (request, Completion()) for request_id, request in requests.items()}
+
+    def cancel(self, request_ids):
+        self.running = {each: state for each, state in self.running.items() if each not in request_ids}
+
+    def poll(self, request_ids, passes):
         self._maybe_die()
         assert self.version is not None, "sampling before the first sync"
-        assert not requests.keys() & self.running.keys()
-        self.running |= {ticket: (request, Completion()) for ticket, request in requests.items()}
+        assert self.running.keys() == set(request_ids)
         time.sleep(self.rng.random() * 2e-4)
         finished = {}
-        for ticket, (request, completion) in list(self.running.items()):
+        for request_id, (request, completion) in list(self.running.items()):
             completion.token_ids.append(request.noise_key % 1000)
             completion.versions.append(self.version)
             if len(completion.token_ids) >= (
                 20 if request.noise_key % 11 == 0 else 1 + request.noise_key % 3
             ):
-                del self.running[ticket]
-                if self.rng.random() >= self.lost_replies:
-                    finished[ticket] = completion
-        return Advance(finished, len(self.running))
+                del self.running[request_id]
+                finished[request_id] = completion
+        return finished
 
     def publish(self, version):
         self._maybe_die()
@@ -71,7 +74,7 @@ class World:
         self.version = version
 
     def replace_sampler(self, loss):
-        self.running, self.version, self.dead = {}, None, False
+        self.version, self.dead = None, False
         self.replacements += 1
 
     def text(self, before, token_ids):
@@ -91,8 +94,8 @@ def simulate(world, overrides, steps, rows=23, epochs=2, total=10**6, resume=Non
     stream = PromptStream(Prompts(rows), shuffle=True, seed=0, epochs=epochs)
     stream.restore(state.stream)
     trained = []
-    with closing(RolloutProducer(config, world, world, world)) as feed:
-        driver = Driver(config, world, feed, stream, Budget(total))
+    with closing(RolloutProducer(config, world, world, world)) as producer:
+        driver = Driver(config, world, producer, stream, Budget(total))
         driver.start(state, {group.draw: group for group in lookahead})
         for batch in itertools.islice(driver.batches(), stop_after):
             version = driver.version
@@ -120,7 +123,7 @@ def test_no_deadlock_no_row_lost_or_doubled_and_the_bound_kept(seed):
     for stop_after in (rng.randint(1, 4), None):  # the resume may be in another mode
         overrides, mode, bound = random_overrides(rng)
         fails = seed % 2 and mode != "colocated"
-        world = World(seed, crashes=0.02 * fails, lost_replies=0.01 * fails)
+        world = World(seed, crashes=0.02 * fails)
         steps = itertools.chain([0, 1, 1, 1], (rng.choice([0, 1, 1, 2]) for _ in itertools.count()))
         trained, saved = simulate(world, overrides, steps, resume=resume, stop_after=stop_after)
         for version, groups, metrics in trained:
@@ -188,19 +191,13 @@ def test_dynamic_sampling_stops_dropping_at_its_limit():
     assert [group.draw for group in trained[0][1]] == [6, 7, 8]
 
 
-@pytest.mark.parametrize("mode", ["colocated", "async"])
-def test_a_reply_that_is_always_lost_names_the_row(mode):
-    with pytest.raises(RunError, match=r"rows, line \d+: the sampler was asked 3 times"):
-        simulate(World(0, lost_replies=1.0), [f"driver.mode={mode}"], itertools.repeat(1))
-
-
 @contextmanager
 def started(world, overrides, state, lookahead=()):
     config = load_config({"model": "m", "batch_size": 3, "algorithm": {"num_generations": 2}}, overrides)
     stream = PromptStream(Prompts(23), shuffle=True, seed=0, epochs=None)
     stream.restore(state.stream)
-    with closing(RolloutProducer(config, world, world, world)) as feed:
-        driver = Driver(config, world, feed, stream, Budget(100))
+    with closing(RolloutProducer(config, world, world, world)) as producer:
+        driver = Driver(config, world, producer, stream, Budget(100))
         driver.start(state, {group.draw: group for group in lookahead})
         yield driver
 
@@ -215,13 +212,15 @@ def test_nothing_is_sampled_from_the_weights_that_a_broken_sync_left(monkeypatch
                 raise SamplerLost("scripted")
             return super().publish(version)
 
-        def advance(self, requests, sampling, passes):
+        def poll(self, request_ids, passes):
             time.sleep(2e-3)  # so that the sync finds unfinished sequences
             used.add(self.version)
-            return super().advance(requests, sampling, passes)
+            return super().poll(request_ids, passes)
 
     used, forget = set(), RolloutProducer.forget_sampler
-    monkeypatch.setattr(RolloutProducer, "forget_sampler", lambda feed: (time.sleep(0.05), forget(feed)))
+    monkeypatch.setattr(
+        RolloutProducer, "forget_sampler", lambda producer: (time.sleep(0.05), forget(producer))
+    )
     simulate(Torn(0), ["driver.mode=async"], itertools.repeat(1), total=3)
     assert {0, 1} <= used and "torn" not in used
 
@@ -231,7 +230,7 @@ def test_outside_async_an_evaluation_never_interrupts_a_batch():
     overrides, world = ["driver.mode=one_step_off"], World(0)
     _, (state, _) = simulate(World(0), overrides, itertools.repeat(1), stop_after=1)
     with started(world, overrides, state) as driver:
-        while not world.running and not all(entry.is_sampled for entry in driver._entries):
+        while not world.running and not all(draw.is_sampled for draw in driver._entries):
             time.sleep(0)
         assert driver.borrow_sampler(lambda: len(world.running)) == 0
 

@@ -15,13 +15,12 @@ from syncline.data.prompts import Prompts
 from syncline.data.rows import load_rows
 from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.driver.groups import sample_groups
-from syncline.episodes.runner import EpisodeRequest, EpisodeRunner, Whole
+from syncline.episodes.runner import EpisodeRequest, EpisodeRunner
 from syncline.episodes.toolbox import Toolbox
 from syncline.errors import InputError, RunError
 from syncline.rewards.scorer import Scorer, TrainerState
-from syncline.rollout.engine import Advance
-from syncline.rollout.sampling import Sampling
 from syncline.samples import Completion
+from syncline.sampling import Sampling
 from tests.episodes import kit
 
 QUESTION = [{"role": "user", "content": "Go."}]
@@ -36,7 +35,7 @@ class Theatre:
     """Each episode says the script's next line, a character a token."""
 
     def __init__(self, tokenizer, toolbox, row, lengths):
-        self.tokenizer, self.toolbox = tokenizer, toolbox
+        self.tokenizer, self.toolbox, self.unanswered = tokenizer, toolbox, {}
         ends = frozenset(tokenizer.convert_tokens_to_ids([END, "<|eot_id|>"]))
         self.reader = Detokenizer(tokenizer, ends)
         self.prompt = toolbox.offer(Prompts(load_rows([row], {}, "dataset"), tokenizer, *lengths), ends)[0]
@@ -46,7 +45,17 @@ class Theatre:
         draws = [(draw, self.prompt)]
         return sample_groups(self, self.reader, draws, size, Sampling(), ("test",), self.toolbox.stage)[0]
 
-    def generate(self, requests, sampling):
+    def submit(self, requests):
+        self.unanswered |= requests
+
+    def cancel(self, request_ids):
+        self.unanswered = {each: turn for each, turn in self.unanswered.items() if each not in request_ids}
+
+    def poll(self, request_ids, passes):
+        asked = {each: self.unanswered.pop(each) for each in list(self.unanswered) if each in request_ids}
+        return dict(zip(asked, self.answer(asked.values()), strict=True))
+
+    def answer(self, requests):
         self.requests += requests
         line = next(self.lines)
         ids = line if isinstance(line, list) else self.tokenizer.encode(line, add_special_tokens=False)
@@ -341,30 +350,28 @@ def test_closures_and_partials_are_tools_too(theatre):
 def test_a_slow_tool_holds_up_neither_the_caller_nor_with_overlap_other_episodes(theatre):
     stage = theatre([kit.fail], timeout_s=600)
     stage.lines, stage.requests = iter([call("fail", how="sleep") + END, "Hi" + END]), []
-    with closing(EpisodeRunner(stage.toolbox.stage, Whole(stage.generate), overlaps=True)) as turns:
-        advance = turns.advance({"slow": EpisodeRequest(stage.prompt, (0, 0))}, Sampling(), 1)
+    with closing(EpisodeRunner(stage.toolbox.stage, stage, overlaps=True)) as runner:
+        runner.submit({"slow": EpisodeRequest(stage.prompt, (0, 0), Sampling())})
         while not stage.requests:
-            advance = turns.advance({}, Sampling(), 1)
-        advance = turns.advance({"quick": EpisodeRequest(stage.prompt, (0, 1))}, Sampling(), 1)
-        while not advance.finished:
-            advance = turns.advance({}, Sampling(), 1)
-    assert (list(advance.finished), advance.unfinished) == (["quick"], 1)
+            runner.poll(["slow"], 1)
+        runner.submit({"quick": EpisodeRequest(stage.prompt, (0, 1), Sampling())})
+        while not (finished := runner.poll(["slow", "quick"], 1)):
+            pass
+    assert list(finished) == ["quick"]
 
 
-def test_lost_turns_give_their_environments_back_and_are_left_to_the_caller(theatre):
-    class Deaf:
-        def advance(self, requests, sampling, passes):
-            asked.extend(requests)
-            return Advance({}, 0)
-
-    stage, asked = theatre(factory=kit.Counter, max_concurrency=2), []
-    with closing(EpisodeRunner(stage.toolbox.stage, Deaf(), overlaps=False)) as turns:
-        advance = turns.advance(
-            {index: EpisodeRequest(stage.prompt, (0, index)) for index in range(5)}, Sampling(), 1
-        )
-        while advance.unfinished:
-            advance = turns.advance({}, Sampling(), 1)
-    assert asked == list(range(5))
+def test_cancelled_episodes_give_their_environments_and_their_turns_back(theatre):
+    stage = theatre(factory=kit.Counter, max_concurrency=2)
+    stage.poll, left = lambda *_: {}, {0, 1, 2, 3, 4}
+    with closing(EpisodeRunner(stage.toolbox.stage, stage, overlaps=False)) as runner:
+        runner.submit({index: EpisodeRequest(stage.prompt, (0, index), Sampling()) for index in left})
+        for expected in ({0, 1}, {2, 3}, {4}):
+            while not stage.unanswered:
+                assert runner.poll(left, 1) == {}
+            assert stage.unanswered.keys() == expected
+            runner.cancel(expected)
+            left -= expected
+    assert not stage.unanswered
 
 
 @pytest.mark.parametrize(

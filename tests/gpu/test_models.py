@@ -11,8 +11,8 @@ from syncline.errors import RunError
 from syncline.models import head
 from syncline.models.families import FAMILIES
 from syncline.rollout import cache
-from syncline.rollout.engine import Request
-from syncline.rollout.sampling import Sampling, gumbel_noise, noise_key
+from syncline.rollout.sampling import gumbel_noise
+from syncline.sampling import Request, Sampling, noise_key
 from syncline.trainer import flash
 from tests import ranks, stock, tiny
 from tests.models.families import TINY, as_saved, policy_loss
@@ -67,7 +67,7 @@ def test_float32_matches_stock(tiny_model, family, monkeypatch):
     folder = tiny_model(family, **TINY[family])
     with ranks.start(folder, "device=cuda dtype=float32") as run:
         ranks.assert_shards_match(on_host(run.gradients(EXAMPLES, 0.7)), stock_gradients(folder))
-        completions = run.sampler.generate(REQUESTS, Sampling(0.7))
+        completions = run.generate(REQUESTS, Sampling(0.7))
     assert gaps(folder, REQUESTS, completions).max() < 2e-4
 
 
@@ -87,7 +87,7 @@ def test_bfloat16_stays_near_stock(tiny_model, family, changes):
     folder = tiny_model(family, **TINY[family] | WIDE | changes)
     with ranks.start(folder, "device=cuda trainer.micro_batch_tokens=600") as run:
         found = on_host(run.gradients(EXAMPLES, 0.7))
-        completions = run.sampler.generate(REQUESTS, Sampling(0.7))
+        completions = run.generate(REQUESTS, Sampling(0.7))
     assert {shard.tensor.dtype for shard in found[0]} == {torch.float32}
     ranks.assert_shards_match(found, stock_gradients(folder), tolerance=0.15)
     assert gaps(folder, REQUESTS, completions).mean() < 0.05
@@ -114,7 +114,7 @@ def test_graphs_outlive_the_cache_and_sample_what_the_cpu_samples(tiny_model, ov
     for device in ("cpu", "cuda"):
         with ranks.start(tiny_model(), f"device={device} dtype=float32 {overrides}") as run:
             sampled[device] = [
-                [each.token_ids for each in run.sampler.generate(batch, Sampling(0.9, top_p=0.95))]
+                [each.token_ids for each in run.generate(batch, Sampling(0.9, top_p=0.95))]
                 for batch in batches
             ]
     assert sampled["cuda"] == sampled["cpu"]
@@ -124,7 +124,7 @@ def test_without_triton_the_numbers_are_the_same(tiny_model, monkeypatch):
     monkeypatch.setattr(kernels, "run_on", lambda device: False)
     with ranks.start(folder := tiny_model("mistral"), "device=cuda dtype=float32") as run:
         ranks.assert_shards_match(on_host(run.gradients(EXAMPLES, 0.7)), stock_gradients(folder))
-        assert gaps(folder, REQUESTS, run.sampler.generate(REQUESTS, Sampling(0.7))).max() < 2e-4
+        assert gaps(folder, REQUESTS, run.generate(REQUESTS, Sampling(0.7))).max() < 2e-4
 
 
 @contextmanager
@@ -158,7 +158,7 @@ def test_no_layer_waits_for_the_gpu(tiny_model, family):
         kernels.run_on(CUDA)
         with no_waiting_in_layers():
             run.step(EXAMPLES, 1e-3)
-            run.sampler.generate(REQUESTS, Sampling())
+            run.generate(REQUESTS, Sampling())
 
 
 def test_running_out_of_memory_names_the_setting(tiny_model, monkeypatch):
@@ -170,4 +170,4 @@ def test_running_out_of_memory_names_the_setting(tiny_model, monkeypatch):
     with ranks.start(tiny_model(), "device=cuda") as run, pytest.raises(RunError, match="micro_batch_tokens"):
         run.step(EXAMPLES, 1e-3)
     with ranks.start(tiny_model(), "device=cuda") as run, pytest.raises(RunError, match="GPU.*kv_cache_mb"):
-        run.sampler.generate(REQUESTS, Sampling())
+        run.generate(REQUESTS, Sampling())

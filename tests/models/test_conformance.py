@@ -16,9 +16,8 @@ from syncline.errors import InputError
 from syncline.models import head
 from syncline.models.families import FAMILIES
 from syncline.models.spec import find_model
-from syncline.rollout.engine import Request
-from syncline.rollout.sampling import Sampling
 from syncline.runtime.worker import Worker
+from syncline.sampling import Request, Sampling
 from syncline.trainer import tree
 from tests import ranks, stock, tiny
 from tests.matrix import case
@@ -60,7 +59,7 @@ def reference(folder):
 def assert_stock_decoding(run, model):
     requests = [Request(example.prompt_ids, 12, key) for key, example in enumerate(EXAMPLES[:4])]
     for temperature in (0, TEMPERATURE):
-        completions = run.sampler.generate(requests, Sampling(temperature))
+        completions = run.generate(requests, Sampling(temperature))
         for request, completion in zip(requests, completions, strict=True):
             tokens = completion.token_ids
             wanted = stock.distributions(model, request.prompt_ids, tokens, temperature or 1.0)
@@ -116,7 +115,7 @@ def test_bfloat16_stays_near_the_reference(tiny_model, family):
     folder = tiny_model(family, **TINY[family])
     with ranks.start(folder, "dtype=bfloat16") as run:
         found = run.policy.logprobs(EXAMPLES, TEMPERATURE)
-        (completion,) = run.sampler.generate([Request([1, 5, 9], 8, 0)], Sampling())
+        (completion,) = run.generate([Request([1, 5, 9], 8, 0)], Sampling())
     gaps = torch.cat(
         [torch.tensor(a) - torch.tensor(b) for a, b in zip(found, reference(folder).logprobs, strict=True)]
     )

@@ -6,8 +6,7 @@ import torch
 from syncline.errors import RunError
 from syncline.models import head
 from syncline.rollout import cache
-from syncline.rollout.engine import Request
-from syncline.rollout.sampling import Sampling
+from syncline.sampling import Request, Sampling
 from tests import ranks, stock
 from tests.models.families import TINY
 
@@ -23,7 +22,7 @@ def test_no_tensor_is_made_on_the_default_device(tiny_model, family):
         with ranks.start(tiny_model(family, **TINY[family]), "dtype=bfloat16") as run, torch.device(default):
             update = run.step(EXAMPLES, 0.01)
             run.workers.call(lambda worker: worker.publish(1))
-            found.append((update, run.sampler.generate(REQUESTS, Sampling(top_p=0.9))))
+            found.append((update, run.generate(REQUESTS, Sampling(top_p=0.9))))
     assert found[0] == found[1]
 
 
@@ -36,4 +35,4 @@ def test_running_out_of_memory_names_the_setting(tiny_model, monkeypatch):
     with ranks.start(tiny_model()) as run, pytest.raises(RunError, match="out of memory.*micro_batch_tokens"):
         run.step(EXAMPLES, 1e-3)
     with ranks.start(tiny_model()) as run, pytest.raises(RunError, match="out of memory.*kv_cache_mb"):
-        run.sampler.generate(REQUESTS, Sampling())
+        run.generate(REQUESTS, Sampling())

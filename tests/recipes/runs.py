@@ -25,7 +25,7 @@ from tests import tiny
 STEPS = 6
 DEADLINE_S = 120
 METHODS = {  # by the phase of a step that they begin
-    "sampling": "syncline.runtime.sampler.BuiltinSampler.advance",
+    "sampling": "syncline.runtime.sampler.BuiltinSampler.poll",
     "updating": "syncline.runtime.model.Model.step",
     "syncing": "syncline.runtime.workers.Placement.publish",
     "saving": "syncline.checkpoint.store.CheckpointStore.begin",

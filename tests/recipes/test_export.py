@@ -21,10 +21,9 @@ from syncline.config.load import load_config
 from syncline.models.classifier import find_classifier
 from syncline.models.identity import template_digest, tokenizer_digest
 from syncline.recipes.inputs import read_model
-from syncline.rollout.engine import Request
-from syncline.rollout.sampling import Sampling
 from syncline.runtime.export_files import model_files, unedited_since_first_release
 from syncline.runtime.export_folder import Final
+from syncline.sampling import Request, Sampling
 from tests import ranks, stock, tiny
 from tests.checkpoint.test_commands import syncline_checkpoint
 from tests.properties import seeded
@@ -250,8 +249,8 @@ def test_after_rl_generate_draws_as_the_sampler_did(source, run_config, file, sa
     folder = export(run_config("run", f"model={source}", f"rollout={{{rollout}, max_completion_length: 25}}"))
     prompts = [PROMPT, *([token, 9] for token in range(20, 27))]
     with ranks.start(source, "") as run:
-        greedy = run.sampler.generate([Request(prompt, 25, 0) for prompt in prompts], Sampling(0))
-        drawn = run.sampler.generate([Request(PROMPT, 1, key) for key in range(150)], sampling)
+        greedy = run.generate([Request(prompt, 25, 0) for prompt in prompts], Sampling(0))
+        drawn = run.generate([Request(PROMPT, 1, key) for key in range(150)], sampling)
     model = stock.load(folder)
     for prompt, ours in zip(prompts, greedy, strict=True):
         answer = model.generate(torch.tensor([prompt]), do_sample=False)[0, len(prompt) :].tolist()
@@ -301,7 +300,7 @@ def test_generate_stops_at_the_tokens_that_hold_a_stop_string(source, run_config
     config = run_config("run", f"model={source}", f"rollout.stop={json.dumps(stop)}")
     folder, prompts = export(config), [[token, 9] for token in range(20, 30)]
     with ranks.start(source, "rollout.stop=a") as run:
-        ours = run.sampler.generate([Request(each, 12, 0) for each in prompts], Sampling(0, stop=tuple(stop)))
+        ours = run.generate([Request(each, 12, 0) for each in prompts], Sampling(0, stop=tuple(stop)))
     model = stock.load(folder)
     for prompt, each in zip(prompts, ours, strict=True):
         answer = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=12)

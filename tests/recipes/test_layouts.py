@@ -7,9 +7,8 @@ import pytest
 import torch
 
 import syncline
-from syncline.rollout.engine import Request
-from syncline.rollout.sampling import Sampling
 from syncline.runtime.worker import Worker
+from syncline.sampling import Request, Sampling
 from tests import faults, ranks, stock, tiny
 
 COMMON = (
@@ -112,11 +111,11 @@ def test_a_sync_replaces_all_the_samplers_weights_and_leaves_no_stale_prefix(tin
         model.get_parameter(name).data -= 0.1 * gradient
     layout = "trainer.pp=2 rollout.tp=2 optimizer.name=sgd optimizer.max_grad_norm=null"
     with ranks.start(tiny_model(), layout) as run:
-        (before,) = run.sampler.generate([Request(prompt, 4, 0)], Sampling())
+        (before,) = run.generate([Request(prompt, 4, 0)], Sampling())
         run.step(examples, 0.1)
         run.workers.call(wipe)
         run.workers.call(Worker.publish, 1)
-        (after,) = run.sampler.generate([Request(prompt, 4, 0)], Sampling())
+        (after,) = run.generate([Request(prompt, 4, 0)], Sampling())
     assert after.logprobs == pytest.approx(stock.logprobs(model, prompt, after.token_ids).tolist(), abs=1e-4)
     assert abs(after.logprobs[0] - before.logprobs[0]) > 1e-3
     assert (set(before.versions), set(after.versions)) == ({0}, {1})

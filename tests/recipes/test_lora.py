@@ -10,10 +10,9 @@ from syncline.checkpoint.source import open_source
 from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.recipes.plan import make_plan
-from syncline.rollout.engine import Request
-from syncline.rollout.sampling import Sampling
 from syncline.runtime.worker import Worker
 from syncline.samples import TokenSequence
+from syncline.sampling import Request, Sampling
 from tests import ranks, stock, tiny
 from tests.command import syncline as command
 from tests.recipes.lessons import offline_config
@@ -69,7 +68,7 @@ def test_a_sync_mends_a_sampler_full_of_nan(tiny_model):
             run.step(stock.ragged_examples(), 0.3)
             run.workers.call(_wipe, version == 0)
             run.workers.call(Worker.publish, version)
-            (sampled,) = run.sampler.generate([Request([5, 6, 7], 6, 1)], Sampling(1.0))
+            (sampled,) = run.generate([Request([5, 6, 7], 6, 1)], Sampling(1.0))
             (expected,) = run.policy.logprobs([TokenSequence([5, 6, 7], sampled.token_ids)], 1.0)
             assert sampled.logprobs == pytest.approx(expected, abs=1e-4)
 

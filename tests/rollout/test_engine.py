@@ -8,9 +8,8 @@ import torch
 import transformers
 
 from syncline.errors import InputError
-from syncline.rollout.engine import Request
-from syncline.rollout.sampling import Sampling, noise_key
 from syncline.rollout.scheduler import MAX_PASS_TOKENS
+from syncline.sampling import Request, Sampling, noise_key
 from tests import ranks, stock, tiny
 
 
@@ -30,7 +29,7 @@ REQUESTS = requests_for(PROMPTS, 4, 20)
 
 def generate(folder, requests, sampling, overrides=""):
     with ranks.start(folder, overrides) as run:
-        return run.sampler.generate(requests, sampling)
+        return run.generate(requests, sampling)
 
 
 def ids(completions):
@@ -77,7 +76,7 @@ def test_samples_follow_the_distribution_that_transformers_warpers_leave(tiny_mo
         for top_k, top_p in [(0, 1.0), (1, 1.0), (5, 1.0), (0, 0.2), (30, 0.5), (0, 0.9), (5000, 1.0)]:
             scores = transformers.TopKLogitsWarper(top_k)(None, unwarped) if top_k else unwarped
             expected = count * transformers.TopPLogitsWarper(top_p)(None, scores)[0].softmax(0)
-            drawn = run.sampler.generate(requests_for(PROMPTS[2:3], count, 1), Sampling(0.8, top_k, top_p))
+            drawn = run.generate(requests_for(PROMPTS[2:3], count, 1), Sampling(0.8, top_k, top_p))
             picks = torch.tensor(ids(drawn))[:, 0]
             found = picks.bincount(minlength=700)
             assert not found[expected == 0].any()
@@ -150,5 +149,5 @@ def test_order_company_and_layout_do_not_change_a_sample(tiny_model, overrides):
     order = random.Random(0).sample(range(16), 16)
     with ranks.start(tiny_model(), overrides) as run:
         for chosen in (order, order[:1], []):
-            found = run.sampler.generate([requests[i] for i in chosen], Sampling())
+            found = run.generate([requests[i] for i in chosen], Sampling())
             assert ids(found) == [expected[i] for i in chosen]

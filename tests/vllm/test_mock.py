@@ -10,7 +10,7 @@ import torch
 
 import syncline
 from syncline.errors import InputError, RunError
-from syncline.rollout.sampling import noise_key
+from syncline.sampling import noise_key
 from syncline.vllm import server, transport
 from tests import tiny
 from tests.command import syncline as command

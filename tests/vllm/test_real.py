@@ -16,12 +16,11 @@ import syncline
 from syncline.config.load import load_config
 from syncline.errors import RunError
 from syncline.recipes.inputs import read_model
-from syncline.rollout.engine import Request
-from syncline.rollout.sampling import Sampling
 from syncline.runtime.loading import load_weights, starting_weights
 from syncline.runtime.model import Model
 from syncline.runtime.workers import Placement, placed
 from syncline.samples import TokenSequence
+from syncline.sampling import Request, Sampling, generate
 from syncline.stopping import STOP_SIGNALS
 from syncline.vllm.launch import open_servers
 from syncline.vllm.server import Server
@@ -144,11 +143,11 @@ def test_a_sequence_goes_on_across_a_sync_with_each_versions_logprobs(long_promp
         load_weights(placement.trainers, "policy", starting_weights(inputs.setup))
         placement.publish(0)
         placement.trainers.call(nudge)
-        finished = sampler.advance({"long": Request(prompt, 160, 0)}, Sampling(0), 1).finished
-        sampler.generate([Request(prompt, 4, 0)], Sampling(0))  # by its end, the other has tokens too
+        sampler.submit({"long": Request(prompt, 160, 0, Sampling(0))})
+        generate(sampler, [Request(prompt, 4, 0, Sampling(0))])  # by its end, the other has tokens too
         placement.publish(1)
-        while not finished:
-            finished = sampler.advance({}, Sampling(0), 8).finished
+        while not (finished := sampler.poll(["long"], 8)):
+            pass
         found = finished["long"]
         example = TokenSequence(prompt, found.token_ids)
         (new,) = policy.logprobs([example], 1.0)

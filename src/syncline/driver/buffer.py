@@ -1,4 +1,4 @@
-"""The groups that have been drawn and not yet trained on, and the rule that keeps them fresh enough."""
+"""The rollout buffer's draws, which wait to be trained on, and the bound on how stale they may get."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,10 +27,10 @@ class Draw:
 
 @dataclass(frozen=True)
 class StalenessBound:
-    """Entries are kept in draw order, and taking them in that order must always be allowed.
+    """Picks each batch from the buffer so that no sample is trained on more than `bound` versions late.
 
-    A batch publishes at most once. So the entry at place p is trained on at most p // batch_size
-    versions from now, and it is enough that this is within the bound for every entry.
+    Taking the draws in order must always be allowed. A batch publishes at most once, so the draw at place p
+    is then trained on at most p // batch_size versions from now, which must be within the bound for each.
     """
 
     batch_size: int
@@ -41,19 +41,19 @@ class StalenessBound:
     def capacity(self) -> int:
         return (self.bound + 1) * self.batch_size
 
-    def can_wait(self, entry: Draw, place: int, version: int) -> bool:
-        return version + place // self.batch_size - entry.version <= self.bound
+    def can_wait(self, draw: Draw, place: int, version: int) -> bool:
+        return version + place // self.batch_size - draw.version <= self.bound
 
-    def choose(self, entries: Sequence[Draw], version: int) -> list[Draw] | None:
-        """The scored entries that make the batch at `version`, or None if it has to wait."""
+    def choose(self, draws: Sequence[Draw], version: int) -> list[Draw] | None:
+        """The scored draws that make the batch at `version`, or None if it has to wait."""
         count = self.batch_size
-        chosen = [entry for entry in (entries[:count] if self.in_order else entries) if entry.group][:count]
-        if len(chosen) < min(count, len(entries)):
+        chosen = [draw for draw in (draws[:count] if self.in_order else draws) if draw.group][:count]
+        if len(chosen) < min(count, len(draws)):
             return None
         taken = set(chosen)
-        left = (entry for entry in entries if entry not in taken)
+        left = (draw for draw in draws if draw not in taken)
         return (
             chosen
-            if all(self.can_wait(entry, place, version + 1) for place, entry in enumerate(left))
+            if all(self.can_wait(draw, place, version + 1) for place, draw in enumerate(left))
             else None
         )

@@ -17,8 +17,8 @@ from syncline.driver.buffer import Draw, StalenessBound
 from syncline.driver.producer import RolloutProducer
 from syncline.errors import InputError, Stopped, SynclineError
 from syncline.rewards.scorer import TrainerState, logged_metrics
-from syncline.runtime.sampler import SamplerLost
 from syncline.samples import Completion, Group, Prompt, all_failed
+from syncline.sampling import SamplerLost
 from syncline.stopping import stop_signal
 
 T = TypeVar("T")
@@ -90,7 +90,7 @@ class Driver:
         self._interruption: SynclineError | None = None  # of the last publish
         # Whether a stop can find the sampler still in need of weights that the trainer has moved on from:
         # between publishes, or when the stop ends the tools or servers that a look-ahead batch waits for.
-        is_fragile = feed.plays_episodes or config.rollout.engine == "vllm"
+        is_fragile = feed.runs_episodes or config.rollout.engine == "vllm"
         self._keeps_published = config.sync.every > 1 or (config.driver.mode == "one_step_off" and is_fragile)
         self._batch_started = self._waited_s = 0.0
 

@@ -8,14 +8,12 @@ from itertools import pairwise
 from syncline.config.schema import Config
 from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.episodes.episode import EpisodeSettings
-from syncline.episodes.runner import EpisodeRequest, EpisodeRunner, Whole
+from syncline.episodes.runner import EpisodeRequest, EpisodeRunner
 from syncline.rewards.reasoning import open_reasoning
-from syncline.rollout.engine import Request
-from syncline.rollout.sampling import Sampling, noise_key
-from syncline.runtime.sampler import Sampler
 from syncline.samples import Completion, Group, Prompt, common_prefix
+from syncline.sampling import Request, Sampler, Sampling, generate, noise_key
 
-_OPENING_TOKENS = 32  # enough for any reasoning mark, a character a token
+_MARK_TOKENS = 32  # enough for any reasoning mark, a character a token
 
 
 def training_sampling(config: Config) -> Sampling:
@@ -23,9 +21,9 @@ def training_sampling(config: Config) -> Sampling:
     return Sampling(rollout.temperature, rollout.top_k, rollout.top_p, rollout.stop)
 
 
-def request_for(prompt: Prompt, *coordinates: int | str) -> Request:
+def request_for(prompt: Prompt, coordinates: tuple[int | str, ...], sampling: Sampling) -> Request:
     """The sample's noise follows from its `coordinates` alone, and not from where or when it is sampled."""
-    return Request(prompt.token_ids, prompt.max_new_tokens, noise_key(*coordinates))
+    return Request(prompt.token_ids, prompt.max_new_tokens, noise_key(*coordinates), sampling)
 
 
 def make_group(draw: int, prompt: Prompt, completions: list[Completion], detokenizer: Detokenizer) -> Group:
@@ -37,16 +35,16 @@ def make_group(draw: int, prompt: Prompt, completions: list[Completion], detoken
             completion.last_turn = _last_turn(prompt, completion, detokenizer)
     if not completions[0].episode:
         ends_in_turn = isinstance(prompt.content, str) or prompt.continues
-        opening = _opening(prompt.token_ids, detokenizer, ends_in_turn=ends_in_turn)
+        mark = _open_mark(prompt.token_ids, detokenizer, ends_in_turn=ends_in_turn)
         for completion in completions:
-            completion.last_turn = opening + completion.text if opening else None
+            completion.last_turn = mark + completion.text if mark else None
             if not ends_in_turn:
                 completion.message = detokenizer.message(prompt.token_ids, completion.token_ids)
     return Group(draw, prompt, completions)
 
 
-def _opening(before: list[int], detokenizer: Detokenizer, *, ends_in_turn: bool) -> str:
-    text = detokenizer.text([], before if ends_in_turn else before[-_OPENING_TOKENS:])
+def _open_mark(before: list[int], detokenizer: Detokenizer, *, ends_in_turn: bool) -> str:
+    text = detokenizer.text([], before if ends_in_turn else before[-_MARK_TOKENS:])
     return open_reasoning(text, ends_in_turn=ends_in_turn)
 
 
@@ -56,8 +54,8 @@ def _last_turn(prompt: Prompt, episode: Completion, detokenizer: Detokenizer) ->
         (index for before, index in reversed([*pairwise(sampled)]) if index > before + 1), sampled[0]
     )
     before = prompt.token_ids + episode.token_ids[:start]
-    opening = _opening(before, detokenizer, ends_in_turn=prompt.continues and start == sampled[0])
-    return opening + detokenizer.text(before, episode.token_ids[start : sampled[-1] + 1])
+    mark = _open_mark(before, detokenizer, ends_in_turn=prompt.continues and start == sampled[0])
+    return mark + detokenizer.text(before, episode.token_ids[start : sampled[-1] + 1])
 
 
 def _shown_ids(completion: Completion, detokenizer: Detokenizer) -> list[int]:
@@ -97,27 +95,16 @@ def sample_groups(
     size: int,
     sampling: Sampling,
     stream: tuple[int | str, ...],
-    stage: EpisodeSettings | None = None,
+    episodes: EpisodeSettings | None = None,
 ) -> list[Group]:
-    """`size` completions for each (draw, prompt), or with `stage` as many episodes."""
-    openings = [
-        EpisodeRequest(prompt, (*stream, draw, index)) for draw, prompt in draws for index in range(size)
-    ]
-    if stage is None:
-        completions = sampler.generate([request_for(o.prompt, *o.coordinates) for o in openings], sampling)
+    """`size` completions for each (draw, prompt), or with `episodes` as many episodes."""
+    samples = [(prompt, (*stream, draw, index), sampling) for draw, prompt in draws for index in range(size)]
+    if episodes is None:
+        completions = generate(sampler, [request_for(*each) for each in samples])
     else:
-        completions = _play(sampler, stage, openings, sampling)
+        with closing(EpisodeRunner(episodes, sampler, overlaps=False)) as runner:
+            completions = generate(runner, [EpisodeRequest(*each) for each in samples])
     return [
         make_group(draw, prompt, completions[index * size : (index + 1) * size], detokenizer)
         for index, (draw, prompt) in enumerate(draws)
     ]
-
-
-def _play(
-    sampler: Sampler, stage: EpisodeSettings, openings: list[EpisodeRequest], sampling: Sampling
-) -> list[Completion]:
-    with closing(EpisodeRunner(stage, Whole(sampler.generate), overlaps=False)) as turns:
-        finished = turns.advance(dict(enumerate(openings)), sampling, 1).finished
-        while len(finished) < len(openings):
-            finished |= turns.advance({}, sampling, 1).finished
-    return [finished[index] for index in range(len(openings))]

@@ -1,10 +1,9 @@
-"""Takes admitted entries through the sampler and the reward functions, off the trainer's path."""
+"""Background threads that sample completions for queued prompts, and score them, while the trainer works."""
 
 import atexit
-import logging
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
@@ -15,17 +14,14 @@ from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.driver.buffer import Draw
 from syncline.driver.groups import make_group, request_for, training_sampling
 from syncline.episodes.episode import EpisodeSettings
-from syncline.episodes.runner import EpisodeRequest, EpisodeRunner, StreamingSampler
-from syncline.errors import RunError
+from syncline.episodes.runner import EpisodeRequest, EpisodeRunner
 from syncline.rewards.scorer import Scorer
-from syncline.rollout.engine import Advance, Request
-from syncline.samples import Group
+from syncline.samples import Completion, Group
+from syncline.sampling import Sampler, SamplerOf
 from syncline.stopping import raise_if_overdue
 
-logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_MAX_RETRIES = 2
 _EXIT_TIMEOUT_S = 120.0
 
 
@@ -36,20 +32,20 @@ class RolloutProducer:
     def __init__(
         self,
         config: Config,
-        sampler: StreamingSampler,
+        sampler: Sampler,
         scorer: Scorer,
         detokenizer: Detokenizer,
-        stage: EpisodeSettings | None = None,
+        episodes: EpisodeSettings | None = None,
     ) -> None:
-        self._config, self._sampler, self._scorer, self._detokenizer = config, sampler, scorer, detokenizer
+        self._config, self._scorer, self._detokenizer = config, scorer, detokenizer
         # Otherwise one round is sampled at a time, so that what is decoded together never depends on timing.
         self._overlaps = config.driver.mode == "async"
-        self._turns = None if stage is None else EpisodeRunner(stage, sampler, overlaps=self._overlaps)
+        self._runner = EpisodeRunner(episodes, sampler, overlaps=self._overlaps) if episodes else None
+        self._sampler: SamplerOf[Any] = self._runner or sampler
         self._changed = threading.Condition()
         self._rounds: deque[Sequence[Draw]] = deque()
-        self._sampling: dict[Any, Draw] = {}  # by ticket: (draw, index in the group)
+        self._sampling: dict[Any, Draw] = {}  # by request id: (draw, index in the group)
         self._unscored: list[Draw] = []
-        self._retries: Counter[int] = Counter()
         self._in_call = self._paused = self._closed = False
         self._sampler_error: BaseException | None = None
         self._scorer_error: BaseException | None = None
@@ -59,22 +55,22 @@ class RolloutProducer:
             _start(self._sample_loop)
 
     @property
-    def plays_episodes(self) -> bool:
-        return self._turns is not None
+    def runs_episodes(self) -> bool:
+        return self._runner is not None
 
-    def submit(self, entries: Sequence[Draw]) -> None:
+    def submit(self, draws: Sequence[Draw]) -> None:
         with self._changing():
-            self._rounds.append(entries)
+            self._rounds.append(draws)
 
-    def score(self, entries: Sequence[Draw]) -> None:
-        """For entries that are already sampled."""
+    def score(self, draws: Sequence[Draw]) -> None:
+        """For draws that are already sampled."""
         with self._changing():
-            self._unscored += entries
+            self._unscored += draws
 
-    def group_of(self, entry: Draw) -> Group:
-        """Of an entry that is sampled, whether or not it is scored."""
-        completions = [each for each in entry.completions if each]
-        return entry.restored or make_group(entry.draw, entry.prompt, completions, self._detokenizer)
+    def group_of(self, draw: Draw) -> Group:
+        """The group of a draw that is sampled, whether or not it is scored."""
+        completions = [each for each in draw.completions if each]
+        return draw.restored or make_group(draw.draw, draw.prompt, completions, self._detokenizer)
 
     def finish_sampling(self) -> None:
         """Waits for all that was submitted, even if scoring has failed. A colocated sampler has no such work."""
@@ -124,9 +120,8 @@ class RolloutProducer:
             self._rounds.clear()
             self._changed.wait_for(lambda: not self._in_call)
             self._rounds.clear()
+            self._sampler.cancel(self._sampling)
             self._sampling.clear()
-            if self._turns:
-                self._turns.clear()
             self._sampler_error = None
 
     def close(self) -> None:
@@ -134,8 +129,8 @@ class RolloutProducer:
             self._closed = True
         # A reward model may still be running in this process, and Python aborts if it exits under torch's feet.
         atexit.register(self._scoring.join, _EXIT_TIMEOUT_S)
-        if self._turns and self._inline:
-            self._turns.close()
+        if self._runner and self._inline:
+            self._runner.close()
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -158,61 +153,42 @@ class RolloutProducer:
                     break
                 self._in_call = True
             self._sample()
-        if self._turns:
-            self._turns.close()
+        if self._runner:
+            self._runner.close()
 
     def _sample(self) -> None:
-        """One call to the sampler. The caller has set `_in_call`."""
+        """One poll of the sampler. The caller has set `_in_call`."""
         try:
             with self._changed:
                 requests = self._next_requests()
-            # A publish waits for the call to end, so keep it short where one can come in mid-sample.
-            advance = (self._turns or self._sampler).advance(
-                requests, training_sampling(self._config), 2 if self._overlaps else 8
-            )
+            self._sampler.submit(requests)
+            # A publish waits for the poll to end, so keep it short where one can come in mid-sample.
+            finished = self._sampler.poll(self._sampling, 2 if self._overlaps else 8)
             with self._changing():
-                self._take(advance)
+                self._take(finished)
                 self._in_call = False
         except BaseException as error:
             with self._changing():
                 self._sampler_error, self._in_call = error, False
 
     def _next_requests(self) -> dict[Hashable, Any]:
-        requests: dict[Hashable, Request | EpisodeRequest] = {}
+        requests: dict[Hashable, Any] = {}
+        make, sampling = EpisodeRequest if self._runner else request_for, training_sampling(self._config)
         while self._rounds and (self._overlaps or not self._sampling):
-            for entry in self._rounds.popleft():
-                for index in (i for i, completion in enumerate(entry.completions) if completion is None):
-                    at = self._config.seed, "train", entry.draw, index
-                    request = (
-                        EpisodeRequest(entry.prompt, at) if self._turns else request_for(entry.prompt, *at)
-                    )
-                    requests[entry.draw, index] = request
-                    self._sampling[entry.draw, index] = entry
+            for draw in self._rounds.popleft():
+                for index in (i for i, completion in enumerate(draw.completions) if completion is None):
+                    at = self._config.seed, "train", draw.draw, index
+                    requests[draw.draw, index] = make(draw.prompt, at, sampling)
+                    self._sampling[draw.draw, index] = draw
         return requests
 
-    def _take(self, advance: Advance) -> None:
-        ticket: Any
-        for ticket, completion in advance.finished.items():
-            entry = self._sampling.pop(ticket)
-            entry.completions[ticket[1]] = completion
-            if entry.is_sampled:
-                entry.sampled_at = time.perf_counter()
-                self._unscored.append(entry)
-                del self._retries[entry.draw]
-        if self._sampling and not advance.unfinished:
-            self._ask_again(list(dict.fromkeys(self._sampling.values())))
-
-    def _ask_again(self, entries: list[Draw]) -> None:
-        """The sampler has nothing left to do, and yet these have completions that never came."""
-        for entry in entries:
-            self._retries[entry.draw] += 1
-            if self._retries[entry.draw] > _MAX_RETRIES:
-                raise RunError(
-                    f"{entry.prompt.place}: the sampler was asked {_MAX_RETRIES + 1} times and gave no answer."
-                )
-            logger.warning("%s: the sampler's answer was lost, and is asked for again.", entry.prompt.place)
-        self._sampling.clear()
-        self._rounds.appendleft(entries)
+    def _take(self, finished: dict[Any, Completion]) -> None:
+        for request_id, completion in finished.items():
+            draw = self._sampling.pop(request_id)
+            draw.completions[request_id[1]] = completion
+            if draw.is_sampled:
+                draw.sampled_at = time.perf_counter()
+                self._unscored.append(draw)
 
     def _score_loop(self) -> None:
         while True:
@@ -220,21 +196,21 @@ class RolloutProducer:
                 self._changed.wait_for(lambda: self._closed or self._unscored)
                 if self._closed:
                     return
-                entries, self._unscored = self._unscored, []
+                draws, self._unscored = self._unscored, []
             try:
-                for _, alike in groupby(entries, lambda entry: entry.trainer_state):
+                for _, alike in groupby(draws, lambda draw: draw.trainer_state):
                     self._score(list(alike))
             except BaseException as error:
                 with self._changing():
                     self._scorer_error = error
                 return
 
-    def _score(self, entries: list[Draw]) -> None:
-        groups = [self.group_of(entry) for entry in entries]
-        self._scorer.score(groups, entries[0].trainer_state)
+    def _score(self, draws: list[Draw]) -> None:
+        groups = [self.group_of(draw) for draw in draws]
+        self._scorer.score(groups, draws[0].trainer_state)
         with self._changing():
-            for entry, group in zip(entries, groups, strict=True):
-                entry.group = group
+            for draw, group in zip(draws, groups, strict=True):
+                draw.group = group
 
 
 def _start(loop: Callable[[], None]) -> threading.Thread:

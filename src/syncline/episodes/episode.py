@@ -22,7 +22,7 @@ class EpisodeSettings:
 
     config: EpisodesConfig
     pool: Pool
-    dialect: ToolCallFormat
+    call_format: ToolCallFormat
     max_length: int
     max_completion_length: int
 
@@ -39,16 +39,16 @@ class EpisodeSettings:
 class Episode:
     """`completion` holds the whole sequence, the prompt too: an environment may give each episode its own."""
 
-    def __init__(self, stage: EpisodeSettings, prompt: Prompt, group_seed: int, seed: int) -> None:
+    def __init__(self, settings: EpisodeSettings, prompt: Prompt, group_seed: int, seed: int) -> None:
         assert not isinstance(prompt.content, str)
-        self._stage, self._prompt, self._group_seed, self._seed = stage, prompt, group_seed, seed
-        self._chat, self._hooks = stage.dialect.chat(prompt), stage.pool.contents.hooks
-        self._session = Session(stage.pool, stage.config.timeout_s, prompt.place)
+        self._settings, self._prompt, self._group_seed, self._seed = settings, prompt, group_seed, seed
+        self._chat, self._hooks = settings.call_format.chat(prompt), settings.pool.contents.hooks
+        self._session = Session(settings.pool, settings.config.timeout_s, prompt.place)
         # A message that the model goes on from belongs to its first turn, which may be in the middle of a call.
         self._begun = prompt.content[-1:] if prompt.continues else []
-        self._episode = EpisodeRecord(prompt.content[: len(prompt.content) - len(self._begun)])
+        self._record = EpisodeRecord(prompt.content[: len(prompt.content) - len(self._begun)])
         self._sampled = list[int]()
-        self.completion = Completion(sampled=self._sampled, episode=self._episode)
+        self.completion = Completion(sampled=self._sampled, episode=self._record)
         self.turns = 0
         self._limit = 0  # of the whole sequence's tokens
 
@@ -57,41 +57,41 @@ class Episode:
         return self._limit - len(self.completion.token_ids)
 
     def begin(self) -> bool:
-        """Resets the environment. Like `hear`, it says whether the model is to take a turn."""
-        token_ids, stage = self._prompt.token_ids, self._stage
-        if stage.has_environment and (observation := self._reset()):
-            *earlier, last = self._episode.prompt or [{"role": "user"}]
-            self._episode.prompt = [*earlier, {**last, "content": (last.get("content") or "") + observation}]
+        """Resets the environment. Like `add_turn`, it says whether the model is to take a turn."""
+        token_ids, settings = self._prompt.token_ids, self._settings
+        if settings.has_environment and (observation := self._reset()):
+            *earlier, last = self._record.prompt or [{"role": "user"}]
+            self._record.prompt = [*earlier, {**last, "content": (last.get("content") or "") + observation}]
             token_ids = self._rendered(
-                self._chat.prompt, self._episode.prompt + self._begun, bool(self._begun)
+                self._chat.prompt, self._record.prompt + self._begun, bool(self._begun)
             )
-        self._limit = min(len(token_ids) + stage.max_completion_length, stage.max_length)
+        self._limit = min(len(token_ids) + settings.max_completion_length, settings.max_length)
         if self._limit <= len(token_ids):
             raise InputError(
                 f"{self._prompt.place}: with what the environment's reset returned, the prompt has "
-                f"{len(token_ids)} tokens, and data.max_length={stage.max_length} leaves no room to answer. "
+                f"{len(token_ids)} tokens, and data.max_length={settings.max_length} leaves no room to answer. "
                 "Raise that, or return less."
             )
         self.completion.token_ids += token_ids
         return True
 
-    def hear(self, sampled: Completion) -> bool:
-        """Takes the model's turn, and answers it."""
+    def add_turn(self, sampled: Completion) -> bool:
+        """Adds the model's turn, and the results of its tool calls or the environment's reply."""
         begun = self._begun.pop() if self._begun else {}
-        turn = self._stage.dialect.read(
+        turn = self._settings.call_format.read(
             self.completion.token_ids, sampled.token_ids, begun.get("content") or ""
         )
         self._add(sampled)
-        self._episode.messages.append(begun | turn.message)
+        self._record.messages.append(begun | turn.message)
         try:
             if sampled.finish_reason == "stop" and self._answer(turn, sampled.token_ids):
                 return True
             if "get_reward" in self._hooks:
-                self._episode.environment_reward = self._session.hook("get_reward", self._next_seed())
-            if self._stage.has_environment:
-                self._episode.environment = self._session.hook("attributes", self._next_seed())
+                self._record.environment_reward = self._session.hook("get_reward", self._next_seed())
+            if self._settings.has_environment:
+                self._record.environment = self._session.hook("attributes", self._next_seed())
         except EnvironmentLost as loss:
-            self._episode.fault = str(loss)
+            self._record.fault = str(loss)
             logger.warning(
                 "The environment on %s: %s. The episode counts as failed.", self._prompt.place, loss
             )
@@ -125,32 +125,32 @@ class Episode:
         self.turns += 1
 
     def _answer(self, turn: Turn, turn_ids: list[int]) -> bool:
-        limit, dialect = self._stage.config.max_tool_calling_iterations, self._stage.dialect
+        limit, call_format = self._settings.config.max_tool_calling_iterations, self._settings.call_format
         is_last = limit is not None and self.turns > limit
         replies: Messages = []
         if turn.calls and not is_last:
             replies = [self._result(call) for call in turn.calls]
-        elif not turn.calls and "get_reply" in self._hooks:  # it hears the last turn too, to judge it
+        elif not turn.calls and "get_reply" in self._hooks:  # it gets the last turn too, to judge it
             reply = self._session.hook("get_reply", self._next_seed(), turn.content)
             replies = [] if reply is None or is_last else [{"role": "user", "content": reply}]
         if not replies:
             return False
         token_ids = self._rendered(
-            dialect.between_turns, self._chat, replies, is_closed=dialect.is_closed(turn_ids)
+            call_format.between_turns, self._chat, replies, is_closed=call_format.is_closed(turn_ids)
         )
         if len(token_ids) >= self.room:
             self.completion.finish_reason = "length"
             return False
         self.completion.token_ids += token_ids
-        self._episode.messages += replies
+        self._record.messages += replies
         return True
 
     def _result(self, call: Call) -> dict[str, str]:
-        worked, text = False, self._stage.dialect.fault(call)
+        worked, text = False, self._settings.call_format.fault(call)
         if text is None:
             worked, text = self._session.call(call.name, call.arguments, self._next_seed())
-        self._episode.tool_calls += 1
-        self._episode.tool_failures += not worked
+        self._record.tool_calls += 1
+        self._record.tool_failures += not worked
         return call.result(text if worked else str({"error": text}))
 
     def _next_seed(self) -> int:

@@ -1,118 +1,109 @@
-"""Plays episodes on any sampler, to which each turn is one more request."""
+"""Runs episodes on any sampler, to which each turn is one more request."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any, Protocol
 
 from syncline.episodes.episode import Episode, EpisodeSettings
-from syncline.rollout.engine import Advance, Request
-from syncline.rollout.sampling import Sampling, noise_key
 from syncline.samples import Completion, Prompt
+from syncline.sampling import Request, Sampler, Sampling, noise_key
 
-_WAIT_S = 0.05  # a publish waits for the call to end
-
-
-class StreamingSampler(Protocol):
-    def advance(self, requests: Mapping[Hashable, Request], sampling: Sampling, passes: int) -> Advance: ...
+_WAIT_S = 0.05  # a publish waits for the poll to end
 
 
 @dataclass(frozen=True)
 class EpisodeRequest:
-    """An episode to play. Its noise, and the seeds of its calls, follow from its coordinates alone."""
+    """An episode to run. Its noise, and the seeds of its calls, follow from its coordinates alone."""
 
     prompt: Prompt
     coordinates: tuple[int | str, ...]  # the last is its index in the group
+    sampling: Sampling
 
-    def play(self, stage: EpisodeSettings) -> Episode:
-        return Episode(stage, self.prompt, noise_key(*self.coordinates[:-1]), noise_key(*self.coordinates))
 
-    def request(self, play: Episode) -> Request:
-        key = noise_key(*self.coordinates, *([play.turns] if play.turns else []))
-        return Request([*play.completion.token_ids], play.room, key)
+@dataclass
+class _Running:
+    request: EpisodeRequest
+    episode: Episode
+    acting: Future[bool] | None  # its tools or environment at work; None while the model takes a turn
+
+    def next_turn(self) -> Request:
+        episode = self.episode
+        key = noise_key(*self.request.coordinates, *([episode.turns] if episode.turns else []))
+        return Request([*episode.completion.token_ids], episode.room, key, self.request.sampling)
+
+    def close(self) -> None:
+        if self.acting is None:
+            self.episode.close()
+        else:
+            self.acting.cancel()
+            self.acting.add_done_callback(lambda _: self.episode.close())
 
 
 class EpisodeRunner:
-    """Stands in for a sampler, with whole episodes as its completions. One thread uses it at a time.
+    """A `SamplerOf[EpisodeRequest]`: its completions are whole episodes. Turns use their episode's request id.
 
     Tools run while other turns are sampled. Unless it `overlaps`, the next turns wait for all of both
     and then start together, so that what is decoded together never depends on how long a tool took.
     """
 
-    def __init__(self, stage: EpisodeSettings, sampler: StreamingSampler, *, overlaps: bool) -> None:
-        self._stage, self._sampler, self._overlaps = stage, sampler, overlaps
-        self._threads = ThreadPoolExecutor(stage.max_concurrency, "syncline_tools")
+    def __init__(self, settings: EpisodeSettings, sampler: Sampler, *, overlaps: bool) -> None:
+        self._settings, self._sampler, self._overlaps = settings, sampler, overlaps
+        self._threads = ThreadPoolExecutor(settings.max_concurrency, "syncline_tools")
         self._waiting: dict[Hashable, EpisodeRequest] = {}  # for an environment
-        self._playing: dict[
-            Hashable, tuple[EpisodeRequest, Episode]
-        ] = {}  # each is either acting or being sampled
-        self._acting: dict[Hashable, Future[bool]] = {}
+        self._running: dict[Hashable, _Running] = {}
 
-    def advance(self, requests: Mapping[Hashable, Any], sampling: Sampling, passes: int) -> Advance:
-        """`requests` are Openings."""
+    def submit(self, requests: Mapping[Hashable, EpisodeRequest]) -> None:
         self._waiting |= requests
-        finished, turns = self._collect()
-        if turns or self._being_sampled():
-            advance = self._sampler.advance(turns, sampling, passes)
-            for ticket, turn in advance.finished.items():
-                self._act(ticket, self._playing[ticket][1].hear, turn)
-            if not advance.unfinished:  # the caller asks again for those whose answers were lost
-                for ticket in self._being_sampled():
-                    self._playing.pop(ticket)[1].close()
-        return Advance(finished, len(self._waiting) + len(self._playing))
 
-    def clear(self) -> None:
-        """Gives up the unfinished episodes."""
-        for ticket, (_, play) in self._playing.items():
-            if acting := self._acting.get(ticket):
-                acting.cancel()
-                acting.add_done_callback(lambda _, play=play: play.close())  # type: ignore[misc]
-            else:
-                play.close()
-        self._waiting, self._playing, self._acting = {}, {}, {}
+    def poll(self, request_ids: Collection[Hashable], passes: int) -> dict[Hashable, Completion]:
+        running = {each: state for each, state in self._running.items() if each in request_ids}
+        finished = {}
+        if self._overlaps or all(state.acting for state in running.values()):
+            running |= self._start(request_ids, len(running))
+            finished = self._collect(running)
+        if in_turn := {each for each, state in running.items() if state.acting is None}:
+            for request_id, turn in self._sampler.poll(in_turn, passes).items():
+                state = running[request_id]
+                state.acting = self._threads.submit(state.episode.add_turn, turn)
+        return finished
+
+    def cancel(self, request_ids: Collection[Hashable]) -> None:
+        for request_id in request_ids:
+            self._waiting.pop(request_id, None)
+            if state := self._running.pop(request_id, None):
+                state.close()
+        self._sampler.cancel(request_ids)
 
     def close(self) -> None:
-        self.clear()
+        self.cancel([*self._waiting, *self._running])
         self._threads.shutdown(wait=False)
 
-    def _being_sampled(self) -> list[Hashable]:
-        return [ticket for ticket in self._playing if ticket not in self._acting]
+    def _start(self, request_ids: Collection[Hashable], busy: int) -> dict[Hashable, _Running]:
+        """Begins as many waiting episodes as there are environments for."""
+        settings, started = self._settings, {}
+        room = max(0, settings.max_concurrency - busy) if settings.has_environment else None
+        for request_id in [each for each in self._waiting if each in request_ids][:room]:
+            request = self._waiting.pop(request_id)
+            seeds = noise_key(*request.coordinates[:-1]), noise_key(*request.coordinates)
+            episode = Episode(settings, request.prompt, *seeds)
+            state = _Running(request, episode, self._threads.submit(episode.begin))
+            started[request_id] = self._running[request_id] = state
+        return started
 
-    def _act(self, ticket: Hashable, method: Callable[..., bool], *arguments: Completion) -> None:
-        self._acting[ticket] = self._threads.submit(method, *arguments)
-
-    def _collect(self) -> tuple[dict[Hashable, Completion], dict[Hashable, Request]]:
-        """The episodes that have ended, and the requests of those that are ready for their next turn."""
-        is_sampling = bool(self._being_sampled())
-        if is_sampling and not self._overlaps:
-            return {}, {}
-        stage = self._stage
-        room = stage.max_concurrency - len(self._playing) if stage.has_environment else None
-        for ticket in list(islice(self._waiting, room)):
-            opening = self._waiting.pop(ticket)
-            self._playing[ticket] = opening, opening.play(stage)
-            self._act(ticket, self._playing[ticket][1].begin)
+    def _collect(self, running: Mapping[Hashable, _Running]) -> dict[Hashable, Completion]:
+        """Submits the next turn of each episode whose tools have answered, and gives those that have ended."""
+        acting = [state.acting for state in running.values() if state.acting]
         if not self._overlaps:
-            if wait(self._acting.values(), _WAIT_S).not_done:
-                return {}, {}
-        elif not is_sampling:
-            wait(self._acting.values(), _WAIT_S, FIRST_COMPLETED)
+            if wait(acting, _WAIT_S).not_done:
+                return {}
+        elif len(acting) == len(running):
+            wait(acting, _WAIT_S, FIRST_COMPLETED)
         finished, turns = {}, {}
-        for ticket, (opening, play) in list(self._playing.items()):
-            if ticket in self._acting and self._acting[ticket].done():
-                if self._acting.pop(ticket).result():
-                    turns[ticket] = opening.request(play)
+        for request_id, state in running.items():
+            if state.acting and state.acting.done():
+                if state.acting.result():
+                    state.acting, turns[request_id] = None, state.next_turn()
                 else:
-                    finished[ticket] = self._playing.pop(ticket)[1].completion
-        return finished, turns
-
-
-@dataclass(frozen=True)
-class Whole:
-    """Samples each set of turns to its end, apart from the training run's unfinished ones."""
-
-    generate: Callable[[list[Request], Sampling], list[Completion]]
-
-    def advance(self, requests: Mapping[Hashable, Request], sampling: Sampling, passes: int) -> Advance:
-        return Advance(dict(zip(requests, self.generate(list(requests.values()), sampling), strict=True)), 0)
+                    finished[request_id] = self._running.pop(request_id).episode.completion
+        self._sampler.submit(turns)
+        return finished

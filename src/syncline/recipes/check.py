@@ -22,12 +22,12 @@ from syncline.recipes.inputs import Inputs, read_model, read_rows
 from syncline.recipes.objectives import OBJECTIVES
 from syncline.recipes.offline import read_lessons
 from syncline.recipes.reward_models import place_reward_models
-from syncline.rollout.sampling import Sampling
 from syncline.runtime.fresh import fresh_tensors
 from syncline.runtime.loading import load_reference, load_weights, starting_weights
 from syncline.runtime.model import Model
 from syncline.runtime.workers import placed
 from syncline.samples import Completion, OfflineExample, Prompt, TokenSequence
+from syncline.sampling import Sampling
 from syncline.shards.box import Shard
 from syncline.topology.roles import Role
 from syncline.topology.topology import Setup, make_setup

@@ -14,11 +14,10 @@ from syncline.recipes.reward_models import serve_reward_models, with_reward_mode
 from syncline.report.metrics import group_metrics, pass_metrics
 from syncline.report.progress import Progress
 from syncline.rewards.scorer import RewardEntry, Scorer, TrainerState, logged_metrics
-from syncline.rollout.sampling import Sampling
 from syncline.runtime.loading import load_weights, starting_weights
-from syncline.runtime.sampler import Sampler
 from syncline.runtime.workers import placed
 from syncline.samples import Group
+from syncline.sampling import Sampler, Sampling
 
 
 @dataclass(frozen=True)

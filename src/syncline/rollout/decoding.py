@@ -1,7 +1,7 @@
 """The completions that are being sampled together, and the forward pass that adds a token to each."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -15,23 +15,16 @@ from syncline.parallel.device import out_of_memory, upload
 from syncline.rollout.cache import KVCache
 from syncline.rollout.pages import PagePool
 from syncline.rollout.passes import Passes
-from syncline.rollout.sampling import Sampling, sample
+from syncline.rollout.sampling import sample
 from syncline.rollout.scheduler import Branch, Scheduler, Span
 from syncline.samples import Completion
-
-
-@dataclass(frozen=True)
-class Request:
-    """One completion to sample."""
-
-    prompt_ids: list[int]
-    max_new_tokens: int
-    noise_key: int
+from syncline.sampling import Request
 
 
 @dataclass
-class _Sample:
-    ticket: Hashable
+class Unfinished:
+    """A request, and the tokens that it has so far."""
+
     request: Request
     completion: Completion = field(default_factory=Completion)
 
@@ -45,26 +38,30 @@ class Decoding:
         passes: Passes,
         device: torch.device,
         pages: int,
-        sampling: Sampling,
-        is_finished: Callable[[list[int], list[int]], bool],
+        is_finished: Callable[[Request, list[int]], bool],
     ) -> None:
         self._decoder, self._passes, self._device = decoder, passes, device
-        self._sampling, self._is_finished = sampling, is_finished
+        self._is_finished = is_finished
         self.scheduler = Scheduler(PagePool(pages), on_gpu=device.type == "cuda")
         self._cache: KVCache | None = None
-        self._samples: dict[int, _Sample] = {}
-        self._added = 0
+        self._samples: dict[Hashable, Unfinished] = {}  # by request id
 
     def __len__(self) -> int:
         return len(self._samples)
 
-    def add(self, requests: Mapping[Hashable, Request]) -> None:
-        by_prompt: dict[tuple[int, ...], list[int]] = {}
-        for index, (ticket, request) in enumerate(requests.items(), self._added):
-            self._samples[index] = _Sample(ticket, request)
-            by_prompt.setdefault(tuple(request.prompt_ids), []).append(index)
-        self._added += len(requests)
-        self.scheduler.waiting.extend(Branch(list(prompt), samples) for prompt, samples in by_prompt.items())
+    def add(self, samples: Mapping[Hashable, Unfinished]) -> None:
+        self._samples |= samples
+        by_tokens: dict[tuple[int, ...], list[Hashable]] = {}
+        for request_id, each in samples.items():
+            by_tokens.setdefault((*each.request.prompt_ids, *each.completion.token_ids), []).append(
+                request_id
+            )
+        self.scheduler.waiting.extend(Branch(list(tokens), ids) for tokens, ids in by_tokens.items())
+
+    def remove(self, request_ids: Container[Hashable]) -> dict[Hashable, Unfinished]:
+        """Frees the pages of those that are here. They keep their tokens, and can be added again."""
+        self.scheduler.remove(request_ids)
+        return {each: self._samples.pop(each) for each in list(self._samples) if each in request_ids}
 
     def drop_cache(self) -> None:
         """Unfinished samples keep their tokens, and the next pass fills the cache again."""
@@ -87,15 +84,15 @@ class Decoding:
         self._cache.copy_pages(planned.copies)
         picks = iter(self._pick(self._forward(planned.spans, self._cache), planned.spans))
         finished = {}
-        successors: dict[Branch, Sequence[tuple[int, list[int]]]] = {}
+        successors: dict[Branch, Sequence[tuple[int, list[Hashable]]]] = {}
         for branch in (span.branch for span in planned.spans if span.reaches_end):
-            going_on: dict[int, list[int]] = {}
-            for index in branch.samples:
-                current = self._samples[index]
+            going_on: dict[int, list[Hashable]] = {}
+            for request_id in branch.samples:
+                current = self._samples[request_id]
                 if self._extend(current, next(picks), version):
-                    going_on.setdefault(current.completion.token_ids[-1], []).append(index)
+                    going_on.setdefault(current.completion.token_ids[-1], []).append(request_id)
                 else:
-                    finished[current.ticket] = self._samples.pop(index).completion
+                    finished[request_id] = self._samples.pop(request_id).completion
             successors[branch] = list(going_on.items())
         self.scheduler.advance(successors)
         return finished
@@ -116,7 +113,7 @@ class Decoding:
         stops = accumulate(span.stop - span.start for span in spans)
         ready = [(stop - 1, span.branch) for span, stop in zip(spans, stops, strict=True) if span.reaches_end]
         rows = [row for row, (_, branch) in enumerate(ready) for _ in branch.samples]
-        samples = [self._samples[index] for _, branch in ready for index in branch.samples]
+        samples = [self._samples[request_id] for _, branch in ready for request_id in branch.samples]
         if not samples:
             return []
         pp = self._decoder.mesh.pp
@@ -126,10 +123,10 @@ class Decoding:
             picks = sample(
                 self._decoder.head_inputs(hidden),
                 self._decoder.head,
-                upload(rows, self._device),
+                rows,
                 [each.request.noise_key for each in samples],
                 [len(each.completion.token_ids) for each in samples],
-                self._sampling,
+                [each.request.sampling for each in samples],
             )
         else:
             picks = torch.empty((len(samples), 3), device=self._device, dtype=torch.float64)
@@ -137,7 +134,7 @@ class Decoding:
             dist.broadcast(picks, pp.ranks[-1], pp.group)
         return picks.tolist()
 
-    def _extend(self, current: _Sample, pick: list[float], version: int) -> bool:
+    def _extend(self, current: Unfinished, pick: list[float], version: int) -> bool:
         """Adds a token, and says whether the completion goes on."""
         completion, (token, logprob, entropy) = current.completion, pick
         if not math.isfinite(logprob):
@@ -149,7 +146,7 @@ class Decoding:
         completion.logprobs.append(logprob)
         completion.entropies.append(entropy)
         completion.versions.append(version)
-        if self._is_finished(current.request.prompt_ids, completion.token_ids):
+        if self._is_finished(current.request, completion.token_ids):
             completion.finish_reason = "stop"
             return False
         return len(completion.token_ids) < current.request.max_new_tokens

@@ -5,9 +5,7 @@ is exact, needs a few hundred random numbers and not one for each token, and, un
 cumulative distribution, changes its pick under rounding only when two candidates nearly tie.
 """
 
-import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -20,22 +18,10 @@ from syncline.models.head import head_logits
 from syncline.models.linear import Embedding, locate
 from syncline.parallel.device import upload
 from syncline.parallel.mesh import Axis
+from syncline.sampling import Sampling
 
 _BLOCK = 256
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0
-    top_p: float = 1.0
-    stop: tuple[str, ...] = ()
-
-
-def noise_key(*coordinates: int | str) -> int:
-    """A sample's 64-bit key, from whatever names it: (seed, purpose, draw, sample)."""
-    return int.from_bytes(hashlib.blake2b(repr(coordinates).encode(), digest_size=8).digest(), "little")
 
 
 def gumbel_noise(keys: Sequence[int], positions: Sequence[int], count: int, device: torch.device) -> Tensor:
@@ -58,16 +44,38 @@ def _mix(values: np.ndarray) -> np.ndarray:
 def sample(
     hidden: Tensor,
     head: Embedding,
+    rows: Sequence[int],
+    keys: Sequence[int],
+    positions: Sequence[int],
+    samplings: Sequence[Sampling],
+) -> Tensor:
+    """Sample i draws from hidden[rows[i]]. Gives float64 [samples, 3]: token id, its log-prob, and the
+    entropy, both before top-k and top-p. Every tp rank must call this, and all get the same result."""
+    logits, device = head_logits(hidden, head.weight, head.cap), hidden.device
+    logits.sub_(head.tp.all_reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX))
+    if samplings.count(samplings[0]) == len(samplings):
+        return _draw(logits, head, upload(rows, device), keys, positions, samplings[0])
+    by_sampling: dict[Sampling, list[int]] = {}
+    for index, sampling in enumerate(samplings):
+        by_sampling.setdefault(sampling, []).append(index)
+    picks = logits.new_empty((len(rows), 3), dtype=torch.float64)
+    for sampling, chosen in by_sampling.items():
+        used, among_used = upload([rows[i] for i in chosen], device).unique(return_inverse=True)
+        noise = [keys[i] for i in chosen], [positions[i] for i in chosen]
+        picks[upload(chosen, device)] = _draw(logits[used], head, among_used, *noise, sampling)
+    return picks
+
+
+def _draw(
+    logits: Tensor,
+    head: Embedding,
     rows: Tensor,
     keys: Sequence[int],
     positions: Sequence[int],
     sampling: Sampling,
 ) -> Tensor:
-    """Sample i draws from hidden[rows[i]]. Gives float64 [samples, 3]: token id, its log-prob, and the
-    entropy, both before top-k and top-p. Every tp rank must call this, and all get the same result."""
+    """`sample` for one setting. It overwrites `logits`, whose rows have a maximum of 0."""
     tp, greedy = head.tp, sampling.temperature == 0
-    logits = head_logits(hidden, head.weight, head.cap)
-    logits.sub_(tp.all_reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX))
     if sampling.temperature not in (0, 1):
         logits /= sampling.temperature
     odds = logits.exp()

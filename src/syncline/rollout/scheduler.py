@@ -2,7 +2,7 @@
 
 from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from syncline.rollout.pages import PAGE_TOKENS, PagePool, pages_for
@@ -16,7 +16,7 @@ class Branch:
     """Samples whose tokens are the same so far, and so are computed once. A group starts as one branch."""
 
     tokens: list[int]
-    samples: list[int]
+    samples: list[Hashable]  # request ids
     pages: array = field(default_factory=lambda: array("q"))  # joined to others' at the speed of a copy
     filled: int = 0  # tokens whose keys and values are in the cache
 
@@ -78,7 +78,7 @@ class Scheduler:
             self._admit(planned)
         return planned
 
-    def advance(self, successors: dict[Branch, Sequence[tuple[int, list[int]]]]) -> None:
+    def advance(self, successors: dict[Branch, Sequence[tuple[int, list[Hashable]]]]) -> None:
         """Replaces each branch with one for each (next token, samples that go on with it). None ends it."""
         running = []
         for branch in self.running:
@@ -95,6 +95,15 @@ class Scheduler:
                     )
                 branch.tokens.append(first_token)
         self.running = running
+
+    def remove(self, samples: Container[Hashable]) -> None:
+        """Takes these out of their branches. A branch that has none left gives its pages up."""
+        for branch in (*self.running, *self.waiting):
+            branch.samples = [sample for sample in branch.samples if sample not in samples]
+            if not branch.samples:
+                self.pool.release(branch.pages)
+        self.running = [branch for branch in self.running if branch.samples]
+        self.waiting = deque(branch for branch in self.waiting if branch.samples)
 
     def preempt_all(self) -> None:
         while self.running:

@@ -10,11 +10,9 @@ import numpy as np
 from syncline.data.prompts import Prompts
 from syncline.errors import RunError
 from syncline.models.families import expert_layers
-from syncline.rollout.engine import Request
-from syncline.rollout.sampling import Sampling, noise_key
 from syncline.runtime.model import Model
-from syncline.runtime.sampler import Sampler
 from syncline.samples import TokenSequence
+from syncline.sampling import Request, Sampler, Sampling, generate, noise_key
 from syncline.topology.topology import Setup
 
 # Both are far above rounding. In bfloat16 single tokens are noisy, so only the mean says anything.
@@ -63,9 +61,14 @@ def probe(policy: Model, sampler: Sampler, setup: Setup, prompts: Prompts) -> No
     prompt = next(prompt for row in range(len(prompts)) if (prompt := prompts[row]) is not None)
     count = _PROBE_PROMPTS * setup.sampler.dp
     requests = [
-        Request(prompt.token_ids, min(_PROBE_TOKENS, prompt.max_new_tokens), noise_key("probe", index))
+        Request(
+            prompt.token_ids,
+            min(_PROBE_TOKENS, prompt.max_new_tokens),
+            noise_key("probe", index),
+            Sampling(temperature),
+        )
         for index in range(count)
     ]
-    completions = sampler.generate(requests, Sampling(temperature))
+    completions = generate(sampler, requests)
     examples = [TokenSequence(prompt.token_ids, completion.token_ids) for completion in completions]
     require_agreement([c.logprobs for c in completions], policy.logprobs(examples, temperature), setup)

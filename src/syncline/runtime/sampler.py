@@ -1,23 +1,15 @@
-"""What the controller asks of a sampler, and its handle on the built-in one's replicas."""
+"""The controller's handle on the built-in sampler's replicas."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any, Protocol, TypeVar
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 
 from syncline.cluster.group import WorkerGroup
-from syncline.errors import WorkerLost
-from syncline.rollout.engine import Advance, Request
-from syncline.rollout.sampling import Sampling
+from syncline.errors import InputError, RunError, WorkerLost
 from syncline.runtime.worker import Worker
 from syncline.samples import Completion
+from syncline.sampling import Request, SamplerLost
 from syncline.shards.box import split_evenly
 from syncline.topology.topology import Setup
-
-T = TypeVar("T")
-
-
-class SamplerLost(WorkerLost):
-    """A sampler with ranks or servers of its own was lost, and the trainer was not."""
 
 
 @contextmanager
@@ -28,39 +20,48 @@ def losing_the_sampler() -> Iterator[None]:
         raise SamplerLost(str(error)) from error
 
 
-class Sampler(Protocol):
-    """One thread at a time may call it."""
-
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        """Samples these to their ends."""
-
-    def advance(self, requests: Mapping[Hashable, Request], sampling: Sampling, passes: int) -> Advance:
-        """Adds these to the unfinished ones, and has every replica run up to `passes` forward passes."""
-
-
 class BuiltinSampler:
+    """A `Sampler`. New and cancelled requests reach the ranks with the next poll, which is one round trip."""
+
     def __init__(self, workers: WorkerGroup[Worker], setup: Setup) -> None:
         self.workers, self._layout = workers, setup.sampler
         self._is_apart = setup.trainer is not None and not setup.colocated
+        self._unsent: dict[Hashable, Request] = {}
+        self._sent: set[Hashable] = set()
+        self._cancelled: set[Hashable] = set()
+        self._finished: dict[Hashable, Completion] = {}  # outlives a poll that another replica refuses
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        results = self._call(Worker.generate, [(share, sampling) for share in self._shares(requests)])
-        return [completion for completions in results for completion in completions]
+    def submit(self, requests: Mapping[Hashable, Request]) -> None:
+        self._unsent |= requests
 
-    def advance(self, requests: Mapping[Hashable, Request], sampling: Sampling, passes: int) -> Advance:
-        shares = self._shares(list(requests.items()))
-        results = self._call(Worker.advance, [(dict(share), sampling, passes) for share in shares])
-        finished = {ticket: each for result in results for ticket, each in result.finished.items()}
-        return Advance(finished, sum(result.unfinished for result in results))
-
-    def _shares(self, requests: Sequence[T]) -> list[Sequence[T]]:
-        """Each replica takes a stretch, so that neighbours that share a prompt mostly stay together."""
+    def poll(self, request_ids: Collection[Hashable], passes: int) -> dict[Hashable, Completion]:
+        paused, cancelled = self._sent.difference(request_ids), self._cancelled
+        new = [(each, self._unsent.pop(each)) for each in list(self._unsent) if each in request_ids]
+        self._sent.update(request_id for request_id, _ in new)
+        self._cancelled = set()
+        # Each replica takes a stretch, so that neighbours that share a prompt mostly stay together.
         layout = self._layout
-        spans = (
-            split_evenly(len(requests), layout.dp, layout.dp_index(rank)) for rank in range(self.workers.size)
-        )
-        return [requests[span.start : span.stop] for span in spans]
-
-    def _call(self, method: Callable[..., T], args_by_rank: Sequence[tuple[Any, ...]]) -> list[T]:
+        spans = (split_evenly(len(new), layout.dp, layout.dp_index(r)) for r in range(self.workers.size))
         with losing_the_sampler() if self._is_apart else nullcontext():
-            return self.workers.call_each(method, args_by_rank)
+            results = self.workers.call_each(
+                Worker.poll,
+                [(dict(new[span.start : span.stop]), cancelled, paused, passes) for span in spans],
+            )
+        for result in results:
+            if not isinstance(result, InputError):
+                self._finished |= result
+                self._sent.difference_update(result)
+        if refusals := [result for result in results if isinstance(result, InputError)]:
+            raise refusals[0]
+        return {each: self._finished.pop(each) for each in list(self._finished) if each in request_ids}
+
+    def cancel(self, request_ids: Collection[Hashable]) -> None:
+        for request_id in request_ids:
+            self._unsent.pop(request_id, None)
+            self._finished.pop(request_id, None)
+        self._cancelled |= self._sent.intersection(request_ids)
+        self._sent.difference_update(request_ids)
+        if self._cancelled and not self._sent and not self._is_apart:
+            # No poll may follow, and the trainer needs the cache's memory. A lost group is reported at its next use.
+            with suppress(RunError):
+                self.poll((), 0)

@@ -1,6 +1,6 @@
 """What one rank holds: its part of each role that is placed on its device."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from functools import partial
 from pathlib import Path
 
@@ -18,9 +18,9 @@ from syncline.models.lora import adapters_off
 from syncline.parallel.allocator import keep_freed_memory
 from syncline.parallel.bridge import Bridge, MeetingPoint
 from syncline.parallel.mesh import make_mesh
-from syncline.rollout.engine import MB, Advance, Engine, Request
-from syncline.rollout.sampling import Sampling
+from syncline.rollout.engine import MB, Engine
 from syncline.samples import Completion
+from syncline.sampling import Request
 from syncline.shards.box import Shard, ShardSpec
 from syncline.sync.weights import SyncReport, WeightSync
 from syncline.topology.topology import Setup
@@ -100,7 +100,7 @@ class Worker:
             decoder = Decoder(setup.spec, mesh, setup.sampler_dtype)
             decoder.allocate(self.rank.device, setup.sampler_dtype)
         cap_mb = setup.config.rollout.kv_cache_mb
-        tokenizer = setup.spec.load_tokenizer() if setup.config.rollout.stop else None
+        tokenizer = setup.spec.load_tokenizer
         return Engine(
             decoder, self.rank.device, tokenizer, setup.end_token_ids, None if cap_mb == "auto" else cap_mb
         )
@@ -140,18 +140,14 @@ class Worker:
             if trainer.optimizer and role != "policy"
         }
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        """Only the first rank of each replica gives its completions."""
+    def poll(
+        self, new: Mapping[Hashable, Request], cancelled: Set[Hashable], paused: Set[Hashable], passes: int
+    ) -> dict[Hashable, Completion] | InputError:
+        """`Engine.poll`. Only the first rank of each replica gives its result."""
         if self.engine is None:
-            return []
-        completions = self.engine.generate(requests, sampling)
-        return completions if self.engine.decoder.mesh.model.index == 0 else []
-
-    def advance(self, requests: Mapping[Hashable, Request], sampling: Sampling, passes: int) -> Advance:
-        if self.engine is None:
-            return Advance({}, 0)
-        advance = self.engine.advance(requests, sampling, passes)
-        return advance if self.engine.decoder.mesh.model.index == 0 else Advance({}, 0)
+            return {}
+        result = self.engine.poll(new, cancelled, paused, passes)
+        return result if self.engine.decoder.mesh.model.index == 0 else {}
 
     def logprobs(self, role: str, job: Job) -> Result:
         if role not in self.setup.roles and (policy := self.trainers.get("policy")):

@@ -13,8 +13,9 @@ from syncline.cluster.start import Cluster, open_cluster
 from syncline.errors import RunError, WorkerLost
 from syncline.parallel.bridge import BridgeBroken
 from syncline.runtime.model import preloaded_modules
-from syncline.runtime.sampler import BuiltinSampler, Sampler, SamplerLost, losing_the_sampler
+from syncline.runtime.sampler import BuiltinSampler, losing_the_sampler
 from syncline.runtime.worker import Worker
+from syncline.sampling import Sampler, SamplerLost
 from syncline.topology.topology import Setup
 from syncline.vllm.sampler import VllmSampler
 from syncline.vllm.support import require_support

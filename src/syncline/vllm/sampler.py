@@ -1,18 +1,18 @@
 """Sampling from vLLM servers: one request for each completion, with token ids in and out."""
 
 import resource
+import threading
 import uuid
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from functools import partial
 from http import HTTPStatus
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from syncline.errors import InputError, RunError
-from syncline.rollout.engine import Advance, Request
-from syncline.rollout.sampling import Sampling
 from syncline.samples import Completion
+from syncline.sampling import Request, Sampling
 from syncline.shards.box import split_evenly
 from syncline.topology.topology import Setup
 from syncline.vllm.launch import open_servers
@@ -51,14 +51,14 @@ class Replica:
     def label(self, version: int) -> str:
         return f"{self._tag}{version}"
 
-    def submit(self, request: Request, sampling: Sampling) -> Future[Completion]:
+    def submit(self, request: Request) -> Future[Completion]:
         self.server.check_alive()
         if (length := len(request.prompt_ids) + request.max_new_tokens) > self.settings.max_length:
             raise InputError(
                 f"{self.server.name} takes {self.settings.max_length} tokens, but one prompt and its completion "
                 f"may need {length}. Raise its --max-model-len, or set data.max_length={self.settings.max_length}."
             )
-        future = self._pool.submit(self._sample, request, sampling)
+        future = self._pool.submit(self._sample, request)
         self._owed.add(future)
         future.add_done_callback(self._owed.discard)
         return future
@@ -67,13 +67,13 @@ class Replica:
         self.server.close()
         self._pool.shutdown(wait=False)
 
-    def _sample(self, request: Request, sampling: Sampling) -> Completion:
-        body = {"token_ids": request.prompt_ids, "sampling_params": self._parameters(request, sampling)}
+    def _sample(self, request: Request) -> Completion:
+        body = {"token_ids": request.prompt_ids, "sampling_params": self._parameters(request)}
         for _ in range(_ATTEMPTS):
             try:
                 choice = self.server.call(_GENERATE, body)["choices"][0]
                 if choice["finish_reason"] in ("stop", "length"):
-                    return self._completion(choice, sampling)
+                    return self._completion(choice, request.sampling)
             except Refusal as error:
                 if error.status in _ADVICE:
                     raise InputError(f"{error} {_ADVICE[HTTPStatus(error.status)]}") from error
@@ -82,7 +82,8 @@ class Replica:
                 raise RunError(f"{self.server.name} doesn't answer as vLLM 0.33 does ({error!r}).") from error
         raise self.server.lose(f"broke off a completion ({choice['finish_reason']}), {_ATTEMPTS} times")
 
-    def _parameters(self, request: Request, sampling: Sampling) -> dict[str, Any]:
+    def _parameters(self, request: Request) -> dict[str, Any]:
+        sampling = request.sampling
         return {
             "n": 1,  # with more, the samples' seeds are consecutive
             "seed": request.noise_key >> 1,  # a signed 64-bit number
@@ -131,6 +132,9 @@ class VllmSampler:
         self._setup = setup
         self._stack = ExitStack()
         self.replicas: list[Replica] = []
+        self._futures: dict[Hashable, Future[Completion]] = {}  # by request id
+        self._answered: set[Hashable] = set()
+        self._changed = threading.Condition()
         self._start(is_restart=False)
 
     def restart(self) -> None:
@@ -141,24 +145,39 @@ class VllmSampler:
     def close(self) -> None:
         self._stack.close()
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        return all_results(self._submit(requests, sampling))
+    def submit(self, requests: Mapping[Hashable, Request]) -> None:
+        """Each replica takes a stretch, which keeps a prompt's samples together. The idlest takes the first."""
+        request_ids = list(requests)
+        for place, replica in enumerate(sorted(self.replicas, key=lambda replica: replica.load)):
+            for index in split_evenly(len(requests), len(self.replicas), place):
+                request_id = request_ids[index]
+                self._futures[request_id] = future = replica.submit(requests[request_id])
+                future.add_done_callback(partial(self._note_answer, request_id))
 
-    def advance(self, requests: Mapping[Hashable, Request], sampling: Sampling, passes: int) -> Advance:
-        """Returns once something has finished, or after about as long as `passes` would take."""
-        for ticket, future in zip(requests, self._submit(list(requests.values()), sampling), strict=True):
-            self._tickets[future] = ticket
-            future.add_done_callback(self._answered.put)
-        finished: dict[Hashable, Completion] = {}
-        with suppress(Empty):
-            while self._tickets:
-                future = self._answered.get(timeout=0 if finished else passes * _PASS_S)
-                finished[self._tickets.pop(future)] = future.result()
-        return Advance(finished, len(self._tickets))
+    def poll(self, request_ids: Collection[Hashable], passes: int) -> dict[Hashable, Completion]:
+        """Returns once one of these has finished, or after about as long as `passes` would take."""
+        with self._changed:
+            ready = self._changed.wait_for(
+                lambda: [each for each in self._answered if each in request_ids], passes * _PASS_S
+            )
+        finished = {each: self._futures[each].result() for each in ready}
+        self.cancel(finished)
+        return finished
+
+    def cancel(self, request_ids: Collection[Hashable]) -> None:
+        with self._changed:
+            for request_id in request_ids:
+                self._answered.discard(request_id)
+                if future := self._futures.pop(request_id, None):
+                    future.cancel()
+
+    def _note_answer(self, request_id: Hashable, future: Future[Completion]) -> None:
+        with self._changed:
+            if self._futures.get(request_id) is future:
+                self._answered.add(request_id)
+                self._changed.notify()
 
     def _start(self, is_restart: bool) -> None:
-        self._tickets: dict[Future[Completion], Hashable] = {}
-        self._answered: SimpleQueue[Future[Completion]] = SimpleQueue()
         with ExitStack() as stack:
             servers = open_servers(self._setup, stack)
             connections = _connections_each(len(servers))
@@ -168,14 +187,6 @@ class VllmSampler:
             for replica in self.replicas:
                 stack.callback(replica.close)
             self._stack = stack.pop_all()
-
-    def _submit(self, requests: Sequence[Request], sampling: Sampling) -> list[Future[Completion]]:
-        """Each replica takes a stretch, which keeps a prompt's samples together. The idlest takes the first."""
-        return [
-            replica.submit(requests[index], sampling)
-            for place, replica in enumerate(sorted(self.replicas, key=lambda replica: replica.load))
-            for index in split_evenly(len(requests), len(self.replicas), place)
-        ]
 
 
 def on_each(items: Sequence[Any], action: Callable[[Any], T]) -> list[T]:

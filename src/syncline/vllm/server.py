@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 
 from syncline.config.secrets import scrub
 from syncline.errors import InputError, RunError
-from syncline.runtime.sampler import SamplerLost
+from syncline.sampling import SamplerLost
 from syncline.vllm.guard import Guard
 
 logger = logging.getLogger(__name__)

@@ -1,0 +1,81 @@
+"""The interface of every sampler: requests go in by `submit`, and their completions come out of `poll`."""
+
+import hashlib
+import itertools
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from syncline.errors import WorkerLost
+from syncline.samples import Completion
+from syncline.stopping import raise_if_overdue
+
+R_contra = TypeVar("R_contra", contravariant=True)
+
+_PASSES = 16  # between two looks at a request to stop
+_calls = itertools.count()
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    """One completion to sample."""
+
+    prompt_ids: list[int]
+    max_new_tokens: int
+    noise_key: int
+    sampling: Sampling = Sampling()
+
+
+class SamplerLost(WorkerLost):
+    """A sampler with ranks or servers of its own was lost, and the trainer was not."""
+
+
+class SamplerOf(Protocol[R_contra]):
+    """Turns requests into completions. One thread at a time may call it, and several callers may take turns."""
+
+    def submit(self, requests: Mapping[Hashable, R_contra]) -> None:
+        """Queues requests, by ids that the caller chooses: strings, numbers or tuples that are not in use."""
+
+    def poll(self, request_ids: Collection[Hashable], passes: int) -> dict[Hashable, Completion]:
+        """Works on these requests for up to `passes` forward passes, and gives the completions that are ready.
+
+        Each is given once. Other requests are kept for whoever polls them, and may stand still meanwhile.
+        """
+
+    def cancel(self, request_ids: Collection[Hashable]) -> None:
+        """Drops these requests, and frees what they hold. Unknown ids are ignored."""
+
+
+Sampler = SamplerOf[Request]
+
+
+def noise_key(*coordinates: int | str) -> int:
+    """A sample's 64-bit key, from whatever names it: (seed, purpose, draw, sample)."""
+    return int.from_bytes(hashlib.blake2b(repr(coordinates).encode(), digest_size=8).digest(), "little")
+
+
+def generate(sampler: SamplerOf[R_contra], requests: Sequence[R_contra]) -> list[Completion]:
+    """Samples these to their ends. An error, or a stop that has waited long enough, cancels the rest."""
+    call = next(_calls)
+    unfinished: dict[Hashable, R_contra] = {("generate", call, i): each for i, each in enumerate(requests)}
+    request_ids, finished = list(unfinished), {}
+    try:
+        sampler.submit(unfinished)
+        while unfinished:
+            for request_id, completion in sampler.poll(unfinished, _PASSES).items():
+                finished[request_id] = completion
+                del unfinished[request_id]
+            if unfinished:
+                raise_if_overdue()
+    except BaseException:
+        sampler.cancel(unfinished)
+        raise
+    return [finished[request_id] for request_id in request_ids]
