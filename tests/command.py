@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from syncline.cli.main import main
-from syncline.config.load import dump_config
+from tests.configs import dump_config
 
 
 class Ended(NamedTuple):

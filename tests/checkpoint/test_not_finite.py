@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from syncline.checkpoint import hf
-from syncline.checkpoint.tensorfile import Entry
+from syncline.checkpoint.tensorfile import ArraySpec
 from syncline.cluster.start import start_group
 from syncline.errors import RunError
 from syncline.shards.box import Box, Shard, ShardSpec
@@ -24,7 +24,7 @@ def stream(folder, value):
         for target in targets:
             target.tensor.copy_(state(value)[target.spec.name])
 
-    hf.stream_weights(folder, [Entry(name, torch.float16, (2, 3)) for name in "ab"], fill)
+    hf.stream_weights(folder, [ArraySpec(name, torch.float16, (2, 3)) for name in "ab"], fill)
 
 
 def write(folder, value, rows=range(2)):

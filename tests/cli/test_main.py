@@ -11,9 +11,9 @@ import transformers
 from typer.testing import CliRunner
 
 from syncline.cli.main import app
-from syncline.config.load import dump_config
 from tests import stock, tiny
 from tests.command import syncline
+from tests.configs import dump_config
 from tests.manual import ROOT
 
 REWARDS = """

@@ -16,8 +16,8 @@ from safetensors.torch import save_file
 import syncline
 from syncline.checkpoint.manifest import read_manifest, write_manifest
 from syncline.cli.main import main
-from syncline.config.load import dump_config
 from syncline.report.scrubbing import scrubbed
+from tests.configs import dump_config
 from tests.report.wandb_mock import private_environment, wandb_records
 
 ESCAPE, SHOWN = "\x1b[2J\x9b", r"\x1b[2J\x9b"

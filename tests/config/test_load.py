@@ -7,9 +7,10 @@ import pytest
 import yaml
 
 from syncline.config.checkpoint import CheckpointConfig
-from syncline.config.load import dump_config, load_config, load_rules
+from syncline.config.load import load_config, load_rules
 from syncline.config.schema import Config
 from syncline.errors import InputError
+from tests.configs import dump_config
 
 
 @pytest.fixture(autouse=True)

@@ -8,9 +8,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from syncline.config.keys import all_keys, dotted
-from syncline.config.load import dump_config, load_config, load_rules
+from syncline.config.load import load_config, load_rules
 from syncline.config.schema import Config
 from syncline.errors import InputError
+from tests.configs import dump_config
 from tests.properties import damaged, nested, seeded
 
 KEYS = list(all_keys(Config))

@@ -7,9 +7,10 @@ import pytest
 from syncline.config import secrets
 from syncline.config.credentials import HIDDEN
 from syncline.config.document import to_yaml
-from syncline.config.load import dump_config, load_config
+from syncline.config.load import load_config
 from syncline.config.secrets import expand, redacted, remember, scrub, scrub_keys
 from syncline.errors import InputError
+from tests.configs import dump_config
 
 KEY, HEX, COMMIT = "Zq7planted41Xw", "a81f3c77d0e94b2f9c11a81f3c77d0e9", "7ae557604adf67be5041" * 2
 

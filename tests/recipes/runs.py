@@ -18,9 +18,10 @@ import torch
 
 import syncline
 from syncline.checkpoint.source import open_source
-from syncline.config.load import dump_config, load_config
+from syncline.config.load import load_config
 from syncline.shards.box import Box, Shard, ShardSpec
 from tests import tiny
+from tests.configs import dump_config
 
 STEPS = 6
 DEADLINE_S = 120

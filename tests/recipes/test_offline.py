@@ -8,11 +8,12 @@ import torch
 import transformers
 
 import syncline
-from syncline.config.load import dump_config, load_config
+from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.rollout.engine import Engine
 from tests import stock, tiny
 from tests.command import syncline as command
+from tests.configs import dump_config
 from tests.recipes.lessons import PAIRS, offline_config, turn
 
 

@@ -12,9 +12,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import syncline
-from syncline.config.load import dump_config, load_config
+from syncline.config.load import load_config
 from syncline.runtime.export_folder import Final
 from tests import command, tiny
+from tests.configs import dump_config
 from tests.properties import seeded
 from tests.recipes import runs
 from tests.recipes.lessons import offline_config

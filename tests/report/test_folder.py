@@ -1,3 +1,4 @@
+import fcntl
 import math
 
 import pytest
@@ -11,6 +12,23 @@ def test_one_run_at_a_time(tmp_path):
         RunFolder(tmp_path)
     with RunFolder(tmp_path) as folder:
         assert folder.path == tmp_path
+
+
+def test_the_first_releases_lock_and_ours_exclude_each_other(tmp_path):
+    with (tmp_path / ".lock").open("a") as theirs:
+        with RunFolder(tmp_path), pytest.raises(BlockingIOError):
+            fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with pytest.raises(InputError, match="another run is using"):
+            RunFolder(tmp_path)
+
+
+def test_a_run_whose_lock_file_was_replaced_writes_nothing_more(tmp_path):
+    with RunFolder(tmp_path) as first:
+        (tmp_path / ".lock").unlink()
+        with RunFolder(tmp_path), pytest.raises(RunError, match="deleted or moved"):
+            first.append(METRICS, [{"step": 1}])
+    assert not (tmp_path / METRICS).exists()
 
 
 def test_a_file_in_the_folders_place_is_bad_input(tmp_path):

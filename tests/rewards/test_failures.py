@@ -156,7 +156,7 @@ def test_a_reward_models_nan_and_a_broken_environment_are_failures(scoring, tmp_
         scores = {"1": 2.0, "-1": -3.0, "0": math.nan}
         return [Outcome(len(g.completions), [scores[c.text] for c in g.completions]) for g in groups]
 
-    score.scorer.judges[name] = model
+    score.scorer.reward_models[name] = model
     assert score(["1", "-1", "0", "1"]) == [[3, -4, -3, 3]]
     score.completions[3].episode = EpisodeRecord([], fault="its get_reward hung")
     assert score.scorer.score(score.groups, STATE) == {

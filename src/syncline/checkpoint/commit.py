@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from syncline.checkpoint import flex, hf
-from syncline.checkpoint.convert import weight_entries
+from syncline.checkpoint.convert import weight_specs
 from syncline.checkpoint.manifest import Manifest
 from syncline.checkpoint.model_files import write_model_files
 from syncline.checkpoint.source import Source
@@ -61,8 +61,8 @@ def complete_folder(
 ) -> Manifest:
     """Add all but the manifest to a folder of shards, and return the manifest of what it then holds."""
     source = Source(folder, "flex", flex.read_tensors(folder, shards))
-    weights = weight_entries(source)
-    write_model_files(folder, model_files, [entry.dtype for entry in weights])
+    weights = weight_specs(source)
+    write_model_files(folder, model_files, [array.dtype for array in weights])
     added = list(model_files)
     if "hf" in formats:
         # From the shards on disk: gathering from the ranks would stop their training.

@@ -22,7 +22,7 @@ from syncline.checkpoint.model_files import (
 from syncline.checkpoint.peft import Stack, has_adapters, write_adapters
 from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import PUBLISHED, is_moment
-from syncline.checkpoint.tensorfile import PIECE_NUMEL, Entry
+from syncline.checkpoint.tensorfile import PIECE_NUMEL, ArraySpec
 from syncline.config.checkpoint import Rule
 from syncline.errors import InputError, RunError
 from syncline.files import fsync, replacing
@@ -83,7 +83,7 @@ def convert(
     try:
         with replacing(target) as folder:
             folder.mkdir(parents=True)
-            write_model_files(folder, files, [entry.dtype for entry in weight_entries(source)])
+            write_model_files(folder, files, [array.dtype for array in weight_specs(source)])
             if format == "flex":
                 _write_flex(source, folder, list(files), quantize)
             elif format == "hf":
@@ -110,10 +110,10 @@ def _chosen_models(source: Source, format: str, role: str | None) -> Source:
     return source
 
 
-def weight_entries(source: Source) -> list[Entry]:
+def weight_specs(source: Source) -> list[ArraySpec]:
     """What the hf format holds: the policy's weights."""
     tensors = source.of_role("policy").tensors
-    return [Entry(name, t.dtype, t.shape) for name, t in tensors.items() if not is_moment(name)]
+    return [ArraySpec(name, t.dtype, t.shape) for name, t in tensors.items() if not is_moment(name)]
 
 
 def _model_files(source: Source, with_state: bool) -> dict[str, bytes]:
@@ -134,13 +134,13 @@ def _model_files(source: Source, with_state: bool) -> dict[str, bytes]:
 
 
 def _write_hf(source: Source, folder: Path, files: Mapping[str, bytes], stack: Stack | None) -> None:
-    entries = weight_entries(source)
+    arrays = weight_specs(source)
     if has_adapters(source.tensors):
-        whole = [ShardSpec(name, shape, Box.whole(shape)) for name, _, shape in entries]
+        whole = [ShardSpec(name, shape, Box.whole(shape)) for name, _, shape in arrays]
         weights = {spec.name: _read(source, spec) for spec in whole}
         write_adapters(folder, settings_in(files, ADAPTER_CONFIG), weights, stack)
     else:
-        hf.stream_weights(folder, entries, source.read_into)
+        hf.stream_weights(folder, arrays, source.read_into)
 
 
 def _read(source: Source, spec: ShardSpec) -> Tensor:

@@ -19,8 +19,8 @@ from syncline.checkpoint.stored import Piece, Stored, split_name
 from syncline.checkpoint.tensorfile import (
     DTYPES,
     PIECE_NUMEL,
+    ArraySpec,
     DamageError,
-    Entry,
     StoredArray,
     is_inside,
     open_to_read,
@@ -131,7 +131,7 @@ class _Archive(NamedTuple):
             window.seek(member.header_offset + 26)  # the lengths of the two fields that end a zip header
             start = member.header_offset + 30 + sum(struct.unpack("<HH", window.read(4)))
         offset = self.offset + start + layout.storage_offset() * layout.itemsize
-        array = StoredArray(self.path, offset, Entry(self.key, layout.dtype, shape))
+        array = StoredArray(self.path, offset, ArraySpec(self.key, layout.dtype, shape))
         read_box(array.read_flat, layout.stride(), box, out)
 
 

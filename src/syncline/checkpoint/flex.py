@@ -10,7 +10,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from syncline.checkpoint.manifest import FileRecord, Manifest, ShardRecord, TensorRecord, stored_entry
+from syncline.checkpoint.manifest import FileRecord, Manifest, ShardRecord, TensorRecord, stored_spec
 from syncline.checkpoint.quantize import ENCODINGS, encode, encoding_for, read_decoded
 from syncline.checkpoint.stored import Piece, Stored
 from syncline.checkpoint.tensorfile import (
@@ -40,16 +40,14 @@ def write_part(
 ) -> Manifest:
     """Write and fsync one file of shards, and describe it. `get` gives each shard as a CPU tensor."""
     encodings = {spec: encoding_for(spec.name, quantize) for spec in dtypes}
-    entries = {spec: stored_entry(spec.name, spec.box, dtypes[spec], encodings[spec]) for spec in dtypes}
+    arrays = {spec: stored_spec(spec.name, spec.box, dtypes[spec], encodings[spec]) for spec in dtypes}
     tensors = {
         spec.name: TensorRecord(shape=spec.shape, dtype=DTYPE_CODES[dtype], shards=[])
         for spec, dtype in dtypes.items()
     }
     # Wider dtypes come first, which keeps every array aligned.
-    specs = sorted(
-        (spec for spec in dtypes if spec.box.numel), key=lambda spec: -entries[spec].dtype.itemsize
-    )
-    header = make_header(entries[spec] for spec in specs)
+    specs = sorted((spec for spec in dtypes if spec.box.numel), key=lambda spec: -arrays[spec].dtype.itemsize)
+    header = make_header(arrays[spec] for spec in specs)
     with path.open("wb") as file:
         offset = file.write(header)
         for spec in specs:
@@ -131,8 +129,8 @@ def _fault_in(path: Path, record: FileRecord, arrays: Sequence[StoredArray]) -> 
     chunk = memoryview(bytearray(CHUNK_BYTES))
     try:
         for array in arrays:
-            for low in range(0, array.entry.nbytes, CHUNK_BYTES):
-                array.read_bytes(low, chunk[: array.entry.nbytes - low])
+            for low in range(0, array.spec.nbytes, CHUNK_BYTES):
+                array.read_bytes(low, chunk[: array.spec.nbytes - low])
     except DamageError as error:
         return str(error)
     return None

@@ -14,8 +14,8 @@ from syncline.checkpoint import pickles
 from syncline.checkpoint.stored import Piece, Stored, is_moment
 from syncline.checkpoint.tensorfile import (
     PIECE_NUMEL,
+    ArraySpec,
     DamageError,
-    Entry,
     StoredArray,
     as_bytes,
     is_inside,
@@ -65,11 +65,11 @@ def _read_file(path: Path) -> dict[str, Stored]:
         raise DamageError(f"{path}: a Git LFS pointer, in place of the file that `git lfs pull` gets.")
     if path.suffix != ".safetensors" and start[8:9] != b"{":
         return pickles.read_tensors(path)
-    return {array.entry.key: _stored(array) for array in read_header(path)}
+    return {array.spec.key: _stored(array) for array in read_header(path)}
 
 
 def _stored(array: StoredArray) -> Stored:
-    _, dtype, shape = array.entry
+    _, dtype, shape = array.spec
     return Stored(shape, dtype, [Piece(Box.whole(shape), array.read)])
 
 
@@ -86,7 +86,7 @@ def write_weights(
     held = _from_every_rank([shard.spec for shard in shards])
     rank, size = dist.get_rank() if dist.is_initialized() else 0, len(held)
     shapes = {spec.name: spec.shape for specs in held for spec in specs}
-    files = _share_out([Entry(name, dtype, shape) for name, shape in shapes.items()])
+    files = _share_out([ArraySpec(name, dtype, shape) for name, shape in shapes.items()])
     turns = [list(_batches(dict(list(files.items())[writer::size]))) for writer in range(size)]
     own, spoilt = dict(list(files.items())[rank::size]), None
     try:
@@ -111,11 +111,11 @@ def write_weights(
 
 
 def stream_weights(
-    folder: Path, entries: Sequence[Entry], fill: Callable[[Sequence[Shard]], None]
+    folder: Path, arrays: Sequence[ArraySpec], fill: Callable[[Sequence[Shard]], None]
 ) -> list[str]:
     """In one process, write weights that `fill` supplies a few rows at a time. Returns the files' names."""
-    files = _share_out(entries)
-    dtypes = {entry.key: entry.dtype for entry in entries}
+    files = _share_out(arrays)
+    dtypes = {array.key: array.dtype for array in arrays}
     _start_files(folder, files)
     for file, specs in _batches(files):
         targets = [Shard(spec, torch.empty(spec.box.shape, dtype=dtypes[spec.name])) for spec in specs]
@@ -179,29 +179,29 @@ def _gather(
     Transfer(moves, rank, BATCH_BYTES).run(sources, targets, dtype)
 
 
-def _share_out(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
-    """The entries of each file. Wider dtypes come first, which keeps every array aligned."""
-    groups: list[list[Entry]] = [[]]
+def _share_out(arrays: Sequence[ArraySpec]) -> dict[str, list[ArraySpec]]:
+    """The arrays of each file. Wider dtypes come first, which keeps every array aligned."""
+    groups: list[list[ArraySpec]] = [[]]
     used = 0
-    for entry in sorted(entries, key=lambda entry: (-entry.dtype.itemsize, entry.key)):
-        if groups[-1] and used + entry.nbytes > FILE_BYTES:
+    for array in sorted(arrays, key=lambda array: (-array.dtype.itemsize, array.key)):
+        if groups[-1] and used + array.nbytes > FILE_BYTES:
             groups.append([])
             used = 0
-        groups[-1].append(entry)
-        used += entry.nbytes
+        groups[-1].append(array)
+        used += array.nbytes
     if len(groups) == 1:
         return {SINGLE: groups[0]}
     return {f"model-{i:05}-of-{len(groups):05}.safetensors": group for i, group in enumerate(groups, 1)}
 
 
-def _batches(files: Mapping[str, Sequence[Entry]]) -> Iterator[tuple[str, list[ShardSpec]]]:
+def _batches(files: Mapping[str, Sequence[ArraySpec]]) -> Iterator[tuple[str, list[ShardSpec]]]:
     """The files' contents in order, as runs of boxes of about BATCH_BYTES."""
-    for file, entries in files.items():
+    for file, arrays in files.items():
         batch, used = [], 0
-        for entry in entries:
-            for box in cut(Box.whole(entry.shape), PIECE_NUMEL):
-                batch.append(ShardSpec(entry.key, entry.shape, box))
-                used += box.numel * entry.dtype.itemsize
+        for array in arrays:
+            for box in cut(Box.whole(array.shape), PIECE_NUMEL):
+                batch.append(ShardSpec(array.key, array.shape, box))
+                used += box.numel * array.dtype.itemsize
                 if used >= BATCH_BYTES:
                     yield file, batch
                     batch, used = [], 0
@@ -209,10 +209,10 @@ def _batches(files: Mapping[str, Sequence[Entry]]) -> Iterator[tuple[str, list[S
             yield file, batch
 
 
-def _start_files(folder: Path, files: Mapping[str, Sequence[Entry]], mode: int = 0o666) -> None:
+def _start_files(folder: Path, files: Mapping[str, Sequence[ArraySpec]], mode: int = 0o666) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for file, entries in files.items():
-        _create(folder / file, make_header(entries), mode)
+    for file, arrays in files.items():
+        _create(folder / file, make_header(arrays), mode)
 
 
 def _create(path: Path, data: bytes, mode: int) -> None:
@@ -226,11 +226,11 @@ def _append(path: Path, shards: Sequence[Shard]) -> None:
             file.write(as_bytes(shard.tensor.cpu()))
 
 
-def _write_index(folder: Path, files: Mapping[str, Sequence[Entry]], mode: int = 0o666) -> None:
+def _write_index(folder: Path, files: Mapping[str, Sequence[ArraySpec]], mode: int = 0o666) -> None:
     """Even one file gets an index: it tells other loaders which safetensors files are the model's."""
     index = {
-        "metadata": {"total_size": sum(entry.nbytes for entries in files.values() for entry in entries)},
-        "weight_map": {entry.key: file for file, entries in files.items() for entry in entries},
+        "metadata": {"total_size": sum(array.nbytes for arrays in files.values() for array in arrays)},
+        "weight_map": {array.key: file for file, arrays in files.items() for array in arrays},
     }
     if SINGLE not in files and (folder / SINGLE).exists():  # loaders would take it for the model
         raise FileExistsError(errno.EEXIST, f"{SINGLE} is already there")

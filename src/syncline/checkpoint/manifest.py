@@ -14,8 +14,8 @@ from syncline.checkpoint.quantize import ENCODINGS
 from syncline.checkpoint.tensorfile import (
     CHUNK_BYTES,
     DTYPES,
+    ArraySpec,
     DamageError,
-    Entry,
     StoredArray,
     checksum,
     is_inside,
@@ -75,14 +75,14 @@ class Manifest(Record):
         paths = {file: folder / file for file in self.files}
         for name, tensor in self.tensors.items():
             for shard in tensor.shards:
-                entry = stored_entry(name, shard.box, DTYPES[tensor.dtype], shard.encoding)
-                yield name, shard, StoredArray(paths[shard.file], shard.offset, entry, shard.checksums)
+                spec = stored_spec(name, shard.box, DTYPES[tensor.dtype], shard.encoding)
+                yield name, shard, StoredArray(paths[shard.file], shard.offset, spec, shard.checksums)
 
 
-def stored_entry(name: str, box: Box, dtype: torch.dtype, encoding: str) -> Entry:
+def stored_spec(name: str, box: Box, dtype: torch.dtype, encoding: str) -> ArraySpec:
     if encoding == "raw":
-        return Entry(f"{name}{box}", dtype, box.shape)
-    return Entry(f"{name}{box}", torch.uint8, ENCODINGS[encoding].stored_shape(box.numel))
+        return ArraySpec(f"{name}{box}", dtype, box.shape)
+    return ArraySpec(f"{name}{box}", torch.uint8, ENCODINGS[encoding].stored_shape(box.numel))
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -180,13 +180,13 @@ def _fault_in_offsets(manifest: Manifest) -> str | None:
     """Shards run back to back to the end of their file, so a checksum covers every byte."""
     arrays_in = defaultdict(list)
     for _, shard, array in manifest.arrays(Path()):
-        if len(shard.checksums) != -(-array.entry.nbytes // CHUNK_BYTES):
-            return f"{array.entry.key} has {len(shard.checksums)} checksums, too few or many for its shape."
+        if len(shard.checksums) != -(-array.spec.nbytes // CHUNK_BYTES):
+            return f"{array.spec.key} has {len(shard.checksums)} checksums, too few or many for its shape."
         arrays_in[shard.file].append(array)
     for file, arrays in arrays_in.items():
         end = manifest.files[file].size
         for array in sorted(arrays, key=lambda array: -array.offset):
-            if array.offset + array.entry.nbytes != end:
-                return f"the shape and offset of {array.entry.key} don't fit its place in {file}."
+            if array.offset + array.spec.nbytes != end:
+                return f"the shape and offset of {array.spec.key} don't fit its place in {file}."
             end = array.offset
     return None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from syncline.checkpoint.stored import Piece, Stored
-from syncline.checkpoint.tensorfile import DamageError, Entry, StoredArray, open_to_read, read_box
+from syncline.checkpoint.tensorfile import ArraySpec, DamageError, StoredArray, open_to_read, read_box
 from syncline.errors import InputError
 from syncline.shards.box import Box
 
@@ -47,7 +47,7 @@ def _stored(path: Path, name: str, tensor: Tensor) -> Stored:
         return Stored(shape, tensor.dtype, [Piece(Box.whole(shape), partial(_copy, tensor.detach()))])
     start = cast(int, tensor.untyped_storage()._checkpoint_offset)
     offset = start + int(tensor.storage_offset()) * tensor.itemsize
-    array = StoredArray(path, offset, Entry(name, tensor.dtype, shape))
+    array = StoredArray(path, offset, ArraySpec(name, tensor.dtype, shape))
     read = array.read if tensor.is_contiguous() else partial(read_box, array.read_flat, tensor.stride())
     return Stored(shape, tensor.dtype, [Piece(Box.whole(shape), read)])
 

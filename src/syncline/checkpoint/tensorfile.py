@@ -45,8 +45,8 @@ class DamageError(InputError):
     """A file is missing, or doesn't hold what was written to it."""
 
 
-class Entry(NamedTuple):
-    """One array of a file."""
+class ArraySpec(NamedTuple):
+    """An array's name, dtype and shape, as a file's header lists it."""
 
     key: str
     dtype: torch.dtype
@@ -63,20 +63,20 @@ class StoredArray:
 
     path: Path
     offset: int
-    entry: Entry
+    spec: ArraySpec
     checksums: Sequence[str] | None = None
 
     def read(self, box: Box, out: Tensor) -> None:
         """Fill `out` with `box` of the array. `out` may have any strides, dtype and device."""
-        strides = row_major(self.entry.shape)
+        strides = row_major(self.spec.shape)
         first, length = _span(box, strides)
-        if length == box.numel and out.is_cpu and out.dtype == self.entry.dtype and out.is_contiguous():
+        if length == box.numel and out.is_cpu and out.dtype == self.spec.dtype and out.is_contiguous():
             self.read_bytes(first * out.itemsize, as_bytes(out))
         else:
             read_box(self.read_flat, strides, box, out)
 
     def read_flat(self, first: int, length: int) -> Tensor:
-        values = torch.empty(length, dtype=self.entry.dtype, device="cpu")
+        values = torch.empty(length, dtype=self.spec.dtype, device="cpu")
         self.read_bytes(first * values.itemsize, as_bytes(values))
         return values
 
@@ -87,12 +87,12 @@ class StoredArray:
                 self._fill(file, start, out)
                 return
             for low in range(start - start % CHUNK_BYTES, stop, CHUNK_BYTES):
-                high = min(low + CHUNK_BYTES, self.entry.nbytes)
+                high = min(low + CHUNK_BYTES, self.spec.nbytes)
                 inside = start <= low and high <= stop
                 chunk = out[low - start : high - start] if inside else memoryview(bytearray(high - low))
                 self._fill(file, low, chunk)
                 if checksum(chunk) != self.checksums[low // CHUNK_BYTES]:
-                    raise DamageError(f"{self.path}: the bytes of {self.entry.key} fail their checksum.")
+                    raise DamageError(f"{self.path}: the bytes of {self.spec.key} fail their checksum.")
                 if not inside:
                     a, b = max(low, start), min(high, stop)
                     out[a - start : b - start] = chunk[a - low : b - low]
@@ -102,7 +102,7 @@ class StoredArray:
         while done < len(out):
             count = os.preadv(file.fileno(), [out[done:]], self.offset + start + done)
             if not count:
-                raise DamageError(f"{self.path}: the file is truncated, inside {self.entry.key}.")
+                raise DamageError(f"{self.path}: the file is truncated, inside {self.spec.key}.")
             done += count
 
 
@@ -162,19 +162,19 @@ def read_header(path: Path) -> list[StoredArray]:
     for key, fields in header.items():
         if fields["dtype"] not in DTYPES:
             raise InputError(f"{path}: {key} has dtype {fields['dtype']}. Use one of {', '.join(DTYPES)}.")
-        entry = Entry(key, DTYPES[fields["dtype"]], tuple(fields["shape"]))
-        arrays.append(StoredArray(path, 8 + length + fields["data_offsets"][0], entry))
+        spec = ArraySpec(key, DTYPES[fields["dtype"]], tuple(fields["shape"]))
+        arrays.append(StoredArray(path, 8 + length + fields["data_offsets"][0], spec))
     return arrays
 
 
-def make_header(entries: Iterable[Entry]) -> bytes:
+def make_header(specs: Iterable[ArraySpec]) -> bytes:
     """The start of a safetensors file whose arrays follow in this order."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
-    for entry in entries:
-        span = [offset, offset + entry.nbytes]
-        header[entry.key] = {"dtype": DTYPE_CODES[entry.dtype], "shape": entry.shape, "data_offsets": span}
-        offset += entry.nbytes
+    for spec in specs:
+        span = [offset, offset + spec.nbytes]
+        header[spec.key] = {"dtype": DTYPE_CODES[spec.dtype], "shape": spec.shape, "data_offsets": span}
+        offset += spec.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

@@ -1,4 +1,4 @@
-"""From a file, a dict or a Config, and any overrides, to one checked Config; and back to YAML."""
+"""From a file, a dict or a Config, and any overrides, to one checked Config."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ from pydantic import BaseModel, Tag, ValidationError
 
 from syncline.config.checkpoint import Rule
 from syncline.config.credentials import HIDDEN
-from syncline.config.document import MAX_DEPTH, Document, Origin, read_yaml, to_yaml
+from syncline.config.document import MAX_DEPTH, Document, Origin, read_yaml
 from syncline.config.faults import explain
 from syncline.config.keys import Key, child, dotted, fields, kinds, options
 from syncline.config.overrides import apply_override
@@ -72,11 +72,6 @@ def _checked(document: Document) -> Config:
     if document.faults:
         raise InputError(scrub("\n".join(document.faults)))
     return config
-
-
-def dump_config(config: Config) -> str:
-    """YAML with every key, which loads back to an equal Config."""
-    return to_yaml(config.model_dump(by_alias=True))
 
 
 def _read(source: str | os.PathLike[str] | Mapping[str, Any] | Config) -> Document:

@@ -57,7 +57,7 @@ class OfflineExamples(ABC):
             chat = Chat(self._encoder, self._end_token_ids, template_arguments(row), self.max_length)
             if isinstance(parts[-1], list):
                 chat.check_arguments(parts[-1])
-            return self._lesson(row, chat, *parts)
+            return self._example(row, chat, *parts)
         except RowError as error:
             raise self.rows.fault(index, error) from None
 
@@ -87,7 +87,7 @@ class OfflineExamples(ABC):
         """The row's prompt, or None, and then its whole texts or conversations. Raises RowError."""
 
     @abstractmethod
-    def _lesson(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None: ...
+    def _example(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None: ...
 
     def _always_fits(self, row: Row) -> bool:
         return False
@@ -107,7 +107,7 @@ class OfflineExamples(ABC):
     def _answers(self, chat: Chat, prompt: Messages | None, whole: Messages, *, is_compared: bool) -> Answers:
         messages = as_context(prompt or []) + whole[len(prompt or []) :]
         answers = answers_of(chat, messages, is_compared=is_compared)
-        if not answers.examples and not answers.is_split:
+        if not answers.sequences and not answers.is_split:
             raise RowError(
                 "the row has an answer with no turn of the assistant's to learn. Check it and model.chat_template."
             )
@@ -136,11 +136,11 @@ class Demonstrations(OfflineExamples):
     def _always_fits(self, row: Row) -> bool:
         return self._read(row) == (None, row.get("text"))
 
-    def _lesson(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None:
+    def _example(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None:
         (whole,) = wholes
         if isinstance(whole, list):
-            examples, is_split, _ = self._answers(chat, prompt, whole, is_compared=False)
-            return OfflineExample(examples, is_split=is_split) if examples else None
+            sequences, is_split, _ = self._answers(chat, prompt, whole, is_compared=False)
+            return OfflineExample(sequences, is_split=is_split) if sequences else None
         if prompt is None:
             windows = self._windows(self._checked(replace(chat, max_length=math.inf).finished(whole)))
             return OfflineExample(windows, is_split=len(windows) > 1) if windows else None
@@ -181,17 +181,17 @@ class _Pairs(OfflineExamples):
 class Preferences(_Pairs):
     """For DPO: each side's answers, given the prompt."""
 
-    def _lesson(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None:
+    def _example(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None:
         if isinstance(wholes[0], str):
             return self._of_texts(chat, prompt, wholes)
         chosen, rejected = (self._answers(chat, prompt, side, is_compared=True) for side in wholes)
         if chosen.is_split or rejected.is_split:
             return None
-        examples = chosen.examples + rejected.examples
+        sequences = chosen.sequences + rejected.sequences
         if prompt and all([each["role"] for each in side[len(prompt) :]] == ["assistant"] for side in wholes):
-            sides = [each.prompt_ids + each.completion_ids for each in examples]
-            examples = _from_one_start(chat.prompt(prompt), sides)
-        return OfflineExample(examples, chosen_count=len(chosen.examples))
+            sides = [each.prompt_ids + each.completion_ids for each in sequences]
+            sequences = _from_one_start(chat.prompt(prompt), sides)
+        return OfflineExample(sequences, chosen_count=len(chosen.sequences))
 
     def _of_texts(self, chat: Chat, prompt: str | None, wholes: tuple[str, ...]) -> OfflineExample | None:
         sides = [self._checked(chat.finished(_with_one_bos(chat, prompt or "", side))) for side in wholes]
@@ -221,7 +221,7 @@ class Rankings(_Pairs):
         margin_of(row)
         return super()._read(row)
 
-    def _lesson(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None:
+    def _example(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None:
         sides = [self._checked(chat.finished(side)) for side in wholes]
         if max(map(len, sides)) > self.max_length:
             return None

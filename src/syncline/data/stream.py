@@ -25,7 +25,7 @@ _SPLIT = (
 
 
 class Tokenised(Protocol[T]):
-    """Rows as prompts or as lessons. One that is to be skipped is None."""
+    """Tokenised rows: prompts or offline examples. A row that is to be skipped is None."""
 
     rows: Rows
     tokenizer: Any

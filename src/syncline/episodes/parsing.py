@@ -2,7 +2,7 @@
 
 transformers' `parse_response` reads only the formats that `formats.py` lacks. With the response templates that are
 published, it cuts a value at a closing tag, strips the indentation of code, and takes the last of two arguments
-with one name, all in silence. tests/tools/test_formats.py shows each.
+with one name, all in silence. tests/episodes/test_formats.py shows each.
 """
 
 import json

@@ -60,9 +60,9 @@ class Toolbox:
         if self.stage is None:
             self._schemas = [tool.schema(prompts.tokenizer) for tool in self._pool.contents.tools]
             has_replies = "get_reply" in self._pool.contents.hooks
-            dialect = ToolCallFormat(prompts.tokenizer, end_token_ids, self._schemas, has_replies)
+            call_format = ToolCallFormat(prompts.tokenizer, end_token_ids, self._schemas, has_replies)
             self.stage = EpisodeSettings(
-                self._config, self._pool, dialect, prompts.max_length, prompts.max_completion_length
+                self._config, self._pool, call_format, prompts.max_length, prompts.max_completion_length
             )
         return prompts.with_tools(self._schemas)
 

@@ -16,8 +16,8 @@ _MAX_SPLITS = 16
 _VARYING = ["address", "slots", "positions", "tables", "pages", "tiles"]
 
 
-class Plan(NamedTuple):
-    """One pass, in int64 tensors. A tile is a run of one sequence's tokens."""
+class PagedBatch(NamedTuple):
+    """Where one forward pass's tokens lie in the cache, as int64 tensors. A tile is a run of one sequence's tokens."""
 
     slots: Tensor  # [1] how many tokens the cache has room for
     positions: Tensor  # [tokens] -1 for padding
@@ -34,7 +34,7 @@ def tile_tokens(group: int) -> int:
 
 
 def attend(
-    plan: Plan,
+    batch: PagedBatch,
     address: Tensor,
     query: Tensor,
     key: Tensor,
@@ -47,12 +47,12 @@ def attend(
     heads, group, tokens, width = query.shape
     query, key, value = (each if each.stride(-1) == 1 else each.contiguous() for each in (query, key, value))
     sizes = {"WIDTH": width, "PADDED": max(16, triton.next_power_of_2(width))}
-    places = (address, plan.slots, plan.positions, plan.tables, plan.pages)
+    places = (address, batch.slots, batch.positions, batch.tables, batch.pages)
     _write[(tokens, heads)](
-        key, value, *places, *key.stride()[:2], *value.stride()[:2], plan.page_tokens, **sizes, num_warps=1
+        key, value, *places, *key.stride()[:2], *value.stride()[:2], batch.page_tokens, **sizes, num_warps=1
     )
-    tiles = len(plan.tiles) // 2
-    splits = 1 if plan.tile_tokens > 1 else min(_MAX_SPLITS, max(1, _BUSY_PROGRAMS // (tiles * heads)))
+    tiles = len(batch.tiles) // 2
+    splits = 1 if batch.tile_tokens > 1 else min(_MAX_SPLITS, max(1, _BUSY_PROGRAMS // (tiles * heads)))
     outputs = query.new_empty((tokens, heads, group, width))
     parts = (
         outputs
@@ -65,14 +65,14 @@ def attend(
         parts,
         log_totals,
         *places,
-        plan.tiles,
+        batch.tiles,
         *query.stride()[:3],
         scale,
         window,
         cap,
-        plan.page_tokens,
+        batch.page_tokens,
         group,
-        ROWS=max(16, triton.next_power_of_2(plan.tile_tokens * group)),
+        ROWS=max(16, triton.next_power_of_2(batch.tile_tokens * group)),
         KEYS=64 if width * query.itemsize <= 256 else 32,
         **sizes,
         num_stages=2,

@@ -1,4 +1,4 @@
-"""A transformers sequence classifier that serves as a reward, and stock transformers to run one of any family."""
+"""A transformers sequence classifier that serves as a reward, and transformers' own code to run one of any family."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -169,8 +169,8 @@ def _label_index(place: str, config: Any, label: str | int | None) -> int:
     )
 
 
-class StockClassifier:
-    """The whole model, on one device."""
+class TransformersClassifier:
+    """A classifier of any family, run whole on one device by transformers."""
 
     def __init__(self, classifier: Classifier, device: torch.device, dtype: torch.dtype) -> None:
         transformers.utils.logging.disable_progress_bar()

@@ -22,14 +22,14 @@ class Experts(nn.Module):
     The experts' matrices lie end to end along the rows, so that FSDP cuts evenly however few they are.
     """
 
-    def __init__(self, stock: Any, mesh: Mesh, dtype: torch.dtype, gradients: WeightGradients) -> None:
+    def __init__(self, original: Any, mesh: Mesh, dtype: torch.dtype, gradients: WeightGradients) -> None:
         super().__init__()
-        self.total, self.width, self.inner = stock.down_proj.shape
+        self.total, self.width, self.inner = original.down_proj.shape
         self.held, self.features = mesh.ep.share(self.total), mesh.tp.share(self.inner)
         count, features = len(self.held), len(self.features)
         self.gate_up_proj = nn.Parameter(torch.empty((count * 2 * features, self.width), device="meta"))
         self.down_proj = nn.Parameter(torch.empty((count * self.width, features), device="meta"))
-        self.act_fn, self.mesh, self.dtype, self.gradients = stock.act_fn, mesh, dtype, gradients
+        self.act_fn, self.mesh, self.dtype, self.gradients = original.act_fn, mesh, dtype, gradients
 
     def placements(self, layer: str, names: ExpertNames) -> dict[str, list[Placement]]:
         """By parameter. The files hold each matrix of each expert as a tensor of its own."""

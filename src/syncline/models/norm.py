@@ -12,12 +12,12 @@ from syncline.parallel.tensor import enter_split, leave_split
 
 
 class Norm(nn.Module):
-    """A stock RMS norm as torch's own, which is one kernel on a GPU. Gemma's weight is the scale less 1."""
+    """transformers' RMS norm as torch's own, which is one kernel on a GPU. Gemma's weight is the scale less 1."""
 
-    def __init__(self, stock: Any, from_zero: bool) -> None:
+    def __init__(self, original: Any, from_zero: bool) -> None:
         super().__init__()
-        self.weight, self.from_zero = stock.weight, from_zero
-        self.eps = stock.eps if from_zero else stock.variance_epsilon
+        self.weight, self.from_zero = original.weight, from_zero
+        self.eps = original.eps if from_zero else original.variance_epsilon
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.from_zero:

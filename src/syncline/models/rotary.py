@@ -8,16 +8,18 @@ from torch import Tensor, nn
 
 from syncline import kernels
 
-_STOCK_NAME = "apply_rotary_pos_emb"
+_ROTATION_NAME = "apply_rotary_pos_emb"
 
 
 def fuse_rotation(attention: nn.Module) -> None:
-    """A stock attention block finds its rotation by a global name. This block alone gets a copy of `forward`
+    """transformers' attention blocks find their rotation by a global name. This block alone gets a copy of `forward`
     that finds ours, so other models in the process are left as they are."""
-    stock: Any = type(attention).forward
-    if _STOCK_NAME in stock.__code__.co_names:
-        names = stock.__globals__ | {_STOCK_NAME: _rotate_both}
-        forward = FunctionType(stock.__code__, names, stock.__name__, stock.__defaults__, stock.__closure__)
+    original: Any = type(attention).forward
+    if _ROTATION_NAME in original.__code__.co_names:
+        names = original.__globals__ | {_ROTATION_NAME: _rotate_both}
+        forward = FunctionType(
+            original.__code__, names, original.__name__, original.__defaults__, original.__closure__
+        )
         attention.forward = MethodType(forward, attention)
 
 

@@ -121,8 +121,8 @@ class LayerSplitter:
     def _is_partial(self, path: str) -> bool:
         return self.styles.get(path.rpartition(".")[0]) == "replicated_with_grad_allreduce"
 
-    def _slice(self, path: str, stock: nn.Linear, name: str) -> tuple[Linear, dict[str, list[Placement]]]:
-        shape, has_bias = tuple(stock.weight.shape), stock.bias is not None
+    def _slice(self, path: str, original: nn.Linear, name: str) -> tuple[Linear, dict[str, list[Placement]]]:
+        shape, has_bias = tuple(original.weight.shape), original.bias is not None
         # Where the plan would gather the output, we keep it split and fit the block to that.
         dim = {"colwise": 0, "rowwise": 1}[self.styles[path].partition("_")[0]]
         kinds = _FEATURES[path.rpartition(".")[2]]
@@ -154,11 +154,11 @@ class LayerSplitter:
         placements = {}
         if hasattr(attention, "q_norm") and len(attention.q_norm.weight) > self.head_dim:
             for path, kind in (("q_norm", "query"), ("k_norm", "kv")):
-                stock, weight = getattr(attention, path), f"{name}.{path}.weight"
-                width, shared = len(stock.weight), self._shared_rows((kind,))
+                original, weight = getattr(attention, path), f"{name}.{path}.weight"
+                width, shared = len(original.weight), self._shared_rows((kind,))
                 ((held, owned),) = self._spans((kind,), width)
                 setattr(
-                    attention, path, SplitNorm(width, held, owned, stock.variance_epsilon, self.tp, shared)
+                    attention, path, SplitNorm(width, held, owned, original.variance_epsilon, self.tp, shared)
                 )
                 placements[weight] = [sliced(weight, (width,), 0, held, owned)]
         return placements

@@ -70,7 +70,7 @@ def serve_reward_models(workers: WorkerGroup[Worker], setup: Setup, scorer: Scor
             load_weights(workers, reward_role(name), [source])
         else:
             raise InputError(f"{classifier.place}: its files lack {SCORE}. Use a trained classifier.")
-        scorer.judges[name] = _RewardModel(name, classifier, RewardModelClient(workers, setup, name))
+        scorer.reward_models[name] = _RewardModel(name, classifier, RewardModelClient(workers, setup, name))
 
 
 class _RewardModel:

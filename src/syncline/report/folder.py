@@ -1,6 +1,5 @@
 """A run's folder: its lock, its config and its two logs."""
 
-import fcntl
 import json
 import math
 import os
@@ -8,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
+
+import filelock
 
 from syncline.errors import InputError, RunError
 from syncline.files import replace_file
@@ -30,18 +31,17 @@ class RunFolder:
                 f"output_dir: can't write to {path} ({error.strerror}). Choose another."
             ) from error
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._lock.close()
-            raise InputError(
-                f"output_dir: another run is using {path}. Stop it, or choose another."
-            ) from None
+            # Not a FileLock, which doesn't tell when its file is removed, and falls back to locks that go stale.
+            is_ours = filelock.lock_descriptor(self._lock.fileno(), blocking=False)
         except OSError as error:
             self._lock.close()
             raise InputError(
                 f"output_dir: the disk of {path} has no file locks (flock: {error.strerror}), so two runs could "
                 "write there at once. Choose a folder on another disk, or mount it with flock."
             ) from error
+        if not is_ours:
+            self._lock.close()
+            raise InputError(f"output_dir: another run is using {path}. Stop it, or choose another.")
 
     def __enter__(self) -> Self:
         return self

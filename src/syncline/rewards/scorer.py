@@ -59,8 +59,8 @@ class Scorer:
         self._rewards, self._stop = read_entries(entries), tuple(stop)
         self.names = [reward.name for reward in self._rewards]
         self.models = [reward for reward in self._rewards if reward.is_model]
-        # By name, what scores for each of those. The run fills it in once it has workers to hold them.
-        self.judges: dict[str, Callable[[Sequence[Group]], list[Outcome]]] = {}
+        # The function that scores with each of those, by name. The run adds them once its workers hold the models.
+        self.reward_models: dict[str, Callable[[Sequence[Group]], list[Outcome]]] = {}
         self._functions = [reward for reward in self._rewards if not reward.is_model]
         self._indices = {reward.name: index for index, reward in enumerate(self._functions)}
         self._columns: set[str] = set()
@@ -100,7 +100,7 @@ class Scorer:
         for reward in self.models:
             if requests := [request for request in sound if request.reward is reward]:
                 asked = [replace(request.group, completions=request.completions) for request in requests]
-                answers += zip(requests, self.judges[reward.name](asked), strict=True)
+                answers += zip(requests, self.reward_models[reward.name](asked), strict=True)
         for group in groups:
             group.logged, group.failed = {}, dict.fromkeys(self.names, 0)
             for completion in group.completions:

@@ -110,7 +110,7 @@ class _KernelPasses:
 
     def _run(self, ends: list[int], tile: int, hidden: Tensor | None) -> Tensor:
         addresses, token_ids, *rest = self._buffer.tensor_split(ends)
-        plan = kernels.load("paged").Plan(*rest, PAGE_TOKENS, tile)
+        plan = kernels.load("paged").PagedBatch(*rest, PAGE_TOKENS, tile)
         layers = map(int, self._decoder.model.layers)
         attention = _KernelAttention(plan, dict(zip(layers, addresses.split(1), strict=True)))
         return self._decoder(

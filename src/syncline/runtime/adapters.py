@@ -12,7 +12,7 @@ from torch import Tensor
 from syncline.checkpoint.hf import stream_weights
 from syncline.checkpoint.model_files import CONFIG_FILES, with_settings
 from syncline.checkpoint.peft import BASE_IS_ADAPTER, write_adapters
-from syncline.checkpoint.tensorfile import Entry
+from syncline.checkpoint.tensorfile import ArraySpec
 from syncline.cluster.group import WorkerGroup
 from syncline.config.inputs import ModelConfig
 from syncline.config.lora import LoraConfig
@@ -92,5 +92,5 @@ def _write_merged(spec: ModelSpec, trained: Mapping[str, Tensor], folder: Path, 
 
     shapes = tensor_shapes(spec)
     stream_weights(
-        folder, [Entry(name, dtype, shapes[name]) for name in shapes if not is_adapter(name)], fill
+        folder, [ArraySpec(name, dtype, shapes[name]) for name in shapes if not is_adapter(name)], fill
     )

@@ -12,7 +12,7 @@ from syncline.checkpoint.stored import PUBLISHED, is_moment, role_prefix
 from syncline.checkpoint.writer import SaveJob, ShardWriter
 from syncline.cluster.group import Rank
 from syncline.errors import InputError
-from syncline.models.classifier import StockClassifier
+from syncline.models.classifier import TransformersClassifier
 from syncline.models.decoder import Decoder
 from syncline.models.lora import adapters_off
 from syncline.parallel.allocator import keep_freed_memory
@@ -39,7 +39,7 @@ class Worker:
         self.trainers = self._make_trainers() if trains else {}
         self.engine = self._make_engine() if samples else None
         self._sampler_shards = self.engine.decoder.shards() if self.engine else []
-        self._classifiers: dict[str, StockClassifier] = {}
+        self._classifiers: dict[str, TransformersClassifier] = {}
         self._writer = ShardWriter()
         self._published: list[Shard] = []  # on the CPU: this rank's part of what the sampler was last given
         self._bridge: Bridge | None = None
@@ -122,7 +122,9 @@ class Worker:
     def load_classifier(self, name: str) -> None:
         setup = self.setup
         if self.rank.index < setup.stock_replicas:
-            self._classifiers[name] = StockClassifier(setup.classifiers[name], self.rank.device, setup.dtype)
+            self._classifiers[name] = TransformersClassifier(
+                setup.classifiers[name], self.rank.device, setup.dtype
+            )
 
     def classify(self, name: str, groups: Sequence[Sequence[list[int]]]) -> list[list[float]]:
         return [self._classifiers[name].scores(sequences) for sequences in groups]

@@ -21,7 +21,7 @@ Write = Callable[[Messages, Message], Turn]  # an answer after its history
 
 
 class Answers(NamedTuple):
-    examples: list[TokenSequence]
+    sequences: list[TokenSequence]
     is_split: bool  # whether it was too long, so that some answers have less history or are left out
     largest_id: int
 
@@ -30,7 +30,7 @@ def as_context(messages: Messages) -> Messages:
     return [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
 
 
-def example_of(token_ids: list[int], scored: list[int]) -> TokenSequence | None:
+def _sequence_of(token_ids: list[int], scored: list[int]) -> TokenSequence | None:
     """`scored` are positions in `token_ids`, in order. Nothing predicts the first token."""
     if not (scored := [position for position in scored if position]):
         return None
@@ -56,18 +56,18 @@ def answers_of(chat: Chat, messages: Messages, *, is_compared: bool) -> Answers:
     head = next(index for index, message in enumerate(messages) if message["role"] not in SYSTEM_ROLES)
     roles = [message["role"] for message in messages]
     questions = [at for at in range(head + 1, len(roles)) if roles[at] == "user" != roles[at - 1]]
-    examples: list[TokenSequence] = []
+    sequences: list[TokenSequence] = []
     start, done, largest, is_split = head, 0, 0, False
     while True:
         part = messages[:head] + as_context(messages[start : answers[done]]) + messages[answers[done] :]
-        sequences = _fill(chat, write, talk.arrange(part), talk.rendered.is_escaped)
-        examples += sequences.examples()
-        done, largest = done + sequences.count, max(largest, sequences.largest_id)
+        builder = _fill(chat, write, talk.arrange(part), talk.rendered.is_escaped)
+        sequences += builder.sequences()
+        done, largest = done + builder.count, max(largest, builder.largest_id)
         if done == len(answers):
-            return Answers(examples, is_split, largest)
+            return Answers(sequences, is_split, largest)
         later = questions[bisect_right(questions, start) : bisect_left(questions, answers[done])]
         if is_compared or not later:
-            return Answers(examples, True, largest)
+            return Answers(sequences, True, largest)
         start, is_split = later[len(later) // 2], True
 
 
@@ -88,7 +88,7 @@ class _Cut(NamedTuple):
     token: str  # the last before it
 
 
-class _Sequences:
+class _SequenceBuilder:
     def __init__(self, chat: Chat, is_escaped: bool) -> None:
         self.count = self.largest_id = 0
         self._chat, self._is_escaped = chat, is_escaped
@@ -97,8 +97,8 @@ class _Sequences:
         self._scored: list[int] = []
         self._finished: list[TokenSequence | None] = []
 
-    def examples(self) -> list[TokenSequence]:
-        return list(filter(None, [*self._finished, example_of(self._token_ids, self._scored)]))
+    def sequences(self) -> list[TokenSequence]:
+        return list(filter(None, [*self._finished, _sequence_of(self._token_ids, self._scored)]))
 
     def add(self, turn: Turn) -> bool:
         """False if it doesn't fit, after which no more can be added."""
@@ -128,7 +128,7 @@ class _Sequences:
         new = token_ids[: len(old)]
         is_closed = len(new) == len(old) > 0 and new[-1] in self._chat.end_token_ids
         if new != old and not (is_closed and new[:-1] == old[:-1]):
-            self._finished.append(example_of(self._token_ids, self._scored))
+            self._finished.append(_sequence_of(self._token_ids, self._scored))
             self._scored = []
         self._token_ids[start:] = token_ids
         self.largest_id = max([self.largest_id, *token_ids])
@@ -153,16 +153,16 @@ class _Sequences:
         return self._chat.closed(Rendered(text, self._is_escaped), after=self._cuts[-1].token)
 
 
-def _fill(chat: Chat, write: Write, messages: Messages, is_escaped: bool) -> _Sequences:
+def _fill(chat: Chat, write: Write, messages: Messages, is_escaped: bool) -> _SequenceBuilder:
     """With as many of the answers as fit. The last text is checked against the template's own."""
     window = _WINDOW
     while True:
-        sequences = _Sequences(chat, is_escaped)
+        builder = _SequenceBuilder(chat, is_escaped)
         for index, turn, is_pieced in _each_turn(write, messages, window):  # noqa: B007
-            if not sequences.add(turn):
+            if not builder.add(turn):
                 break
         if not is_pieced or turn.text == write(messages[:index], messages[index]).text:
-            return sequences
+            return builder
         window *= _WINDOW
 
 

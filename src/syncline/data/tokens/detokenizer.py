@@ -45,7 +45,7 @@ class Detokenizer:
                 isinstance(call["name"], str) and isinstance(call["arguments"], dict) for call in calls
             ):
                 return None
-            end = self._stock_decode([token for token in token_ids[-1:] if token in self.end_token_ids])
+            end = self._plain_decode([token for token in token_ids[-1:] if token in self.end_token_ids])
             return {
                 "role": "assistant",
                 **message,
@@ -79,12 +79,12 @@ class Detokenizer:
 
     def _decode_whole(self, token_ids: Sequence[int]) -> str:
         if not self._spaced_tokens.intersection(token_ids):
-            return self._stock_decode(token_ids)
+            return self._plain_decode(token_ids)
         starts = [0, *(index + 1 for index, token in enumerate(token_ids) if token in self._spaced_tokens)]
         stops = [*starts[1:], len(token_ids)]
-        return "".join(self._stock_decode(token_ids[a:b]) for a, b in zip(starts, stops, strict=True))
+        return "".join(self._plain_decode(token_ids[a:b]) for a, b in zip(starts, stops, strict=True))
 
-    def _stock_decode(self, token_ids: Sequence[int]) -> str:
+    def _plain_decode(self, token_ids: Sequence[int]) -> str:
         return self.tokenizer.decode(
             list(token_ids), clean_up_tokenization_spaces=False, spaces_between_special_tokens=False
         )
@@ -96,7 +96,7 @@ class Detokenizer:
         for token in added.values():
             if token.special and not token.normalized:
                 probe = self.tokenizer.encode(token.content + "a", add_special_tokens=False)
-                if self._stock_decode(probe) == token.content + " a":
+                if self._plain_decode(probe) == token.content + " a":
                     return frozenset(index for index, each in added.items() if not each.normalized)
                 break
         return frozenset()
