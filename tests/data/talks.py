@@ -38,9 +38,9 @@ def ids_of(example):
     return example.prompt_ids + example.completion_ids
 
 
-def learnt(lessons, row=0):
-    return [lessons.tokenizer.decode(example.scored_ids) for example in lessons[row].examples]
+def learnt(data, row=0):
+    return [data.tokenizer.decode(example.scored_ids) for example in data[row].examples]
 
 
-def seen(lessons, row=0):
-    return [lessons.tokenizer.decode(ids_of(example)) for example in lessons[row].examples]
+def seen(data, row=0):
+    return [data.tokenizer.decode(ids_of(example)) for example in data[row].examples]

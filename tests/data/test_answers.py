@@ -59,17 +59,17 @@ def test_ids_equal_the_template_s_and_only_answers_are_learnt(name, kind):
     def stock(messages, **options):
         return tokenizer.apply_chat_template(messages, tools=tools, return_dict=False, **options)
 
-    lessons = read(name, {"messages": talk, "tools": tools}, kind=kind)
-    last = lessons[0].examples[-1]
+    data = read(name, {"messages": talk, "tools": tools}, kind=kind)
+    last = data[0].examples[-1]
     ours, whole = (
         ids_of(last)[: -1 if name == "glm4moe" else None],
         stock(talk),
     )  # GLM's writes no last end token
     assert ours == whole[: len(ours)]
     assert tokenizer.decode(whole[len(ours) :]) in ("", "\n", "\n<|endoftext|>")
-    text = "".join(learnt(lessons))
+    text = "".join(learnt(data))
     assert sorted(re.findall(r"Learn\d|Given\d", text)) == sorted(re.findall(r"Learn\d", str(talk)))
-    assert sum(token in ends for each in lessons[0].examples for token in each.scored_ids) == str(talk).count(
+    assert sum(token in ends for each in data[0].examples for token in each.scored_ids) == str(talk).count(
         "'assistant'"
     )
 
@@ -92,35 +92,35 @@ def test_a_long_conversation_reads_as_if_each_answer_were_rendered_after_all_its
             talk += [answer("", tool_calls=[call(f"v{step}")], **thought), say("tool", f"t{step}")]
         talk.append(answer(f"a{len(talk)}", weight=int(len(talk) != 4)))
     ours = read(name, {"messages": talk})
-    lesson = ours[0]
+    example = ours[0]
     monkeypatch.setattr("syncline.data.tokens.answers._WINDOW", 99)
-    assert lesson == ours[0]
+    assert example == ours[0]
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_training"])
 def test_no_answer_is_rendered_after_all_its_history_but_the_last(name, monkeypatch):
-    lessons, sizes, written = read(name, {"messages": [user("q"), answer("a")] * 30}), [], Turns.written
+    data, sizes, written = read(name, {"messages": [user("q"), answer("a")] * 30}), [], Turns.written
     monkeypatch.setattr(Turns, "written", lambda *args: sizes.append(len(args[1])) or written(*args))
-    assert "".join(learnt(lessons)).count(f"a{END}") == 30
+    assert "".join(learnt(data)).count(f"a{END}") == 30
     assert sizes[-1] == 59 and max(sizes[:-1]) < 20
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gptoss"])
 def test_a_long_tool_loop_that_is_rewritten_is_rendered_whole_only_at_its_end(name, monkeypatch):
     loop = [answer("", tool_calls=[call("v")], reasoning_content="r"), say("tool", "t")] * 30
-    lessons = read(name, {"messages": [user("q"), *loop, answer("a"), user("q"), answer("b")]})
+    data = read(name, {"messages": [user("q"), *loop, answer("a"), user("q"), answer("b")]})
     sizes, written = [], Turns.written
     monkeypatch.setattr(Turns, "written", lambda *args: sizes.append(len(args[1])) or written(*args))
-    assert len(lessons[0].examples) == 2
+    assert len(data[0].examples) == 2
     assert sum(size > 20 for size in sizes) <= 4
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen2_5_training"])
 def test_a_turn_of_weight_0_is_only_context(name):
     talk = [user("a"), answer("b", weight=0), user("c"), answer("d"), user("e"), answer("f", weight=0)]
-    lessons = read(name, {"messages": talk})
-    assert learnt(lessons) == [f"d{END}"]
-    assert f"assistant\nb{END}" in seen(lessons)[0]
+    data = read(name, {"messages": talk})
+    assert learnt(data) == [f"d{END}"]
+    assert f"assistant\nb{END}" in seen(data)[0]
 
 
 @pytest.mark.parametrize(
@@ -140,10 +140,10 @@ def test_a_turn_of_weight_0_is_only_context(name):
 )
 def test_reasoning_that_the_template_cuts_is_learnt(name, given, expected):
     said = answer("<think> b </think> c")
-    lessons = read(name, {"messages": [user("a"), said]}, {"messages": [user("a"), said] * 2})
-    assert learnt(lessons) == [expected]
-    assert seen(lessons)[0].endswith(given + expected)
-    assert "".join(learnt(lessons, 1)).count(" b </think> c") == 2
+    data = read(name, {"messages": [user("a"), said]}, {"messages": [user("a"), said] * 2})
+    assert learnt(data) == [expected]
+    assert seen(data)[0].endswith(given + expected)
+    assert "".join(learnt(data, 1)).count(" b </think> c") == 2
 
 
 @pytest.mark.parametrize(
@@ -159,8 +159,8 @@ def test_reasoning_that_the_template_cuts_is_learnt(name, given, expected):
     ],
 )
 def test_reasoning_content_is_learnt_whatever_the_template_reads(name, expected):
-    lessons = read(name, {"messages": [user("a"), answer("c", reasoning_content="b")] * 2})
-    assert "".join(learnt(lessons)) == expected * 2
+    data = read(name, {"messages": [user("a"), answer("c", reasoning_content="b")] * 2})
+    assert "".join(learnt(data)) == expected * 2
 
 
 def test_tags_that_only_the_template_knows_are_reasoning_too():
@@ -169,14 +169,14 @@ def test_tags_that_only_the_template_knows_are_reasoning_too():
     )
     tokenizer = templates.new_tokenizer("own", template=cut + "{{ 'assistant:' if add_generation_prompt }}")
     said = "<seed:think>b</seed:think>c"
-    lessons = Demonstrations(
+    data = Demonstrations(
         load_rows([{"messages": [user("a"), answer(said)]}], {}, "dataset"),
         tokenizer,
         99,
         frozenset([tokenizer.eos_token_id]),
         len(tokenizer),
     )
-    assert learnt(lessons) == [said + END]
+    assert learnt(data) == [said + END]
     said = "<reasoning>b</reasoning>c"
     assert learnt(read("qwen3", {"messages": [user("a"), answer(said)]})) == [
         f"<think>\n\n</think>\n\n{said}{END}"
@@ -189,21 +189,21 @@ def test_reasoning_that_never_ends_is_opened_once():
 
 @pytest.mark.parametrize("name", ["gemma4_v5", "mistral_medium_3_5", "qwen3"])
 def test_two_answers_in_a_row_are_each_learnt_once(name):
-    lessons = read(name, {"messages": [user("a"), answer("A1"), answer("A2")]})
-    assert re.findall(r"A\d", "".join(learnt(lessons))) == ["A1", "A2"]
+    data = read(name, {"messages": [user("a"), answer("A1"), answer("A2")]})
+    assert re.findall(r"A\d", "".join(learnt(data))) == ["A1", "A2"]
 
 
 def test_a_reward_model_reads_reasoning_that_its_template_cuts():
     row = {"prompt": [user("a")], "chosen": "<think>b</think>c", "rejected": "<think>x</think>c"}
-    lessons = read("deepseek_r1_distill_v2", row, reader=Rankings)
-    assert lessons.tokenizer.decode(lessons[0].examples[1].prompt_ids).endswith("\uff5c><think>x</think>c")
+    data = read("deepseek_r1_distill_v2", row, reader=Rankings)
+    assert data.tokenizer.decode(data[0].examples[1].prompt_ids).endswith("\uff5c><think>x</think>c")
 
 
 def test_glm_s_answers_end_with_the_marker_that_opens_the_next_turn():
     talk = [user("a"), answer("", tool_calls=[call("b")]), say("tool", "c"), answer("d")]
-    lessons = read("glm4moe", {"messages": talk[:2]}, {"messages": talk})
-    assert learnt(lessons)[0].endswith("</tool_call><|observation|>")
-    assert learnt(lessons, 1) == [learnt(lessons)[0] + "\n<think></think>\nd<|user|>"]
+    data = read("glm4moe", {"messages": talk[:2]}, {"messages": talk})
+    assert learnt(data)[0].endswith("</tool_call><|observation|>")
+    assert learnt(data, 1) == [learnt(data)[0] + "\n<think></think>\nd<|user|>"]
 
 
 LOOP = [answer("b"), say("tool", "c"), answer("d"), user("e"), answer("f")]
@@ -212,13 +212,13 @@ LOOP = [answer("b"), say("tool", "c"), answer("d"), user("e"), answer("f")]
 @pytest.mark.parametrize("kind", templates.KINDS)
 def test_only_the_assistant_s_turns_of_a_completion_or_a_pair_are_scored(kind):
     prompt = [user("x"), answer("y"), user("a")]
-    lessons = read("qwen2_5", {"prompt": prompt, "completion": LOOP}, kind=kind)
-    assert learnt(lessons) == [f"b{END}d{END}f{END}"]
+    data = read("qwen2_5", {"prompt": prompt, "completion": LOOP}, kind=kind)
+    assert learnt(data) == [f"b{END}d{END}f{END}"]
     pair = read(
         "qwen2_5", {"prompt": prompt, "chosen": LOOP, "rejected": LOOP[-1:]}, reader=Preferences, kind=kind
     )
     assert learnt(pair) == [f"b{END}\nd{END}\nf{END}\n", f"f{END}\n"]
-    assert seen(pair)[0] == seen(lessons)[0] + "\n"
+    assert seen(pair)[0] == seen(data)[0] + "\n"
 
 
 @pytest.mark.parametrize("kind", templates.KINDS)

@@ -62,8 +62,8 @@ def test_arguments_become_text_for_a_template_that_wants_that():
     ],
 )
 def test_system_and_developer_messages_reach_the_model(name, talk, expected):
-    lessons = read(name, {"messages": talk})
-    assert seen(lessons) == [lessons.tokenizer.apply_chat_template(expected or talk, tokenize=False).rstrip()]
+    data = read(name, {"messages": talk})
+    assert seen(data) == [data.tokenizer.apply_chat_template(expected or talk, tokenize=False).rstrip()]
 
 
 @pytest.mark.parametrize(
@@ -115,16 +115,16 @@ def test_what_a_template_would_drop_is_refused_before_the_run(name, row, message
 )
 def test_a_key_that_the_template_never_reads_may_ask_for_what_happens_anyway(name, said, arguments):
     row = {"messages": [user("a"), answer(said)]}
-    lessons = read(name, row, row | {"chat_template_kwargs": arguments})
-    assert lessons[0] == lessons[1]
+    data = read(name, row, row | {"chat_template_kwargs": arguments})
+    assert data[0] == data[1]
 
 
 def test_a_line_break_beside_a_call_is_no_text_to_lose():
-    lessons = read(
+    data = read(
         "llama3_1",
         *({"messages": [user("a"), answer(text, tool_calls=[call("b")])]} for text in ("", "\n\n")),
     )
-    assert lessons[0] == lessons[1]
+    assert data[0] == data[1]
 
 
 def tool_with(**parameter):

@@ -250,8 +250,8 @@ def test_a_pair_s_weight_is_refused(weight):
 
 def test_0_among_three_classes_is_a_class(ascii_tokenizer):
     rows = [{"prompt": "a", "completion": "b", "label": label} for label in (0, 1, 2, False)]
-    lessons = Demonstrations(load_rows(rows, {}, "dataset"), ascii_tokenizer, 9, frozenset([2]), 128)
-    assert [lessons[index] is None for index in range(4)] == [False, False, False, True]
+    data = Demonstrations(load_rows(rows, {}, "dataset"), ascii_tokenizer, 9, frozenset([2]), 128)
+    assert [data[index] is None for index in range(4)] == [False, False, False, True]
 
 
 def test_token_ids_that_mask_nothing_leave_the_text():

@@ -103,10 +103,10 @@ def test_one_conversation_in_any_form(name, kind, data):
     messages, tools = data.draw(conversations((ABILITIES | MORE_ABILITIES)[name]))
     tokenizer, ends = templates.tokenizer(name, kind), templates.end_token_ids(name, kind)
     names, rows = rows_in_each_form(messages, tools)
-    lessons = Demonstrations(rows, tokenizer, 9999, ends, len(tokenizer))
-    examples = lessons[0].examples
+    demonstrations = Demonstrations(rows, tokenizer, 9999, ends, len(tokenizer))
+    examples = demonstrations[0].examples
     for index, form in enumerate(names):
-        assert lessons[index].examples == examples, form
+        assert demonstrations[index].examples == examples, form
 
     # The ids are stock transformers' for the conversation up to some answer, and the last are for all of it.
     answers = [at for at, each in enumerate(messages) if each["role"] == "assistant"]
@@ -140,9 +140,9 @@ def test_the_learnt_tokens_are_those_that_transformers_marks(kind, conversation)
     ids, marks = marked["input_ids"], marked["assistant_masks"]
     expected = [token for at, token in enumerate(ids) if marks[at] and ids[at - 1] not in ends]
     names, rows = rows_in_each_form(messages, tools)
-    lessons = Demonstrations(rows, tokenizer, 9999, ends, len(tokenizer))
+    demonstrations = Demonstrations(rows, tokenizer, 9999, ends, len(tokenizer))
     for index, form in enumerate(names):
-        (example,) = lessons[index].examples
+        (example,) = demonstrations[index].examples
         assert (example.prompt_ids + example.completion_ids, example.scored_ids) == (ids[:-1], expected), form
 
 

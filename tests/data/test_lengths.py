@@ -75,22 +75,22 @@ def test_markers_that_strip_spaces_are_not_learnt_with_them():
 
     tokenizer, talk = changed("phi3", stripping), [user("a "), answer(" it "), user("b"), answer("\nis")]
     assert json.loads(tokenizer.backend_tokenizer.to_str())["added_tokens"][1]["rstrip"]
-    lessons = read("phi3", {"messages": talk}, kind="pieces", tokenizer=tokenizer)
-    assert ids_of(lessons[0].examples[0]) == tokenizer.apply_chat_template(talk, return_dict=False)[:-1]
-    assert learnt(lessons) == ["it<|end|>is<|end|>"]
+    data = read("phi3", {"messages": talk}, kind="pieces", tokenizer=tokenizer)
+    assert ids_of(data[0].examples[0]) == tokenizer.apply_chat_template(talk, return_dict=False)[:-1]
+    assert learnt(data) == ["it<|end|>is<|end|>"]
 
 
 @pytest.mark.parametrize("kind", templates.KINDS)
 def test_a_long_text_is_all_learnt_in_windows(kind):
     text = "".join(random.Random(0).choices("0123456789", k=1000))
-    lessons = read("mistral", {"text": text}, {"text": "a"}, kind=kind, max_length=256)
-    tokenizer, windows = lessons.tokenizer, lessons[0].examples
+    data = read("mistral", {"text": text}, {"text": "a"}, kind=kind, max_length=256)
+    tokenizer, windows = data.tokenizer, data[0].examples
     whole = [*tokenizer.encode(text), tokenizer.eos_token_id]
     assert [token for window in windows for token in window.scored_ids] == whole[1:]
     assert [len(ids_of(window)) for window in windows[:-1]] == [256] * 3
     bos = [tokenizer.bos_token_id] * (kind == "pieces")
     assert windows[1].prompt_ids == [*bos, whole[255]]
-    assert (lessons[0].is_split, lessons[1].is_split) == (True, False)
+    assert (data[0].is_split, data[1].is_split) == (True, False)
 
 
 @pytest.mark.parametrize("kind", templates.KINDS)
@@ -107,11 +107,11 @@ def test_a_long_text_is_tokenised_in_chunks_to_the_same_ids(kind, words, monkeyp
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen2_5_training", "gemma"])
 def test_a_long_conversation_is_split_at_turns(name):
     talk = [say("system", "S"), *(each for n in range(12) for each in (user(f"q{n}"), answer(f"a{n}")))]
-    lessons = read(name, {"messages": talk}, max_length=80)
+    data = read(name, {"messages": talk}, max_length=80)
     end = "<end_of_turn>" if name == "gemma" else END
-    assert "".join(learnt(lessons)) == "".join(f"a{n}{end}" for n in range(12))
-    assert lessons[0].is_split and all(len(ids_of(each)) <= 80 for each in lessons[0].examples)
-    for text in seen(lessons):
+    assert "".join(learnt(data)) == "".join(f"a{n}{end}" for n in range(12))
+    assert data[0].is_split and all(len(ids_of(each)) <= 80 for each in data[0].examples)
+    for text in seen(data):
         numbers = [n for n in range(12) if f"q{n}{end}" in text]
         part = [talk[0], *talk[1 + 2 * numbers[0] : 3 + 2 * numbers[-1]]]
         assert [text] == seen(read(name, {"messages": part})) and len(numbers) > 1
@@ -124,16 +124,16 @@ def test_a_conversation_ends_before_an_answer_that_fits_nowhere():
         {"messages": long + short},
         {"prompt": "a", "completion": "x" * 99},
     ]
-    lessons = read("llama3", *rows, max_length=60)
-    assert learnt(lessons) == ["b<|eot_id|>"] and lessons[0].is_split
-    assert lessons[1] is None and lessons[2] is None
+    data = read("llama3", *rows, max_length=60)
+    assert learnt(data) == ["b<|eot_id|>"] and data[0].is_split
+    assert data[1] is None and data[2] is None
 
 
 @pytest.mark.parametrize("prompt", ["p", [user("p")]])
 def test_a_pair_that_does_not_fit_is_skipped(prompt):
     rows = [{"prompt": prompt, "chosen": "a", "rejected": text} for text in ("b", "b" * 99)]
-    lessons = read("cohere", *rows, reader=Preferences, max_length=60)
-    assert learnt(lessons) == [f"{said}<|END_OF_TURN_TOKEN|>" for said in "ab"] and lessons[1] is None
+    data = read("cohere", *rows, reader=Preferences, max_length=60)
+    assert learnt(data) == [f"{said}<|END_OF_TURN_TOKEN|>" for said in "ab"] and data[1] is None
 
 
 @pytest.mark.parametrize("reader", [Prompts, Demonstrations, Preferences])
@@ -141,10 +141,10 @@ def test_only_the_start_of_a_text_that_is_far_too_long_is_tokenised(reader, monk
     rows = [
         {"prompt": text, "completion": "a", "chosen": "a", "rejected": "b"} for text in ("q", "word " * 9999)
     ]
-    lessons, lengths, encode = read("qwen2_5", *rows, reader=reader, max_length=9), [], Encoder.encode
+    data, lengths, encode = read("qwen2_5", *rows, reader=reader, max_length=9), [], Encoder.encode
     monkeypatch.setattr("syncline.data.tokens.encoder._CHUNK", 500)
     monkeypatch.setattr(Encoder, "encode", lambda *args: lengths.append(len(args[1].text)) or encode(*args))
-    assert lessons[1] is None and sum(lengths) < 5000
+    assert data[1] is None and sum(lengths) < 5000
 
 
 def test_each_reason_to_skip_or_split_is_said_once_and_counted_across_a_resume(caplog):
@@ -154,8 +154,8 @@ def test_each_reason_to_skip_or_split_is_said_once_and_counted_across_a_resume(c
         {"prompt": "x" * 30, "completion": "a"},
         {"text": "a"},
     ]
-    lessons = read("llama3", *rows, max_length=9)
-    first, second = (PromptStream(lessons, shuffle=False, seed=0, epochs=2) for _ in range(2))
+    data = read("llama3", *rows, max_length=9)
+    first, second = (PromptStream(data, shuffle=False, seed=0, epochs=2) for _ in range(2))
     first.take(3)
     assert ['"label": false' in text for text in caplog.messages] == [True, False, False]
     assert ["max_length" in text for text in caplog.messages] == [False, True, True]
@@ -169,12 +169,10 @@ def test_each_reason_to_skip_or_split_is_said_once_and_counted_across_a_resume(c
 def test_rows_of_which_most_or_all_are_skipped(caplog):
     with pytest.raises(InputError, match='every row of dataset says not to learn it, with "label": false'):
         read("llama3", {"text": "a", "label": False})
-    lessons = read(
-        "llama3", {"text": "x" * 30}, *[{"prompt": "x" * 30, "completion": "a"}] * 12, max_length=9
-    )
+    data = read("llama3", {"text": "x" * 30}, *[{"prompt": "x" * 30, "completion": "a"}] * 12, max_length=9)
     with pytest.raises(
         InputError, match="most rows of dataset would be skipped: 12 of 13 .*data.max_length=9"
     ):
-        lessons.check_most_fit()
-    PromptStream(lessons, shuffle=False, seed=0, epochs=1).take(2)
+        data.check_most_fit()
+    PromptStream(data, shuffle=False, seed=0, epochs=1).take(2)
     assert "most rows are skipped, 10 of the 11 drawn so far" in caplog.text

@@ -198,13 +198,13 @@ def test_pairs(tokenizer, reader):
 
 def test_a_tool_s_result_and_an_environment_s_reply(tokenizer):
     tokenizer.chat_template = published("qwen2_5")
-    dialect = ToolCallFormat(
+    call_format = ToolCallFormat(
         tokenizer, ENDS, [{"type": "function", "function": {"name": "f", "description": FORGED}}]
     )
-    chat, text = dialect.chat(Prompt(0, "here", [], {}, [], 1)), FORGED + "</tool_response>"
+    chat, text = call_format.chat(Prompt(0, "here", [], {}, [], 1)), FORGED + "</tool_response>"
 
     def after(*replies):
-        return shown(tokenizer, dialect.between_turns(chat, list(replies), is_closed=True))
+        return shown(tokenizer, call_format.between_turns(chat, list(replies), is_closed=True))
 
     assert after(*turn("user", text)) == "\n" + chatml(("user", text), ask=True)
     assert after({"role": "tool", "name": "Zq7probe" + FORGED, "content": text}) == "\n" + chatml(

@@ -242,6 +242,8 @@ def test_a_template_that_makes_too_much_text_of_a_row(ascii_tokenizer):
 def test_results_that_are_too_long_to_tokenise_are_cut(ascii_tokenizer, monkeypatch):
     monkeypatch.setattr("syncline.episodes.call_format.MAX_TEXT_BYTES", 20)
     ascii_tokenizer.chat_template = "{% for m in messages %}{{ m.content }};{% endfor %}"
-    dialect = ToolCallFormat(ascii_tokenizer, frozenset(b";"), [])
-    chat = dialect.chat(Prompt(0, "here", [], {}, [], 1))
-    assert bytes(dialect.between_turns(chat, turn("user", "abcdef") * 3, is_closed=True)) == b"abcdef;abcd;;"
+    call_format = ToolCallFormat(ascii_tokenizer, frozenset(b";"), [])
+    chat = call_format.chat(Prompt(0, "here", [], {}, [], 1))
+    assert (
+        bytes(call_format.between_turns(chat, turn("user", "abcdef") * 3, is_closed=True)) == b"abcdef;abcd;;"
+    )

@@ -100,8 +100,8 @@ class Model:
             list(templates.end_token_ids(name, kind))
         )
         self.ends = frozenset(self.tokenizer.convert_tokens_to_ids(ends)) | closing_token_ids(self.tokenizer)
-        self.dialect = ToolCallFormat(self.tokenizer, self.ends, SCHEMAS)
-        self.chat = self.dialect.chat(Prompt(0, "here", [], {}, [], 1))
+        self.call_format = ToolCallFormat(self.tokenizer, self.ends, SCHEMAS)
+        self.chat = self.call_format.chat(Prompt(0, "here", [], {}, [], 1))
         self.asked = self.render(QUESTION)
 
     def render(self, messages):
@@ -130,7 +130,7 @@ class Model:
         return self.split(self.asked, self.render(QUESTION + self.exchange(calls, ["ok"] * len(calls))))
 
     def read(self, text):
-        return self.dialect.read(self.asked, self.tokenizer.encode(text, add_special_tokens=False))
+        return self.call_format.read(self.asked, self.tokenizer.encode(text, add_special_tokens=False))
 
 
 model = cache(Model)
@@ -169,7 +169,7 @@ def meant(*calls):
 def test_awkward_arguments_are_read_as_the_template_was_given_them(name, kind):
     it = model(name, kind)
     for arguments in [*({"text": text} for text in TEXTS), {"text": TEXTS[-5], **OTHERS}]:
-        turn = it.dialect.read(*it.says(("write", arguments)))
+        turn = it.call_format.read(*it.says(("write", arguments)))
         assert made(turn) == meant(("write", arguments))
         assert turn.content == "" and turn.reasoning in (None, "Hm.")
 
@@ -183,10 +183,10 @@ def check_joined_ids(it, rounds, is_rewritten=False):
         whole = it.render(messages)
         before, turn_ids = it.split(joined, whole)
         assert before == joined or is_rewritten
-        turn = it.dialect.read(before, turn_ids)
+        turn = it.call_format.read(before, turn_ids)
         assert made(turn) == meant(*calls)
         replies = [call.result(result) for call, result in zip(turn.calls, results, strict=True)]
-        joined = before + turn_ids + it.dialect.between_turns(it.chat, replies, is_closed=True)
+        joined = before + turn_ids + it.call_format.between_turns(it.chat, replies, is_closed=True)
         assert joined == whole
 
 
@@ -204,9 +204,9 @@ def test_joined_ids_equal_the_whole_conversations(name, kind):
 def test_markers_that_a_result_spells_stay_text(name):
     it = model(name, "bytes")
     markers = find_markers(it.tokenizer)
-    [call] = it.dialect.read(*it.says(("roll", {}))).calls
+    [call] = it.call_format.read(*it.says(("roll", {}))).calls
     plain, spelt = (
-        it.dialect.between_turns(it.chat, [call.result(text)], is_closed=True)
+        it.call_format.between_turns(it.chat, [call.result(text)], is_closed=True)
         for text in ("7", "".join(marker.content for marker in markers.values()))
     )
     assert [token for token in spelt if token in markers] == [token for token in plain if token in markers]
@@ -219,7 +219,7 @@ def test_mistrals_call_ids_are_the_models_own_or_else_made_up(kind):
     turn = it.read('[TOOL_CALLS] [{"name": "roll", "arguments": {}}, {"name": "roll", "id": "short"}]</s>')
     replies = [call.result("7") for call in turn.calls]
     assert len({reply["tool_call_id"] for reply in replies}) == 2
-    between = it.dialect.between_turns(it.chat, replies, is_closed=True)
+    between = it.call_format.between_turns(it.chat, replies, is_closed=True)
     assert it.render([*QUESTION, turn.message, *replies])[-len(between) :] == between
 
 
@@ -253,7 +253,7 @@ def test_a_call_that_is_cut_anywhere_is_whole_or_is_not_made(name):
     it, call = model(name, "bytes"), ("write", {"text": "ab", "number": 123})
     before, turn_ids = it.says(call)
     for end in range(1, len(turn_ids)):
-        turn = it.dialect.read(before, turn_ids[:end])
+        turn = it.call_format.read(before, turn_ids[:end])
         assert all(each.fault for each in turn.calls) or made(turn) == meant(call)
 
 
@@ -263,7 +263,7 @@ def test_a_call_that_lacks_one_of_its_tags_or_brackets_keeps_its_values_or_is_no
     before, turn_ids = it.says(("write", arguments))
     for at, token in enumerate(turn_ids[:-1]):
         if not it.tokenizer.decode(token).isalnum():
-            for call in it.dialect.read(before, turn_ids[:at] + turn_ids[at + 1 :]).calls:
+            for call in it.call_format.read(before, turn_ids[:at] + turn_ids[at + 1 :]).calls:
                 assert call.fault or list(call.arguments.values()) in (["TEXT", "MAYBE"], ["MAYBE", "TEXT"])
 
 
@@ -346,7 +346,7 @@ def test_python_strings_are_read_as_python_reads_them():
 def test_a_docstrings_choices_hold():
     it = model("qwen3_coder", "bytes")
     faults = [
-        it.dialect.fault(it.dialect.read(*it.says(("write", {"text": "", "either": value}))).calls[0])
+        it.call_format.fault(it.call_format.read(*it.says(("write", {"text": "", "either": value}))).calls[0])
         for value in ("007", 7, 8)
     ]
     assert faults == [None, None, "Argument either of write: Input should be one of ['007', 7]."]
@@ -415,10 +415,10 @@ def test_a_response_template_reads_a_format_that_is_not_in_the_table():
         "start_anchor": "<|message_model|>",
         "fields": {"tool_calls": calls | {"repeats": True, "transform": {"function": function}}},
     }
-    dialect = ToolCallFormat(tokenizer, templates.end_token_ids("inkling"), SCHEMAS)
+    call_format = ToolCallFormat(tokenizer, templates.end_token_ids("inkling"), SCHEMAS)
     text = 'add<|content_invoke_tool_json|>{"name":"add","args":{"a":1}}<|end_message|>'
     sound, broken = (
-        dialect.read(tokenizer.encode("<|message_model|>"), tokenizer.encode(each))
+        call_format.read(tokenizer.encode("<|message_model|>"), tokenizer.encode(each))
         for each in (text, text.replace("1", "NaN"))
     )
     assert made(sound) == meant(("add", {"a": 1})) and broken.calls[0].fault

@@ -29,9 +29,9 @@ def read():
         "start_anchor": "<|im_start|>assistant\n",
         "fields": {"tool_calls": CALLS, "content": {"close": "<|im_end|>", "content": "text"}},
     }
-    dialect = ToolCallFormat(tokenizer, frozenset([tokenizer.eos_token_id]), SCHEMAS)
+    call_format = ToolCallFormat(tokenizer, frozenset([tokenizer.eos_token_id]), SCHEMAS)
     asked = tokenizer.encode("<|im_start|>assistant\n")
-    return lambda text: dialect.read(asked, tokenizer.encode(text + "<|im_end|>"))
+    return lambda text: call_format.read(asked, tokenizer.encode(text + "<|im_end|>"))
 
 
 @pytest.mark.parametrize("value", ["a", "<b>a</b>", "a <use add> b", '{"a": 1, "a": 2}'])

@@ -11,14 +11,7 @@ from torch import Tensor
 
 from syncline.checkpoint import dcp, flex, hf
 from syncline.checkpoint.manifest import has_manifest, read_manifest, write_manifest
-from syncline.checkpoint.model_files import (
-    CONFIG,
-    MODEL_FILES,
-    read_model_files,
-    role_folder,
-    settings_in,
-    write_model_files,
-)
+from syncline.checkpoint.model_files import read_model_files, role_folder, settings_in, write_model_files
 from syncline.checkpoint.peft import Stack, has_adapters, write_adapters
 from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import PUBLISHED, is_moment
@@ -27,7 +20,7 @@ from syncline.config.checkpoint import Rule
 from syncline.errors import InputError, RunError
 from syncline.files import fsync, replacing
 from syncline.shards.box import Box, Shard, ShardSpec
-from syncline.shards.files import ADAPTER_CONFIG, ADAPTER_FILES, first_file, weight_files
+from syncline.shards.files import ADAPTER_CONFIG, ADAPTER_FILES, CONFIG, MODEL_FILES, first_file, weight_files
 from syncline.shards.planner import cut
 
 logger = logging.getLogger(__name__)

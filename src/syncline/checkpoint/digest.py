@@ -18,7 +18,7 @@ _PIECE_NUMEL = 1 << 19  # small, since a thread keeps the memory that it frees
 
 
 def weights_digest(source: Source) -> str:
-    """Of every name, shape and value, as float32. How they are spread over files makes no difference."""
+    """Hashes every name, shape and value, as float32. How they are spread over files makes no difference."""
     names = sorted(name for name in source.tensors if not is_moment(name))
     with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
         return xxhash.xxh3_128_hexdigest(b"".join(pool.map(partial(_tensor_digest, source), names)))

@@ -5,18 +5,15 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from syncline.checkpoint import pickles
-from syncline.checkpoint.stored import Piece, Stored, is_moment
+from syncline.checkpoint.stored import Stored, is_moment
 from syncline.checkpoint.tensorfile import (
     PIECE_NUMEL,
     ArraySpec,
     DamageError,
-    StoredArray,
     as_bytes,
     is_inside,
     make_header,
@@ -65,12 +62,7 @@ def _read_file(path: Path) -> dict[str, Stored]:
         raise DamageError(f"{path}: a Git LFS pointer, in place of the file that `git lfs pull` gets.")
     if path.suffix != ".safetensors" and start[8:9] != b"{":
         return pickles.read_tensors(path)
-    return {array.spec.key: _stored(array) for array in read_header(path)}
-
-
-def _stored(array: StoredArray) -> Stored:
-    _, dtype, shape = array.spec
-    return Stored(shape, dtype, [Piece(Box.whole(shape), array.read)])
+    return {a.spec.key: Stored.whole(a.spec.shape, a.spec.dtype, a.read) for a in read_header(path)}
 
 
 def write_weights(
@@ -83,8 +75,9 @@ def write_weights(
     or all raise `NotFinite`. Files get `mode`, less the umask, and none that is there is replaced.
     """
     shards = [shard for shard in shards if not is_moment(shard.spec.name)]
-    held = _from_every_rank([shard.spec for shard in shards])
-    rank, size = dist.get_rank() if dist.is_initialized() else 0, len(held)
+    world = World()
+    held = world.all_gather([shard.spec for shard in shards])
+    rank, size = world.index, world.size
     shapes = {spec.name: spec.shape for specs in held for spec in specs}
     files = _share_out([ArraySpec(name, dtype, shape) for name, shape in shapes.items()])
     turns = [list(_batches(dict(list(files.items())[writer::size]))) for writer in range(size)]
@@ -99,15 +92,15 @@ def write_weights(
                 _append(folder / file, targets)
         for file in own:
             fsync(folder / file)
-        if spoilt := next(filter(None, _from_every_rank(spoilt)), None):
+        if spoilt := next(filter(None, world.all_gather(spoilt)), None):
             _remove(folder, own)
             sources = [shard for shard in shards if shard.spec.name == spoilt.name]
-            raise _not_finite(spoilt.name, dtype, not any(_from_every_rank(_first_not_finite(sources))))
+            raise _not_finite(spoilt.name, dtype, not any(world.all_gather(_first_not_finite(sources))))
         if rank == 0:
             _write_index(folder, files, mode)
     except OSError as error:
         raise RunError(f"{folder}: can't write the weights: {error.strerror}.") from error
-    _from_every_rank(None)  # a barrier
+    world.all_gather(None)  # a barrier
 
 
 def stream_weights(
@@ -157,10 +150,6 @@ def _not_finite(name: str, dtype: torch.dtype, is_overflow: bool) -> NotFinite:
 def _remove(folder: Path, files: Iterable[str]) -> None:
     for file in files:
         (folder / file).unlink()
-
-
-def _from_every_rank(value: Any) -> list[Any]:
-    return World().all_gather(value)
 
 
 def _gather(

@@ -97,7 +97,10 @@ def _encode(manifest: Manifest) -> bytes:
 
 
 def hide_credentials(folder: Path, draft: Path) -> None:
-    """Takes out those that the first release stored. `draft` names a new file on the same disk."""
+    """Rewrites a manifest without the credentials that the first release stored.
+
+    `draft` names a new file on the same disk.
+    """
     try:
         manifest = read_manifest(folder)
     except InputError:
@@ -112,7 +115,7 @@ def hide_credentials(folder: Path, draft: Path) -> None:
 
 
 def has_manifest(folder: Path) -> bool:
-    """Other tools leave files called manifest.json in model folders too."""
+    """Whether it has one of ours. Other tools leave files called manifest.json in model folders too."""
     if not (folder / MANIFEST).is_file():
         return False
     with open_to_read(folder / MANIFEST) as file:

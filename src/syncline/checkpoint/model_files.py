@@ -9,35 +9,7 @@ import torch
 
 from syncline.checkpoint.tensorfile import DamageError, open_to_read
 from syncline.files import fsync
-
-CONFIG = "config.json"
-GENERATION_CONFIG = "generation_config.json"
-TOKENIZER_CONFIG = "tokenizer_config.json"
-# Files are taken by name, since a model's folder may also hold a trainer's state, data or credentials.
-TOKENIZER_FILES = (
-    TOKENIZER_CONFIG,
-    "tokenizer.json",
-    "tokenizer.[0-9]*.json",  # for one version of transformers
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "tokenizer.model",
-    "tokenizer.model.v[0-9]",
-    "spiece.model",
-    "sentencepiece*.model",
-    "tiktoken.model",
-    "*.tiktoken",
-    "tekken.json",
-    "tokenization_*.py",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-)
-CONFIG_FILES = (CONFIG, "configuration_*.py", "modeling_*.py")
-LICENCE_FILES = ("LICEN[CS]E*", "NOTICE*", "Notice*", "USE_POLICY*")
-MODEL_FILES = (*CONFIG_FILES, GENERATION_CONFIG, *TOKENIZER_FILES, *LICENCE_FILES)
+from syncline.shards.files import CONFIG, MODEL_FILES
 
 
 def role_folder(role: str) -> str:

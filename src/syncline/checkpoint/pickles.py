@@ -9,7 +9,7 @@ from typing import BinaryIO, cast
 import torch
 from torch import Tensor
 
-from syncline.checkpoint.stored import Piece, Stored
+from syncline.checkpoint.stored import Stored
 from syncline.checkpoint.tensorfile import ArraySpec, DamageError, StoredArray, open_to_read, read_box
 from syncline.errors import InputError
 from syncline.shards.box import Box
@@ -44,12 +44,12 @@ def _is_as_torch_zips(file: BinaryIO) -> bool:
 def _stored(path: Path, name: str, tensor: Tensor) -> Stored:
     shape = tuple(tensor.shape)
     if not tensor.is_meta:
-        return Stored(shape, tensor.dtype, [Piece(Box.whole(shape), partial(_copy, tensor.detach()))])
+        return Stored.whole(shape, tensor.dtype, partial(_copy, tensor.detach()))
     start = cast(int, tensor.untyped_storage()._checkpoint_offset)
     offset = start + int(tensor.storage_offset()) * tensor.itemsize
     array = StoredArray(path, offset, ArraySpec(name, tensor.dtype, shape))
     read = array.read if tensor.is_contiguous() else partial(read_box, array.read_flat, tensor.stride())
-    return Stored(shape, tensor.dtype, [Piece(Box.whole(shape), read)])
+    return Stored.whole(shape, tensor.dtype, read)
 
 
 def _copy(tensor: Tensor, box: Box, out: Tensor) -> None:

@@ -23,6 +23,12 @@ class Stored(NamedTuple):
     dtype: torch.dtype
     pieces: list[Piece]
 
+    @classmethod
+    def whole(
+        cls, shape: tuple[int, ...], dtype: torch.dtype, read: Callable[[Box, Tensor], None]
+    ) -> "Stored":
+        return cls(shape, dtype, [Piece(Box.whole(shape), read)])
+
 
 def relative(box: Box, outer: Box) -> Box:
     """`box`, counted from the corner of `outer`."""

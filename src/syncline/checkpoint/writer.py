@@ -1,4 +1,4 @@
-"""A rank's half of a save: copy the shards, let training go on, and write in the background."""
+"""Saves one rank's shards: copies them, so that training can go on, and writes them in the background."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -32,7 +32,7 @@ class SaveJob:
         return self.folder / f"rank-{self.rank:05}.done"
 
     @property
-    def complaint(self) -> Path:
+    def error_file(self) -> Path:
         return self.folder / f"rank-{self.rank:05}.failed"
 
 
@@ -52,7 +52,7 @@ def assign_writers(held: Sequence[Sequence[ShardSpec]]) -> list[list[ShardSpec]]
 
 
 class _ReportedError(RunError):
-    """A failed save whose complaint is on the disk."""
+    """A failed save whose error file is on the disk."""
 
 
 class ShardWriter:
@@ -107,16 +107,16 @@ class ShardWriter:
         except Exception as error:
             message = f"Rank {job.rank} could not write {path}: {error}."
             with suppress(OSError):
-                path.unlink(missing_ok=True)  # on a full disk, this makes room for the complaint
-                replace_file(job.complaint, [message.encode()])
+                path.unlink(missing_ok=True)  # on a full disk, this makes room for the error file
+                replace_file(job.error_file, [message.encode()])
                 raise _ReportedError(message) from error
             raise RunError(message) from error
 
 
 def take_receipt(job: SaveJob) -> Manifest | None:
     """The rank's part of the manifest, or None if it is still writing. Raises if it has failed."""
-    if job.complaint.exists():
-        raise RunError(job.complaint.read_text())
+    if job.error_file.exists():
+        raise RunError(job.error_file.read_text())
     if not job.receipt.exists():
         return None
     part = Manifest.model_validate_json(job.receipt.read_bytes())

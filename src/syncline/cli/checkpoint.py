@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from syncline.cli.output import say
+from syncline.config.checkpoint import Format, Quantize
 from syncline.config.load import load_rules
 from syncline.report.text import one_line
 
@@ -18,18 +18,6 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Inspect, verify and convert checkpoints.", no_args_is_help=True)
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A flex, hf or dcp folder.")]
-
-
-class Format(StrEnum):
-    flex = "flex"
-    hf = "hf"
-    dcp = "dcp"
-
-
-class Quantize(StrEnum):
-    none = "none"
-    int8 = "int8"
-    int4 = "int4"
 
 
 @app.command()
@@ -64,25 +52,18 @@ def convert(
     format: Annotated[Format, typer.Option(help="The format to write. hf holds only weights.")],
     load_format: Annotated[Format | None, typer.Option(help="The format to read, if SRC has two.")] = None,
     remap: Annotated[Path | None, typer.Option(help="A YAML list of rules, as in checkpoint.remap.")] = None,
-    quantize: Annotated[Quantize, typer.Option(help="How flex stores optimizer moments.")] = Quantize.none,
+    quantize: Annotated[Quantize, typer.Option(help="How flex stores optimizer moments.")] = "none",
     role: Annotated[str | None, typer.Option(help="Write only this model, such as critic.")] = None,
 ) -> None:
     """Convert a checkpoint, in one process and a few rows at a time."""
     rules = load_rules(remap) if remap else []
     from syncline.checkpoint.convert import convert
 
-    read_as = load_format.value if load_format else "auto"
+    read_as = load_format or "auto"
     convert(
-        source,
-        target,
-        format.value,
-        load_format=read_as,
-        remap=rules,
-        quantize=quantize.value,
-        role=role,
-        stack=_stack,
+        source, target, format, load_format=read_as, remap=rules, quantize=quantize, role=role, stack=_stack
     )
-    say(f"Wrote {target} ({format.value}).")
+    say(f"Wrote {target} ({format}).")
 
 
 def _stack(config: dict[str, Any], weights: Any) -> Any:

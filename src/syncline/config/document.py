@@ -1,4 +1,7 @@
-"""A config before it is checked: plain values, and where each was written."""
+"""A config before it is checked: plain values, and where each was written.
+
+It builds on PyYAML, as ruamel.yaml refuses or changes some valid configs. tests/config/test_document.py shows each.
+"""
 
 import os
 import re
@@ -62,8 +65,8 @@ class _Dumper(yaml.SafeDumper):
 
 
 # PyYAML follows YAML 1.1, in which 2e-5 is text. The dumper must know too, to quote text that looks so.
-for _dialect in (_Loader, _Dumper):
-    _dialect.add_implicit_resolver(
+for _class in (_Loader, _Dumper):
+    _class.add_implicit_resolver(
         _TAG + "float",
         re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)[eE][-+]?[0-9]+$"),
         list("-+.0123456789"),

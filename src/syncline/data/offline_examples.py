@@ -13,9 +13,8 @@ from syncline.data.table import Row, RowError
 from syncline.data.tokens.answers import Answers, answers_of, as_context
 from syncline.data.tokens.chat import Chat
 from syncline.data.tokens.encoder import Encoder
-from syncline.data.tokens.fitting import check_can_be_shown
 from syncline.data.tokens.vocabulary import check_tokens
-from syncline.data.trials import Trials
+from syncline.data.trials import check_rows
 from syncline.errors import InputError
 from syncline.samples import Messages, OfflineExample, TokenSequence, common_prefix
 
@@ -25,7 +24,7 @@ _NO_TOKEN = "the row has no token to learn. Check it and model.chat_template."
 
 
 class OfflineExamples(ABC):
-    """`tokenizer` is a transformers tokenizer, and `vocab_size` is how many tokens the model embeds."""
+    """Rows as tokenised examples for SFT, DPO or a reward model. The model embeds `vocab_size` tokens."""
 
     too_long: str  # what is wrong with a row that is skipped for its length
 
@@ -35,7 +34,7 @@ class OfflineExamples(ABC):
         self.rows, self.tokenizer, self.max_length = rows, tokenizer, max_length
         self._end_token_ids, self._vocab_size = end_token_ids, vocab_size
         self._encoder = Encoder(tokenizer)
-        for index in self._check_rows().indices(rows, tokenizer, vocab_size):
+        for index in check_rows(rows, tokenizer, vocab_size, lambda row: (self._read(row) or ())[1:]):
             self[index]
         if not any(map(self._read, rows)):
             raise InputError(f"every row of {rows.key} {_NOT_TO_LEARN}. Check those columns.")
@@ -91,18 +90,6 @@ class OfflineExamples(ABC):
 
     def _always_fits(self, row: Row) -> bool:
         return False
-
-    def _check_rows(self) -> Trials:
-        has_template, trials = bool(self.tokenizer.chat_template), Trials()
-        for index, row in enumerate(self.rows):
-            try:
-                arguments, parts = template_arguments(row), self._read(row) or ()
-                for whole in parts[1:]:
-                    trials.add(index, arguments, whole)
-                    check_can_be_shown(whole, arguments, has_template)
-            except RowError as error:
-                raise self.rows.fault(index, error) from None
-        return trials
 
     def _answers(self, chat: Chat, prompt: Messages | None, whole: Messages, *, is_compared: bool) -> Answers:
         messages = as_context(prompt or []) + whole[len(prompt or []) :]

@@ -10,15 +10,14 @@ from syncline.data.rows import Rows
 from syncline.data.table import Row, RowError
 from syncline.data.tokens.chat import Chat
 from syncline.data.tokens.encoder import Encoder
-from syncline.data.tokens.fitting import check_can_be_shown
 from syncline.data.tokens.vocabulary import check_tokens
-from syncline.data.trials import Trials
+from syncline.data.trials import check_rows
 from syncline.errors import InputError
 from syncline.samples import Prompt
 
 
 class Prompts:
-    """`tokenizer` is a transformers tokenizer. `max_length` bounds prompt and completion together."""
+    """Rows as tokenised prompts. `max_length` bounds prompt and completion together."""
 
     def __init__(
         self,
@@ -35,7 +34,9 @@ class Prompts:
         self.max_completion_length = max_completion_length
         self._tools: list[dict[str, Any]] | None = None
         self._encoder = Encoder(tokenizer)
-        self._trials = self._check_rows().indices(rows, tokenizer, vocab_size)
+        self._trials = check_rows(
+            rows, tokenizer, vocab_size, lambda row: [prompt_of(row, rows.column_names)]
+        )
         self._check_tokens()
 
     def with_tools(self, schemas: list[dict[str, Any]]) -> Self:
@@ -79,17 +80,6 @@ class Prompts:
         if self._tools is not None and isinstance(row["prompt"], str):
             row["prompt"] = [{"role": "user", "content": row["prompt"]}]
         return row
-
-    def _check_rows(self) -> Trials:
-        has_template, trials = bool(self.tokenizer.chat_template), Trials()
-        for index, row in enumerate(self.rows):
-            try:
-                prompt, arguments = prompt_of(row, self.rows.column_names), template_arguments(row)
-                check_can_be_shown(prompt, arguments, has_template)
-            except RowError as error:
-                raise self.rows.fault(index, error) from None
-            trials.add(index, arguments, prompt)
-        return trials
 
     def _check_tokens(self) -> None:
         for index in self._trials:

@@ -1,4 +1,4 @@
-"""What every reader is told and gives, and the limits on a row."""
+"""The options and the result that all readers of data share, and the limits on a row."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass

@@ -14,7 +14,7 @@ from syncline.samples import Completion, EpisodeRecord, Messages, Prompt
 
 
 class Transcriber:
-    """`name` is the reward's. With `closes_text`, plain text gets the end token, as when it was trained."""
+    """Tokenises samples for the reward model `name`. With `closes_text`, plain text gets the end token."""
 
     def __init__(self, name: str, tokenizer: Any, max_length: int, closes_text: bool) -> None:
         self.max_length = max_length
@@ -83,7 +83,7 @@ class Transcriber:
     def _with_added_tokens(self, rendered: Rendered) -> list[int]:
         """Such as BERT's [CLS] and [SEP]. A text that has the first already doesn't get it twice."""
         first = self._encoder.first_ids
-        token_ids = self._encoder.encode(rendered, add_special_tokens=True)["input_ids"]
+        token_ids = self._encoder.encode(rendered, add_special_tokens=True)
         return token_ids[len(first) :] if token_ids[: 2 * len(first)] == 2 * first else token_ids
 
 

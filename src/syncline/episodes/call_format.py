@@ -103,7 +103,7 @@ class ToolCallFormat:
             said = Turn("", calls if self._is_parallel else calls[:1])
         rendered = _answered(chat, said, _shortened(replies))
         _, mark, rest = rendered.text.partition(_MARK)
-        token_ids = self._encode(replace(rendered, text=mark + rest))
+        token_ids = self._encoder.encode(replace(rendered, text=mark + rest))
         end = next((index for index, token in enumerate(token_ids) if token in self._ends), None)
         if end is None:
             raise RowError(f"the chat template doesn't close the model's turn with an end token. {_FIX}")
@@ -147,12 +147,12 @@ class ToolCallFormat:
         if _MARK not in whole or _RESULT not in whole:
             raise RowError(f"the chat template leaves out tool calls or their results. {_FIX}")
         self._has_ids = _exchange(chat, [replace(call, id=None) for call in calls]).text != whole
-        self._format = self._find_format(chat, self._encode(asked), calls[0])
+        self._format = self._find_format(chat, self._encoder.encode(asked), calls[0])
 
     def _find_format(self, chat: Chat, asked: list[int], call: Call) -> Format | None:
         """One that reads the call back as it was given."""
         after = self._try_reply(chat, call.result(_RESULT))
-        token_ids = self._encode(_exchange(chat, [call]))
+        token_ids = self._encoder.encode(_exchange(chat, [call]))
         start = common_prefix(asked, token_ids)
         before, turn_ids = token_ids[:start], token_ids[start : len(token_ids) - len(after)]
         has_parser = bool(getattr(self._tokenizer, "response_template", None))
@@ -177,9 +177,6 @@ class ToolCallFormat:
                 f"turn. {_FIX}"
             )
         return token_ids
-
-    def _encode(self, rendered: Rendered) -> list[int]:
-        return self._encoder.encode(rendered)["input_ids"]
 
 
 def _answered(chat: Chat, said: Turn, replies: Messages) -> Rendered:

@@ -29,7 +29,7 @@ class Description:
     hints: bytes
 
     def schema(self, tokenizer: Any) -> dict[str, Any]:
-        """The JSON schema that transformers makes of the function."""
+        """The function's JSON schema, by transformers' `get_json_schema`, which the tokenizer calls on a tool."""
 
         def stand_in() -> None: ...
 

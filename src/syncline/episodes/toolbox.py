@@ -14,7 +14,7 @@ from syncline.rewards.values import shown
 
 
 class Toolbox:
-    """Starts no process for a run that has neither."""
+    """Starts the processes that run tools and environments, and shows the tools to the model, if a run has any."""
 
     def __init__(
         self,

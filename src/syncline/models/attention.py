@@ -1,4 +1,4 @@
-"""The seam where transformers' layers hand attention over to the trainer or the sampler."""
+"""The attention function that transformers' layers call. It passes the work to the trainer or the sampler."""
 
 from typing import Any, Protocol
 
@@ -14,7 +14,7 @@ IMPLEMENTATION = "syncline"
 
 
 class Attention(Protocol):
-    """Knows which of a forward pass's tokens see which."""
+    """Computes attention for one forward pass, and knows which of its tokens attend to which."""
 
     def __call__(
         self,

@@ -9,24 +9,21 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
 
 from syncline.errors import InputError
-from syncline.shards.files import ADAPTER_CONFIG, is_index, read_index
+from syncline.shards.files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    MODEL_FILES,
+    NEEDED_TOKENIZER_FILES,
+    is_index,
+    read_index,
+)
 
 FETCH_AGAIN = "If a download was cut short, fetch it again."
 # Without one of these that it has on the hub, a model would load as another.
-_NEEDED_FILES = [
-    "config.json",
-    ADAPTER_CONFIG,
-    "generation_config.json",
-    "tokenizer_config.json",
-    "tokenizer.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-]
-# Some tokenizers need these, and exports copy them. The Python files are never run.
-_OTHER_FILES = [
-    *("*.json", "*.txt", "*.model", "tokenizer.model*", "*.tiktoken"),
-    *("LICEN[SC]E*", "NOTICE*", "USE_POLICY*", "configuration_*.py", "modeling_*.py", "tokenization_*.py"),
-]
+_NEEDED_FILES = [CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, *NEEDED_TOKENIZER_FILES]
+# All that an export copies, and whatever else a tokenizer may read. The Python files are never run.
+_OTHER_FILES = ["*.json", "*.txt", "*.model", *(name for name in MODEL_FILES if name not in _NEEDED_FILES)]
 
 
 def find_folder(place: str, name: str, revision: str | None) -> Path:
@@ -49,11 +46,11 @@ def find_folder(place: str, name: str, revision: str | None) -> Path:
 
 
 def download_weights(place: str, name: str, folder: Path, candidates: Sequence[str]) -> None:
-    """The first of those files that the model has, with its shards, at the commit that `folder` is named after."""
+    """Downloads the first of `candidates` that the model has, with its shards, at the commit of `folder`."""
     with blame(place, "the download of its weights is incomplete. Fetch it again"), _licence(place, name):
         for file in candidates:
             # The library warns if no pattern matches.
-            _download(name, folder.name, [glob.escape(file), "config.json", ADAPTER_CONFIG])
+            _download(name, folder.name, [glob.escape(file), CONFIG, ADAPTER_CONFIG])
             if (folder / file).exists():
                 if is_index(file):
                     shards = set(read_index(folder / file).values())
@@ -78,7 +75,7 @@ def _licence(place: str, name: str) -> Iterator[None]:
 
 @contextmanager
 def blame(place: str, fault: str, fix: str = "") -> Iterator[None]:
-    """The libraries raise errors of many types for a bad model, and all of them are the input's fault."""
+    """Turns any error into an InputError, since the libraries raise many types for a bad model."""
     try:
         yield
     except InputError:

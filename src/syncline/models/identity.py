@@ -1,4 +1,4 @@
-"""What, beside its weights, decides what a model computes, in forms that outlast an upgrade of transformers."""
+"""A model's settings, and digests of its tokenizer and template, that outlast an upgrade of transformers."""
 
 import json
 from typing import Any
@@ -26,7 +26,7 @@ def model_settings(config: Any) -> dict[str, Any]:
 
 
 def tokenizer_digest(tokenizer: Any) -> str:
-    """Of its tokens, its merges, and what it makes of an awkward text. Its files' form changes with releases."""
+    """Hashes its tokens, its merges and its ids for an awkward text. Its files change form with releases."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     merges = json.loads(backend.to_str())["model"].get("merges") if backend else None
     token_ids = tokenizer(_PROBE)["input_ids"]

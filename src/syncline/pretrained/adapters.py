@@ -11,7 +11,7 @@ from torch import Tensor
 from syncline.checkpoint import hf
 from syncline.checkpoint.manifest import has_manifest
 from syncline.checkpoint.source import open_source
-from syncline.checkpoint.stored import Piece, Stored, is_moment, relative
+from syncline.checkpoint.stored import Stored, is_moment, relative
 from syncline.checkpoint.tensorfile import PIECE_NUMEL
 from syncline.errors import InputError
 from syncline.models.peft import MERGE, Adapter
@@ -64,7 +64,7 @@ class _WithRows:
 
 
 def read_part(stored: Stored, box: Box, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Only a checkpoint's tensors have several pieces."""
+    """Reads a box of a stored tensor into a new CPU tensor."""
     values = torch.empty(box.shape, dtype=dtype, device="cpu")
     for piece in stored.pieces:
         if common := piece.box.intersect(box):
@@ -77,7 +77,7 @@ def read_whole(stored: Stored, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def adapter_tensors(adapter: Adapter) -> dict[str, Stored]:
-    """From PEFT's file, or from a LoRA run's checkpoint."""
+    """An adapter's tensors, from PEFT's file or from a LoRA run's checkpoint."""
     if first_file(adapter.folder, ADAPTER_FILES) is None and has_manifest(adapter.folder):
         stored = open_source(adapter.folder, "flex").of_role("policy").tensors
         return {name: tensor for name, tensor in stored.items() if not is_moment(name)}
@@ -111,7 +111,7 @@ def with_adapter(base: Mapping[str, Stored], adapter: Adapter, config: Any) -> d
     for match in filter(None, map(_TOKEN_ROWS.fullmatch, list(stored))):
         old, rows, tokens = weight(match[1]), stored[match[0]], adapter.trained_tokens(match[1])
         if rows.shape == (len(tokens), old.shape[1]) and max(tokens) < old.shape[0]:
-            new = _computed(old.shape, _WithRows(old, tokens, stored.pop(match[0])))
+            new = Stored.whole(old.shape, torch.float32, _WithRows(old, tokens, stored.pop(match[0])))
             change(f"{match[1]}.weight", new, in_both=True)
     for match in filter(None, map(_FIRST_FACTOR.fullmatch, list(stored))):
         module, a, is_embedding = match[1], stored[match[0]], match[2] == "embedding_A"
@@ -120,11 +120,7 @@ def with_adapter(base: Mapping[str, Stored], adapter: Adapter, config: Any) -> d
             merged = LowRank(
                 weight(module), stored.pop(match[0]), b, adapter.scale(module, a.shape[0]), is_embedding
             )
-            change(f"{module}.weight", _computed(shape, merged))
+            change(f"{module}.weight", Stored.whole(shape, torch.float32, merged))
     if stored:
         raise InputError(f"{adapter.folder}: the adapter's {min(stored)} doesn't fit its base. {MERGE}")
     return tensors
-
-
-def _computed(shape: tuple[int, ...], read: LowRank | _WithRows) -> Stored:
-    return Stored(shape, torch.float32, [Piece(Box.whole(shape), read)])

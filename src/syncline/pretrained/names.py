@@ -44,10 +44,8 @@ def _unfused(config: Any, name: str, stored: Stored) -> dict[str, Stored]:
     parts = [names.down] if match[2] == "down" else [names.gate, names.up]
     shape = (stored.shape[1] // len(parts), stored.shape[2])
     return {
-        f"{match[1]}.{expert}.{part}.weight": Stored(
-            shape,
-            stored.dtype,
-            [Piece(Box.whole(shape), partial(_read_expert, stored.pieces[0], expert, index * shape[0]))],
+        f"{match[1]}.{expert}.{part}.weight": Stored.whole(
+            shape, stored.dtype, partial(_read_expert, stored.pieces[0], expert, index * shape[0])
         )
         for expert in range(stored.shape[0])
         for index, part in enumerate(parts)

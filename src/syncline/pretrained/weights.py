@@ -42,7 +42,7 @@ def base_tensors(spec: ModelSpec) -> dict[str, Stored]:
 
 
 def stored_digest(spec: ModelSpec, digest_of_folder: Callable[[Path], str]) -> str:
-    """Of what is stored, and not of a merge with adapters, which another machine may round differently."""
+    """Hashes what is stored, and not a merge with adapters, which another machine may round differently."""
     stored_tensors(spec)  # which explains a damaged file
     digest = digest_of_folder(spec.weights_folder)
     for adapter in spec.adapters:

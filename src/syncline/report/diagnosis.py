@@ -19,7 +19,7 @@ Batches = Sequence[Record]  # each one's first step
 
 
 class Diagnosis:
-    """Gives each warning once."""
+    """Reads a run's metrics step by step, and gives each warning at most once."""
 
     METRICS = (  # all that it reads
         "reward",

@@ -75,7 +75,7 @@ class RunFolder:
             )
 
     def flush(self) -> None:
-        """Before a save: a checkpoint on disk must never be ahead of the logs."""
+        """Puts the logs on the disk. Call it before a save, as a checkpoint must never be ahead of them."""
         for name in (METRICS, SAMPLES):
             with self._writing(name), (self.path / name).open("ab") as file:
                 os.fsync(file.fileno())
@@ -97,7 +97,7 @@ class RunFolder:
 
 
 def start_of(path: Path, size: int) -> bytes:
-    """To tell a file that a run wrote by its first bytes. Empty for a link, or for what can't be read."""
+    """A file's first bytes, which tell whether a run wrote it. Empty for a link, or for what can't be read."""
     try:
         if path.is_symlink() or not path.is_file():
             return b""
@@ -117,5 +117,5 @@ def parse_line(line: bytes) -> Record | None:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """None for NaN and infinity, which JSON lacks."""
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -50,7 +50,7 @@ def read_history(path: Path) -> History:
 
 
 def read_config(run_dir: Path) -> dict[str, Any]:
-    """With its credentials hidden, which the first release stored. Empty if it is missing or damaged."""
+    """A run's config, without the credentials that the first release stored. Empty if it is missing or damaged."""
     try:
         config = read_yaml(str(run_dir / CONFIG)).values if (run_dir / CONFIG).is_file() else None
     except OverLimit:
@@ -67,7 +67,7 @@ def read_metrics(path: Path) -> Iterator[Record]:
 
 
 def figures(record: Record) -> dict[str, float]:
-    """What a line has that can be drawn."""
+    """A record's finite numbers, without its step."""
     return {name: value for name, value in record.items() if name != "step" and is_figure(value)}
 
 

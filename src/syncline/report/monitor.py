@@ -1,4 +1,4 @@
-"""What watches a run: trackers, warnings and the report. No fault in any of them ends it."""
+"""Feeds a run's metrics to its trackers, its warnings and its report. No fault in any of them ends the run."""
 
 import logging
 import os
@@ -36,7 +36,7 @@ class Monitor:
         self._close_trackers(failed=isinstance(error, Exception))
 
     def begin(self, resumes: bool) -> None:
-        """Whenever the logs have been made to end where training starts, so again after a restart."""
+        """Starts the trackers, and replays metrics.jsonl to them. Call it after each rewind of the logs."""
         self._close_trackers(failed=True)
         self._has_begun, self._diagnosis = True, Diagnosis(self._config)
         for name in self._config.log.to:
@@ -47,7 +47,7 @@ class Monitor:
             self._diagnosis.note(record)
 
     def catch_up(self) -> None:
-        """For a run that is already finished, and may have ended while W&B was down."""
+        """Sends W&B what it lacks of a finished run, which may have ended while W&B was down."""
         if "wandb" in self._config.log.to and os.environ.get("WANDB_MODE") not in ("offline", "disabled"):
             with self._dropped_on_fault("wandb"):
                 self._trackers["wandb"] = TRACKERS["wandb"](self._run_dir, self._config, True)

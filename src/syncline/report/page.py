@@ -136,7 +136,7 @@ def _render(runs: Sequence[History], ending: str | None) -> str:
     others = sorted(set(metrics).difference(*titles.values()))
     varying = [name for name in others[:_MOST_METRICS] if len(values(name)) > 1]
     settings = [by_dotted_key(run.config) for run in runs]
-    return _fill(
+    return _template().render(
         runs=[_summary(*run) for run in zip(runs, _labels(runs), settings, strict=True)],
         ending=ending and clipped(ending),
         sections={
@@ -151,10 +151,6 @@ def _render(runs: Sequence[History], ending: str | None) -> str:
             for key in dict.fromkeys(key for own in settings for key in own)
         },
     )
-
-
-def _fill(**content: Any) -> str:
-    return _template().render(content)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Keeps text from a model, a tool or a data file from steering whatever shows it."""
+"""Escapes the control characters in text from a model, a tool or a data file, before it is shown."""
 
 import re
 

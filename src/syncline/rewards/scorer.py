@@ -51,7 +51,7 @@ _Answer = tuple[_Request, Outcome | Lost]
 
 
 class Scorer:
-    """Holds a child process until `close()`. Any thread may use it. `stop` is `rollout.stop`."""
+    """Calls a run's rewards, from any thread. It holds a child process until `close()`. `stop` is `rollout.stop`."""
 
     def __init__(self, entries: Sequence[RewardEntry], stop: Sequence[str] = ()) -> None:
         if not entries:

@@ -7,7 +7,7 @@ from typing import Any
 
 from syncline.checkpoint.digest import file_digest
 from syncline.checkpoint.manifest import MANIFEST
-from syncline.checkpoint.model_files import LICENCE_FILES, write_model_files
+from syncline.checkpoint.model_files import write_model_files
 from syncline.cluster.group import WorkerGroup
 from syncline.errors import RunError
 from syncline.models.spec import ModelSpec
@@ -17,6 +17,7 @@ from syncline.runtime.adapters import adapter_files, export_with_adapters
 from syncline.runtime.export_files import unedited_since_first_release
 from syncline.runtime.export_folder import Final
 from syncline.runtime.worker import Worker
+from syncline.shards.files import LICENCE_FILES
 
 logger = logging.getLogger(__name__)
 

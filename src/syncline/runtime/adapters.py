@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from syncline.checkpoint.hf import stream_weights
-from syncline.checkpoint.model_files import CONFIG_FILES, with_settings
+from syncline.checkpoint.model_files import with_settings
 from syncline.checkpoint.peft import BASE_IS_ADAPTER, write_adapters
 from syncline.checkpoint.tensorfile import ArraySpec
 from syncline.cluster.group import WorkerGroup
@@ -25,7 +25,7 @@ from syncline.pretrained.weights import with_head_as_stored
 from syncline.runtime.loading import model_weights
 from syncline.runtime.worker import Worker
 from syncline.shards.box import Box, Shard
-from syncline.shards.files import ADAPTER_CONFIG, is_adapter
+from syncline.shards.files import ADAPTER_CONFIG, CONFIG_FILES, is_adapter
 from syncline.topology.topology import Setup
 
 

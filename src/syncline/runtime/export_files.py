@@ -5,18 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from syncline.checkpoint.model_files import (
-    CONFIG,
-    CONFIG_FILES,
-    GENERATION_CONFIG,
-    LICENCE_FILES,
-    TOKENIZER_CONFIG,
-    TOKENIZER_FILES,
-    read_model_files,
-    role_folder,
-    settings_in,
-    with_settings,
-)
+from syncline.checkpoint.model_files import read_model_files, role_folder, settings_in, with_settings
 from syncline.models.classifier import SCORES_AFTER_EOS
 from syncline.models.saving import (
     exported_config,
@@ -27,7 +16,15 @@ from syncline.models.saving import (
 from syncline.models.spec import ModelSpec
 from syncline.recipes.inputs import Inputs
 from syncline.runtime.adapters import adapter_files
-from syncline.shards.files import ADAPTER_CONFIG
+from syncline.shards.files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    CONFIG_FILES,
+    GENERATION_CONFIG,
+    LICENCE_FILES,
+    TOKENIZER_CONFIG,
+    TOKENIZER_FILES,
+)
 
 Files = dict[str, bytes]
 # These change with the dtype, the releases of transformers and syncline, and the way in which the tokenizer was loaded.

@@ -11,16 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from syncline.checkpoint.digest import file_digest
-from syncline.checkpoint.model_files import (
-    CONFIG,
-    TOKENIZER_CONFIG,
-    read_model_files,
-    settings_in,
-    with_dtype,
-)
+from syncline.checkpoint.model_files import read_model_files, settings_in, with_dtype
 from syncline.checkpoint.tensorfile import is_inside
 from syncline.files import fsync, replace_file
 from syncline.run.ownership import Ledger, Read, in_the_way, refuse_if_read
+from syncline.shards.files import CONFIG, TOKENIZER_CONFIG
 
 MARKER = ".syncline-step"  # says what the folder holds, and lists the run's own files with their digests
 _DRAFT = re.compile(r"\.final-draft-[0-9a-f]{32}")

@@ -1,4 +1,4 @@
-"""Which files of a Hugging Face folder hold its weights."""
+"""The files of a Hugging Face model folder: those that hold its weights, and those that go with them."""
 
 import json
 import posixpath
@@ -13,11 +13,43 @@ INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+NEEDED_TOKENIZER_FILES = (
+    TOKENIZER_CONFIG,
+    "tokenizer.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+# Files are taken by name, since a model's folder may also hold a trainer's state, data or credentials.
+TOKENIZER_FILES = (
+    *NEEDED_TOKENIZER_FILES,
+    "tokenizer.[0-9]*.json",  # for one version of transformers
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "tokenizer.model",
+    "tokenizer.model.v[0-9]",
+    "spiece.model",
+    "sentencepiece*.model",
+    "tiktoken.model",
+    "*.tiktoken",
+    "tekken.json",
+    "tokenization_*.py",
+    "chat_template.json",
+)
+CONFIG_FILES = (CONFIG, "configuration_*.py", "modeling_*.py")
+LICENCE_FILES = ("LICEN[CS]E*", "NOTICE*", "Notice*", "USE_POLICY*")
+MODEL_FILES = (*CONFIG_FILES, GENERATION_CONFIG, *TOKENIZER_FILES, *LICENCE_FILES)
+
 
 def weight_files(folder: Path) -> Sequence[str]:
     """The names of files and indexes that from_pretrained looks for. It takes the first that is there."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        if name := json.loads((folder / "config.json").read_bytes())["transformers_weights"]:
+        if name := json.loads((folder / CONFIG).read_bytes())["transformers_weights"]:
             return [posixpath.normpath(name)]
     return (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 

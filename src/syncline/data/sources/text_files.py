@@ -18,7 +18,7 @@ _OPENING_FENCE, _CLOSING_FENCE = re.compile(r"\A```\w* *(?=\n)"), re.compile(r"^
 
 
 class TextFile:
-    """Can be read several times, one after another. `named` is data.encoding."""
+    """A decoded file that can be read from its start again and again. `named` is data.encoding."""
 
     def __init__(self, file: IO[bytes], name: str, named: str | None) -> None:
         self.name, self._file, self._named = name, file, named

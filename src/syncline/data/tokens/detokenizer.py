@@ -13,7 +13,7 @@ _CONTEXT_TOKENS = 2 * _CHARACTER_BYTES
 
 
 class Detokenizer:
-    """`tokenizer` is a transformers tokenizer."""
+    """Decodes sampled ids with a transformers tokenizer, in the context of what came before them."""
 
     def __init__(self, tokenizer: Any, end_token_ids: frozenset[int] = frozenset()) -> None:
         self.tokenizer, self.end_token_ids = tokenizer, end_token_ids

@@ -41,7 +41,7 @@ class Rendered:
 
 
 class Encoder:
-    """`tokenizer` is a transformers tokenizer. Text that spells no marker gets exactly its ids."""
+    """Wraps a transformers tokenizer. Text that spells no marker gets exactly that tokenizer's ids."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer, self._markers = tokenizer, find_markers(tokenizer)
@@ -90,15 +90,15 @@ class Encoder:
             return Rendered(_with_escapes(_OWN_ESCAPE, templated) + gap + rest.text, True)
         return Rendered(templated + rest.text)
 
-    def encode(self, rendered: Rendered, *, add_special_tokens: bool = False, **options: bool) -> Any:
-        """What the tokenizer returns when it is called with `options`."""
+    def encode(self, rendered: Rendered, *, add_special_tokens: bool = False) -> list[int]:
+        """The ids of the whole text, in one call of the tokenizer."""
         text = rendered.text
         check_size(text)
         if rendered.is_escaped and self._backend is not None:
             return self._encode_escaped(text, add_special_tokens)
         if rendered.is_escaped:  # a tokenizer that is written in Python has no step that could drop it
             text = _ESCAPE_AS_PRINTED.sub(" ", text)
-        return self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False, **options)
+        return self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
 
     def tokens(self, rendered: Rendered, limit: float = math.inf, after: str = "") -> list[int]:
         """The ids that the text has when it follows `after`, with none added. It may stop once it has over `limit`."""
@@ -125,11 +125,11 @@ class Encoder:
     @cached_property
     def first_ids(self) -> list[int]:
         """What the tokenizer puts before a text, such as BOS."""
-        bare, whole = self._ids("a", False), self.encode(Rendered("a"), add_special_tokens=True)["input_ids"]
+        bare, whole = self._ids("a", False), self.encode(Rendered("a"), add_special_tokens=True)
         return whole[: next((at for at in range(len(whole)) if whole[at : at + len(bare)] == bare), 0)]
 
     def _ids(self, text: str, is_escaped: bool) -> list[int]:
-        return self.encode(Rendered(text, is_escaped))["input_ids"] if text else []
+        return self.encode(Rendered(text, is_escaped)) if text else []
 
     def _without_assembled_markers(
         self, render: Render, rendered: Rendered, messages: Messages, arguments: Arguments
@@ -162,22 +162,18 @@ class Encoder:
         assert self._normaliser is not None
         return self._normaliser.normalize_str(text)
 
-    def _encode_escaped(self, text: str, add_special_tokens: bool) -> dict[str, list[Any]]:
-        encoding = self._unescaping.encode(text, add_special_tokens=add_special_tokens)
-        tokens = []
+    def _encode_escaped(self, text: str, add_special_tokens: bool) -> list[int]:
+        encoding, token_ids = self._unescaping.encode(text, add_special_tokens=add_special_tokens), []
         for token, span, is_added in zip(
             encoding.ids, encoding.offsets, encoding.special_tokens_mask, strict=True
         ):
             marker = None if is_added or token == self._unknown else self._markers.get(token)
             if marker is None or marker.content in text[slice(*span)]:
-                tokens.append((token, span, is_added))
+                token_ids.append(token)
             else:  # SentencePiece's own vocabulary has it too
-                pieces = (
-                    piece for letter in marker.content for piece in self._unescaping.model.tokenize(letter)
-                )
-                tokens += ((piece.id, span, 0) for piece in pieces)
-        names = ("input_ids", "offset_mapping", "special_tokens_mask")
-        return {name: [token[index] for token in tokens] for index, name in enumerate(names)}
+                tokenize = self._unescaping.model.tokenize
+                token_ids += (piece.id for letter in marker.content for piece in tokenize(letter))
+        return token_ids
 
     @cached_property
     def _unknown(self) -> int | None:

@@ -17,7 +17,7 @@ def in_tags(reasoning: str, template: str) -> str:
 
 
 class Reasoning:
-    """For one chat template. Tags other than its own and the usual pair are a part of the answer to it."""
+    """Finds and restores reasoning for one chat template, by that template's own tags and the usual pair."""
 
     def __init__(self, template: str) -> None:
         self._template = template

@@ -50,7 +50,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Turns:
-    """Takes messages that fit the template and are escaped."""
+    """Renders an assistant's turn after its history. The messages must be fitted to the template, and escaped."""
 
     template: Template
     arguments: Arguments
@@ -155,7 +155,7 @@ class Turns:
 
 
 def shared_length(a: str, b: str) -> int:
-    """Of their common start. It compares halves, as a loop over characters would be the slowest step."""
+    """The length of their common prefix. It compares halves, as a loop over characters would be the slowest step."""
     low, high = 0, min(len(a), len(b))
     while low < high:
         middle = (low + high + 1) // 2

@@ -1,4 +1,4 @@
-"""A token that was added to the tokenizer alone would be embedded as zeros. Unused, it does no harm."""
+"""Refuses a row with a token that only the tokenizer has, which the model would embed as zeros."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -37,28 +37,28 @@ def read(tiny_model):
     return read
 
 
-def scored_text(lessons, row=0):
-    return [lessons.tokenizer.decode(example.scored_ids) for example in lessons[row].examples]
+def scored_text(data, row=0):
+    return [data.tokenizer.decode(example.scored_ids) for example in data[row].examples]
 
 
 def test_tool_turns_are_context_and_no_token_is_lost(read):
     talk = turn("user", "q") + turn("assistant", "call") + turn("tool", "42") + turn("assistant", "It is 42.")
-    lessons = read([{"messages": talk}])
-    (example,) = lessons[0].examples
-    whole = lessons.tokenizer.apply_chat_template(talk)["input_ids"]
+    data = read([{"messages": talk}])
+    (example,) = data[0].examples
+    whole = data.tokenizer.apply_chat_template(talk)["input_ids"]
     assert example.prompt_ids + example.completion_ids == whole[:-1]  # less the newline after the last end
-    assert scored_text(lessons) == ["call<|im_end|>It is 42.<|im_end|>"]
+    assert scored_text(data) == ["call<|im_end|>It is 42.<|im_end|>"]
 
 
 def test_each_answer_is_trained_once_if_the_template_strips_earlier_reasoning(read):
     template = tiny.CHAT_TEMPLATE.replace(
         "m.content", "m.content if loop.last else m.content.split('</t>')[-1]"
     )
-    lessons = read([{"messages": TALK}], template=template)
-    assert scored_text(lessons) == ["<t>hm</t>b<|im_end|>", "<t>so</t>d<|im_end|>"]
+    data = read([{"messages": TALK}], template=template)
+    assert scored_text(data) == ["<t>hm</t>b<|im_end|>", "<t>so</t>d<|im_end|>"]
     assert (
-        lessons[0].examples[1].prompt_ids
-        == lessons.tokenizer.apply_chat_template(TALK[:3], add_generation_prompt=True)["input_ids"]
+        data[0].examples[1].prompt_ids
+        == data.tokenizer.apply_chat_template(TALK[:3], add_generation_prompt=True)["input_ids"]
     )
 
 
@@ -88,8 +88,8 @@ def test_a_template_that_rewrites_the_last_question_scores_only_answers(read):
 def test_published_templates_score_each_answer_once(name, end, answers, read):
     template = distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
     talk = [*turn("system", "s"), TALK[0], *turn("assistant", "b"), TALK[2], *turn("assistant", "d")]
-    lessons = read([{"messages": talk}], template=template, end=end)
-    assert scored_text(lessons) == [answer.format(end) for answer in answers]
+    data = read([{"messages": talk}], template=template, end=end)
+    assert scored_text(data) == [answer.format(end) for answer in answers]
 
 
 @pytest.mark.parametrize(
@@ -106,9 +106,9 @@ def test_a_system_message_that_the_template_drops_before_an_answer_is_kept(reade
         "{{ messages[0].content + ' ' if loop.last }}{{ m.content }}[/INST]"
         "{% else %} {{ m.content }}<|im_end|>{% endif %}{% endfor %}"
     )
-    lessons = read([row], reader, template)
-    assert lessons.tokenizer.decode(lessons[0].examples[0].prompt_ids) == "[INST] Be brief. Why?[/INST]"
-    assert scored_text(lessons)[0] == " yes<|im_end|>"
+    data = read([row], reader, template)
+    assert data.tokenizer.decode(data[0].examples[0].prompt_ids) == "[INST] Be brief. Why?[/INST]"
+    assert scored_text(data)[0] == " yes<|im_end|>"
 
 
 def test_a_header_that_the_template_always_adds_is_not_scored(read):
@@ -119,8 +119,8 @@ def test_a_header_that_the_template_always_adds_is_not_scored(read):
 
 
 def test_an_answer_that_the_template_does_not_close_gets_the_end_token(read):
-    lessons = read([{"messages": TALK}], template=tiny.CHAT_TEMPLATE.replace("<|im_end|>", ""))
-    assert scored_text(lessons) == ["<t>hm</t>b\n<|im_end|>", "<t>so</t>d\n<|im_end|>"]
+    data = read([{"messages": TALK}], template=tiny.CHAT_TEMPLATE.replace("<|im_end|>", ""))
+    assert scored_text(data) == ["<t>hm</t>b\n<|im_end|>", "<t>so</t>d\n<|im_end|>"]
 
 
 @pytest.mark.parametrize(
@@ -135,8 +135,8 @@ def test_marks_give_the_same_example_with_its_end_token(marked, after, read):
 
 
 def test_the_end_token_is_a_label_though_it_is_the_padding(read):
-    lessons = read([{"text": "ab"}, {"text": "abcd<|im_end|>"}])
-    assert [scored_text(lessons, row) for row in (0, 1)] == [["b<|im_end|>"], ["bcd<|im_end|>"]]
+    data = read([{"text": "ab"}, {"text": "abcd<|im_end|>"}])
+    assert [scored_text(data, row) for row in (0, 1)] == [["b<|im_end|>"], ["bcd<|im_end|>"]]
 
 
 @pytest.mark.parametrize(
@@ -157,8 +157,8 @@ def test_the_end_token_is_a_label_though_it_is_the_padding(read):
 )
 def test_what_a_marking_template_leaves_unmarked_is_not_learnt(marked, learnt, read):
     answer = "{% if m.role == 'assistant' %}" + marked + "{% else %}{{ m.content }}{% endif %}"
-    lessons = read([{"messages": TALK}], template=tiny.CHAT_TEMPLATE.replace("{{ m.content }}", answer))
-    assert scored_text(lessons) == [learnt.format("<|im_end|>")]
+    data = read([{"messages": TALK}], template=tiny.CHAT_TEMPLATE.replace("{{ m.content }}", answer))
+    assert scored_text(data) == [learnt.format("<|im_end|>")]
 
 
 def test_every_way_to_write_a_pair_reads_alike(read):
@@ -170,22 +170,22 @@ def test_every_way_to_write_a_pair_reads_alike(read):
         {"chosen": asked + good, "rejected": asked + bad},
         {"prompt": "q", "chosen": asked + good, "rejected": asked + bad},
     ]
-    lessons = read(rows, Preferences)
-    assert scored_text(lessons) == ["yes<|im_end|>\n", "no<|im_end|>\n"]
-    assert all(lessons[row] == lessons[0] for row in range(len(rows)))
+    data = read(rows, Preferences)
+    assert scored_text(data) == ["yes<|im_end|>\n", "no<|im_end|>\n"]
+    assert all(data[row] == data[0] for row in range(len(rows)))
 
 
 def test_a_prompt_that_the_pair_does_not_repeat_is_kept(read):
     good, bad = turn("assistant", "yes"), turn("assistant", "no")
     rows = [{"prompt": ASKED[:n], "chosen": ASKED[n:] + good, "rejected": ASKED[n:] + bad} for n in (1, 2)]
-    lessons = read(rows, Rankings)
-    assert lessons[0] == lessons[1]
+    data = read(rows, Rankings)
+    assert data[0] == data[1]
 
 
 def test_margins_are_read_from_csv(read, tmp_path):
     (tmp_path / "pairs.csv").write_text("chosen,rejected,margin\na,b,0.5\nc,d,\n")
-    lessons = read(tmp_path / "pairs.csv", Rankings)
-    assert [lessons[row].margin for row in (0, 1)] == [0.5, 0]
+    data = read(tmp_path / "pairs.csv", Rankings)
+    assert [data[row].margin for row in (0, 1)] == [0.5, 0]
 
 
 @pytest.mark.parametrize(
