@@ -66,7 +66,7 @@ def test_two_groups_have_a_process_group_each_from_one_server_and_only_on_loopba
     with start(2) as two, start(3) as three:
         assert (two.call(sum_of_ranks), three.call(sum_of_ranks)) == ([3, 3], [6, 6, 6])
         workers = [psutil.Process(pid) for pid in pids(two) + pids(three)]
-        [server] = {worker.parent() for worker in workers}
+        [server] = {worker.parent().parent() for worker in workers}
         addresses = [c.laddr.ip for process in (*workers, server) for c in process.net_connections()]
         assert addresses and all(ipaddress.ip_address(address).is_loopback for address in addresses)
     assert not any(worker.is_running() for worker in workers)

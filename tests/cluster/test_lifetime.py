@@ -5,12 +5,12 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import psutil
 
-from syncline.cluster.forkserver import ForkServer, shared_server
 from syncline.cluster.start import start_group
+from syncline.processes.supervisor import Supervisor
 from syncline.stopping import STOP_SIGNALS
 from tests.cluster.sides import alive, processes, sum_of_ranks, trainer_side
 
@@ -41,7 +41,7 @@ except (KeyboardInterrupt, Exception) as error:
 
 @contextmanager
 def hanging_controller(tmp_path, from_stdin=False):
-    """Yields the controller and its fork server. Afterwards no process and no scratch folder may be left."""
+    """Yields the controller and its supervisor. Afterwards no process and no scratch folder may be left."""
     script = tmp_path / "script.py"
     script.write_text(SCRIPT)
     with script.open() as text:
@@ -57,7 +57,7 @@ def hanging_controller(tmp_path, from_stdin=False):
         assert [controller.stdout.readline() for _ in range(2)] == ["main\n", "hanging\n"]
         [server] = family[0].children()
         family += family[0].children(recursive=True)
-        assert len(family) == 5  # with two ranks, and the child of one
+        assert len(family) == 7  # with two ranks, their reapers, and the child of one
         yield controller, server
         deadline = time.monotonic() + 60
         while any(map(alive, family)) and time.monotonic() < deadline:
@@ -77,14 +77,12 @@ def test_nothing_is_left_when_the_controller_is_killed(tmp_path):
 
 
 def test_a_supervisor_outlasts_stop_signals_from_its_first_moment():
-    server = ForkServer()
-    try:
+    with closing(Supervisor()) as supervisor:
         for number in STOP_SIGNALS:
-            os.kill(server.pid, number)
-        child = server.fork("builtins:bool", ())
-        assert child.has_ended(60) and child.exit_code == 0
-    finally:
-        server.stop()
+            supervisor.process.send_signal(number)
+        with closing(supervisor.fork("builtins:bool")) as child:
+            assert child.has_ended(60) and child.exit_code == 0
+        assert supervisor.count_stop_signals() == len(STOP_SIGNALS)
 
 
 def test_ranks_outlast_stop_signals_and_lost_output_and_their_daemons_end_with_them():
@@ -101,7 +99,7 @@ def test_ranks_outlast_stop_signals_and_lost_output_and_their_daemons_end_with_t
 
     with start_group(trainer_side, 2, "cpu") as group:
         daemons = list(map(psutil.Process, group.call(lose_output)))
-        for process in (psutil.Process(shared_server().pid), *processes(group)):
+        for process in [each for rank in processes(group) for each in (rank, *rank.parents()[:2])]:
             for number in STOP_SIGNALS:
                 process.send_signal(number)
         assert group.call(sum_of_ranks) == [3, 3]

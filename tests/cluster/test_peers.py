@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 from syncline import peers
+from syncline.cluster.actor import listen_on
 from syncline.cluster.group import call_together
-from syncline.cluster.keeper import listen_on
 from syncline.cluster.rendezvous import Rendezvous
 from syncline.cluster.start import open_cluster, start_group
 from syncline.cluster.store import StoreClient, StoreServer

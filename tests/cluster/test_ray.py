@@ -162,7 +162,7 @@ def lose_samplers(hosts, shared):
         assert not survivors(ranks)
 
         sampler, ranks = new_sampler(4)
-        actor = ranks[0].parent().parent()
+        actor = ranks[0].parents()[2]
         actor.suspend()
         with pytest.raises(WorkerLost, match="^sampler rank 0 .* has not answered for 5 s"):
             sampler.call(lambda _: time.sleep(600))
@@ -208,7 +208,7 @@ def test_ranks_that_are_cut_off_are_named_and_end(two_hosts, controller):
 def start_and_stay(hosts):
     cluster = sys.modules["__main__"].cluster = on_ray(hosts.address, 1)
     [rank] = processes(cluster.start(trainer_side, range(1)))
-    return [rank.pid, rank.ppid(), rank.parent().ppid()]
+    return [process.pid for process in (rank, *rank.parents()[:3])]
 
 
 def test_a_killed_controller_leaves_nothing_on_an_existing_cluster(two_hosts, controller):

@@ -6,7 +6,6 @@ import time
 from contextlib import ExitStack, closing
 from functools import partial
 
-import psutil
 import pytest
 import transformers
 
@@ -18,10 +17,13 @@ from syncline.driver.groups import sample_groups
 from syncline.episodes.runner import EpisodeRequest, EpisodeRunner
 from syncline.episodes.toolbox import Toolbox
 from syncline.errors import InputError, RunError
+from syncline.processes import pool
+from syncline.processes.supervisor import shared_supervisor
 from syncline.rewards.scorer import Scorer, TrainerState
 from syncline.samples import Completion
 from syncline.sampling import Sampling
 from tests.episodes import kit
+from tests.rewards.kit import has_ended
 
 QUESTION = [{"role": "user", "content": "Go."}]
 END = "<|im_end|>"
@@ -92,9 +94,9 @@ def theatre(tiny_model, template):
             return Theatre(tokenizer, toolbox, {"prompt": QUESTION, **dict(row)}, lengths)
 
         yield make
-    assert not [
-        child for child in psutil.Process().children(True) if "syncline.episodes.host" in child.cmdline()
-    ]
+    assert all(
+        map(has_ended, [child.pid for child in shared_supervisor(pool.__name__).process.children(True)])
+    )
 
 
 def rendered(stage, episode, tools=None):

@@ -12,21 +12,21 @@ import pytest
 
 from syncline.config.secrets import remember
 from syncline.driver.lookahead import dump_lookahead
-from syncline.episodes import pool as pool_module
+from syncline.episodes import session as session_module
 from syncline.episodes.host import Sources
-from syncline.episodes.pool import Pool
-from syncline.episodes.session import EnvironmentLost, Session
+from syncline.episodes.session import EnvironmentLost, Session, open_pool
 from syncline.errors import InputError, Stopped
+from syncline.processes.pool import ProcessLost
 from syncline.samples import Completion, EpisodeRecord, Group, Prompt
 from syncline.stopping import stop_requests
 from tests.episodes import kit
-from tests.rewards.kit import is_first_time, keeper_of
+from tests.rewards.kit import is_first_time, supervisor_of
 
 
 @pytest.fixture
 def pool():
     with ExitStack() as stack:
-        yield lambda *tools, factory=None: stack.enter_context(closing(Pool(Sources(tools, factory))))
+        yield lambda *tools, factory=None: stack.enter_context(closing(open_pool(Sources(tools, factory))))
 
 
 def run(session, code):
@@ -37,24 +37,24 @@ def session_of(pool):
     return Session(pool, 600, "row 1")
 
 
-def test_a_stop_spoils_a_call_that_failed_or_whose_keeper_it_reached(pool):
+def test_a_stop_spoils_a_call_that_failed_or_whose_supervisor_it_reached(pool):
     session, stop = session_of(pool(kit.run)), f"os.kill({os.getpid()}, 15)"
     with stop_requests():
         assert run(session, f"{stop} or 1") == (True, "1")
         session.finish()
-    for code in ("1 / 0", "os._exit(1)", "os.kill(keeper_of(), 15) or time.sleep(600)", "1"):
+    for code in ("1 / 0", "os._exit(1)", "os.kill(supervisor_of(), 15) or time.sleep(600)", "1"):
         with stop_requests(), pytest.raises(Stopped):
             run(session, f"{stop} or {code}")
 
 
 def test_an_episode_ends_only_when_a_stop_that_killed_its_program_would_be_known(pool, monkeypatch):
     session = session_of(pool(kit.run))
-    monkeypatch.setattr(pool_module, "SIGNAL_SPREAD_S", 600)
-    keeper = int(run(session, "keeper_of()")[1])
+    monkeypatch.setattr(session_module, "SIGNAL_SPREAD_S", 600)
+    supervisor = int(run(session, "supervisor_of()")[1])
     assert run(session, "os.system('kill $$')") == (True, "15")
 
     def signal_the_rest(seconds):
-        for pid in (keeper, os.getpid()) if seconds else ():
+        for pid in (supervisor, os.getpid()) if seconds else ():
             os.kill(pid, signal.SIGTERM)
 
     with stop_requests(), monkeypatch.context() as patch, pytest.raises(Stopped):
@@ -75,7 +75,7 @@ def test_environments(pool, tmp_path):
 
         def act(self, how: str) -> str:
             if how == "signal" and is_first_time(tmp_path / "once"):
-                os.kill(keeper_of(), signal.SIGUSR1)
+                os.kill(supervisor_of(), signal.SIGUSR1)
                 return "spoilt"
             if how == "exit":
                 self.score = sys.exit
@@ -105,10 +105,13 @@ def test_environments(pool, tmp_path):
 def test_the_end_of_one_process_takes_its_strays_and_no_others(pool):
     tools = pool(kit.run)
     processes = [tools.take() for _ in range(3)]
-    ask = lambda process, code: tools.ask(process, 600, "call", 0, "run", {"code": code})[1]  # noqa: E731
+
+    def ask(process, code):
+        return tools.call(process, 600, "seeded", "call", 0, "run", {"code": code}).result()[1]
+
     strays = [eval(ask(process, "start_strays()")) for process in processes]
     for ended, code in enumerate(["os._exit(1)", "os.kill(os.getppid(), 9) or time.sleep(600)"], 1):
-        with pytest.raises(pool_module.Lost):
+        with pytest.raises(ProcessLost):
             ask(processes[ended - 1], code)
         assert [sum(map(psutil.pid_exists, each)) for each in strays] == [0] * ended + [3] * (3 - ended)
     tools.give_back(processes[2])

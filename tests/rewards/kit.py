@@ -21,7 +21,7 @@ def has_ended(pid):
     return True
 
 
-def keeper_of(worker=None):
+def supervisor_of(worker=None):
     return psutil.Process(worker).parent().ppid()
 
 
@@ -48,7 +48,7 @@ def run_code(completions):
 def signalling(solution_str, controller, then):
     """Sends SIGTERM to those that the text names."""
     for name in solution_str.split():
-        os.kill({"controller": controller, "keeper": keeper_of()}[name], signal.SIGTERM)
+        os.kill({"controller": controller, "supervisor": supervisor_of()}[name], signal.SIGTERM)
     ways = {
         "hang": lambda: time.sleep(600),
         "crash": lambda: os._exit(1),

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from syncline.stopping import STOP_SIGNALS, stop_requests
-from tests.rewards.kit import has_ended, keeper_of, start_strays
+from tests.rewards.kit import has_ended, start_strays, supervisor_of
 
 
 def misbehaving(form, log):
@@ -85,6 +85,9 @@ def test_a_closure_that_cannot_be_pickled(scoring, capfd):
     score = scoring(locked)
     assert score(["a"]) + score(["b", "crash", "c"]) == [[1], [2, 0, 1]]
     assert capfd.readouterr().out.count("judging") == 5
+    [[forked_supervisor]] = (score := scoring(lambda solution_str: lock and supervisor_of()))(["a"])
+    score.scorer.close()
+    assert not psutil.pid_exists(int(forked_supervisor))
 
 
 def test_a_function_from_a_module_that_only_the_parent_has(scoring, monkeypatch):
@@ -104,14 +107,40 @@ def test_the_worker_is_light_and_outlasts_the_thread_that_made_it(scoring):
         score = pool.submit(scoring, pid).result()
     [[worker]] = score(["a"])
     assert score(["a"]) == [[worker]]
-    keeper = keeper_of(int(worker))
+    reaper = psutil.Process(int(worker)).ppid()
     score.scorer.close()
-    assert not psutil.pid_exists(int(worker)) and not psutil.pid_exists(keeper)
+    assert not psutil.pid_exists(int(worker)) and has_ended(reaper)
+
+
+def test_a_later_scorer_shares_the_supervisor_and_gets_the_surroundings_of_its_own_time(
+    scoring, monkeypatch, tmp_path
+):
+    def look(solution_str):
+        return {"score": supervisor_of(), "seen": [os.getenv("NEW"), os.getcwd()]}
+
+    first = scoring(look)(["a"])
+    monkeypatch.setenv("NEW", "2")
+    monkeypatch.chdir(tmp_path)
+    score = scoring(look)
+    assert score(["a"]) == first and score.completions[0].extras["seen"] == ["2", str(tmp_path)]
+
+
+def test_a_file_that_a_function_leaves_open_is_flushed(scoring, tmp_path):
+    (tmp_path / "notes.py").write_text(
+        "file = open(__file__ + '.log', 'w')\ndef note(solution_str): return file.write(solution_str)"
+    )
+    score = scoring(f"{tmp_path}/notes.py:note")
+    assert score(["abc"]) == [[3]]
+    score.scorer.close()
+    assert (tmp_path / "notes.py.log").read_text() == "abc"
 
 
 def test_processes_that_are_killed_while_idle_cost_no_row_and_leave_nothing(scoring):
     score = scoring(
-        lambda solution_str: {"score": 1, "pids": [os.getpid(), os.getppid(), keeper_of(), *start_strays()]}
+        lambda solution_str: {
+            "score": 1,
+            "pids": [os.getpid(), os.getppid(), supervisor_of(), *start_strays()],
+        }
     )
     for victim in range(3):
         assert score(["a"]) == [[1]]
@@ -168,7 +197,7 @@ UNGUARDED_SCRIPT = """
 import itertools, multiprocessing, os, sys, threading
 from syncline.rewards.scorer import Scorer, TrainerState
 from syncline.samples import Completion, Group, Prompt
-from tests.rewards.kit import keeper_of, start_strays
+from tests.rewards.kit import supervisor_of, start_strays
 
 held = threading.Lock() if sys.argv[1] == "fork" else None
 
@@ -177,7 +206,7 @@ def own_pid():
 
 def spin(held):
     pool = multiprocessing.get_context("fork").Pool(1)
-    print(os.getpid(), os.getppid(), keeper_of(), pool.apply(own_pid), *start_strays())
+    print(os.getpid(), os.getppid(), supervisor_of(), pool.apply(own_pid), *start_strays())
     sum(itertools.repeat(0))
 
 with Scorer([lambda completions: spin(held)]) as scorer:

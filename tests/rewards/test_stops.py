@@ -7,9 +7,9 @@ import subprocess
 import pytest
 
 from syncline.errors import Stopped
-from syncline.rewards import runner
+from syncline.processes import pool
 from syncline.stopping import STOP_SIGNALS, stop_requests
-from tests.rewards.kit import is_first_time, keeper_of, signalling
+from tests.rewards.kit import is_first_time, signalling, supervisor_of
 
 
 @pytest.fixture
@@ -26,8 +26,8 @@ def test_a_stop_that_reaches_only_the_controller_spoils_only_failures(score, cap
         assert score({"texts": ["controller", ""], "then": "answer"}) == [[1, 1]]
 
 
-def test_once_a_signal_has_reached_the_keeper_a_stop_accepts_nothing_and_waits_for_nothing(score):
-    for text, then in [("controller keeper", "hang"), ("controller", "answer")]:
+def test_once_a_signal_has_reached_the_supervisor_a_stop_accepts_nothing_and_waits_for_nothing(score):
+    for text, then in [("controller supervisor", "hang"), ("controller", "answer")]:
         with stop_requests(), pytest.raises(Stopped):
             score({"texts": [text], "then": then})
         assert score.groups[0].completions[0].reward is None
@@ -37,30 +37,30 @@ def test_a_test_program_that_dies_before_the_others_hear_is_no_wrong_answer(scor
     def run_tests(solution_str):
         return subprocess.run(solution_str, shell=True).returncode == 0
 
-    score = scoring(run_tests, lambda solution_str: keeper_of())
-    [[keeper]] = score(["exit 1"])
+    score = scoring(run_tests, lambda solution_str: supervisor_of())
+    [[supervisor]] = score(["exit 1"])
 
     def signal_the_rest(seconds):
-        for pid in (int(keeper), os.getpid()):
+        for pid in (int(supervisor), os.getpid()) if seconds == pool.SIGNAL_SPREAD_S else ():
             os.kill(pid, signal.SIGTERM)
 
     with stop_requests(), monkeypatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr(runner.time, "sleep", signal_the_rest)
+        patch.setattr(pool.time, "sleep", signal_the_rest)
         score(["kill $$"])
 
 
 def test_a_function_that_starts_no_program_is_never_waited_for(scoring, monkeypatch):
     score = scoring("exact_match")
-    monkeypatch.setattr(runner, "SIGNAL_SPREAD_S", None)
+    monkeypatch.setattr(pool, "SIGNAL_SPREAD_S", None)
     assert score({"texts": ["a"], "answer": "a"}) == [[1]]
 
 
-def test_without_a_stop_what_was_in_flight_is_scored_again_by_the_same_keeper(scoring, tmp_path):
+def test_without_a_stop_what_was_in_flight_is_scored_again_by_the_same_supervisor(scoring, tmp_path):
     def disturbed(completions):
         if completions == ["always"] or is_first_time(tmp_path / completions[0]):
-            os.kill(keeper_of(), signal.SIGTERM if completions == ["always"] else int(completions[0]))
+            os.kill(supervisor_of(), signal.SIGTERM if completions == ["always"] else int(completions[0]))
             return [-1] * len(completions)
-        return [keeper_of(), len(completions)]
+        return [supervisor_of(), len(completions)]
 
     score = scoring(disturbed)
     first, *others = [score([str(int(number)), ""]) for number in STOP_SIGNALS]

@@ -41,8 +41,8 @@ pytestmark = pytest.mark.skipif(
 
 def vllm_processes():
     """The server that this process's runs have started, and then its helpers."""
-    guards = [each for each in psutil.Process().children() if "serve" in each.cmdline()]
-    return guards[-1].children() + guards[-1].children()[0].children(recursive=True)
+    [server, *_] = [each for each in psutil.Process().children(recursive=True) if "serve" in each.cmdline()]
+    return [server, *server.children(recursive=True)]
 
 
 def test_the_quick_start_reaches_85_percent_though_its_server_is_killed(tmp_path, monkeypatch, caplog):

@@ -17,7 +17,7 @@ from syncline.cluster.group import Rank, W, WorkerGroup
 from syncline.cluster.pickling import dumps
 from syncline.cluster.remote import Line, RemoteGroup
 from syncline.cluster.rendezvous import Rendezvous
-from syncline.cluster.worker import Setup
+from syncline.cluster.worker import RankSettings
 from syncline.errors import InputError, RunError
 
 
@@ -74,8 +74,8 @@ class Cluster(ABC):
     def _seat(self, seats: range, preload: Sequence[str], together: int, name: str) -> RemoteGroup[Any]:
         meeting = self._meeting_point()
         taken = self._take(seats, preload, together)
-        setups = [
-            Setup(
+        settings = [
+            RankSettings(
                 Rank(index, len(seats), seat.device),
                 f"{name} rank {index}".lstrip(),
                 meeting,
@@ -85,7 +85,7 @@ class Cluster(ABC):
             )
             for index, seat in enumerate(taken)
         ]
-        return RemoteGroup([seat.line for seat in taken], setups, self.timeout_s)
+        return RemoteGroup([seat.line for seat in taken], settings, self.timeout_s)
 
     def rendezvous(self, first_group: WorkerGroup[Any]) -> Rendezvous:
         """A fresh meeting point for a bridge. It is cancelled as soon as any group of the cluster ends.
@@ -164,7 +164,7 @@ class Cluster(ABC):
         with self._lock:
             meetings, self._meetings = self._meetings, []
         for meeting, store in meetings:
-            with suppress(RuntimeError):  # its file went with the fork server, and so did every rank
+            with suppress(RuntimeError):  # its file is gone, as it is when the program ends
                 store.set(meeting.cancel_key, "")
         self._release(self._groups[group])
         del self._groups[group]

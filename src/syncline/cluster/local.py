@@ -1,14 +1,12 @@
 """The local back end: processes on this machine, or for a run of one rank this very process."""
 
-import os
 from collections.abc import Callable, Sequence
 
 import torch
 
 from syncline.cluster.base import Cluster, Seat
-from syncline.cluster.forkserver import shared_server
 from syncline.cluster.group import InProcessGroup, Rank, W, WorkerGroup
-from syncline.cluster.process import RankProcess
+from syncline.cluster.process import RankProcess, rank_supervisor
 from syncline.errors import InputError
 
 
@@ -46,7 +44,7 @@ class LocalCluster(Cluster):
 
 
 def meeting_file(name: str) -> str:
-    return os.path.join(shared_server().scratch, name)
+    return str(rank_supervisor().scratch / name)
 
 
 def check_gpus(ranks: int) -> None:

@@ -13,11 +13,11 @@ import torch
 def dumps(value: Any) -> bytes:
     """For `pickle.loads`. Tensors arrive as copies on the CPU, and code that can't be imported is sent."""
     file = io.BytesIO()
-    _Pickler(file).dump(value)
+    _TensorPickler(file).dump(value)
     return file.getvalue()
 
 
-class _Pickler(cloudpickle.Pickler):
+class _TensorPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor and value.layout == torch.strided:
             # Left alone, a view takes its whole storage along, and a GPU tensor starts CUDA in the reader.

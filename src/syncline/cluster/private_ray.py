@@ -1,6 +1,6 @@
 """A Ray cluster of one run's own: on loopback, asking nothing of the outside, and gone with the controller.
 
-Its head is a child of the fork server. In the controller, `ray.init` would move the controller to another
+Its head is a child of the ranks' supervisor. In the controller, `ray.init` would move the controller to another
 process group, and put Ray's daemons in the way of the signals that ask a run to save and stop.
 """
 
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from syncline.cluster.forkserver import shared_server
+from syncline.cluster.process import rank_supervisor
 from syncline.errors import RunError
 from syncline.stopping import STOP_SIGNALS
 
@@ -28,15 +28,14 @@ _SWITCHES = {
 }
 _OBJECT_STORE_BYTES = 2**30  # it carries calls and their results, never weights
 _START_TIMEOUT_S = 300.0
-_EXIT_TIMEOUT_S = 15.0
 
 
 class PrivateRay:
     def __init__(self, cpus: int, gpus: int) -> None:
         """The head gets this process's environment, with any RAY_AUTH_TOKEN in it."""
-        server = shared_server()
-        self._folder = tempfile.mkdtemp(dir=server.scratch, prefix="")
-        self._head = server.fork(f"{__name__}:serve", ())
+        supervisor = rank_supervisor()
+        self._folder = tempfile.mkdtemp(dir=supervisor.scratch, prefix="")
+        self._head = supervisor.fork(f"{__name__}:serve")
         try:
             self.address = self._start(cpus, gpus)
         except BaseException:
@@ -44,8 +43,6 @@ class PrivateRay:
             raise
 
     def close(self) -> None:
-        self._head.kill()
-        self._head.has_ended(_EXIT_TIMEOUT_S)  # the fork server ends all that it started
         self._head.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 

@@ -1,18 +1,20 @@
 """One rank's process, seen from the host that it runs on. Nothing here waits for the rank's cooperation."""
 
+import os
 import signal
+import socket
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-import psutil
+from syncline.processes.supervisor import Supervisor, shared_supervisor
+from syncline.processes.tree import EXIT_TIMEOUT_S, is_stopped
 
-from syncline.cluster.forkserver import shared_server
 
-_WORKER = "syncline.cluster.worker"
-_EXIT_TIMEOUT_S = 5.0
+def rank_supervisor() -> Supervisor:
+    return shared_supervisor("ranks", with_scratch=True)
 
 
 class News(NamedTuple):
@@ -29,8 +31,8 @@ class RankProcess:
     place = ""  # for messages
 
     def __init__(self, preload: Sequence[str]) -> None:
-        self._server = shared_server()
-        self._child = self._server.fork(f"{_WORKER}:serve", (_WORKER, *preload))
+        self._supervisor = rank_supervisor()
+        self._child = self._supervisor.fork("syncline.cluster.worker:serve", preload)
         self._inbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._threads = [threading.Thread(target=job, daemon=True) for job in (self._read, self._write)]
@@ -45,8 +47,10 @@ class RankProcess:
         try:
             message = self._inbox.get(timeout=timeout_s)
         except Empty:
-            if not self._child.has_ended(0):
-                return News(trouble="has been stopped" if self._stopped() else None)
+            if not self._child.has_ended():
+                # Asked of the system, since a heartbeat would also fall silent in a long call that holds the GIL.
+                stopped = is_stopped(self._child.process or self._supervisor.process)
+                return News(trouble="has been stopped" if stopped else None)
             message = None
         return News(end=self._death()) if message is None else News(message)
 
@@ -54,10 +58,11 @@ class RankProcess:
         self._child.kill()
 
     def close(self) -> None:
-        """After `kill`: waits until the process is gone."""
-        self._child.has_ended(_EXIT_TIMEOUT_S)
+        """Kills the process, and waits until it is gone."""
+        self._child.end()
         self._outbox.put(None)
-        self._child.hang_up()
+        with suppress(OSError), socket.socket(fileno=os.dup(self._child.channel.fileno())) as end:
+            end.shutdown(socket.SHUT_RDWR)  # wakes the threads
         for thread in self._threads:
             thread.join()
         self._child.close()
@@ -74,18 +79,10 @@ class RankProcess:
                 self._child.channel.send_bytes(payload)
                 del payload
 
-    def _stopped(self) -> bool:
-        # Asked of the system, since a heartbeat would also fall silent in a long call that holds the GIL.
-        with suppress(psutil.NoSuchProcess):
-            process = self._child.process or psutil.Process(self._server.pid)
-            return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-        return False
-
     def _death(self) -> str:
-        if not self._child.has_ended(_EXIT_TIMEOUT_S):
+        if not self._child.has_ended(EXIT_TIMEOUT_S):
             return "stopped answering"
         if (code := self._child.exit_code) is None:
-            self._server.stop()  # while it is dying, the next group could still take it for alive
             return "was lost, along with the process that started it,"
         if code >= 0:
             return f"exited with status {code}"

@@ -13,8 +13,8 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from syncline.cluster.actor import RankActor, listen_on
 from syncline.cluster.base import Cluster, Seat
-from syncline.cluster.keeper import Keeper, listen_on
 from syncline.cluster.local import check_gpus, meeting_file
 from syncline.cluster.ray_line import RayLine
 from syncline.cluster.ray_session import connected
@@ -69,7 +69,7 @@ class RayCluster(Cluster):
         placement = ray.util.placement_group([self._needs(together)] * (len(seats) // together), "PACK")
         try:
             self._wait_for_room(placement, len(seats), first_time)
-            lines = self._start_keepers(placement, preload, together)
+            lines = self._start_actors(placement, preload, together)
         except BaseException:
             ray.util.remove_placement_group(placement)  # which ends its actors
             raise
@@ -107,7 +107,7 @@ class RayCluster(Cluster):
                 "End other jobs, add or repair hosts, or raise cluster.timeout_s to wait longer."
             )
 
-    def _start_keepers(
+    def _start_actors(
         self, placement: PlacementGroup, preload: Sequence[str], together: int
     ) -> list[RayLine]:
         nodes = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
@@ -115,10 +115,12 @@ class RayCluster(Cluster):
         # A private cluster has a home folder of its own, but the ranks need the user's caches.
         environment = {"HOME": str(Path.home())} if self._private else {}
         options: dict[str, Any] = {"max_concurrency": 4, "enable_task_events": False}
-        keeper: Any = ray.remote(num_cpus=1, num_gpus=self._gpus, **options)(Keeper)
+        actor_class: Any = ray.remote(num_cpus=1, num_gpus=self._gpus, **options)(RankActor)
         lines = []
         for bundle in sorted(bundles, key=lambda bundle: bundles[bundle]):  # neighbours share a host
-            here = keeper.options(scheduling_strategy=PlacementGroupSchedulingStrategy(placement, bundle))
+            here = actor_class.options(
+                scheduling_strategy=PlacementGroupSchedulingStrategy(placement, bundle)
+            )
             for _ in range(together):
                 actor = here.remote(tuple(preload), os.getcwd(), list(map(str, sys.path)), environment)
                 lines.append(RayLine(actor, nodes[bundles[bundle]]))
@@ -143,7 +145,7 @@ class RayCluster(Cluster):
         return answers
 
     def _assign_peers(self) -> None:
-        """A rank probes one keeper on every other host of its own group and of the favoured one."""
+        """A rank probes one actor on every other host of its own group and of the favoured one."""
         favoured = self._placed[self._favoured].lines if self._favoured in self._placed else []
         for _, lines in self._placed.values():
             hosts = {line.host: line.address for line in (*favoured, *lines)}

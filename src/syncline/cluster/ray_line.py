@@ -7,17 +7,16 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
-from syncline.cluster.keeper import Address
+from syncline.cluster.actor import Address
 from syncline.cluster.process import News
-
-_EXIT_TIMEOUT_S = 5.0
+from syncline.processes.tree import EXIT_TIMEOUT_S
 
 
 class RayLine:
     def __init__(self, actor: Any, host: str) -> None:
         self.actor, self.host = actor, host
         self.place = f" on {host}"
-        self.address: Address = (host, 0)  # where its keeper can be probed
+        self.address: Address = (host, 0)  # where its actor can be probed
         self.peers: Sequence[Address] = ()
         self._asked: Any = None
         self._stopping: Any = None
@@ -46,5 +45,5 @@ class RayLine:
 
     def close(self) -> None:
         with suppress(RayError):
-            ray.get(self._stopping, timeout=_EXIT_TIMEOUT_S / 10 if self._silent else _EXIT_TIMEOUT_S)
+            ray.get(self._stopping, timeout=EXIT_TIMEOUT_S / 10 if self._silent else EXIT_TIMEOUT_S)
         ray.kill(self.actor)

@@ -11,8 +11,9 @@ from typing import Any, Protocol
 from syncline.cluster.group import R, W, WorkerGroup
 from syncline.cluster.pickling import dumps
 from syncline.cluster.process import News
-from syncline.cluster.worker import Reply, Setup
+from syncline.cluster.worker import RankSettings, Reply
 from syncline.errors import WorkerLost
+from syncline.processes.deadline import Deadline
 
 logger = logging.getLogger(__name__)
 
@@ -35,9 +36,9 @@ class Line(Protocol):
 class RemoteGroup(WorkerGroup[W]):
     """Each rank is watched from a thread, between calls too. The first rank to be lost ends the group."""
 
-    def __init__(self, lines: Sequence[Line], setups: Sequence[Setup], timeout_s: float) -> None:
+    def __init__(self, lines: Sequence[Line], settings: Sequence[RankSettings], timeout_s: float) -> None:
         super().__init__(len(lines))
-        self._lines, self._setups, self._timeout_s = lines, setups, timeout_s
+        self._lines, self._settings, self._timeout_s = lines, settings, timeout_s
         self._messages: SimpleQueue[tuple[int, bytes] | None] = SimpleQueue()
         self._doing: dict[int, str] = {}  # of the ranks that owe a reply
         self._seen_alive = [0.0] * self.size
@@ -46,8 +47,8 @@ class RemoteGroup(WorkerGroup[W]):
     def build(self, pickled_factory: bytes) -> None:
         """Has each rank join the others and make its worker."""
         self._doing = dict.fromkeys(range(self.size), "while starting")
-        for index, (line, setup) in enumerate(zip(self._lines, self._setups, strict=True)):
-            line.send(dumps((setup, pickled_factory)))
+        for index, (line, settings) in enumerate(zip(self._lines, self._settings, strict=True)):
+            line.send(dumps((settings, pickled_factory)))
             watcher = threading.Thread(target=self._watch, args=(index,), daemon=True)
             watcher.start()
             self._watchers.append(watcher)
@@ -109,9 +110,8 @@ class RemoteGroup(WorkerGroup[W]):
             raise self._why_ended()
 
     def _watch(self, index: int) -> None:
-        troubled_s = 0.0
+        patience = Deadline(self._timeout_s, _TICK_S)
         while not self.closed:
-            began = time.monotonic()
             try:
                 news = self._lines[index].poll(_TICK_S)
             except Exception as error:  # with its watcher gone, the rank's caller would wait for ever
@@ -121,12 +121,9 @@ class RemoteGroup(WorkerGroup[W]):
             if news.end is not None:
                 self._lose(index, news.end)
             elif news.trouble is None:
-                troubled_s, self._seen_alive[index] = 0.0, time.monotonic()
-            else:
-                # Capped, so that a job that was suspended as a whole goes on when it is resumed.
-                troubled_s += min(time.monotonic() - began, 2 * _TICK_S)
-                if troubled_s >= self._timeout_s:
-                    self._lose(index, f"{news.trouble} for {self._timeout_s:g} s (cluster.timeout_s)")
+                patience, self._seen_alive[index] = Deadline(self._timeout_s, _TICK_S), time.monotonic()
+            elif patience.has_passed():
+                self._lose(index, f"{news.trouble} for {self._timeout_s:g} s (cluster.timeout_s)")
             del news
 
     def _lose(self, index: int, what: str) -> None:
@@ -134,7 +131,7 @@ class RemoteGroup(WorkerGroup[W]):
             self._close(WorkerLost(f"{self._label(index)} {what} {self._doing.get(index, 'between calls')}."))
 
     def _label(self, index: int) -> str:
-        return f"{self._setups[index].label}{self._lines[index].place}"
+        return f"{self._settings[index].label}{self._lines[index].place}"
 
 
 def _name(fn: Callable[..., Any]) -> str:

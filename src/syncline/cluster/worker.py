@@ -23,7 +23,7 @@ from syncline.cluster.rendezvous import PATIENCE, Rendezvous
 from syncline.errors import SynclineError, WorkerLost
 
 
-class Setup(NamedTuple):
+class RankSettings(NamedTuple):
     """With the pickled factory, the first message to a worker. Each later one is a call."""
 
     rank: Rank
@@ -56,26 +56,26 @@ class _Outbox:
 def serve(channel: Connection) -> None:
     """A worker process's main. It returns only when the controller has gone."""
     with suppress(EOFError, ConnectionError):
-        setup, pickled_factory = pickle.loads(channel.recv_bytes())
+        settings, pickled_factory = pickle.loads(channel.recv_bytes())
         outbox = _Outbox(channel)
         _forward_warnings(outbox)
         try:
-            _answer(setup, pickled_factory, channel, outbox)
+            _answer(settings, pickled_factory, channel, outbox)
         except BaseException as error:
             unforeseen = isinstance(error, WorkerLost) or not isinstance(error, SynclineError)
-            outbox.put_nowait(Reply(error=rank_error(setup.label, error), unforeseen=unforeseen))
+            outbox.put_nowait(Reply(error=rank_error(settings.label, error), unforeseen=unforeseen))
         # Leaving now would break the peers' connections, and their errors could overtake the real one.
         while True:
             channel.recv_bytes()
 
 
-def _answer(setup: Setup, pickled_factory: bytes, channel: Connection, outbox: _Outbox) -> None:
-    for name in setup.preload:
+def _answer(settings: RankSettings, pickled_factory: bytes, channel: Connection, outbox: _Outbox) -> None:
+    for name in settings.preload:
         importlib.import_module(name)
-    store = setup.meeting.connect()
-    _join(setup, store)
+    store = settings.meeting.connect()
+    _join(settings, store)
     factory: Callable[[Rank], Any] = pickle.loads(pickled_factory)
-    worker = factory(setup.rank)
+    worker = factory(settings.rank)
     del factory
     outbox.put_nowait(Reply())
     while True:
@@ -84,12 +84,12 @@ def _answer(setup: Setup, pickled_factory: bytes, channel: Connection, outbox: _
         del fn, args
 
 
-def _join(setup: Setup, store: dist.Store) -> None:
+def _join(settings: RankSettings, store: dist.Store) -> None:
     """Every rank must call this."""
-    rank = setup.rank
-    torch.set_num_threads(setup.threads)
-    _choose_interface(setup.host)
-    peers.join_run(setup.meeting.secret, setup.meeting.name)
+    rank = settings.rank
+    torch.set_num_threads(settings.threads)
+    _choose_interface(settings.host)
+    peers.join_run(settings.meeting.secret, settings.meeting.name)
     # Subgroups don't inherit a timeout, and torch's default would end the wait for a slow but live rank.
     dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = PATIENCE
     on_gpu = rank.device.type == "cuda"

@@ -12,7 +12,7 @@ from typing import Any
 from syncline.config.secrets import scrub_keys
 from syncline.data.prompts import Prompts
 from syncline.errors import InputError
-from syncline.rewards.values import scrubbed
+from syncline.processes.values import scrubbed
 from syncline.samples import Completion, EpisodeRecord, Group
 
 NAME = "lookahead.jsonl"

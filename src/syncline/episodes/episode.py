@@ -8,8 +8,7 @@ from syncline.config.episodes import EpisodesConfig
 from syncline.data.table import RowError
 from syncline.episodes.call_format import ToolCallFormat
 from syncline.episodes.parsing import Call, Turn
-from syncline.episodes.pool import Pool
-from syncline.episodes.session import EnvironmentLost, Session
+from syncline.episodes.session import EnvironmentLost, Session, ToolPool
 from syncline.errors import InputError, RunError
 from syncline.samples import Completion, EpisodeRecord, Messages, Prompt
 
@@ -21,7 +20,7 @@ class EpisodeSettings:
     """What all of a run's episodes share."""
 
     config: EpisodesConfig
-    pool: Pool
+    pool: ToolPool
     call_format: ToolCallFormat
     max_length: int
     max_completion_length: int

@@ -1,7 +1,4 @@
-"""The process that holds the user's tools and one environment, and makes one call at a time.
-
-It gets (method of `Host`, seed, arguments), and gives an `Answer`.
-"""
+"""What holds the user's tools and one environment, in a pool's process."""
 
 import asyncio
 import contextlib
@@ -12,35 +9,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from syncline.config.secrets import scrub_keys
 from syncline.episodes.function import Description, Tool
 from syncline.errors import InputError
-from syncline.rewards.user_code import (
-    Programs,
-    describe,
-    ending_forks,
-    explain,
-    find_function,
-    is_crash,
-    loading,
-    remember_bound,
-    unpickle,
-)
-from syncline.rewards.values import TooDeep, encodable, measure, shown
+from syncline.processes.user_code import ending_forks, explain, find_function, loading, remember_bound
+from syncline.processes.values import TooDeep, encodable, measure, shown
 
 Source = str | Callable[..., Any]
 
 _HOOKS = ("reset", "get_reply", "get_reward")
 _MAX_OUTPUT_CHARACTERS = 2**20  # more fits in no context, and would take long to tokenise
 _MAX_ATTRIBUTES_CHARACTERS = 2**24  # of all together. They are copied for every episode
-
-
-class Answer(NamedTuple):
-    kind: Literal["done", "error", "crashed"]
-    value: Any  # what the method returned, or what went wrong
-    ran_programs: bool
 
 
 @dataclass(frozen=True)
@@ -58,20 +39,23 @@ class Contents:
     hooks: frozenset[str]
 
 
-class Host:
-    def __init__(self, inherited: Sources | None) -> None:
-        self._inherited = inherited
+class ToolHost:
+    def __init__(self, sources: Sources, parent: Connection) -> None:
+        self._sources = sources
         self._loop = asyncio.new_event_loop()  # one for the whole run, since clients bind themselves to it
         asyncio.set_event_loop(self._loop)
         self._tools: dict[str, Tool] = {}
         self._environment: Any = None
 
-    def load(self, pickled: bytes | None) -> Contents | None:
-        """None if the functions can't be unpickled here, as one from a module that only the parent can find."""
-        try:
-            sources: Sources = self._inherited or unpickle(pickled or b"")
-        except BaseException:
-            return None
+    def seeded(self, method: str, seed: int, *arguments: Any) -> Any:
+        """Calls another method."""
+        random.seed(seed)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.seed(seed % 2**32)
+        return getattr(self, method)(*arguments)
+
+    def load(self) -> Contents:
+        sources = self._sources
         with loading():
             for index, source in enumerate(sources.tools):
                 with _blaming(f"episodes.tools[{index}]", source):
@@ -144,22 +128,6 @@ class Host:
         with ending_forks():
             returned = function(*arguments)
             return self._loop.run_until_complete(returned) if inspect.isawaitable(returned) else returned
-
-
-def serve(parent: Connection, inherited: Sources | None) -> None:
-    host, programs = Host(inherited), Programs()
-    for method, seed, arguments in iter(parent.recv, None):
-        random.seed(seed)
-        if numpy := sys.modules.get("numpy"):
-            numpy.random.seed(seed % 2**32)
-        kind: Literal["done", "error", "crashed"]
-        try:
-            kind, value = "done", getattr(host, method)(*arguments)
-        except BaseException as error:
-            kind, value = (
-                ("crashed", f"raised {describe(error)}") if is_crash(error) else ("error", explain(error))
-            )
-        parent.send(Answer(kind, value, programs.have_run()))
 
 
 def _function(source: Source) -> Callable[..., Any]:

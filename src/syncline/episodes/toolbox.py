@@ -8,9 +8,9 @@ from syncline.data.prompts import Prompts
 from syncline.episodes.call_format import ToolCallFormat
 from syncline.episodes.episode import EpisodeSettings
 from syncline.episodes.host import Source, Sources
-from syncline.episodes.pool import Pool
+from syncline.episodes.session import open_pool
 from syncline.errors import InputError
-from syncline.rewards.values import shown
+from syncline.processes.values import shown
 
 
 class Toolbox:
@@ -25,7 +25,7 @@ class Toolbox:
         self._config, self._pool = config.episodes, None
         sources = _sources(config, tools, environment_factory)
         if sources.tools or sources.environment_factory is not None:
-            self._pool = Pool(sources)
+            self._pool = open_pool(sources)
         elif idle := config.episodes.changed("max_tool_calling_iterations", "timeout_s", "max_concurrency"):
             raise InputError(
                 f"episodes.{idle[0]} has no effect without tools. Set episodes.tools or "

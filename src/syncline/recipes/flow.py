@@ -15,11 +15,11 @@ from torch import Tensor
 
 from syncline.algorithms.own_loss import OwnExample, OwnLoss, Sample, own_examples
 from syncline.cluster.group import WorkerGroup
-from syncline.cluster.offspring import Offspring
 from syncline.config.schema import Config
 from syncline.driver.budget import Budget
 from syncline.driver.driver import Batch
 from syncline.errors import InputError
+from syncline.processes.offspring import Offspring
 from syncline.recipes.update import ALL_FAILED, NOT_FINITE, Algorithm, Outcome, Trajectory, joined
 from syncline.runtime.model import Model
 from syncline.runtime.state import dump_state, read_state

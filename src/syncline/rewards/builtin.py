@@ -7,8 +7,8 @@ from decimal import Decimal
 from typing import Any
 
 from syncline.errors import InputError
+from syncline.processes.values import shown
 from syncline.rewards.reasoning import final_answer, names_reasoning
-from syncline.rewards.values import shown
 
 _CLOSES = re.compile(r"[})\]$]|</|\\[)\]]")  # a stop string that is the end of the answer itself
 

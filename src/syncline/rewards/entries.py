@@ -12,11 +12,11 @@ from pydantic import ValidationError
 from syncline.config.rewards import RewardConfig, names_model
 from syncline.config.secrets import expand
 from syncline.errors import InputError
+from syncline.processes.user_code import remember_bound
+from syncline.processes.values import shown
 from syncline.rewards.builtin import BUILT_IN
 from syncline.rewards.loading import Reward
 from syncline.rewards.outcome import MAX_SCORE
-from syncline.rewards.user_code import remember_bound
-from syncline.rewards.values import shown
 
 RewardEntry = RewardConfig | str | os.PathLike[str] | Callable[..., Any] | Mapping[str, Any]
 

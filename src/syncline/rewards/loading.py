@@ -10,8 +10,8 @@ from typing import Any
 
 from syncline.config.secrets import expand
 from syncline.errors import InputError
+from syncline.processes.user_code import find_function, remember_bound, suggestion
 from syncline.rewards.builtin import BUILT_IN
-from syncline.rewards.user_code import find_function, remember_bound, suggestion
 
 _ANSWER_NAMES = frozenset(
     name + plural

@@ -14,6 +14,8 @@ from multiprocessing.connection import Connection
 from types import FrameType
 from typing import Any
 
+from syncline.processes.pool import report
+
 CALL_ID: contextvars.ContextVar[int] = contextvars.ContextVar("call_id")
 
 Stack = tuple[tuple[str, int], ...]  # files and lines
@@ -32,12 +34,12 @@ class ReportingLoop(asyncio.SelectorEventLoop):
     @contextlib.contextmanager
     def running(self, call_id: int) -> Iterator[None]:
         outer, self._call_id = self._call_id, call_id  # a plain function may run the loop itself
-        self._parent.send(("running", call_id, None))
+        report(self._parent, ("running", call_id, None))
         try:
             yield
         finally:
             self._call_id = outer
-            self._parent.send(("running", outer, None))
+            report(self._parent, ("running", outer, None))
 
     def stacks(self) -> dict[int | None, set[Stack]]:
         """Where the tasks and threads of each call stand."""

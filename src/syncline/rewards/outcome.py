@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from syncline.errors import InputError
-from syncline.rewards.values import MAX_DEPTH, TooDeep, encodable, measure, shown
+from syncline.processes.values import MAX_DEPTH, TooDeep, encodable, measure, shown
 
 MAX_SCORE = 1e15  # losses and gradient norms square a reward, in float32, which ends at 3e38
 MAX_ATTACHED = 2**20  # characters, by one function to one completion

@@ -1,25 +1,23 @@
 """Runs calls in the worker, each under its deadline, and replaces a worker that hangs or crashes."""
 
-import contextlib
 import itertools
+import math
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from multiprocessing.connection import Connection
-from typing import Any
+from functools import partial
 
 from syncline.config.secrets import scrub
-from syncline.errors import InputError, RunError, Stopped
-from syncline.rewards import worker
-from syncline.rewards.keeper import SIGNAL_SPREAD_S, Keeper
+from syncline.errors import InputError
+from syncline.processes.deadline import POLL_S, Deadline
+from syncline.processes.pool import LOAD_TIMEOUT_S, Answer, Pool, Signalled, UserProcess
 from syncline.rewards.loading import Reward, Signature
 from syncline.rewards.outcome import Outcome
-from syncline.rewards.user_code import LOAD_TIMEOUT_S, refuse_while_loading, try_pickling
-from syncline.rewards.worker import Call
-from syncline.stopping import raise_if_spoilt, stop_signal
+from syncline.rewards.worker import RewardCall, RewardHost
 
-_POLL_S = 0.1
 _STACKS_TIMEOUT_S = 2.0
+# A nap before each read, so that quick calls don't each wake the controller.
+_NAP_PER_CALL_S, _MAX_NAP_S = 50e-6, 0.002
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ Results = dict[int, Outcome | Lost]  # by call
 class CallError(Exception):
     """A function raised, or returned something that is not scores."""
 
-    def __init__(self, call: Call, message: str) -> None:
+    def __init__(self, call: RewardCall, message: str) -> None:
         super().__init__(message)
         self.call = call
 
@@ -54,7 +52,7 @@ class _Clocks:
         self._held_s = 0.0  # how long the running call has held the worker
         self._begun: set[int] = set()
         self._waited: set[int] = set()  # those that let go of the worker unfinished, as async calls do
-        self._last = time.monotonic()
+        self._time = Deadline(math.inf)
 
     def ticking(self) -> list[int]:
         if self.running is not None and self.running in self._begun:
@@ -62,12 +60,10 @@ class _Clocks:
         return list(self._begun) or list(itertools.islice(self._left_s, 1))
 
     def wait_s(self) -> float:
-        return min(_POLL_S, *(self._left_s[call_id] for call_id in self.ticking()))
+        return min(POLL_S, *(self._left_s[call_id] for call_id in self.ticking()))
 
     def advance(self) -> None:
-        now = time.monotonic()
-        # A much longer gap than a poll means that this process was suspended, which is no function's fault.
-        elapsed_s, self._last = min(now - self._last, 2 * _POLL_S), now
+        elapsed_s = self._time.advance()
         self._held_s += elapsed_s
         for call_id in self.ticking():
             self._left_s[call_id] -= elapsed_s
@@ -95,175 +91,111 @@ class Runner:
     """`signatures` tells what each function takes. Only the worker imports the functions' files."""
 
     def __init__(self, rewards: Sequence[Reward]) -> None:
-        refuse_while_loading()
         self._rewards = rewards
-        self._worker: Connection | None = None
-        self._pickled = try_pickling(rewards)
-        self._keeper = self._new_keeper()
-        try:
-            self.signatures = self._start()
-        except BaseException:
-            self._kill()
-            self.close()
-            raise
+        self._pool = Pool(RewardHost, rewards, partial(_load, rewards))
+        self.signatures = self._pool.contents
 
-    def run(self, calls: Sequence[Call]) -> Results:
+    def run(self, calls: Sequence[RewardCall]) -> Results:
         """A result for every call. Raises `Stopped` if a stop may have changed any."""
         results: Results = {}
         was_signalled = False
-        try:
-            while pending := [call for call in calls if call.id not in results]:
-                if (found := self._try(pending)) is not None:
-                    results |= found
-                elif was_signalled:  # again, so the calls may be what sends it
-                    results |= {call.id: Lost("was interrupted by a signal", True) for call in pending}
-                was_signalled |= found is None
-        except BaseException:
-            self._kill()  # it may still be busy with the other calls
-            raise
+        while pending := [call for call in calls if call.id not in results]:
+            try:
+                results |= self._try(pending)
+            except Signalled as signalled:
+                if was_signalled:  # again, so the calls may be what sends it
+                    results |= {call.id: Lost(str(signalled), True) for call in pending}
+                was_signalled = True
         return results
 
     def close(self) -> None:
-        worker, self._worker = self._worker, None
-        if worker is not None:
-            with contextlib.suppress(OSError):
-                worker.send(None)  # closing isn't enough when a fork holds a copy of this end
-        self._keeper.close()
+        self._pool.close()
 
-    def _try(self, calls: list[Call]) -> Results | None:
-        """Results for at least one call. None if a signal came that was no stop, and may have changed them."""
-        self._is_signalled(failed=False)
+    def _try(self, calls: list[RewardCall]) -> Results:
+        """Results for at least one call."""
+        process = self._pool.take()
         results: Results = {}
         try:
-            ran_programs = self._watch(self._send(calls), calls, results)
-        except Stopped:
-            raise
-        except (CallError, InputError, RunError):
-            if self._is_signalled(failed=True, wait=True):
-                return None
-            raise
-        failed = any(
-            results[call.id].fault_at(position)
-            for call in calls
-            if call.id in results
-            for position in range(call.size)
-        )
-        return None if self._is_signalled(failed=failed, wait=failed or ran_programs) else results
-
-    def _is_signalled(self, *, failed: bool, wait: bool = False) -> bool:
-        """Whether a stop signal has reached the keeper since the last look. If so, the worker is ended."""
-        before = self._keeper.signals
-        if wait:
-            time.sleep(SIGNAL_SPREAD_S)
-        if self._keeper.check_stop(failed=failed) == before:
-            return False
-        self._kill()
-        return True
-
-    def _new_keeper(self) -> Keeper:
-        return Keeper(None if self._pickled else self._rewards, worker.__name__)
-
-    def _start(self) -> list[Signature]:
-        self._worker = self._keeper.start_worker()
-        if self._pickled:
-            with contextlib.suppress(ConnectionError):  # reported below
-                self._worker.send_bytes(self._pickled)
-        signatures = []
-        for reward in self._rewards:
-            kind, value = self._await_load(self._worker)
-            if kind == "unpicklable":
-                self.close()
-                self._pickled = None
-                self._keeper = self._new_keeper()
-                return self._start()
-            if kind == "error":
-                raise_if_spoilt(disturbed=True)
-                source = reward.source if isinstance(reward.source, str) else reward.name
-                raise InputError(f'rewards[{reward.position}], "{source}": {scrub(value)}')
-            signatures.append(value)
-        return signatures
-
-    def _await_load(self, connection: Connection) -> tuple[str, Any]:
-        try:
-            if not connection.poll(LOAD_TIMEOUT_S):
-                return "error", f"it did not load in {LOAD_TIMEOUT_S:g} s. See what importing it does."
-            kind, _, value = connection.recv()
-        except (EOFError, OSError):
-            return "error", f"its process crashed while loading it ({self._kill()})."
-        return kind, value
-
-    def _send(self, calls: list[Call]) -> Connection:
-        for _ in range(2):  # the worker may have died while idle, which is no row's fault
-            if self._worker is None:
-                self._start()
-            assert self._worker is not None
             try:
-                self._worker.send(calls)
-                return self._worker
-            except ConnectionError:
-                ending = self._kill()
-        raise RunError(f"The reward process ends as soon as it has started ({ending}).")
+                answer = self._watch(process, calls, results)
+            except CallError:
+                self._pool.verify(process, failed=True)
+                raise
+            if answer is None or answer.kind != "done":
+                process.kill()
+            failed = any(map(_has_failed, results.values()))
+            self._pool.verify(process, failed=failed, ran_programs=answer is None or answer.ran_programs)
+        except BaseException:
+            process.kill()  # it may still be busy with the other calls
+            raise
+        self._pool.give_back(process)
+        return results
 
-    def _watch(self, connection: Connection, calls: list[Call], results: Results) -> bool:
-        """Collects results until every call has one or the worker is killed. Says whether programs ran."""
+    def _watch(self, process: UserProcess, calls: list[RewardCall], results: Results) -> Answer | None:
+        """Collects results until every call has one or the worker is of no use. None means a missed deadline."""
         pending = {call.id: call for call in calls}
-        clocks = _Clocks({call.id: self._rewards[call.reward].timeout_s for call in calls})
-        any_overdue = ran_programs = False
+        timeouts_s = {call.id: self._rewards[call.reward].timeout_s for call in calls}
+        clocks, any_overdue = _Clocks(timeouts_s), False
+        process.send(("run", (calls,)))
         while pending:
-            if stop_signal():
-                self._keeper.check_stop(failed=any_overdue)
-            kind, call_id, value = self._next_message(connection, clocks.wait_s())
-            if kind == "crashed":
-                results |= {lost: clocks.lost(lost, scrub(value)) for lost in clocks.ticking()}
-                self._kill()
-                break
+            self._pool.check_stop(failed=any_overdue)
+            time.sleep(min(_NAP_PER_CALL_S * len(pending), _MAX_NAP_S))
+            messages = process.receive(max(0, clocks.wait_s()))
             clocks.advance()
-            if kind == "running":
-                clocks.switch_to(call_id)
-            elif kind == "error" and call_id in pending:
-                raise CallError(pending[call_id], scrub(value))
-            elif kind == "done" and call_id in pending:
-                results[call_id], ran_programs = value[0], ran_programs or value[1]
-                del pending[call_id]
-                clocks.remove(call_id)
+            for message in messages:
+                if isinstance(message, Answer):
+                    results |= {lost: clocks.lost(lost, scrub(message.value)) for lost in clocks.ticking()}
+                    return None if any_overdue else message
+                kind, call_id, value = message
+                if kind == "running":
+                    clocks.switch_to(call_id)
+                elif call_id in pending:
+                    if kind == "error":
+                        raise CallError(pending[call_id], scrub(value))
+                    results[call_id] = value
+                    del pending[call_id]
+                    clocks.remove(call_id)
             overdue = clocks.overdue()
             for late in overdue:
-                timeout_s = self._rewards[pending.pop(late).reward].timeout_s
-                results[late] = clocks.lost(late, f"missed its deadline (timeout_s={timeout_s:g})")
+                results[late] = clocks.lost(late, f"missed its deadline (timeout_s={timeouts_s[late]:g})")
+                del pending[late]
                 clocks.remove(late)
                 any_overdue = True
             if clocks.running in overdue:
-                break  # it blocks the others, which are sent again. One that only waits lets them finish
-        else:
-            if any_overdue:
-                results |= _with_places(connection, calls, results)
-        if any_overdue:
-            self._kill()
-        return ran_programs
+                return (
+                    None  # it blocks the others, which are sent again. One that only waits lets them finish
+                )
+        if not any_overdue:
+            return self._pool.await_answer(process, max(timeouts_s.values()))
+        results |= self._with_places(process, calls, results)
+        return None
 
-    def _next_message(self, connection: Connection, wait_s: float) -> tuple[str | None, Any, Any]:
-        try:
-            return connection.recv() if connection.poll(wait_s) else (None, None, None)
-        except (EOFError, OSError):
-            return "crashed", None, f"crashed its process ({self._kill()})"
-
-    def _kill(self) -> str:
-        worker, self._worker = self._worker, None
-        if worker is None:
-            return ""
-        with worker:
-            return self._keeper.kill_worker()
+    def _with_places(self, process: UserProcess, calls: list[RewardCall], results: Results) -> Results:
+        """The lost calls, with where each is waiting. The worker is of no use afterwards."""
+        process.send(None)
+        answer = self._pool.await_answer(process, _STACKS_TIMEOUT_S)
+        stacks = (answer and answer.kind == "done" and answer.value) or {}
+        return {
+            call.id: replace(lost, place=(call.reward, frozenset(stacks[call.id])))
+            for call in calls
+            if isinstance(lost := results[call.id], Lost) and stacks.get(call.id)
+        }
 
 
-def _with_places(connection: Connection, calls: list[Call], results: Results) -> Results:
-    """The lost calls, with where each is waiting. The worker is of no use afterwards."""
-    kind, deadline = None, time.monotonic() + _STACKS_TIMEOUT_S
-    with contextlib.suppress(EOFError, OSError):
-        connection.send(None)
-        while kind != "stacks" and (left_s := deadline - time.monotonic()) > 0 and connection.poll(left_s):
-            kind, _, stacks = connection.recv()
-    return {
-        call.id: replace(lost, place=(call.reward, frozenset(stacks[call.id])))
-        for call in calls
-        if kind == "stacks" and isinstance(lost := results[call.id], Lost) and stacks.get(call.id)
-    }
+def _has_failed(result: Outcome | Lost) -> bool:
+    return isinstance(result, Lost) or any(map(result.fault_at, range(result.size)))
+
+
+def _load(rewards: Sequence[Reward], pool: Pool[list[Signature]], process: UserProcess) -> list[Signature]:
+    signatures = []
+    for reward in rewards:
+        kind, value, _ = pool.call(process, LOAD_TIMEOUT_S, "load_next")
+        if process.crash:
+            value = f"its process crashed while loading it ({process.crash})."
+        elif kind == "crashed":
+            value = f"it did not load in {LOAD_TIMEOUT_S:g} s. See what importing it does."
+        if kind != "done":
+            source = reward.source if isinstance(reward.source, str) else reward.name
+            raise InputError(f'rewards[{reward.position}], "{source}": {scrub(value)}')
+        signatures.append(value)
+    return signatures

@@ -14,6 +14,7 @@ from typing import Any, Self
 import cloudpickle
 
 from syncline.errors import InputError
+from syncline.processes.values import scrubbed
 from syncline.rewards.arguments import (
     TrainerState,
     check_columns,
@@ -27,9 +28,8 @@ from syncline.rewards.names import field_name, metric_name
 from syncline.rewards.outcome import MAX_SCORE, Outcome
 from syncline.rewards.retries import try_again
 from syncline.rewards.runner import CallError, Lost, Runner
-from syncline.rewards.values import scrubbed
 from syncline.rewards.verdicts import find_verdicts
-from syncline.rewards.worker import Call
+from syncline.rewards.worker import RewardCall
 from syncline.samples import Completion, Group
 
 __all__ = ["RewardEntry", "Scorer", "TrainerState", "logged_metrics"]
@@ -155,7 +155,7 @@ class Scorer:
             ) from None
         return [results[call.id] for call in calls]
 
-    def _call(self, request: _Request, columns: set[str], state: TrainerState) -> Call:
+    def _call(self, request: _Request, columns: set[str], state: TrainerState) -> RewardCall:
         reward, signature, prompt = request.reward, self._signature(request), request.group.prompt
         group = replace(request.group, completions=request.completions)
         if signature.per_sample:
@@ -167,7 +167,7 @@ class Scorer:
         else:
             arguments = trl_arguments(signature, group, columns, state)
         pickled = _pickle(arguments, reward, prompt.place)
-        return Call(next(self._call_ids), self._indices[reward.name], len(request.completions), pickled)
+        return RewardCall(next(self._call_ids), self._indices[reward.name], len(request.completions), pickled)
 
     def _signature(self, request: _Request) -> Signature:
         return self._runner.signatures[self._indices[request.reward.name]]

@@ -1,9 +1,7 @@
-"""The process that calls reward functions. It says which call is running, and the parent keeps the time.
+"""What calls reward functions, in a pool's process. It says which call is running, and the parent keeps the time.
 
-Its messages are (kind, id, value). While loading: "loaded", "error" or "unpicklable", by function index.
-Then, with a call's id: "running" (None when the call lets go), "done" (its outcome, and whether other programs
-have run), "error", or "crashed", which is the worker's last. Told to stop while async calls wait, it sends their
-"stacks".
+Its messages are (kind, call's id, value): "running" (with no id when the call lets go), "done" with an outcome, or
+"error". Told to leave while async calls wait, it answers with their stacks.
 """
 
 import asyncio
@@ -13,20 +11,22 @@ import inspect
 import math
 import os
 import pickle
-from collections.abc import Awaitable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+from syncline.errors import InputError
+from syncline.processes.pool import Answer, crashed, report
+from syncline.processes.user_code import ending_forks, explain, is_crash, loading
 from syncline.rewards.arguments import LOGGERS
-from syncline.rewards.loading import Reward, load
+from syncline.rewards.loading import Reward, Signature, load
 from syncline.rewards.loop import CALL_ID, ReportingLoop
 from syncline.rewards.outcome import Collector, GaveUp, Outcome
-from syncline.rewards.user_code import Programs, describe, ending_forks, explain, is_crash, loading, unpickle
 
 
 @dataclass(frozen=True)
-class Call:
+class RewardCall:
     """One call of one function."""
 
     id: int  # unique within a scorer
@@ -35,32 +35,23 @@ class Call:
     arguments: bytes  # pickled apart, so that no function sees what another did to its input
 
 
-class _Worker:
-    def __init__(self, parent: Connection) -> None:
-        self._parent = parent
+class RewardHost:
+    def __init__(self, rewards: Sequence[Reward], parent: Connection) -> None:
+        self._rewards, self._parent = rewards, parent
+        self._functions: list[tuple[Callable[..., Any], Signature]] = []
+        self._metric_names = [set[str]() for _ in rewards]
         self._loop = ReportingLoop(parent)  # one for the whole run, since clients bind themselves to it
         asyncio.set_event_loop(self._loop)
 
-    def load(self, rewards: Sequence[Reward] | bytes) -> bool:
+    def load_next(self) -> Signature:
         try:
-            self._rewards = unpickle(rewards) if isinstance(rewards, bytes) else rewards
-        except BaseException:  # such as a function from a module that only the parent can find
-            self._parent.send(("unpicklable", None, None))
-            return False
-        self._functions = []
-        for index, reward in enumerate(self._rewards):
-            try:
-                function, signature = load(reward)
-            except Exception as error:
-                self._parent.send(("error", index, explain(error)))
-                return False
-            self._functions.append((function, signature))
-            self._parent.send(("loaded", index, signature))
-        self._metric_names = [set[str]() for _ in self._rewards]
-        self._programs = Programs()
-        return True
+            with loading():
+                self._functions.append(load(self._rewards[len(self._functions)]))
+        except BaseException as error:
+            raise InputError(explain(error)) from None
+        return self._functions[-1][1]
 
-    def run(self, calls: Sequence[Call]) -> None:
+    def run(self, calls: Sequence[RewardCall]) -> None:
         """Plain functions one after another, then all the async ones together."""
         waiting = []
         for call in calls:
@@ -85,9 +76,9 @@ class _Worker:
     def _send_stacks(self) -> None:
         self._loop.remove_reader(self._parent)
         with contextlib.suppress(ConnectionError):
-            self._parent.send(("stacks", None, self._loop.stacks()))
+            report(self._parent, Answer("done", self._loop.stacks()))
 
-    def _invoke(self, call: Call, collector: Collector) -> Any:
+    def _invoke(self, call: RewardCall, collector: Collector) -> Any:
         function, signature = self._functions[call.reward]
         arguments = pickle.loads(call.arguments)
         if not signature.is_verl:
@@ -95,13 +86,13 @@ class _Worker:
         with ending_forks():
             return function(**arguments)
 
-    async def _await(self, call: Call, collector: Collector, awaitable: Awaitable[Any]) -> None:
+    async def _await(self, call: RewardCall, collector: Collector, awaitable: Awaitable[Any]) -> None:
         with self._reporting_errors(call):
             with ending_forks():
                 returned = await awaitable
             self._finish(call, collector, returned)
 
-    def _finish(self, call: Call, collector: Collector, returned: Any) -> None:
+    def _finish(self, call: RewardCall, collector: Collector, returned: Any) -> None:
         _, signature = self._functions[call.reward]
         if signature.per_sample:
             collector.read_verl(returned, self._rewards[call.reward].name)
@@ -109,34 +100,23 @@ class _Worker:
             collector.read_verl_batch(returned, self._rewards[call.reward].name)
         else:
             collector.read_trl(returned)
-        self._answer(call, collector.outcome)
+        report(self._parent, ("done", call.id, collector.outcome))
 
-    def _answer(self, call: Call, outcome: Outcome) -> None:
-        self._parent.send(("done", call.id, (outcome, self._programs.have_run())))
+    @contextlib.contextmanager
+    def _reporting_errors(self, call: RewardCall) -> Iterator[None]:
+        try:
+            yield
+        except GaveUp as reason:
+            outcome = Outcome(call.size, [math.nan] * call.size, fault=str(reason))
+            report(self._parent, ("done", call.id, outcome))
+        except BaseException as error:
+            if is_crash(error):
+                self._crash(error)
+            report(self._parent, ("error", call.id, explain(error)))
 
     def _crash(self, error: BaseException) -> NoReturn:
         """Code that was cut off at any point may have left its state in any shape, so none of it is kept."""
         try:
-            self._parent.send(("crashed", None, f"raised {describe(error)}"))
+            report(self._parent, crashed(error))
         finally:
             os._exit(1)
-
-    @contextlib.contextmanager
-    def _reporting_errors(self, call: Call) -> Iterator[None]:
-        try:
-            yield
-        except GaveUp as reason:
-            self._answer(call, Outcome(call.size, [math.nan] * call.size, fault=str(reason)))
-        except BaseException as error:
-            if is_crash(error):
-                self._crash(error)
-            self._parent.send(("error", call.id, explain(error)))
-
-
-def serve(parent: Connection, inherited: Sequence[Reward] | None) -> None:
-    """Load the functions, from the parent unless they came with a fork, and run calls until told to stop."""
-    worker = _Worker(parent)
-    with loading():
-        loaded = worker.load(inherited or parent.recv_bytes())
-    while loaded and (calls := parent.recv()):
-        worker.run(calls)

@@ -12,10 +12,10 @@ import torch
 
 from syncline.config.secrets import remember
 from syncline.errors import InputError
+from syncline.processes.command import Command
 from syncline.rollout.engine import MB
 from syncline.stopping import STOP_SIGNALS
 from syncline.topology.topology import Setup
-from syncline.vllm.guard import Guard
 from syncline.vllm.server import Server
 from syncline.vllm.support import dtype_name, logprob_modes
 
@@ -61,11 +61,11 @@ def _start(setup: Setup, replica: int) -> Server:
         (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE)
         paths = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
         environment |= {"VLLM_RPC_BASE_PATH": str(folder), "TMPDIR": str(folder), "PYTHONPATH": paths}
-        guard = Guard(folder, command, environment)
+        process = Command(folder, command, environment)
     except BaseException:
         shutil.rmtree(folder)
         raise
-    return Server(folder / _SOCKET, setup.config.cluster.timeout_s, guard)
+    return Server(folder / _SOCKET, setup.config.cluster.timeout_s, process)
 
 
 def _socket_folder() -> Path:

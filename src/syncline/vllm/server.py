@@ -17,8 +17,8 @@ from urllib.parse import urlsplit
 
 from syncline.config.secrets import scrub
 from syncline.errors import InputError, RunError
+from syncline.processes.command import Command
 from syncline.sampling import SamplerLost
-from syncline.vllm.guard import Guard
 
 logger = logging.getLogger(__name__)
 
@@ -58,14 +58,14 @@ class _UnixConnection(HTTPConnection):
 class Server:
     """Any thread may call it. A call takes as long as it needs while the server lives, and ends with it."""
 
-    def __init__(self, address: str | Path, timeout_s: float, guard: Guard | None = None) -> None:
-        """`address` is a URL, or the path of a Unix socket. `guard` runs the server, if it is the run's own."""
+    def __init__(self, address: str | Path, timeout_s: float, process: Command | None = None) -> None:
+        """`address` is a URL, or the path of a Unix socket. `process` runs the server, if it is the run's own."""
         self._socket_path = address if isinstance(address, Path) else None
         self._url = urlsplit("" if self._socket_path else str(address))
         # A gateway may take a key as part of the path.
         shown = self._socket_path or f"{self._url.scheme}://{self._url.netloc}{'/...' * bool(self._url.path)}"
         self.name = f"vLLM at {shown}"
-        self._timeout_s, self._guard = timeout_s, guard
+        self._timeout_s, self._process = timeout_s, process
         self._lock = threading.Lock()
         self._waiting: set[socket.socket] = set()
         self._ended = threading.Event()
@@ -77,15 +77,15 @@ class Server:
         started = reminded = time.monotonic()
         stopped_s = 0.0
         while (status := self._health()) != HTTPStatus.OK:
-            if self._guard is None:
+            if self._process is None:
                 self._give_up_if_due(status, is_restart, time.monotonic() - started)
-            elif (exit_status := self._guard.exit_status()) is not None:
+            elif (exit_status := self._process.exit_status()) is not None:
                 text = f"{self.name} {_death(exit_status)} while starting.{self._last_words()}"
                 if is_restart or exit_status < 0:
                     raise SamplerLost(text)
                 raise InputError(f"{text}\nCheck rollout.vllm.executable and rollout.vllm.args.")
             else:
-                stopped_s = stopped_s + _TICK_S if self._guard.is_stopped() else 0.0
+                stopped_s = stopped_s + _TICK_S if self._process.is_stopped() else 0.0
                 if stopped_s >= self._timeout_s:
                     raise SamplerLost(f"{self.name} has been stopped {self._for_too_long} while starting.")
                 if time.monotonic() - reminded > _REMINDER_S:
@@ -133,8 +133,8 @@ class Server:
 
     def close(self) -> None:
         self.lose("has been closed")
-        if self._guard is not None:
-            self._guard.close()
+        if self._process is not None:
+            self._process.close()
 
     @property
     def _for_too_long(self) -> str:
@@ -201,9 +201,11 @@ class Server:
 
     def _trouble(self) -> str | None:
         """What is wrong and may pass. What can't pass loses the server."""
-        if self._guard is not None and (exit_status := self._guard.exit_status()) is not None:
+        if self._process is not None and (exit_status := self._process.exit_status()) is not None:
             self.lose(_death(exit_status))
-        elif self._guard is not None and self._guard.is_stopped():  # /health doesn't ask the engine's process
+        elif (
+            self._process is not None and self._process.is_stopped()
+        ):  # /health doesn't ask the engine's process
             return "has been stopped"
         elif (status := self._health()) == HTTPStatus.SERVICE_UNAVAILABLE:
             self.lose("says that its engine has died")
@@ -217,7 +219,9 @@ class Server:
 
     def _last_words(self, only_errors: bool = False) -> str:
         """The cause of a fault in one of vLLM's inner processes is far from the end of its output."""
-        lines = [line for line in self._guard.output().splitlines() if line.strip()] if self._guard else []
+        lines = (
+            [line for line in self._process.output().splitlines() if line.strip()] if self._process else []
+        )
         errors = [found[0] for line in lines if "WARNING" not in line and (found := _ERROR.search(line))]
         shown = list(dict.fromkeys(errors or ([] if only_errors else lines)))[-_SHOWN_LINES:]
         return scrub("\n  ".join([" It said:", *shown])) if shown else ""

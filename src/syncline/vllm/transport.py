@@ -20,12 +20,12 @@ from syncline.cluster.base import Cluster
 from syncline.cluster.group import WorkerGroup
 from syncline.errors import InputError, RunError
 from syncline.models.decoder import tensor_shapes
+from syncline.processes.supervisor import Supervisor
 from syncline.runtime.worker import Worker
 from syncline.shards.box import Shard
 from syncline.shards.planner import cut
 from syncline.topology.topology import Setup
 from syncline.vllm.checksums import Checksums, Comparison
-from syncline.vllm.guard import Guard
 from syncline.vllm.server import Refusal, Server
 
 _SHARED_MEMORY = Path("/dev/shm")
@@ -87,12 +87,12 @@ class FileTransport:
         )
         self._mode = 0o750 if _is_for_a_group(setup, parent) else 0o700
         folder = parent / f".syncline-weights-{uuid.uuid4().hex}"
-        self._guard = Guard(self._make(folder))
+        self._supervisor = Supervisor(self._make(folder))
 
     @contextmanager
     def offer(self) -> Iterator[Delivery]:
         # Never the same path twice: a network file system may answer from its cache.
-        folder, spec = self._guard.folder / uuid.uuid4().hex, self._setup.spec
+        folder, spec = self._supervisor.scratch / uuid.uuid4().hex, self._setup.spec
         self._make(folder)
         try:
             for fault in filter(None, self._trainers.call(_write, folder, self._mode & 0o666)):
@@ -103,7 +103,7 @@ class FileTransport:
             shutil.rmtree(folder, ignore_errors=True)
 
     def close(self) -> None:
-        self._guard.close()
+        self._supervisor.close()
 
     def _make(self, folder: Path) -> Path:
         try:

@@ -21,9 +21,7 @@ import cloudpickle
 
 from syncline.config.secrets import remember
 from syncline.errors import InputError
-from syncline.rewards.values import clipped, shown
-
-LOAD_TIMEOUT_S = 600.0  # a file may load a model
+from syncline.processes.values import clipped, shown
 
 _MAX_ERROR_CHARACTERS = 4000
 
@@ -50,7 +48,7 @@ def refuse_while_loading() -> None:
         )
 
 
-class _Pickler(cloudpickle.Pickler):
+class _CodePickler(cloudpickle.Pickler):
     """Keeps the file names of code, which cloudpickle erases and error messages need."""
 
     def __init__(self, file: io.BytesIO) -> None:
@@ -70,7 +68,7 @@ def try_pickling(functions: Any) -> bytes | None:
     """None if they can reach a worker only by a fork of this process, as a closure that holds a lock can."""
     buffer = io.BytesIO()
     try:
-        pickler = _Pickler(buffer)
+        pickler = _CodePickler(buffer)
         pickler.dump(functions)
         pickler.dump(dict(pickler.from_script))
     except Exception:
@@ -81,8 +79,9 @@ def try_pickling(functions: Any) -> bytes | None:
 def unpickle(pickled: bytes) -> Any:
     """A script's functions get their names back, since that is how multiprocessing sends them on."""
     unpickler = pickle.Unpickler(io.BytesIO(pickled))
-    functions = unpickler.load()
-    vars(sys.modules["__main__"]).update(unpickler.load())
+    with loading():
+        functions = unpickler.load()
+        vars(sys.modules["__main__"]).update(unpickler.load())
     return functions
 
 
@@ -140,7 +139,7 @@ def describe(error: BaseException) -> str:
     text = f"{type(error).__name__}: {clipped(str(error), _MAX_ERROR_CHARACTERS)}".removesuffix(": ")
     if isinstance(error, SyntaxError) and error.filename and Path(error.filename).is_file():
         return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
-    ours = (str(Path(__file__).parent), str(Path(importlib.__file__).parent), "<frozen")
+    ours = (f"{Path(__file__).parents[1]}/", str(Path(importlib.__file__).parent), "<frozen")
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours)]
     stdlib = str(Path(traceback.__file__).parent)
     users = [f for f in frames if not f.filename.startswith(stdlib) and "site-packages" not in f.filename]

@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from syncline.cluster.process import News, RankProcess
+from syncline.processes.deadline import Deadline
 
 Address = tuple[str, int]
 
@@ -24,7 +25,7 @@ _PROBE_TIMEOUT_S = 2.0
 _MOUNT_LAG_S = 3.0  # a network file system may show a new file late
 
 
-class Keeper:
+class RankActor:
     def __init__(
         self, preload: Sequence[str], folder: str, path: Sequence[str], environment: dict[str, str]
     ) -> None:
@@ -38,7 +39,7 @@ class Keeper:
         self._unreachable: str | None = None
 
     def listen(self, host: str, controller: Address, timeout_s: float) -> Address:
-        """Starts the watch. Returns where other keepers can probe the network that this rank's tensors use."""
+        """Starts the watch. Returns where other actors can probe the network that this rank's tensors use."""
         listener = listen_on(_tensor_address() or host)
         threading.Thread(target=_answer_probes, args=(listener,), daemon=True).start()
         threading.Thread(target=self._probe_peers, daemon=True).start()
@@ -56,17 +57,15 @@ class Keeper:
         return news
 
     def stop(self) -> None:
-        self._rank.kill()
         self._rank.close()
 
     def sees(self, folder: Path, sizes: dict[str, int]) -> bool:
         """Whether `folder` has files of these names and sizes."""
-        deadline = time.monotonic() + _MOUNT_LAG_S
-        while time.monotonic() < deadline:
+        for wait_s in Deadline(_MOUNT_LAG_S):
             with suppress(OSError):
                 if all((folder / name).stat().st_size == size for name, size in sizes.items()):
                     return True
-            time.sleep(0.1)
+            time.sleep(wait_s)
         return False
 
     def _probe_peers(self) -> None:
@@ -76,12 +75,12 @@ class Keeper:
 
     def _end_when_cut_off(self, controller: Address, timeout_s: float) -> None:
         """The controller can't kill a rank that it can't reach, and that rank might go on writing files."""
-        reached = time.monotonic()
-        while (now := time.monotonic()) - reached < timeout_s + _PROBE_TIMEOUT_S + _PROBE_EVERY_S:
+        round_s = _PROBE_TIMEOUT_S + _PROBE_EVERY_S
+        patience = Deadline(timeout_s + round_s, round_s)
+        while not patience.has_passed():
             time.sleep(_PROBE_EVERY_S)
-            # A long nap means that this host was suspended, which says nothing about the link.
-            if time.monotonic() - now > timeout_s + _PROBE_EVERY_S or _reachable(controller):
-                reached = time.monotonic()
+            if _reachable(controller):
+                patience = Deadline(timeout_s + round_s, round_s)
         self._rank.kill()
 
 

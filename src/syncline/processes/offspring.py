@@ -6,9 +6,7 @@ threads. Elsewhere none are found.
 
 import gc
 import multiprocessing
-import os
 import threading
-import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.pool import Pool
@@ -16,10 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from syncline.cluster.lifetime import is_alive
-from syncline.processes import adopt_orphans
-
-_EXIT_TIMEOUT_S = 5.0
+from syncline.processes.deadline import Deadline
+from syncline.processes.tree import EXIT_TIMEOUT_S, adopt_orphans, is_alive, kill_all, runs, with_descendants
 
 
 class Offspring:
@@ -44,30 +40,17 @@ class Offspring:
     def end(self) -> None:
         """Kills them and their descendants. Python's resource tracker serves the whole program, and stays."""
         self._children |= _children_of(self._threads)
-        deadline = time.monotonic() + _EXIT_TIMEOUT_S
-        while (family := self._family()) and time.monotonic() < deadline:
+        deadline = Deadline(EXIT_TIMEOUT_S, poll_s=EXIT_TIMEOUT_S)
+        while (family := self._family()) and not deadline.has_passed():
             with self.watching():  # for what they start as they die
                 _end_pools({process.pid for process in family})
                 # multiprocessing waits for its own, and fails if another has been first.
-                theirs = {child.pid for child in multiprocessing.active_children()}
-                theirs |= {process.pid for process in family if _runs(process, "multiprocessing.forkserver")}
-                for process in family:
-                    with suppress(psutil.Error):
-                        process.kill()
-                while any(map(is_alive, family)) and time.monotonic() < deadline:
-                    time.sleep(0.005)
-            for process in family:
-                if process.pid not in theirs:
-                    with suppress(ChildProcessError):
-                        os.waitpid(process.pid, os.WNOHANG)
+                theirs = {child.pid or 0 for child in multiprocessing.active_children()}
+                theirs |= {process.pid for process in family if runs(process, "multiprocessing.forkserver")}
+                kill_all(family, unreaped=theirs)
 
-    def _family(self) -> set[psutil.Process]:
-        family = set()
-        for child in filter(is_alive, self._children):
-            with suppress(psutil.Error):
-                if not _runs(child, "resource_tracker"):
-                    family |= {child, *child.children(recursive=True)}
-        return family
+    def _family(self) -> list[psutil.Process]:
+        return with_descendants(c for c in self._children if is_alive(c) and not runs(c, "resource_tracker"))
 
 
 def _children_of(threads: Collection[threading.Thread]) -> set[psutil.Process]:
@@ -78,12 +61,6 @@ def _children_of(threads: Collection[threading.Thread]) -> set[psutil.Process]:
                 with suppress(psutil.Error):
                     children.add(psutil.Process(int(pid)))
     return children
-
-
-def _runs(process: psutil.Process, module: str) -> bool:
-    with suppress(psutil.Error):
-        return f"{module} import main" in " ".join(process.cmdline())
-    return False
 
 
 def _end_pools(pids: set[int]) -> None:

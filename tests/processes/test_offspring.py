@@ -9,8 +9,8 @@ SCRIPT = """
 import multiprocessing, subprocess, time, psutil
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import resource_tracker
-from syncline.cluster.offspring import Offspring
-from syncline.processes import adopt_orphans
+from syncline.processes.offspring import Offspring
+from syncline.processes.tree import adopt_orphans
 
 def sleeper():
     return subprocess.Popen(["sleep", "100"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
