@@ -17,3 +17,8 @@ def llama():
         tie_word_embeddings=True,
     )
     return LlamaForCausalLM(config)
+
+
+@pytest.fixture(autouse=True)
+def quick_polls(monkeypatch):
+    monkeypatch.setattr("syncline.checkpoint.commit.POLL_S", 0.002)

@@ -1,5 +1,7 @@
 """Training state as whole tensors, and the ways that layouts cut it up."""
 
+import os
+
 import torch
 
 from syncline.checkpoint.store import CheckpointStore
@@ -93,6 +95,8 @@ class Run:
 
 
 def flip(path, index, mask=1):
-    data = bytearray(path.read_bytes())
-    data[index] ^= mask
-    path.write_bytes(data)
+    with path.open("r+b") as file:  # in place, as ext4 flushes a file that was truncated and written again
+        file.seek(index, os.SEEK_END if index < 0 else os.SEEK_SET)
+        byte = file.read(1)[0]
+        file.seek(-1, os.SEEK_CUR)
+        file.write(bytes([byte ^ mask]))

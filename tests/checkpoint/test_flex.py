@@ -59,13 +59,15 @@ def test_a_rank_reads_only_the_chunks_that_hold_its_rows(tmp_path, monkeypatch):
         open_source(folder).read_into([target])
 
 
-@pytest.mark.parametrize("mask", [0x01, 0xFF])
-def test_any_flipped_byte_of_any_file_is_found_and_named(tmp_path, mask):
+@pytest.mark.parametrize(
+    ("mask", "stride"), [(0x01, 1), (0xFF, 7), pytest.param(0xFF, 1, marks=pytest.mark.exhaustive)]
+)
+def test_any_flipped_byte_of_any_file_is_found_and_named(tmp_path, mask, stride):
     folder = Run(tmp_path, {"dp": 2}, save_formats=["flex", "hf"]).save(1, {"w": torch.randn(2, 2)})
     files = sorted(folder.iterdir())
     assert len(files) == 7
     for path in files:
-        for index in range(path.stat().st_size):
+        for index in range(0, path.stat().st_size, stride):
             flip(path, index, mask)
             with pytest.raises(InputError, match=re.escape(f"{path}:")):
                 verify(folder)

@@ -160,7 +160,7 @@ def save_until_killed(folder, step, fatal_call):
         return call
 
     run = Run(folder, keep=1)
-    for name in ("fsync", "rename", "unlink", "rmdir", "mkdir"):
+    for name in ("fsync", "rename", "replace", "unlink", "rmdir", "mkdir"):
         setattr(os, name, deadly(getattr(os, name)))
     run.save(step, make_state(2), seed=2)
 

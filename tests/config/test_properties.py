@@ -63,6 +63,7 @@ RULES = b"""- {rename: "h.{n}.*", to: "l.{n}.*"}
   sizes: [2, 1]
 - {cast: "*", to: float16}
 """
+DUMPED = set()
 
 
 @pytest.fixture(scope="module")
@@ -71,15 +72,18 @@ def file(tmp_path_factory):
 
 
 def outcome(file, source, overrides=()):
-    """The config as it is dumped, or None if it is refused."""
+    """The config's values, or None if it is refused."""
     try:
         config = load_config(source, overrides)
     except InputError as error:
         assert str(error).startswith((str(file), "override ", "config"))
         return None
-    file.write_text(dumped := dump_config(config))
-    assert dump_config(load_config(file)) == dumped
-    return dumped
+    values = repr(config.model_dump())
+    if values not in DUMPED:  # many inputs give one config, and a dump takes most of the time
+        file.write_text(dump_config(config))
+        assert repr(load_config(file).model_dump()) == values
+        DUMPED.add(values)
+    return values
 
 
 def written(value):

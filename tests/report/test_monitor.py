@@ -9,6 +9,9 @@ import pytest
 
 import syncline
 from syncline.report import trackers
+from syncline.report.folder import RunFolder
+from syncline.report.monitor import Monitor
+from syncline.report.progress import Progress
 from tests import tiny
 from tests.command import syncline as command
 from tests.report.pages import Page
@@ -61,13 +64,29 @@ def test_a_stopped_run_has_a_report(run_config, monkeypatch):
     assert "was stopped" in page_of(config).text and "Steps 1 of 3" in page_of(config).text
 
 
-@pytest.mark.parametrize("fault", ["__init__", "log", "close"])
-def test_neither_a_tracker_nor_the_report_can_end_a_run(run_config, monkeypatch, caplog, fault):
-    def fail(*_):
-        raise ConnectionError("it is down")
+def fail(*_):
+    raise ConnectionError("it is down")
 
+
+def break_wandb(monkeypatch, fault):
     methods = dict.fromkeys(["__init__", "log", "close"], lambda *_: None) | {fault: fail}
     monkeypatch.setitem(trackers.TRACKERS, "wandb", type("Broken", (), methods))
+
+
+@pytest.mark.parametrize("fault", ["__init__", "log", "close"])
+def test_a_tracker_that_fails_is_dropped_with_one_warning(run_config, monkeypatch, caplog, fault):
+    break_wandb(monkeypatch, fault)
+    config = run_config("run", "log.to=wandb")
+    with RunFolder(Path(config.output_dir)) as folder, Monitor(folder, config, Progress()) as monitor:
+        folder.flush()
+        monitor.begin(resumes=False)
+        for step in (1, 2):
+            monitor.log({"step": step})
+    assert caplog.text.count("wandb failed") == 1
+
+
+def test_neither_a_tracker_nor_the_report_can_end_a_run(run_config, monkeypatch, caplog):
+    break_wandb(monkeypatch, "log")
     monkeypatch.setattr("syncline.recipes.commands.require_trackers", lambda _: None)
     config = run_config("run", "log.to=wandb", "max_steps=2")
     monkeypatch.setattr("syncline.report.page.replace_file", fail)
@@ -83,9 +102,14 @@ def test_a_missing_package_is_refused_before_anything_starts(run_config, monkeyp
     assert not Path(config.output_dir).exists()
 
 
-def resumed(run_config, tmp_path, tracker):
+def resumed(run_config, tmp_path):
     """To step 3, then on from step 2, as after a kill, to step 5."""
-    common = (f"log.to={tracker}", "checkpoint.every=1", f"data.eval={tmp_path}/train.jsonl", "eval.every=2")
+    common = (
+        "log.to=[tensorboard, wandb]",
+        "checkpoint.every=1",
+        f"data.eval={tmp_path}/train.jsonl",
+        "eval.every=2",
+    )
     syncline.train(first := run_config("run", *common))
     for folder in ("final", "checkpoints/step-000003"):
         shutil.rmtree(Path(first.output_dir, folder))
@@ -93,23 +117,23 @@ def resumed(run_config, tmp_path, tracker):
     return config
 
 
-def test_tensorboard_s_curves_are_the_log_s_after_a_resume(run_config, tmp_path):
+def test_after_a_resume_tensorboard_has_the_log_s_curves_and_wandb_each_step_once(
+    run_config, tmp_path, monkeypatch
+):
+    for name, value in private_environment(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    wandb = pytest.importorskip("wandb")
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    config = resumed(run_config, tmp_path, "tensorboard")
+    try:
+        config = resumed(run_config, tmp_path)
+    finally:
+        wandb.teardown()
+
     reader = events.EventAccumulator(f"{config.output_dir}/tensorboard", purge_orphaned_data=False).Reload()
     assert [step for step, _ in logged(config, "eval/reward")] == [0, 2, 4, 5]
     for name in ("loss", "reward", "eval/reward"):
         assert [(event.step, event.value) for event in reader.Scalars(name)] == logged(config, name)
 
-
-def test_wandb_gets_each_step_once_under_one_id(run_config, tmp_path, monkeypatch):
-    for name, value in private_environment(tmp_path).items():
-        monkeypatch.setenv(name, value)
-    wandb = pytest.importorskip("wandb")
-    try:
-        config = resumed(run_config, tmp_path, "wandb")
-    finally:
-        wandb.teardown()
     files = sorted(
         Path(config.output_dir).glob("wandb/offline-run-*/*.wandb"), key=lambda f: f.stat().st_mtime
     )

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from syncline.checkpoint import dcp, flex, hf
@@ -19,7 +18,7 @@ from syncline.checkpoint.tensorfile import PIECE_NUMEL, ArraySpec
 from syncline.config.checkpoint import Rule
 from syncline.errors import InputError, RunError
 from syncline.files import fsync, replacing
-from syncline.shards.box import Box, Shard, ShardSpec
+from syncline.shards.box import Box, ShardSpec
 from syncline.shards.files import ADAPTER_CONFIG, ADAPTER_FILES, CONFIG, MODEL_FILES, first_file, weight_files
 from syncline.shards.planner import cut
 
@@ -129,17 +128,15 @@ def _model_files(source: Source, with_state: bool) -> dict[str, bytes]:
 def _write_hf(source: Source, folder: Path, files: Mapping[str, bytes], stack: Stack | None) -> None:
     arrays = weight_specs(source)
     if has_adapters(source.tensors):
-        whole = [ShardSpec(name, shape, Box.whole(shape)) for name, _, shape in arrays]
-        weights = {spec.name: _read(source, spec) for spec in whole}
+        weights = {name: source.tensors[name].read(dtype=dtype) for name, dtype, _ in arrays}
         write_adapters(folder, settings_in(files, ADAPTER_CONFIG), weights, stack)
     else:
         hf.stream_weights(folder, arrays, source.read_into)
 
 
 def _read(source: Source, spec: ShardSpec) -> Tensor:
-    values = torch.empty(spec.box.shape, dtype=source.tensors[spec.name].dtype)
-    source.read_into([Shard(spec, values)])
-    return values
+    stored = source.tensors[spec.name]
+    return stored.read(spec.box, stored.dtype)
 
 
 def _write_flex(source: Source, folder: Path, other_files: Sequence[str], quantize: str) -> None:

@@ -11,7 +11,7 @@ import xxhash
 from syncline.checkpoint.source import Source
 from syncline.checkpoint.stored import is_moment
 from syncline.checkpoint.tensorfile import as_bytes, open_to_read
-from syncline.shards.box import Box, Shard, ShardSpec
+from syncline.shards.box import Box
 from syncline.shards.planner import cut
 
 _PIECE_NUMEL = 1 << 19  # small, since a thread keeps the memory that it frees
@@ -25,12 +25,10 @@ def weights_digest(source: Source) -> str:
 
 
 def _tensor_digest(source: Source, name: str) -> bytes:
-    shape = source.tensors[name].shape
-    digest = xxhash.xxh3_128(f"{name} {list(shape)}".encode())
-    for box in cut(Box.whole(shape), _PIECE_NUMEL):
-        values = torch.zeros(box.shape, dtype=torch.float32, device="cpu")
-        source.read_into([Shard(ShardSpec(name, shape, box), values)])
-        digest.update(as_bytes(values))
+    stored = source.tensors[name]
+    digest = xxhash.xxh3_128(f"{name} {list(stored.shape)}".encode())
+    for box in cut(Box.whole(stored.shape), _PIECE_NUMEL):
+        digest.update(as_bytes(stored.read(box)))
     return digest.digest()
 
 

@@ -29,6 +29,15 @@ class Stored(NamedTuple):
     ) -> "Stored":
         return cls(shape, dtype, [Piece(Box.whole(shape), read)])
 
+    def read(self, box: Box | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A box of it, or all of it, as a new CPU tensor."""
+        box = box or Box.whole(self.shape)
+        values = torch.empty(box.shape, dtype=dtype, device="cpu")
+        for piece in self.pieces:
+            if common := piece.box.intersect(box):
+                piece.read(relative(common, piece.box), values[common.within(box)])
+        return values
+
 
 def relative(box: Box, outer: Box) -> Box:
     """`box`, counted from the corner of `outer`."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from syncline.checkpoint import hf
 from syncline.checkpoint.manifest import has_manifest
 from syncline.checkpoint.source import open_source
-from syncline.checkpoint.stored import Stored, is_moment, relative
+from syncline.checkpoint.stored import Stored, is_moment
 from syncline.checkpoint.tensorfile import PIECE_NUMEL
 from syncline.errors import InputError
 from syncline.models.peft import MERGE, Adapter
@@ -39,11 +39,11 @@ class LowRank:
 
     def __call__(self, box: Box, out: Tensor) -> None:
         # In float64, so that the rounded result is the same however the ranks cut the tensor.
-        a, b = read_whole(self.a, torch.float64), read_whole(self.b, torch.float64)
+        a, b = self.a.read(dtype=torch.float64), self.b.read(dtype=torch.float64)
         left, right = (a.T, b.T) if self.is_embedding else (b, a)
         for part in cut(box, PIECE_NUMEL):
             rows, columns = part.within(Box.whole(self.base.shape))
-            values = read_part(self.base, part, torch.float64)
+            values = self.base.read(part, torch.float64)
             out[part.within(box)].copy_(
                 values.addmm_(left[rows], right[:, columns], alpha=self.scale).float()
             )
@@ -58,22 +58,9 @@ class _WithRows:
     def __call__(self, box: Box, out: Tensor) -> None:
         self.base.pieces[0].read(box, out)
         (top, left), (bottom, right) = box
-        for token, row in zip(self.tokens, read_whole(self.rows), strict=True):
+        for token, row in zip(self.tokens, self.rows.read(), strict=True):
             if top <= token < bottom:
                 out[token - top].copy_(row[left:right])
-
-
-def read_part(stored: Stored, box: Box, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Reads a box of a stored tensor into a new CPU tensor."""
-    values = torch.empty(box.shape, dtype=dtype, device="cpu")
-    for piece in stored.pieces:
-        if common := piece.box.intersect(box):
-            piece.read(relative(common, piece.box), values[common.within(box)])
-    return values
-
-
-def read_whole(stored: Stored, dtype: torch.dtype = torch.float32) -> Tensor:
-    return read_part(stored, Box.whole(stored.shape), dtype)
 
 
 def adapter_tensors(adapter: Adapter) -> dict[str, Stored]:

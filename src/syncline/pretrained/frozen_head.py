@@ -9,7 +9,6 @@ from torch import Tensor
 from syncline.checkpoint.stored import Stored
 from syncline.checkpoint.tensorfile import PIECE_NUMEL
 from syncline.models.norm import counts_from_zero
-from syncline.pretrained.adapters import read_part, read_whole
 from syncline.pretrained.names import EMBEDDINGS, HEAD
 from syncline.shards.box import Box
 from syncline.shards.planner import cut
@@ -21,7 +20,7 @@ _LIKELY = 0.9
 class FrozenHead:
     def __init__(self, config: Any, tensors: Mapping[str, Stored]) -> None:
         self._head = tensors[EMBEDDINGS if config.tie_word_embeddings else HEAD]
-        scale = read_whole(tensors["model.norm.weight"]) + counts_from_zero(config.model_type)
+        scale = tensors["model.norm.weight"].read() + counts_from_zero(config.model_type)
         # Before its scale, the norm gives a vector no longer than the root of its width.
         self._reach = scale * len(scale) ** 0.5
 
@@ -46,4 +45,4 @@ class FrozenHead:
 
     def _rows(self, box: Box) -> Tensor:
         """Scaled so that the distance between two is the most by which one's logit can lead the other's."""
-        return read_part(self._head, box) * self._reach
+        return self._head.read(box) * self._reach

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from syncline.checkpoint.stored import Stored
 from syncline.models.spec import SCORE, ModelSpec
-from syncline.pretrained.adapters import LowRank, read_whole, with_adapter
+from syncline.pretrained.adapters import LowRank, with_adapter
 from syncline.pretrained.names import EMBEDDINGS, HEAD
 from syncline.pretrained.weights import base_tensors
 
@@ -37,7 +37,7 @@ def stack_adapters(
         if name.endswith(".weight") and (a := trained.get(f"{module}.lora_A.weight")) is not None:
             own = [(a, trained[f"{module}.lora_B.weight"] * spec.lora.scale)]
         if module in whole or name in changed:
-            tensors[name] = read_whole(stored) + sum(b @ a for a, b in own)
+            tensors[name] = stored.read() + sum(b @ a for a, b in own)
         elif factors := _unstacked(name, stored)[1] + own:
             tensors[f"{module}.lora_A.weight"] = torch.cat([a for a, _ in factors])
             tensors[f"{module}.lora_B.weight"] = torch.cat([b for _, b in factors], 1)
@@ -68,4 +68,4 @@ def _unstacked(name: str, stored: Stored) -> tuple[Stored, list[Factors]]:
     if not isinstance(read, LowRank) or name in (EMBEDDINGS, HEAD):
         return stored, []
     under, factors = _unstacked(name, read.base)
-    return under, [*factors, (read_whole(read.a), read_whole(read.b) * read.scale)]
+    return under, [*factors, (read.a.read(), read.b.read() * read.scale)]

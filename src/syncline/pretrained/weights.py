@@ -19,7 +19,7 @@ from syncline.checkpoint.tensorfile import PIECE_NUMEL, DamageError
 from syncline.errors import InputError
 from syncline.models.hub import FETCH_AGAIN
 from syncline.models.spec import ModelSpec
-from syncline.pretrained.adapters import adapter_tensors, read_part, with_adapter
+from syncline.pretrained.adapters import adapter_tensors, with_adapter
 from syncline.pretrained.names import EMBEDDINGS, HEAD, under_our_names
 from syncline.shards.box import Box
 from syncline.shards.planner import cut
@@ -78,6 +78,5 @@ def has_own_head(tensors: Mapping[str, Stored]) -> bool:
     if embeddings is None or head is None or embeddings is head:
         return False
     return embeddings.shape != head.shape or not all(
-        torch.equal(read_part(embeddings, box), read_part(head, box))
-        for box in cut(Box.whole(head.shape), PIECE_NUMEL)
+        torch.equal(embeddings.read(box), head.read(box)) for box in cut(Box.whole(head.shape), PIECE_NUMEL)
     )
