@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 from syncline.config.lora import LoraConfig
 from syncline.errors import InputError
 from syncline.models.variants import with_adapters
-from syncline.pretrained.adapters import read_whole
 from syncline.pretrained.stacked import stack_adapters
 from syncline.pretrained.weights import stored_digest
 from syncline.run.identity import _weights
@@ -125,7 +124,7 @@ def test_identity_follows_an_adapters_tensors_and_scale(base, tmp_path):
 def test_a_new_adapter_on_an_old_one_is_exported_as_one_that_peft_loads(base, tmp_path, kind):
     save_adapter(base, tmp_path / "old", **KINDS[kind])
     spec = with_adapters(spec_of(tmp_path / "old"), LoraConfig(rank=2, target_modules=("o_proj", "q_proj")))
-    trained = {name: read_whole(t) for name, t in fresh_tensors(spec, 0, inert=False).items()}
+    trained = {name: t.read() for name, t in fresh_tensors(spec, 0, inert=False).items()}
     expected = our_tensors(tmp_path / "old")
     for name in (name for name in trained if "lora_A" in name):
         product = trained[name.replace("lora_A", "lora_B")] @ trained[name]
