@@ -25,6 +25,7 @@ scoring = threading.Event()
 world = SimpleNamespace(
     submit=lambda requests: None,
     poll=lambda request_ids, passes: {each: Completion([1]) for each in request_ids},
+    cancel=lambda request_ids: None,
     score=score,
     text=lambda *_: "",
 )

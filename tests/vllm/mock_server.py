@@ -135,21 +135,21 @@ class MockVllm:
     @torch.no_grad()
     def _generate(self, prompt, wanted):
         assert wanted["n"] == 1 and 0 <= wanted["seed"] < 2**63
-        ticket, generator = object(), torch.Generator().manual_seed(wanted["seed"])
+        sequence_id, generator = object(), torch.Generator().manual_seed(wanted["seed"])
         tokens, logprobs, labels, reason = [], [], [], "length"
         with self._turn:
-            self._running[ticket] = None
+            self._running[sequence_id] = None
         while len(tokens) < wanted["max_tokens"] and reason == "length":
             with self._turn:
                 self._turn.wait_for(
                     lambda: (
-                        ticket not in self._running
+                        sequence_id not in self._running
                         or not (self.paused or self.holds(len(tokens), self.label))
                     )
                 )
-                if ticket not in self._running:
+                if sequence_id not in self._running:
                     return HANG_UP
-                logits = self._next_logits(ticket, prompt, tokens)
+                logits = self._next_logits(sequence_id, prompt, tokens)
                 labels.append(self.label)
             scaled = logits / (wanted["temperature"] or 1)
             if wanted["top_k"]:
@@ -163,7 +163,7 @@ class MockVllm:
             ):
                 reason = "stop"
         with self._turn:
-            self._running.pop(ticket, None)
+            self._running.pop(sequence_id, None)
         starts = [i for i, label in enumerate(labels) if not i or label != labels[i - 1]]
         spans = [
             {"version": labels[start], "start": start, "end": end}
@@ -172,14 +172,14 @@ class MockVllm:
         choice = {"token_ids": tokens, "logprobs": {"content": logprobs}, "weight_versions": spans}
         return {"choices": [choice | {"finish_reason": reason}]}
 
-    def _next_logits(self, ticket, prompt, tokens):
+    def _next_logits(self, sequence_id, prompt, tokens):
         if not tokens:
             if tuple(prompt) not in self._prefixes:
                 self._prefixes[tuple(prompt)] = self.model(torch.tensor([prompt[:-1]])).past_key_values
-            self._running[ticket] = copy.deepcopy(self._prefixes[tuple(prompt)])
-        past, sequence = self._running[ticket], prompt + tokens
+            self._running[sequence_id] = copy.deepcopy(self._prefixes[tuple(prompt)])
+        past, sequence = self._running[sequence_id], prompt + tokens
         output = self.model(torch.tensor([sequence if past is None else sequence[-1:]]), past_key_values=past)
-        self._running[ticket] = output.past_key_values
+        self._running[sequence_id] = output.past_key_values
         return output.logits[0, -1]
 
 
@@ -194,6 +194,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         mock, url = self.server.mock, urlsplit(self.path)
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+        mock.authorization = self.headers["Authorization"]
         mock._connections.add(self.connection)
         try:
             answer = mock.answer(url.path, dict(parse_qsl(url.query)), body)

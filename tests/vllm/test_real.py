@@ -6,7 +6,7 @@ import shutil
 import signal
 import socket
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import psutil
@@ -23,9 +23,11 @@ from syncline.samples import TokenSequence
 from syncline.sampling import Request, Sampling, generate
 from syncline.stopping import STOP_SIGNALS
 from syncline.vllm.launch import open_servers
+from syncline.vllm.sampler import VllmSampler
 from syncline.vllm.server import Server
 from tests import tiny
 from tests.command import syncline as command
+from tests.recipes.runs import wait_until
 from tests.vllm.relay import relay
 
 VLLM = shutil.which(os.getenv("SYNCLINE_TEST_VLLM", "vllm"))
@@ -157,3 +159,19 @@ def test_a_sequence_goes_on_across_a_sync_with_each_versions_logprobs(long_promp
     assert old != pytest.approx(new, abs=1e-2)
     expected = [(old, new)[version][index] for index, version in enumerate(found.versions)]
     assert found.logprobs == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_cancelled_request_leaves_the_server(long_prompts):
+    with closing(VllmSampler(read_model(long_prompts()).setup)) as sampler:
+        server = sampler.replicas[0].server
+
+        def is_idle():
+            return server.call("/reset_prefix_cache")["success"]
+
+        sampler.submit({"long": Request([5, 6, 7], 100, 0, Sampling(50))})
+        wait_until(lambda: not is_idle())
+        server.call("/pause?mode=keep&clear_cache=false")  # so that it can't end by itself
+        assert not is_idle()
+        sampler.cancel(["long"])
+        wait_until(is_idle)
+        server.call("/resume")

@@ -16,7 +16,7 @@ from syncline.driver.groups import make_group, request_for, training_sampling
 from syncline.episodes.episode import EpisodeSettings
 from syncline.episodes.runner import EpisodeRequest, EpisodeRunner
 from syncline.rewards.scorer import Scorer
-from syncline.samples import Completion, Group
+from syncline.samples import Group
 from syncline.sampling import Sampler, SamplerOf
 from syncline.stopping import raise_if_overdue
 
@@ -38,13 +38,13 @@ class RolloutProducer:
         episodes: EpisodeSettings | None = None,
     ) -> None:
         self._config, self._scorer, self._detokenizer = config, scorer, detokenizer
-        # Otherwise one round is sampled at a time, so that what is decoded together never depends on timing.
+        # Outside async one round is sampled at a time, so that what is decoded together never depends on timing.
         self._overlaps = config.driver.mode == "async"
         self._runner = EpisodeRunner(episodes, sampler, overlaps=self._overlaps) if episodes else None
         self._sampler: SamplerOf[Any] = self._runner or sampler
         self._changed = threading.Condition()
         self._rounds: deque[Sequence[Draw]] = deque()
-        self._sampling: dict[Any, Draw] = {}  # by request id: (draw, index in the group)
+        self._sampling: dict[Hashable, tuple[Draw, int]] = {}  # by request id, with the index in the group
         self._unscored: list[Draw] = []
         self._in_call = self._paused = self._closed = False
         self._sampler_error: BaseException | None = None
@@ -119,7 +119,6 @@ class RolloutProducer:
         with self._changing():
             self._rounds.clear()
             self._changed.wait_for(lambda: not self._in_call)
-            self._rounds.clear()
             self._sampler.cancel(self._sampling)
             self._sampling.clear()
             self._sampler_error = None
@@ -129,8 +128,8 @@ class RolloutProducer:
             self._closed = True
         # A reward model may still be running in this process, and Python aborts if it exits under torch's feet.
         atexit.register(self._scoring.join, _EXIT_TIMEOUT_S)
-        if self._runner and self._inline:
-            self._runner.close()
+        if self._inline:
+            self._release_sampler()
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -153,6 +152,10 @@ class RolloutProducer:
                     break
                 self._in_call = True
             self._sample()
+        self._release_sampler()
+
+    def _release_sampler(self) -> None:
+        self._sampler.cancel(self._sampling)
         if self._runner:
             self._runner.close()
 
@@ -165,7 +168,12 @@ class RolloutProducer:
             # A publish waits for the poll to end, so keep it short where one can come in mid-sample.
             finished = self._sampler.poll(self._sampling, 2 if self._overlaps else 8)
             with self._changing():
-                self._take(finished)
+                for request_id, completion in finished.items():
+                    draw, index = self._sampling.pop(request_id)
+                    draw.completions[index] = completion
+                    if draw.is_sampled:
+                        draw.sampled_at = time.perf_counter()
+                        self._unscored.append(draw)
                 self._in_call = False
         except BaseException as error:
             with self._changing():
@@ -179,16 +187,8 @@ class RolloutProducer:
                 for index in (i for i, completion in enumerate(draw.completions) if completion is None):
                     at = self._config.seed, "train", draw.draw, index
                     requests[draw.draw, index] = make(draw.prompt, at, sampling)
-                    self._sampling[draw.draw, index] = draw
+                    self._sampling[draw.draw, index] = draw, index
         return requests
-
-    def _take(self, finished: dict[Any, Completion]) -> None:
-        for request_id, completion in finished.items():
-            draw = self._sampling.pop(request_id)
-            draw.completions[request_id[1]] = completion
-            if draw.is_sampled:
-                draw.sampled_at = time.perf_counter()
-                self._unscored.append(draw)
 
     def _score_loop(self) -> None:
         while True:

@@ -1,29 +1,44 @@
-"""The built-in sampler, as one rank of a replica sees it."""
+"""The built-in sampler, as one rank of a replica sees it: unfinished requests, and the pass that extends them."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Set
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import psutil
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from syncline.data.tokens.detokenizer import Detokenizer
-from syncline.errors import InputError
+from syncline.errors import InputError, RunError
 from syncline.models.decoder import Decoder
-from syncline.rollout.decoding import Decoding, Unfinished
-from syncline.rollout.pages import PAGE_TOKENS, pages_for
+from syncline.parallel.device import out_of_memory, upload
+from syncline.rollout.cache import KVCache
+from syncline.rollout.pages import PAGE_TOKENS, PagePool, pages_for
 from syncline.rollout.passes import make_passes
+from syncline.rollout.sampling import sample
+from syncline.rollout.scheduler import Branch, Scheduler, Span
 from syncline.samples import Completion
 from syncline.sampling import Request
 
 MB = 2**20
 
 
+@dataclass
+class _Sample:
+    request: Request
+    completion: Completion = field(default_factory=Completion)
+
+
 class Engine:
-    """Every rank of the replica must make the same calls. The KV cache exists only while there is
-    something to sample, so on a shared device its memory is the trainer's in between."""
+    """Every rank of the replica must make the same calls, and runs the same schedule on its part of the model.
+
+    The KV cache exists only while there is something to sample, so on a shared device its memory is the
+    trainer's in between.
+    """
 
     def __init__(
         self,
@@ -38,8 +53,10 @@ class Engine:
         self.end_token_ids, self.kv_cache_mb = end_token_ids, kv_cache_mb
         self._passes = make_passes(decoder, device)
         self.version = 0
-        self._decoding: Decoding | None = None
-        self._held: dict[Hashable, Unfinished] = {}  # paused or refused, and so without pages
+        self._samples: dict[Hashable, _Sample] = {}  # all that are unfinished, by request id
+        self._held: list[Hashable] = []  # those that the scheduler lacks: paused, or refused
+        self._scheduler = Scheduler(PagePool(0))
+        self._cache: KVCache | None = None
         self._page_bytes = 0
 
     def poll(
@@ -49,31 +66,52 @@ class Engine:
 
         The error for a request that can never fit is returned, since raising it would end the group of ranks.
         """
-        if self._decoding and (cancelled or paused):
-            self._held |= self._decoding.remove(cancelled | paused)
-            self._decoding = self._decoding or None
-        self._held = {each: sample for each, sample in self._held.items() if each not in cancelled}
-        self._held |= {each: Unfinished(request) for each, request in new.items()}
+        if cancelled or paused:
+            self._held += self._scheduler.remove(cancelled | paused)
+            self._held = [each for each in self._held if each not in cancelled]
+            self._samples = {each: kept for each, kept in self._samples.items() if each not in cancelled}
+        if not self._scheduler:
+            self._cache = None
+        self._samples |= {each: _Sample(request) for each, request in new.items()}
+        self._held += new
         if starting := [each for each in self._held if each not in paused]:
-            self._decoding = self._decoding or self._start()
-            pages = self._decoding.scheduler.pool.capacity
-            if refusal := self._refusal((self._held[each].request for each in starting), pages):
+            if refusal := self._schedule(starting):
                 return refusal
-            self._decoding.add({each: self._held.pop(each) for each in starting})
+            self._held = [each for each in self._held if each in paused]
         finished: dict[Hashable, Completion] = {}
         for _ in range(passes):
-            if self._decoding:
-                finished |= self._decoding.run_pass(self.version)
-        self._decoding = self._decoding or None
+            if self._scheduler:
+                finished |= self._run_pass()
+        if not self._scheduler:
+            self._cache = None
         return finished
 
     def set_version(self, version: int) -> None:
-        """Call this whenever the weights change: keys and values from the old ones must not be used again."""
-        self.version = version
-        if self._decoding:
-            self._decoding.drop_cache()
+        """Call this whenever the weights change. Unfinished samples keep their tokens, and fill the cache again."""
+        self.version, self._cache = version, None
+        self._scheduler.preempt_all()
 
-    def _start(self) -> Decoding:
+    def _schedule(self, request_ids: Sequence[Hashable]) -> InputError | None:
+        """Queues them all, or gives the reason why one of them can't be sampled."""
+        if not self._scheduler:
+            self._scheduler = Scheduler(PagePool(self._count_pages()), on_gpu=self.device.type == "cuda")
+        samples, pages = [self._samples[each] for each in request_ids], self._scheduler.pool.capacity
+        longest = max(len(each.request.prompt_ids) + each.request.max_new_tokens for each in samples)
+        if pages_for(longest) > pages:
+            return InputError(
+                f"rollout.kv_cache_mb={self.kv_cache_mb or 'auto'} holds {pages * PAGE_TOKENS} tokens, but one "
+                f"prompt and its completion may need {longest}. Set it to "
+                f"{math.ceil(100 * pages_for(longest) * self._page_bytes / MB) / 100} or more, or lower "
+                "rollout.max_completion_length."
+            )
+        by_tokens: dict[tuple[int, ...], list[Hashable]] = {}
+        for request_id, each in zip(request_ids, samples, strict=True):
+            tokens = (*each.request.prompt_ids, *each.completion.token_ids)
+            by_tokens.setdefault(tokens, []).append(request_id)
+        self._scheduler.waiting.extend(Branch(list(tokens), ids) for tokens, ids in by_tokens.items())
+        return None
+
+    def _count_pages(self) -> int:
         decoder = self.decoder
         if self.kv_cache_mb is not None:
             room = self.kv_cache_mb * MB
@@ -93,21 +131,90 @@ class Engine:
         limits = torch.tensor([int(room // (PAGE_TOKENS * token_bytes)), -token_bytes], device=self.device)
         pages, negated = decoder.mesh.model.all_reduce(limits, dist.ReduceOp.MIN).tolist()
         self._page_bytes = -negated * PAGE_TOKENS
-        return Decoding(decoder, self._passes, self.device, pages, self._is_finished)
+        return pages
 
-    def _refusal(self, requests: Iterable[Request], pages: int) -> InputError | None:
-        longest = max(len(each.prompt_ids) + each.max_new_tokens for each in requests)
-        if pages_for(longest) <= pages:
-            return None
-        return InputError(
-            f"rollout.kv_cache_mb={self.kv_cache_mb or 'auto'} holds {pages * PAGE_TOKENS} tokens, but one "
-            f"prompt and its completion may need {longest}. Set it to "
-            f"{math.ceil(100 * pages_for(longest) * self._page_bytes / MB) / 100} or more, or lower "
-            "rollout.max_completion_length."
-        )
+    @torch.inference_mode()
+    @out_of_memory(
+        "while sampling",
+        "Set rollout.kv_cache_mb, or lower it. If the weights leave no room, raise rollout.tp.",
+    )
+    def _run_pass(self) -> dict[Hashable, Completion]:
+        """Returns the completions that this pass finished."""
+        planned = self._scheduler.next_pass()
+        if self._cache is None:
+            decoder, pages = self.decoder, self._scheduler.pool.capacity
+            layers, heads = map(int, decoder.model.layers), len(decoder.heads.kv)
+            self._cache = KVCache(layers, heads, decoder.spec.head_dim, pages, self.device, decoder.dtype)
+        self._cache.grow_to(self._scheduler.pool.high_water)
+        self._cache.copy_pages(planned.copies)
+        picks = iter(self._pick(self._forward(planned.spans, self._cache), planned.spans))
+        finished = {}
+        successors: dict[Branch, Sequence[tuple[int, list[Hashable]]]] = {}
+        for branch in (span.branch for span in planned.spans if span.reaches_end):
+            going_on: dict[int, list[Hashable]] = {}
+            for request_id in branch.samples:
+                current = self._samples[request_id]
+                if self._extend(current, next(picks)):
+                    going_on.setdefault(current.completion.token_ids[-1], []).append(request_id)
+                else:
+                    finished[request_id] = self._samples.pop(request_id).completion
+            successors[branch] = list(going_on.items())
+        self._scheduler.advance(successors)
+        return finished
 
-    def _is_finished(self, request: Request, token_ids: list[int]) -> bool:
-        if token_ids[-1] in self.end_token_ids:
-            return True
-        stop = request.sampling.stop
-        return bool(stop) and self._detokenizer().reaches(stop, request.prompt_ids, token_ids)
+    def _forward(self, spans: Sequence[Span], cache: KVCache) -> Tensor:
+        pp, hidden = self.decoder.mesh.pp, None
+        if pp.index > 0:
+            shape = (sum(span.stop - span.start for span in spans), self.decoder.spec.config.hidden_size)
+            hidden = torch.empty(shape, device=self.device, dtype=self.decoder.dtype)
+            dist.recv(hidden, pp.ranks[pp.index - 1], pp.group)
+        outputs = self._passes(spans, cache, hidden)
+        if not pp.is_last:
+            dist.send(outputs.contiguous(), pp.ranks[pp.index + 1], pp.group)
+        return outputs
+
+    def _pick(self, hidden: Tensor, spans: Sequence[Span]) -> list[list[float]]:
+        """(token, log-prob, entropy) for each sample of each span that reaches its branch's end."""
+        stops = accumulate(span.stop - span.start for span in spans)
+        ready = [(stop - 1, span.branch) for span, stop in zip(spans, stops, strict=True) if span.reaches_end]
+        rows = [row for row, (_, branch) in enumerate(ready) for _ in branch.samples]
+        samples = [self._samples[request_id] for _, branch in ready for request_id in branch.samples]
+        if not samples:
+            return []
+        pp = self.decoder.mesh.pp
+        if pp.is_last:
+            if len(ready) < len(hidden):
+                hidden = hidden[upload([last for last, _ in ready], self.device)]
+            picks = sample(
+                self.decoder.head_inputs(hidden),
+                self.decoder.head,
+                rows,
+                [each.request.noise_key for each in samples],
+                [len(each.completion.token_ids) for each in samples],
+                [each.request.sampling for each in samples],
+            )
+        else:
+            picks = torch.empty((len(samples), 3), device=self.device, dtype=torch.float64)
+        if pp.size > 1:
+            dist.broadcast(picks, pp.ranks[-1], pp.group)
+        return picks.tolist()
+
+    def _extend(self, current: _Sample, pick: list[float]) -> bool:
+        """Adds a token, and says whether the completion goes on."""
+        completion, (token, logprob, entropy) = current.completion, pick
+        if not math.isfinite(logprob):
+            raise RunError(
+                f"The sampler's logits are not finite with the weights of version {self.version}. If training "
+                "made them so, lower optimizer.learning_rate; at version 0, check the model's files."
+            )
+        completion.token_ids.append(int(token))
+        completion.logprobs.append(logprob)
+        completion.entropies.append(entropy)
+        completion.versions.append(self.version)
+        request, stop = current.request, current.request.sampling.stop
+        if int(token) in self.end_token_ids or (
+            stop and self._detokenizer().reaches(stop, request.prompt_ids, completion.token_ids)
+        ):
+            completion.finish_reason = "stop"
+            return False
+        return len(completion.token_ids) < request.max_new_tokens

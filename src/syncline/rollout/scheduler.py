@@ -96,14 +96,17 @@ class Scheduler:
                 branch.tokens.append(first_token)
         self.running = running
 
-    def remove(self, samples: Container[Hashable]) -> None:
-        """Takes these out of their branches. A branch that has none left gives its pages up."""
+    def remove(self, samples: Container[Hashable]) -> list[Hashable]:
+        """Takes out those that are here, and gives them. A branch that has none left gives its pages up."""
+        removed = []
         for branch in (*self.running, *self.waiting):
+            removed += [sample for sample in branch.samples if sample in samples]
             branch.samples = [sample for sample in branch.samples if sample not in samples]
             if not branch.samples:
                 self.pool.release(branch.pages)
         self.running = [branch for branch in self.running if branch.samples]
         self.waiting = deque(branch for branch in self.waiting if branch.samples)
+        return removed
 
     def preempt_all(self) -> None:
         while self.running:

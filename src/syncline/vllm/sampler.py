@@ -1,10 +1,11 @@
 """Sampling from vLLM servers: one request for each completion, with token ids in and out."""
 
+import asyncio
 import resource
 import threading
 import uuid
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from functools import partial
 from http import HTTPStatus
@@ -34,44 +35,32 @@ _ADVICE = {
 
 
 class Replica:
-    """One server, and the requests that it owes an answer."""
+    """One server, and the translation between its API and requests and completions."""
 
     def __init__(self, server: Server, setup: Setup, connections: int) -> None:
         self.server, self.settings = server, read_settings(server, setup)
         self._end_token_ids = sorted(setup.end_token_ids)
         # A server that was restarted, or that another run has synced, doesn't label its tokens with this.
         self._tag = f"syncline-{uuid.uuid4().hex}-"
-        self._pool = ThreadPoolExecutor(connections, "syncline_vllm")
-        self._owed: set[Future[Completion]] = set()
-
-    @property
-    def load(self) -> int:
-        return len(self._owed)
+        self._connections = asyncio.Semaphore(connections)
 
     def label(self, version: int) -> str:
         return f"{self._tag}{version}"
 
     def submit(self, request: Request) -> Future[Completion]:
-        self.server.check_alive()
         if (length := len(request.prompt_ids) + request.max_new_tokens) > self.settings.max_length:
             raise InputError(
                 f"{self.server.name} takes {self.settings.max_length} tokens, but one prompt and its completion "
                 f"may need {length}. Raise its --max-model-len, or set data.max_length={self.settings.max_length}."
             )
-        future = self._pool.submit(self._sample, request)
-        self._owed.add(future)
-        future.add_done_callback(self._owed.discard)
-        return future
+        return self.server.start(self._sample(request))
 
-    def close(self) -> None:
-        self.server.close()
-        self._pool.shutdown(wait=False)
-
-    def _sample(self, request: Request) -> Completion:
+    async def _sample(self, request: Request) -> Completion:
         body = {"token_ids": request.prompt_ids, "sampling_params": self._parameters(request)}
         for _ in range(_ATTEMPTS):
             try:
-                choice = self.server.call(_GENERATE, body)["choices"][0]
+                async with self._connections:
+                    choice = (await self.server.request(_GENERATE, body))["choices"][0]
                 if choice["finish_reason"] in ("stop", "length"):
                     return self._completion(choice, request.sampling)
             except Refusal as error:
@@ -108,7 +97,7 @@ class Replica:
                     f"sampled from weights labelled {span['version']!r}: it was restarted, or another run uses it"
                 )
             versions += [int(span["version"].removeprefix(self._tag))] * (span["end"] - span["start"])
-        logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"][: len(token_ids)]]
+        logprobs = [each["logprob"] for each in choice["logprobs"]["content"][: len(token_ids)]]
         if not 0 < len(token_ids) == len(logprobs) == len(versions):
             raise ValueError(
                 f"{len(token_ids)} tokens, {len(logprobs)} log-probs and {len(versions)} versions"
@@ -130,9 +119,7 @@ class VllmSampler:
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._stack = ExitStack()
-        self.replicas: list[Replica] = []
-        self._futures: dict[Hashable, Future[Completion]] = {}  # by request id
+        self._calls: dict[Hashable, tuple[Server, Future[Completion]]] = {}  # by request id
         self._answered: set[Hashable] = set()
         self._changed = threading.Condition()
         self._start(is_restart=False)
@@ -148,10 +135,11 @@ class VllmSampler:
     def submit(self, requests: Mapping[Hashable, Request]) -> None:
         """Each replica takes a stretch, which keeps a prompt's samples together. The idlest takes the first."""
         request_ids = list(requests)
-        for place, replica in enumerate(sorted(self.replicas, key=lambda replica: replica.load)):
+        for place, replica in enumerate(sorted(self.replicas, key=lambda replica: len(replica.server.calls))):
             for index in split_evenly(len(requests), len(self.replicas), place):
                 request_id = request_ids[index]
-                self._futures[request_id] = future = replica.submit(requests[request_id])
+                future = replica.submit(requests[request_id])
+                self._calls[request_id] = replica.server, future
                 future.add_done_callback(partial(self._note_answer, request_id))
 
     def poll(self, request_ids: Collection[Hashable], passes: int) -> dict[Hashable, Completion]:
@@ -160,7 +148,7 @@ class VllmSampler:
             ready = self._changed.wait_for(
                 lambda: [each for each in self._answered if each in request_ids], passes * _PASS_S
             )
-        finished = {each: self._futures[each].result() for each in ready}
+        finished = {each: Server.result(*self._calls[each]) for each in ready}
         self.cancel(finished)
         return finished
 
@@ -168,12 +156,12 @@ class VllmSampler:
         with self._changed:
             for request_id in request_ids:
                 self._answered.discard(request_id)
-                if future := self._futures.pop(request_id, None):
-                    future.cancel()
+                if call := self._calls.pop(request_id, None):
+                    call[1].cancel()
 
     def _note_answer(self, request_id: Hashable, future: Future[Completion]) -> None:
         with self._changed:
-            if self._futures.get(request_id) is future:
+            if future in self._calls.get(request_id, ()):
                 self._answered.add(request_id)
                 self._changed.notify()
 
@@ -183,25 +171,22 @@ class VllmSampler:
             connections = _connections_each(len(servers))
             for server in servers:
                 server.wait_until_up(is_restart)
-            self.replicas = on_each(servers, lambda server: Replica(server, self._setup, connections))
-            for replica in self.replicas:
-                stack.callback(replica.close)
-            self._stack = stack.pop_all()
+            self.replicas: list[Replica] = on_each(
+                servers, lambda server: Replica(server, self._setup, connections)
+            )
+            self._stack: ExitStack = stack.pop_all()
 
 
 def on_each(items: Sequence[Any], action: Callable[[Any], T]) -> list[T]:
     """At once. The first error doesn't wait for the others, whose calls end when their servers are closed."""
     pool = ThreadPoolExecutor(len(items), "syncline_vllm")
     try:
-        return all_results([pool.submit(action, item) for item in items])
+        futures = [pool.submit(action, item) for item in items]
+        for future in as_completed(futures):
+            future.result()
+        return [future.result() for future in futures]
     finally:
         pool.shutdown(wait=False)
-
-
-def all_results(futures: Sequence[Future[T]]) -> list[T]:
-    for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-        future.result()
-    return [future.result() for future in futures]
 
 
 def _connections_each(replicas: int) -> int:

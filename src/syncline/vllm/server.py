@@ -1,19 +1,24 @@
 """One vLLM server, as the controller sees it: calls, retries, and the watch that notices its loss."""
 
+import asyncio
 import json
 import logging
 import os
 import re
 import signal
-import socket
+import ssl
 import threading
 import time
-from contextlib import closing, suppress
+from collections.abc import Coroutine
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
+from functools import cache
 from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
+
+import httpx
 
 from syncline.config.secrets import scrub
 from syncline.errors import InputError, RunError
@@ -21,6 +26,7 @@ from syncline.processes.command import Command
 from syncline.sampling import SamplerLost
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _TICK_S = 0.25
 _HEALTH_TIMEOUT_S = 5.0
@@ -29,6 +35,7 @@ _REMINDER_S = 600.0
 _SHOWN_LINES = 12
 _SHOWN_CHARACTERS = 1000
 _ERROR = re.compile(r"\b\w*(Error|Exception|error): .*")
+_NO_ANSWER = (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError)
 
 
 class Refusal(RunError):
@@ -39,20 +46,15 @@ class Refusal(RunError):
         self.status = status
 
 
-class _UnixConnection(HTTPConnection):
-    def __init__(self, path: Path, timeout_s: float) -> None:
-        super().__init__("localhost")
-        self._path, self._timeout_s = path, timeout_s
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One thread makes all of this process's calls."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="syncline_vllm", daemon=True).start()
+    return loop
 
-    def connect(self) -> None:
-        self.sock = socket.socket(socket.AF_UNIX)
-        self.sock.settimeout(self._timeout_s)
-        deadline = time.monotonic() + self._timeout_s
-        while time.monotonic() < deadline:
-            with suppress(BlockingIOError):  # the server's queue is full, which TCP would wait out
-                return self.sock.connect(str(self._path))
-            time.sleep(_TICK_S / 10)
-        raise TimeoutError("timed out")
+
+os.register_at_fork(after_in_child=_event_loop.cache_clear)
 
 
 class Server:
@@ -60,14 +62,15 @@ class Server:
 
     def __init__(self, address: str | Path, timeout_s: float, process: Command | None = None) -> None:
         """`address` is a URL, or the path of a Unix socket. `process` runs the server, if it is the run's own."""
-        self._socket_path = address if isinstance(address, Path) else None
-        self._url = urlsplit("" if self._socket_path else str(address))
+        self._socket_path = str(address) if isinstance(address, Path) else None
+        self._url = urlsplit("http://localhost" if self._socket_path else str(address))
         # A gateway may take a key as part of the path.
         shown = self._socket_path or f"{self._url.scheme}://{self._url.netloc}{'/...' * bool(self._url.path)}"
         self.name = f"vLLM at {shown}"
         self._timeout_s, self._process = timeout_s, process
         self._lock = threading.Lock()
-        self._waiting: set[socket.socket] = set()
+        self._loop, self._tls = _event_loop(), ssl.create_default_context()  # the system's certificates
+        self.calls: set[Future[Any]] = set()  # those that it owes an answer
         self._ended = threading.Event()
         self._fate = ""
         self._progressed_at = time.monotonic()
@@ -95,30 +98,45 @@ class Server:
         threading.Thread(target=self._watch, name="syncline_vllm_watch", daemon=True).start()
 
     def call(self, route: str, body: Any = None, method: str = "POST") -> Any:
+        return self.result(self.start(self.request(route, body, method)))
+
+    def start(self, call: Coroutine[Any, Any, T]) -> Future[T]:
+        """Runs it in the background. Cancelling the future closes its connection, and vLLM drops the request."""
+        future = asyncio.run_coroutine_threadsafe(call, self._loop)
+        if not self.calls:
+            self._progressed_at = time.monotonic()
+        self.calls.add(future)
+        future.add_done_callback(self.calls.discard)
+        if self._ended.is_set():
+            future.cancel()
+        return future
+
+    def result(self, future: Future[T]) -> T:
+        try:
+            return future.result()
+        except CancelledError:
+            raise SamplerLost(self._fate) from None
+
+    async def request(self, route: str, body: Any = None, method: str = "POST") -> Any:
         """Every route that is used can safely be called twice, so a fault that may pass is retried."""
         for delay_s in (*_RETRY_DELAYS_S, None):
-            self.check_alive()
             try:
-                status, answer = self._exchange(method, route, body, None)
+                status, answer = await self._exchange(method, route, body, None)
                 if status == HTTPStatus.OK:
                     self._progressed_at = time.monotonic()
                     return json.loads(answer or "null")
                 fault = f"answered {route} with status {status} ({self._scrubbed(_reason(answer))[:_SHOWN_CHARACTERS]})"
-            except (OSError, HTTPException, ValueError) as error:
-                status, fault = 0, f"gave no answer to {route} ({self._scrubbed(str(error))})"
+            except _NO_ANSWER as error:
+                status, fault = 0, f"gave no answer to {route} ({self._scrubbed(str(error) or repr(error))})"
             if 0 < status < HTTPStatus.INTERNAL_SERVER_ERROR and status != HTTPStatus.TOO_MANY_REQUESTS:
                 raise Refusal(f"{self.name} {fault}.", status)
             if delay_s is not None:
-                self._ended.wait(delay_s)
+                await asyncio.sleep(delay_s)
         fault += f", {len(_RETRY_DELAYS_S) + 1} times"
-        self.check_alive()
-        if status == HTTPStatus.INTERNAL_SERVER_ERROR and self._health() == HTTPStatus.OK:
+        is_error = status == HTTPStatus.INTERNAL_SERVER_ERROR
+        if is_error and await asyncio.to_thread(self._health) == HTTPStatus.OK:
             raise Refusal(f"{self.name} {fault}.{self._last_words()}", status)
         raise self.lose(fault)
-
-    def check_alive(self) -> None:
-        if self._ended.is_set():
-            raise SamplerLost(self._fate)
 
     def lose(self, what: str) -> SamplerLost:
         """Ends every call, now and later, with the first loss. `what` follows the server's name."""
@@ -126,9 +144,8 @@ class Server:
             if not self._ended.is_set():
                 self._fate = f"{self.name} {what}.{self._last_words(only_errors=True)}"
                 self._ended.set()
-            for connection in self._waiting:  # vLLM drops a request whose connection has gone
-                with suppress(OSError):
-                    connection.shutdown(socket.SHUT_RDWR)
+        for future in list(self.calls):
+            future.cancel()
         return SamplerLost(self._fate)
 
     def close(self) -> None:
@@ -150,38 +167,29 @@ class Server:
                 "with no route such as /v1."
             )
 
-    def _exchange(self, method: str, route: str, body: Any, timeout_s: float | None) -> tuple[int, bytes]:
+    async def _exchange(
+        self, method: str, route: str, body: Any, timeout_s: float | None
+    ) -> tuple[int, bytes]:
         headers = {"Content-Type": "application/json"}
         if key := os.getenv("VLLM_API_KEY"):
             headers["Authorization"] = f"Bearer {key}"
-        with closing(self._connection(timeout_s or self._timeout_s)) as connection:
-            connection.connect()
-            line = connection.sock
-            line.settimeout(timeout_s)
-            try:
-                with self._lock:
-                    if self._ended.is_set():
-                        raise ConnectionAbortedError
-                    if timeout_s is None and not self._waiting:
-                        self._progressed_at = time.monotonic()
-                    self._waiting.add(line)
-                payload = None if body is None else json.dumps(body).encode()
-                connection.request(method, self._url.path.rstrip("/") + route, payload, headers)
-                response = connection.getresponse()
-                return response.status, response.read()
-            finally:
-                with self._lock:
-                    self._waiting.discard(line)
-
-    def _connection(self, timeout_s: float) -> HTTPConnection:
-        if self._socket_path:
-            return _UnixConnection(self._socket_path, timeout_s)
-        kind = HTTPSConnection if self._url.scheme == "https" else HTTPConnection
-        return kind(self._url.netloc, timeout=timeout_s)
+        request = httpx.Request(
+            method,
+            self._url.geturl().rstrip("/") + route,
+            content=None if body is None else json.dumps(body),
+            headers=headers,
+            extensions={"timeout": httpx.Timeout(timeout_s, connect=timeout_s or self._timeout_s).as_dict()},
+        )
+        # A transport for each call: a shared pool scans all its connections whenever one starts or ends.
+        # And no client, which would look for proxies, and log the URL with any key in it.
+        async with httpx.AsyncHTTPTransport(self._tls, uds=self._socket_path) as transport:
+            response = await transport.handle_async_request(request)
+            return response.status_code, await response.aread()
 
     def _health(self) -> int | None:
-        with suppress(OSError, HTTPException):
-            return self._exchange("GET", "/health", None, min(self._timeout_s, _HEALTH_TIMEOUT_S))[0]
+        exchange = self._exchange("GET", "/health", None, min(self._timeout_s, _HEALTH_TIMEOUT_S))
+        with suppress(*_NO_ANSWER):
+            return asyncio.run_coroutine_threadsafe(exchange, self._loop).result()[0]
         return None
 
     def _watch(self) -> None:
@@ -193,7 +201,7 @@ class Server:
             troubled_s = troubled_s + step_s if trouble else 0.0
             if troubled_s >= self._timeout_s:
                 self.lose(f"{trouble} {self._for_too_long}")
-            elif self._waiting and looked_at - self._progressed_at > _REMINDER_S:
+            elif self.calls and looked_at - self._progressed_at > _REMINDER_S:
                 self._progressed_at = looked_at
                 logger.warning(
                     "No answer for %d minutes from %s, which is alive.", _REMINDER_S // 60, self.name
