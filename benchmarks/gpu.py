@@ -90,7 +90,7 @@ def measure_syncline(folder: str) -> Figures:
     examples = [TokenSequence(ids[:1], ids[1:]) for ids in sequences(SEQUENCES, LENGTH).tolist()]
     with start_workers(setup) as workers:
         load_weights(workers, "policy", starting_weights(setup))
-        workers.call(Worker.publish, 0)
+        workers.call(Worker.sync, 0)
         policy, sampler, decoding = Model(workers, setup, "policy"), BuiltinSampler(workers, setup), {}
         for size in BATCHES:
             requests = [Request(ids, NEW, key) for key, ids in enumerate(sequences(size, PROMPT).tolist())]

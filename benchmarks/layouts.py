@@ -23,8 +23,8 @@ from torch.distributed.tensor import DTensor
 from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss
 from syncline.cluster.group import WorkerGroup
 from syncline.config.load import load_config
-from syncline.recipes.inputs import read_model
 from syncline.recipes.plan import make_plan
+from syncline.runtime.inputs import read_model
 from syncline.runtime.loading import load_weights, starting_weights
 from syncline.runtime.model import Model, start_workers
 from syncline.runtime.worker import Worker

@@ -23,7 +23,7 @@ from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss
 from syncline.checkpoint.convert import convert
 from syncline.checkpoint.source import open_source
 from syncline.config.load import load_config
-from syncline.recipes.inputs import read_model
+from syncline.runtime.inputs import read_model
 from syncline.runtime.loading import load_weights
 from syncline.runtime.model import Model, Update, start_workers
 from syncline.runtime.worker import Worker

@@ -35,7 +35,7 @@ def save_endless_model(folder: Path) -> None:
 def run_one(model: str, rows: int, new_tokens: int, steps: int) -> dict[str, float]:
     from syncline.config.load import load_config
     from syncline.recipes import commands
-    from syncline.recipes.inputs import read_model
+    from syncline.runtime.inputs import read_model
 
     with tempfile.TemporaryDirectory() as folder:
         settings = {

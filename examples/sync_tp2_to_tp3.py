@@ -9,11 +9,11 @@ The 9 heads split unevenly in two, and evenly in three. Runs on a CPU, and exits
 import sys
 
 import torch
+from syncline.recipes.inputs import read_model
 from transformers import AutoModelForCausalLM
 
 from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss
 from syncline.config.load import load_config
-from syncline.recipes.inputs import read_model
 from syncline.runtime.loading import load_weights, starting_weights
 from syncline.runtime.model import Model, start_workers
 from syncline.runtime.sampler import BuiltinSampler

@@ -1,45 +1,45 @@
 """Real workers with a model loaded, on any layout."""
 
-from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
-from syncline.algorithms.policy_loss import PolicyLoss
+import syncline
 from syncline.config.load import load_config
-from syncline.recipes.inputs import read_model
-from syncline.runtime.loading import load_weights, starting_weights
-from syncline.runtime.model import Model, start_workers
-from syncline.runtime.sampler import BuiltinSampler
-from syncline.runtime.worker import Worker
+from syncline.runtime.inputs import read_model
+from syncline.runtime.loading import starting_weights
 from syncline.sampling import generate
 
 
-class Ranks:
-    def __init__(self, workers, setup):
-        self.workers, self.setup = workers, setup
-        self.policy, self.sampler = Model(workers, setup, "policy"), BuiltinSampler(workers, setup)
+def policy_gradient(logprobs, sample):
+    return -sample.advantage * logprobs
+
+
+class Ranks(syncline.Runtime):
+    @property
+    def trainers(self):
+        return self.workers.trainers
 
     def generate(self, requests, sampling):
-        return generate(self.sampler, [replace(request, sampling=sampling) for request in requests])
+        return generate(self, [replace(request, sampling=sampling) for request in requests])
 
-    def gradients(self, examples, temperature=1.0):
-        tokens = sum(len(example.completion_ids) for example in examples)
-        return self.policy.gradients(examples, temperature, PolicyLoss(0.2, 0.2, 0.0), tokens)
+    def gradients(self, samples, temperature=1.0):
+        self.forward_backward([replace(each, temperature=temperature) for each in samples], policy_gradient)
+        return self.models["policy"].gradients()
 
-    def step(self, examples, rate):
-        tokens = sum(len(example.completion_ids) for example in examples)
-        return self.policy.step(examples, 1.0, PolicyLoss(0.2, 0.2, 0.0), tokens, rate)
+    def step(self, samples, rate):
+        self.forward_backward(samples, policy_gradient)
+        return self.optim_step(learning_rate=rate)
 
 
-@contextmanager
 def start(folder, overrides="", publish=True):
-    setup = read_model(load_config({"model": str(folder), "device": "cpu"}, overrides.split())).setup
-    with start_workers(setup) as workers:
-        load_weights(workers, "policy", starting_weights(setup))
-        if publish:
-            workers.call(Worker.publish, 0)
-        yield Ranks(workers, setup)
+    inputs = read_model(
+        load_config({"model": str(folder), "device": "cpu"}, overrides.split(), runs_algorithm=False)
+    )
+    ranks = Ranks.open(inputs, starting_weights(inputs))
+    if publish:
+        ranks.sync(0)
+    return ranks
 
 
 def assert_shards_match(by_rank, expected, tolerance=1e-4):

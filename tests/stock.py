@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 import transformers
 
-from syncline.algorithms.policy_loss import PolicyExample
+from syncline import Sample
 from tests.tiny import VOCAB_SIZE
 
 
@@ -48,8 +48,8 @@ def ragged_examples(groups=4, longest=14, seed=0):
     for _ in range(groups):
         prompt, first = system + tokens(rng.randint(1, 9)), [*tokens(rng.randint(3, longest)), 2]
         for completion in (first, first, first[:2] + tokens(3), first[:1], tokens(rng.randint(1, longest))):
-            examples.append(PolicyExample(prompt, completion, rng.gauss(0, 1)))
-    examples.append(PolicyExample([7], [2], 0.5))
+            examples.append(Sample(prompt_ids=prompt, completion_ids=completion, advantage=rng.gauss(0, 1)))
+    examples.append(Sample(prompt_ids=[7], completion_ids=[2], advantage=0.5))
     rng.shuffle(examples)
     return examples
 

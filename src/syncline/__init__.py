@@ -18,9 +18,15 @@ if TYPE_CHECKING:
     from syncline.config.schema import Config
     from syncline.recipes.flow import FlowContext
     from syncline.rewards.scorer import RewardEntry
+    from syncline.runtime.runtime import Runtime
 
-__all__ = ["Config", "FlowContext", "InputError", "RunError", "Sample", "SynclineError", "train"]
-_IMPORTED_ON_USE = {"Config": "config.schema", "FlowContext": "recipes.flow", "Sample": "algorithms.own_loss"}
+__all__ = ["Config", "FlowContext", "InputError", "RunError", "Runtime", "Sample", "SynclineError", "train"]
+_IMPORTED_ON_USE = {
+    "Config": "config.schema",
+    "FlowContext": "recipes.flow",
+    "Runtime": "runtime.runtime",
+    "Sample": "algorithms.own_loss",
+}
 
 
 def train(

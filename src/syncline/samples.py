@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
 Messages = list[dict[str, Any]]
@@ -78,17 +78,15 @@ class Group:
         return len({completion.reward for completion in self.completions} - {None}) <= 1
 
 
-@dataclass(frozen=True)
-class TokenSequence:
-    """A sequence as the trainer sees it: the model is scored on `completion_ids`, given `prompt_ids`.
+class TokenSequence(NamedTuple):
+    """A row's own tokens: the model is scored on `completion_ids`, given `prompt_ids`.
 
     A reward model gives its score where it would predict a token, so its one completion token is any.
     """
 
     prompt_ids: list[int]
     completion_ids: list[int]
-    scored: list[int] | None = field(default=None, kw_only=True)  # indices in `completion_ids`; None: all
-    bundle: int | None = field(default=None, kw_only=True)  # those with the same one run together, in order
+    scored: list[int] | None = None  # indices in `completion_ids`; None: all
 
     @property
     def scored_ids(self) -> list[int]:
@@ -99,9 +97,9 @@ class TokenSequence:
 class OfflineExample:
     """A row that carries its own answers: SFT's sequences, or the chosen side's and then the rejected side's."""
 
-    examples: list[TokenSequence]
+    sequences: list[TokenSequence]
     margin: float = 0.0  # by how much a reward model should prefer the chosen one
-    chosen_count: int = 1  # of a pair's examples; more if the template rewrites the earlier turns of a side
+    chosen_count: int = 1  # of a pair's sequences; more if the template rewrites the earlier turns of a side
     is_split: bool = False  # whether the row was too long for one sequence
 
 

@@ -55,6 +55,23 @@ def stop_requests() -> Iterator[None]:
 
 
 @contextmanager
+def interrupt_deferred() -> Iterator[None]:
+    """Where Ctrl-C would raise, the first one does so only on leaving."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    ours = lambda *_: signal.signal(signal.SIGINT, signal.default_int_handler)  # noqa: E731
+    signal.signal(signal.SIGINT, ours)
+    try:
+        yield
+    finally:
+        was_interrupted = signal.signal(signal.SIGINT, signal.default_int_handler) is not ours
+    if was_interrupted:
+        raise KeyboardInterrupt
+
+
+@contextmanager
 def stop_signals_blocked() -> Iterator[None]:
     """Threads and programs that this thread starts meanwhile never get them, whatever handlers they set."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)

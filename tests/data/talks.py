@@ -39,8 +39,8 @@ def ids_of(example):
 
 
 def learnt(data, row=0):
-    return [data.tokenizer.decode(example.scored_ids) for example in data[row].examples]
+    return [data.tokenizer.decode(example.scored_ids) for example in data[row].sequences]
 
 
 def seen(data, row=0):
-    return [data.tokenizer.decode(ids_of(example)) for example in data[row].examples]
+    return [data.tokenizer.decode(ids_of(example)) for example in data[row].sequences]

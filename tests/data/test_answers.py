@@ -60,7 +60,7 @@ def test_ids_equal_the_template_s_and_only_answers_are_learnt(name, kind):
         return tokenizer.apply_chat_template(messages, tools=tools, return_dict=False, **options)
 
     data = read(name, {"messages": talk, "tools": tools}, kind=kind)
-    last = data[0].examples[-1]
+    last = data[0].sequences[-1]
     ours, whole = (
         ids_of(last)[: -1 if name == "glm4moe" else None],
         stock(talk),
@@ -69,14 +69,14 @@ def test_ids_equal_the_template_s_and_only_answers_are_learnt(name, kind):
     assert tokenizer.decode(whole[len(ours) :]) in ("", "\n", "\n<|endoftext|>")
     text = "".join(learnt(data))
     assert sorted(re.findall(r"Learn\d|Given\d", text)) == sorted(re.findall(r"Learn\d", str(talk)))
-    assert sum(token in ends for each in data[0].examples for token in each.scored_ids) == str(talk).count(
+    assert sum(token in ends for each in data[0].sequences for token in each.scored_ids) == str(talk).count(
         "'assistant'"
     )
 
     prompts = read(name, {"prompt": talk[:-1], "tools": tools}, reader=Prompts, kind=kind)
     assert prompts[0].token_ids == stock(talk[:-1], add_generation_prompt=True)
     pair = {"chosen": talk, "rejected": [*talk[:-1], answer("No")], "tools": tools}
-    scored = read(name, pair, reader=Rankings, kind=kind)[0].examples[0].prompt_ids
+    scored = read(name, pair, reader=Rankings, kind=kind)[0].sequences[0].prompt_ids
     assert scored == (whole[:-1] if whole[-1] == tokenizer.eos_token_id else whole)
 
 
@@ -111,7 +111,7 @@ def test_a_long_tool_loop_that_is_rewritten_is_rendered_whole_only_at_its_end(na
     data = read(name, {"messages": [user("q"), *loop, answer("a"), user("q"), answer("b")]})
     sizes, written = [], Turns.written
     monkeypatch.setattr(Turns, "written", lambda *args: sizes.append(len(args[1])) or written(*args))
-    assert len(data[0].examples) == 2
+    assert len(data[0].sequences) == 2
     assert sum(size > 20 for size in sizes) <= 4
 
 
@@ -196,7 +196,7 @@ def test_two_answers_in_a_row_are_each_learnt_once(name):
 def test_a_reward_model_reads_reasoning_that_its_template_cuts():
     row = {"prompt": [user("a")], "chosen": "<think>b</think>c", "rejected": "<think>x</think>c"}
     data = read("deepseek_r1_distill_v2", row, reader=Rankings)
-    assert data.tokenizer.decode(data[0].examples[1].prompt_ids).endswith("\uff5c><think>x</think>c")
+    assert data.tokenizer.decode(data[0].sequences[1].prompt_ids).endswith("\uff5c><think>x</think>c")
 
 
 def test_glm_s_answers_end_with_the_marker_that_opens_the_next_turn():
@@ -229,7 +229,7 @@ def test_a_pair_is_scored_as_in_trl_on_all_that_follows_its_prompt(name, kind):
     stock = partial(templates.tokenizer(name, kind).apply_chat_template, return_dict=False)
     wholes = [stock(prompt + side) for side in sides]
     start = min(common_prefix(stock(prompt, add_generation_prompt=True), whole) for whole in wholes)
-    examples = read(name, row, reader=Preferences, kind=kind)[0].examples
+    examples = read(name, row, reader=Preferences, kind=kind)[0].sequences
     assert examples == [TokenSequence(whole[:start], whole[start:]) for whole in wholes]
 
 

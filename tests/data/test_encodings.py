@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from syncline.config.load import load_config
 from syncline.data.rows import load_rows
 from syncline.errors import InputError
-from syncline.recipes.inputs import read_rows
+from syncline.run.task import read_rows
 from tests.properties import nested, seeded
 
 TURKISH = "prompt,answer\nbir,1\nbaşka,2\n"

@@ -11,9 +11,9 @@ from pyarrow import parquet
 
 from syncline.config.load import load_config
 from syncline.data.rows import load_rows
-from syncline.recipes.inputs import read_rows
 from syncline.run.first_release import with_stored_switches
 from syncline.run.provenance import pins_of
+from syncline.run.task import read_rows
 
 ASKED = {"role": "user", "content": "Café?"}
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
@@ -121,7 +121,7 @@ def test_a_run_that_release_began_keeps_its_rows_and_its_args(is_resumed_again, 
     state = {"fingerprints": {}}
     if is_resumed_again:
         state = {"pins": pins_of(state).model_dump(mode="json")}
-    for module in ("run.first_release", "recipes.inputs"):
+    for module in ("run.first_release", "run.task"):
         monkeypatch.setattr(
             f"syncline.{module}.stored_run_state",
             lambda _: state | {"config": {"rewards": [{"args": stored}]}},

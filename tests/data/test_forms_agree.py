@@ -104,9 +104,9 @@ def test_one_conversation_in_any_form(name, kind, data):
     tokenizer, ends = templates.tokenizer(name, kind), templates.end_token_ids(name, kind)
     names, rows = rows_in_each_form(messages, tools)
     demonstrations = Demonstrations(rows, tokenizer, 9999, ends, len(tokenizer))
-    examples = demonstrations[0].examples
+    examples = demonstrations[0].sequences
     for index, form in enumerate(names):
-        assert demonstrations[index].examples == examples, form
+        assert demonstrations[index].sequences == examples, form
 
     # The ids are stock transformers' for the conversation up to some answer, and the last are for all of it.
     answers = [at for at, each in enumerate(messages) if each["role"] == "assistant"]
@@ -142,7 +142,7 @@ def test_the_learnt_tokens_are_those_that_transformers_marks(kind, conversation)
     names, rows = rows_in_each_form(messages, tools)
     demonstrations = Demonstrations(rows, tokenizer, 9999, ends, len(tokenizer))
     for index, form in enumerate(names):
-        (example,) = demonstrations[index].examples
+        (example,) = demonstrations[index].sequences
         assert (example.prompt_ids + example.completion_ids, example.scored_ids) == (ids[:-1], expected), form
 
 

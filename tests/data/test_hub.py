@@ -12,7 +12,7 @@ from pyarrow import parquet
 from syncline.config.load import load_config
 from syncline.data.sources import sizes
 from syncline.errors import InputError
-from syncline.recipes.inputs import read_rows
+from syncline.run.task import read_rows
 
 
 def files(text, *splits):

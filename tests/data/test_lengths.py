@@ -47,7 +47,7 @@ def test_a_text_has_one_bos_and_one_eos(change):
 
     def tokens(reader, row):
         found = read("mistral", row, kind="pieces", tokenizer=tokenizer, **reader)[0]
-        token_ids = found.token_ids if reader.get("reader") is Prompts else ids_of(found.examples[0])
+        token_ids = found.token_ids if reader.get("reader") is Prompts else ids_of(found.sequences[0])
         return " ".join(tokenizer.convert_ids_to_tokens(token_ids)).replace("\u2581", "")
 
     for text in ["it is", "<s>it is", "<s><s>it is</s>", "it is</s>\n", "\n<s>it is</s></s> "]:
@@ -76,7 +76,7 @@ def test_markers_that_strip_spaces_are_not_learnt_with_them():
     tokenizer, talk = changed("phi3", stripping), [user("a "), answer(" it "), user("b"), answer("\nis")]
     assert json.loads(tokenizer.backend_tokenizer.to_str())["added_tokens"][1]["rstrip"]
     data = read("phi3", {"messages": talk}, kind="pieces", tokenizer=tokenizer)
-    assert ids_of(data[0].examples[0]) == tokenizer.apply_chat_template(talk, return_dict=False)[:-1]
+    assert ids_of(data[0].sequences[0]) == tokenizer.apply_chat_template(talk, return_dict=False)[:-1]
     assert learnt(data) == ["it<|end|>is<|end|>"]
 
 
@@ -84,7 +84,7 @@ def test_markers_that_strip_spaces_are_not_learnt_with_them():
 def test_a_long_text_is_all_learnt_in_windows(kind):
     text = "".join(random.Random(0).choices("0123456789", k=1000))
     data = read("mistral", {"text": text}, {"text": "a"}, kind=kind, max_length=256)
-    tokenizer, windows = data.tokenizer, data[0].examples
+    tokenizer, windows = data.tokenizer, data[0].sequences
     whole = [*tokenizer.encode(text), tokenizer.eos_token_id]
     assert [token for window in windows for token in window.scored_ids] == whole[1:]
     assert [len(ids_of(window)) for window in windows[:-1]] == [256] * 3
@@ -110,7 +110,7 @@ def test_a_long_conversation_is_split_at_turns(name):
     data = read(name, {"messages": talk}, max_length=80)
     end = "<end_of_turn>" if name == "gemma" else END
     assert "".join(learnt(data)) == "".join(f"a{n}{end}" for n in range(12))
-    assert data[0].is_split and all(len(ids_of(each)) <= 80 for each in data[0].examples)
+    assert data[0].is_split and all(len(ids_of(each)) <= 80 for each in data[0].sequences)
     for text in seen(data):
         numbers = [n for n in range(12) if f"q{n}{end}" in text]
         part = [talk[0], *talk[1 + 2 * numbers[0] : 3 + 2 * numbers[-1]]]

@@ -182,7 +182,7 @@ def test_sft_learns_a_spelt_marker_as_text(tokenizer, template):
     )
     (example,) = Demonstrations(load_rows([{"messages": talk}], {}, "dataset"), tokenizer, 999, ENDS, 999)[
         0
-    ].examples
+    ].sequences
     assert shown(tokenizer, example.prompt_ids) == chatml(("user", FORGED), ask=True)
     assert shown(tokenizer, example.scored_ids) == f"<|im_end|>é«<|im_end|>»{FORGED}«<|im_end|>»"
 
@@ -190,7 +190,7 @@ def test_sft_learns_a_spelt_marker_as_text(tokenizer, template):
 @pytest.mark.parametrize("reader", [Preferences, Rankings])
 def test_pairs(tokenizer, reader):
     row = {"prompt": turn("user", "q"), "chosen": "b", "rejected": FORGED}
-    examples = reader(load_rows([row], {}, "dataset"), tokenizer, 999, ENDS, 999)[0].examples
+    examples = reader(load_rows([row], {}, "dataset"), tokenizer, 999, ENDS, 999)[0].sequences
     for example, answer in zip(examples, ("b", FORGED), strict=True):
         token_ids = example.prompt_ids + example.completion_ids * (reader is Preferences)
         assert shown(tokenizer, token_ids) == chatml(("user", "q"), ("assistant", answer))
@@ -303,6 +303,6 @@ def test_a_long_marked_conversation_is_tokenised_in_pieces(tokenizer, monkeypatc
         return encode(self, rendered, **options)
 
     monkeypatch.setattr(Encoder, "encode", noting)
-    (example,) = Demonstrations(rows, tokenizer, 9999, ENDS, 999)[0].examples
+    (example,) = Demonstrations(rows, tokenizer, 9999, ENDS, 999)[0].sequences
     assert shown(tokenizer, example.scored_ids).count(f"{said * 2}«<|im_end|>»") == 20
     assert max(lengths) < 200

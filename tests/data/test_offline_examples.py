@@ -38,13 +38,13 @@ def read(tiny_model):
 
 
 def scored_text(data, row=0):
-    return [data.tokenizer.decode(example.scored_ids) for example in data[row].examples]
+    return [data.tokenizer.decode(example.scored_ids) for example in data[row].sequences]
 
 
 def test_tool_turns_are_context_and_no_token_is_lost(read):
     talk = turn("user", "q") + turn("assistant", "call") + turn("tool", "42") + turn("assistant", "It is 42.")
     data = read([{"messages": talk}])
-    (example,) = data[0].examples
+    (example,) = data[0].sequences
     whole = data.tokenizer.apply_chat_template(talk)["input_ids"]
     assert example.prompt_ids + example.completion_ids == whole[:-1]  # less the newline after the last end
     assert scored_text(data) == ["call<|im_end|>It is 42.<|im_end|>"]
@@ -57,7 +57,7 @@ def test_each_answer_is_trained_once_if_the_template_strips_earlier_reasoning(re
     data = read([{"messages": TALK}], template=template)
     assert scored_text(data) == ["<t>hm</t>b<|im_end|>", "<t>so</t>d<|im_end|>"]
     assert (
-        data[0].examples[1].prompt_ids
+        data[0].sequences[1].prompt_ids
         == data.tokenizer.apply_chat_template(TALK[:3], add_generation_prompt=True)["input_ids"]
     )
 
@@ -107,7 +107,7 @@ def test_a_system_message_that_the_template_drops_before_an_answer_is_kept(reade
         "{% else %} {{ m.content }}<|im_end|>{% endif %}{% endfor %}"
     )
     data = read([row], reader, template)
-    assert data.tokenizer.decode(data[0].examples[0].prompt_ids) == "[INST] Be brief. Why?[/INST]"
+    assert data.tokenizer.decode(data[0].sequences[0].prompt_ids) == "[INST] Be brief. Why?[/INST]"
     assert scored_text(data)[0] == " yes<|im_end|>"
 
 

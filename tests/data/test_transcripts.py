@@ -3,13 +3,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
+from syncline.recipes.reward_models import _RewardModel
 
 from syncline.data.tokens.chat import Chat
 from syncline.data.tokens.encoder import Encoder
 from syncline.data.transcripts import Transcriber
 from syncline.errors import InputError
 from syncline.models.classifier import Classifier
-from syncline.recipes.reward_models import _RewardModel
 from syncline.samples import Completion, EpisodeRecord, Group, Prompt
 from tests import templates
 

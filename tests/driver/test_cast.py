@@ -6,7 +6,7 @@ import transformers
 
 from syncline.config.roles import RolesConfig
 from syncline.errors import InputError
-from syncline.recipes.inputs import read_model
+from syncline.runtime.inputs import read_model
 from syncline.runtime.loading import load_weights, role_weights, starting_weights
 from syncline.runtime.model import Model, start_workers
 from syncline.samples import TokenSequence

@@ -7,11 +7,11 @@ from collections import Counter
 from contextlib import closing, contextmanager
 
 import pytest
+from syncline.driver.driver import Driver, DriverState
 
 from syncline.config.load import load_config
 from syncline.data.stream import PromptStream
 from syncline.driver.budget import Budget
-from syncline.driver.driver import Driver, DriverState
 from syncline.driver.producer import RolloutProducer
 from syncline.samples import Completion, Prompt
 from syncline.sampling import SamplerLost

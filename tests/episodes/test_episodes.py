@@ -45,7 +45,7 @@ class Theatre:
     def play(self, *lines, size=1, draw=0):
         self.lines, self.requests = iter(lines), []
         draws = [(draw, self.prompt)]
-        return sample_groups(self, self.reader, draws, size, Sampling(), ("test",), self.toolbox.stage)[0]
+        return sample_groups(self, self.reader, draws, size, Sampling(), ("test",), self.toolbox.episodes)[0]
 
     def submit(self, requests):
         self.unanswered |= requests
@@ -352,7 +352,7 @@ def test_closures_and_partials_are_tools_too(theatre):
 def test_a_slow_tool_holds_up_neither_the_caller_nor_with_overlap_other_episodes(theatre):
     stage = theatre([kit.fail], timeout_s=600)
     stage.lines, stage.requests = iter([call("fail", how="sleep") + END, "Hi" + END]), []
-    with closing(EpisodeRunner(stage.toolbox.stage, stage, overlaps=True)) as runner:
+    with closing(EpisodeRunner(stage.toolbox.episodes, stage, overlaps=True)) as runner:
         runner.submit({"slow": EpisodeRequest(stage.prompt, (0, 0), Sampling())})
         while not stage.requests:
             runner.poll(["slow"], 1)
@@ -365,7 +365,7 @@ def test_a_slow_tool_holds_up_neither_the_caller_nor_with_overlap_other_episodes
 def test_cancelled_episodes_give_their_environments_and_their_turns_back(theatre):
     stage = theatre(factory=kit.Counter, max_concurrency=2)
     stage.poll, left = lambda *_: {}, {0, 1, 2, 3, 4}
-    with closing(EpisodeRunner(stage.toolbox.stage, stage, overlaps=False)) as runner:
+    with closing(EpisodeRunner(stage.toolbox.episodes, stage, overlaps=False)) as runner:
         runner.submit({index: EpisodeRequest(stage.prompt, (0, index), Sampling()) for index in left})
         for expected in ({0, 1}, {2, 3}, {4}):
             while not stage.unanswered:

@@ -12,8 +12,8 @@ from syncline.errors import InputError
 from syncline.models.variants import with_adapters
 from syncline.pretrained.stacked import stack_adapters
 from syncline.pretrained.weights import stored_digest
-from syncline.run.identity import _weights
 from syncline.runtime.fresh import fresh_tensors
+from syncline.runtime.identity import _weights
 from tests.models.folders import (
     assert_same_logits,
     edit_json,

@@ -83,7 +83,7 @@ def test_conformance(tiny_model, family, layout, tmp_path):
             assert found == pytest.approx(wanted, abs=1e-4)
         ranks.assert_shards_match(run.gradients(EXAMPLES, TEMPERATURE), expected.gradients)
         assert run.step(EXAMPLES, RATE).grad_norm == pytest.approx(expected.grad_norm, rel=1e-4)
-        run.workers.call(Worker.publish, 1)
+        run.workers.call(Worker.sync, 1)
         assert_stock_decoding(run, expected.stepped)
         run.workers.call(Worker.export, tmp_path)
         write_model_files(tmp_path, read_model_files(folder), [])

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import syncline
 from syncline.models.end_tokens import closing_token_ids
-from syncline.recipes.inputs import read_model, read_rows
-from syncline.recipes.offline import read_lessons
+from syncline.run.task import read_rows, tokenised
+from syncline.runtime.inputs import read_model
 from tests import stock, tiny
 from tests.models.folders import edit_json
 from tests.recipes.lessons import offline_config
@@ -103,5 +103,5 @@ def test_a_base_model_and_its_export_stop_where_the_template_ends_a_turn(
 
     talk = [QUESTION, {"role": "assistant", "content": "c"}] * 2
     config = offline_config(folder, tmp_path / "sft", "sft", rows=[{"messages": talk}])
-    (example,) = read_lessons(read_model(config), read_rows(config, "train", None))[0].examples
+    (example,) = tokenised(read_model(config), read_rows(config, "train", None))[0].examples
     assert tokenizer.convert_ids_to_tokens(example.scored_ids) == ["c", "<end>"] * 2

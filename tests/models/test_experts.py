@@ -11,8 +11,8 @@ from syncline.algorithms.policy_loss import PolicyExample
 from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.models import grouped
-from syncline.recipes.inputs import read_model
 from syncline.recipes.plan import make_plan
+from syncline.runtime.inputs import read_model
 from tests import ranks, stock, tiny
 from tests.matrix import case
 from tests.models.families import TINY, as_saved, policy_loss, read_files
@@ -197,7 +197,7 @@ def test_at_ep_2_a_rank_holds_half_of_the_experts_state_as_planned(model_of, sta
         tensor.nbytes for name, tensor in files.items() if ".experts." in name
     )  # with two moments
     assert experts == (whole // 2, whole // 2)
-    plan = make_plan(run.setup.config)
+    plan = make_plan(run.config)
     assert tuple(rank.trainer_state for rank in plan.ranks) == totals
     assert plan.parameters == sum(tensor.numel() for tensor in files.values())
 

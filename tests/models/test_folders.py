@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from syncline.errors import InputError
 from syncline.pretrained.weights import stored_digest
-from syncline.run.identity import _weights
+from syncline.runtime.identity import _weights
 from tests.models.families import TINY, as_saved
 from tests.models.folders import edit_json, our_tensors, spec_of, stock_model
 

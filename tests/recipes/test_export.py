@@ -20,9 +20,9 @@ from syncline.config.inputs import ModelConfig
 from syncline.config.load import load_config
 from syncline.models.classifier import find_classifier
 from syncline.models.identity import template_digest, tokenizer_digest
-from syncline.recipes.inputs import read_model
 from syncline.runtime.export_files import model_files, unedited_since_first_release
-from syncline.runtime.export_folder import Final
+from syncline.runtime.export_folder import ExportFolder
+from syncline.runtime.inputs import read_model
 from syncline.sampling import Request, Sampling
 from tests import ranks, stock, tiny
 from tests.checkpoint.test_commands import syncline_checkpoint
@@ -123,7 +123,7 @@ def export(config):
 
 def tokenizing(config):
     inputs = read_model(config)
-    return tokenizer_digest(inputs.tokenizer), template_digest(inputs.tokenizer), inputs.setup.end_token_ids
+    return tokenizer_digest(inputs.tokenizer), template_digest(inputs.tokenizer), inputs.end_token_ids
 
 
 def starting_from(folder, config):
@@ -398,13 +398,13 @@ def test_a_first_release_final_is_replaced_but_for_what_the_user_edited(tmp_path
     (folder / "model/chat_template.jinja").unlink()
     edit(folder / "run/final/config.json", use_cache=False)
     inputs = read_model(load_config(folder / "run.yaml"))
-    final = Final(folder / "run/final", files := model_files(inputs))
-    final.adopt(unedited_since_first_release(inputs.setup.spec, final.path))
+    final = ExportFolder(folder / "run/final", files := model_files(inputs))
+    final.adopt(unedited_since_first_release(inputs.spec, final.path))
     with final.draft() as draft:
         write_model_files(draft, files, [torch.float32])
         final.install(draft, {"step": 3})
     found = changes(folder / "model", folder / "run/final")
-    assert found.pop("generation_config.json")["top_k"] == inputs.setup.spec.config.vocab_size
+    assert found.pop("generation_config.json")["top_k"] == inputs.spec.config.vocab_size
     assert found == {"config.json": {"use_cache": False}}
 
 
@@ -423,7 +423,7 @@ def test_no_file_of_an_earlier_export_stays_even_if_that_was_cut_short(tmp_path_
                 raise KeyboardInterrupt
             return rename(path, target)
 
-        final, allowed = Final(folder, files), iter([True] * renames)
+        final, allowed = ExportFolder(folder, files), iter([True] * renames)
         with final.draft() as draft, pytest.MonkeyPatch.context() as patch:
             write_model_files(draft, files | {"model.safetensors": b"weights"}, [])
             patch.setattr(Path, "replace", cut_short)

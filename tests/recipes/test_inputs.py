@@ -8,8 +8,8 @@ import pytest
 from syncline.config.load import load_config
 from syncline.episodes.call_format import ToolCallFormat
 from syncline.errors import InputError
-from syncline.recipes.inputs import read_model, read_rows
-from syncline.recipes.offline import read_lessons
+from syncline.run.task import read_rows, tokenised
+from syncline.runtime.inputs import read_model
 from tests import tiny
 from tests.command import syncline
 
@@ -26,7 +26,7 @@ def read(tiny_model):
         inputs, rows = read_model(config), read_rows(config, "train", None, [row])
         for _ in ("train", "eval"):
             inputs.suggest_chat(rows)
-            data = inputs.prompts(rows) if algorithm == "grpo" else read_lessons(inputs, rows)
+            data = inputs.prompts(rows) if algorithm == "grpo" else tokenised(inputs, rows)
         return data[0], inputs.tokenizer.decode
 
     return read
@@ -47,7 +47,7 @@ def test_a_text_prompt_becomes_a_user_s_turn(read, caplog):
 )
 def test_text_answers_become_the_assistant_s(read, algorithm, columns, answers):
     lesson, decode = read(ROW, algorithm, {"prompt": "question", **columns}, "data.chat=true")
-    assert [(decode(side.prompt_ids), decode(side.completion_ids)) for side in lesson.examples] == [
+    assert [(decode(side.prompt_ids), decode(side.completion_ids)) for side in lesson.sequences] == [
         (ASKED, f"{answer}<|im_end|>" + "\n" * (algorithm == "dpo")) for answer in answers
     ]
 
@@ -101,8 +101,8 @@ def test_every_template_of_a_run_gets_the_moment_that_it_started(tiny_model):
     today, _ = with_template(tiny_model, dated)
     asked, decode = ASKED.replace("user", "03 Feb 2001, 04:05"), inputs.tokenizer.decode
     assert decode(inputs.prompts(rows)[0].token_ids) == asked
-    assert decode(read_lessons(inputs, rows)[0].examples[0].prompt_ids).startswith(asked[:30])
-    dialect = ToolCallFormat(inputs.tokenizer, inputs.setup.end_token_ids, [])
+    assert decode(tokenised(inputs, rows)[0].sequences[0].prompt_ids).startswith(asked[:30])
+    dialect = ToolCallFormat(inputs.tokenizer, inputs.end_token_ids, [])
     reply = dialect.between_turns(dialect.chat(inputs.prompts(rows)[0]), TURNS[:1], is_closed=True)
     assert decode(reply) == "\n" + asked
     assert f"{today.started:%d %b %Y, %H:%M}" in decode(today.prompts(rows)[0].token_ids)
@@ -113,7 +113,7 @@ def test_the_tokenizer_s_files_don_t_change(tiny_model, tmp_path):
     inputs, rows = with_template(tiny_model, tiny.CHAT_TEMPLATE)
     inputs.prompts(rows)
     copy.deepcopy(inputs.tokenizer).save_pretrained(tmp_path / "ours")
-    inputs.setup.spec.load_tokenizer().save_pretrained(tmp_path / "stock")
+    inputs.spec.load_tokenizer().save_pretrained(tmp_path / "stock")
     ours, stock = (
         {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("ours", "stock")
     )

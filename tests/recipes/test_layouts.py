@@ -114,7 +114,7 @@ def test_a_sync_replaces_all_the_samplers_weights_and_leaves_no_stale_prefix(tin
         (before,) = run.generate([Request(prompt, 4, 0)], Sampling())
         run.step(examples, 0.1)
         run.workers.call(wipe)
-        run.workers.call(Worker.publish, 1)
+        run.workers.call(Worker.sync, 1)
         (after,) = run.generate([Request(prompt, 4, 0)], Sampling())
     assert after.logprobs == pytest.approx(stock.logprobs(model, prompt, after.token_ids).tolist(), abs=1e-4)
     assert abs(after.logprobs[0] - before.logprobs[0]) > 1e-3

@@ -67,7 +67,7 @@ def test_a_sync_mends_a_sampler_full_of_nan(tiny_model):
         for version in (0, 1):
             run.step(stock.ragged_examples(), 0.3)
             run.workers.call(_wipe, version == 0)
-            run.workers.call(Worker.publish, version)
+            run.workers.call(Worker.sync, version)
             (sampled,) = run.generate([Request([5, 6, 7], 6, 1)], Sampling(1.0))
             (expected,) = run.policy.logprobs([TokenSequence([5, 6, 7], sampled.token_ids)], 1.0)
             assert sampled.logprobs == pytest.approx(expected, abs=1e-4)

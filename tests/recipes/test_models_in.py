@@ -18,17 +18,16 @@ from syncline.errors import InputError
 from syncline.models.classifier import find_classifier
 from syncline.models.spec import find_model
 from syncline.pretrained.frozen_head import FrozenHead
-from syncline.recipes.inputs import read_model, read_rows
-from syncline.recipes.offline import read_lessons
 from syncline.recipes.plan import make_plan
+from syncline.run.task import read_rows, tokenised
 from syncline.run.untrained import refuse_untrained_ends, refuse_untrained_tokens
+from syncline.runtime.inputs import read_model, require_every_id
 from syncline.runtime.loading import (
     model_weights,
     require_trained,
     role_weights,
     starting_weights,
 )
-from syncline.topology.roles import require_every_id
 from tests import stock, tiny
 from tests.models.folders import assert_same_logits, edit_json, ours, read_all, save_adapter, spec_of
 from tests.recipes.lessons import ROWS, offline_config
@@ -184,7 +183,7 @@ def leave_untrained(folder, *tokens):
 
 def check_rows(config):
     inputs = read_model(config)
-    refuse_untrained_tokens(inputs, read_lessons(inputs, read_rows(config, "train", None)))
+    refuse_untrained_tokens(inputs, tokenised(inputs, read_rows(config, "train", None)))
 
 
 @pytest.mark.parametrize("algorithm", ["sft", "dpo"])

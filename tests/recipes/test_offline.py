@@ -163,7 +163,7 @@ def test_rewards_from_python_are_refused(make):
 )
 def test_defaults_follow_the_algorithm_and_survive_a_dump(name, rate, beta, tmp_path):
     config = load_config({"model": "a/b", "algorithm": {"name": name}, "lora": {"target_modules": "q_proj"}})
-    assert (config.peak_learning_rate, config.algorithm.beta) == (rate, beta)
+    assert (config.algorithm.learning_rate, config.algorithm.beta) == (rate, beta)
     (tmp_path / "config.yaml").write_text(dump_config(config))
     assert load_config(tmp_path / "config.yaml") == config
 

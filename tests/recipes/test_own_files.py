@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import syncline
 from syncline.config.load import load_config
-from syncline.runtime.export_folder import Final
+from syncline.runtime.export_folder import ExportFolder
 from tests import command, tiny
 from tests.configs import dump_config
 from tests.properties import seeded
@@ -167,7 +167,12 @@ def test_an_export_that_is_cut_short_mixes_no_two_models_and_is_made_again(
     sft, tmp_path, monkeypatch, renames
 ):
     syncline.train(sft(tmp_path / "run"))
-    config, install, rename, done = sft(tmp_path / "run", "max_steps=2"), Final.install, Path.replace, []
+    config, install, rename, done = (
+        sft(tmp_path / "run", "max_steps=2"),
+        ExportFolder.install,
+        Path.replace,
+        [],
+    )
 
     def cut_short(path, target):
         if len(done) == renames:
@@ -175,7 +180,9 @@ def test_an_export_that_is_cut_short_mixes_no_two_models_and_is_made_again(
         done.append(rename(path, target))
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Final, "install", lambda *a: (patch.setattr(Path, "replace", cut_short), install(*a)))
+        patch.setattr(
+            ExportFolder, "install", lambda *a: (patch.setattr(Path, "replace", cut_short), install(*a))
+        )
         syncline.train(config)
     assert not (tmp_path / "run/final/model.safetensors").exists()
     syncline.train(config)

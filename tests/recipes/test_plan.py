@@ -44,7 +44,7 @@ def test_state_and_sync_bytes_are_those_of_real_ranks(run_config, tiny_model, fa
     planned = plan(run_config("run"), f"model={tiny_model(family)} optimizer.name=adamw {layout}")
     with ranks.start(tiny_model(family), layout) as run:
         run.step(stock.ragged_examples(groups=1), 1e-3)
-        received, held = run.workers.call(Worker.publish, 1), run.workers.call(state_bytes)
+        received, held = run.workers.call(Worker.sync, 1), run.workers.call(state_bytes)
     assert [rank["sync_received"] for rank in planned["ranks"]] == received
     assert [rank["trainer_state"] for rank in planned["ranks"]] == pytest.approx(held, rel=0.05)
     assert planned["parameters"] == stock.load(tiny_model(family)).num_parameters()

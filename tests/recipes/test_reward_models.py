@@ -11,15 +11,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
+from syncline.recipes.reward_models import with_reward_models
 
 import syncline
 from syncline.config.load import load_config
 from syncline.episodes.toolbox import Toolbox
 from syncline.errors import InputError
 from syncline.recipes.commands import evaluate
-from syncline.recipes.inputs import read_model, read_prompts, read_rows
-from syncline.recipes.reward_models import with_reward_models
 from syncline.rewards.entries import read_entries
+from syncline.run.task import read_rows, tokenised
+from syncline.runtime.inputs import read_model
 from tests import tiny
 from tests.driver import faults
 
@@ -210,7 +211,7 @@ def test_a_row_that_only_its_template_refuses_is_found_at_the_start(tiny_model, 
     inputs = with_template(
         tiny_model, tmp_path, "{{ messages }}{{ raise_exception('no') if 'brief' in messages[0].content }}"
     )
-    config = inputs.setup.config
+    config = inputs.config
     rows = read_rows(config, "train", None, [{"prompt": tiny.ROWS[0]["prompt"][1:]}, tiny.ROWS[0]])
     with pytest.raises(InputError, match=r"on dataset, index 1: its chat template failed on this row \(no\)"):
-        read_prompts(inputs, rows, Toolbox(config))
+        tokenised(inputs, rows, Toolbox(config))

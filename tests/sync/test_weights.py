@@ -151,7 +151,7 @@ def start(layout, dtype=torch.float32, bucket_bytes=1000, validate=True, checksu
 def test_the_sampler_holds_each_steps_weights(layout, dtype, bucket_bytes, checksum):
     with start(layout, dtype, bucket_bytes, checksum=checksum) as group:
         for tensors in (weights(1), weights(2)):
-            for rank, (report, targets) in enumerate(group.call(Worker.publish, tensors)):
+            for rank, (report, targets) in enumerate(group.call(Worker.sync, tensors)):
                 assert bool(targets) == bool(place(LAYOUTS[layout].sampler, rank))
                 for target in targets:
                     assert torch.equal(target.tensor, part(tensors, target.spec).to(dtype)), target.spec
@@ -207,16 +207,16 @@ def write_nan(live, before):
 @pytest.mark.parametrize("checksum", ["cpu", "gpu"])
 def test_a_planted_fault_is_named(fault, name, layout, rank, dtype, checksum):
     with start(layout, dtype, checksum=checksum) as group:
-        group.call(Worker.publish, weights(1))
+        group.call(Worker.sync, weights(1))
         with pytest.raises(RunError, match=rf"sampler's {name} \[.*\] on rank {rank} .*differs"):
-            group.call(Worker.publish_then_spoil, weights(2), fault, rank)
+            group.call(Worker.sync_then_spoil, weights(2), fault, rank)
 
 
 def test_a_skipped_bucket_is_named():
     with start("2 to 3, apart") as group:
-        group.call(Worker.publish, weights(1))
+        group.call(Worker.sync, weights(1))
         with pytest.raises(RunError, match=r"on rank 3 differs"):
-            group.call(Worker.publish_without_a_bucket, weights(2), 3)
+            group.call(Worker.sync_without_a_bucket, weights(2), 3)
 
 
 def test_a_plan_that_leaves_out_a_move_is_caught():
@@ -228,12 +228,12 @@ def test_a_plan_that_leaves_out_a_move_is_caught():
         start("one process") as group,
         pytest.raises(RunError, match=r"embed .* on rank 0"),
     ):
-        group.call(Worker.publish, weights(1))
+        group.call(Worker.sync, weights(1))
 
 
 def test_trainer_replicas_that_drifted_apart_are_caught():
     with start("fewer sampler replicas") as group, pytest.raises(RunError, match="differs"):
-        group.call_each(Worker.publish, [(weights(1),), (weights(1),), (weights(2),), (weights(1),)])
+        group.call_each(Worker.sync, [(weights(1),), (weights(1),), (weights(2),), (weights(1),)])
 
 
 @pytest.mark.parametrize(
@@ -246,14 +246,14 @@ def test_weights_that_are_not_finite_after_the_cast_are_named(value, dtype):
         start("2 to 3, colocated", dtype) as group,
         pytest.raises(RunError, match=r"up .* rank 2 holds NaN or inf"),
     ):
-        group.call(Worker.publish, tensors)
+        group.call(Worker.sync, tensors)
 
 
 def test_without_validation_nothing_is_checked():
     tensors = weights(1)
     tensors["embed"].fill_(torch.inf)
     with start("one process", validate=False) as group:
-        [(_, targets)] = group.call(Worker.publish, tensors)
+        [(_, targets)] = group.call(Worker.sync, tensors)
     assert targets[0].tensor.isinf().all()
 
 

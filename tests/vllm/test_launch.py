@@ -16,8 +16,8 @@ import torch
 
 import syncline
 from syncline.errors import InputError, RunError
-from syncline.recipes.inputs import read_model
 from syncline.recipes.plan import make_plan
+from syncline.runtime.inputs import read_model
 from syncline.stopping import STOP_SIGNALS
 from syncline.vllm.launch import serve_environment
 from syncline.vllm.server import Server

@@ -15,7 +15,7 @@ import pytest
 import syncline
 from syncline.config.load import load_config
 from syncline.errors import RunError
-from syncline.recipes.inputs import read_model
+from syncline.runtime.inputs import read_model
 from syncline.runtime.loading import load_weights, starting_weights
 from syncline.runtime.model import Model
 from syncline.runtime.workers import Placement, placed

@@ -6,8 +6,8 @@ import threading
 from contextlib import closing
 
 import pytest
-
 from syncline.recipes.inputs import read_model
+
 from syncline.sampling import Request, SamplerLost, Sampling, generate
 from syncline.vllm.sampler import VllmSampler
 from syncline.vllm.server import Server

@@ -52,21 +52,22 @@ def leave_one_out_advantages(groups: Sequence[Sequence[float | None]], normalize
 
 
 def generalized_advantages(
-    rewards: Sequence[float], values: Sequence[float], gamma: float, lam: float
-) -> list[float]:
-    """GAE over one episode's actions. Nothing follows the last one."""
-    advantages, advantage, next_value = [], 0.0, 0.0
-    for reward, value in zip(reversed(rewards), reversed(values), strict=True):
-        advantage = reward + gamma * next_value - value + gamma * lam * advantage
-        advantages.append(advantage)
-        next_value = value
-    return advantages[::-1]
+    rewards: np.ndarray, values: np.ndarray, lengths: np.ndarray, gamma: float, lam: float
+) -> np.ndarray:
+    """GAE over episodes of these `lengths`, end to end. The other arrays and the result are [actions]."""
+    decays = np.ones(len(rewards))
+    decays[lengths.cumsum() - 1] = 0  # nothing follows an episode's last action
+    advantages = rewards + gamma * decays * np.roll(values, -1) - values
+    decays *= gamma * lam
+    # Each round doubles the number of later actions that an advantage has taken in.
+    for reach in (2**power for power in range(int(lengths.max(initial=0)).bit_length())):
+        advantages[:-reach] += decays[:-reach] * advantages[reach:]
+        decays[:-reach] = decays[:-reach] * decays[reach:]
+    return advantages
 
 
-def whiten(rows: Sequence[Sequence[float]]) -> list[list[float]]:
-    """To a mean of 0 and a sample variance of 1, over all the rows together."""
-    values = np.array([value for row in rows for value in row])
+def whiten(values: np.ndarray) -> np.ndarray:
+    """To a mean of 0 and a sample variance of 1."""
     if len(values) < 2:
-        return [[0.0] * len(row) for row in rows]
-    mean, std = values.mean(), np.sqrt(values.var(ddof=1) + _VARIANCE_FLOOR)
-    return [((np.array(row) - mean) / std).tolist() for row in rows]
+        return np.zeros_like(values)
+    return (values - values.mean()) / np.sqrt(values.var(ddof=1) + _VARIANCE_FLOOR)

@@ -1,10 +1,14 @@
 """Importance weights for samples whose policy was not quite the trainer's: older, or in another precision."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from syncline.config.schema import Config
+from syncline.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -13,16 +17,33 @@ class Correction:
     masks: bool  # a weight above the cap becomes 0, and not the cap
     cap: float
 
-    @classmethod
-    def named(cls, mode: str, cap: float) -> "Correction":
-        return cls(mode.startswith("sequence"), mode.endswith("mask"), cap)
-
-    def weights(self, log_ratio: Tensor, lengths: Sequence[int]) -> Tensor:
+    def weights(self, log_ratio: Tensor, lengths: np.ndarray) -> Tensor:
         """`log_ratio` is the trainer's log-probs less the sampler's. It and the result are [tokens]."""
-        if self.per_sequence and lengths:
-            log_ratio = torch.cat([part.sum().expand(len(part)) for part in log_ratio.split(list(lengths))])
-        ratio = log_ratio.exp()
+        ratio = (pooled(log_ratio, lengths, torch.sum) if self.per_sequence else log_ratio).exp()
         return ratio.masked_fill(ratio > self.cap, 0.0 if self.masks else self.cap)
+
+
+def resolve_correction(config: Config, is_exact: bool) -> Correction | None:
+    """`is_exact` says whether sampler and trainer differ by no more than float32's rounding."""
+    algorithm = config.algorithm
+    mode: str = "none" if "importance_cap" in algorithm.unread_keys else algorithm.off_policy_correction
+    if mode == "auto":
+        can_be_stale = config.driver.staleness_bound > 0 or config.sync.every > 1
+        mode = "token_truncate" if can_be_stale or not is_exact else "none"
+    if mode != "none":
+        return Correction(mode.startswith("sequence"), mode.endswith("mask"), algorithm.importance_cap)
+    if algorithm.changed("importance_cap"):
+        raise InputError(
+            "algorithm.importance_cap has no effect, as this run makes no off-policy correction. "
+            "Remove it, or set algorithm.off_policy_correction."
+        )
+    return None
+
+
+def pooled(values: Tensor, lengths: np.ndarray, pool: Callable[[Tensor], Tensor]) -> Tensor:
+    """[tokens] -> [tokens], each with the `pool` of its sequence's values."""
+    parts = [pool(part).expand(len(part)) for part in values.split(lengths.tolist())] if len(values) else []
+    return torch.cat(parts or [values])
 
 
 def effective_sample_share(weights: Tensor) -> float:

@@ -1,26 +1,37 @@
-"""The losses of SFT, DPO and reward models. Each returns a sum; the trainer divides once."""
+"""The losses of SFT, DPO and reward models. Each returns a sum; the trainer divides once. Metrics have TRL's names."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from syncline.samples import TokenSequence
+from syncline.packed import PackedBatch
+
+_TIE = 1e-4  # at DPO's first step every margin is 0 but for rounding, which would pass for accuracy
 
 
-def likelihood_loss(logprobs: Tensor, examples: Sequence[TokenSequence]) -> Tensor:
-    return -logprobs.sum()
+class LikelihoodLoss:
+    needs_entropy = False
+
+    def __call__(self, logprobs: Tensor, batch: PackedBatch, entropies: Tensor | None = None) -> Tensor:
+        return -logprobs.sum()
+
+    def divisor(self, batch: PackedBatch) -> int:
+        return len(batch.targets)
+
+    def metrics(self, logprobs: np.ndarray, batch: PackedBatch) -> dict[str, float]:
+        return {"scored_tokens": len(logprobs)}
 
 
-@dataclass(frozen=True)
-class PairExample(TokenSequence):
-    """One side of a pair. A chosen one comes just before its rejected one."""
+@dataclass
+class PairBatch(PackedBatch):
+    """Each bundle is a pair: the chosen side, then the rejected one."""
 
-    baseline: float  # what its summed outputs are measured from: the reference's, or a margin
-    opens_side: bool = True  # False for a side's further sequences, which add to its first
+    baselines: list[float]  # what a sequence's summed outputs are measured from: the reference's, or a margin
+    opens_side: list[bool]  # False for a side's further sequences, which add to its first
 
 
 @dataclass(frozen=True)
@@ -28,24 +39,50 @@ class PairLoss:
     """Bradley and Terry's loss. A side's reward is `scale` times (its summed outputs - its baseline)."""
 
     scale: float
+    needs_entropy = False
 
-    def __call__(self, outputs: Tensor, examples: Sequence[PairExample]) -> Tensor:
-        chosen, rejected = self.rewards(outputs, examples).unbind(1)
+    def __call__(self, outputs: Tensor, batch: PairBatch, entropies: Tensor | None = None) -> Tensor:
+        chosen, rejected = self._sides(outputs, batch)[0].unbind(1)
         return -F.logsigmoid(chosen - rejected).sum()
 
-    def rewards(self, outputs: Tensor, examples: Sequence[PairExample]) -> Tensor:
-        """outputs [tokens] -> [pairs, 2]."""
-        sums = pair_sums(outputs, examples)
-        baselines = [sum(example.baseline for example in side) for side in _sides(examples)]
-        return self.scale * (sums - sums.new_tensor(baselines).view(-1, 2))
+    def divisor(self, batch: PairBatch) -> int:
+        return max(1, sum(batch.opens_side) // 2)
+
+    def metrics(self, outputs: np.ndarray, batch: PairBatch) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for name, pairs in zip(
+            ("rewards", "logps"), self._sides(torch.from_numpy(outputs), batch), strict=True
+        ):
+            chosen, rejected = pairs.unbind(1)
+            margins = chosen - rejected
+            figures = {
+                "chosen": chosen,
+                "rejected": rejected,
+                "accuracies": margins > _TIE,
+                "margins": margins,
+            }
+            metrics |= {f"{name}/{key}": values.double().mean().item() for key, values in figures.items()}
+        return metrics
+
+    def _sides(self, outputs: Tensor, batch: PairBatch) -> tuple[Tensor, Tensor]:
+        """The rewards and the summed outputs, both [pairs, 2]. In float64, since a reward is a small difference
+        of two long sums."""
+        firsts = np.flatnonzero(batch.opens_side)
+        parts = outputs.double().split(np.add.reduceat(batch.target_counts, firsts).tolist())
+        sums = torch.stack([part.sum() for part in parts]).view(-1, 2)
+        baselines = [sum(batch.baselines[start:stop]) for start, stop in pairwise([*firsts, len(batch)])]
+        return self.scale * (sums - sums.new_tensor(baselines).view(-1, 2)), sums
 
 
-def pair_sums(outputs: Tensor, examples: Sequence[PairExample]) -> Tensor:
-    """outputs [tokens] -> [pairs, 2]. In float64, since a reward is a small difference of two long sums."""
-    parts = outputs.double().split([sum(len(each.scored_ids) for each in side) for side in _sides(examples)])
-    return torch.stack([part.sum() for part in parts]).view(-1, 2)
+class RankingLoss(PairLoss):
+    """A reward model's, which gives one output for each side."""
 
-
-def _sides(examples: Sequence[PairExample]) -> list[Sequence[PairExample]]:
-    starts = [index for index, example in enumerate(examples) if example.opens_side]
-    return [examples[start:stop] for start, stop in pairwise([*starts, len(examples)])]
+    def metrics(self, outputs: np.ndarray, batch: PairBatch) -> dict[str, float]:
+        chosen, rejected = outputs.reshape(-1, 2).T
+        return {
+            "accuracy": float((chosen > rejected).mean()),
+            "margin": float((chosen - rejected).mean()),
+            "min_reward": float(outputs.min()),
+            "mean_reward": float(outputs.mean()),
+            "max_reward": float(outputs.max()),
+        }

@@ -1,61 +1,99 @@
-"""A flow's samples, and its loss for one of them as a loss that the trainer can call."""
+"""A user's samples, and their loss for one of them as a loss that the trainer can call."""
 
 import inspect
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import groupby
+from numbers import Real
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from syncline.errors import InputError
-from syncline.samples import FinishReason, Messages, TokenSequence
+from syncline.packed import PackedBatch
+from syncline.samples import Completion, FinishReason, Messages, Prompt
 from syncline.stopping import terminable_children
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Sample:
-    """A scored completion. docs/extending.md describes each field."""
+    """A prompt and a completion. docs/extending.md describes each field."""
 
-    prompt: str | Messages
-    columns: dict[str, Any]
+    prompt: str | Messages = ""
+    columns: dict[str, Any] = field(default_factory=dict)
     prompt_ids: list[int]
-    completion: str
+    completion: str = ""
     completion_ids: list[int]
-    sampled: list[int] | None  # indices of the model's own tokens among a tool's; None: all
-    finish_reason: FinishReason
-    logprobs: Tensor  # the sampler's, of the model's own tokens
-    reward: float | None
-    scores: dict[str, float | None]
+    sampled: list[int] | None = None  # indices of the model's own tokens among a tool's; None: all
+    temperature: float | None = None  # None: rollout.temperature
+    finish_reason: FinishReason = "stop"
+    logprobs: Tensor | None = None  # the sampler's, of the model's own tokens
+    reward: float | None = None
+    scores: dict[str, float | None] = field(default_factory=dict)
     advantage: Any = 0.0  # a number, or one for each token
     data: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class OwnExample(TokenSequence):
-    sample: Sample
-    in_tuple: bool
+Item = Sample | tuple[Sample, ...]
 
 
-def own_examples(items: Sequence[Sample | tuple[Sample, ...]], vocab_size: int) -> list[OwnExample]:
+def make_sample(prompt: Prompt, completion: Completion, temperature: float) -> Sample:
+    """A copy, since the user may change it and a row's prompt is used again."""
+    return Sample(
+        prompt=deepcopy(prompt.content),
+        columns=deepcopy(prompt.columns),
+        prompt_ids=list(prompt.token_ids),
+        completion=completion.text,
+        completion_ids=np.asarray(completion.token_ids).tolist(),
+        sampled=None if completion.sampled is None else np.asarray(completion.sampled).tolist(),
+        temperature=temperature,
+        finish_reason=completion.finish_reason,
+        logprobs=torch.tensor(completion.of_sampled(completion.logprobs), dtype=torch.float32),
+        reward=completion.reward,
+        scores=dict(completion.scores),
+    )
+
+
+def model_inputs(sample: Sample) -> tuple[Any, ...]:
+    """A copy of all that a model reads of a sample."""
+    sampled = None if sample.sampled is None else list(sample.sampled)
+    return list(sample.prompt_ids), list(sample.completion_ids), sampled, sample.temperature
+
+
+@dataclass
+class SampleBatch(PackedBatch):
+    samples: list[Sample]
+    in_tuple: list[bool]
+
+
+def pack_samples(items: Iterable[Item], vocab_size: int, temperature: float) -> SampleBatch:
     """The samples of a tuple share a bundle, so that one rank has them all at once."""
-    examples = []
+    if not isinstance(items, Iterable):
+        raise InputError(f"Got one {type(items).__name__} where a list of samples belongs. Put it in a list.")
+    samples, bundles, in_tuple = [], [], []
     for index, item in enumerate(items):
-        in_tuple = isinstance(item, tuple)
         for sample in item if isinstance(item, tuple) else [item]:
             if not isinstance(sample, Sample):
                 raise InputError(
-                    f"flow: item {index} holds a {type(sample).__name__} where a Sample belongs. "
+                    f"Item {index} holds a {type(sample).__name__} where a Sample belongs. "
                     "Pass a flat list of samples, or of tuples of samples."
                 )
-            if fault := _token_fault(sample, vocab_size):
-                raise InputError(f"flow: in item {index}, {fault}.")
-            ids = sample.prompt_ids, sample.completion_ids
-            examples.append(OwnExample(*ids, sample, in_tuple, scored=sample.sampled, bundle=index))
-    return examples
+            if fault := _fault(sample, vocab_size):
+                raise InputError(f"In item {index}, {fault}.")
+            samples.append(sample)
+            bundles.append(index)
+            in_tuple.append(isinstance(item, tuple))
+    # A greedy sample's log-probs are those at temperature 1.
+    temperatures = [temperature if each.temperature is None else each.temperature or 1.0 for each in samples]
+    sequences = ((sample.prompt_ids, sample.completion_ids, sample.sampled) for sample in samples)
+    return SampleBatch.of(sequences, temperatures, bundles, samples=samples, in_tuple=in_tuple)
 
 
-def _token_fault(sample: Sample, vocab_size: int) -> str | None:
+def _fault(sample: Sample, vocab_size: int) -> str | None:
     """A model would read an id that it lacks as zeros, without a word."""
     for name in ("prompt_ids", "completion_ids"):
         token_ids = getattr(sample, name)
@@ -63,14 +101,17 @@ def _token_fault(sample: Sample, vocab_size: int) -> str | None:
             return (
                 f"{name} is {token_ids!r:.60}. Make it a list of one or more ints from 0 to {vocab_size - 1}"
             )
-    length = len(sample.completion_ids)
+    length, temperature = len(sample.completion_ids), sample.temperature
     if sample.sampled is not None and not _are_indices(sample.sampled, length):
         return f"sampled is {sample.sampled!r:.60}. Make it None, or a list of ints from 0 to {length - 1}"
+    if temperature is not None and not (isinstance(temperature, Real) and 0 <= temperature < math.inf):
+        return f"temperature is {temperature!r:.60}. Make it None, or a number of 0 or more"
     return None
 
 
 def _are_indices(values: Any, limit: int) -> bool:
-    return isinstance(values, list) and all(type(value) is int and 0 <= value < limit for value in values)
+    are_ints = isinstance(values, list) and set(map(type, values)) <= {int}
+    return are_ints and min(values, default=0) >= 0 and max(values, default=0) < limit
 
 
 @dataclass(frozen=True)
@@ -81,19 +122,17 @@ class OwnLoss:
     def needs_entropy(self) -> bool:
         return "entropies" in inspect.signature(self.function).parameters
 
-    def __call__(
-        self, outputs: Tensor, examples: Sequence[OwnExample], entropies: Tensor | None = None
-    ) -> Tensor:
+    def __call__(self, outputs: Tensor, batch: SampleBatch, entropies: Tensor | None = None) -> Tensor:
         # On the CPU, where the tensors that a sample carries are.
-        lengths = [len(example.scored_ids) for example in examples]
-        columns: list[Sequence[Any]] = [outputs.cpu().split(lengths), [e.sample for e in examples]]
+        lengths = batch.target_counts.tolist()
+        columns: list[Sequence[Any]] = [outputs.cpu().split(lengths), batch.samples]
         if entropies is not None:
             columns.append(entropies.cpu().split(lengths))
         total = outputs.new_zeros((), device="cpu")
-        for _, run in groupby(range(len(examples)), lambda index: examples[index].bundle):
+        for _, run in groupby(range(len(batch)), batch.bundles.__getitem__):
             indices = list(run)
             arguments = [
-                tuple(column[i] for i in indices) if examples[indices[0]].in_tuple else column[indices[0]]
+                tuple(column[i] for i in indices) if batch.in_tuple[indices[0]] else column[indices[0]]
                 for column in columns
             ]
             total = total + self._call(*arguments).sum()
@@ -104,7 +143,7 @@ class OwnLoss:
             loss = self.function(outputs, item, **({} if entropies is None else {"entropies": entropies}))
         if not isinstance(loss, Tensor) or not loss.requires_grad:
             raise InputError(
-                f"flow: the loss gave {loss!r:.60}, which has no gradient. "
+                f"the loss gave {loss!r:.60}, which has no gradient. "
                 "Return a tensor that is computed from its first argument."
             )
         return loss

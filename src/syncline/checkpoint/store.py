@@ -3,6 +3,7 @@
 A folder gets and loses a `step-*` name only by a rename, so that a kill at any moment leaves each one whole.
 """
 
+import glob
 import json
 import logging
 import math
@@ -20,7 +21,13 @@ from typing import Any
 
 from syncline.checkpoint import flex
 from syncline.checkpoint.commit import collect_parts, complete_folder
-from syncline.checkpoint.manifest import MANIFEST, hide_credentials, read_manifest, write_manifest
+from syncline.checkpoint.manifest import (
+    MANIFEST,
+    has_manifest,
+    hide_credentials,
+    read_manifest,
+    write_manifest,
+)
 from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import is_moment, role_of
 from syncline.checkpoint.tensorfile import DamageError
@@ -256,11 +263,9 @@ class CheckpointStore:
 
     def _clear_leftovers(self) -> None:
         for path in [path for path in self.folder.glob(f"{REPLACED}step-*") if _is_checkpoint(path)]:
-            original = path.with_name(path.name.removeprefix(REPLACED))
-            if original.exists():
+            original = finish_replacing(path.with_name(path.name.removeprefix(REPLACED)))
+            if path.exists():
                 self._retire(path, original)
-            else:
-                path.rename(original)
         for path in [path for path in self.folder.glob(".*") if _LEFTOVER.fullmatch(path.name)]:
             remove(path)
 
@@ -305,6 +310,41 @@ class CheckpointStore:
 
     def _path(self, step: int) -> Path:
         return step_folder(self.folder, step)
+
+
+class SingleCheckpoint(CheckpointStore):
+    """One checkpoint at a path of the user's choosing, which each save replaces. Its neighbours are left alone."""
+
+    def __init__(self, path: Path, config: CheckpointConfig, model_files: Mapping[str, bytes]) -> None:
+        self._only = finish_replacing(path)
+        if any(path.glob("*")) and not (has_manifest(path) or any(path.glob(flex.PART_PATTERN))):
+            raise InputError(
+                f"path: {path} holds other files, and no checkpoint. Name a new or empty folder."
+            )
+        super().__init__(path.parent, config.model_copy(update={"keep_best": None}), model_files)
+
+    def _path(self, step: int) -> Path:
+        return self._only
+
+    def _steps(self) -> list[int]:
+        return []
+
+    def _new_draft(self, step: int) -> Path:
+        return self.folder / f"{SAVING}{self._only.name}-{uuid.uuid4().hex[:8]}"
+
+    def _clear_leftovers(self) -> None:
+        if (older := self._only.with_name(REPLACED + self._only.name)).exists():
+            self._retire(older, self._only)
+        for path in self.folder.glob(f"{SAVING}{glob.escape(self._only.name)}-{'[0-9a-f]' * 8}"):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def finish_replacing(path: str | os.PathLike[str]) -> Path:
+    """Puts back the checkpoint at `path`, if a save was killed between its two renames. Gives the real path."""
+    real = Path(os.path.realpath(os.path.expanduser(path)))
+    if not real.exists() and (older := real.with_name(REPLACED + real.name)).exists():
+        older.rename(real)
+    return real
 
 
 def step_folder(folder: Path, step: int) -> Path:

@@ -13,6 +13,7 @@ from syncline.recipes.plan import (
     plan_example,
 )
 from syncline.report.example import example_text, shortened
+from syncline.topology.topology import dtype_name
 from syncline.trainer.sharding import sharding_stage
 
 _ROWS = {
@@ -41,31 +42,32 @@ def as_json(plan: Plan) -> dict[str, Any]:
 
 
 def as_text(plan: Plan) -> str:
-    setup, trainer = plan.setup, plan.setup.config.trainer
-    dtype = str(setup.dtype).removeprefix("torch.")
+    topology, trainer, sampler = plan.topology, plan.config.trainer, plan.topology.sampler
+    device = f"{topology.device_type}, {dtype_name(topology.dtype)}"
     sharding = f", sharding stage {sharding_stage(trainer)}" if trainer.dp > 1 else ""
     lines = [
-        f"model     {setup.config.model.path}: {plan.parameters / 1e6:,.0f}M parameters, {setup.device_type}, {dtype}",
+        f"model     {plan.config.model.path}: {plan.parameters / 1e6:,.0f}M parameters, {device}",
         f"ranks     {len(plan.ranks)}"
-        + (f", {setup.sampler.ranks} of them vLLM's" if setup.uses_vllm else ""),
-        f"trainer   {setup.trainer}{sharding}",
+        + (f", {sampler.layout.ranks} of them vLLM's" if sampler and sampler.is_vllm else ""),
+        f"trainer   {topology.roles['policy'].layout}{sharding}",
         f"pipeline  {trainer.pipeline.schedule}, {plan.micro_batches} micro-batches, "
         f"bubble {plan.schedule.bubble:.1%}, peak slots {max(plan.schedule.peak_slots)}",
     ]
     for other in plan.others:
         kind = "trained" if other.trains else "frozen"
         lines.append(f"{other.name:<9} {other.layout}, {other.parameters / 1e6:,.0f}M parameters, {kind}")
-    if setup.samples:
+    if sampler:
         lines += [
-            f"sampler   {setup.sampler}" + (", on the trainer's own weights" if setup.shares_weights else ""),
+            f"sampler   {sampler.layout}"
+            + (", on the trainer's own weights" if sampler.shares_weights else ""),
             f"sync      {_size(sum(rank.sync_received for rank in plan.ranks))} between ranks",
             f"KV cache  {_size(1000 * plan.kv_bytes_per_token)} per 1,000 tokens on a rank",
         ]
     lines += ["", f"{'memory per rank':<32}{'least':>11}{'most':>11}"]
-    for name, title in (_ROWS if setup.samples else _OFFLINE_ROWS).items():
+    for name, title in (_ROWS if sampler else _OFFLINE_ROWS).items():
         sizes = [getattr(rank, name) for rank in plan.ranks]
         lines.append(f"{title:<32}{_size(min(sizes)):>11}{_size(max(sizes)):>11}")
-    answers = "completions of full length" if setup.samples else f"answers of {ASSUMED_ANSWER_TOKENS}"
+    answers = "completions of full length" if sampler else f"answers of {ASSUMED_ANSWER_TOKENS}"
     note = f"Predictions, for prompts of {ASSUMED_PROMPT_TOKENS} tokens and {answers}."
     return "\n".join([*lines, "", note])
 

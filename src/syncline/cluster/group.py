@@ -31,12 +31,15 @@ class WorkerGroup(ABC, Generic[W]):
     off raises `WorkerLost`, and anything else becomes a `RunError`. Calls from several threads take turns.
     """
 
+    is_in_process = False
+
     def __init__(self, size: int) -> None:
         self.size = size
         self.closed = False
         self.on_end: Callable[[], None] = lambda: None
         self._loss: WorkerLost | None = None
-        self._closing, self._calling = threading.RLock(), threading.Lock()
+        self._closing, self._calling = threading.RLock(), threading.RLock()
+        self._in_call = False
 
     def call(self, fn: Callable[..., R], *args: Any) -> list[R]:
         """`fn(worker, *args)` on every rank at once. The results are in rank order."""
@@ -48,12 +51,17 @@ class WorkerGroup(ABC, Generic[W]):
             raise ValueError(f"Got arguments for {len(args_by_rank)} ranks, but the group has {self.size}.")
         with self._calling:
             self.check_open()
+            if self._in_call:  # the user's code, on a rank in this process
+                raise InputError("a loss can't call a model. Put what it needs in sample.data beforehand.")
             try:
+                self._in_call = True
                 return self._run(fn, args_by_rank)
             except BaseException:
                 # The other ranks may be waiting for the failed one in a collective, and only we can end that.
                 self.close()
                 raise
+            finally:
+                self._in_call = False
 
     def check_open(self) -> None:
         """Raises if the group has ended: `WorkerLost` if that was why."""
@@ -136,6 +144,8 @@ def rank_error(label: str, error: BaseException) -> SynclineError:
 
 class InProcessGroup(WorkerGroup[W]):
     """One rank, in the controller's process: no process group, and nothing is pickled."""
+
+    is_in_process = True
 
     def __init__(self, factory: Callable[[Rank], W], device: torch.device) -> None:
         super().__init__(1)

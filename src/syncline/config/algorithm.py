@@ -112,6 +112,11 @@ class AlgorithmConfig(Section):
         return ALGORITHMS[self.name].title
 
     @property
+    def learning_rate(self) -> float:
+        """What `auto` comes to."""
+        return ALGORITHMS[self.name].learning_rate
+
+    @property
     def is_online(self) -> bool:
         return ALGORITHMS[self.name].is_online
 

@@ -25,7 +25,10 @@ MAX_DICT_VALUES = 1_000_000  # more than in a file, since a script may pass a ta
 
 
 def load_config(
-    source: str | os.PathLike[str] | Mapping[str, Any] | Config, overrides: Sequence[str] = ()
+    source: str | os.PathLike[str] | Mapping[str, Any] | Config,
+    overrides: Sequence[str] = (),
+    *,
+    runs_algorithm: bool = True,
 ) -> Config:
     """The checked config, with local paths made absolute. Its InputError lists every fault, one a line."""
     document = _read(source)
@@ -35,7 +38,7 @@ def load_config(
         except InputError as error:
             document.faults.append(str(error))
     remember(document.values)
-    config: Config = with_absolute_paths(_checked(document), document)
+    config: Config = with_absolute_paths(_checked(document, runs_algorithm), document)
     if any(HIDDEN in url for url in config.rollout.vllm.urls):
         raise InputError(
             f"rollout.vllm.urls has {HIDDEN}, which a run stores in place of a key. Give the whole address again."
@@ -62,9 +65,10 @@ def load_rules(path: str | os.PathLike[str]) -> list[Rule]:
     return list(_checked(document).checkpoint.remap)
 
 
-def _checked(document: Document) -> Config:
+def _checked(document: Document, runs_algorithm: bool = True) -> Config:
     try:
-        config = Config.model_validate(_as_meant(document.values, Config, (), document))
+        values = _as_meant(document.values, Config, (), document)
+        config = Config.model_validate(values, context={"runs_algorithm": runs_algorithm})
     except ValidationError as error:
         document.faults += islice(explain(error, document), MAX_FAULTS_SHOWN + 1)
     if len(document.faults) > MAX_FAULTS_SHOWN:

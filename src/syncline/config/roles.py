@@ -64,7 +64,7 @@ class RolesConfig(Section):
     reward_model: RewardModelConfig = RewardModelConfig()
     """The [models that `rewards` names](rewards.md#reward-models)."""
     extra: dict[str, ExtraConfig] = {}
-    """More models, by name, for a flow of your own."""
+    """More models, by name, for a flow or a loop of your own."""
 
     @field_validator("extra")
     @classmethod
@@ -75,9 +75,6 @@ class RolesConfig(Section):
             if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
                 raise ValueError(f'"{name}" is no name. Use a letter, then letters, digits and underscores')
         return extra
-
-    def reward_trainer(self, default: TrainerConfig) -> TrainerConfig:
-        return self.reward_model.trainer or default
 
     def refuse_idle(self, algorithm: AlgorithmConfig) -> None:
         name: str = algorithm.name
@@ -92,5 +89,5 @@ class RolesConfig(Section):
             raise ValueError(f"roles.reference has no effect with {cause}. Remove it.")
         if self.extra:
             raise ValueError(
-                f"roles.extra has no effect with algorithm.name={name}: only a flow can call it."
+                f"roles.extra has no effect with algorithm.name={name}: only a flow or a Runtime can call it."
             )

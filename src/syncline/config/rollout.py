@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from syncline.config.fields import Auto, Count, Dtype, Positive, Section, Text, Whole, listed
 
-_VLLM_LEAST_TEMPERATURE = 0.01  # it raises any lower one to this
+VLLM_LEAST_TEMPERATURE = 0.01  # it raises any lower one to this
 # Options of `vllm serve` that the run sets, and what to use in their place.
 _VLLM_OWN_OPTIONS = {
     "--host": "rollout.vllm.urls",
@@ -110,9 +110,9 @@ class RolloutConfig(Section):
                 "vLLM can't give log-probs after rollout.temperature and before top_k and top_p. "
                 "Use rollout.temperature=1, or top_k=0 and top_p=1, or rollout.engine=builtin."
             )
-        if self.temperature < _VLLM_LEAST_TEMPERATURE:
+        if self.temperature < VLLM_LEAST_TEMPERATURE:
             raise ValueError(
-                f"rollout.temperature={self.temperature:g} is too low for vLLM. Use {_VLLM_LEAST_TEMPERATURE} or more."
+                f"rollout.temperature={self.temperature:g} is too low for vLLM. Use {VLLM_LEAST_TEMPERATURE} or more."
             )
         if (urls := self.vllm.urls) and self.dp not in ("auto", len(urls)):
             raise ValueError(

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, PrivateAttr, model_validator
+from pydantic import BeforeValidator, PrivateAttr, ValidationInfo, model_validator
 
-from syncline.config.algorithm import ALGORITHMS, AlgorithmConfig
+from syncline.config.algorithm import AlgorithmConfig
 from syncline.config.checkpoint import CheckpointConfig
 from syncline.config.cluster import ClusterConfig
 from syncline.config.episodes import EpisodesConfig
@@ -18,6 +18,7 @@ from syncline.config.outputs import EvalConfig, ExportConfig, LogConfig
 from syncline.config.rewards import RewardConfig
 from syncline.config.roles import RolesConfig
 from syncline.config.rollout import DriverConfig, RolloutConfig, SyncConfig
+from syncline.config.secrets import redacted
 from syncline.config.trainer import OptimizerConfig, TrainerConfig
 
 
@@ -90,10 +91,13 @@ class Config(Section):
         copy._source = _Source(file)
         return copy
 
+    def stored(self) -> dict[str, Any]:
+        """As a run's folder and its checkpoints hold it: every key, and no credential."""
+        return redacted(self.model_dump(mode="json", by_alias=True))
+
     @property
-    def peak_learning_rate(self) -> float:
-        rate = self.optimizer.learning_rate
-        return ALGORITHMS[self.algorithm.name].learning_rate if rate == "auto" else rate
+    def has_reference(self) -> bool:
+        return bool(self.algorithm.beta or self.roles.reference)
 
     @model_validator(mode="after")
     def _no_idle_keys(self) -> Self:
@@ -138,8 +142,9 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
-    def _sections_agree(self) -> Self:
-        self.roles.refuse_idle(self.algorithm)
+    def _sections_agree(self, info: ValidationInfo) -> Self:
+        if info.context and info.context["runs_algorithm"]:  # a loop of one's own can call any role
+            self.roles.refuse_idle(self.algorithm)
         if self.max_steps is not None and self.epochs is not None:
             raise ValueError("max_steps and epochs are both set. Keep one, and set the other to null.")
         parts, kind = self.batch_size * self.algorithm.num_generations, "completions"

@@ -36,6 +36,9 @@ class OptimizerConfig(Section):
             )
         return self
 
+    def resolved(self, auto_rate: float) -> Self:
+        return self.model_copy(update={"learning_rate": auto_rate}) if self.learning_rate == "auto" else self
+
 
 class ShardingConfig(Section):
     stage: Annotated[Whole, Field(le=3)] | Auto = "auto"

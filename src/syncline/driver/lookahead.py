@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from syncline.config.secrets import scrub_keys
-from syncline.data.prompts import Prompts
+from syncline.data.stream import Tokenised
 from syncline.errors import InputError
 from syncline.processes.values import scrubbed
-from syncline.samples import Completion, EpisodeRecord, Group
+from syncline.samples import Completion, EpisodeRecord, Group, Prompt
 
 NAME = "lookahead.jsonl"
 
@@ -31,7 +31,9 @@ def dump_lookahead(groups: Sequence[Group]) -> dict[str, bytes]:
     return {NAME: "".join(json.dumps(record) + "\n" for record in records).encode()} if groups else {}
 
 
-def read_lookahead(folder: Path, prompts: Prompts, mended_rows: Collection[int]) -> dict[int, Group]:
+def read_lookahead(
+    folder: Path, prompts: Tokenised[Prompt], mended_rows: Collection[int]
+) -> dict[int, Group]:
     """By draw. Rows in flight that the file lacks are sampled again, as are those that now ask something else."""
     if not (folder / NAME).exists():
         return {}

@@ -31,7 +31,7 @@ class Toolbox:
                 f"episodes.{idle[0]} has no effect without tools. Set episodes.tools or "
                 "episodes.environment_factory, or remove it."
             )
-        self.stage: EpisodeSettings | None = None  # once `offer` has seen the tokenizer
+        self.episodes: EpisodeSettings | None = None  # once `offer` has seen the tokenizer
         self._schemas: list[dict[str, Any]] = []
 
     def __enter__(self) -> Self:
@@ -57,11 +57,11 @@ class Toolbox:
         """The same rows, with the tools in their prompts."""
         if self._pool is None:
             return prompts
-        if self.stage is None:
+        if self.episodes is None:
             self._schemas = [tool.schema(prompts.tokenizer) for tool in self._pool.contents.tools]
             has_replies = "get_reply" in self._pool.contents.hooks
             call_format = ToolCallFormat(prompts.tokenizer, end_token_ids, self._schemas, has_replies)
-            self.stage = EpisodeSettings(
+            self.episodes = EpisodeSettings(
                 self._config, self._pool, call_format, prompts.max_length, prompts.max_completion_length
             )
         return prompts.with_tools(self._schemas)

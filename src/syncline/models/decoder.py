@@ -1,6 +1,7 @@
 """One rank's part of a language model, made of transformers' own layers. Trainer and sampler both run it."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -114,7 +115,7 @@ class Decoder(nn.Module):
         stage: int,
         packed: Packed,
         hidden: Tensor | None = None,
-        targets: Targets | None = None,
+        targets: Sequence[Targets] = (),
         recompute: bool = False,
     ) -> Tensor:
         """Runs one stage: from the tokens on the first and from `hidden` on the others, to hidden states
@@ -134,9 +135,12 @@ class Decoder(nn.Module):
                 hidden = torch.utils.checkpoint.checkpoint(layer, hidden, use_reentrant=False, **shared)
             else:
                 hidden = layer(hidden, **shared)
-        if stage != self.last_stage or targets is None:
+        if stage != self.last_stage or not targets:
             return hidden[0].clone() if hidden.requires_grad else hidden[0]  # FSDP can't hook a view
-        rows = self.head_inputs(hidden[0, targets.positions])
+        return torch.cat([self._outputs(hidden[0], each) for each in targets], -1)
+
+    def _outputs(self, hidden: Tensor, targets: Targets) -> Tensor:
+        rows = self.head_inputs(hidden[targets.positions])
         if self.spec.scores:
             return self.score.multiply(rows.float())[targets.rows, 0]
         return target_logprobs(rows, self.head, targets)

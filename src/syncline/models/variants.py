@@ -16,6 +16,10 @@ def with_score_head(spec: ModelSpec) -> ModelSpec:
             f"model: transformers has no sequence classifier for {spec.config.model_type}, so a reward model "
             "made from it couldn't be loaded. Use a model of another family."
         )
+    return with_value_head(spec)
+
+
+def with_value_head(spec: ModelSpec) -> ModelSpec:
     config = copy.deepcopy(spec.config)
     config.tie_word_embeddings = False  # there is no head over the vocabulary to tie
     return replace(spec, config=config, scores=True)

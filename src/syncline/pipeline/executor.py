@@ -26,7 +26,7 @@ class StageWork(Protocol):
     """The stages of one rank. It keeps its own autograd state, by stage and micro-batch.
 
     A returned tensor is sent while later tasks run, so it must not be written to afterwards. Only
-    `reduce_gradients` and `optimize` may communicate with other ranks of the pp group.
+    `reduce_gradients` may communicate with other ranks of the pp group.
     """
 
     def forward(self, stage: int, micro_batch: int, inputs: Tensor | None) -> Tensor | None:
@@ -40,9 +40,6 @@ class StageWork(Protocol):
 
     def reduce_gradients(self) -> None:
         """Called once, after this rank's last gradient and with none of its transfers in flight."""
-
-    def optimize(self) -> None:
-        """Called once, last."""
 
     def buffer(self, micro_batch: int) -> Tensor:
         """A new, contiguous, empty tensor like those that cross stages for this micro-batch."""
@@ -77,11 +74,11 @@ def execute(
             if action.once_a_step:
                 transfers.finish_sends()
             received = transfers.wait_for_input(action)
-            start_s = _device_time() if trace else 0.0
+            start_s = device_time() if trace else 0.0
             transfers.output = _run(work, action, received)
             del received
             if trace:
-                events.append(Event(action, start_s, _device_time()))
+                events.append(Event(action, start_s, device_time()))
             if not schedule.forward_only:
                 held += (action.kind == "forward") - (action.kind == frees_slot)
                 peak_slots = max(peak_slots, held)
@@ -99,12 +96,10 @@ def _run(work: StageWork, task: Task, received: Tensor | None) -> Tensor | None:
             work.weight_gradient(task.stage, task.micro_batch)
         case "reduce_gradients":
             work.reduce_gradients()
-        case "optimize":
-            work.optimize()
     return None
 
 
-def _device_time() -> float:
+def device_time() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.current_stream().synchronize()  # not the device: transfers stay in flight
     return time.time()

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from syncline.errors import RunError
 
+# No graph has `optimize`: it is a call of its own, which timelines show beside the tasks.
 Kind = Literal["forward", "backward", "weight_gradient", "reduce_gradients", "optimize"]
 
 

@@ -122,13 +122,10 @@ _GRAPHS = {
 
 
 def _end_step(graph: Graph, shape: _Shape, last: Kind) -> None:
-    """A rank reduces once its gradients are whole. Clipping needs all ranks' before any can optimize."""
-    reductions = [Task("reduce_gradients", rank) for rank in range(shape.ranks)]
-    for rank, reduction in enumerate(reductions):
-        optimize = Task("optimize", rank)
-        graph.nodes += [Node(rank, [reduction], 0), Node(rank, [optimize], 0)]
+    """A rank reduces once its gradients are whole."""
+    for rank in range(shape.ranks):
+        graph.nodes.append(Node(rank, [reduction := Task("reduce_gradients", rank)], 0))
         graph.connect(shape.tasks(last, rank)[-1:], [reduction])
-        graph.connect(reductions, [optimize] * shape.ranks)
 
 
 def resolve_chunks(config: PipelineConfig, ranks: int) -> int:

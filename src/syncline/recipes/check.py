@@ -1,36 +1,34 @@
 """`syncline check`: does this layout give the numbers that one process gives?"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss
-from syncline.checkpoint.source import Source
+import numpy as np
+import torch
+
+from syncline.algorithms.own_loss import Sample
+from syncline.algorithms.policy_loss import PolicyBatch, PolicyLoss
 from syncline.config.algorithm import AlgorithmConfig
 from syncline.config.cluster import ClusterConfig
 from syncline.config.load import load_config
 from syncline.config.rollout import DriverConfig
 from syncline.config.schema import Config
 from syncline.config.trainer import TrainerConfig
-from syncline.data.rows import Rows
 from syncline.data.stream import PromptStream
-from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.driver.groups import sample_groups
 from syncline.errors import InputError
 from syncline.models.decoder import first_layers
-from syncline.recipes.check_roles import in_one_process, lively_weights, shortened, try_role
-from syncline.recipes.inputs import Inputs, read_model, read_rows
-from syncline.recipes.objectives import OBJECTIVES
-from syncline.recipes.offline import read_lessons
-from syncline.recipes.reward_models import place_reward_models
+from syncline.recipes.offline import prepare
+from syncline.rewards.entries import reward_models
+from syncline.run.task import read_rows, tokenised
 from syncline.runtime.fresh import fresh_tensors
-from syncline.runtime.loading import load_reference, load_weights, starting_weights
-from syncline.runtime.model import Model
-from syncline.runtime.workers import placed
+from syncline.runtime.inputs import Inputs, read_model
+from syncline.runtime.loading import Weights, model_weights, starting_weights
+from syncline.runtime.runtime import Runtime
 from syncline.samples import Completion, OfflineExample, Prompt, TokenSequence
 from syncline.sampling import Sampling
-from syncline.shards.box import Shard
-from syncline.topology.roles import Role
-from syncline.topology.topology import Setup, make_setup
+from syncline.shards.box import Box, Shard, ShardSpec
+from syncline.topology.resolve import resolve_topology
 
 GRADIENT_TOLERANCE = 1e-4  # of each tensor's norm
 LOGPROB_TOLERANCE = 1e-3
@@ -49,7 +47,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class _Trial:
-    examples: list[PolicyExample]
+    sequences: list[TokenSequence]
     gradients: list[list[Shard]]  # by rank
     greedy: list[Completion]
 
@@ -62,117 +60,125 @@ def check(config: Config, layers: int | None) -> list[Finding]:
         config.model_copy(update={"algorithm": uncapped}), _FLOAT32 if is_online else ["dtype=float32"]
     )
     rows = read_rows(config, "train", None)
-    inputs = read_model(config)
-    whole = place_reward_models(inputs.setup)
-    weights, spec = starting_weights(inputs.setup), inputs.setup.spec
+    whole = read_model(config, reward_models(config.rewards))
+    split = whole if layers is None else _shortened(whole, layers)
+    alone, sources = _in_one_process(split), starting_weights(whole).sources
     if config.lora is not None:  # as adapters start, B is zero, and so would A's gradient be
-        adapters = fresh_tensors(spec, config.seed, inert=False)
-        weights = [replace(source, tensors={**source.tensors, **adapters}) for source in weights]
-    if layers is not None:
-        if inputs.setup.uses_vllm:
-            raise InputError(
-                "--layers can't shorten vLLM's model. Add rollout.engine=builtin rollout.vllm={}."
-            )
-        if not 1 <= layers <= (total := spec.config.num_hidden_layers):
-            raise InputError(f"--layers={layers}, but the model has {total} layers. Use 1 to {total}.")
-        spec = first_layers(spec, layers)
-    others = {name: shortened(whole, role, layers) for name, role in whole.roles.items() if name != "policy"}
-    one_process = load_config(
-        config.model_copy(update=_ONE_PROCESS_SECTIONS), _ONE_PROCESS if is_online else []
-    )
-    alone, split = (make_setup(each, spec, inputs.setup.end_token_ids) for each in (one_process, config))
+        adapters = fresh_tensors(whole.spec, config.seed, inert=False)
+        sources = {
+            **sources,
+            "policy": [replace(s, tensors={**s.tensors, **adapters}) for s in sources["policy"]],
+        }
+    names = ["policy"] if is_online else list(split.topology.roles)
+    weights = Weights({name: sources[name] for name in names})
+    stream = PromptStream(tokenised(whole, rows), shuffle=config.data.shuffle, seed=config.seed, epochs=None)
+    draws, trial = stream.take(config.batch_size), _online_trial if is_online else _offline_trial
+    expected = trial(_holding(alone, names), weights, draws, [])
+    found = trial(_holding(split, names), weights, draws, expected.sequences)
+    sampler = f", sampler {split.topology.sampler.layout}" if split.topology.sampler else ""
+    findings = [
+        Finding(
+            True, f"layout: trainer {split.topology.roles['policy'].layout}{sampler}, against one process"
+        ),
+        compare_gradients(found.gradients, expected.gradients[0]),
+    ]
     if is_online:
-        findings, examples = _check_online(inputs, rows, weights, _with(alone, {}), _with(split, {}))
-    else:
-        single = {name: in_one_process(role) for name, role in others.items()}
-        findings, examples = _check_offline(inputs, rows, weights, _with(alone, single), _with(split, others))
-    for name, role in others.items():
-        source = lively_weights(whole, whole.roles[name])
-        (expected,) = try_role(alone, in_one_process(role), source, examples)
+        findings.append(
+            Finding(True, "sync: the sampler's checksums equal the trainer's")
+        )  # it would have raised
+        findings.append(compare_greedy(found.greedy, expected.greedy))
+    for name, role in list(split.topology.roles.items())[1:]:
+        # A new head is not zero here, as it is in a run: no gradient would get past it.
+        source = model_weights(spec := whole.topology.roles[name].spec)
+        weights = Weights(
+            {"policy": [replace(source, tensors={**fresh_tensors(spec, config.seed), **source.tensors})]}
+        )
+        (ours,), theirs = (_role_trial(each, name, weights, expected.sequences) for each in (alone, split))
         subject = f"{name} ({role.layout})" + (", its gradient" if role.optimizer else "")
-        findings.append(compare_gradients(try_role(split, role, source, examples), expected, subject))
+        findings.append(compare_gradients(theirs, ours, subject))
     return findings
 
 
-def _with(setup: Setup, others: Mapping[str, Role]) -> Setup:
-    return replace(setup, roles={"policy": setup.roles["policy"], **others})
-
-
-def _check_offline(
-    inputs: Inputs, rows: Rows, weights: Sequence[Source], alone: Setup, split: Setup
-) -> tuple[list[Finding], Sequence[TokenSequence]]:
-    config = inputs.setup.config
-    stream = PromptStream(
-        read_lessons(inputs, rows), shuffle=config.data.shuffle, seed=config.seed, epochs=None
+def _shortened(inputs: Inputs, layers: int) -> Inputs:
+    if inputs.config.rollout.engine == "vllm":
+        raise InputError("--layers can't shorten vLLM's model. Add rollout.engine=builtin rollout.vllm={}.")
+    if not 1 <= layers <= (total := inputs.spec.config.num_hidden_layers):
+        raise InputError(f"--layers={layers}, but the model has {total} layers. Use 1 to {total}.")
+    models = inputs.models.changed(
+        lambda spec: first_layers(spec, min(layers, spec.config.num_hidden_layers))
     )
-    lessons = [lesson for _, lesson in stream.take(config.batch_size)]
-    expected, found = (_offline_gradients(inputs, setup, weights, lessons) for setup in (alone, split))
-    return [
-        Finding(True, f"layout: trainer {split.trainer}, against one process"),
-        compare_gradients(found, expected[0]),
-    ], [example for lesson in lessons for example in lesson.examples]
+    return replace(inputs, models=models, topology=resolve_topology(inputs.config, models, inputs.hardware))
 
 
-def _offline_gradients(
-    inputs: Inputs, setup: Setup, weights: Sequence[Source], lessons: Sequence[OfflineExample]
-) -> list[list[Shard]]:
-    with placed(setup) as placement:
-        load_weights(placement.trainers, "policy", weights)
-        load_reference(placement.trainers, inputs.setup)
-        objective = OBJECTIVES[setup.config.algorithm.name](placement.trainers, setup)
-        batch = objective.prepare(lessons)
-        return objective.policy.gradients(batch.examples, 1.0, objective.loss, batch.weight)
+def _in_one_process(inputs: Inputs) -> Inputs:
+    roles = [f"{role.key}.trainer=null" for role in inputs.topology.companions.values()]
+    overrides = [*roles, *_ONE_PROCESS * inputs.config.algorithm.is_online, "roles.reward_model={}"]
+    config = load_config(inputs.config.model_copy(update=_ONE_PROCESS_SECTIONS), overrides)
+    return replace(inputs, config=config, topology=resolve_topology(config, inputs.models, inputs.hardware))
 
 
-def _check_online(
-    inputs: Inputs, rows: Rows, weights: Sequence[Source], alone: Setup, split: Setup
-) -> tuple[list[Finding], Sequence[TokenSequence]]:
-    config = inputs.setup.config
-    stream = PromptStream(inputs.prompts(rows), shuffle=config.data.shuffle, seed=config.seed, epochs=None)
-    draws = [
-        (draw, replace(p, max_new_tokens=min(p.max_new_tokens, _NEW_TOKENS)))
-        for draw, p in stream.take(config.batch_size)
-    ]
-    expected = _trial(inputs, alone, weights, draws, None)
-    found = _trial(inputs, split, weights, draws, expected.examples)
-    return [
-        Finding(True, f"layout: trainer {split.trainer}, sampler {split.sampler}, against one process"),
-        compare_gradients(found.gradients, expected.gradients[0]),
-        Finding(True, "sync: the sampler's checksums equal the trainer's"),  # it would have raised
-        compare_greedy(found.greedy, expected.greedy),
-    ], expected.examples
+def _holding(inputs: Inputs, names: Sequence[str]) -> Inputs:
+    roles = {name: inputs.topology.roles[name] for name in names}
+    return replace(inputs, topology=replace(inputs.topology, roles=roles, classifiers={}, whole_replicas=0))
 
 
-def _trial(
+def _offline_trial(
     inputs: Inputs,
-    setup: Setup,
-    weights: Sequence[Source],
-    draws: Sequence[tuple[int, Prompt]],
-    examples: list[PolicyExample] | None,
+    weights: Weights,
+    draws: Sequence[tuple[int, OfflineExample]],
+    sequences: list[TokenSequence],
 ) -> _Trial:
-    temperature = setup.config.rollout.temperature
-    detokenizer = Detokenizer(inputs.tokenizer, setup.end_token_ids)
-    with placed(setup) as placement:
-        workers, sampler = placement.trainers, placement.sampler
-        load_weights(workers, "policy", weights)
-        placement.publish(0)
-        if examples is None:
-            size = setup.config.algorithm.num_generations
-            groups = sample_groups(sampler, detokenizer, draws, size, Sampling(temperature), ("check",))
-            # Made-up advantages, since real rewards could all be equal and leave no gradient to compare.
-            examples = [
-                PolicyExample(
-                    group.prompt.token_ids, completion.token_ids, (index + 1) / size * (-1) ** index
-                )
-                for group in groups
-                for index, completion in enumerate(group.completions)
+    with Runtime.open(inputs, weights) as runtime:
+        samples, loss = prepare(runtime, [example for _, example in draws])
+        runtime.forward_backward(samples, loss)
+        gradients = runtime.models["policy"].gradients(loss.divisor(samples))
+    return _Trial([sequence for _, example in draws for sequence in example.sequences], gradients, [])
+
+
+def _online_trial(
+    inputs: Inputs, weights: Weights, draws: Sequence[tuple[int, Prompt]], sequences: list[TokenSequence]
+) -> _Trial:
+    """On `sequences`, or if there are none on samples of its own."""
+    size, temperature = inputs.config.algorithm.num_generations, inputs.config.rollout.temperature
+    draws = [(draw, replace(p, max_new_tokens=min(p.max_new_tokens, _NEW_TOKENS))) for draw, p in draws]
+    with Runtime.open(inputs, weights) as runtime:
+        runtime.sync(0)
+        if not sequences:
+            groups = sample_groups(
+                runtime, runtime.detokenizer, draws, size, Sampling(temperature), ("check",)
+            )
+            sequences = [
+                TokenSequence(g.prompt.token_ids, list(c.token_ids)) for g in groups for c in g.completions
             ]
-        tokens = sum(len(example.completion_ids) for example in examples)
-        gradients = Model(workers, setup, "policy").gradients(
-            examples, temperature, PolicyLoss(0.2, 0.2, 0), tokens
+        # Made-up advantages, since real rewards could all be equal and leave no gradient to compare.
+        advantages = [(index + 1) / size * (-1) ** index for index in range(size)] * len(draws)
+        by_token = np.repeat(advantages, [len(each.completion_ids) for each in sequences])
+        runtime.forward_backward(
+            PolicyBatch.of(sequences, temperature, advantages=by_token), PolicyLoss(0.2, 0.2)
         )
-        greedy = sample_groups(sampler, detokenizer, draws, 1, Sampling(0), ("check",))
-    return _Trial(examples, gradients, [group.completions[0] for group in greedy])
+        gradients = runtime.models["policy"].gradients()
+        greedy = sample_groups(runtime, runtime.detokenizer, draws, 1, Sampling(0), ("check",))
+    return _Trial(sequences, gradients, [group.completions[0] for group in greedy])
+
+
+def _role_trial(
+    inputs: Inputs, name: str, weights: Weights, sequences: Sequence[TokenSequence]
+) -> list[list[Shard]]:
+    """Started by itself: every rank's shards of a trained model's gradient, or a frozen one's outputs as a tensor."""
+    role = inputs.topology.roles[name]
+    topology = replace(_holding(inputs, []).topology, spec=role.spec, roles={"policy": role}, sampler=None)
+    size = role.spec.config.vocab_size  # a reward model's may be smaller than the policy's
+    ids = [[[int(token) % size for token in part] for part in each[:2]] for each in sequences]
+    samples = [
+        Sample(prompt_ids=prompt, completion_ids=completion, temperature=1.0) for prompt, completion in ids
+    ]
+    with Runtime.open(replace(inputs, topology=topology), weights) as runtime:
+        if role.optimizer is not None:
+            runtime.forward_backward(samples, lambda outputs, sample: (outputs - 1).square())
+            return runtime.models["policy"].gradients()
+        outputs = torch.cat(runtime.forward(samples))
+    shape = tuple(outputs.shape)
+    return [[Shard(ShardSpec("its outputs", shape, Box.whole(shape)), outputs)]]
 
 
 def compare_gradients(

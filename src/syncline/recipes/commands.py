@@ -1,22 +1,34 @@
-"""`train` and `eval`: each goes to the online or the offline recipe, as the algorithm needs."""
+"""`train` and `eval`: read all that they need, so that a fault shows early, and only then start the ranks."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from syncline.config.schema import Config
 from syncline.episodes.host import Source
-from syncline.episodes.toolbox import Toolbox
 from syncline.errors import InputError
-from syncline.recipes import offline, online
-from syncline.recipes.evaluate import evaluate as evaluate_samples
-from syncline.recipes.flow import Flow, require_flow
-from syncline.recipes.inputs import Dataset
+from syncline.recipes.evaluate import evaluate as evaluate_held_out
+from syncline.recipes.flow import Flow, ending_its_processes, require_flow, run_flow
+from syncline.recipes.grpo import grpo
+from syncline.recipes.offline import offline
+from syncline.recipes.online_dpo import online_dpo
+from syncline.recipes.ppo import ppo
+from syncline.recipes.rloo import rloo
+from syncline.report.progress import Progress
 from syncline.report.trackers import require_trackers
-from syncline.rewards.scorer import RewardEntry
-from syncline.run.attempts import require_output_dir
+from syncline.rewards.scorer import RewardEntry, TrainerState
+from syncline.run.attempts import Recipe, require_output_dir, run_recipe
 from syncline.run.first_release import with_stored_switches
-from syncline.run.provenance import recall
+from syncline.run.provenance import Provenance, recall
 from syncline.run.results import for_evaluation
+from syncline.run.task import Dataset, Task, read_rows, tokenised
+from syncline.run.untrained import refuse_untrained
+from syncline.runtime.inputs import Inputs, read_model, require_every_id
+from syncline.runtime.loading import starting_weights
+from syncline.runtime.runtime import Runtime
+
+RECIPES: dict[str, Recipe] = {"grpo": grpo, "rloo": rloo, "ppo": ppo, "online_dpo": online_dpo}
+RECIPES |= dict.fromkeys(("sft", "dpo", "reward_model"), offline)
 
 
 def train(
@@ -32,34 +44,60 @@ def train(
     require_trackers(config.log)
     require_flow(config, flow)
     require_output_dir(config)
-    if config.algorithm.is_online:
-        written, config = config, with_stored_switches(config)
-        rewards = config.rewards if rewards is written.rewards else rewards
-        code = {
-            "rewards": rewards,
-            "episodes.tools": config.episodes.tools if tools is None else tools,
-            "episodes.environment_factory": environment_factory or config.episodes.environment_factory,
-            "flow": flow,
-        }
-        provenance = recall(config, code)
-        with Toolbox(config, tools, environment_factory) as toolbox:
-            return online.train(provenance, rewards, dataset, toolbox, flow)
-    for name, given in {
+    name, given = (
+        config.algorithm.name,
+        {"rewards": rewards, "tools": tools, "environment_factory": environment_factory},
+    )
+    if not config.algorithm.is_online and (idle := [key for key, value in given.items() if value]):
+        raise InputError(f"{idle[0]} has no effect with algorithm.name={name}. Remove it.")
+    written, config = config, with_stored_switches(config)
+    rewards = config.rewards if rewards is written.rewards else rewards
+    code = {
         "rewards": rewards,
-        "tools": tools,
-        "environment_factory": environment_factory,
-    }.items():
-        if given:
-            raise InputError(f"{name} has no effect with algorithm.name={config.algorithm.name}. Remove it.")
-    return offline.train(recall(config, {}), dataset)
+        "episodes.tools": config.episodes.tools if tools is None else tools,
+        "episodes.environment_factory": environment_factory or config.episodes.environment_factory,
+        "flow": flow,
+    }
+    provenance = recall(config, code)
+    with Task(config, rewards, tools, environment_factory) as task, ending_its_processes(flow) as flow:
+        inputs = _read_inputs(provenance, task, dataset)
+        recipe = RECIPES[name] if flow is None else partial(run_flow, flow)
+        return run_recipe(recipe, evaluate_held_out, inputs, task, provenance)
+
+
+def _read_inputs(provenance: Provenance, task: Task, dataset: Dataset | None) -> Inputs:
+    """Fills in the task's rows."""
+    config = provenance.pinned_config()
+    rows = read_rows(config, "train", task.scorer, dataset)
+    eval_rows = read_rows(config, "eval", task.scorer) if config.data.eval else None
+    provenance.note_rows(rows, eval_rows)
+    inputs = read_model(
+        config, provenance.pinned_rewards(task.reward_models), started=provenance.recorded.started
+    )
+    task.train = tokenised(inputs, rows, task.toolbox)
+    refuse_untrained(inputs, task.train)
+    if task.scorer and not provenance.recorded.first_release:  # a run under way can't be given another model
+        require_every_id(inputs.topology.companions.values(), inputs.spec)
+    task.held_out = None if eval_rows is None else tokenised(inputs, eval_rows, task.toolbox)
+    return inputs
 
 
 def evaluate(config: Config, shown_samples: int | None) -> dict[str, float]:
     config = for_evaluation(config)
-    if config.algorithm.is_online:
-        return evaluate_samples(config, config.rewards, 3 if shown_samples is None else shown_samples)
-    if shown_samples:
+    if shown_samples and not config.algorithm.is_online:
         raise InputError(
             f"--show has no effect with {config.algorithm.name}, which samples nothing. Remove it."
         )
-    return offline.evaluate(config)
+    with Task(config, config.rewards) as task, Progress() as progress:
+        rows = read_rows(config, "eval", task.scorer)
+        inputs = read_model(config, task.reward_models, trains=False)
+        task.held_out = tokenised(inputs, rows, task.toolbox)
+        with Runtime.open(inputs, starting_weights(inputs)) as runtime:
+            task.score_with(runtime)
+            if task.scorer:
+                runtime.sync(0)
+            progress.doing("evaluating")
+            metrics, groups = evaluate_held_out(runtime, task, TrainerState(0, 0, 0.0))
+        progress.samples(groups[: 3 if shown_samples is None else shown_samples])
+        progress.scored_rows(len(task.held_out), metrics)
+    return metrics

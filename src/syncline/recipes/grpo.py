@@ -1,23 +1,25 @@
 """GRPO and GSPO: advantages within a group, and the KL as a part of the loss."""
 
-from dataclasses import replace
+import numpy as np
 
 from syncline.algorithms.advantages import group_advantages
-from syncline.cluster.group import WorkerGroup
-from syncline.recipes.clipped import Clipped
-from syncline.recipes.update import Trajectory, joined
-from syncline.runtime.worker import Worker
-from syncline.topology.topology import Setup
+from syncline.algorithms.policy_loss import PolicyLoss
+from syncline.recipes.clipped import minibatches, with_gradient
+from syncline.run.run import Run
+from syncline.runtime.runtime import Runtime
 
 
-class Grpo(Clipped):
-    def __init__(self, workers: WorkerGroup[Worker], setup: Setup) -> None:
-        super().__init__(workers, setup)
-        self.loss_type = self.config.loss_type
-        self.loss = replace(self.loss, beta=self.config.beta, ratio=self.config.importance_sampling_level)
-
-    def prepare(self, groups: list[list[Trajectory]]) -> list[list[Trajectory]]:
-        trajectories, rewards = joined(groups), [[t.completion.reward for t in group] for group in groups]
-        self.give_advantages(trajectories, joined(group_advantages(rewards, self.config.scale_rewards)))
-        self.annotate_reference(trajectories)
-        return self.minibatches(trajectories)
+def grpo(runtime: Runtime, run: Run) -> None:
+    config = run.config.algorithm
+    options = {"beta": config.beta, "ratio": config.importance_sampling_level, "loss_type": config.loss_type}
+    loss = PolicyLoss.of(run.config, runtime.inputs.correction, **options)
+    for batch in run.batches():
+        batch.advantages = np.concatenate(group_advantages(batch.rewards, config.scale_rewards))
+        samples = with_gradient(batch, config)
+        if config.beta:
+            samples.ref_logprobs = runtime.forward(samples, model="reference")
+        for span, minibatch in minibatches(runtime, batch, samples):
+            logprobs = runtime.forward_backward(minibatch, loss)
+            batch.note_logprobs(minibatch.indices, logprobs)
+            metrics = runtime.optim_step(divisor=loss.divisor(minibatch))
+            batch.log_minibatch(metrics | loss.metrics(logprobs, minibatch), span)

@@ -1,47 +1,40 @@
 """Online DPO: each group's best completion is preferred to its worst."""
 
-from collections.abc import Sequence
+import numpy as np
 
-from syncline.algorithms.offline_losses import PairExample, PairLoss
-from syncline.driver.budget import Budget
-from syncline.recipes.objectives import preference_metrics
-from syncline.recipes.update import Minibatched, Step, Trajectory, end_to_end, joined, note_old_logprobs
-
-
-class OnlineDpo(Minibatched):
-    def prepare(self, groups: list[list[Trajectory]]) -> list[list[Trajectory]]:
-        for group in groups:
-            _mark_pair(group)
-        self.annotate_reference(joined(groups))
-        return [joined(part) for part in self.cut(groups)]
-
-    def step(self, minibatch: Sequence[Trajectory], budget: Budget) -> Step | None:
-        chosen, rejected = ([t for t in minibatch if t.advantage == side] for side in (1, -1))
-        sides = joined(list(zip(chosen, rejected, strict=True)))
-        examples = [
-            t.example(PairExample, baseline=sum(t.ref_logprobs or ()), bundle=index // 2)
-            for index, t in enumerate(sides)
-        ]
-        loss = PairLoss(self.config.beta)
-        update, step = self.step_policy(examples, loss, max(1, len(chosen)), budget)
-        # These are the batch's old log-probs only at its first step, which is when they are compared.
-        note_old_logprobs(sides, update.logprobs)
-        if step is not None:
-            step.metrics["pairs"] = len(chosen)
-            if examples:
-                logprobs = end_to_end(update.logprobs)
-                step.metrics.update(preference_metrics(loss, logprobs, examples))
-                step.metrics["kl"] = (logprobs.sum().item() - sum(e.baseline for e in examples)) / len(
-                    logprobs
-                )
-        return step
+from syncline.algorithms.offline_losses import PairBatch, PairLoss
+from syncline.driver.batch import RolloutBatch
+from syncline.packed import PackedBatch
+from syncline.run.run import Run
+from syncline.runtime.runtime import Runtime
 
 
-def _mark_pair(group: Sequence[Trajectory]) -> None:
-    """Gives the chosen one an advantage of 1 and the rejected one -1. Equal rewards make no pair."""
-    scored = [(t.completion.reward, t) for t in group if t.counts and t.completion.reward is not None]
-    if len({reward for reward, _ in scored}) > 1:
-        max(scored, key=lambda entry: entry[0])[1].advantage = 1.0
-        min(scored, key=lambda entry: entry[0])[1].advantage = -1.0
-    for trajectory in group:
-        trajectory.computed = bool(trajectory.advantage)
+def online_dpo(runtime: Runtime, run: Run) -> None:
+    loss = PairLoss(run.config.algorithm.beta)
+    for batch in run.batches():
+        sides = _pairs(batch)
+        batch.advantages[sides[::2]], batch.advantages[sides[1::2]] = 1, -1
+        packed = batch.pack(sides, PackedBatch, bundles=np.arange(len(sides)) // 2)
+        baselines = packed.sums(runtime.forward(packed, model="reference")).tolist()
+        pairs = PairBatch(**vars(packed), baselines=baselines, opens_side=[True] * len(sides))
+        for span in batch.passes(batch.cut(by_group=True)):
+            minibatch = pairs.within(span)
+            logprobs = runtime.forward_backward(minibatch, loss)
+            batch.note_logprobs(minibatch.indices, logprobs)
+            metrics = runtime.optim_step(divisor=loss.divisor(minibatch)) | {"pairs": len(minibatch) // 2}
+            if minibatch:
+                metrics |= loss.metrics(logprobs, minibatch)
+                metrics["kl"] = float(logprobs.sum() - sum(minibatch.baselines)) / len(logprobs)
+            batch.log_minibatch(metrics, span)
+
+
+def _pairs(batch: RolloutBatch) -> list[int]:
+    """Each chosen completion, and then its rejected one. Equal rewards make no pair."""
+    sides = []
+    for rewards, end in zip(batch.rewards, batch.group_ends, strict=True):
+        scored = {
+            i: r for i, r in enumerate(rewards, end - len(rewards)) if batch.counts[i] and r is not None
+        }
+        if len(set(scored.values())) > 1:
+            sides += [max(scored, key=scored.__getitem__), min(scored, key=scored.__getitem__)]
+    return sides

@@ -3,24 +3,25 @@
 from dataclasses import dataclass
 from functools import cache
 
+from syncline.algorithms.off_policy import resolve_correction
 from syncline.config.limits import MOST_PIPELINE_PASSES
 from syncline.config.schema import Config
 from syncline.episodes.toolbox import Toolbox
 from syncline.errors import InputError
-from syncline.models.spec import find_model
 from syncline.models.split import split_layers
 from syncline.parallel.mesh import Layout
 from syncline.pipeline.schedules import Schedule, make_schedule
-from syncline.recipes.inputs import read_model, read_prompts, read_rows
-from syncline.recipes.offline import read_lessons
-from syncline.recipes.reward_models import place_reward_models
 from syncline.report.example import Piece
+from syncline.rewards.entries import reward_models
 from syncline.run.example import example_pieces
+from syncline.run.task import read_rows, tokenised
+from syncline.runtime.inputs import find_hardware, find_models, read_model
 from syncline.runtime.model import least_micro_batches
 from syncline.topology.memory import Footprint, RankPlan, plan_ranks
-from syncline.topology.roles import Role, reward_role
-from syncline.topology.topology import Setup, make_setup
+from syncline.topology.resolve import resolve_topology
+from syncline.topology.topology import Role, SamplerRole, Topology, reward_role
 from syncline.trainer.memory import activation_bytes_per_token
+from syncline.vllm.settings import vllm_settings
 from syncline.vllm.support import require_support
 
 ASSUMED_PROMPT_TOKENS = 256  # the rows aren't measured
@@ -40,7 +41,8 @@ class OtherModel:
 
 @dataclass(frozen=True)
 class Plan:
-    setup: Setup
+    config: Config
+    topology: Topology
     parameters: int
     micro_batches: int
     schedule: Schedule
@@ -50,7 +52,7 @@ class Plan:
 
 
 def _step_size(config: Config) -> tuple[int, int]:
-    """A step's tokens, and how many parts they can be dealt out in."""
+    """A step's tokens, and how many parts they can be shared out in."""
     algorithm = config.algorithm
     if not algorithm.is_online:
         answers = 1 if algorithm.name == "sft" else 2
@@ -62,11 +64,11 @@ def _step_size(config: Config) -> tuple[int, int]:
     return prompts * ASSUMED_PROMPT_TOKENS + samples * config.rollout.max_completion_length, samples
 
 
-def _micro_batches(setup: Setup, role: Role) -> tuple[int, int]:
+def _micro_batches(config: Config, role: Role) -> tuple[int, int]:
     """How many a dp rank gets in a step, and the tokens of each."""
-    total, samples = _step_size(setup.config)
+    total, samples = _step_size(config)
     tokens = -(-total // role.trainer.dp)
-    count, budget = least_micro_batches(setup, role, samples)
+    count, budget = least_micro_batches(role, samples)
     if budget is not None:
         count = max(count, min(-(-tokens // budget), -(-samples // role.trainer.dp)))
     if count * role.trainer.pp > MOST_PIPELINE_PASSES:
@@ -78,50 +80,55 @@ def _micro_batches(setup: Setup, role: Role) -> tuple[int, int]:
 
 
 def make_plan(config: Config) -> Plan:
-    setup = make_setup(config, find_model(config.model), frozenset(), needs_device=False)
-    setup = place_reward_models(setup, fetch=False)
-    if setup.uses_vllm:
-        require_support(setup)
-    schedule_of = cache(make_schedule)
+    models = find_models(config, reward_models(config.rewards))
+    topology = resolve_topology(config, models, find_hardware(config.device, needs_device=False))
+    resolve_correction(config, topology.is_exact)  # for what it refuses
+    sampler, vllm_ranks, schedule_of = topology.sampler, 0, cache(make_schedule)
+    if sampler and sampler.is_vllm:
+        require_support(vllm_settings(config, topology))
+        vllm_ranks = sampler.layout.ranks
 
     def activations(model: Footprint, rank: int) -> int:
-        (count, tokens), trainer = _micro_batches(setup, model.role), model.role.trainer
+        (count, tokens), trainer = _micro_batches(config, model.role), model.role.trainer
         recompute = trainer.activation_checkpointing is True
-        token_bytes = activation_bytes_per_token(model.spec, trainer.tp, setup.dtype, recompute)
+        token_bytes = activation_bytes_per_token(model.spec, trainer.tp, topology.dtype, recompute)
         slot = tokens * model.chunk_share(rank) * token_bytes
         slots = schedule_of(trainer.pipeline, trainer.pp, count).peak_slots
         return int(slot * slots[rank // (trainer.dp * trainer.tp)])
 
     others = [
-        OtherModel(name, Footprint(setup, role).parameters, str(role.layout), role.optimizer is not None)
-        for name, role in setup.roles.items()
+        OtherModel(name, Footprint(role).parameters, str(role.layout), role.optimizer is not None)
+        for name, role in topology.roles.items()
         if name != "policy"
     ] + [
         OtherModel(
-            reward_role(name), each.count_parameters(), str(Layout(replicate=setup.stock_replicas)), False
+            reward_role(name), each.count_parameters(), str(Layout(replicate=topology.whole_replicas)), False
         )
-        for name, each in setup.stock_classifiers.items()
+        for name, each in topology.whole_classifiers.items()
     ]
-    policy, spec, sampler = Footprint(setup, setup.roles["policy"]), setup.spec, setup.sampler
-    count, _ = _micro_batches(setup, policy.role)
-    kv_heads = max(len(policy.slice(sampler.tp, index).heads.kv) for index in range(sampler.tp))
-    layers = max(map(len, split_layers(spec, sampler.pp)))
+    policy = Footprint(topology.roles["policy"])
+    count, _ = _micro_batches(config, policy.role)
     return Plan(
-        setup,
+        config,
+        topology,
         policy.parameters,
         count,
         schedule_of(config.trainer.pipeline, config.trainer.pp, count),
-        2 * layers * kv_heads * spec.head_dim * setup.sampler_dtype.itemsize if setup.samples else 0,
-        plan_ranks(setup, setup.ranks + sampler.ranks * setup.uses_vllm, activations),
+        _kv_bytes_per_token(policy, sampler) if sampler else 0,
+        plan_ranks(topology, topology.ranks + vllm_ranks, activations),
         others,
     )
+
+
+def _kv_bytes_per_token(policy: Footprint, sampler: SamplerRole) -> int:
+    heads = max(len(policy.slice(sampler.layout.tp, index).heads.kv) for index in range(sampler.layout.tp))
+    layers = max(map(len, split_layers(sampler.spec, sampler.layout.pp)))
+    return 2 * layers * heads * sampler.spec.head_dim * sampler.dtype.itemsize
 
 
 def plan_example(config: Config) -> list[Piece]:
     """From the first rows alone, so that a large dataset is neither read nor downloaded."""
     rows = read_rows(config, "train", None, first=EXAMPLE_ROWS)
-    inputs = read_model(config, needs_device=False)
-    if not config.algorithm.is_online:
-        return example_pieces(read_lessons(inputs, rows), config)
+    inputs = read_model(config, reward_models(config.rewards), needs_device=False)
     with Toolbox(config) as toolbox:
-        return example_pieces(read_prompts(inputs, rows, toolbox), config)
+        return example_pieces(tokenised(inputs, rows, toolbox), config)

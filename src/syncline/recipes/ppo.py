@@ -1,71 +1,63 @@
 """PPO: an advantage for each token from a critic, which steps whenever the policy does."""
 
-import logging
-from collections.abc import Sequence
-from statistics import fmean
+import math
+
+import numpy as np
 
 from syncline.algorithms.advantages import generalized_advantages, whiten
-from syncline.algorithms.value_loss import ValueExample, ValueLoss
-from syncline.cluster.group import WorkerGroup
-from syncline.driver.budget import Budget
-from syncline.recipes.clipped import Clipped
-from syncline.recipes.update import NOT_FINITE, Step, Trajectory, end_to_end, joined
-from syncline.runtime.model import Model
-from syncline.runtime.worker import Worker
-from syncline.topology.topology import Setup
-
-logger = logging.getLogger(__name__)
+from syncline.algorithms.policy_loss import PolicyBatch, PolicyLoss
+from syncline.algorithms.value_loss import ValueBatch, ValueLoss
+from syncline.driver.batch import RolloutBatch
+from syncline.packed import PackedBatch
+from syncline.recipes.clipped import kl_penalties, minibatches
+from syncline.run.run import Run
+from syncline.runtime.runtime import Runtime
 
 
-class Ppo(Clipped):
-    def __init__(self, workers: WorkerGroup[Worker], setup: Setup) -> None:
-        super().__init__(workers, setup)
-        self.critic, self.value_loss = Model(workers, setup, "critic"), ValueLoss(self.config.cliprange_value)
-
-    def prepare(self, groups: list[list[Trajectory]]) -> list[list[Trajectory]]:
-        trajectories = joined(groups)
-        for t in trajectories:  # with no score, there is no return to learn
-            t.counts = t.computed = t.counts and t.completion.reward is not None
-        kept = [t for t in trajectories if t.counts]
-        self.annotate(kept, self.critic, "old_values")
-        estimates, scores = [], _scores(kept)
-        for t, score, penalties in zip(kept, scores, self.kl_penalties(kept), strict=True):
-            rewards = [-penalty for penalty in penalties]
-            rewards[-1] += score
-            estimates.append(
-                generalized_advantages(rewards, t.old_values, self.config.gamma, self.config.lam)
-            )
-            t.returns = [value + gain for value, gain in zip(t.old_values, estimates[-1], strict=True)]
-        for t, advantages in zip(kept, whiten(estimates), strict=True):
-            t.token_advantages, t.advantage = advantages, fmean(advantages)
-        return self.minibatches(trajectories)
-
-    def step(self, minibatch: Sequence[Trajectory], budget: Budget) -> Step | None:
-        if (step := super().step(minibatch, budget)) is not None:
-            step.metrics.update(self._step_critic([t for t in minibatch if t.counts], budget))
-        return step
-
-    def _step_critic(self, trajectories: Sequence[Trajectory], budget: Budget) -> dict[str, float]:
-        examples = [t.example(ValueExample, returns=t.returns, old_values=t.old_values) for t in trajectories]
-        tokens = sum(t.length for t in trajectories)
-        rate = self.critic.learning_rate(budget.step, budget.total)
-        update = self.critic.step(examples, 1.0, self.value_loss, max(1, tokens), rate)
-        if not update.happened:
-            logger.warning("The critic did not change at step %d: %s.", budget.step + 1, NOT_FINITE)
-            return {}
-        metrics = {"loss": update.loss, "grad_norm": update.grad_norm, "learning_rate": rate}
-        if examples:
-            values, returns = end_to_end(update.logprobs), end_to_end([t.returns for t in trajectories])
-            errors, clipped_errors = self.value_loss.squared_errors(values, examples)
-            metrics["clip_ratio"] = (clipped_errors > errors).double().mean().item()
-            metrics["mean_value"], metrics["mean_return"] = values.mean().item(), returns.mean().item()
-            if variance := returns.var(correction=0).item():
-                metrics["explained_variance"] = 1 - (returns - values).var(correction=0).item() / variance
-        return {f"critic/{name}": value for name, value in metrics.items()}
+def ppo(runtime: Runtime, run: Run) -> None:
+    loss = PolicyLoss.of(run.config, runtime.inputs.correction)
+    for batch in run.batches():
+        samples, returns = _estimate(runtime, batch)
+        for span, minibatch in minibatches(runtime, batch, samples):
+            logprobs = runtime.forward_backward(minibatch, loss)
+            batch.note_logprobs(minibatch.indices, logprobs)
+            metrics = runtime.optim_step(divisor=loss.divisor(minibatch)) | loss.metrics(logprobs, minibatch)
+            if math.isfinite(metrics["grad_norm"]):
+                metrics |= _step_critic(runtime, returns.within(span))
+            batch.log_minibatch(metrics, span)
 
 
-def _scores(trajectories: Sequence[Trajectory]) -> list[float]:
+def _estimate(runtime: Runtime, batch: RolloutBatch) -> tuple[PolicyBatch, ValueBatch]:
+    """What the policy learns from, and what the critic does."""
+    config = runtime.config.algorithm
+    batch.counts &= [
+        each.reward is not None for each in batch.completions
+    ]  # with no score, there is no return
+    kept = batch.pack(np.flatnonzero(batch.counts), PackedBatch)
+    values, lengths = runtime.forward(kept, model="critic"), kept.target_counts
+    penalties, reference = kl_penalties(runtime, batch, kept)
+    rewards = -penalties
+    rewards[lengths.cumsum() - 1] += _scores(batch, kept.indices)
+    estimates = generalized_advantages(rewards, values, lengths, config.gamma, config.lam)
+    samples = PolicyBatch(**vars(kept), advantages=whiten(estimates), ref_logprobs=reference)
+    batch.advantages[kept.indices] = kept.sums(samples.advantages) / lengths
+    return samples, ValueBatch(**vars(kept), returns=values + estimates, old_values=values)
+
+
+def _step_critic(runtime: Runtime, samples: ValueBatch) -> dict[str, float]:
+    loss = ValueLoss(runtime.config.algorithm.cliprange_value)
+    values = runtime.forward_backward(samples, loss, model="critic")
+    step = runtime.optim_step("critic", runtime.learning_rate("critic", runtime.steps_done - 1))
+    if not math.isfinite(step["grad_norm"]):
+        return {}
+    metrics = {name: step[name] for name in ("loss", "grad_norm", "learning_rate")} | loss.metrics(
+        values, samples
+    )
+    return {f"critic/{name}": value for name, value in metrics.items()}
+
+
+def _scores(batch: RolloutBatch, indices: np.ndarray) -> list[float]:
     """A failure score follows from its group, but PPO compares across groups, so here it is the batch's worst."""
-    scored = [(t.completion.reward or 0.0, t.completion.failed) for t in trajectories]
+    scored = [(batch.completions[i].reward or 0.0, batch.completions[i].failed) for i in indices]
     lowest = min((reward for reward, failed in scored if not failed), default=0.0)
     return [min(reward, lowest) if failed else reward for reward, failed in scored]

@@ -1,29 +1,34 @@
 """RLOO: a completion is one action, its baseline is the rest of its group, and the KL comes off its reward."""
 
-from dataclasses import replace
+import numpy as np
 
 from syncline.algorithms.advantages import leave_one_out_advantages
-from syncline.cluster.group import WorkerGroup
-from syncline.recipes.clipped import Clipped
-from syncline.recipes.update import Trajectory, joined
-from syncline.runtime.worker import Worker
-from syncline.topology.topology import Setup
+from syncline.algorithms.policy_loss import PolicyLoss
+from syncline.packed import PackedBatch
+from syncline.recipes.clipped import kl_penalties, minibatches, with_gradient
+from syncline.run.run import Run
+from syncline.runtime.runtime import Runtime
 
 
-class Rloo(Clipped):
-    loss_type = "grpo"  # a mean over completions
-
-    def __init__(self, workers: WorkerGroup[Worker], setup: Setup) -> None:
-        super().__init__(workers, setup)
-        self.loss = replace(self.loss, ratio="product")
-
-    def prepare(self, groups: list[list[Trajectory]]) -> list[list[Trajectory]]:
-        trajectories = joined(groups)
-        penalized = (
-            None if t.completion.reward is None else t.completion.reward - sum(penalties)
-            for t, penalties in zip(trajectories, self.kl_penalties(trajectories), strict=True)
-        )
-        rewards = [[next(penalized) for _ in group] for group in groups]
-        advantages = leave_one_out_advantages(rewards, self.config.normalize_advantages)
-        self.give_advantages(trajectories, joined(advantages))
-        return self.minibatches(trajectories)
+def rloo(runtime: Runtime, run: Run) -> None:
+    config = run.config.algorithm
+    loss = PolicyLoss.of(run.config, runtime.inputs.correction, ratio="product", loss_type="grpo")
+    for batch in run.batches():
+        counted, totals = batch.pack(np.flatnonzero(batch.counts), PackedBatch), np.zeros(len(batch.counts))
+        penalties, reference = kl_penalties(runtime, batch, counted)
+        totals[counted.indices] = counted.sums(penalties)
+        rewards = [
+            [
+                None if reward is None else reward - total
+                for reward, total in zip(group, own.tolist(), strict=True)
+            ]
+            for group, own in zip(batch.rewards, np.split(totals, batch.group_ends), strict=False)
+        ]
+        batch.advantages = np.concatenate(leave_one_out_advantages(rewards, config.normalize_advantages))
+        samples = with_gradient(batch, config)
+        samples.ref_logprobs = reference  # with one, all that count have a gradient
+        for span, minibatch in minibatches(runtime, batch, samples):
+            logprobs = runtime.forward_backward(minibatch, loss)
+            batch.note_logprobs(minibatch.indices, logprobs)
+            metrics = runtime.optim_step(divisor=loss.divisor(minibatch))
+            batch.log_minibatch(metrics | loss.metrics(logprobs, minibatch), span)

@@ -28,6 +28,10 @@ def read_entries(entries: Sequence[RewardEntry]) -> list[Reward]:
     return rewards
 
 
+def reward_models(entries: Sequence[RewardEntry]) -> list[Reward]:
+    return [reward for reward in read_entries(entries) if reward.is_model]
+
+
 def _read_entry(entry: RewardEntry, earlier: list[Reward]) -> Reward:
     place = f"rewards[{len(earlier)}]"
     if isinstance(entry, str | os.PathLike) or callable(entry):

@@ -1,10 +1,11 @@
-"""The assembly of a run around either loop: its folder, its workers, where it starts, and restarts."""
+"""The one function around every recipe: it locks the folder, finds where to start, opens the runtime, and does
+that again if workers are lost."""
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,49 +13,38 @@ from syncline.checkpoint.store import CheckpointStore
 from syncline.cluster.start import Cluster, open_cluster
 from syncline.config.document import to_yaml
 from syncline.config.schema import Config
-from syncline.config.secrets import redacted
-from syncline.data.stream import PromptStream, Tokenised
+from syncline.data.stream import PromptStream
+from syncline.driver.base import Driver
 from syncline.driver.budget import Budget
+from syncline.driver.lookahead import read_lookahead
+from syncline.driver.producer import RolloutProducer
+from syncline.driver.rollout import RolloutDriver
 from syncline.errors import InputError, Stopped, SynclineError, WorkerLost
-from syncline.recipes.inputs import Inputs
 from syncline.report.example import example_text
 from syncline.report.folder import EXAMPLE, RunFolder
 from syncline.report.monitor import Monitor
 from syncline.report.progress import Progress
+from syncline.rewards.scorer import TrainerState
 from syncline.run.example import example_pieces
-from syncline.run.export import describe_export, final_folder
-from syncline.run.identity import ROWS, identify, row_digests
-from syncline.run.ownership import Read, claim, files_to_read, refuse_foreign_files
+from syncline.run.ownership import claim, files_to_read, refuse_foreign_files
 from syncline.run.provenance import Provenance
-from syncline.run.resume import RunState, Start, find_start, load_start, rewind_logs
-from syncline.run.run import Run, Training
+from syncline.run.results import describe_export
+from syncline.run.resume import ROWS, RunState, Start, asked_state, find_start, rewind_logs, row_digests
+from syncline.run.run import Outputs, Run
+from syncline.run.task import Task
+from syncline.runtime.export import export_folder
 from syncline.runtime.export_files import checkpoint_files, model_files
-from syncline.runtime.export_folder import Final, read_marker
-from syncline.runtime.workers import Placement, Restarts
+from syncline.runtime.export_folder import ExportFolder, Read, read_marker
+from syncline.runtime.inputs import Inputs
+from syncline.runtime.runtime import Runtime
+from syncline.runtime.workers import Restarts
 from syncline.stopping import exit_as_asked, stop_requests, stop_signal
-from syncline.topology.topology import Setup
+from syncline.topology.topology import dtype_name
 
 logger = logging.getLogger(__name__)
 
-# Called whenever workers have been started and have loaded their weights. The stack closes with them.
-Begin = Callable[[ExitStack, Placement, PromptStream[Any], Budget, Start], Training]
-
-
-@dataclass(frozen=True)
-class _Fixtures:
-    """What outlasts a restart of the workers."""
-
-    inputs: Inputs
-    model_files: dict[str, bytes]  # read once, since the source may change or go while the run lasts
-    final: Final
-    data: Tokenised[Any]
-    asked: RunState  # the run that the config describes, before its first step
-    read: Read
-    folder: RunFolder
-    cluster: Cluster
-    restarts: Restarts
-    progress: Progress
-    monitor: Monitor
+Recipe = Callable[[Runtime, Run], None]
+Evaluate = Callable[[Runtime, Task, TrainerState], tuple[dict[str, float], Any]]
 
 
 def require_output_dir(config: Config) -> Path:
@@ -63,103 +53,121 @@ def require_output_dir(config: Config) -> Path:
     return Path(config.output_dir).absolute()
 
 
-def run_training(
-    inputs: Inputs, data: Tokenised[Any], provenance: Provenance, begin: Begin
+def run_recipe(
+    recipe: Recipe, evaluate: Evaluate, inputs: Inputs, task: Task, provenance: Provenance
 ) -> dict[str, Any]:
     """Starts the run, or resumes it. Returns the latest value of each metric that this call logged."""
-    setup, config = inputs.setup, inputs.setup.config
-    path, read = require_output_dir(config), [*files_to_read(config), *provenance.code_files]
-    read += [*(("model", each.folder) for each in setup.spec.chain), *_other_models(setup)]
+    config, topology, path = inputs.config, inputs.topology, require_output_dir(inputs.config)
+    read = [*files_to_read(config), *provenance.code_files, *inputs.model_folders()]
     refuse_foreign_files(path, config, read)
     files = model_files(inputs)
-    final = final_folder(setup.spec, files, path)
+    final = export_folder(inputs.spec, files, path / "final")
     if not final.exists():  # otherwise, only if it comes to be replaced
         final.refuse_foreign_files(read)
-    provenance.note_models(setup)
-    asked = RunState(
-        config=redacted(provenance.pinned_config().model_dump(mode="json", by_alias=True)),
-        identity=identify(inputs, data.rows, provenance),
-        pins=provenance.pins,
-    )
+    provenance.note_models(topology)
+    asked = asked_state(inputs, task.train.rows, provenance)
     with (
         RunFolder(path) as folder,
-        open_cluster(config.cluster, setup.device_type, setup.ranks) as cluster,
+        open_cluster(config.cluster, topology.device_type, topology.ranks) as cluster,
         Progress() as progress,
         Monitor(folder, config, progress) as monitor,
     ):
-        restarts = Restarts(config.cluster.max_restarts)
-        fixtures = _Fixtures(
-            inputs, files, final, data, asked, read, folder, cluster, restarts, progress, monitor
-        )
+        outputs, restarts = Outputs(folder, progress, monitor, files), Restarts(config.cluster.max_restarts)
+        attempts = _Attempts(recipe, evaluate, inputs, task, outputs, final, read, cluster, restarts)
         while True:
             try:
-                return _attempt(fixtures, begin)
+                return attempts.attempt(asked)
             except WorkerLost as loss:
                 folder.require_held()
-                fixtures.restarts.spend(loss, "Starting again from the last checkpoint")
+                restarts.spend(loss, "Starting again from the last checkpoint")
                 # The models are read again, and their files may not be what they were.
-                asked = asked.model_copy(update={"identity": identify(inputs, data.rows, provenance)})
-                fixtures = replace(fixtures, asked=asked)
+                asked = asked_state(inputs, task.train.rows, provenance)
 
 
-def _attempt(fixtures: _Fixtures, begin: Begin) -> dict[str, Any]:
-    inputs, data, folder, progress = fixtures.inputs, fixtures.data, fixtures.folder, fixtures.progress
-    setup, config = inputs.setup, inputs.setup.config
-    files = checkpoint_files(inputs, fixtures.model_files) | {ROWS: row_digests(data.rows)}
-    spared = [path for _, path in fixtures.read]
-    store = CheckpointStore(folder.path / "checkpoints", config.checkpoint, files, spared=spared)
-    stream = PromptStream(data, shuffle=config.data.shuffle, seed=config.seed, epochs=_epochs(config))
-    start = find_start(inputs, stream, fixtures.asked, store.newest())
-    stream.restore(start.state.stream)
-    total = _total_steps(config, stream.end, start.state)
-    budget = Budget(total, start.state.step, failed_batches=start.state.failed_batches)
-    finished = not budget.left or (stream.ended and not start.state.pending)
-    if finished:
-        _refuse_if_unanswered(config, start, stream, fixtures.final)
-    if _is_exported(fixtures, start, finished):
-        progress.say(
-            f"{folder.path} is already finished, at step {budget.step}. Raise max_steps or epochs to go on."
+@dataclass(frozen=True)
+class _Attempts:
+    """All that outlasts a restart of the workers."""
+
+    recipe: Recipe
+    evaluate: Evaluate
+    inputs: Inputs
+    task: Task
+    outputs: Outputs
+    final: ExportFolder
+    read: Read
+    cluster: Cluster
+    restarts: Restarts
+
+    def attempt(self, asked: RunState) -> dict[str, Any]:
+        """`asked` is the run that the config describes, before its first step."""
+        inputs, config, data, outputs = self.inputs, self.inputs.config, self.task.train, self.outputs
+        files = checkpoint_files(inputs, outputs.model_files) | {ROWS: row_digests(data.rows)}
+        folder, spared = outputs.folder, [path for _, path in self.read]
+        store = CheckpointStore(folder.path / "checkpoints", config.checkpoint, files, spared=spared)
+        stream = PromptStream(data, shuffle=config.data.shuffle, seed=config.seed, epochs=_epochs(config))
+        start = find_start(inputs, stream, asked, store.newest())
+        stream.restore(start.state.stream)
+        total = _total_steps(config, stream.end, start.state)
+        budget = Budget(total, start.state.step, failed_batches=start.state.failed_batches)
+        finished = not budget.left or (stream.ended and not start.state.pending)
+        if finished:
+            _refuse_if_unanswered(config, start, stream, self.final)
+        if self._is_exported(start, finished):
+            outputs.progress.say(
+                f"{folder.path} is already finished, at step {budget.step}. Raise max_steps or epochs to go on."
+            )
+            outputs.monitor.catch_up()
+            return {}
+        spanned = ("max_steps", "epochs") * (config.optimizer.schedule != "constant")
+        for change in [
+            *start.changes.steering.values(),
+            *filter(None, map(start.changes.by_key.get, spanned)),
+        ]:
+            logger.warning("Resuming with a change: %s.", change)
+        outputs.progress.say(_describe(inputs, start, budget))
+
+        with ExitStack() as stack:
+            runtime = stack.enter_context(
+                Runtime.open(inputs, start.weights, self.cluster, self.restarts, folder.path)
+            )
+            stack.enter_context(closing(store))  # before the workers end, since they may still be writing
+            runtime.total_steps = total
+            driver = self._start_driver(stack, runtime, stream, budget, start)
+            claim(folder, config, to_yaml(asked.config))
+            folder.write(EXAMPLE, [example_text(example_pieces(data, config)).encode()])
+            state = rewind_logs(folder, start, finished)
+            stack.enter_context(stop_requests())
+            evaluate = self.task.held_out and (
+                lambda: self.evaluate(runtime, self.task, driver.trainer_state)[0]
+            )
+            saved = state if start.resumed else None
+            return self._run(Run(runtime, driver, outputs, store, evaluate or None, asked, state, saved))
+
+    def _start_driver(
+        self, stack: ExitStack, runtime: Runtime, stream: PromptStream[Any], budget: Budget, start: Start
+    ) -> Driver:
+        config, task, prompts = runtime.config, self.task, self.task.train
+        if task.scorer is None:
+            return Driver(stream, budget, config.batch_size)
+        task.score_with(runtime)
+        producer = RolloutProducer(config, runtime, task.scorer, runtime.detokenizer, task.toolbox.episodes)
+        stack.callback(producer.close)
+        driver = RolloutDriver(runtime, producer, stream, budget)
+        sampled = read_lookahead(start.resumed, prompts, start.mended_rows) if start.resumed else {}
+        prompt = next(prompt for row in range(len(prompts)) if (prompt := prompts[row]) is not None)
+        policy, temperature = runtime.models["policy"], config.rollout.temperature
+        driver.start(
+            start.state, sampled, lambda: runtime.logprob_check.probe(policy, runtime, prompt, temperature)
         )
-        fixtures.monitor.catch_up()
-        return {}
-    spanned = ("max_steps", "epochs") * (config.optimizer.schedule != "constant")
-    for change in [*start.changes.steering.values(), *filter(None, map(start.changes.by_key.get, spanned))]:
-        logger.warning("Resuming with a change: %s.", change)
-    progress.say(_describe(setup, start, budget))
+        return driver
 
-    with ExitStack() as stack:
-        placement = stack.enter_context(Placement(fixtures.cluster, setup, fixtures.restarts))
-        stack.enter_context(closing(store))  # before the workers end, since they may still be writing
-        fixtures.cluster.check_shared(placement.trainers, folder.path)
-        for key, path in _other_models(setup):
-            fixtures.cluster.check_shared(placement.trainers, path, key, read_only=True)
-        load_start(placement.trainers, start)
-        training = begin(stack, placement, stream, budget, start)
-
-        claim(folder, config, to_yaml(fixtures.asked.config))
-        folder.write(EXAMPLE, [example_text(example_pieces(data, config)).encode()])
-        state = rewind_logs(folder, start, finished)
-        stack.enter_context(stop_requests())
-        saved = state if start.resumes else None
-        run = Run(
-            inputs,
-            fixtures.model_files,
-            placement.trainers,
-            training,
-            folder,
-            store,
-            progress,
-            fixtures.monitor,
-            fixtures.asked,
-            state,
-            saved,
-        )
+    def _run(self, run: Run) -> dict[str, Any]:
         try:
-            training.loop(run)
+            self.recipe(run.runtime, run)
         except SynclineError as error:
             # A restart would forget the signal, which may be what ended the worker.
             is_stop = stop_signal() is not None and isinstance(error, Stopped | WorkerLost)
-            if is_stop and placement.trainers.closed:
+            if is_stop and run.runtime.workers.trainers.closed:
                 logger.warning("%s The steps since the last checkpoint could not be saved.", error)
             run.rescue(None if is_stop else error)
             if is_stop:
@@ -167,25 +175,34 @@ def _attempt(fixtures: _Fixtures, begin: Begin) -> dict[str, Any]:
             raise
         return run.metrics
 
+    def _is_exported(self, start: Start, finished: bool) -> bool:
+        """Whether `final/` is the result already. If not, refuses now what would be in the way of writing it."""
+        if self.final.exists() and not start.resumed:
+            raise InputError(
+                f"output_dir: {self.outputs.folder.path} holds a finished model, and no checkpoint to resume it "
+                "from. Choose another output_dir, or remove this one."
+            )
+        if (
+            finished
+            and start.resumed
+            and self.final.holds(describe_export(self.inputs, start.state.step, start.resumed))
+        ):
+            return True
+        self.final.refuse_foreign_files(self.read)
+        return False
 
-def _other_models(setup: Setup) -> Iterator[tuple[str, Path]]:
-    """The folders of all but the policy, adapters' bases too, each with its config key."""
-    for role in setup.companions.values():
-        yield from ((f"{role.key}.model", each.folder) for each in role.spec.chain)
-    for name, classifier in setup.classifiers.items():
-        chain = classifier.decoder.chain if classifier.decoder else [classifier]
-        yield from ((f"rewards.{name}", each.folder) for each in chain)
 
-
-def _refuse_if_unanswered(config: Config, start: Start, stream: PromptStream[Any], final: Final) -> None:
+def _refuse_if_unanswered(
+    config: Config, start: Start, stream: PromptStream[Any], final: ExportFolder
+) -> None:
     """With no step left to make, the checkpoint becomes the result, so it must be this config's."""
     state = start.state
-    if not start.resumes:
+    if not start.resumed:
         raise InputError(
             f"checkpoint.load_state=all starts at step {state.step}, which leaves nothing to do. "
             "Raise max_steps or epochs, or use load_state=weights."
         )
-    path, epochs = start.weights[0].path, _epochs(config)
+    path, epochs = start.resumed, _epochs(config)
     if (config.max_steps or math.inf) < state.step or stream.end < state.stream["position"]:
         asked = f"max_steps={config.max_steps}" if config.max_steps else f"epochs={epochs:g}"
         raise InputError(
@@ -204,20 +221,6 @@ def _refuse_if_unanswered(config: Config, start: Start, stream: PromptStream[Any
         )
 
 
-def _is_exported(fixtures: _Fixtures, start: Start, finished: bool) -> bool:
-    """Whether `final/` is the result already. If not, refuses now what would be in the way of writing it."""
-    final, state = fixtures.final, start.state
-    if final.exists() and not start.resumes:
-        raise InputError(
-            f"output_dir: {fixtures.folder.path} holds a finished model, and no checkpoint to resume it from. "
-            "Choose another output_dir, or remove this one."
-        )
-    if finished and final.holds(describe_export(fixtures.inputs, state.step, start.weights[0].path)):
-        return True
-    final.refuse_foreign_files(fixtures.read)
-    return False
-
-
 def _epochs(config: Config) -> float | None:
     return config.epochs or (None if config.max_steps else 1)
 
@@ -234,16 +237,18 @@ def _total_steps(config: Config, draws: float, state: RunState) -> int:
     )
 
 
-def _describe(setup: Setup, start: Start, budget: Budget) -> str:
-    dtype = str(setup.dtype).removeprefix("torch.")
-    name = setup.config.algorithm.title + (" with LoRA" if setup.config.lora else "")
+def _describe(inputs: Inputs, start: Start, budget: Budget) -> str:
+    config, topology = inputs.config, inputs.topology
+    name = config.algorithm.title + (" with LoRA" if config.lora else "")
     steps = f"{budget.total} step{'s' * (budget.total != 1)}"
-    text = f"{name} on {setup.config.model.path}: {steps}, {setup.device_type}, {dtype}"
-    if setup.uses_vllm:
-        text += f", {setup.config.driver.mode} (trainer {setup.trainer}, {setup.sampler.dp} vLLM server(s))"
-    elif setup.ranks > 1 and setup.samples:
-        text += f", {setup.config.driver.mode} on {setup.ranks} ranks"
-        text += f" (trainer {setup.trainer}, sampler {setup.sampler})"
-    elif setup.ranks > 1:
-        text += f", on {setup.ranks} ranks ({setup.trainer})"
-    return text + (f"\nResuming from {start.weights[0].path}" if start.resumes else "")
+    text = f"{name} on {config.model.path}: {steps}, {topology.device_type}, {dtype_name(topology.dtype)}"
+    trainer, sampler = topology.roles["policy"].layout, topology.sampler
+    if sampler and sampler.is_vllm:
+        text += f", {config.driver.mode} (trainer {trainer}, {sampler.layout.dp} vLLM server(s))"
+    elif topology.ranks > 1 and sampler:
+        text += (
+            f", {config.driver.mode} on {topology.ranks} ranks (trainer {trainer}, sampler {sampler.layout})"
+        )
+    elif topology.ranks > 1:
+        text += f", on {topology.ranks} ranks ({trainer})"
+    return text + (f"\nResuming from {start.resumed}" if start.resumed else "")

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from syncline.config.credentials import HIDDEN, REFERENCE
-from syncline.run.identity import Identity, ModelIdentity
+from syncline.runtime.identity import changed_models, flattened, model_changes
+from syncline.runtime.saved_state import Identity, ModelIdentity
 
 # A change to these makes it another run.
 _FIXED = re.compile(r"algorithm\..*|seed|lora|data\.(shuffle|max_length)|optimizer\.name")
@@ -32,8 +33,8 @@ def config_changes(
     saved: Mapping[str, Any], asked: Mapping[str, Any], was: Identity | None, now: Identity
 ) -> Changes:
     resolved = was.resolved if was else {}
-    before = dict(_flatten(saved)) | resolved
-    after = dict(_flatten(asked)) | {key: now.resolved[key] for key in resolved if key in now.resolved}
+    before = flattened(saved) | resolved
+    after = flattened(asked) | {key: now.resolved[key] for key in resolved if key in now.resolved}
     changes = Changes()
     for key, value in after.items():
         if key not in before or before[key] == value:  # a key that a checkpoint lacks is newer than it
@@ -48,22 +49,16 @@ def config_changes(
 
 def add_content_changes(changes: Changes, was: Identity, now: Identity) -> None:
     """Of the models and the user's code."""
-    policy_changed = False
-    for key, model in now.models.items():
-        if key in was.models and not policy_changed:  # the roles follow `model` by default
-            found = list(_model_changes(was.models[key], model))
-            policy_changed = key == "model" and bool(found)
-            causes = (f"{key}.path", f"{key}.revision", f"{key}.chat_template")
-            changes.refused += [
-                changes.by_key[cause] for cause in causes if found and cause in changes.by_key
-            ]
-            changes.refused += [f"{key}: {change}" for change in found]
+    for key, found in changed_models(was, now).items():
+        causes = (f"{key}.path", f"{key}.revision", f"{key}.chat_template")
+        changes.refused += [changes.by_key[cause] for cause in causes if cause in changes.by_key]
+        changes.refused += [f"{key}: {change}" for change in found]
     gone, new = (
         _unmatched(was.reward_models, now.reward_models),
         _unmatched(now.reward_models, was.reward_models),
     )
     for old_name, name in zip(gone, new, strict=False):
-        found = list(_model_changes(was.reward_models[old_name], now.reward_models[name]))
+        found = list(model_changes(was.reward_models[old_name], now.reward_models[name]))
         changes.refused += [f'the reward model "{name}": {change}' for change in found]
     for key, digests in now.code.items():
         if was.code.get(key, digests) != digests:
@@ -72,26 +67,8 @@ def add_content_changes(changes: Changes, was: Identity, now: Identity) -> None:
 
 def _unmatched(models: Mapping[str, ModelIdentity], others: Mapping[str, ModelIdentity]) -> list[str]:
     return [
-        name for name, model in models.items() if all(any(_model_changes(model, o)) for o in others.values())
+        name for name, model in models.items() if all(any(model_changes(model, o)) for o in others.values())
     ]
-
-
-def _model_changes(was: ModelIdentity, now: ModelIdentity) -> Iterator[str]:
-    if was.weights != now.weights:
-        yield "its weights have changed"
-    if was.settings.get("model_type") != now.settings.get("model_type"):
-        yield "it is of another family"
-    else:
-        before, after = dict(_flatten(was.settings)), dict(_flatten(now.settings))
-        for name in before.keys() & after.keys():  # another release of transformers may know other settings
-            if before[name] != after[name]:
-                yield f"{name} in its config.json was {before[name]!r} and is now {after[name]!r}"
-    if was.tokenizer != now.tokenizer:
-        yield "its tokenizer has changed"
-    if was.chat_template != now.chat_template:
-        yield "its chat template (model.chat_template, or the tokenizer's) has changed"
-    if was.end_tokens != now.end_tokens:
-        yield f"its end tokens were {was.end_tokens} and are now {now.end_tokens}"
 
 
 def _is_same(before: Any, after: Any) -> bool:
@@ -118,11 +95,3 @@ def _hiding(text: str) -> str:
 
 def _file_name(text: str) -> str:
     return text.rpartition("/")[2] if re.fullmatch(r"/.*\.py:[\w.]+", text) else text
-
-
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict) and key not in ("columns", "lora"):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

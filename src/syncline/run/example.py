@@ -20,7 +20,7 @@ def example_pieces(data: Tokenised[Any], config: Config) -> list[Piece]:
     if isinstance(item, Prompt):
         pieces = _prompt(item, data.tokenizer, config)
     else:
-        pieces = _lesson(item, data.tokenizer, config.algorithm.name)
+        pieces = _offline(item, data.tokenizer, config.algorithm.name)
     runs = groupby([(f"Row: {data.rows.place(index)}\n", False), *pieces], lambda piece: piece[1])
     return [("".join(text for text, _ in run), is_learnt) for is_learnt, run in runs]
 
@@ -33,21 +33,17 @@ def _prompt(prompt: Prompt, tokenizer: Any, config: Config) -> Iterator[Piece]:
     yield "\n", False
 
 
-def _lesson(lesson: OfflineExample, tokenizer: Any, algorithm: str) -> Iterator[Piece]:
-    examples, split = lesson.examples, lesson.chosen_count
-    sides = (
-        {"The row": examples}
-        if algorithm == "sft"
-        else {"Chosen": examples[:split], "Rejected": examples[split:]}
-    )
+def _offline(example: OfflineExample, tokenizer: Any, algorithm: str) -> Iterator[Piece]:
+    every, split = example.sequences, example.chosen_count
+    sides = {"The row": every} if algorithm == "sft" else {"Chosen": every[:split], "Rejected": every[split:]}
     for side, sequences in sides.items():
-        for number, example in enumerate(sequences[:_MOST_SEQUENCES], 1):
+        for number, sequence in enumerate(sequences[:_MOST_SEQUENCES], 1):
             title = side if len(sequences) == 1 else f"{side}, sequence {number} of {len(sequences):,}"
-            start, token_ids = len(example.prompt_ids), example.prompt_ids + example.completion_ids
-            scored = range(len(example.completion_ids)) if example.scored is None else example.scored
+            start, token_ids = len(sequence.prompt_ids), sequence.prompt_ids + sequence.completion_ids
+            scored = range(len(sequence.completion_ids)) if sequence.scored is None else sequence.scored
             learnt, note = {start + offset for offset in scored}, f"{len(scored):,} learnt"
             if algorithm == "reward_model":
-                token_ids, learnt, note = example.prompt_ids, {start - 1}, "scored at the last"
+                token_ids, learnt, note = sequence.prompt_ids, {start - 1}, "scored at the last"
             yield f"\n--- {title}: {len(token_ids):,} tokens, {note}\n", False
             yield from _decoded(token_ids, learnt, tokenizer)
             yield "\n", False

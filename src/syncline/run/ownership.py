@@ -1,10 +1,8 @@
 """Which files in `output_dir` are the run's own. It replaces no others, and none that it was told to read."""
 
-import glob
 import json
 import os
-from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Iterator
 from pathlib import Path
 
 import xxhash
@@ -12,7 +10,6 @@ import xxhash
 from syncline.checkpoint.digest import file_digest
 from syncline.checkpoint.store import latest_run_state
 from syncline.config.schema import Config
-from syncline.errors import InputError
 from syncline.report.example import is_example
 from syncline.report.folder import (
     CONFIG,
@@ -26,12 +23,11 @@ from syncline.report.folder import (
     parse_line,
 )
 from syncline.report.page import is_report
+from syncline.runtime.export_folder import Ledger, Read, in_the_way, refuse_if_read
 
 # By name, the files that the run has written, each with its digest unless it changes as the run goes.
 LEDGER = ".syncline-files"
 _KNOWN_BY_CONTENT = {REPORT: is_report, EXAMPLE: is_example}
-Ledger = dict[str, str | None]
-Read = Sequence[tuple[str, Path]]  # a config key, and a file, folder or glob that it names
 
 
 def files_to_read(config: Config) -> list[tuple[str, Path]]:
@@ -62,24 +58,6 @@ def refuse_foreign_files(path: Path, config: Config, read: Read) -> None:
     for name in ("checkpoints", "final"):
         if os.path.lexists(path / name) and not (path / name).is_dir():
             raise in_the_way(path / name, was_own=False)
-
-
-def refuse_if_read(target: Path, read: Read) -> None:
-    real = Path(os.path.realpath(target))
-    for key, path in read:
-        named = Path(os.path.realpath(path))
-        if named == real or (glob.has_magic(str(path)) and not named.exists() and _matches(real, named)):
-            raise InputError(
-                f"{key} names {target}, which this run would write. Move what it should read, or choose "
-                "another output_dir."
-            )
-
-
-def in_the_way(path: Path, *, was_own: bool) -> InputError:
-    origin = "has been changed since the run wrote it" if was_own else "was not written by this run"
-    return InputError(
-        f"output_dir: {path} {origin}, and would be replaced. Move it away, or choose another output_dir."
-    )
 
 
 def claim(folder: RunFolder, config: Config, config_text: str) -> None:
@@ -141,9 +119,3 @@ def _is_own(path: Path, own: Ledger, config: Config) -> bool:
 def _is_source(path: Path, config: Config) -> bool:
     """A run may be resumed from its own config.yaml, edited or not, which it then leaves as it is."""
     return config.source_file is not None and os.path.realpath(config.source_file) == os.path.realpath(path)
-
-
-def _matches(path: Path, pattern: Path) -> bool:
-    if "**" in pattern.parts:
-        return fnmatchcase(str(path), str(pattern).replace("**/", "*"))
-    return path.match(str(pattern))

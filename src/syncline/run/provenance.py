@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from syncline.checkpoint.store import latest_run_state
 from syncline.config.inputs import ModelConfig
@@ -17,15 +17,8 @@ from syncline.config.schema import Config
 from syncline.data.rows import Rows
 from syncline.rewards.loading import Reward
 from syncline.run.code_digest import code_digest, source_file
-from syncline.topology.topology import Setup
-
-
-class Pins(BaseModel):
-    """What a resume takes from its checkpoint, and not from the world as it is by then."""
-
-    started: datetime  # chat templates are told that it is still this moment
-    commits: dict[str, str] = {}  # by "CONFIG_KEY NAME@REVISION", as the config asked for it
-    first_release: bool = False  # it began the run, whose rows and rewards' args are read as it read them
+from syncline.runtime.saved_state import Pins
+from syncline.topology.topology import Topology
 
 
 def stored_run_state(config: Config) -> dict[str, Any]:
@@ -69,10 +62,10 @@ class Provenance:
     def note_rows(self, *read: Rows | None) -> None:
         self._found |= {rows.key: rows.revision for rows in read if rows is not None and rows.revision}
 
-    def note_models(self, setup: Setup) -> None:
-        read: dict[str, Any] = {"model": setup.spec}
-        read |= {f"{role.key}.model": role.spec for role in setup.companions.values()}
-        read |= {f"rewards.{name}": classifier for name, classifier in setup.classifiers.items()}
+    def note_models(self, topology: Topology) -> None:
+        read: dict[str, Any] = {"model": topology.spec}
+        read |= {f"{role.key}.model": role.spec for role in topology.companions.values()}
+        read |= {f"rewards.{name}": classifier for name, classifier in topology.classifiers.items()}
         # The hub's cache names a model's folder after its commit.
         self._found |= {
             key: each.folder.name for key, each in read.items() if not Path(each.source.path).is_dir()

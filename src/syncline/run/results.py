@@ -1,10 +1,11 @@
-"""Evaluating what a run made, with that run's config, gives the run's own figures."""
+"""What a run's result records of the run, so that evaluating it gives the run's own figures."""
 
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from syncline.checkpoint.manifest import has_manifest, read_manifest
+from syncline.checkpoint.digest import file_digest
+from syncline.checkpoint.manifest import MANIFEST, has_manifest, read_manifest
 from syncline.checkpoint.store import latest_run_state
 from syncline.config.checkpoint import CheckpointConfig
 from syncline.config.inputs import ModelConfig
@@ -13,6 +14,12 @@ from syncline.config.roles import ReferenceConfig
 from syncline.config.schema import Config
 from syncline.errors import InputError
 from syncline.runtime.export_folder import read_marker
+from syncline.runtime.inputs import Inputs
+
+
+def describe_export(inputs: Inputs, step: int, checkpoint: Path) -> dict[str, Any]:
+    """What `final/` must hold to be the export of that checkpoint."""
+    return {"step": step, "dtype": str(inputs.export_dtype), "checkpoint": file_digest(checkpoint / MANIFEST)}
 
 
 def reference_of(stored_config: dict[str, Any]) -> dict[str, Any] | None:

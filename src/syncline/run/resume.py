@@ -1,60 +1,44 @@
 """Where a run starts: from its newest checkpoint if it is the same run, or else from the beginning."""
 
 import os
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from pydantic import Field, ValidationError
+import xxhash
 
 from syncline.checkpoint.digest import weights_digest
 from syncline.checkpoint.source import Source
-from syncline.checkpoint.stored import PUBLISHED, is_moment
-from syncline.cluster.group import WorkerGroup
+from syncline.checkpoint.stored import PUBLISHED
 from syncline.data.rows import Rows
 from syncline.data.stream import PromptStream
-from syncline.driver.driver import DriverState
+from syncline.driver.base import DriverState
 from syncline.errors import InputError
-from syncline.recipes.inputs import Inputs
 from syncline.report.folder import Record, RunFolder
 from syncline.run.changes import Changes, add_content_changes, config_changes
-from syncline.run.first_release import add_fingerprint_changes
-from syncline.run.identity import ROWS, Identity
-from syncline.run.provenance import Pins
-from syncline.runtime.loading import (
-    load_weights,
-    open_load_from,
-    require_trained,
-    role_weights,
-    starting_weights,
-)
-from syncline.runtime.worker import Worker
-from syncline.topology.topology import Setup
-from syncline.trainer.optimizer import MOMENTS
+from syncline.run.provenance import Provenance
+from syncline.runtime.identity import changed_fingerprints, changed_roles, identify_models
+from syncline.runtime.inputs import Inputs
+from syncline.runtime.loading import Weights, open_load_from, resumed_weights, starting_weights
+from syncline.runtime.saved_state import Identity, SavedState
+from syncline.topology.topology import dtype_name
 
+ROWS = "rows.xxh3"  # in a checkpoint's folder: each row's digest
 # What may explain other rows.
 _ROW_KEYS = ("data.train", "data.revision", "data.eval", "data.encoding", "data.columns", "data.chat")
 
 
-class RunState(DriverState):
+class RunState(SavedState, DriverState):
     """All of a run that isn't a tensor, as of the end of a batch. Checkpoints hold it as JSON."""
 
-    step: int = 0
-    optimizer_steps: int = 0
-    role_steps: dict[str, int] = {}  # the optimizer steps of the other models that train
     failed_batches: int = 0
     evaluated_step: int | None = None
     evaluated_to_close: bool = False  # that evaluation was only made because the run ended
     evaluation_due: bool = False  # and not made, because it failed
     # If bad input stopped the run, a place in the data past what it had drawn.
     fault_position: int | None = None
-    config: dict[str, Any] = {}
-    identity: Identity | None = None
-    pins: Pins | None = None
-    # The first release's, in place of `identity`.
-    fingerprints: dict[str, str] = Field(default={}, exclude=True)
 
     def adopting(self, asked: "RunState") -> "RunState":
         """With the config and the code that were asked for, once they have made a step or ended the run."""
@@ -66,63 +50,85 @@ class RunState(DriverState):
 @dataclass(frozen=True)
 class Start:
     state: RunState
-    weights: list[Source]  # the policy's
-    others: Mapping[str, list[Source]]  # by role
-    with_moments: Collection[str] = ()  # the roles whose last source has their optimizer's state
-    published: Source | None = None  # the sampler's weights, if they lag the policy's
-    resumes: bool = False
+    weights: Weights
+    resumed: Path | None = None  # the run's own checkpoint
     changes: Changes = field(default_factory=Changes)  # that a resume makes, none of them refused
     mended_rows: Collection[int] = ()
 
 
+def asked_state(inputs: Inputs, rows: Rows, provenance: Provenance) -> RunState:
+    """That of the run that the config describes, before its first step."""
+    config, topology = inputs.config, inputs.topology
+    optimizers = {f"{role.key}.optimizer.".lstrip("."): role.optimizer for role in topology.roles.values()}
+    resolved = {
+        "dtype": dtype_name(topology.dtype),
+        "rollout.dtype": dtype_name((topology.sampler or topology).dtype),
+        "data.max_length": inputs.max_length,
+        "driver.mode": config.driver.mode.replace("disaggregated", "colocated"),  # the same samples
+        "the names in roles.extra": sorted(config.roles.extra),
+    }
+    for key, optimizer in optimizers.items():
+        resolved |= (
+            {key + name: value for name, value in optimizer.model_dump(mode="json").items()}
+            if optimizer
+            else {}
+        )
+    more = {
+        "rows": xxhash.xxh3_128_hexdigest(row_digests(rows)),
+        "code": provenance.code_digests,
+        "resolved": resolved,
+    }
+    identity = identify_models(inputs).model_copy(update=more)
+    return RunState(config=provenance.pinned_config().stored(), identity=identity, pins=provenance.pins)
+
+
+def row_digests(rows: Rows) -> bytes:
+    """A view, since the digests are memory-mapped."""
+    return cast(bytes, rows.digests.astype("<u8", copy=False).view("u1").data)
+
+
 def find_start(inputs: Inputs, stream: PromptStream[Any], asked: RunState, newest: Source | None) -> Start:
-    """`asked` is the state of the run that the config describes, before its first step."""
     assert asked.identity is not None
+    rows = stream.prompts.rows
     if newest is None:
-        return _new_run(inputs.setup, stream.prompts.rows, asked, asked.identity)
-    setup, saved = inputs.setup, _state_of(newest)
-    changes = config_changes(saved.config, asked.config, saved.identity, asked.identity)
-    mended: list[int] = []
-    if saved.identity is None:
-        add_fingerprint_changes(changes, saved.fingerprints, inputs, stream.prompts.rows)
+        return _new_run(inputs, rows, asked, asked.identity)
+    saved, mended = RunState.of(newest), []
+    was, changes = saved.identity, config_changes(saved.config, asked.config, saved.identity, asked.identity)
+    if was is None:
+        changed = changed_fingerprints(saved.fingerprints, inputs)
+        for name in changed + ["data.train"] * (not _has_rows(saved, rows, asked.identity)):
+            key = f"{name}.path" if name.endswith("model") else name
+            changes.refused.append(changes.by_key.get(key, f"the contents of {name} have changed"))
     else:
-        add_content_changes(changes, saved.identity, asked.identity)
-        if saved.identity.rows != asked.identity.rows:
+        add_content_changes(changes, was, asked.identity)
+        if was.rows != asked.identity.rows:
             mended = _check_rows(changes, saved, newest.path, stream)
-    started_from = saved.identity.load_from if saved.identity else None
-    _check_load_from(changes, setup, saved, newest, started_from)
-    _check_roles(changes, setup, newest)
+    started_from = was.load_from if was else None
+    _check_load_from(changes, inputs, saved, newest, started_from)
+    changes.refused += changed_roles(inputs.topology, newest)
     if changes.refused:
         raise _another_run(newest.path, changes.refused)
     # The settings and the code stay those that made the weights, until `adopting` takes the new ones.
-    was = saved.identity
     made_by = {"code": was.code if was else {}, "resolved": was.resolved if was else {}}
     identity = asked.identity.model_copy(update={**made_by, "load_from": started_from})
     state = saved.model_copy(update={"identity": identity, "pins": asked.pins})
+    published = newest.of_role(PUBLISHED) if state.unpublished else None
     return Start(
-        state,
-        [require_trained(newest.of_role("policy"), setup.spec, setup.config.optimizer.name)],
-        _others(setup, newest, True),
-        setup.trained_roles,
-        newest.of_role(PUBLISHED) if state.unpublished else None,
-        resumes=True,
-        changes=changes,
-        mended_rows=mended,
+        state, replace(resumed_weights(inputs, newest), published=published), newest.path, changes, mended
     )
 
 
-def _new_run(setup: Setup, rows: Rows, asked: RunState, identity: Identity) -> Start:
-    source, weights = open_load_from(setup), starting_weights(setup)
+def _new_run(inputs: Inputs, rows: Rows, asked: RunState, identity: Identity) -> Start:
+    source, weights = open_load_from(inputs), starting_weights(inputs)
     identity = identity.model_copy(update={"load_from": None if source is None else weights_digest(source)})
-    if source is None or setup.config.checkpoint.load_state == "weights":
-        return Start(asked.model_copy(update={"identity": identity}), weights, _others(setup, source, False))
-    saved = _state_of(source)
-    restored = [name for name in source.roles if name in setup.trained_roles]
+    if weights.checkpoint is None:
+        return Start(asked.model_copy(update={"identity": identity}), weights)
+    saved = RunState.of(weights.checkpoint)
     changed = {
         "config": asked.config,
         "identity": identity,
         "pins": asked.pins,
-        "role_steps": {n: saved.role_steps.get(n, 0) * (n in restored) for n in setup.trained_roles[1:]},
+        "role_steps": {name: weights.steps.get(name, 0) for name in inputs.topology.trained_roles[1:]},
         "version": saved.version + bool(saved.unpublished),  # the first sync is a publish
         "unpublished": 0,
         "pending": saved.pending if saved.pending and _has_rows(saved, rows, identity) else [],
@@ -130,27 +136,13 @@ def _new_run(setup: Setup, rows: Rows, asked: RunState, identity: Identity) -> S
         "evaluated_step": None,
         "fault_position": None,
     }
-    return Start(saved.model_copy(update=changed), weights, _others(setup, source, True), restored)
+    return Start(saved.model_copy(update=changed), weights)
 
 
 def _has_rows(saved: RunState, rows: Rows, identity: Identity) -> bool:
     if saved.identity is None:
         return saved.fingerprints.get("data.train") == rows.first_release_fingerprint()
     return saved.identity.rows == identity.rows
-
-
-def _others(setup: Setup, saved: Source | None, with_moments: bool) -> dict[str, list[Source]]:
-    return {name: role_weights(setup, name, saved, with_moments) for name in setup.companions}
-
-
-def load_start(workers: WorkerGroup[Worker], start: Start) -> None:
-    steps = {"policy": start.state.optimizer_steps, **start.state.role_steps}
-    for role, sources in {"policy": start.weights, **start.others}.items():
-        load_weights(workers, role, sources)
-        if role in start.with_moments:
-            workers.call(Worker.load_optimizer, role, sources[-1], steps[role])
-    if start.published is not None:
-        workers.call(Worker.load_published, start.published)
 
 
 def rewind_logs(folder: RunFolder, start: Start, finished: bool) -> RunState:
@@ -164,7 +156,7 @@ def rewind_logs(folder: RunFolder, start: Start, finished: bool) -> RunState:
             return state.evaluated_step == state.step
         return record["step"] <= state.step
 
-    folder.rewind(lambda record: start.resumes and keep(record))
+    folder.rewind(lambda record: start.resumed is not None and keep(record))
     return state
 
 
@@ -174,18 +166,6 @@ def _another_run(checkpoint: Path, differences: list[str]) -> InputError:
         "Undo that to resume it, or choose another output_dir. To start a new run from its weights, "
         f"also set checkpoint.load_from={checkpoint}. With checkpoint.load_state=all, it keeps its step too."
     )
-
-
-def _state_of(source: Source) -> RunState:
-    if source.run_state is None:
-        raise InputError(f"{source.path} holds no run state. Load it with checkpoint.load_state=weights.")
-    try:
-        return RunState.model_validate(source.run_state)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise InputError(
-            f"{source.path}: its run state is not valid at {fault['loc']}: {fault['msg']}."
-        ) from error
 
 
 def _check_rows(changes: Changes, saved: RunState, checkpoint: Path, stream: PromptStream[Any]) -> list[int]:
@@ -218,10 +198,10 @@ def _places(indices: list[int], stream: PromptStream[Any]) -> str:
 
 
 def _check_load_from(
-    changes: Changes, setup: Setup, saved: RunState, newest: Source, started_from: str | None
+    changes: Changes, inputs: Inputs, saved: RunState, newest: Source, started_from: str | None
 ) -> None:
     """It only starts a new run, so a resume must not be taken for a start from somewhere else."""
-    path = setup.config.checkpoint.load_from
+    path = inputs.config.checkpoint.load_from
     keys = [f"checkpoint.{name}" for name in ("load_from", "load_state", "remap")]
     changed = [changes.by_key[key] for key in keys if key in changes.by_key]
     if path is None or not changed or os.path.realpath(path) == os.path.realpath(newest.path):
@@ -234,26 +214,10 @@ def _check_load_from(
         )
     was = saved.config["checkpoint"]["load_from"]
     if was is not None and changed == [changes.by_key.get(keys[0])]:  # it may only have moved
-        source = open_load_from(setup) if started_from and os.path.isdir(path) else None
+        source = open_load_from(inputs) if started_from and os.path.isdir(path) else None
         is_same = (
             Path(was).name == Path(path).name if source is None else weights_digest(source) == started_from
         )
         if is_same:
             return
     changes.refused += changed
-
-
-def _check_roles(changes: Changes, setup: Setup, source: Source) -> None:
-    """A trained model that came or went would start afresh, or be lost with the next checkpoint."""
-    changes.refused += [
-        f"it trained {name}, and this run doesn't"
-        for name in source.roles
-        if name not in (*setup.trained_roles, PUBLISHED)
-    ]
-    for name in setup.trained_roles[1:]:
-        role = setup.roles[name]
-        assert role.optimizer is not None
-        if name not in source.roles:
-            changes.refused.append(f"this run trains {name}, and it didn't")
-        elif any(map(is_moment, source.of_role(name).tensors)) != bool(MOMENTS[role.optimizer.name]):
-            changes.refused.append(f"{role.key}.optimizer.name is now {role.optimizer.name!r}, and was not")

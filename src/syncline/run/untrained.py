@@ -7,32 +7,39 @@ from typing import Any
 
 from syncline.data.forms.offline import demonstration_of, pair_of
 from syncline.data.offline_examples import OfflineExamples
+from syncline.data.stream import Tokenised
 from syncline.errors import InputError
 from syncline.pretrained.frozen_head import FrozenHead
-from syncline.recipes.inputs import Inputs
 from syncline.run.provenance import stored_run_state
+from syncline.runtime.inputs import Inputs
 from syncline.runtime.loading import model_weights
 from syncline.samples import OfflineExample
-from syncline.topology.topology import Setup
 
 _ROWS_TRIED = 64
 
 
-def refuse_untrained_tokens(inputs: Inputs, lessons: OfflineExamples) -> None:
+def refuse_untrained(inputs: Inputs, data: Tokenised[Any]) -> None:
+    if isinstance(data, OfflineExamples):
+        refuse_untrained_tokens(inputs, data)
+    else:
+        refuse_untrained_ends(inputs)
+
+
+def refuse_untrained_tokens(inputs: Inputs, examples: OfflineExamples) -> None:
     """For SFT's answers and DPO's chosen ones."""
-    setup, tokenizer = inputs.setup, inputs.tokenizer
-    if (head := _frozen_head(setup)) is None:
+    tokenizer = inputs.tokenizer
+    if (head := _frozen_head(inputs)) is None:
         return
-    ends, is_pair = setup.end_token_ids, setup.config.algorithm.name == "dpo"
+    ends, is_pair = inputs.end_token_ids, inputs.config.algorithm.name == "dpo"
     untrained = head.untrained(ends, ends)
-    tried = [lessons[row] for row in range(0, len(lessons), -(-len(lessons) // _ROWS_TRIED))]
+    tried = [examples[row] for row in range(0, len(examples), -(-len(examples) // _ROWS_TRIED))]
     if untrained:
-        tried += _one_of_each_ending(lessons, tokenizer.convert_ids_to_tokens(list(untrained)), is_pair)
+        tried += _one_of_each_ending(examples, tokenizer.convert_ids_to_tokens(list(untrained)), is_pair)
     learnt = {
         token
-        for lesson in filter(None, tried)
-        for example in lesson.examples[: lesson.chosen_count if is_pair else None]
-        for token in example.scored_ids
+        for example in filter(None, tried)
+        for sequence in example.sequences[: example.chosen_count if is_pair else None]
+        for token in sequence.scored_ids
     }
     untrained |= head.untrained(learnt.intersection(tokenizer.added_tokens_decoder) - ends, ends)
     if found := learnt.intersection(untrained):
@@ -44,16 +51,16 @@ def refuse_untrained_tokens(inputs: Inputs, lessons: OfflineExamples) -> None:
 
 def refuse_untrained_ends(inputs: Inputs) -> None:
     """For RL, in which any one way to end an answer will do."""
-    setup, ends = inputs.setup, inputs.setup.end_token_ids
-    if setup.config.rollout.stop or (head := _frozen_head(setup)) is None:
+    ends = inputs.end_token_ids
+    if inputs.config.rollout.stop or (head := _frozen_head(inputs)) is None:
         return
     if ends and (untrained := head.untrained(ends, ends)).keys() == ends:
         raise _refusal(inputs, "an answer must end with", min(ends), untrained, " Or set rollout.stop.")
 
 
-def _frozen_head(setup: Setup) -> FrozenHead | None:
+def _frozen_head(inputs: Inputs) -> FrozenHead | None:
     """None too if the run has begun, and so can't be mended."""
-    config, spec = setup.config, setup.spec
+    config, spec = inputs.config, inputs.spec
     if config.lora is None or spec.scores or stored_run_state(config):
         return None
     return FrozenHead(spec.config, model_weights(spec).tensors)
@@ -62,19 +69,19 @@ def _frozen_head(setup: Setup) -> FrozenHead | None:
 def _refusal(inputs: Inputs, need: str, token: int, untrained: Mapping[int, float], fix: str) -> InputError:
     text = inputs.tokenizer.convert_ids_to_tokens(token)
     return InputError(
-        f"lora: {need} {text}, which {inputs.setup.spec.source.path} was never trained to write. Its head stays "
+        f"lora: {need} {text}, which {inputs.spec.source.path} was never trained to write. Its head stays "
         "frozen, and has nearly the same row for other tokens, so the token's probability could never pass "
         f"{untrained[token]:.0%}. Train without lora, or start from the instruct model.{fix}"
     )
 
 
 def _one_of_each_ending(
-    lessons: OfflineExamples, texts: Collection[str], is_pair: bool
+    examples: OfflineExamples, texts: Collection[str], is_pair: bool
 ) -> Iterator[OfflineExample]:
     """An answer ends as a text, a turn or a tool call does, or with one of `texts` that the row itself spells."""
     seen: set[Any] = set()
-    for index, row in enumerate(lessons.rows):
-        # `lessons` has already refused a label that can't be a class.
+    for index, row in enumerate(examples.rows):
+        # `examples` has already refused a label that can't be a class.
         if (parts := pair_of(row) if is_pair else demonstration_of(row, label_is_class=True)) is None:
             continue
         prompt, whole = parts[:2]
@@ -83,6 +90,6 @@ def _one_of_each_ending(
             ending: Any = tuple(text in answer for text in texts)
         else:
             ending = frozenset(bool(each.get("tool_calls")) for each in answer if each["role"] == "assistant")
-        if ending not in seen and (lesson := lessons[index]):
+        if ending not in seen and (example := examples[index]):
             seen.add(ending)
-            yield lesson
+            yield example

@@ -26,7 +26,6 @@ from syncline.runtime.loading import model_weights
 from syncline.runtime.worker import Worker
 from syncline.shards.box import Box, Shard
 from syncline.shards.files import ADAPTER_CONFIG, CONFIG_FILES, is_adapter
-from syncline.topology.topology import Setup
 
 
 def adapter_files(spec: ModelSpec, model_files: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -63,16 +62,16 @@ def stack_on_named_base(
     return stack_adapters(replace(spec, lora=lora), config, trained)
 
 
-def export_with_adapters(workers: WorkerGroup[Worker], setup: Setup, folder: Path) -> None:
+def export_with_adapters(
+    workers: WorkerGroup[Worker], spec: ModelSpec, folder: Path, dtype: torch.dtype
+) -> None:
     """The controller holds the adapters whole, and the model a few rows at a time."""
     trained: dict[str, Tensor] = {}
     for shard in (shard for shards in workers.call(Worker.copy_trained) for shard in shards):
         name, shape, box = shard.spec
         trained.setdefault(name, torch.empty(shape))[box.within(Box.whole(shape))] = shard.tensor
-    write_adapters(
-        folder / "adapter", _adapter_config(setup.spec), trained, partial(stack_adapters, setup.spec)
-    )
-    _write_merged(setup.spec, trained, folder, setup.export_dtype)
+    write_adapters(folder / "adapter", _adapter_config(spec), trained, partial(stack_adapters, spec))
+    _write_merged(spec, trained, folder, dtype)
 
 
 def _write_merged(spec: ModelSpec, trained: Mapping[str, Tensor], folder: Path, dtype: torch.dtype) -> None:

@@ -14,8 +14,8 @@ from syncline.models.saving import (
     save_as_first_release,
 )
 from syncline.models.spec import ModelSpec
-from syncline.recipes.inputs import Inputs
 from syncline.runtime.adapters import adapter_files
+from syncline.runtime.inputs import Inputs
 from syncline.shards.files import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -41,7 +41,7 @@ _INCIDENTAL_KEYS = {
 
 def model_files(inputs: Inputs) -> Files:
     """The policy's. The dtype is set when they are written."""
-    spec = inputs.setup.spec
+    spec = inputs.spec
     files = _files(spec, inputs)
     if spec.scores:
         return with_settings(files, CONFIG, settings_in(files, CONFIG) | {SCORES_AFTER_EOS: True})
@@ -50,17 +50,17 @@ def model_files(inputs: Inputs) -> Files:
 
 def checkpoint_files(inputs: Inputs, files: Files) -> Files:
     """`files` are the `model_files`."""
-    setup = inputs.setup
-    files = adapter_files(setup.spec, files) if setup.spec.lora else dict(files)
-    for role in setup.trained_roles[1:] if "flex" in setup.config.checkpoint.save_formats else ():
-        own = _files(setup.roles[role].spec, inputs)
+    topology = inputs.topology
+    files = adapter_files(inputs.spec, files) if inputs.spec.lora else dict(files)
+    for role in topology.trained_roles[1:] if "flex" in inputs.config.checkpoint.save_formats else ():
+        own = _files(topology.roles[role].spec, inputs)
         files |= {role_folder(role) + name: data for name, data in own.items()}
     return files
 
 
 def _files(spec: ModelSpec, inputs: Inputs) -> Files:
     """Every role reads the policy's tokens, so it gets the policy's tokenizer."""
-    policy, tokenizer = inputs.setup.spec, inputs.tokenizer
+    policy, tokenizer = inputs.spec, inputs.tokenizer
     files = read_model_files(spec.config_folder, [*CONFIG_FILES, *LICENCE_FILES])
     files |= read_model_files(policy.tokenizer_folder, TOKENIZER_FILES)
     if policy.source.chat_template is not None:
@@ -98,12 +98,13 @@ def _padding_with(files: Files, eos_token: str) -> Files:
 
 
 def _with_generation_config(files: Files, inputs: Inputs) -> Files:
-    setup = inputs.setup
-    files = files | read_model_files(setup.spec.folder_with(GENERATION_CONFIG), [GENERATION_CONFIG])
+    files = files | read_model_files(inputs.spec.folder_with(GENERATION_CONFIG), [GENERATION_CONFIG])
     has_own = GENERATION_CONFIG in files
     source = settings_in(files, GENERATION_CONFIG) if has_own else generation_keys(settings_in(files, CONFIG))
-    rollout = setup.config.rollout if setup.samples else None
-    settings = exported_generation_config(setup.spec, source, inputs.tokenizer, setup.end_token_ids, rollout)
+    rollout = inputs.config.rollout if inputs.topology.sampler else None
+    settings = exported_generation_config(
+        inputs.spec, source, inputs.tokenizer, inputs.end_token_ids, rollout
+    )
     return files if settings == source else with_settings(files, GENERATION_CONFIG, settings)
 
 

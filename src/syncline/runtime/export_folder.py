@@ -1,34 +1,39 @@
-"""The folder `final/`: which of its files a run wrote, and how they are replaced while any others stay."""
+"""An export's folder, such as `final/`: which files are ours, and how they are replaced while others stay."""
 
+import glob
 import json
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from syncline.checkpoint.digest import file_digest
 from syncline.checkpoint.model_files import read_model_files, settings_in, with_dtype
 from syncline.checkpoint.tensorfile import is_inside
+from syncline.errors import InputError
 from syncline.files import fsync, replace_file
-from syncline.run.ownership import Ledger, Read, in_the_way, refuse_if_read
 from syncline.shards.files import CONFIG, TOKENIZER_CONFIG
 
 MARKER = ".syncline-step"  # says what the folder holds, and lists the run's own files with their digests
-_DRAFT = re.compile(r"\.final-draft-[0-9a-f]{32}")
 _WEIGHTS = re.compile(
     r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|adapter/adapter_model\.safetensors"
 )
 
 
-class Final:
-    """`names` are the files other than weights that an export writes."""
+Ledger = dict[str, str | None]  # files that we wrote, each with its digest unless it changes
+Read = Sequence[tuple[str, Path]]  # a config key, and a file, folder or glob that it names
 
-    def __init__(self, path: Path, names: Collection[str]) -> None:
-        self.path, self._names = path, names
+
+class ExportFolder:
+    """`names` are the files other than weights that an export writes. `option` is what set `path`."""
+
+    def __init__(self, path: Path, names: Collection[str], option: str = "output_dir") -> None:
+        self.path, self._names, self._option = path, names, option
 
     def exists(self) -> bool:
         return os.path.lexists(self.path / MARKER)
@@ -43,24 +48,25 @@ class Final:
     def refuse_foreign_files(self, read: Read = ()) -> None:
         own = self._own()
         if self.exists() and not read_marker(self.path):
-            raise in_the_way(self.path / MARKER, was_own=False)
+            raise in_the_way(self.path / MARKER, self._option, was_own=False)
         if own:
-            refuse_if_read(self.path, read)
+            refuse_if_read(self.path, read, self._option)
         for name in sorted({*own, *self._present()}):
-            refuse_if_read(path := self.path / name, read)
+            refuse_if_read(path := self.path / name, read, self._option)
             if os.path.lexists(path) and not (name in own and self._is_sound(name, own[name])):
-                raise in_the_way(path, was_own=name in own)
+                raise in_the_way(path, self._option, was_own=name in own)
         for folder in {(self.path / name).parent for name in self._names}:
             if os.path.lexists(folder) and not folder.is_dir():
-                raise in_the_way(folder, was_own=False)
+                raise in_the_way(folder, self._option, was_own=False)
 
     @contextmanager
     def draft(self) -> Iterator[Path]:
         """An empty folder on the same disk."""
-        for leftover in [*self.path.parent.glob(".final-draft-*"), *self.path.glob(".final-draft-*")]:
-            if _DRAFT.fullmatch(leftover.name):
-                shutil.rmtree(leftover, ignore_errors=True)
-        draft = (self.path if self.path.exists() else self.path.parent) / f".final-draft-{uuid.uuid4().hex}"
+        prefix = f".{self.path.name}-draft-"
+        pattern = glob.escape(prefix) + "[0-9a-f]" * 32
+        for leftover in [*self.path.parent.glob(pattern), *self.path.glob(pattern)]:
+            shutil.rmtree(leftover, ignore_errors=True)
+        draft = (self.path if self.path.exists() else self.path.parent) / (prefix + uuid.uuid4().hex)
         try:
             draft.mkdir()
             yield draft
@@ -149,6 +155,24 @@ def read_marker(folder: Path) -> dict[str, Any]:
     return marker if marker.keys() & {"step", "files"} else {}
 
 
+def refuse_if_read(target: Path, read: Read, option: str = "output_dir") -> None:
+    real = Path(os.path.realpath(target))
+    for key, path in read:
+        named = Path(os.path.realpath(path))
+        if named == real or (glob.has_magic(str(path)) and not named.exists() and _matches(real, named)):
+            raise InputError(
+                f"{key} names {target}, which this run would write. Move what it should read, or choose "
+                f"another {option}."
+            )
+
+
+def in_the_way(path: Path, option: str = "output_dir", *, was_own: bool) -> InputError:
+    origin = "has been changed since the run wrote it" if was_own else "was not written by this run"
+    return InputError(
+        f"{option}: {path} {origin}, and would be replaced. Move it away, or choose another {option}."
+    )
+
+
 def _write_marker(folder: Path, marker: Mapping[str, Any]) -> None:
     replace_file(folder / MARKER, [json.dumps(marker).encode()])
     fsync(folder)
@@ -159,3 +183,9 @@ def _copy_dtype(source: Path, target: Path) -> None:
     dtype = new.get("dtype") or new.get("torch_dtype")
     if dtype and (files := with_dtype(old, dtype)) != old:
         replace_file(target / CONFIG, [files[CONFIG]])
+
+
+def _matches(path: Path, pattern: Path) -> bool:
+    if "**" in pattern.parts:
+        return fnmatchcase(str(path), str(pattern).replace("**/", "*"))
+    return path.match(str(pattern))

@@ -1,27 +1,68 @@
-"""Finds the tensors that a run starts from, checks them against the model, and has the ranks read them."""
+"""Finds the tensors that models start from, and checks them against the models."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 
 from syncline.checkpoint.manifest import has_manifest
 from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import Stored
-from syncline.cluster.group import WorkerGroup
 from syncline.errors import InputError
 from syncline.models.decoder import is_derived, tensor_shapes
 from syncline.models.spec import SCORE, ModelSpec
 from syncline.pretrained.names import EMBEDDINGS, HEAD, under_our_names
 from syncline.pretrained.weights import has_own_head, stored_tensors
 from syncline.runtime.fresh import fresh_tensors, zero_head
-from syncline.runtime.worker import Worker
+from syncline.runtime.inputs import Inputs
+from syncline.runtime.saved_state import SavedState
 from syncline.shards.files import ADAPTER_CONFIG, is_adapter
-from syncline.topology.topology import Setup
+from syncline.topology.topology import Role, Topology, reward_role
 from syncline.trainer.optimizer import MOMENTS
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """What a runtime starts from."""
+
+    sources: Mapping[str, list[Source]]  # by role, in the order in which they are loaded
+    # If the optimizers and `state` go on from a checkpoint: that, and the steps of the roles that it trained.
+    checkpoint: Source | None = None
+    steps: Mapping[str, int] = field(default_factory=dict)
+    published: Source | None = None  # the sampler's weights, if they lag the policy's
+
+
+def starting_weights(inputs: Inputs) -> Weights:
+    """`model`, or checkpoint.load_from, or one over the other."""
+    source = open_load_from(inputs)
+    policy = _policy_weights(inputs, source)
+    goes_on = inputs.config.checkpoint.load_state == "all" and bool(inputs.topology.trained_roles)
+    return _weights(inputs.topology, policy, source, goes_on)
+
+
+def resumed_weights(inputs: Inputs, checkpoint: Source) -> Weights:
+    policy = require_trained(checkpoint.of_role("policy"), inputs.spec, inputs.config.optimizer.name)
+    return _weights(inputs.topology, [policy], checkpoint, goes_on=True)
+
+
+def _weights(topology: Topology, policy: list[Source], saved: Source | None, goes_on: bool) -> Weights:
+    sources = {"policy": policy}
+    sources |= {name: _role_weights(name, role, saved, goes_on) for name, role in topology.companions.items()}
+    for name, classifier in topology.classifiers.items():
+        if role := topology.roles.get(reward_role(name)):
+            sources[reward_role(name)] = [source := model_weights(role.spec)]
+            if SCORE not in source.tensors:
+                raise InputError(f"{classifier.place}: its files lack {SCORE}. Use a trained classifier.")
+    if saved is None or not goes_on:
+        return Weights(sources)
+    state = SavedState.of(saved)
+    steps = {"policy": state.optimizer_steps, **state.role_steps}
+    return Weights(
+        sources, saved, {name: steps.get(name, 0) for name in topology.trained_roles if name in saved.roles}
+    )
 
 
 def require_trained(source: Source, spec: ModelSpec, optimizer: str | None = None) -> Source:
@@ -60,8 +101,8 @@ def _warn_of_unused(path: str, first: str, count: int) -> None:
     logger.warning("%s: as in from_pretrained, the model doesn't use %s%s.", path, first, others)
 
 
-def open_load_from(setup: Setup) -> Source | None:
-    config = setup.config.checkpoint
+def open_load_from(inputs: Inputs) -> Source | None:
+    config = inputs.config.checkpoint
     if config.load_from is None:
         return None
     folder = Path(config.load_from)
@@ -71,8 +112,8 @@ def open_load_from(setup: Setup) -> Source | None:
         )
     source = open_source(folder, config.load_format, config.remap)
     if source.format == "hf" and not config.remap:
-        source = replace(source, tensors=under_our_names(setup.spec, source.tensors))
-    if setup.spec.config.tie_word_embeddings and has_own_head(source.tensors):
+        source = replace(source, tensors=under_our_names(inputs.spec, source.tensors))
+    if inputs.spec.config.tie_word_embeddings and has_own_head(source.tensors):
         raise InputError(
             f"checkpoint.load_from: {folder} has an lm_head of its own, and `model` ties its head to the "
             "embedding. Give it as `model`, or drop that tensor with a checkpoint.remap rule."
@@ -80,11 +121,10 @@ def open_load_from(setup: Setup) -> Source | None:
     return source
 
 
-def starting_weights(setup: Setup) -> list[Source]:
-    """What a new run loads, in order: `model`, or checkpoint.load_from, or one over the other."""
-    config, spec = setup.config.checkpoint, setup.spec
-    fresh = fresh_tensors(spec, setup.config.seed)
-    if (source := open_load_from(setup)) is None:
+def _policy_weights(inputs: Inputs, source: Source | None) -> list[Source]:
+    config, spec = inputs.config.checkpoint, inputs.spec
+    fresh = fresh_tensors(spec, inputs.config.seed)
+    if source is None:
         return [_over(fresh, model_weights(spec))]
     if config.load_state == "all" and source.format == "hf":
         raise InputError(
@@ -95,7 +135,7 @@ def starting_weights(setup: Setup) -> list[Source]:
     if spec.scores and config.load_state == "weights":
         source = _over({SCORE: fresh[SCORE]}, source)
     source = require_trained(
-        source, spec, setup.config.optimizer.name if config.load_state == "all" else None
+        source, spec, inputs.config.optimizer.name if config.load_state == "all" else None
     )
     return [_over(fresh, model_weights(spec)), source] if source.kept else [source]
 
@@ -125,21 +165,10 @@ def _over(tensors: Mapping[str, Stored], source: Source) -> Source:
     return replace(source, tensors={**tensors, **source.tensors})
 
 
-def role_weights(setup: Setup, name: str, saved: Source | None, with_moments: bool) -> list[Source]:
+def _role_weights(name: str, role: Role, saved: Source | None, with_moments: bool) -> list[Source]:
     """What a model beside the policy loads, in order: its own files, or its part of `saved` if it trains and
     has one there, or one over the other."""
-    role = setup.roles[name]
     if saved is None or role.optimizer is None or name not in saved.roles:
         return [_over(zero_head(role.spec), model_weights(role.spec))]
     source = require_trained(saved.of_role(name), role.spec, role.optimizer.name if with_moments else None)
-    return [*role_weights(setup, name, None, False), source] if source.kept else [source]
-
-
-def load_reference(workers: WorkerGroup[Worker], setup: Setup) -> None:
-    if "reference" in setup.roles:
-        load_weights(workers, "reference", role_weights(setup, "reference", None, False))
-
-
-def load_weights(workers: WorkerGroup[Worker], role: str, sources: Sequence[Source]) -> None:
-    for source in sources:
-        workers.call(Worker.load, role, source)
+    return [*_role_weights(name, role, None, False), source] if source.kept else [source]

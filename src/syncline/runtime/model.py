@@ -1,142 +1,137 @@
-"""The controller's handle on a model: each call deals work out to the ranks and puts the answers together."""
+"""The controller's handle on a model: each call shares a batch among the ranks and puts the answers together."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+
+import numpy as np
 
 from syncline.cluster.group import WorkerGroup
-from syncline.cluster.start import start_group
-from syncline.config.trainer import OptimizerConfig
+from syncline.cluster.pickling import dumps
 from syncline.errors import InputError
+from syncline.packed import PackedBatch, joined
 from syncline.pipeline.timeline import Event
 from syncline.runtime.worker import Worker
-from syncline.samples import TokenSequence
 from syncline.shards.box import Shard
-from syncline.topology.roles import Role
-from syncline.topology.topology import Setup
-from syncline.trainer.batching import deal
-from syncline.trainer.optimizer import learning_rate
+from syncline.topology.topology import Role
+from syncline.trainer.partition import partition
 from syncline.trainer.trainer import Result
 from syncline.trainer.work import Job, Loss
 
-
-def start_workers(setup: Setup) -> WorkerGroup[Worker]:
-    """One local group that holds every role of a colocated setup."""
-    return start_group(partial(Worker, setup), setup.ranks, setup.device_type, preloaded_modules(setup))
-
-
-def preloaded_modules(setup: Setup) -> list[str]:
-    specs = [setup.spec, *(role.spec for role in setup.roles.values())]
-    families = {type(spec.config).__module__.replace(".configuration_", ".modeling_") for spec in specs}
-    return [Worker.__module__, *sorted(families)]
-
-
-def least_micro_batches(setup: Setup, role: Role, examples: int) -> tuple[int, int | None]:
-    """The fewest micro-batches that a dp rank gets, and the token budget, if any, that may make it more."""
-    config, budget = role.trainer, setup.token_budget(role)
-    count = config.pipeline.num_micro_batches
-    if count != "auto":
-        return count, None if config.micro_batch_tokens == "auto" else budget
-    # A pipeline needs a few micro-batches to keep its stages busy.
-    return 1 if config.pp == 1 else min(2 * config.pp, math.ceil(examples / config.dp)), budget
-
-
-@dataclass(frozen=True)
-class Update:
-    loss: float
-    grad_norm: float
-    logprobs: list[list[float]]  # per example, from before the update
-    peak_slots: int
-    events: list[list[Event]]  # per rank, if traced
-    metrics: dict[str, float]
-
-    @property
-    def happened(self) -> bool:
-        return math.isfinite(self.grad_norm)
+Shares = Sequence[Sequence[list[int]]]  # places in a batch, by dp rank and micro-batch
 
 
 class Model:
-    """One of the run's models. With a score head, it gives a value wherever it says log-prob: that of the
-    text before the token, whatever the temperature."""
+    """Its outputs are float64 [targets]: log-probs or, with a score head, values."""
 
-    def __init__(self, workers: WorkerGroup[Worker], setup: Setup, role: str) -> None:
-        if role not in setup.roles and role != "reference":
-            raise InputError(f'The run has no model called "{role}". Declare it under `roles`.')
-        self._workers, self._setup, self._name = workers, setup, role
-        self._role = setup.roles.get(role) or setup.roles["policy"]  # with LoRA, the reference is within it
-        self._layout = self._role.layout
-        self.steps_made = 0
+    def __init__(self, workers: WorkerGroup[Worker], name: str, role: Role, steps: int = 0) -> None:
+        self._workers, self.name, self.role = workers, name, role
+        self.steps = steps  # of its optimizer
+        self.timeline: list[list[Event]] = []  # by rank, once a step has been traced
+        self._begin_step()
 
-    @property
-    def gives_values(self) -> bool:
-        return self._role.spec.scores
+    def _begin_step(self) -> None:
+        self.calls = self._targets = 0
+        self._loss = 0.0
+        # The step's own divisor comes last. Until then, this one keeps the gradient at about its final size.
+        self._divisor = 1
 
-    def learning_rate(self, steps_done: int, total_steps: int) -> float:
-        """The rate of its next step, by its own schedule."""
-        config = self._setup.config.model_copy(update={"optimizer": self._optimizer()})
-        return learning_rate(config, steps_done, total_steps)
+    def forward(self, batch: PackedBatch, shares: Shares | None = None) -> np.ndarray:
+        if not batch:
+            return np.empty(0)
+        shares = shares or self._shares(batch)
+        arguments = [(self.name, job) for job in self._jobs(batch, shares, Job([]))]
+        return _in_order(batch, shares, self._workers.call_each(Worker.forward, arguments))
 
-    def logprobs(self, examples: Sequence[TokenSequence], temperature: float) -> list[list[float]]:
-        order, jobs = self._deal(examples, Job([], temperature))
-        return _in_order(order, self._workers.call_each(Worker.logprobs, [(self._name, job) for job in jobs]))
+    def forward_backward(self, batch: PackedBatch, loss: Loss) -> np.ndarray:
+        self.require_trained()
+        if not batch:  # the step still happens, as the optimizer's momentum and decay go on
+            self.calls += 1
+            return np.empty(0)
+        if not self._targets:
+            self._divisor = max(1, len(batch.targets))
+        shares, trace = self._shares(batch), self.role.trainer.pipeline.timeline_step == self.steps + 1
+        self._send(self._jobs(batch, shares, Job([], loss, self._divisor, trace and self.name == "policy")))
+        results = self._workers.call(Worker.forward_backward, self.name)
+        if error := next((result.error for result in results if result.error), None):
+            self._workers.call(Worker.drop_step, self.name)
+            self._begin_step()
+            raise error
+        self.calls, self._targets = self.calls + 1, self._targets + len(batch.targets)
+        self._loss += sum(result.loss for result in results)
+        return _in_order(batch, shares, results)
 
-    def step(
-        self,
-        examples: Sequence[TokenSequence],
-        temperature: float,
-        loss: Loss,
-        denominator: float,
-        rate: float,
-        trace: bool = False,
-    ) -> Update:
-        self._optimizer()
-        order, jobs = self._deal(examples, Job([], temperature, loss, denominator, trace))
-        results = self._workers.call_each(Worker.step, [(self._name, job, rate) for job in jobs])
-        self.steps_made += math.isfinite(results[0].grad_norm)
-        return Update(
-            loss=sum(result.loss for result in results),
-            grad_norm=results[0].grad_norm,
-            logprobs=_in_order(order, results),
-            peak_slots=max(result.peak_slots for result in results),
-            events=[result.events for result in results[: self._layout.ranks]],
-            metrics=results[0].metrics,
-        )
+    def optim_step(self, rate: float, divisor: float | None) -> dict[str, float]:
+        divisor = divisor or max(1, self._targets)
+        reports = self._workers.call(Worker.optim_step, self.name, self._divisor / divisor, rate)
+        first, loss = reports[0], self._loss / divisor
+        self._begin_step()
+        self.steps += math.isfinite(first.grad_norm)
+        if first.events:
+            self.timeline = [report.events for report in reports if report.events]
+        return {
+            "step": self.steps,
+            "loss": loss + self.role.router_aux_loss_coef * first.metrics.get("aux_loss", 0.0),
+            "grad_norm": first.grad_norm,
+            "learning_rate": rate,
+            **first.metrics,
+            "pipeline/peak_slots": max(report.peak_slots for report in reports),
+        }
 
-    def gradients(
-        self, examples: Sequence[TokenSequence], temperature: float, loss: Loss, denominator: float
-    ) -> list[list[Shard]]:
-        """Every rank's shards of the gradient that `step` would use."""
-        _, jobs = self._deal(examples, Job([], temperature, loss, denominator))
-        return self._workers.call_each(Worker.gradients, [(self._name, job) for job in jobs])
+    def gradients(self, divisor: float | None = None) -> list[list[Shard]]:
+        """Every rank's shards of the gradient that `optim_step` would use, in place of that step."""
+        scale = self._divisor / (divisor or max(1, self._targets))
+        self._begin_step()
+        return self._workers.call(Worker.gradients, self.name, scale)
 
-    def _optimizer(self) -> OptimizerConfig:
-        if self._name == "reference" or self._role.optimizer is None:
-            fix = (
-                "Train a model of roles.extra"
-                if self._name == "reference"
-                else f"Set roles.extra.{self._name}.optimizer"
-            )
-            raise InputError(f'The model "{self._name}" is frozen. {fix}.')
-        return self._role.optimizer
+    def require_trained(self) -> None:
+        if self.role.optimizer is None:
+            own = f"Set roles.extra.{self.name}.optimizer"
+            fix = "Train a model of roles.extra" if self.name == "reference" else own
+            raise InputError(f'The model "{self.name}" is frozen. {fix}.')
 
-    def _deal(self, examples: Sequence[TokenSequence], job: Job) -> tuple[list[int], list[Job]]:
-        """The examples' indices in the order that results come back, and each rank's job."""
-        if not examples:
-            return [], [job] * self._workers.size
-        layout = self._layout
-        job = replace(job, router_aux_loss_coef=self._setup.config.algorithm.router_aux_loss_coef)
-        count, budget = least_micro_batches(self._setup, self._role, len(examples))
-        dealt = deal(examples, layout.dp, budget, count)
-        jobs = [
-            replace(job, micro_batches=[[examples[i] for i in batch] for batch in hand]) for hand in dealt
-        ]
-        by_rank = [
+    def _shares(self, batch: PackedBatch) -> Shares:
+        count, budget = least_micro_batches(self.role, len(batch))
+        return partition(batch, self.role.layout.dp, budget, count)
+
+    def _jobs(self, batch: PackedBatch, shares: Shares, job: Job) -> list[Job]:
+        """For each rank."""
+        layout = self.role.layout
+        jobs = [replace(job, micro_batches=[batch.take(each) for each in share]) for share in shares]
+        return [
             jobs[layout.dp_index(rank)] if rank < layout.ranks else job for rank in range(self._workers.size)
         ]
-        return [index for hand in dealt for batch in hand for index in batch], by_rank
+
+    def _send(self, jobs: Sequence[Job]) -> None:
+        """Apart from the call that runs them, since a user's loss or data may not travel, and that must end nothing."""
+        payloads: dict[int, Job | bytes] = {id(job): job for job in jobs}
+        try:
+            if not self._workers.is_in_process:
+                payloads = {key: dumps(job) for key, job in payloads.items()}
+        except InputError:
+            raise
+        except Exception as error:
+            faults: Sequence[str | None] = [f"{type(error).__name__}: {error}"]
+        else:
+            faults = self._workers.call_each(Worker.receive, [(payloads[id(job)],) for job in jobs])
+        if fault := next(filter(None, faults), None):
+            raise InputError(
+                f"The loss and its samples can't be sent to the ranks ({fault}). Let the loss use only modules "
+                "that they can import, and plain values or tensors, such as those in sample.data."
+            )
 
 
-def _in_order(order: Sequence[int], results: Sequence[Result]) -> list[list[float]]:
-    by_index = dict(zip(order, (logprobs for result in results for logprobs in result.logprobs), strict=True))
-    return [by_index[index] for index in range(len(order))]
+def least_micro_batches(role: Role, sequences: int) -> tuple[int, int | None]:
+    """The fewest micro-batches that a dp rank gets, and the token budget, if any, that may make it more."""
+    config = role.trainer
+    if (count := config.pipeline.num_micro_batches) != "auto":
+        return count, None if config.micro_batch_tokens == "auto" else role.token_budget
+    # A pipeline needs a few micro-batches to keep its stages busy.
+    return 1 if config.pp == 1 else min(2 * config.pp, math.ceil(sequences / config.dp)), role.token_budget
+
+
+def _in_order(batch: PackedBatch, shares: Shares, results: Sequence[Result]) -> np.ndarray:
+    order = joined([each for share in shares for each in share], np.int64)
+    outputs = np.empty(len(batch.targets))
+    outputs[batch.target_places(order)] = joined([result.outputs for result in results])
+    return outputs

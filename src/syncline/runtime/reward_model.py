@@ -1,58 +1,83 @@
 """The controller's handle on a reward model, which runs on the trainer's ranks."""
 
+import logging
+import math
 from collections.abc import Sequence
 
 from syncline.cluster.group import WorkerGroup
+from syncline.data.table import RowError
+from syncline.packed import PackedBatch
+from syncline.rewards.outcome import Outcome
+from syncline.runtime.model import Model
 from syncline.runtime.worker import Worker
-from syncline.samples import TokenSequence
-from syncline.topology.roles import reward_role
-from syncline.topology.topology import Setup
-from syncline.trainer.batching import deal
-from syncline.trainer.work import Job
+from syncline.samples import Group
+from syncline.topology.topology import Topology, reward_role
+from syncline.trainer.partition import partition
 
+logger = logging.getLogger(__name__)
 Sequences = Sequence[list[int]]
 
 
 class RewardModelClient:
     """Which groups are scored together depends on timing. So no two share a pass, or rounding would too."""
 
-    def __init__(self, workers: WorkerGroup[Worker], setup: Setup, name: str) -> None:
-        self._workers, self._setup, self._name = workers, setup, name
-        self._role = setup.roles.get(reward_role(name))
-        self._replicas = setup.stock_replicas
-        self._pad = setup.classifiers[name].config.get_text_config().pad_token_id
+    def __init__(self, workers: WorkerGroup[Worker], topology: Topology, name: str) -> None:
+        self._workers, self._name, self._replicas = workers, name, topology.whole_replicas
+        role, classifier = topology.roles.get(reward_role(name)), topology.classifiers[name]
+        self._model = role and Model(workers, reward_role(name), role)
+        self._reader, self._pad = (
+            classifier.transcriber(name),
+            classifier.config.get_text_config().pad_token_id,
+        )
+        self._warned = False
+
+    def __call__(self, groups: Sequence[Group]) -> list[Outcome]:
+        outcomes = [Outcome(len(group.completions)) for group in groups]
+        read = [self._read(group, outcome) for group, outcome in zip(groups, outcomes, strict=True)]
+        scores = iter(self.scores([list(filter(None, each)) for each in read if any(each)]))
+        for outcome, sequences in zip(outcomes, read, strict=True):
+            outcome.scores = [next(scores) if token_ids else math.nan for token_ids in sequences]
+        return outcomes
 
     def scores(self, groups: Sequence[Sequences]) -> list[float]:
         """One for each sequence of each group, end to end."""
-        return self._stock_scores(groups) if self._role is None else self._decoder_scores(groups)
+        return self._decoder_scores(self._model, groups) if self._model else self._whole_scores(groups)
 
-    def _stock_scores(self, groups: Sequence[Sequences]) -> list[float]:
+    def _read(self, group: Group, outcome: Outcome) -> list[list[int]]:
+        """A completion that it can't read gets no tokens, and fails: what the model writes mustn't end a run."""
+        sequences = []
+        for completion in group.completions:
+            try:
+                token_ids, is_cut = self._reader.tokens(group.prompt, completion)
+            except RowError as error:
+                token_ids, is_cut, outcome.fault = [], False, f"can't read an answer ({error})"
+            sequences.append(token_ids)
+            outcome.metrics.append((f"rewards/{self._name}/truncated", float(is_cut)))
+            if is_cut and not self._warned:
+                self._warned = True
+                logger.warning(
+                    'Reward "%s" on %s: it takes %d tokens, so it reads only the end of a longer text.',
+                    *(self._name, group.prompt.place, self._reader.max_length),
+                )
+        return sequences
+
+    def _whole_scores(self, groups: Sequence[Sequences]) -> list[float]:
         replicas = self._replicas
-        hands = [groups[rank::replicas] if rank < replicas else [] for rank in range(self._workers.size)]
-        answers = self._workers.call_each(Worker.classify, [(self._name, hand) for hand in hands])
+        shares = [groups[rank::replicas] if rank < replicas else [] for rank in range(self._workers.size)]
+        answers = self._workers.call_each(Worker.classify, [(self._name, share) for share in shares])
         return [score for i in range(len(groups)) for score in answers[i % replicas][i // replicas]]
 
-    def _decoder_scores(self, groups: Sequence[Sequences]) -> list[float]:
-        assert self._role is not None
-        layout, examples = self._role.layout, list[TokenSequence]()
-        batches: list[list[int]] = []
+    def _decoder_scores(self, model: Model, groups: Sequence[Sequences]) -> list[float]:
+        batch = PackedBatch.of((self._up_to_score(each), [0], None) for group in groups for each in group)
+        micro_batches, first, dp = list[list[int]](), 0, model.role.layout.dp
         for group in groups:
-            own = [TokenSequence(self._up_to_score(token_ids), [0]) for token_ids in group]
-            (hand,) = deal(own, 1, self._setup.token_budget(self._role))
-            batches += [[len(examples) + index for index in batch] for batch in hand]
-            examples += own
-        batches += [[]] * (-len(batches) % layout.dp)  # sharded ranks move in step
-        hands = [batches[index :: layout.dp] for index in range(layout.dp)]
-        jobs = [Job([[examples[i] for i in batch] for batch in hand], 1.0) for hand in hands]
-        by_rank = [
-            (reward_role(self._name), jobs[layout.dp_index(rank)]) for rank in range(self._workers.size)
-        ]
-        results = self._workers.call_each(Worker.logprobs, by_rank)
-        order = [index for hand in hands for batch in hand for index in batch]
-        scores = dict(zip(order, (row[0] for result in results for row in result.logprobs), strict=True))
-        return [scores[index] for index in range(len(examples))]
+            (share,) = partition(batch.take(range(first, first + len(group))), 1, model.role.token_budget)
+            micro_batches += [[first + index for index in each] for each in share]
+            first += len(group)
+        micro_batches += [[]] * (-len(micro_batches) % dp)  # sharded ranks move in step
+        return model.forward(batch, [micro_batches[index::dp] for index in range(dp)]).tolist()
 
     def _up_to_score(self, token_ids: list[int]) -> list[int]:
         """transformers' classifiers score the last token that isn't padding."""
-        last = max((index for index, token in enumerate(token_ids) if token != self._pad), default=0)
+        last = next((index for index in reversed(range(len(token_ids))) if token_ids[index] != self._pad), 0)
         return token_ids[: last + 1]

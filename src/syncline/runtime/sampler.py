@@ -9,7 +9,7 @@ from syncline.runtime.worker import Worker
 from syncline.samples import Completion
 from syncline.sampling import Request, SamplerLost
 from syncline.shards.box import split_evenly
-from syncline.topology.topology import Setup
+from syncline.topology.topology import SamplerRole
 
 
 @contextmanager
@@ -23,9 +23,9 @@ def losing_the_sampler() -> Iterator[None]:
 class BuiltinSampler:
     """A `Sampler`. New and cancelled requests reach the ranks with the next poll, which is one round trip."""
 
-    def __init__(self, workers: WorkerGroup[Worker], setup: Setup) -> None:
-        self.workers, self._layout = workers, setup.sampler
-        self._is_apart = setup.trainer is not None and not setup.colocated
+    def __init__(self, workers: WorkerGroup[Worker], role: SamplerRole) -> None:
+        self.workers, self._layout = workers, role.layout
+        self._is_apart = role.is_apart
         self._unsent: dict[Hashable, Request] = {}
         self._sent: set[Hashable] = set()
         self._cancelled: set[Hashable] = set()

@@ -1,4 +1,4 @@
-"""A flow's `state` as a file in a checkpoint's folder. It is JSON, so that reading it runs no code."""
+"""A runtime's `state` as a file in a checkpoint's folder. It is JSON, so that reading it runs no code."""
 
 import json
 from collections import deque
@@ -15,17 +15,17 @@ NAME = "flow.json"
 
 
 def dump_state(state: dict[str, Any]) -> dict[str, bytes]:
-    return {NAME: json.dumps(_encode(state, "state")).encode()}
+    return {NAME: json.dumps(_encode(state, "state")).encode()} if state else {}
 
 
 def read_state(folder: Path) -> dict[str, Any]:
-    """Empty if the checkpoint is not a flow's."""
+    """Empty if the checkpoint has none."""
     if not (folder / NAME).exists():
         return {}
     try:
         return json.loads((folder / NAME).read_bytes(), object_hook=_decode)
     except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
-        raise InputError(f"{folder / NAME}: not a flow's state ({error!r}).") from error
+        raise InputError(f"{folder / NAME}: not a saved state ({error!r}).") from error
 
 
 def _encode(value: Any, place: str) -> Any:
@@ -50,7 +50,7 @@ def _encode(value: Any, place: str) -> Any:
         names = [field.name for field in fields(Sample)]
         return {"sample": [[name, _encode(getattr(value, name), f"{place}.{name}")] for name in names]}
     raise InputError(
-        f"flow: {place} is of type {kind.__module__}.{kind.__name__}, which a checkpoint can't hold. Use Python's "
+        f"{place} is of type {kind.__module__}.{kind.__name__}, which a checkpoint can't hold. Use Python's "
         "numbers, text, None, lists, tuples, deques and dicts, tensors and samples."
     )
 

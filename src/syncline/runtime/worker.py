@@ -1,17 +1,20 @@
 """What one rank holds: its part of each role that is placed on its device."""
 
+import pickle
+import traceback
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from syncline.checkpoint.hf import write_weights
-from syncline.checkpoint.source import Source
+from syncline.checkpoint.hf import NotFinite, write_weights
+from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import PUBLISHED, is_moment, role_prefix
+from syncline.checkpoint.tensorfile import PIECE_NUMEL
 from syncline.checkpoint.writer import SaveJob, ShardWriter
 from syncline.cluster.group import Rank
-from syncline.errors import InputError
+from syncline.errors import InputError, RunError, SynclineError
 from syncline.models.classifier import TransformersClassifier
 from syncline.models.decoder import Decoder
 from syncline.models.lora import adapters_off
@@ -22,28 +25,30 @@ from syncline.rollout.engine import MB, Engine
 from syncline.samples import Completion
 from syncline.sampling import Request
 from syncline.shards.box import Shard, ShardSpec
+from syncline.shards.planner import cut
 from syncline.sync.weights import SyncReport, WeightSync
-from syncline.topology.topology import Setup
-from syncline.trainer.trainer import Result, Trainer
+from syncline.topology.topology import SamplerRole, Topology
+from syncline.trainer.trainer import Result, StepReport, Trainer
 from syncline.trainer.work import Job
 
 
 class Worker:
     """Every rank of the group must make the same calls. A rank without a role does nothing for it."""
 
-    def __init__(self, setup: Setup, rank: Rank, *, trains: bool = True, samples: bool = True) -> None:
-        self.setup, self.rank = setup, rank
+    def __init__(self, topology: Topology, rank: Rank, *, trains: bool = True, samples: bool = True) -> None:
+        self.topology, self.rank = topology, rank
         if rank.device.type == "cpu":
             keep_freed_memory()
-        samples = samples and setup.samples
         self.trainers = self._make_trainers() if trains else {}
-        self.engine = self._make_engine() if samples else None
+        self.engine = self._make_engine(topology.sampler) if samples and topology.sampler else None
         self._sampler_shards = self.engine.decoder.shards() if self.engine else []
         self._classifiers: dict[str, TransformersClassifier] = {}
+        self._job = Job([])  # for the next `forward_backward`
         self._writer = ShardWriter()
         self._published: list[Shard] = []  # on the CPU: this rank's part of what the sampler was last given
         self._bridge: Bridge | None = None
-        self._syncs = self._make_syncs() if setup.trainer is not None and trains and samples else []
+        holds_both = trains and samples and topology.sampler and "policy" in topology.roles
+        self._syncs = self._make_syncs() if holds_both else []
 
     def connect(self, meeting: MeetingPoint, first_index: int, size: int) -> None:
         """Joins the bridge between a trainer's and a sampler's groups. Every rank of both must call this."""
@@ -55,54 +60,46 @@ class Worker:
     def _make_syncs(self) -> list[Callable[[], SyncReport]]:
         """A sampler's first sync and, if they differ, its later ones, which leave out what is frozen."""
         sides = [(self._policy_shards(), self._sampler_shards)]
-        if self.setup.spec.lora is not None:
+        if self.topology.spec.lora is not None:
             sides.append((self._trained(self._policy_shards()), self._trained(self._sampler_shards)))
         return [partial(self._plan_sync(*side).run, *side) for side in sides]
 
     def _plan_sync(self, sources: Sequence[Shard], targets: Sequence[Shard]) -> WeightSync:
-        config = self.setup.config.sync
+        sampler = self.topology.sampler
+        assert sampler is not None
         return WeightSync(
             sources,
             targets,
-            dtype=self.setup.sampler_dtype,
+            dtype=sampler.dtype,
             device=self.rank.device,
-            bucket_bytes=max(1, int(config.bucket_mb * MB)),
-            validate=config.validate_,
+            bucket_bytes=max(1, int(sampler.sync.bucket_mb * MB)),
+            validate=sampler.sync.validate_,
             bridge=self._bridge,
         )
 
     def _make_trainers(self) -> dict[str, Trainer]:
-        setup = self.setup
-        layouts = dict.fromkeys(role.layout for role in setup.roles.values())
+        roles, device = self.topology.roles, self.rank.device
+        layouts = dict.fromkeys(role.layout for role in roles.values())
         meshes = {layout: make_mesh(layout, self.rank.index) for layout in layouts}
         return {
             name: Trainer(
-                role.spec,
-                mesh,
-                role.trainer,
-                role.optimizer,
-                self.rank.device,
-                setup.dtype,
-                setup.token_budget(role),
+                r.spec, mesh, r.trainer, r.optimizer, device, r.dtype, r.token_budget, r.router_aux_loss_coef
             )
-            for name, role in setup.roles.items()
-            if (mesh := meshes[role.layout]) is not None
+            for name, r in roles.items()
+            if (mesh := meshes[r.layout]) is not None
         }
 
-    def _make_engine(self) -> Engine | None:
-        setup = self.setup
-        mesh = make_mesh(setup.sampler, self.rank.index)
+    def _make_engine(self, sampler: SamplerRole) -> Engine | None:
+        mesh, device = make_mesh(sampler.layout, self.rank.index), self.rank.device
         if mesh is None:
             return None
-        if setup.shares_weights:
+        if sampler.shares_weights:
             decoder = self.trainers["policy"].decoder
         else:
-            decoder = Decoder(setup.spec, mesh, setup.sampler_dtype)
-            decoder.allocate(self.rank.device, setup.sampler_dtype)
-        cap_mb = setup.config.rollout.kv_cache_mb
-        tokenizer = setup.spec.load_tokenizer
+            decoder = Decoder(sampler.spec, mesh, sampler.dtype)
+            decoder.allocate(device, sampler.dtype)
         return Engine(
-            decoder, self.rank.device, tokenizer, setup.end_token_ids, None if cap_mb == "auto" else cap_mb
+            decoder, device, sampler.spec.load_tokenizer, sampler.end_token_ids, sampler.kv_cache_mb
         )
 
     def _policy_shards(self) -> list[Shard]:
@@ -110,20 +107,20 @@ class Worker:
         return policy.owned(policy.weights) if policy else []
 
     def _trained(self, shards: Sequence[Shard]) -> list[Shard]:
-        return [shard for shard in shards if self.setup.spec.trains(shard.spec.name)]
+        return [shard for shard in shards if self.topology.spec.trains(shard.spec.name)]
 
     def load(self, role: str, source: Source) -> None:
-        """With no trainer in the run, the policy's weights go straight to the sampler."""
-        if self.setup.trainer is None and role == "policy":
+        """If the policy has no trainer, its weights go straight to the sampler."""
+        if role not in self.topology.roles:
             source.read_into(self._sampler_shards)
         elif role in self.trainers:
             source.read_into(self.trainers[role].weights)
 
     def load_classifier(self, name: str) -> None:
-        setup = self.setup
-        if self.rank.index < setup.stock_replicas:
+        topology = self.topology
+        if self.rank.index < topology.whole_replicas:
             self._classifiers[name] = TransformersClassifier(
-                setup.classifiers[name], self.rank.device, setup.dtype
+                topology.classifiers[name], self.rank.device, topology.dtype
             )
 
     def classify(self, name: str, groups: Sequence[Sequence[list[int]]]) -> list[list[float]]:
@@ -134,14 +131,6 @@ class Worker:
             source.read_into([shard for shards in optimizer.moments.values() for shard in shards])
             optimizer.steps = steps
 
-    def role_steps(self) -> dict[str, int]:
-        """The optimizer steps of each trained model but the policy. Rank 0 has a part of them all."""
-        return {
-            role: trainer.optimizer.steps
-            for role, trainer in self.trainers.items()
-            if trainer.optimizer and role != "policy"
-        }
-
     def poll(
         self, new: Mapping[Hashable, Request], cancelled: Set[Hashable], paused: Set[Hashable], passes: int
     ) -> dict[Hashable, Completion] | InputError:
@@ -151,23 +140,38 @@ class Worker:
         result = self.engine.poll(new, cancelled, paused, passes)
         return result if self.engine.decoder.mesh.model.index == 0 else {}
 
-    def logprobs(self, role: str, job: Job) -> Result:
-        if role not in self.setup.roles and (policy := self.trainers.get("policy")):
-            if self.setup.spec.lora is None:
-                raise InputError("The run holds no reference. Set `roles: {reference: {}}`.")
+    def forward(self, role: str, job: Job) -> Result:
+        if role not in self.topology.roles and (policy := self.trainers.get("policy")):  # LoRA's reference
             with adapters_off(policy.decoder):
-                return policy.logprobs(job)
-        return self.trainers[role].logprobs(job) if role in self.trainers else Result()
+                return policy.forward(job)
+        return self.trainers[role].forward(job) if role in self.trainers else Result()
 
-    def step(self, role: str, job: Job, rate: float) -> Result:
-        return self.trainers[role].step(job, rate) if role in self.trainers else Result()
+    def receive(self, job: Job | bytes) -> str | None:
+        """Takes the job of the next `forward_backward`, or says why it can't."""
+        try:
+            self._job = pickle.loads(job) if isinstance(job, bytes) else job
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        return None
 
-    def gradients(self, role: str, job: Job) -> list[Shard]:
+    def forward_backward(self, role: str) -> Result:
+        job, self._job = self._job, Job([])
+        result = self.trainers[role].forward_backward(job) if role in self.trainers else Result()
+        return Result(error=loss_error(self.rank.index, result.error)) if result.error else result
+
+    def optim_step(self, role: str, scale: float, rate: float) -> StepReport:
+        return self.trainers[role].optim_step(scale, rate) if role in self.trainers else StepReport()
+
+    def drop_step(self, role: str) -> None:
+        if role in self.trainers:
+            self.trainers[role].drop_step()
+
+    def gradients(self, role: str, scale: float) -> list[Shard]:
         """On the CPU, where those of ranks in other processes arrive too."""
-        shards = self.trainers[role].gradients(job) if role in self.trainers else []
+        shards = self.trainers[role].gradients(scale) if role in self.trainers else []
         return [Shard(shard.spec, shard.tensor.cpu()) for shard in shards]
 
-    def publish(self, version: int) -> int:
+    def sync(self, version: int) -> int:
         """Gives the sampler the policy's weights. Returns the bytes that came from other ranks."""
         report = self._syncs[0]()
         del self._syncs[:-1]
@@ -231,5 +235,36 @@ class Worker:
             for s in self._trained(self._policy_shards())
         ]
 
-    def export(self, folder: Path) -> None:
-        write_weights(folder, self._policy_shards(), self.setup.export_dtype, self.rank.device)
+    def export(self, folder: Path, dtype: torch.dtype, mode: int = 0o666) -> SynclineError | None:
+        """A fault that leaves no rank waiting is returned, since raising it would end the group."""
+        try:
+            write_weights(folder, self._policy_shards(), dtype, self.rank.device, mode)
+        except SynclineError as error:
+            if not isinstance(error, NotFinite) and self.rank.world_size > 1:
+                raise
+            return (InputError if isinstance(error, InputError) else RunError)(str(error))
+        return None
+
+    def compare_export(self, folder: Path, dtype: torch.dtype) -> str | None:
+        """Where the files differ from the live weights, if anywhere."""
+        files, shards = (
+            open_source(folder, "hf"),
+            [each for each in self._policy_shards() if each.spec.box.numel],
+        )
+        for piece in (shard.narrow(box) for shard in shards for box in cut(shard.spec.box, PIECE_NUMEL)):
+            live = piece.tensor.detach().to("cpu", dtype)
+            files.read_into([Shard(piece.spec, written := torch.empty_like(live))])
+            if not torch.equal(live, written):
+                return f"{piece.spec.name} {piece.spec.box} on trainer rank {self.rank.index}"
+        return None
+
+
+def loss_error(rank: int, error: BaseException) -> SynclineError:
+    """What the controller raises. Unlike the loss's own exception, it can always be pickled."""
+    outcome = "The step under way was dropped, and its gradient is zero again."
+    if isinstance(error, InputError):
+        return InputError(f"{error} {outcome}")
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    return RunError(
+        f"On rank {rank}, the loss failed with {type(error).__name__}: {error}\n{outcome}\n\n{trace}"
+    )

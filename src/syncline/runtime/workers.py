@@ -1,24 +1,27 @@
-"""Which ranks the trainer and the sampler run on, and how weights get from one to the other."""
+"""Starts the trainer's and the sampler's ranks, loads their weights, and moves weights from one to the other."""
 
 import logging
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, Self
+from pathlib import Path
+from typing import Any, Protocol
 
 from syncline.cluster.group import WorkerGroup, call_together
-from syncline.cluster.start import Cluster, open_cluster
+from syncline.cluster.start import Cluster
 from syncline.errors import RunError, WorkerLost
 from syncline.parallel.bridge import BridgeBroken
-from syncline.runtime.model import preloaded_modules
+from syncline.runtime.inputs import Inputs
+from syncline.runtime.loading import Weights
 from syncline.runtime.sampler import BuiltinSampler, losing_the_sampler
 from syncline.runtime.worker import Worker
-from syncline.sampling import Sampler, SamplerLost
-from syncline.topology.topology import Setup
+from syncline.sampling import Sampler, SamplerLost, Sampling
+from syncline.topology.topology import SamplerRole, Topology
 from syncline.vllm.sampler import VllmSampler
-from syncline.vllm.support import require_support
+from syncline.vllm.settings import vllm_settings
+from syncline.vllm.support import require_logprobs, require_support
 from syncline.vllm.sync import VllmSync
 from syncline.vllm.transport import FileTransport
 
@@ -42,55 +45,83 @@ class Restarts:
         logger.warning("%s %s (restart %d of %d).", loss, remedy, self.used, self.limit)
 
 
-class Placement:
+class Workers:
     """A group of workers that train, and a sampler: on those same workers, on a group of its own, or in vLLM."""
 
-    def __init__(self, cluster: Cluster, setup: Setup, restarts: Restarts) -> None:
-        self._restarts = restarts
-        uses_vllm = setup.uses_vllm
-        if uses_vllm:
-            require_support(setup)
-        apart = setup.trainer is not None and not setup.colocated and not uses_vllm
-        samples = not apart and not uses_vllm
-        ranks = setup.ranks - setup.sampler.ranks * apart
-        tp_sizes = [*(role.layout.tp for role in setup.roles.values()), setup.sampler.tp if samples else 1]
-        together = math.gcd(math.lcm(*tp_sizes), ranks)
-        self.trainers = _start(cluster, setup, range(ranks), together, trains=True, samples=samples)
+    def __init__(self, cluster: Cluster, inputs: Inputs, restarts: Restarts) -> None:
+        self._cluster, self._restarts, self._topology = cluster, restarts, inputs.topology
+        topology, sampler = inputs.topology, inputs.topology.sampler
+        if sampler and sampler.is_vllm:
+            require_support(vllm_settings(inputs.config, topology))
+        together = sampler if sampler and not sampler.is_apart else None
+        ranks = topology.ranks if together else topology.trainer_ranks
+        tp_sizes = [each.layout.tp for each in (*topology.roles.values(), together) if each]
+        on_one_host = math.gcd(math.lcm(*tp_sizes), ranks)
+        self.trainers = _start(
+            cluster, topology, range(ranks), on_one_host, True, bool(together) or not sampler
+        )
+        self._side: _SamplerSide | None = None
         try:
-            for each in setup.spec.chain:
-                cluster.check_shared(self.trainers, each.folder, "model", read_only=True)
-            side = _InVllm if uses_vllm else _Apart if apart else _Together
-            self._side: _SamplerSide = side(cluster, setup, self.trainers)
+            for key, folder in inputs.model_folders():
+                cluster.check_shared(self.trainers, folder, key, read_only=True)
+            if sampler:
+                side = _InVllm if sampler.is_vllm else _Apart if sampler.is_apart else _Together
+                self._side = side(cluster, inputs, sampler, self.trainers)
         except BaseException:
             self.trainers.close()
             raise
-        self.sampler = self._side.sampler
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._side.close()
+    def close(self) -> None:
+        if self._side:
+            self._side.close()
         self.trainers.close()
 
-    def publish(self, version: int) -> int:
-        return self._side.publish(version)
+    @property
+    def side(self) -> "_SamplerSide":
+        assert self._side is not None
+        return self._side
+
+    @property
+    def sampler(self) -> Sampler:
+        return self.side.sampler
+
+    def require_shared(self, folder: Path, key: str) -> None:
+        """Makes a folder, and refuses it unless all the trainer's ranks can write to it."""
+        self._cluster.check_shared(self.trainers, folder, key)
+
+    def load(self, weights: Weights) -> None:
+        for role, sources in weights.sources.items():
+            for source in sources:
+                self.trainers.call(Worker.load, role, source)
+            if role in weights.steps:
+                self.trainers.call(Worker.load_optimizer, role, sources[-1], weights.steps[role])
+        if weights.published is not None:
+            self.trainers.call(Worker.load_published, weights.published)
+        for name in self._topology.whole_classifiers:
+            self.trainers.call(Worker.load_classifier, name)
+
+    def sync(self, version: int) -> int:
+        """A sampler that is only evaluated has read the weights itself."""
+        return self.side.sync(version) if "policy" in self._topology.roles else 0
 
     def keep_published(self) -> None:
+        """Has the trainer keep a copy of its weights as they are, for checkpoints and `republish`."""
         self.trainers.call(Worker.keep_published)
 
     def republish(self, version: int) -> None:
+        """Gives the sampler that copy."""
         self.trainers.call(Worker.swap_published)
         try:
-            self.publish(version)
+            self.sync(version)
         finally:
             if not self.trainers.closed:
                 self.trainers.call(Worker.swap_published)
 
     def replace_sampler(self, loss: SamplerLost) -> None:
+        """Starts a sampler with no weights yet, or raises if too many have been lost."""
         self.trainers.check_open()  # if both sides are lost, that is one restart of the whole run
-        self._restarts.spend(loss, self._side.remedy)
-        self._side.restart()
+        self._restarts.spend(loss, self.side.remedy)
+        self.side.restart()
 
 
 class _SamplerSide(Protocol):
@@ -100,7 +131,10 @@ class _SamplerSide(Protocol):
     def sampler(self) -> Sampler:
         """The same object after a restart."""
 
-    def publish(self, version: int) -> int: ...
+    def require_support(self, sampling: Sampling) -> None:
+        """Refuses settings that it can't sample with."""
+
+    def sync(self, version: int) -> int: ...
     def restart(self) -> None: ...
     def close(self) -> None: ...
 
@@ -110,11 +144,16 @@ class _Together:
 
     remedy = ""
 
-    def __init__(self, cluster: Cluster, setup: Setup, trainers: WorkerGroup[Worker]) -> None:
-        self.sampler = BuiltinSampler(trainers, setup)
+    def __init__(
+        self, cluster: Cluster, inputs: Inputs, role: SamplerRole, trainers: WorkerGroup[Worker]
+    ) -> None:
+        self.sampler = BuiltinSampler(trainers, role)
 
-    def publish(self, version: int) -> int:
-        return sum(self.sampler.workers.call(Worker.publish, version))
+    def require_support(self, sampling: Sampling) -> None:
+        return None
+
+    def sync(self, version: int) -> int:
+        return sum(self.sampler.workers.call(Worker.sync, version))
 
     def restart(self) -> None:
         raise AssertionError("A colocated sampler can't be lost alone.")
@@ -128,17 +167,25 @@ class _Apart:
 
     remedy = "Starting the sampler again"
 
-    def __init__(self, cluster: Cluster, setup: Setup, trainers: WorkerGroup[Worker]) -> None:
-        self._cluster, self._setup, self._trainers = cluster, setup, trainers
+    def __init__(
+        self, cluster: Cluster, inputs: Inputs, role: SamplerRole, trainers: WorkerGroup[Worker]
+    ) -> None:
+        self._cluster, self._topology, self._role, self._trainers = cluster, inputs.topology, role, trainers
         self._connected = False
-        self.sampler = BuiltinSampler(self._start_workers(), setup)
+        self.sampler = BuiltinSampler(self._start_workers(), role)
+        self.require_support(Sampling(stop=inputs.config.rollout.stop))
 
-    def publish(self, version: int) -> int:
+    def require_support(self, sampling: Sampling) -> None:
+        for each in self._role.spec.chain if sampling.stop else ():  # it then reads the tokenizer
+            with losing_the_sampler():
+                self._cluster.check_shared(self.sampler.workers, each.folder, "model", read_only=True)
+
+    def sync(self, version: int) -> int:
         if not self._connected:
-            meeting, size = self._cluster.rendezvous(self._trainers), self._setup.ranks
+            meeting, size = self._cluster.rendezvous(self._trainers), self._topology.ranks
             self._on_both(Worker.connect, (meeting, 0, size), (meeting, self._trainers.size, size))
             self._connected = True
-        return sum(self._on_both(Worker.publish, (version,), (version,)))
+        return sum(self._on_both(Worker.sync, (version,), (version,)))
 
     def restart(self) -> None:
         self.close()
@@ -168,27 +215,30 @@ class _Apart:
         return results[1]
 
     def _start_workers(self) -> WorkerGroup[Worker]:
-        cluster, setup = self._cluster, self._setup
-        seats = range(self._trainers.size, setup.ranks)
-        workers = _start(cluster, setup, seats, setup.sampler.tp, trains=False, samples=True)
-        if setup.config.rollout.stop:  # it reads the tokenizer
-            for each in setup.spec.chain:
-                cluster.check_shared(workers, each.folder, "model", read_only=True)
-        return workers
+        seats = range(self._trainers.size, self._topology.ranks)
+        return _start(self._cluster, self._topology, seats, self._role.layout.tp, trains=False, samples=True)
 
 
 class _InVllm:
     """The sampler is servers, which have no seats in the cluster."""
 
-    def __init__(self, cluster: Cluster, setup: Setup, trainers: WorkerGroup[Worker]) -> None:
-        self.remedy = "Waiting for vLLM" if setup.config.rollout.vllm.urls else "Starting vLLM again"
+    def __init__(
+        self, cluster: Cluster, inputs: Inputs, role: SamplerRole, trainers: WorkerGroup[Worker]
+    ) -> None:
+        settings, self._role, self._trainers = vllm_settings(inputs.config, inputs.topology), role, trainers
+        self.remedy = "Waiting for vLLM" if settings.rollout.vllm.urls else "Starting vLLM again"
         with ExitStack() as stack:
-            transport = stack.enter_context(closing(FileTransport(cluster, trainers, setup)))
-            self.sampler = stack.enter_context(closing(VllmSampler(setup)))
+            transport = FileTransport(settings, partial(cluster.check_shared, trainers), self._write)
+            stack.callback(transport.close)
+            self.sampler = stack.enter_context(closing(VllmSampler(settings)))
             self._stack = stack.pop_all()
-        self._sync = VllmSync(self.sampler, transport, setup.config.sync.validate_)
+        self._sync = VllmSync(self.sampler, transport, role.sync.validate_)
 
-    def publish(self, version: int) -> int:
+    def require_support(self, sampling: Sampling) -> None:
+        for replica in self.sampler.replicas:
+            require_logprobs(replica.settings.logprob_mode, sampling)
+
+    def sync(self, version: int) -> int:
         return self._sync.publish(version)
 
     def restart(self) -> None:
@@ -197,23 +247,26 @@ class _InVllm:
     def close(self) -> None:
         self._stack.close()
 
+    def _write(self, folder: Path, mode: int) -> None:
+        for fault in filter(None, self._trainers.call(Worker.export, folder, self._role.dtype, mode)):
+            raise RunError(f"Weight sync: {fault}")
+        # The servers are compared with the files, so the files must be compared with the live weights.
+        if self._role.sync.validate_:
+            for place in filter(None, self._trainers.call(Worker.compare_export, folder, self._role.dtype)):
+                raise RunError(
+                    f"Weight sync: {place} differs from what {folder} holds. "
+                    "Set rollout.vllm.weights_dir to another folder."
+                )
+
 
 def _start(
-    cluster: Cluster, setup: Setup, seats: range, together: int, trains: bool, samples: bool
+    cluster: Cluster, topology: Topology, seats: range, together: int, trains: bool, samples: bool
 ) -> WorkerGroup[Worker]:
-    factory = partial(Worker, setup, trains=trains, samples=samples)
+    specs = [topology.spec, *(role.spec for role in topology.roles.values())]
+    families = {type(spec.config).__module__.replace(".configuration_", ".modeling_") for spec in specs}
+    factory = partial(Worker, topology, trains=trains, samples=samples)
     name = "" if trains and samples else "trainer" if trains else "sampler"
-    return cluster.start(factory, seats, preloaded_modules(setup), together, name)
-
-
-@contextmanager
-def placed(setup: Setup) -> Iterator[Placement]:
-    """Workers for a short job, which a lost rank simply ends."""
-    with (
-        open_cluster(setup.config.cluster, setup.device_type, setup.ranks) as cluster,
-        Placement(cluster, setup, Restarts(0)) as placement,
-    ):
-        yield placement
+    return cluster.start(factory, seats, [Worker.__module__, *sorted(families)], together, name)
 
 
 def _surviving(method: Callable[..., Any], worker: Worker, *args: Any) -> Any:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import TYPE_CHECKING
 
 from syncline.models.decoder import EMBEDDING, Decoder, first_layers
 from syncline.models.families import expert_layers
@@ -12,12 +11,9 @@ from syncline.models.split import split_layers
 from syncline.parallel.mesh import Axis, Layout, Mesh, make_mesh
 from syncline.pipeline.schedules import resolve_chunks
 from syncline.shards.box import Box
-from syncline.topology.roles import Role
+from syncline.topology.topology import Role, SamplerRole, Topology
 from syncline.trainer.optimizer import MOMENTS
 from syncline.trainer.sharding import kept_rows, sharding_stage
-
-if TYPE_CHECKING:
-    from syncline.topology.topology import Setup
 
 
 @dataclass(frozen=True)
@@ -85,8 +81,8 @@ class _Holding:
 class Footprint:
     """Of one of the run's models."""
 
-    def __init__(self, setup: "Setup", role: Role) -> None:
-        self.setup, self.role, self.spec = setup, role, role.spec
+    def __init__(self, role: Role) -> None:
+        self.role, self.spec = role, role.spec
         self.slice, self._mesh = cache(self._slice), cache(partial(make_mesh, connect=False))
         self._chunks = resolve_chunks(role.trainer.pipeline, role.trainer.pp)
         sparse = expert_layers(self.spec.config)
@@ -96,7 +92,7 @@ class Footprint:
     def _slice(self, tp: int, index: int, ep: int = 1, ep_index: int = 0) -> Decoder:
         """A model with a layer of each kind, cut by the code that cuts the real one."""
         mesh = Mesh(tp=Axis(tuple(range(tp)), index), ep=Axis(tuple(range(ep)), ep_index))
-        return Decoder(first_layers(self.spec, max(self._firsts) + 1), mesh, self.setup.dtype)
+        return Decoder(first_layers(self.spec, max(self._firsts) + 1), mesh, self.role.dtype)
 
     def holding(
         self, layout: Layout, chunks: int, rank: int, kept: bool = False, owned: bool = False
@@ -121,7 +117,7 @@ class Footprint:
         return self.holding(Layout(), 1, 0).numel
 
     def training(self, rank: int) -> RankPlan:
-        role, layout, dtype, chunks = self.role, self.role.layout, self.setup.dtype, self._chunks
+        role, layout, dtype, chunks = self.role, self.role.layout, self.role.dtype, self._chunks
         if rank >= layout.ranks:
             return RankPlan()
         whole = self.holding(layout, chunks, rank)
@@ -137,15 +133,14 @@ class Footprint:
         layers = self.holding(self.role.layout, self._chunks, rank).layers
         return len(layers) / self._chunks / self.spec.config.num_hidden_layers
 
-    def sampling(self, rank: int) -> RankPlan:
+    def sampling(self, sampler: SamplerRole, rank: int, trainer_ranks: int) -> RankPlan:
         """The policy's."""
-        setup, layout, chunks = self.setup, self.role.layout, self._chunks
-        sampler_rank = rank if setup.colocated and not setup.uses_vllm else rank - setup.trainer_ranks
-        if not setup.samples or not 0 <= sampler_rank < setup.sampler.ranks or setup.shares_weights:
+        layout, chunks, sampler_rank = self.role.layout, self._chunks, rank - trainer_ranks * sampler.is_apart
+        if not 0 <= sampler_rank < sampler.layout.ranks or sampler.shares_weights:
             return RankPlan()
-        wanted = self.holding(setup.sampler, 1, sampler_rank)
+        wanted = self.holding(sampler.layout, 1, sampler_rank)
         synced = wanted.trained(self.spec)  # after the first sync, which moves frozen weights too
-        received, size = synced.numel, setup.sampler_dtype.itemsize
+        received, size = synced.numel, sampler.dtype.itemsize
         if rank < layout.ranks:
             kept = self.holding(layout, chunks, rank, kept=True)
             received -= kept.common(self.holding(layout, chunks, rank, owned=True)).common(synced).numel
@@ -165,15 +160,18 @@ class Footprint:
     def _gathered(self, whole: _Holding) -> int:
         if self.role.trainer.dp == 1:
             return 0
-        return self.setup.dtype.itemsize * (whole.in_flight if self._stage == 3 else whole.numel)
+        return self.role.dtype.itemsize * (whole.in_flight if self._stage == 3 else whole.numel)
 
 
 def plan_ranks(
-    setup: "Setup", ranks: int, activations: Callable[[Footprint, int], int] = lambda *_: 0
+    topology: Topology, ranks: int, activations: Callable[[Footprint, int], int] = lambda *_: 0
 ) -> list[RankPlan]:
     """All the run's models together. `activations` gives a trained model's on one of its ranks."""
-    footprints = {name: Footprint(setup, role) for name, role in setup.roles.items()}
-    stock = setup.dtype.itemsize * sum(each.count_parameters() for each in setup.stock_classifiers.values())
+    footprints = {name: Footprint(role) for name, role in topology.roles.items()}
+    whole = topology.dtype.itemsize * sum(
+        each.count_parameters() for each in topology.whole_classifiers.values()
+    )
+    policy, sampler = footprints.get("policy"), topology.sampler
 
     def training(model: Footprint, rank: int) -> RankPlan:
         trains = model.role.optimizer is not None and rank < model.role.layout.ranks
@@ -183,8 +181,9 @@ def plan_ranks(
         parts = [training(model, rank) for model in footprints.values()]
         working = max(parts, key=lambda part: part.step_buffers + part.activations)  # one runs at a time
         return replace(
-            footprints["policy"].sampling(rank) if "policy" in footprints else RankPlan(),
-            trainer_state=sum(part.trainer_state for part in parts) + stock * (rank < setup.stock_replicas),
+            policy.sampling(sampler, rank, topology.trainer_ranks) if policy and sampler else RankPlan(),
+            trainer_state=sum(part.trainer_state for part in parts)
+            + whole * (rank < topology.whole_replicas),
             step_buffers=working.step_buffers,
             activations=working.activations,
         )

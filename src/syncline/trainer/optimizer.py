@@ -8,21 +8,20 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from syncline.config.schema import Config
 from syncline.config.trainer import OptimizerConfig
 from syncline.shards.box import Shard
 
 MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}
 
 
-def learning_rate(run: Config, steps_done: int, total_steps: int) -> float:
+def learning_rate(config: OptimizerConfig, steps_done: int, total_steps: int) -> float:
     """The rate of the next step, by the formulas of transformers' schedules."""
-    config = run.optimizer
+    peak = float(config.learning_rate)  # a role's is never `auto`
     if steps_done < config.warmup_steps:
-        return run.peak_learning_rate * steps_done / config.warmup_steps
+        return peak * steps_done / config.warmup_steps
     progress = min(1.0, (steps_done - config.warmup_steps) / max(1, total_steps - config.warmup_steps))
     factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return run.peak_learning_rate * factors[config.schedule]
+    return peak * factors[config.schedule]
 
 
 def _offloaded_zeros(like: Tensor) -> Tensor:
@@ -48,10 +47,10 @@ class Optimizer:
             for moment in MOMENTS[config.name]
         }
 
-    def step(self, grads: Sequence[Tensor], grad_norm: float, rate: float) -> None:
-        """`grad_norm` is that of the whole model's gradient, which `grads` are a part of."""
+    def step(self, grads: Sequence[Tensor], scale: float, grad_norm: float, rate: float) -> None:
+        """`grads` times `scale` are a part of the whole model's gradient, whose norm is `grad_norm`."""
         limit = self.config.max_grad_norm
-        shrink = 1.0 if limit is None else max(1.0, (grad_norm + 1e-6) / limit)
+        shrink = (1.0 if limit is None else max(1.0, (grad_norm + 1e-6) / limit)) / scale
         update = self._adamw if self.config.name == "adamw" else self._sgd
         # As in transformers and TRL, biases and norm weights don't decay.
         for dims, decay in ((2, self.config.weight_decay), (1, 0.0)):

@@ -72,7 +72,7 @@ class Sharded:
         self, decoder: Decoder, config: TrainerConfig, device: torch.device, dtype: torch.dtype, trains: bool
     ) -> None:
         mesh = decoder.mesh
-        # A pipeline has many micro-batches in flight, so it gathers and reduces once a step at any stage.
+        # A pipeline has many micro-batches in flight, so it gathers and reduces once a call at any stage.
         self._pipelined = mesh.pp.size > 1
         self._stage = min(1, sharding_stage(config)) if self._pipelined else sharding_stage(config)
         options: dict[str, Any] = {

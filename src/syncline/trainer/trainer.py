@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -12,17 +13,19 @@ from syncline.checkpoint.stored import split_name
 from syncline.config.trainer import OptimizerConfig, TrainerConfig
 from syncline.models.decoder import EMBEDDING, Decoder
 from syncline.models.placement import Placement
+from syncline.models.routing import Routing
 from syncline.models.spec import ModelSpec
 from syncline.parallel.device import out_of_memory
 from syncline.parallel.mesh import Mesh
-from syncline.pipeline.executor import execute
+from syncline.pipeline.executor import device_time, execute
+from syncline.pipeline.graph import Task
 from syncline.pipeline.schedules import make_schedule, resolve_chunks
 from syncline.pipeline.timeline import Event
 from syncline.shards.box import Shard
-from syncline.trainer.balance import Load, step_load
+from syncline.trainer.balance import step_load
 from syncline.trainer.optimizer import Optimizer
 from syncline.trainer.sharding import Sharded, Unsharded, kept_rows
-from syncline.trainer.work import Job, Work
+from syncline.trainer.work import Job, LossGradients, Work
 
 _HOLD_LESS = (
     "set optimizer.offload=true or lora, or use more ranks: trainer.dp with trainer.sharding.stage=3, "
@@ -32,14 +35,21 @@ _HOLD_LESS = (
 
 @dataclass(frozen=True)
 class Result:
-    """One rank's part. Of each data-parallel replica, only one rank gives the loss and the log-probs."""
+    """One rank's part of a pass. Of each data-parallel replica, only one rank gives the outputs and the loss."""
 
-    loss: float = 0.0
-    logprobs: list[list[float]] = field(default_factory=list)  # per example, in the job's order
+    outputs: np.ndarray = field(default_factory=lambda: np.empty(0))  # of the job's targets, in its order
+    loss: float = 0.0  # not divided
+    error: BaseException | None = None  # that the loss raised
+
+
+@dataclass
+class StepReport:
+    """One rank's account of a step."""
+
     grad_norm: float = 0.0  # of the whole model, before clipping
     peak_slots: int = 0
-    events: list[Event] = field(default_factory=list)
-    metrics: dict[str, float] = field(default_factory=dict)  # of the whole step, the same on every rank
+    events: list[Event] = field(default_factory=list)  # if it was traced
+    metrics: dict[str, float] = field(default_factory=dict)  # the same on every rank
 
 
 class Trainer:
@@ -57,6 +67,7 @@ class Trainer:
         device: torch.device,
         dtype: torch.dtype,
         token_budget: int,
+        router_aux_loss_coef: float = 0.0,
     ) -> None:
         self.mesh, self.config, self.device, self.token_budget = mesh, config, device, token_budget
         self.decoder = Decoder(spec, mesh, dtype, resolve_chunks(config.pipeline, config.pp))
@@ -78,7 +89,11 @@ class Trainer:
         self.weights = _shards(held, self._replicas.local)
         self.trained = _shards(self._trained, self._replicas.local)  # with LoRA, fewer
         self.optimizer = None if optimizer is None else Optimizer(optimizer, self.trained)
-        self._grad_norm = 0.0
+        self._aux_coef = router_aux_loss_coef if self.decoder.expert_layers else 0.0
+        # Of the step under way:
+        self._report = StepReport()
+        self._routings: list[Routing] = []
+        self._postponed: list[tuple[Job, LossGradients]] = []
 
     def owned(self, shards: Sequence[Shard]) -> list[Shard]:
         """Of some weights or their moments, the parts that no other pp or tp rank answers for."""
@@ -86,76 +101,70 @@ class Trainer:
         boxes = (self._owned[split_name(name)[0], box].intersect(box) for name, _, box in specs)
         return [shard.narrow(box) for shard, box in zip(shards, boxes, strict=True) if box is not None]
 
-    def logprobs(self, job: Job) -> Result:
-        result = self._run(job, lambda: None)
-        self._replicas.release()
-        return result
+    def forward(self, job: Job) -> Result:
+        return self._result(job, self._execute(job, None, backward=False), None)
 
-    def step(self, job: Job, rate: float) -> Result:
-        """One optimizer step. A gradient that isn't finite changes nothing."""
+    def forward_backward(self, job: Job) -> Result:
+        """Adds to the gradient."""
+        gradients = LossGradients(job, self.mesh.dp_size, self.device)
+        # The balance loss needs the whole step's counts of tokens by expert, so its backward passes wait for those.
+        work = self._execute(job, gradients, backward=not self._aux_coef)
+        self._routings += work.routings.values()
+        self._postponed += [(job, gradients)] * bool(self._aux_coef)
+        return self._result(job, work, gradients)
 
-        def optimize() -> None:
-            assert self.optimizer is not None
-            if math.isfinite(self._grad_norm):
-                self.optimizer.step([shard.tensor for shard in self._gradients()], self._grad_norm, rate)
-            self.decoder.zero_grad()
+    def optim_step(self, scale: float, rate: float) -> StepReport:
+        """A step on the gradient times `scale`. One that isn't finite changes nothing."""
+        assert self.optimizer is not None
+        gradients, report = self._whole_gradient(scale), self._report
+        started_s = device_time() if report.events else 0.0
+        report.grad_norm = self._norm(gradients) * scale
+        if report.grad_norm > torch.finfo(torch.float32).max:
+            report.grad_norm = math.inf
+        if math.isfinite(report.grad_norm):
+            self.optimizer.step([shard.tensor for shard in gradients], scale, report.grad_norm, rate)
+        if report.events:
+            report.events.append(Event(Task("optimize", self.mesh.pp.index), started_s, device_time()))
+        self.drop_step()
+        return report
 
-        return replace(self._run(job, optimize), grad_norm=self._grad_norm)
-
-    def gradients(self, job: Job) -> list[Shard]:
-        """The gradient that `step` would use, without the step."""
-        self._run(job, lambda: None)
-        gradients = self._gradients()
-        self.decoder.zero_grad()
+    def gradients(self, scale: float) -> list[Shard]:
+        """The gradient that `optim_step` would use, in place of that step."""
+        gradients = [Shard(shard.spec, shard.tensor.mul_(scale)) for shard in self._whole_gradient(scale)]
+        self.drop_step()
         return gradients
 
-    def _run(self, job: Job, optimize: Callable[[], None]) -> Result:
-        pp, tp = self.mesh.pp, self.mesh.tp
-        if not job.micro_batches:  # nothing has a loss, yet the optimizer's momentum and decay go on
-            self._grad_norm = 0.0
-            optimize()
-            return Result()
-        coef = job.router_aux_loss_coef if job.loss is not None and self.decoder.expert_layers else 0.0
-        work, result = self._execute(job, optimize, self._balance_prices(job) if coef else None)
-        loss = work.loss
-        if job.loss is not None and self.decoder.expert_layers:
-            load = self._load(work)
-            result.metrics.update(load.metrics())
-            if coef:
-                result.metrics["aux_loss"] = load.balance_loss()
-                loss = loss + coef * result.metrics["aux_loss"] / self.mesh.dp_size
-        if not pp.is_last or tp.index > 0:
-            return result
-        logprobs = [
-            part.tolist()
-            for index, examples in enumerate(job.micro_batches)
-            if examples
-            for part in work.logprobs[index].cpu().split([len(example.scored_ids) for example in examples])
-        ]
-        return replace(result, loss=loss.item(), logprobs=logprobs)
+    def drop_step(self) -> None:
+        self.decoder.zero_grad()
+        self._report, self._routings, self._postponed = StepReport(), [], []
 
-    def _execute(self, job: Job, optimize: Callable[[], None], prices: Tensor | None) -> tuple[Work, Result]:
+    def _execute(
+        self, job: Job, gradients: LossGradients | None, *, backward: bool, prices: Tensor | None = None
+    ) -> Work:
         pp = self.mesh.pp
         schedule = make_schedule(
-            self.config.pipeline, pp.size, len(job.micro_batches), forward_only=job.loss is None
+            self.config.pipeline, pp.size, len(job.micro_batches), forward_only=not backward
         )
-        work = Work(self.decoder, job, self, self.device, schedule.splits_backward, optimize, prices)
+        options = {"backward": backward, "splits_backward": schedule.splits_backward}
+        work = Work(self.decoder, job, self, self.device, gradients, prices=prices, **options)
         advice = (
             f"Set trainer.micro_batch_tokens below its {self.token_budget}, or "
             f"trainer.activation_checkpointing=true. If that isn't enough, {_HOLD_LESS}."
         )
         with out_of_memory("in a training step", advice):
-            execution = execute(schedule, work, pp.index, pp.group, trace=job.trace)
-        return work, Result(peak_slots=execution.peak_slots, events=execution.events)
+            execution = execute(schedule, work, pp.index, pp.group, trace=job.trace and backward)
+        if not backward:
+            self._replicas.release()
+        self._report.peak_slots = max(self._report.peak_slots, execution.peak_slots)
+        self._report.events += execution.events
+        return work
 
-    def _load(self, work: Work) -> Load:
-        return step_load(self.decoder, work.routings.values(), self.device)
-
-    def _balance_prices(self, job: Job) -> Tensor:
-        """Takes a forward pass of its own, to count the whole step's tokens by expert."""
-        work, _ = self._execute(replace(job, loss=None, trace=False), lambda: None, None)
-        # Times dp, as the ranks' gradients get averaged.
-        return (self._load(work).prices() * job.router_aux_loss_coef * self.mesh.dp_size).float()
+    def _result(self, job: Job, work: Work, gradients: LossGradients | None) -> Result:
+        loss, error = (gradients.total, gradients.error) if gradients else (0.0, None)
+        outputs = [work.outputs[index] for index in sorted(work.outputs) if job.micro_batches[index]]
+        if not outputs or self.mesh.tp.index > 0:
+            return Result(error=error)
+        return Result(torch.cat(outputs).cpu().numpy(), float(loss), error)
 
     def wants_recompute(self, tokens: int) -> bool:
         setting = self.config.activation_checkpointing
@@ -170,9 +179,20 @@ class Trainer:
         self._replicas.before_backward(is_last)
 
     @torch.no_grad()
-    def reduce_gradients(self) -> None:
-        """Completes the gradient over every axis, and measures it."""
+    def after_backwards(self) -> None:
         self._replicas.finish_reduction()
+
+    def _whole_gradient(self, scale: float) -> list[Shard]:
+        """Adds the balance loss, which `scale` must leave as it is, and sums over the axes that FSDP doesn't."""
+        if self._routings:
+            load = step_load(self.decoder, self._routings, self.device)
+            self._report.metrics |= load.metrics() | (
+                {"aux_loss": load.balance_loss()} if self._aux_coef else {}
+            )
+            # Times dp, as the ranks' gradients get averaged.
+            prices = (load.prices() * self._aux_coef * self.mesh.dp_size / scale).float()
+            for job, loss_gradients in self._postponed:
+                self._execute(job, loss_gradients, backward=True, prices=prices)
         gradients = self._gradients()
         partial = [
             shard.tensor
@@ -194,7 +214,7 @@ class Trainer:
             for shard, place in zip(gradients, self._placements, strict=True):
                 if place.is_expert:
                     shard.tensor.div_(self.mesh.ep.size)
-        self._grad_norm = self._norm(gradients)
+        return gradients
 
     def _norm(self, gradients: Sequence[Shard]) -> float:
         """Each element counts on one rank: its owner in the first replica."""

@@ -13,8 +13,8 @@ from syncline.models.attention import attend_masked
 from syncline.models.decoder import Packed
 from syncline.models.head import Targets
 from syncline.models.routing import Routing
+from syncline.packed import TOKEN_BYTES, PackedBatch, shared_tokens, starts
 from syncline.parallel.device import upload
-from syncline.samples import TokenSequence, common_prefix
 from syncline.trainer import flash
 
 TILE_TOKENS = 128
@@ -22,61 +22,60 @@ _KEPT_MASK_ELEMENTS = 2**22  # beyond this, masks are rebuilt in every layer, so
 _KEPT_KEYS_PER_TOKEN = 2  # beyond this, the backward pass gathers each tile's keys and attends again
 
 
-def input_ids(example: TokenSequence) -> list[int]:
-    """The last token is only predicted, so it needs no forward pass."""
-    return (example.prompt_ids + example.completion_ids)[:-1]
-
-
 class Tree:
-    """The tokens in depth-first order. The examples' scored tokens, in order, are its targets.
+    """The tokens in depth-first order.
 
-    No examples give one token with no weight on it, so that an idle rank still joins every collective.
+    No sequences give one token with no weight on it, so that an idle rank still joins every collective.
     """
 
-    def __init__(self, examples: Sequence[TokenSequence]) -> None:
-        is_idle = not examples
-        examples = examples or [TokenSequence([0], [0])]
-        sequences = [input_ids(example) for example in examples]
-        self.token_ids: list[int] = []
-        self.positions: list[int] = []
-        ends = np.empty(sum(map(len, sequences)), dtype=np.int64)
-        copies = np.zeros_like(ends)
-        predictors = [ends[:0]] * len(examples)
+    def __init__(self, batch: PackedBatch) -> None:
+        is_idle = not batch
+        batch = batch or PackedBatch.of([([0], [0], None)])
+        inputs, firsts = batch.inputs(), starts(batch.lengths)
+        ends = np.empty(len(batch.token_ids), dtype=np.int64)
+        copies, packed_at = np.zeros_like(ends), np.zeros_like(ends)  # the second for each token of the batch
         self._runs: list[tuple[np.ndarray, int]] = []
-        previous: list[int] = []
-        path = ends[:0]  # where each token of `previous` was packed
-        for index in sorted(range(len(examples)), key=sequences.__getitem__):
-            sequence = sequences[index]
-            shared = common_prefix(previous, sequence)
-            path = np.concatenate([path[:shared], len(self.token_ids) + np.arange(len(sequence) - shared)])
-            self.token_ids += sequence[shared:]
-            self.positions += range(shared, len(sequence))
-            ends[path] = len(self.token_ids)
+        sources, positions = [], []  # of the tokens that are packed
+        previous, path, size = b"", ends[:0], 0  # `path` has where each token of `previous` was packed
+        for index in sorted(range(len(batch)), key=inputs.__getitem__):
+            first, length = firsts[index], len(inputs[index]) // TOKEN_BYTES
+            shared = shared_tokens(previous, inputs[index])
+            positions.append(own := np.arange(shared, length))
+            sources.append(first + own)
+            path = packed_at[first : first + length] = np.concatenate([path[:shared], size - shared + own])
+            previous, size = inputs[index], size + len(own)
+            ends[path] = size
             copies[path] += not is_idle
-            predictors[index] = path[len(examples[index].prompt_ids) - 1 :]
-            if (scored := examples[index].scored) is not None:
-                predictors[index] = predictors[index][scored]
-            if shared < len(sequence):
-                self._runs.append((path, len(sequence) - shared))
-            previous = sequence
-        self._ends = ends[: len(self.token_ids)]
-        self.copies = copies[: len(self.token_ids)]  # how many examples each token is a part of
-        self._scored, self._rows = np.unique(np.concatenate(predictors), return_inverse=True)
-        self._labels = [token for example in examples for token in example.scored_ids]
+            if len(own):
+                self._runs.append((path, len(own)))
+        self.token_ids, self.positions = batch.token_ids[np.concatenate(sources)], np.concatenate(positions)
+        self._ends = ends[:size]
+        self.copies = copies[:size]  # how many sequences each token is a part of
+        targets = firsts.repeat(batch.target_counts) + batch.targets
+        self._predictors, self._labels = packed_at[targets - 1], batch.token_ids[targets]
+        # A head takes one temperature at a time.
+        temperatures = batch.temperatures.repeat(batch.target_counts)
+        self._by_temperature = {
+            each: np.flatnonzero(temperatures == each) for each in np.unique(batch.temperatures).tolist()
+        }
 
     def pack(
-        self,
-        temperature: float,
-        device: torch.device,
-        routing: Routing | None = None,
-        entropies: bool = False,
-    ) -> tuple[Packed, Targets]:
-        tensor = partial(upload, device=device)
-        attention = TreeAttention(self._ends, np.array(self.positions), self._runs, device)
-        targets = Targets(
-            tensor(self._scored), tensor(self._rows), tensor(self._labels), temperature, entropies
-        )
+        self, device: torch.device, routing: Routing | None = None, entropies: bool = False
+    ) -> tuple[Packed, list[Targets]]:
+        tensor, targets = partial(upload, device=device), []
+        for temperature, chosen in self._by_temperature.items():
+            scored, rows = map(tensor, np.unique(self._predictors[chosen], return_inverse=True))
+            targets.append(Targets(scored, rows, tensor(self._labels[chosen]), temperature, entropies))
+        attention = TreeAttention(self._ends, self.positions, self._runs, device)
         return Packed(tensor(self.token_ids), tensor(self.positions), attention, routing), targets
+
+    def in_order(self, outputs: Tensor) -> Tensor:
+        """From the order of `pack`'s targets to that of the batch's."""
+        if len(self._by_temperature) == 1:
+            return outputs
+        return outputs[
+            ..., upload(np.concatenate([*self._by_temperature.values()]).argsort(), outputs.device)
+        ]
 
 
 @dataclass

@@ -15,9 +15,10 @@ from syncline.errors import InputError
 from syncline.processes.command import Command
 from syncline.rollout.engine import MB
 from syncline.stopping import STOP_SIGNALS
-from syncline.topology.topology import Setup
+from syncline.topology.topology import dtype_name
 from syncline.vllm.server import Server
-from syncline.vllm.support import dtype_name, logprob_modes
+from syncline.vllm.settings import VllmSettings
+from syncline.vllm.support import logprob_modes
 
 _SOCKET = "vllm.sock"
 # A socket's path has 107 bytes at most (103 on macOS), and vLLM names its other sockets with 36.
@@ -44,20 +45,23 @@ if hidden := importlib.machinery.PathFinder.find_spec("sitecustomize", others):
 """
 
 
-def open_servers(setup: Setup, stack: ExitStack) -> list[Server]:
+def open_servers(settings: VllmSettings, stack: ExitStack) -> list[Server]:
     """One for each replica, which may not be up yet. They close with `stack`."""
-    urls, timeout_s = setup.config.rollout.vllm.urls, setup.config.cluster.timeout_s
+    urls, timeout_s = settings.rollout.vllm.urls, settings.timeout_s
     if urls:
         return [stack.enter_context(closing(Server(url, timeout_s))) for url in urls]
-    return [stack.enter_context(closing(_start(setup, replica))) for replica in range(setup.sampler.dp)]
+    return [
+        stack.enter_context(closing(_start(settings, replica)))
+        for replica in range(settings.sampler.layout.dp)
+    ]
 
 
-def _start(setup: Setup, replica: int) -> Server:
-    remember(list(setup.config.rollout.vllm.args))  # vLLM prints its arguments
-    environment = serve_environment(setup, replica)
+def _start(settings: VllmSettings, replica: int) -> Server:
+    remember(list(settings.rollout.vllm.args))  # vLLM prints its arguments
+    environment = serve_environment(settings, replica)
     folder = _socket_folder()
     try:
-        command = serve_command(setup, folder / _SOCKET)
+        command = serve_command(settings, folder / _SOCKET)
         (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE)
         paths = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
         environment |= {"VLLM_RPC_BASE_PATH": str(folder), "TMPDIR": str(folder), "PYTHONPATH": paths}
@@ -65,7 +69,7 @@ def _start(setup: Setup, replica: int) -> Server:
     except BaseException:
         shutil.rmtree(folder)
         raise
-    return Server(folder / _SOCKET, setup.config.cluster.timeout_s, process)
+    return Server(folder / _SOCKET, settings.timeout_s, process)
 
 
 def _socket_folder() -> Path:
@@ -74,12 +78,12 @@ def _socket_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="syncline-", dir=None if is_short else "/tmp"))
 
 
-def serve_command(setup: Setup, socket_path: Path) -> list[str]:
-    rollout = setup.config.rollout
-    max_length = setup.config.data.max_length or setup.spec.context_length
+def serve_command(settings: VllmSettings, socket_path: Path) -> list[str]:
+    rollout = settings.rollout
+    max_length = settings.max_length
     options = {
         "uds": socket_path,
-        "dtype": dtype_name(setup),
+        "dtype": dtype_name(settings.sampler.dtype),
         "tensor-parallel-size": rollout.tp,
         "pipeline-parallel-size": rollout.pp,
         "max-model-len": max_length,
@@ -87,29 +91,29 @@ def serve_command(setup: Setup, socket_path: Path) -> list[str]:
         "generation-config": "vllm",  # not the model's own sampling defaults
     }
     switches = ["--enable-scale-out", "--disable-uvicorn-access-log"]
-    if setup.device_type == "cpu":
-        options["kv-cache-memory-bytes"] = _cpu_cache_bytes(setup, max_length)
+    if settings.device_type == "cpu":
+        options["kv-cache-memory-bytes"] = _cpu_cache_bytes(settings, max_length)
         switches.append("--enforce-eager")
     if rollout.kv_cache_mb != "auto":
         options["kv-cache-memory-bytes"] = math.ceil(rollout.kv_cache_mb * MB)
     words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
     return [
-        _executable(setup),
+        _executable(settings),
         "serve",
-        str(setup.spec.weights_folder),
+        str(settings.sampler.spec.weights_folder),
         *words,
         *switches,
         *rollout.vllm.args,
     ]
 
 
-def serve_environment(setup: Setup, replica: int) -> dict[str, str]:
+def serve_environment(settings: VllmSettings, replica: int) -> dict[str, str]:
     # vLLM runs the tools of its own environment, such as ninja, which needn't have been activated.
-    path = os.pathsep.join([os.path.dirname(_executable(setup)), os.getenv("PATH", os.defpath)])
+    path = os.pathsep.join([os.path.dirname(_executable(settings)), os.getenv("PATH", os.defpath)])
     environment = {**os.environ, **_SWITCHES, "PATH": path}
-    if setup.device_type == "cuda":
-        return environment | {"CUDA_VISIBLE_DEVICES": ",".join(_gpus(setup, replica))}
-    sharers = setup.sampler.ranks + setup.ranks * (setup.config.driver.staleness_bound > 0)
+    if settings.device_type == "cuda":
+        return environment | {"CUDA_VISIBLE_DEVICES": ",".join(_gpus(settings, replica))}
+    sharers = settings.sampler.layout.ranks + settings.trainer_ranks * settings.overlaps
     defaults = {
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or every replica would bind the same cores
@@ -118,8 +122,8 @@ def serve_environment(setup: Setup, replica: int) -> dict[str, str]:
     return defaults | environment
 
 
-def _executable(setup: Setup) -> str:
-    name = setup.config.rollout.vllm.executable
+def _executable(settings: VllmSettings) -> str:
+    name = settings.rollout.vllm.executable
     if (found := shutil.which(name)) is None:
         raise InputError(
             f"rollout.vllm.executable={name} is not a program that can be run. Install vLLM in an environment "
@@ -128,29 +132,29 @@ def _executable(setup: Setup) -> str:
     return os.path.abspath(found)
 
 
-def _gpus(setup: Setup, replica: int) -> list[str]:
+def _gpus(settings: VllmSettings, replica: int) -> list[str]:
     """The trainer has the first ones."""
-    if setup.colocated:
+    if settings.colocated:
         raise InputError(
             "vLLM can't share GPUs with the trainer, as driver.mode=colocated asks. Use driver.mode=disaggregated, "
             "one_step_off or async, or rollout.engine=builtin."
         )
-    count, size = torch.cuda.device_count(), setup.sampler.tp * setup.sampler.pp
-    if count < setup.ranks + setup.sampler.ranks:
+    count, layout = torch.cuda.device_count(), settings.sampler.layout
+    size = layout.tp * layout.pp
+    if count < settings.trainer_ranks + layout.ranks:
         raise InputError(
-            f"The trainer needs {setup.ranks} GPU(s) and vLLM {setup.sampler.ranks} more, but this machine "
+            f"The trainer needs {settings.trainer_ranks} GPU(s) and vLLM {layout.ranks} more, but this machine "
             f"shows {count}. Use smaller layouts, rollout.vllm.urls, or rollout.engine=builtin."
         )
     visible = os.getenv("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible else [str(index) for index in range(count)]
-    return names[setup.ranks + replica * size :][:size]
+    return names[settings.trainer_ranks + replica * size :][:size]
 
 
-def _cpu_cache_bytes(setup: Setup, max_length: int) -> int:
+def _cpu_cache_bytes(settings: VllmSettings, max_length: int) -> int:
     """Left alone, vLLM takes most of the machine's memory, and it fills all that it takes."""
-    config, model = setup.config, setup.spec.config
-    token_bytes = 2 * model.num_hidden_layers * model.num_key_value_heads * setup.spec.head_dim
-    sequence_bytes = (max_length + 2 * _CPU_BLOCK_TOKENS) * token_bytes * setup.sampler_dtype.itemsize
-    samples = config.batch_size * config.algorithm.num_generations * (config.driver.staleness_bound + 1)
-    room = psutil.virtual_memory().total // 16 // setup.sampler.ranks
-    return max(sequence_bytes, min(samples * sequence_bytes, room))
+    model = settings.sampler.spec.config
+    token_bytes = 2 * model.num_hidden_layers * model.num_key_value_heads * settings.sampler.spec.head_dim
+    sequence_bytes = (max_length + 2 * _CPU_BLOCK_TOKENS) * token_bytes * settings.sampler.dtype.itemsize
+    room = psutil.virtual_memory().total // 16 // settings.sampler.layout.ranks
+    return max(sequence_bytes, min(settings.most_samples * sequence_bytes, room))

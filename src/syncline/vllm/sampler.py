@@ -15,9 +15,9 @@ from syncline.errors import InputError, RunError
 from syncline.samples import Completion
 from syncline.sampling import Request, Sampling
 from syncline.shards.box import split_evenly
-from syncline.topology.topology import Setup
 from syncline.vllm.launch import open_servers
 from syncline.vllm.server import Refusal, Server
+from syncline.vllm.settings import VllmSettings
 from syncline.vllm.support import PROCESSED, read_settings
 
 T = TypeVar("T")
@@ -37,9 +37,9 @@ _ADVICE = {
 class Replica:
     """One server, and the translation between its API and requests and completions."""
 
-    def __init__(self, server: Server, setup: Setup, connections: int) -> None:
-        self.server, self.settings = server, read_settings(server, setup)
-        self._end_token_ids = sorted(setup.end_token_ids)
+    def __init__(self, server: Server, settings: VllmSettings, connections: int) -> None:
+        self.server, self.settings = server, read_settings(server, settings)
+        self._end_token_ids = sorted(settings.sampler.end_token_ids)
         # A server that was restarted, or that another run has synced, doesn't label its tokens with this.
         self._tag = f"syncline-{uuid.uuid4().hex}-"
         self._connections = asyncio.Semaphore(connections)
@@ -117,8 +117,8 @@ class Replica:
 class VllmSampler:
     """A `Sampler`. The servers decode on their own, between calls too."""
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+    def __init__(self, settings: VllmSettings) -> None:
+        self._settings = settings
         self._calls: dict[Hashable, tuple[Server, Future[Completion]]] = {}  # by request id
         self._answered: set[Hashable] = set()
         self._changed = threading.Condition()
@@ -167,12 +167,12 @@ class VllmSampler:
 
     def _start(self, is_restart: bool) -> None:
         with ExitStack() as stack:
-            servers = open_servers(self._setup, stack)
+            servers = open_servers(self._settings, stack)
             connections = _connections_each(len(servers))
             for server in servers:
                 server.wait_until_up(is_restart)
             self.replicas: list[Replica] = on_each(
-                servers, lambda server: Replica(server, self._setup, connections)
+                servers, lambda server: Replica(server, self._settings, connections)
             )
             self._stack: ExitStack = stack.pop_all()
 

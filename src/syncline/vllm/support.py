@@ -4,17 +4,19 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 
-from syncline.config.rollout import RolloutConfig
+from syncline.config.rollout import VLLM_LEAST_TEMPERATURE, RolloutConfig
 from syncline.errors import InputError
 from syncline.models.families import expert_layers
-from syncline.topology.topology import Setup
+from syncline.sampling import Sampling
+from syncline.topology.topology import dtype_name
 from syncline.vllm.server import Refusal, Server
+from syncline.vllm.settings import VllmSettings
 
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     """What a server says of itself."""
 
     tp: int
@@ -22,58 +24,66 @@ class Settings:
     logprob_mode: str
 
 
-def dtype_name(setup: Setup) -> str:
-    return str(setup.sampler_dtype).removeprefix("torch.")
-
-
-def logprob_modes(rollout: RolloutConfig) -> list[str]:
+def logprob_modes(sampling: RolloutConfig | Sampling) -> list[str]:
     """Those of vLLM's modes that give log-probs after temperature and before top-k and top-p."""
-    return [RAW] * (rollout.temperature == 1) + [PROCESSED] * (not rollout.truncates)
+    return [RAW] * (sampling.temperature == 1) + [PROCESSED] * (not sampling.top_k and sampling.top_p == 1)
 
 
-def require_support(setup: Setup) -> None:
+def require_logprobs(mode: str, sampling: Sampling) -> None:
+    """For settings other than the config's, with which the servers were started."""
+    if sampling.temperature and (
+        mode not in logprob_modes(sampling) or sampling.temperature < VLLM_LEAST_TEMPERATURE
+    ):
+        raise InputError(
+            f"vLLM gives {mode}, which at temperature={sampling.temperature:g}, top_k={sampling.top_k} and "
+            f"top_p={sampling.top_p:g} are not the log-probs that training needs. Set those under `rollout`, "
+            "or use rollout.engine=builtin."
+        )
+
+
+def require_support(settings: VllmSettings) -> None:
     """Refuses a model, or a split of it, that vLLM can't take."""
-    if expert_layers(setup.spec.config):
+    if expert_layers(settings.sampler.spec.config):
         raise InputError(
             "rollout.engine=vllm doesn't take a model with experts: vLLM repacks them for its kernels, so "
             "its copy can't be checked. Use rollout.engine=builtin."
         )
-    if setup.spec.untied:
+    if settings.sampler.spec.untied:
         raise InputError(
             "rollout.engine=vllm would tie the model's head to its embedding, as config.json says, but their "
             "values differ. Use rollout.engine=builtin, or a copy of the model that stores both and has "
             "tie_word_embeddings=false."
         )
-    if setup.spec.chain[-1].adapter and not setup.config.rollout.vllm.urls:
+    if settings.sampler.spec.chain[-1].adapter and not settings.rollout.vllm.urls:
         raise InputError(
-            f"rollout.engine=vllm can't start from {setup.spec.config_folder}, where an adapter lies beside "
+            f"rollout.engine=vllm can't start from {settings.sampler.spec.config_folder}, where an adapter lies beside "
             "the weights. Move the adapter's files to a folder of their own, and give that as `model`."
         )
-    _require_even_split(setup)
+    _require_even_split(settings)
 
 
-def _require_even_split(setup: Setup) -> None:
-    model = setup.spec.config
+def _require_even_split(settings: VllmSettings) -> None:
+    model = settings.sampler.spec.config
     heads, kv_heads = model.num_attention_heads, model.num_key_value_heads
     sizes = [
         tp
         for tp in range(1, heads + 1)
         if heads % tp == model.intermediate_size % tp == max(tp, kv_heads) % min(tp, kv_heads) == 0
     ]
-    if setup.sampler.tp not in sizes:
+    if settings.sampler.layout.tp not in sizes:
         raise InputError(
-            f"rollout.tp={setup.sampler.tp}, but vLLM must split heads and MLP features evenly. "
+            f"rollout.tp={settings.sampler.layout.tp}, but vLLM must split heads and MLP features evenly. "
             f"With this model, use one of {', '.join(map(str, sizes))}."
         )
 
 
-def read_settings(server: Server, setup: Setup) -> Settings:
+def read_settings(server: Server, settings: VllmSettings) -> ServerSettings:
     """Refuses a server that would give this run wrong numbers, or none."""
     try:
         config = server.call("/server_info?config_format=json", method="GET")["vllm_config"]
         model, tp = config["model_config"], config["parallel_config"]["tensor_parallel_size"]
-        fault = _fault(model, setup)
-        settings = Settings(tp, model["max_model_len"], model["logprobs_mode"])
+        fault = _fault(model, settings)
+        found = ServerSettings(tp, model["max_model_len"], model["logprobs_mode"])
     except Refusal as error:
         if error.status != HTTPStatus.NOT_FOUND:
             raise
@@ -82,11 +92,11 @@ def read_settings(server: Server, setup: Setup) -> Settings:
         fault = "doesn't describe itself as vLLM 0.33 does. Use that version"
     if fault:
         raise InputError(f"{server.name} {fault}.")
-    return settings
+    return found
 
 
-def _fault(model: dict[str, Any], setup: Setup) -> str | None:
-    wanted, modes = dtype_name(setup), logprob_modes(setup.config.rollout)
+def _fault(model: dict[str, Any], settings: VllmSettings) -> str | None:
+    wanted, modes = dtype_name(settings.sampler.dtype), logprob_modes(settings.rollout)
     if model["quantization"]:
         return f"is quantised ({model['quantization']}), so it can't hold the trainer's weights. Start it without"
     if (dtype := model["dtype"].removeprefix("torch.")) != wanted:

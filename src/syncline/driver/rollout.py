@@ -4,19 +4,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from statistics import fmean
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
-from pydantic import BaseModel
-
-from syncline.config.schema import Config
 from syncline.data.stream import PromptStream
+from syncline.driver.base import Driver, DriverState, Pending
+from syncline.driver.batch import RolloutBatch
 from syncline.driver.budget import Budget
 from syncline.driver.buffer import Draw, StalenessBound
 from syncline.driver.producer import RolloutProducer
 from syncline.errors import InputError, Stopped, SynclineError
 from syncline.rewards.scorer import TrainerState, logged_metrics
+from syncline.runtime.runtime import Runtime
 from syncline.samples import Completion, Group, Prompt, all_failed
 from syncline.sampling import SamplerLost
 from syncline.stopping import stop_signal
@@ -24,83 +23,32 @@ from syncline.stopping import stop_signal
 T = TypeVar("T")
 
 
-class Weights(Protocol):
-    def publish(self, version: int) -> int:
-        """Gives the sampler the trainer's weights. Returns the bytes that moved between ranks."""
-
-    def keep_published(self) -> None:
-        """Has the trainer keep a copy of its weights as they are, for checkpoints and `republish`."""
-
-    def republish(self, version: int) -> None:
-        """Gives the sampler that copy."""
-
-    def replace_sampler(self, loss: SamplerLost) -> None:
-        """Starts a sampler with no weights yet, or raises if too many have been lost."""
-
-
-class Pending(BaseModel):
-    """A row that was drawn and not yet trained on."""
-
-    draw: int
-    row: int
-    version: int
-    step: int | None = None  # with `epoch`, where the run stood when it was drawn, as rewards are told
-    epoch: float | None = None
-
-
-class DriverState(BaseModel):
-    """What a checkpoint holds of the driver, beside the sampled groups of `pending`."""
-
-    version: int = 0
-    unpublished: int = 0  # above 0, the checkpoint also holds the weights of `version`
-    stream: dict[str, int] = {"position": 0, "skipped": 0}
-    pending: list[Pending] = []
-    off_policy_consumed: int = 0
-    dropped_stale: int = 0
-
-
-@dataclass(frozen=True)
-class Batch:
-    groups: list[Group]
-    metrics: dict[str, float]
-    trainer_version: int | None  # samples of this version must have the trainer's log-probs
-
-
-class Driver:
+class RolloutDriver(Driver):
     def __init__(
-        self,
-        config: Config,
-        weights: Weights,
-        feed: RolloutProducer,
-        stream: PromptStream[Prompt],
-        budget: Budget,
+        self, runtime: Runtime, producer: RolloutProducer, stream: PromptStream[Prompt], budget: Budget
     ) -> None:
-        self._config, self._weights, self._feed = config, weights, feed
-        self.stream, self.budget = stream, budget
-        self._freshness = StalenessBound(
+        super().__init__(stream, budget, runtime.config.batch_size)
+        self._runtime, self._producer = runtime, producer
+        self._config = config = runtime.config
+        self._bound = StalenessBound(
             config.batch_size, config.driver.staleness_bound, config.driver.mode != "async"
         )
-        self._entries: list[Draw] = []  # in draw order
+        self._draws: list[Draw] = []  # in draw order
         self._owed: deque[tuple[int, Prompt]] = deque()  # drawn before a resume, and waiting for room
         self.version = 0
-        self.unpublished = 0  # batches that made a step since the last publish
         self._off_policy_consumed = self._dropped_stale = 0
         self._batch: list[Group] = []
         self._marked: list[Draw] = []  # in flight at the last `mark`
         self._interruption: SynclineError | None = None  # of the last publish
         # Whether a stop can find the sampler still in need of weights that the trainer has moved on from:
         # between publishes, or when the stop ends the tools or servers that a look-ahead batch waits for.
-        is_fragile = feed.runs_episodes or config.rollout.engine == "vllm"
+        is_fragile = producer.runs_episodes or config.rollout.engine == "vllm"
         self._keeps_published = config.sync.every > 1 or (config.driver.mode == "one_step_off" and is_fragile)
-        self._batch_started = self._waited_s = 0.0
-
-    @property
-    def trainer_state(self) -> TrainerState:
-        return TrainerState(self.budget.step, self.budget.total, self.stream.epoch)
+        self._waited_s = 0.0
 
     @property
     def is_done(self) -> bool:
-        return not self.budget.left or (self.stream.ended and not self._entries and not self._owed)
+        return not self.budget.left or (self.stream.ended and not self._draws and not self._owed)
 
     def start(
         self, state: DriverState, sampled: Mapping[int, Group], check: Callable[[], None] = lambda: None
@@ -114,12 +62,12 @@ class Driver:
         self.version = state.version + bool(state.unpublished and not lags)
 
         def sync() -> None:
-            self._weights.publish(self.version)
+            self._runtime.sync(self.version)
             check()
             if lags:
-                self._weights.republish(self.version)
+                self._runtime.workers.republish(self.version)
             elif self._keeps_published:
-                self._weights.keep_published()
+                self._runtime.workers.keep_published()
 
         self._recovering(sync, resyncs=False)
         self.unpublished = state.unpublished * lags
@@ -132,15 +80,15 @@ class Driver:
             if (prompt := self.stream.prompts[pending.row]) is None:
                 continue
             group = sampled.get(pending.draw)
-            if len(self._entries) == self._freshness.capacity:
+            if len(self._draws) == self._bound.capacity:
                 self._owed.append((pending.draw, prompt))
                 self._dropped_stale += len(group.completions) if group else 0
             else:
-                self._entries.append(self._restored(pending, prompt, group))
+                self._draws.append(self._restored(pending, prompt, group))
         self._resubmit()
-        self._feed.score([entry for entry in self._entries if entry.restored])
+        self._producer.score([draw for draw in self._draws if draw.restored])
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[RolloutBatch]:
         """Scored groups within the staleness bound, until the budget or the data is spent."""
         while True:
             if self._interruption:
@@ -148,14 +96,14 @@ class Driver:
             if self.is_done:
                 return
             self._batch_started = time.perf_counter()
-            entries, dropped = self._assemble()
-            if not entries:  # the rest of the data was skipped or dropped
+            draws, dropped = self._assemble()
+            if not draws:  # the rest of the data was skipped or dropped
                 self._recovering(self._publish)
                 return
             now = time.perf_counter()
-            self._batch = [entry.group for entry in entries if entry.group]
+            self._batch = [draw.group for draw in draws if draw.group]
             self._waited_s = now - self._batch_started
-            scoring_s = min(self._waited_s, now - max(entry.sampled_at for entry in entries))
+            scoring_s = min(self._waited_s, now - max(draw.sampled_at for draw in draws))
             spans = [c.versions[-1] - c.versions[0] for c in self._completions()]
             metrics = logged_metrics(self._batch) | {
                 "time/sample": self._waited_s - scoring_s,
@@ -167,8 +115,10 @@ class Driver:
             }
             if self._config.driver.dynamic_sampling:
                 metrics["dropped_uniform"] = dropped
-            comparable = not self.unpublished and not any(entry.restored for entry in entries)
-            yield Batch(self._batch, metrics, self.version if comparable else None)
+            comparable = not self.unpublished and not any(draw.restored for draw in draws)
+            yield RolloutBatch(
+                self._runtime, self._batch, metrics, self.version if comparable else None, self.budget.left
+            )
 
     def commit(self, steps: int, idle_reason: str, is_fault: bool = True) -> dict[str, float]:
         """Spends the steps that the batch really made, and publishes if that is due."""
@@ -192,30 +142,31 @@ class Driver:
             "trainer_idle_ratio": (self._waited_s + blocked_s) / (now - self._batch_started),
         }
 
-    def borrow_sampler(self, use: Callable[[], T]) -> T:
+    def while_paused(self, use: Callable[[], T]) -> T:
         """Calls `use` while the sampler does nothing else, and again if the sampler is lost meanwhile."""
 
         def paused() -> T:
             # `use` drops the KV cache, and a rebuilt one rounds differently: timing must not say where.
-            with self._feed.paused(drain=self._freshness.in_order):
+            with self._producer.paused(drain=self._bound.in_order):
                 return use()
 
         return self._recovering(paused)
 
     def mark(self) -> DriverState:
-        """Between batches: the state from which a resume goes on. `lookahead` has the groups that go with it."""
-        self._marked = list(self._entries)
+        self._marked = list(self._draws)
         pending = [
             Pending(
-                draw=entry.draw,
-                row=entry.prompt.row,
-                version=entry.version,
-                step=entry.trainer_state.global_step,
-                epoch=entry.trainer_state.epoch,
+                draw=draw.draw,
+                row=draw.prompt.row,
+                version=draw.version,
+                step=draw.trainer_state.global_step,
+                epoch=draw.trainer_state.epoch,
             )
-            for entry in self._entries
+            for draw in self._draws
         ]
-        pending += [Pending(draw=draw, row=prompt.row, version=self.version) for draw, prompt in self._owed]
+        pending += [
+            Pending(draw=number, row=prompt.row, version=self.version) for number, prompt in self._owed
+        ]
         unpublished = self.unpublished * self._keeps_published
         first_sync_publishes = self.unpublished > unpublished  # on a resume
         return DriverState(
@@ -229,10 +180,10 @@ class Driver:
 
     def lookahead(self) -> list[Group]:
         """The sampled groups of the last `mark`. Outside `async` it waits for them all, if the sampler lives."""
-        if self._freshness.in_order and not all(entry.is_sampled for entry in self._marked):
+        if self._bound.in_order and not all(draw.is_sampled for draw in self._marked):
             with suppress(SynclineError):
-                self._feed.finish_sampling()
-        return [self._feed.group_of(entry) for entry in self._marked if entry.is_sampled]
+                self._producer.finish_sampling()
+        return [self._producer.group_of(draw) for draw in self._marked if draw.is_sampled]
 
     def _is_time_to_publish(self) -> bool:
         return bool(self.unpublished) and (self.unpublished >= self._config.sync.every or self.is_done)
@@ -247,74 +198,76 @@ class Driver:
         dropped = 0
         while True:
             self._admit()
-            chosen = self._wait_for(lambda: self._freshness.choose(self._entries, self.version))
-            uniform = [entry for entry in chosen if entry.group and entry.group.is_uniform][: limit - dropped]
-            if all_failed([entry.group for entry in chosen if entry.group]):
+            chosen = self._wait_for(lambda: self._bound.choose(self._draws, self.version))
+            uniform = [draw for draw in chosen if draw.group and draw.group.is_uniform][: limit - dropped]
+            if all_failed([draw.group for draw in chosen if draw.group]):
                 uniform = []  # a fault, which dropping would hide
             leaving = set(uniform or chosen)
-            self._entries = [entry for entry in self._entries if entry not in leaving]
+            self._draws = [draw for draw in self._draws if draw not in leaving]
             if not uniform:
                 return chosen, dropped
             dropped += len(uniform)
 
     def _wait_for(self, find: Callable[[], T | None]) -> T:
-        return self._recovering(lambda: self._feed.wait_for(find))
+        return self._recovering(lambda: self._producer.wait_for(find))
 
     def _admit(self) -> None:
-        room = self._freshness.capacity - len(self._entries)
-        draws = [self._owed.popleft() for _ in range(min(room, len(self._owed)))]
-        entries = [self._entry(draw, prompt) for draw, prompt in draws + self.stream.take(room - len(draws))]
-        self._entries += entries
-        self._submit(entries)
+        room = self._bound.capacity - len(self._draws)
+        owed = [self._owed.popleft() for _ in range(min(room, len(self._owed)))]
+        draws = [
+            self._new_draw(number, prompt) for number, prompt in owed + self.stream.take(room - len(owed))
+        ]
+        self._draws += draws
+        self._submit(draws)
 
     def _restored(self, pending: Pending, prompt: Prompt, group: Group | None) -> Draw:
-        entry = self._entry(pending.draw, prompt)
+        draw = self._new_draw(pending.draw, prompt)
         # The first release didn't record the step, which follows from the version if every batch made its steps.
         steps_per_version = self._config.sync.every * self._config.algorithm.steps_per_batch
         estimate = max(0, self.budget.step - (self.version - pending.version) * steps_per_version)
         step = estimate if pending.step is None else pending.step
-        entry.trainer_state = TrainerState(step, self.budget.total, pending.epoch or self.stream.epoch)
+        draw.trainer_state = TrainerState(step, self.budget.total, pending.epoch or self.stream.epoch)
         if group:
-            entry.version, entry.completions, entry.restored = pending.version, [*group.completions], group
-        return entry
+            draw.version, draw.completions, draw.restored = pending.version, [*group.completions], group
+        return draw
 
-    def _entry(self, draw: int, prompt: Prompt) -> Draw:
+    def _new_draw(self, number: int, prompt: Prompt) -> Draw:
         return Draw(
-            draw, prompt, self.version, self.trainer_state, [None] * self._config.algorithm.num_generations
+            number, prompt, self.version, self.trainer_state, [None] * self._config.algorithm.num_generations
         )
 
-    def _submit(self, entries: Sequence[Draw]) -> None:
-        for start in range(0, len(entries), self._config.batch_size):
-            self._feed.submit(entries[start : start + self._config.batch_size])
+    def _submit(self, draws: Sequence[Draw]) -> None:
+        for start in range(0, len(draws), self._config.batch_size):
+            self._producer.submit(draws[start : start + self._config.batch_size])
 
     def _resubmit(self) -> None:
         """After a resume or a failure, which may have left samples too old to be trained on in time."""
-        for place, entry in enumerate(self._entries):
-            if not self._freshness.can_wait(entry, place, self.version):
-                self._dropped_stale += sum(completion is not None for completion in entry.completions)
-                self._entries[place] = self._entry(entry.draw, entry.prompt)
-        self._submit([entry for entry in self._entries if not entry.is_sampled])
+        for place, draw in enumerate(self._draws):
+            if not self._bound.can_wait(draw, place, self.version):
+                self._dropped_stale += sum(completion is not None for completion in draw.completions)
+                self._draws[place] = self._new_draw(draw.draw, draw.prompt)
+        self._submit([draw for draw in self._draws if not draw.is_sampled])
 
     def _publish(self) -> tuple[int, float]:
         """The bytes moved, and the seconds spent waiting for the sampler."""
         if not self.unpublished:  # replacing a lost sampler has seen to it
             return 0, 0.0
         started, driver = time.perf_counter(), self._config.driver
-        with self._feed.paused(drain=driver.mode != "async" or not driver.partial_rollout):
+        with self._producer.paused(drain=driver.mode != "async" or not driver.partial_rollout):
             blocked_s = time.perf_counter() - started
             return self._sync(), blocked_s
 
     def _sync(self) -> int:
         version = self.version + bool(self.unpublished)
-        moved = self._weights.publish(version)
+        moved = self._runtime.sync(version)
         self.version, self.unpublished = version, 0
         if self._keeps_published:
-            self._weights.keep_published()
+            self._runtime.workers.keep_published()
         return moved
 
     def _resync(self) -> None:
         if self.unpublished and self._keeps_published:
-            self._weights.republish(self.version)
+            self._runtime.workers.republish(self.version)
         else:
             self._sync()
         self._resubmit()
@@ -325,8 +278,8 @@ class Driver:
         while True:
             try:
                 if loss is not None:
-                    self._feed.forget_sampler()
-                    self._weights.replace_sampler(loss)
+                    self._producer.forget_sampler()
+                    self._runtime.workers.replace_sampler(loss)
                     if resyncs:
                         self._resync()
                 return action()

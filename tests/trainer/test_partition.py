@@ -3,7 +3,7 @@ import random
 import pytest
 
 from syncline.samples import TokenSequence
-from syncline.trainer.batching import deal
+from syncline.trainer.partition import partition
 from tests import stock
 
 
@@ -21,7 +21,7 @@ def test_every_example_is_dealt_once_within_the_budget_and_ranks_move_in_step():
         rng = random.Random(seed)
         examples = stock.ragged_examples(rng.randint(0, 5), rng.choice([4, 40]), seed)
         ranks, budget, at_least = rng.randint(1, 5), rng.choice([None, 1, 25, 60, 200]), rng.randint(1, 4)
-        dealt = deal(examples, ranks, budget, at_least)
+        dealt = partition(examples, ranks, budget, at_least)
         batches = [batch for hand in dealt for batch in hand]
         assert sorted(i for batch in batches for i in batch) == list(range(len(examples)))
         assert [len(hand) for hand in dealt] == [max(at_least, len(dealt[0])) if budget else at_least] * ranks
@@ -29,21 +29,21 @@ def test_every_example_is_dealt_once_within_the_budget_and_ranks_move_in_step():
 
 
 def test_the_budget_counts_a_shared_prompt_once():
-    assert deal(groups(1, 8), 1, 30 + 8 * 4) == [[list(range(8))]]
-    assert len(deal(groups(1, 8), 1, 30 + 8 * 4 - 1)[0]) == 2
+    assert partition(groups(1, 8), 1, 30 + 8 * 4) == [[list(range(8))]]
+    assert len(partition(groups(1, 8), 1, 30 + 8 * 4 - 1)[0]) == 2
 
 
 def test_groups_stay_whole_when_that_balances_the_ranks():
-    assert sorted(deal(groups(4, 4), 2, None)) == [[list(range(8))], [list(range(8, 16))]]
+    assert sorted(partition(groups(4, 4), 2, None)) == [[list(range(8))], [list(range(8, 16))]]
 
 
 def test_a_group_is_split_so_that_no_rank_idles():
-    assert [len(hand[0]) for hand in deal(groups(1, 8), 4, None)] == [2] * 4
+    assert [len(hand[0]) for hand in partition(groups(1, 8), 4, None)] == [2] * 4
 
 
 def test_ranks_are_balanced_by_tokens_and_not_by_samples():
     examples = [TokenSequence([0], [0] * 60), *(TokenSequence([i], [0] * 10) for i in range(1, 7))]
-    assert sorted(deal(examples, 2, None)) == [[[0]], [[1, 2, 3, 4, 5, 6]]]
+    assert sorted(partition(examples, 2, None)) == [[[0]], [[1, 2, 3, 4, 5, 6]]]
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
@@ -51,7 +51,7 @@ def test_a_pair_stays_together_and_in_order(ranks):
     examples = [
         TokenSequence([index % 3, 7], [9 - index] * (index + 1), bundle=index // 2) for index in range(10)
     ]
-    batches = [batch for hand in deal(examples, ranks, 12, 2) for batch in hand]
+    batches = [batch for hand in partition(examples, ranks, 12, 2) for batch in hand]
     pairs = sorted(batch[start : start + 2] for batch in batches for start in range(0, len(batch), 2))
     assert pairs == [[index, index + 1] for index in range(0, 10, 2)]
     assert all(packed_tokens(examples, batch) <= 12 or len(batch) == 2 for batch in batches)

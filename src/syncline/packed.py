@@ -1,0 +1,133 @@
+"""Sequences end to end in arrays: the form in which they reach a model and its loss."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import chain, pairwise
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+TOKEN_BYTES = 4  # of a token in `PackedBatch.inputs`
+
+
+@dataclass
+class PackedBatch:
+    """A model is scored on some of each sequence's tokens: its targets. A model of values gives one for each
+    target too, that of the text before it.
+
+    A subclass adds what its loss reads: an array has an entry for each target, and a list one for each sequence.
+    """
+
+    token_ids: np.ndarray  # [tokens] each sequence's prompt, then its completion
+    targets: np.ndarray  # [targets] each one's position in its sequence
+    # All the rest are [sequences].
+    lengths: np.ndarray
+    prompt_lengths: np.ndarray
+    target_counts: np.ndarray
+    temperatures: np.ndarray
+    bundles: np.ndarray  # sequences with the same one stay in one micro-batch, and in their order
+    indices: np.ndarray  # where each stood in the batch that this was first taken from
+
+    @classmethod
+    def of(
+        cls,
+        sequences: Iterable[tuple[Any, Any, Any]],
+        temperature: ArrayLike = 1.0,
+        bundles: ArrayLike | None = None,
+        **more: Any,
+    ) -> Self:
+        """Each sequence is (prompt ids, completion ids, the completion's indices to score or None for all)."""
+        prompts, completions, scored = list(zip(*sequences, strict=True)) or ((), (), ())
+        prompt_lengths, sizes = _sizes(prompts), _sizes(completions)
+        if all(each is None for each in scored):
+            counts, targets = sizes, spans(prompt_lengths, sizes)
+        else:
+            own = [
+                np.arange(size) if each is None else each for each, size in zip(scored, sizes, strict=True)
+            ]
+            counts = _sizes(own)
+            targets = joined(own, np.int64) + prompt_lengths.repeat(counts)
+        indices = np.arange(len(prompts))
+        return cls(
+            joined([part for parts in zip(prompts, completions, strict=True) for part in parts], np.int32),
+            targets,
+            prompt_lengths + sizes,
+            prompt_lengths,
+            counts,
+            np.full(len(prompts), temperature, dtype=float),
+            indices if bundles is None else np.asarray(bundles, dtype=np.int64),
+            indices,
+            **more,
+        )
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """For a loss or its metrics: `bundles` and `indices` stay those of each part."""
+        joint: dict[str, Any] = {}
+        for name, first in vars(parts[0]).items():
+            column = [getattr(part, name) for part in parts]
+            joint[name] = [*chain(*column)] if isinstance(first, list) else np.concatenate(column)
+        return cls(**joint)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def take(self, chosen: ArrayLike) -> Self:
+        """The sequences at these places, in this order."""
+        chosen = np.asarray(chosen, dtype=np.int64)
+        of_targets = self.target_places(chosen)
+        taken: dict[str, Any] = {name: getattr(self, name)[chosen] for name in _PER_SEQUENCE}
+        taken["token_ids"] = self.token_ids[spans(starts(self.lengths)[chosen], self.lengths[chosen])]
+        for name, value in vars(self).items():
+            if isinstance(value, list):
+                taken[name] = [value[index] for index in chosen.tolist()]
+            elif isinstance(value, np.ndarray) and name not in taken:
+                taken[name] = value[of_targets]
+        return replace(self, **taken)
+
+    def within(self, span: range) -> Self:
+        """The sequences whose `indices` lie in the span."""
+        return self.take(np.flatnonzero((span.start <= self.indices) & (self.indices < span.stop)))
+
+    def target_places(self, chosen: np.ndarray) -> np.ndarray:
+        """Where the targets of these sequences lie among all the targets."""
+        return spans(starts(self.target_counts)[chosen], self.target_counts[chosen])
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """[targets] -> [sequences]"""
+        return np.bincount(np.arange(len(self)).repeat(self.target_counts), values, len(self))
+
+    def inputs(self) -> list[bytes]:
+        """Each sequence less its last token, which is only predicted, as bytes that sort as the tokens do."""
+        data = self.token_ids.astype(f">u{TOKEN_BYTES}").tobytes()
+        bounds = [0, *(self.lengths.cumsum() * TOKEN_BYTES).tolist()]
+        return [data[start : stop - TOKEN_BYTES] for start, stop in pairwise(bounds)]
+
+
+_PER_SEQUENCE = [field.name for field in fields(PackedBatch)[2:]]
+
+
+def shared_tokens(a: bytes, b: bytes) -> int:
+    """The length of the common prefix of two of a batch's `inputs`."""
+    size = min(len(a), len(b))
+    differing_bits = (int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])).bit_length()
+    return (8 * size - differing_bits) // (8 * TOKEN_BYTES)
+
+
+def starts(sizes: np.ndarray) -> np.ndarray:
+    """Where each part begins, if they lie end to end."""
+    return sizes.cumsum() - sizes
+
+
+def spans(firsts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """`range(first, first + size)` for each, end to end."""
+    return np.arange(sizes.sum()) + (firsts - starts(sizes)).repeat(sizes)
+
+
+def joined(parts: Sequence[Any], dtype: Any = float) -> np.ndarray:
+    return np.concatenate(parts, dtype=dtype, casting="unsafe") if len(parts) else np.empty(0, dtype)
+
+
+def _sizes(parts: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(map(len, parts), np.int64, len(parts))

@@ -1,0 +1,127 @@
+"""A run's rows, and the rewards and tools that go with them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Self
+
+from syncline.config.schema import Config
+from syncline.data.offline_examples import Demonstrations, Preferences, Rankings
+from syncline.data.rows import Rows, load_rows
+from syncline.data.sources.reading import has_text_files
+from syncline.data.stream import Tokenised
+from syncline.data.table import Reading
+from syncline.episodes.host import Source
+from syncline.episodes.toolbox import Toolbox
+from syncline.errors import InputError
+from syncline.rewards.loading import Reward
+from syncline.rewards.scorer import RewardEntry, Scorer
+from syncline.run.provenance import pins_of, stored_run_state
+from syncline.runtime.inputs import Inputs
+from syncline.runtime.reward_model import RewardModelClient
+from syncline.runtime.runtime import Runtime
+
+Dataset = Iterable[Mapping[str, Any]]
+_READERS: dict[str, Any] = {"sft": Demonstrations, "dpo": Preferences, "reward_model": Rankings}
+
+
+class Task:
+    """What a run learns from. Holds the processes of the user's rewards and tools until it is left."""
+
+    train: Tokenised[Any]
+    held_out: Tokenised[Any] | None = None
+
+    def __init__(
+        self,
+        config: Config,
+        rewards: Sequence[RewardEntry],
+        tools: Sequence[Source] | Source | None = None,
+        environment_factory: Source | None = None,
+    ) -> None:
+        with ExitStack() as stack:
+            self.toolbox, self.scorer = stack.enter_context(Toolbox(config, tools, environment_factory)), None
+            if config.algorithm.is_online:
+                self.scorer = stack.enter_context(
+                    Scorer([*rewards, *self.toolbox.rewards], config.rollout.stop)
+                )
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    @property
+    def reward_models(self) -> list[Reward]:
+        return self.scorer.models if self.scorer else []
+
+    def score_with(self, runtime: Runtime) -> None:
+        """The reward models on that runtime's ranks score from now on."""
+        topology = runtime.inputs.topology
+        for name in topology.classifiers:
+            assert self.scorer is not None
+            self.scorer.reward_models[name] = RewardModelClient(runtime.workers.trainers, topology, name)
+
+
+def read_rows(
+    config: Config,
+    split: str,
+    scorer: Scorer | None,
+    dataset: Dataset | None = None,
+    *,
+    first: int | None = None,
+) -> Rows:
+    """The rows of `dataset` if one is given, and otherwise of data.train or data.eval. With `first`, only so many."""
+    data = config.data
+    key, source = (f"data.{split}", getattr(data, split)) if dataset is None else ("dataset", dataset)
+    if source is None:
+        raise InputError(f"{key} is not set. Name a file, such as {key}={split}.jsonl.")
+    if data.encoding is not None and first is None:
+        _require_text_files(data.encoding, data.train if dataset is None else None, data.eval)
+    state = stored_run_state(config)
+    if isinstance(source, Iterator) and "fingerprints" in state:
+        source = list(source)  # to check a checkpoint of the first release, it is read twice
+    rows = load_rows(
+        source,
+        data.columns,
+        key,
+        chat=data.chat,
+        revision=data.eval_revision if split == "eval" else data.revision,
+        encoding=data.encoding,
+        held_out=None if split == "eval" else data.eval,
+        first=first,
+        keeps_every_row=pins_of(state).first_release,
+    )
+    if scorer is not None and "prompt" in rows.column_names:  # a missing prompt gets its own message
+        scorer.check_columns(rows.column_names, key)
+    return rows
+
+
+def tokenised(inputs: Inputs, rows: Rows, toolbox: Toolbox | None = None) -> Tokenised[Any]:
+    """As prompts, or as the offline algorithm's examples."""
+    config = inputs.config
+    if reader := _READERS.get(config.algorithm.name):
+        inputs.suggest_chat(rows)
+        size = inputs.spec.config.vocab_size
+        examples = reader(rows, inputs.tokenizer, inputs.max_length, inputs.end_token_ids, size)
+        if config.data.max_length is None:
+            examples.check_most_fit()
+        return examples
+    if toolbox is None:
+        return inputs.prompts(rows)
+    prompts = toolbox.offer(inputs.prompts(rows), inputs.end_token_ids)
+    if toolbox.episodes is None:  # episodes are always chats
+        inputs.suggest_chat(rows)
+    for name, classifier in inputs.topology.classifiers.items():
+        transcriber = classifier.transcriber(name)
+        for prompt in prompts.examples():
+            transcriber.check(prompt, toolbox.episodes is not None)
+    return prompts
+
+
+def _require_text_files(encoding: str, train: str | None, held_out: str | None) -> None:
+    named = {"data.train": train, "data.eval": held_out}
+    if not any(has_text_files(each, Reading(key, encoding=encoding)) for key, each in named.items() if each):
+        raise InputError(
+            f"data.encoding={encoding} has no effect, as the data has no local JSON or CSV file. Remove it."
+        )

@@ -1,0 +1,170 @@
+"""Everything that is read of the models before their weights are, so that a fault in any of it shows early."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from syncline.algorithms.off_policy import Correction, resolve_correction
+from syncline.config.inputs import ModelConfig
+from syncline.config.schema import Config
+from syncline.data.plain_prompts import suggest_chat
+from syncline.data.prompts import Prompts
+from syncline.data.rows import Rows
+from syncline.errors import InputError
+from syncline.models.classifier import find_classifier
+from syncline.models.spec import ModelSpec, find_model
+from syncline.models.templates import pin_templates
+from syncline.models.variants import with_adapters, with_score_head, with_value_head
+from syncline.pretrained.weights import with_head_as_stored
+from syncline.rewards.loading import Reward
+from syncline.topology.resolve import Companion, Hardware, Models, companions, resolve_dtype, resolve_topology
+from syncline.topology.topology import Role, Topology, reward_role
+
+
+@dataclass
+class Inputs:
+    config: Config
+    models: Models
+    hardware: Hardware
+    topology: Topology
+    tokenizer: Any
+    correction: Correction | None  # of the algorithm's loss, for samples that are off policy
+    started: datetime  # what `strftime_now` gives in every chat template
+    _suggested_chat: bool = False
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.topology.spec
+
+    @property
+    def end_token_ids(self) -> frozenset[int]:
+        return self.models.end_token_ids
+
+    @property
+    def export_dtype(self) -> torch.dtype:
+        # Adapters are computed apart from the base, and merging them in bfloat16 would round most of them away.
+        return resolve_dtype(
+            self.config.export.dtype, torch.float32 if self.spec.lora else self.topology.dtype
+        )
+
+    @property
+    def max_length(self) -> int:
+        context = self.spec.context_length
+        max_length = self.config.data.max_length or context
+        if max_length > context:
+            raise InputError(
+                f"data.max_length={max_length}, but the model's context is {context}. Use that or less."
+            )
+        return max_length
+
+    def prompts(self, rows: Rows, max_new_tokens: int | None = None) -> Prompts:
+        room = max_new_tokens or self.config.rollout.max_completion_length
+        return Prompts(rows, self.tokenizer, self.max_length, room, self.spec.config.vocab_size)
+
+    def suggest_chat(self, rows: Rows) -> None:
+        if self.config.data.chat is None and not self._suggested_chat:
+            self._suggested_chat = suggest_chat(
+                rows, self.tokenizer, is_online=self.config.algorithm.is_online
+            )
+
+    def model_folders(self) -> Iterator[tuple[str, Path]]:
+        """Of every model, adapters' bases too, each with its config key."""
+        yield from (("model", each.folder) for each in self.spec.chain)
+        for role in self.topology.companions.values():
+            yield from ((f"{role.key}.model", each.folder) for each in role.spec.chain)
+        for name, classifier in self.topology.classifiers.items():
+            chain = classifier.decoder.chain if classifier.decoder else [classifier]
+            yield from ((f"rewards.{name}", each.folder) for each in chain)
+
+
+def read_model(
+    config: Config,
+    reward_models: Sequence[Reward] = (),
+    *,
+    trains: bool = True,
+    needs_device: bool = True,
+    started: datetime | None = None,
+) -> Inputs:
+    """Without `needs_device`, `device: cuda` needs no GPU here, and no weights are fetched or looked at."""
+    started, hardware = started or datetime.now(), find_hardware(config.device, needs_device)
+    models = find_models(config, reward_models, trains, started)
+    tokenizer = models.specs["policy"].load_tokenizer()
+    pin_templates(tokenizer, started)
+    models = replace(models, end_token_ids=models.specs["policy"].end_token_ids(tokenizer))
+    topology = resolve_topology(config, models, hardware, trains=trains)  # before any weights are downloaded
+    correction = resolve_correction(config, topology.is_exact) if trains else None
+    if needs_device:
+        for classifier in models.classifiers.values():
+            classifier.load_tokenizer()
+            classifier.fetch_weights()
+        models = models.changed(with_head_as_stored)
+        if any(spec.untied for spec in models.specs.values()):
+            topology = resolve_topology(config, models, hardware, trains=trains)
+    return Inputs(config, models, hardware, topology, tokenizer, correction, started)
+
+
+def find_hardware(device: str, needs_device: bool) -> Hardware:
+    if device != "cpu" and torch.cuda.is_available():
+        return Hardware(torch.cuda.get_device_properties(0).total_memory)
+    if device == "cuda" and needs_device:
+        raise InputError(
+            "device=cuda, but torch finds no GPU. Use device=cpu, or install a CUDA build of torch."
+        )
+    return Hardware(80 * 2**30 if device == "cuda" else None)
+
+
+def find_models(
+    config: Config, reward_models: Sequence[Reward], trains: bool = True, started: datetime | None = None
+) -> Models:
+    policy = find_model(config.model)
+    if config.algorithm.name == "reward_model":
+        policy = with_score_head(policy)
+    specs = {"policy": policy if config.lora is None else with_adapters(policy, config.lora)}
+    specs |= {name: _companion_model(each, policy) for name, each in companions(config, trains).items()}
+    classifiers = {}
+    for reward in reward_models:
+        place = f'rewards[{reward.position}], "{reward.source}"'
+        source = ModelConfig(path=str(reward.source), revision=reward.args.get("revision"))
+        found = find_classifier(place, source, reward.args.get("label"))
+        classifiers[reward.name] = replace(found, started=started)
+        if found.decoder is not None:
+            specs[reward_role(reward.name)] = found.decoder
+    return Models(specs, classifiers=classifiers)
+
+
+def _companion_model(companion: Companion, policy: ModelSpec) -> ModelSpec:
+    spec = policy
+    if companion.section.model is not None:
+        try:
+            spec = find_model(companion.section.model)
+            _require_same_tokens(spec, policy)
+        except InputError as error:
+            raise InputError(f"{companion.key}.{error}") from None
+    return with_value_head(spec) if companion.gives_values else spec
+
+
+def _require_same_tokens(spec: ModelSpec, policy: ModelSpec) -> None:
+    """It is given the policy's token ids, which must mean the same to it."""
+    ours, theirs = policy.load_tokenizer().get_vocab(), spec.load_tokenizer().get_vocab()
+    for token, index in sorted(ours.items(), key=lambda item: item[1]):
+        if theirs.get(token) != index or spec.config.vocab_size <= index < policy.config.vocab_size:
+            raise InputError(
+                f"model: {spec.source.path} doesn't have the policy's token {token!r} as id {index}. "
+                "Use a model with the policy's tokenizer."
+            )
+
+
+def require_every_id(roles: Iterable[Role], policy: ModelSpec) -> None:
+    """A policy can sample any row of its head, even one that pads it beyond the tokenizer's tokens."""
+    needed = policy.config.vocab_size
+    for role in roles:
+        if (size := role.spec.config.vocab_size) < needed and not role.spec.scores:
+            raise InputError(
+                f"{role.key}.model: {role.spec.source.path} has a vocab_size of {size}, and the policy can sample "
+                f"any of {needed} ids. Use a model with as many, or save this one after "
+                f"resize_token_embeddings({needed})."
+            )

@@ -1,0 +1,154 @@
+"""From a config, its models and the hardware to a topology."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+
+from syncline.config.roles import CriticConfig, ReferenceConfig
+from syncline.config.schema import Config
+from syncline.config.trainer import OptimizerConfig, TrainerConfig
+from syncline.errors import InputError
+from syncline.models.classifier import Classifier
+from syncline.models.families import expert_layers
+from syncline.models.spec import ModelSpec
+from syncline.models.split import check_layout
+from syncline.parallel.mesh import Layout
+from syncline.pipeline.schedules import resolve_chunks
+from syncline.topology.memory import plan_ranks
+from syncline.topology.topology import Role, SamplerRole, Topology, reward_role
+from syncline.trainer.memory import token_budget
+from syncline.trainer.sharding import trainer_layout
+
+
+@dataclass(frozen=True)
+class Hardware:
+    gpu_bytes: int | None = None  # of one GPU; None on CPUs
+
+
+@dataclass(frozen=True)
+class Models:
+    """The models that a config names, without their weights."""
+
+    specs: Mapping[str, ModelSpec]  # by role
+    end_token_ids: frozenset[int] = frozenset()
+    classifiers: Mapping[str, Classifier] = field(default_factory=dict)  # the reward models, by name
+
+    def changed(self, change: Callable[[ModelSpec], ModelSpec]) -> "Models":
+        return replace(self, specs={name: change(spec) for name, spec in self.specs.items()})
+
+
+class Companion(NamedTuple):
+    """A model beside the policy, as the config describes it."""
+
+    key: str
+    section: ReferenceConfig
+    gives_values: bool = False
+    optimizer: OptimizerConfig | None = None
+
+
+def companions(config: Config, trains: bool) -> dict[str, Companion]:
+    if config.algorithm.is_online and not trains:  # an evaluation only samples and scores
+        return {}
+    roles, found = config.roles, {}
+    reference = roles.reference or ReferenceConfig()
+    # With LoRA, the policy with its adapters off is the reference, unless that has a model or layout of its own.
+    if config.has_reference and (config.lora is None or reference.changed("model", "trainer")):
+        found["reference"] = Companion("roles.reference", reference)
+    if config.algorithm.name == "ppo" or roles.critic:
+        critic = roles.critic or CriticConfig()
+        found["critic"] = Companion("roles.critic", critic, True, critic.optimizer or config.optimizer)
+    for name, extra in roles.extra.items():
+        found[name] = Companion(f"roles.extra.{name}", extra, extra.head == "values", extra.optimizer)
+    return found
+
+
+def resolve_topology(config: Config, models: Models, hardware: Hardware, *, trains: bool = True) -> Topology:
+    """Refuses a layout that its model can't take."""
+    on_gpu, policy = hardware.gpu_bytes is not None, models.specs["policy"]
+    dtype = resolve_dtype(config.dtype, torch.bfloat16 if on_gpu else torch.float32)
+    roles = _roles(config, models, dtype, trains)
+    if config.algorithm.router_aux_loss_coef and not expert_layers(policy.config):
+        raise InputError("algorithm.router_aux_loss_coef has no effect: the model has no experts. Remove it.")
+    is_any_whole = any(each.decoder is None for each in models.classifiers.values())
+    replicas = (config.roles.reward_model.trainer or config.trainer).dp * is_any_whole
+    topology = Topology(policy, "cuda" if on_gpu else "cpu", dtype, roles, None, models.classifiers, replicas)
+    if config.algorithm.is_online:
+        topology = replace(topology, sampler=_sampler(config, topology, models.end_token_ids))
+    spare_bytes = hardware.gpu_bytes
+    if spare_bytes is not None and any(role.trainer.micro_batch_tokens == "auto" for role in roles.values()):
+        spare_bytes -= max(rank.peak for rank in plan_ranks(topology, topology.trainer_ranks))
+    budgets = {
+        name: token_budget(role.spec, role.trainer, dtype, spare_bytes) for name, role in roles.items()
+    }
+    return replace(
+        topology, roles={name: replace(roles[name], token_budget=n) for name, n in budgets.items()}
+    )
+
+
+def resolve_dtype(name: str, auto: torch.dtype) -> torch.dtype:
+    return auto if name == "auto" else getattr(torch, name)
+
+
+def _roles(config: Config, models: Models, dtype: torch.dtype, trains: bool) -> dict[str, Role]:
+    roles = {}
+
+    def add(name: str, key: str, own: TrainerConfig | None, optimizer: OptimizerConfig | None) -> None:
+        spec, trainer = models.specs[name], own or config.trainer
+        try:
+            check_layout(
+                spec, trainer_layout(trainer), resolve_chunks(trainer.pipeline, trainer.pp), "trainer"
+            )
+        except InputError as error:
+            if key and own is None:
+                raise InputError(
+                    f"{key}: {error} Or give it a layout of its own, as {key}.trainer."
+                ) from None
+            raise InputError(f"{key}.{error}".lstrip(".")) from None
+        optimizer = optimizer and optimizer.resolved(config.algorithm.learning_rate)
+        roles[name] = Role(key, spec, trainer, optimizer, dtype, config.algorithm.router_aux_loss_coef)
+
+    add("policy", "", None, config.optimizer if trains else None)
+    # The built-in sampler can read the weights itself, but vLLM gets them from the trainer's ranks.
+    if not trains and config.algorithm.is_online and config.rollout.engine != "vllm":
+        del roles["policy"]
+    for name, each in companions(config, trains).items():
+        add(name, each.key, each.section.trainer, each.optimizer)
+    own = config.roles.reward_model.trainer
+    if own is not None and not models.classifiers:
+        raise InputError("roles.reward_model has no effect, as `rewards` names no model. Remove it.")
+    for name, classifier in models.classifiers.items():
+        if classifier.decoder is not None:
+            add(reward_role(name), "roles.reward_model", own, None)
+        elif own and (keys := own.changed(*(key for key in type(own).model_fields if key != "dp"))):
+            raise InputError(
+                f"roles.reward_model.trainer.{keys[0]} can't apply to {classifier.source.path}, which "
+                "transformers runs whole on each rank. Set only dp."
+            )
+    return roles
+
+
+def _sampler(config: Config, trainers: Topology, end_token_ids: frozenset[int]) -> SamplerRole:
+    rollout, is_vllm = config.rollout, config.rollout.engine == "vllm"
+    colocated, has_policy = config.driver.mode == "colocated", "policy" in trainers.roles
+    fitting = (
+        len(rollout.vllm.urls) if is_vllm else colocated * config.trainer.ranks // (rollout.tp * rollout.pp)
+    )
+    layout = Layout(
+        pp=rollout.pp, replicate=max(1, fitting) if rollout.dp == "auto" else rollout.dp, tp=rollout.tp
+    )
+    check_layout(trainers.spec, layout, 1, "rollout")
+    dtype, is_apart = resolve_dtype(rollout.dtype, trainers.dtype), is_vllm or (has_policy and not colocated)
+    is_alone = has_policy and not is_apart and layout.ranks == trainers.ranks == 1
+    return SamplerRole(
+        trainers.spec,
+        layout,
+        dtype,
+        end_token_ids,
+        None if rollout.kv_cache_mb == "auto" else rollout.kv_cache_mb,
+        is_vllm,
+        is_apart,
+        is_alone and dtype == trainers.dtype == torch.float32 and config.sync.every == 1,
+        config.sync,
+    )
