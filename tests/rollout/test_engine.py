@@ -137,17 +137,3 @@ def test_prefixes_are_filled_once_and_finished_samples_leave_at_once(tiny_model)
         for n in range(1, 20)
     ]
     assert passes[1:] == [len(distinct) for distinct in going_on if distinct]
-
-
-@pytest.mark.parametrize(
-    "overrides", ["", "rollout.dp=3", "rollout.tp=2 rollout.pp=2 rollout.kv_cache_mb=0.02"]
-)
-def test_order_company_and_layout_do_not_change_a_sample(tiny_model, overrides):
-    requests = requests_for(PROMPTS[2:4], 8, 10)
-    expected = ids(generate(tiny_model(), requests, Sampling()))
-    assert len({tuple(each) for each in expected[:8]}) == 8
-    order = random.Random(0).sample(range(16), 16)
-    with ranks.start(tiny_model(), overrides) as run:
-        for chosen in (order, order[:1], []):
-            found = run.generate([requests[i] for i in chosen], Sampling())
-            assert ids(found) == [expected[i] for i in chosen]

@@ -1,5 +1,6 @@
 """Submit, poll and cancel on the built-in sampler, with settings that differ from request to request."""
 
+import random
 import signal
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from syncline import sampling, stopping
 from syncline.errors import InputError, Stopped
 from syncline.sampling import Request, Sampling, generate, noise_key
-from tests import ranks, stock
+from tests import ranks, stock, tiny
 
 SETTINGS = [
     Sampling(),
@@ -19,7 +20,7 @@ SETTINGS = [
 PROMPTS = [list(range(20, 31)), [7]]
 # Neighbours have the same prompt and the same noise, so only their settings set them apart.
 MIXED = [Request(prompt, 10, noise_key(*prompt), each) for prompt in PROMPTS for each in SETTINGS]
-LONG = Request(PROMPTS[0], 24, 1, Sampling(0))
+LONG = Request(PROMPTS[0], 10, 1, Sampling(0))
 SMALL_CACHE = {"": "rollout.kv_cache_mb=0.04", "rollout.tp=2 rollout.pp=2": "rollout.kv_cache_mb=0.02"}
 
 
@@ -62,6 +63,31 @@ def test_requests_with_different_settings_give_what_each_gives_alone(run, alone)
     expected = [generate(alone.sampler, [request])[0] for request in MIXED]
     assert len({tuple(each.token_ids) for each in expected[: len(SETTINGS)]}) == len(SETTINGS)
     assert_same(generate(run.sampler, MIXED), expected)
+
+
+def assert_order_and_company_change_nothing(sampler, alone):
+    prompts = [random.Random(0).choices(range(3, tiny.VOCAB_SIZE), k=length) for length in (9, 23)]
+    requests = [Request(each, 10, noise_key(row, i)) for row, each in enumerate(prompts) for i in range(8)]
+    expected = generate(alone.sampler, requests)
+    assert len({tuple(each.token_ids) for each in expected[:8]}) == 8
+    order = random.Random(0).sample(range(16), 16)
+    for chosen in (order, order[:1], []):
+        assert_same(generate(sampler, [requests[i] for i in chosen]), [expected[i] for i in chosen])
+
+
+def test_order_company_and_layout_do_not_change_a_sample(run, alone):
+    assert_order_and_company_change_nothing(run.sampler, alone)
+
+
+def test_replicas_change_no_sample_and_one_that_refuses_loses_nothing_of_the_others(tiny_model, alone):
+    with ranks.start(tiny_model(), "rollout.dp=3 rollout.kv_cache_mb=0.04") as run:
+        assert_order_and_company_change_nothing(run.sampler, alone)
+        run.sampler.submit({"fits": LONG, "too long": Request([7], 400, 0)})
+        with pytest.raises(InputError, match="may need 401"):
+            run.sampler.poll(["fits", "too long"], 10)
+        run.sampler.cancel(["too long"])
+        assert_same(run.sampler.poll(["fits"], 0).values(), generate(alone.sampler, [LONG]))
+        assert all(run.workers.call(is_empty))
 
 
 def test_different_settings_share_their_passes_and_their_prompt(alone):
