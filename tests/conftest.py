@@ -49,6 +49,13 @@ def tiny_model(tmp_path_factory):
     return make
 
 
+@pytest.fixture(scope="session")
+def project(tiny_model, tmp_path_factory):
+    from tests.recipes.runs import Project
+
+    return Project(tiny_model(), tmp_path_factory.mktemp("project"))
+
+
 @pytest.fixture
 def run_config(tiny_model, tmp_path):
     """run_config(name, *overrides) -> the config of a short SGD run that logs every sample."""

@@ -10,7 +10,7 @@ import syncline
 from syncline.parallel.transfer import Transfer
 from syncline.rollout.engine import Engine
 from syncline.runtime.model import Model
-from syncline.runtime.workers import Placement
+from syncline.runtime.workers import Workers
 from syncline.trainer.trainer import Trainer
 
 
@@ -37,18 +37,18 @@ def _is_greedy(engine, new, *rest):
 
 
 def _in(side, method, number, when=None):
-    def fault(placement):
-        owner = {"run": Transfer, "step": Trainer, "poll": Engine}[method]
-        group = placement.trainers if side == "trainer" else placement.sampler.workers
+    def fault(workers):
+        owner = {"run": Transfer, "optim_step": Trainer, "poll": Engine}[method]
+        group = workers.trainers if side == "trainer" else workers.sampler.workers
         group.call(_doom, owner, method, number, when)
 
     return fault
 
 
 FAULTS = {
-    "trainer killed in a step": _in("trainer", "step", signal.SIGKILL),
+    "trainer killed in a step": _in("trainer", "optim_step", signal.SIGKILL),
     "trainer killed in a sync": _in("trainer", "run", signal.SIGKILL),
-    "trainer stopped": _in("trainer", "step", signal.SIGSTOP),
+    "trainer stopped": _in("trainer", "optim_step", signal.SIGSTOP),
     "sampler killed in a sync": _in("sampler", "run", signal.SIGKILL),
     "sampler killed sampling": _in("sampler", "poll", signal.SIGKILL),
     "sampler killed evaluating": _in("sampler", "poll", signal.SIGKILL, _is_greedy),
@@ -61,22 +61,17 @@ def train(config, fault=None, times=1, gate=None):
 
     Returns each side's ranks as (process id, network namespace), and the optimizer steps that were made.
     """
-    seen, publish, step, steps, planted = (
-        {"trainer": set(), "sampler": set()},
-        Placement.publish,
-        Model.step,
-        [],
-        [],
-    )
+    seen, steps, planted = {"trainer": set(), "sampler": set()}, [], []
+    publish, step = Workers.sync, Model.optim_step
 
-    def watched(placement, version):
-        moved = publish(placement, version)
-        seen["trainer"].update(placement.trainers.call(_whereabouts))
-        seen["sampler"].update(placement.sampler.workers.call(_whereabouts))
+    def watched(workers, version):
+        moved = publish(workers, version)
+        seen["trainer"].update(workers.trainers.call(_whereabouts))
+        seen["sampler"].update(workers.sampler.workers.call(_whereabouts))
         if version >= 1 and len(planted) < times:
             planted.append(version)
             if fault:
-                FAULTS[fault](placement)
+                FAULTS[fault](workers)
             if gate:
                 Path(f"{gate}.reached").touch()
                 while not Path(gate).exists():
@@ -87,7 +82,7 @@ def train(config, fault=None, times=1, gate=None):
         steps.append(step(*args))
         return steps[-1]
 
-    with patch.object(Placement, "publish", watched), patch.object(Model, "step", counted):
+    with patch.object(Workers, "sync", watched), patch.object(Model, "optim_step", counted):
         try:
             syncline.train(config)
         except syncline.SynclineError as error:

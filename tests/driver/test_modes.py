@@ -87,7 +87,7 @@ def test_a_slow_sampler_overlaps_training_and_each_token_has_its_own_versions_lo
         return call
 
     monkeypatch.setattr(BuiltinSampler, "poll", slowed("poll", BuiltinSampler.poll, 0.03))
-    monkeypatch.setattr(Model, "step", slowed("step", Model.step, 0.05))
+    monkeypatch.setattr(Model, "optim_step", slowed("step", Model.optim_step, 0.05))
     overrides = ["driver.mode=async", "max_steps=6", "batch_size=2", "rollout.max_completion_length=60"]
     saves = ["checkpoint.every=1", "checkpoint.keep=9", "checkpoint.save_formats=[flex,hf]"]
     config = run(run_config("run", *overrides, *saves))

@@ -10,7 +10,7 @@ from syncline.recipes.check import check
 from tests import stock, tiny
 from tests.gpu.test_ranks import shared_gpus  # noqa: F401
 from tests.recipes.test_flow import reinforce
-from tests.recipes.test_reward_models import save_bert, trained  # noqa: F401
+from tests.runtime.test_reward_models import save_bert, trained  # noqa: F401
 
 GPU = "device=cuda"
 NAGGING = Path(stock.__file__).with_name("recipes") / "patchy_reward.py:Nagging"

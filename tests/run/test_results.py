@@ -122,7 +122,7 @@ def test_a_finished_run_is_no_answer_to_another_config(project, tmp_path, change
 def test_a_finished_run_answers_the_same_config_spelt_otherwise(project, tmp_path):
     shutil.copytree(project.unbroken.output_dir, tmp_path / "run")
     reward = tmp_path / "trapped_reward.py"
-    reward.write_text(Path(__file__).with_name(reward.name).read_text() + "# a note\ndef other(): ...\n")
+    reward.write_text(Path(runs.__file__).with_name(reward.name).read_text() + "# a note\ndef other(): ...\n")
     same = [
         f"rewards=['{reward}:letters']",
         "rewards.0.timeout_s=99",

@@ -30,7 +30,7 @@ from tests.properties import seeded
 from tests.recipes import runs
 from tests.recipes.lessons import offline_config
 
-VERSION_1 = Path(__file__).with_name("version-1")
+VERSION_1 = Path(__file__).parents[1] / "run/version-1"
 TEMPLATE = tiny.CHAT_TEMPLATE.replace("{{ m.role }}", "→{{ m.role }}")
 QUICK = ["max_steps=1", "batch_size=2", "data.eval=null"]
 LORA = "lora={rank: 2, alpha: 8}"

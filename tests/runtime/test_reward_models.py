@@ -6,12 +6,10 @@ import shutil
 import signal
 import string
 from datetime import datetime
-from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
-from syncline.recipes.reward_models import with_reward_models
 
 import syncline
 from syncline.config.load import load_config
@@ -187,7 +185,7 @@ def test_a_rank_lost_while_it_scores_changes_nothing(trained, run_config, monkey
     def doom(worker):
         worker.trainers["rewards/final"].logprobs = lambda job: os.kill(os.getpid(), signal.SIGKILL)
 
-    monkeypatch.setitem(faults.FAULTS, "scoring", lambda placement: placement.trainers.call(doom))
+    monkeypatch.setitem(faults.FAULTS, "scoring", lambda workers: workers.trainers.call(doom))
     assert "error" not in faults.train(disturbed, "scoring")
     assert "restart 1 of 2" in caplog.text
     assert tiny.read_log(disturbed, "samples") == tiny.read_log(calm, "samples")
@@ -196,14 +194,12 @@ def test_a_rank_lost_while_it_scores_changes_nothing(trained, run_config, monkey
 def with_template(tiny_model, folder, template, **options):
     (save_bert(folder) / "chat_template.jinja").write_text(template)
     config = load_config({"model": str(tiny_model()), "rewards": [str(folder)]})
-    return with_reward_models(
-        read_model(config, **options), SimpleNamespace(models=read_entries(config.rewards))
-    )
+    return read_model(config, read_entries(config.rewards), **options)
 
 
 def test_its_template_gets_the_moment_that_the_run_started(tiny_model, tmp_path):
     inputs = with_template(tiny_model, tmp_path, "{{ strftime_now('%Y') }}", started=datetime(2001, 2, 3))
-    (classifier,) = inputs.setup.classifiers.values()
+    (classifier,) = inputs.topology.classifiers.values()
     assert classifier.load_tokenizer().apply_chat_template(tiny.ROWS[0]["prompt"], tokenize=False) == "2001"
 
 

@@ -96,8 +96,8 @@ def test_another_model_is_refused_with_what_changed(resume, tmp_path, change, na
 
 
 def test_adapters_are_not_merged_into_a_base_that_changed_under_the_run(resume, tmp_path, monkeypatch):
-    finish = Run.finish
-    monkeypatch.setattr(Run, "finish", lambda run: (nudge_a_weight(tmp_path / "model"), finish(run)))
+    finish = Run._finish
+    monkeypatch.setattr(Run, "_finish", lambda run: (nudge_a_weight(tmp_path / "model"), finish(run)))
     with pytest.raises(syncline.RunError, match="changed while the run was training"):
         resume("max_steps=2")
     assert runs.saved_steps(offline_config("any", tmp_path / "run", "sft")) == [1, 2]

@@ -46,8 +46,8 @@ def test_a_text_prompt_becomes_a_user_s_turn(read, caplog):
     ],
 )
 def test_text_answers_become_the_assistant_s(read, algorithm, columns, answers):
-    lesson, decode = read(ROW, algorithm, {"prompt": "question", **columns}, "data.chat=true")
-    assert [(decode(side.prompt_ids), decode(side.completion_ids)) for side in lesson.sequences] == [
+    example, decode = read(ROW, algorithm, {"prompt": "question", **columns}, "data.chat=true")
+    assert [(decode(side.prompt_ids), decode(side.completion_ids)) for side in example.sequences] == [
         (ASKED, f"{answer}<|im_end|>" + "\n" * (algorithm == "dpo")) for answer in answers
     ]
 
@@ -102,8 +102,8 @@ def test_every_template_of_a_run_gets_the_moment_that_it_started(tiny_model):
     asked, decode = ASKED.replace("user", "03 Feb 2001, 04:05"), inputs.tokenizer.decode
     assert decode(inputs.prompts(rows)[0].token_ids) == asked
     assert decode(tokenised(inputs, rows)[0].sequences[0].prompt_ids).startswith(asked[:30])
-    dialect = ToolCallFormat(inputs.tokenizer, inputs.end_token_ids, [])
-    reply = dialect.between_turns(dialect.chat(inputs.prompts(rows)[0]), TURNS[:1], is_closed=True)
+    call_format = ToolCallFormat(inputs.tokenizer, inputs.end_token_ids, [])
+    reply = call_format.between_turns(call_format.chat(inputs.prompts(rows)[0]), TURNS[:1], is_closed=True)
     assert decode(reply) == "\n" + asked
     assert f"{today.started:%d %b %Y, %H:%M}" in decode(today.prompts(rows)[0].token_ids)
     assert today.started.year > 2001
