@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from syncline.cli.main import main
-from tests.configs import dump_config
+from syncline.config.document import to_yaml
 
 
 class Ended(NamedTuple):
@@ -23,7 +23,7 @@ class Ended(NamedTuple):
 def syncline(command, config, *arguments):
     """Any error that would show a traceback is raised here."""
     path = Path(f"{config.output_dir}.yaml")
-    path.write_text(dump_config(config))
+    path.write_text(to_yaml(config.model_dump(by_alias=True, exclude_unset=True)))
     with (
         mock.patch.object(sys, "argv", ["syncline", command, str(path), *arguments]),
         mock.patch.dict(os.environ),

@@ -103,7 +103,8 @@ def test_train_shows_its_steps_and_the_same_command_again_changes_nothing(run_co
 
 
 def test_a_failure_while_running_exits_1(run_config):
-    ended = syncline("train", run_config("run"), "optimizer.learning_rate=1e38", "algorithm.num_iterations=2")
+    config = run_config("run", "batch_size=1", "rollout.max_completion_length=3")
+    ended = syncline("train", config, "optimizer.learning_rate=1e38", "algorithm.num_iterations=2")
     assert ended.status == 1
     assert "learning" in ended.err
 
