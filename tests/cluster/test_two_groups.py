@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from syncline.cluster.group import call_together
+from syncline.cluster.local import LocalCluster
 from syncline.cluster.start import open_cluster
 from syncline.config.cluster import ClusterConfig
 from syncline.errors import InputError, RunError, WorkerLost
@@ -28,7 +29,7 @@ from tests.cluster.sides import (
 
 @pytest.fixture
 def cluster():
-    with open_cluster(ClusterConfig(timeout_s=1), "cpu", 5) as cluster:
+    with LocalCluster("cpu", 5, timeout_s=0.3) as cluster:
         yield cluster
 
 
@@ -128,7 +129,7 @@ def test_close_from_another_thread_ends_a_call(cluster, tmp_path):
 def test_a_rank_that_is_stopped_cannot_block_a_large_call(cluster):
     sampler = start_sampler(cluster)
     processes(sampler)[1].suspend()
-    with pytest.raises(WorkerLost, match=r"sampler rank 1 has been stopped for 1 s \(cluster.timeout_s\)"):
+    with pytest.raises(WorkerLost, match=r"sampler rank 1 has been stopped for 0.3 s \(cluster.timeout_s\)"):
         sampler.call(lambda _, data: len(data), bytes(2**24))
 
 
@@ -136,7 +137,7 @@ def hold_the_interpreter(worker):
     import ctypes
 
     if worker.rank.index == 0:
-        ctypes.PyDLL(None).sleep(3)
+        ctypes.PyDLL(None).usleep(1_500_000)
     return sum_of_ranks(worker)
 
 

@@ -6,13 +6,13 @@ process group, and put Ray's daemons in the way of the signals that ask a run to
 
 import logging
 import os
-import shutil
 import signal
-import tempfile
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
 
@@ -30,33 +30,24 @@ _OBJECT_STORE_BYTES = 2**30  # it carries calls and their results, never weights
 _START_TIMEOUT_S = 300.0
 
 
-class PrivateRay:
-    def __init__(self, cpus: int, gpus: int) -> None:
-        """The head gets this process's environment, with any RAY_AUTH_TOKEN in it."""
-        supervisor = rank_supervisor()
-        self._folder = tempfile.mkdtemp(dir=supervisor.scratch, prefix="")
-        self._head = supervisor.fork(f"{__name__}:serve")
-        try:
-            self.address = self._start(cpus, gpus)
-        except BaseException:
-            self.close()
-            raise
-
-    def close(self) -> None:
-        self._head.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _start(self, cpus: int, gpus: int) -> str:
+@contextmanager
+def private_ray(cpus: int, gpus: int) -> Iterator[str]:
+    """Yields its address. The head gets this process's environment, with any RAY_AUTH_TOKEN in it."""
+    supervisor = rank_supervisor()
+    with (
+        TemporaryDirectory(dir=supervisor.scratch, prefix="", ignore_cleanup_errors=True) as folder,
+        closing(supervisor.fork(f"{__name__}:serve")) as head,
+    ):
         address, fault = None, f"it did not come up within {_START_TIMEOUT_S:g} s"
         try:
-            self._head.channel.send((self._folder, cpus, gpus))
-            if self._head.channel.poll(_START_TIMEOUT_S):
-                address, fault = self._head.channel.recv()
+            head.channel.send((folder, cpus, gpus))
+            if head.channel.poll(_START_TIMEOUT_S):
+                address, fault = head.channel.recv()
         except (EOFError, OSError):
             fault = "its process died"
         if address is None:
             raise RunError(f"Could not start a private Ray cluster: {fault}")
-        return address
+        yield address
 
 
 def serve(channel: Connection) -> None:

@@ -12,7 +12,7 @@ import ray
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-from syncline.cluster.private_ray import PrivateRay
+from syncline.cluster.private_ray import private_ray
 from syncline.errors import InputError
 
 _TOKEN = "RAY_AUTH_TOKEN"
@@ -36,9 +36,7 @@ def connected(address: str | None, cpus: int, gpus: int, timeout_s: float) -> It
         if address is None:
             stack.callback(_set_token, os.getenv(_TOKEN))
             _set_token(secrets.token_hex(32))  # keeps this machine's other users out
-            private = PrivateRay(cpus, gpus)
-            stack.callback(private.close)
-            address = private.address
+            address = stack.enter_context(private_ray(cpus, gpus))
             # The head's switch against probing for an address. Ray has read its variable on import.
             stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
             ray_constants.ENABLE_RAY_CLUSTER = False

@@ -152,6 +152,10 @@ class Supervisor:
                 shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _launch(self) -> None:
+        # A standard stream that is closed would lend its number to a socket, and a child would print to that.
+        while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+            os.set_inheritable(fd, True)
+        os.close(fd)
         self._control, theirs = socket.socketpair()
         self._earlier_signals, self._popen = self._signals, None
         arguments = (theirs.fileno(), self._owner, self._scratch)
@@ -161,6 +165,7 @@ class Supervisor:
                     [sys.executable, "-c", _BOOTSTRAP, *map(str, (*arguments, *sys.path))],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
+                    stderr=2,
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,
                 )
