@@ -76,13 +76,13 @@ def test_every_kind_of_callable(scoring):
         completions.append("a change that no other function may see")
         return np.full(len(completions) - 1, by)
 
-    class RewardModelClient:
+    class Judge:
         async def __call__(self, completions):
             return (np.True_ for _ in completions)
 
     score = scoring(
         functools.partial(scaled, by=10),
-        RewardModelClient(),
+        Judge(),
         lambda completions: [True] * len(completions),
         lambda solution_str: asyncio.sleep(0, np.array(0.5)),
     )
