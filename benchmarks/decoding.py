@@ -36,7 +36,7 @@ def sampler(spec: ModelSpec, rollout: dict[str, object], batch: int) -> Iterator
 
     def decode(prompts: list[list[int]], count: int) -> list[list[int]]:
         requests = [Request(prompt, count, 2 * key) for key, prompt in enumerate(prompts)]
-        return [completion.token_ids for completion in generate(placement.sampler, requests)]
+        return [completion.token_ids.tolist() for completion in generate(placement.sampler, requests)]
 
     with placed(setup) as placement:
         load_weights(placement.trainers, "policy", starting_weights(setup))

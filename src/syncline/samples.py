@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
-T = TypeVar("T")
+import numpy as np
+
 Messages = list[dict[str, Any]]
 FinishReason = Literal["stop", "length"]
+
+_NO_TOKENS = np.empty(0)
+_DTYPES = {"token_ids": "i4", "logprobs": "f8", "entropies": "f8", "versions": "i4", "sampled": "i4"}
 
 
 @dataclass(frozen=True)
@@ -35,31 +39,37 @@ class EpisodeRecord:
     fault: str | None = None  # why the environment could not finish it, which fails it with every reward
 
 
-@dataclass
+@dataclass(eq=False)
 class Completion:
-    """One sampled answer. The lists have one entry per token, the end token included."""
+    """One sampled answer. The arrays have an entry for each token, the end token included. Lists become arrays."""
 
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)  # after temperature, before top-k and top-p
-    entropies: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
+    token_ids: np.ndarray = field(default_factory=_NO_TOKENS.copy)
+    logprobs: np.ndarray = field(default_factory=_NO_TOKENS.copy)  # after temperature, before top-k and top-p
+    entropies: np.ndarray = field(default_factory=_NO_TOKENS.copy)  # empty if the sampler gives none
+    versions: np.ndarray = field(default_factory=_NO_TOKENS.copy)
     finish_reason: FinishReason = "length"
     text: str = ""
     reward: float | None = None  # None: not scored
     scores: dict[str, float | None] = field(default_factory=dict)  # per reward function, unweighted
     extras: dict[str, Any] = field(default_factory=dict)  # what reward functions logged about it
-    sampled: list[int] | None = None  # indices of the model's own tokens among a tool's; None: all
+    sampled: np.ndarray | None = None  # indices of the model's own tokens among a tool's; None: all
     episode: EpisodeRecord | None = None
     failed: bool = False  # a reward function or its environment crashed, hung or gave NaN on it
-    last_turn: str | None = (
-        None  # the model's last, with a reasoning mark that its prompt opened; None: `text`
-    )
-    message: dict[str, Any] | None = (
-        None  # `text` as the tokenizer's response_template parses it, if it has one
-    )
+    # The model's last, with a reasoning mark that its prompt opened. None: `text`.
+    last_turn: str | None = None
+    message: dict[str, Any] | None = None  # `text` as the tokenizer's response_template parses it
 
-    def of_sampled(self, per_token: Sequence[T]) -> list[T]:
-        return list(per_token) if self.sampled is None else [per_token[index] for index in self.sampled]
+    def __post_init__(self) -> None:
+        for name, dtype in _DTYPES.items():
+            if (given := getattr(self, name)) is not None:
+                setattr(self, name, (np.frombuffer if type(given) is bytes else np.asarray)(given, dtype))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Bytes pickle several times faster than short arrays do.
+        return Completion, tuple(v.tobytes() if type(v) is np.ndarray else v for v in vars(self).values())
+
+    def of_sampled(self, per_token: np.ndarray) -> np.ndarray:
+        return per_token if self.sampled is None else per_token[self.sampled]
 
 
 @dataclass

@@ -39,7 +39,7 @@ class World:
 
     def submit(self, requests):
         assert not requests.keys() & self.running.keys()
-        self.running |= {request_id: (request, Completion()) for request_id, request in requests.items()}
+        self.running |= {request_id: (request, []) for request_id, request in requests.items()}
 
     def cancel(self, request_ids):
         self.running = {each: state for each, state in self.running.items() if each not in request_ids}
@@ -50,14 +50,13 @@ class World:
         assert self.running.keys() == set(request_ids)
         time.sleep(self.rng.random() * 2e-4)
         finished = {}
-        for request_id, (request, completion) in list(self.running.items()):
-            completion.token_ids.append(request.noise_key % 1000)
-            completion.versions.append(self.version)
-            if len(completion.token_ids) >= (
-                20 if request.noise_key % 11 == 0 else 1 + request.noise_key % 3
-            ):
+        for request_id, (request, versions) in list(self.running.items()):
+            versions.append(self.version)
+            if len(versions) >= (20 if request.noise_key % 11 == 0 else 1 + request.noise_key % 3):
                 del self.running[request_id]
-                finished[request_id] = completion
+                finished[request_id] = Completion(
+                    [request.noise_key % 1000] * len(versions), versions=versions
+                )
         return finished
 
     def publish(self, version):
@@ -158,7 +157,7 @@ def test_one_step_off_never_depends_on_timing(dynamic):
         overrides = ["driver.mode=one_step_off", f"driver.dynamic_sampling={dynamic}"]
         trained, _ = simulate(World(seed, uniform_rows=range(8)), overrides, itertools.cycle([1, 1, 0]))
         return [
-            [(group.draw, [c.versions for c in group.completions]) for group in groups]
+            [(group.draw, [c.versions.tolist() for c in group.completions]) for group in groups]
             for _, groups, _ in trained
         ]
 

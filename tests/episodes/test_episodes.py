@@ -136,13 +136,13 @@ def test_the_joined_tokens_are_the_templates_and_the_messages_are_trls(theatre, 
     stage = theatre(tools, chat=chat)
     group = stage.play(*SCRIPTS[chat])
     [completion] = group.completions
-    episode, whole = completion.episode, group.prompt.token_ids + completion.token_ids
+    episode, whole = completion.episode, group.prompt.token_ids + completion.token_ids.tolist()
     assert whole == rendered(stage, episode, tools)
     assert stage.tokenizer.decode(completion.of_sampled(completion.token_ids)) == "".join(SCRIPTS[chat])
-    assert completion.logprobs == [
+    assert completion.logprobs.tolist() == [
         -(index in completion.sampled) for index in range(len(completion.token_ids))
     ]
-    assert completion.versions == sorted(completion.versions) and len(completion.versions) == len(
+    assert completion.versions.tolist() == sorted(completion.versions) and len(completion.versions) == len(
         completion.logprobs
     )
     assert all(request.prompt_ids == whole[: len(request.prompt_ids)] for request in stage.requests)
@@ -161,15 +161,17 @@ def test_sampled_tokens_are_kept_where_the_tokenizer_would_merge_them(theatre):
     first = encode("Z") + encode("Y") + encode(call("add", a=1) + END)
     assert len(encode(stage.tokenizer.decode(first))) < len(first)
     completion = stage.play(first, END).completions[0]
-    assert completion.token_ids[: len(first)] == first
-    assert stage.requests[1].prompt_ids == stage.prompt.token_ids + completion.token_ids[:-1]
+    assert completion.token_ids[: len(first)].tolist() == first
+    assert stage.requests[1].prompt_ids == stage.prompt.token_ids + completion.token_ids.tolist()[:-1]
 
 
 def test_a_turn_that_a_stop_string_ended_is_closed_by_the_template(theatre):
     stage = theatre([kit.add])
     group = stage.play(call("add", a=1), "1" + END)
     [completion] = group.completions
-    assert group.prompt.token_ids + completion.token_ids == rendered(stage, completion.episode, [kit.add])
+    assert group.prompt.token_ids + completion.token_ids.tolist() == rendered(
+        stage, completion.episode, [kit.add]
+    )
     assert stage.tokenizer.decode(completion.of_sampled(completion.token_ids)) == call("add", a=1) + "1" + END
 
 
@@ -226,7 +228,7 @@ def test_a_turn_that_the_prompt_began_is_read_whole(theatre, cut):
     episode = completion.episode
     assert episode.prompt == [{"role": "user", "content": f"Go. Reach {episode.environment['target']}."}]
     assert [message["content"] for message in episode.messages] == ["Let me see.", "2", "Two."]
-    assert group.prompt.token_ids + completion.token_ids == rendered(
+    assert group.prompt.token_ids + completion.token_ids.tolist() == rendered(
         stage, episode, [instance.add, instance.jam]
     )
     assert (
@@ -250,7 +252,7 @@ def test_limits_on_turns_and_tokens(theatre):
     assert (looping.finish_reason, looping.episode.tool_calls) == ("stop", 2)
     flooded = stage.play(call("fail", how="flood") + END).completions[0]
     assert flooded.finish_reason == "length" and len(flooded.episode.messages) == 1
-    assert flooded.sampled == list(range(len(flooded.token_ids)))
+    assert flooded.sampled.tolist() == list(range(len(flooded.token_ids)))
     cut = stage.play(line, call("add", a=2) + "x" * 500).completions[0]
     assert (cut.finish_reason, len(cut.token_ids), cut.episode.tool_calls) == ("length", 500, 1)
 
@@ -276,7 +278,7 @@ def test_an_environment_as_trl_writes_it_and_what_reward_functions_see(theatre):
     target = episode.environment["target"]
     prompt = [{"role": "user", "content": f"Go. Reach {target}."}]
     for each in group.completions:  # a group shares its task, and no state
-        assert group.prompt.token_ids + each.token_ids == rendered(
+        assert group.prompt.token_ids + each.token_ids.tolist() == rendered(
             stage, episode, [instance.add, instance.jam]
         )
         assert each.scores == {"exact_match": 1, "seen": 0, "Counter": 9 / target}
@@ -297,7 +299,7 @@ def test_episodes_of_a_group_may_get_different_prompts_and_one_that_cannot_be_re
     stage, instance = theatre(factory=kit.Fickle), kit.Fickle()
     sound = stage.play("Hi" + END, size=2)
     for each in sound.completions:
-        assert sound.prompt.token_ids + each.token_ids == rendered(
+        assert sound.prompt.token_ids + each.token_ids.tolist() == rendered(
             stage, each.episode, [instance.add, instance.jam]
         )
         assert stage.tokenizer.decode(each.of_sampled(each.token_ids)) == "Hi" + END
@@ -319,7 +321,7 @@ def test_an_environment_that_talks_needs_no_tools_in_the_template(theatre):
             guesses
         ).split("|")
         assert completion.episode.environment == {"heard": list(guesses)}
-        assert group.prompt.token_ids + completion.token_ids == rendered(stage, completion.episode)
+        assert group.prompt.token_ids + completion.token_ids.tolist() == rendered(stage, completion.episode)
 
 
 def test_a_fault_in_the_environments_own_methods_names_the_row(theatre):

@@ -114,7 +114,7 @@ def test_graphs_outlive_the_cache_and_sample_what_the_cpu_samples(tiny_model, ov
     for device in ("cpu", "cuda"):
         with ranks.start(tiny_model(), f"device={device} dtype=float32 {overrides}") as run:
             sampled[device] = [
-                [each.token_ids for each in run.generate(batch, Sampling(0.9, top_p=0.95))]
+                [each.token_ids.tolist() for each in run.generate(batch, Sampling(0.9, top_p=0.95))]
                 for batch in batches
             ]
     assert sampled["cuda"] == sampled["cpu"]

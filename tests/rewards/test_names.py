@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +51,8 @@ def test_what_a_function_logs_is_kept_apart_from_the_runs_own(scoring):
     assert (record["note"], record["verl/note"], record["verl/tool_mask"]) == ("trl", "verl", "verl")
 
     [completion] = score.completions
-    completion.extras, completion.episode, completion.entropies = {}, EpisodeRecord([]), [1.0]
+    completion = replace(completion, extras={}, episode=EpisodeRecord([]), entropies=[1.0], sampled=[0])
+    score.groups[0].completions = [completion]
     assert all(map(is_own_metric, group_metrics(score.groups) | pass_metrics([[1]])))
     assert all(field_name("f", name, ()) != name for name in sample_record(1, score.groups[0], completion, 0))
 

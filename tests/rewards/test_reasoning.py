@@ -133,6 +133,6 @@ def test_messages_are_parsed_as_trl_parses_them(scorer):
     ]
     completions = scored(scorer, "qwen3", texts, tokenizer=tokenizer)
     prefix = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
-    expected = [[parse_response(tokenizer, each.token_ids, prefix=prefix)] for each in completions]
+    expected = [[parse_response(tokenizer, each.token_ids.tolist(), prefix=prefix)] for each in completions]
     assert [each.extras["seen"] for each in completions] == expected
     assert expected[0][0]["reasoning_content"] == "17" and expected[1][0]["tool_calls"]

@@ -33,15 +33,17 @@ def generate(folder, requests, sampling, overrides=""):
 
 
 def ids(completions):
-    return [completion.token_ids for completion in completions]
+    return [completion.token_ids.tolist() for completion in completions]
 
 
 @torch.no_grad()
 def assert_stock_logprobs(folder, requests, completions, temperature=1.0):
     model = stock.load(folder)
     for request, found in zip(requests, completions, strict=True):
-        rows = stock.distributions(model, request.prompt_ids, found.token_ids, temperature)
-        assert found.logprobs == pytest.approx(rows[range(len(rows)), found.token_ids].tolist(), abs=1e-4)
+        rows = stock.distributions(model, request.prompt_ids, found.token_ids.tolist(), temperature)
+        assert found.logprobs == pytest.approx(
+            rows[range(len(rows)), found.token_ids.tolist()].tolist(), abs=1e-4
+        )
         assert found.entropies == pytest.approx((-rows.exp() * rows).sum(1).tolist(), abs=1e-4)
 
 
@@ -54,7 +56,7 @@ def test_log_probs_and_greedy_outputs(tiny_model, family):
         PROMPTS, generate(folder, requests_for(PROMPTS, 1, 20), Sampling(0)), strict=True
     ):
         expected = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=20)
-        assert found.token_ids == expected[0, len(prompt) :].tolist()
+        assert found.token_ids.tolist() == expected[0, len(prompt) :].tolist()
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
@@ -107,7 +109,7 @@ def test_a_stop_string_ends_a_completion_at_the_token_that_completes_it(tiny_mod
     assert ids(stopped) != free
     for whole, found in zip(free, stopped, strict=True):
         ends = [n for n in range(1, len(whole) + 1) if any(text in decode(whole[:n]) for text in stop)]
-        assert found.token_ids == whole[: min(ends, default=len(whole))]
+        assert found.token_ids.tolist() == whole[: min(ends, default=len(whole))]
         assert not ends or found.finish_reason == "stop"
 
 

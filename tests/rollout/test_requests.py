@@ -52,11 +52,12 @@ def finish(sampler, request_id):
 
 
 def assert_same(found, expected):
-    assert [(c.token_ids, c.finish_reason) for c in found] == [
-        (c.token_ids, c.finish_reason) for c in expected
+    assert [(c.token_ids.tolist(), c.finish_reason) for c in found] == [
+        (c.token_ids.tolist(), c.finish_reason) for c in expected
     ]
     for one, other in zip(found, expected, strict=True):
-        assert one.logprobs + one.entropies == pytest.approx(other.logprobs + other.entropies, abs=1e-4)
+        assert one.logprobs == pytest.approx(other.logprobs, abs=1e-4)
+        assert one.entropies == pytest.approx(other.entropies, abs=1e-4)
 
 
 def test_requests_with_different_settings_give_what_each_gives_alone(run, alone):
@@ -126,7 +127,7 @@ def test_a_request_that_can_never_fit_is_refused_and_the_ranks_live_on(run):
     with pytest.raises(InputError, match=r"rollout.kv_cache_mb=0.0\d holds \d+ tokens, .* may need 411"):
         generate(run.sampler, [LONG, Request(PROMPTS[0], 400, 0)])
     assert all(run.workers.call(is_empty))
-    assert generate(run.sampler, [LONG])[0].token_ids
+    assert generate(run.sampler, [LONG])[0].token_ids.size
 
 
 def test_a_stop_ends_a_blocking_call_and_cancels_what_is_left(alone, monkeypatch):

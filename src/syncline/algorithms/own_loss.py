@@ -9,7 +9,6 @@ from itertools import groupby
 from numbers import Real
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,8 +47,8 @@ def make_sample(prompt: Prompt, completion: Completion, temperature: float) -> S
         columns=deepcopy(prompt.columns),
         prompt_ids=list(prompt.token_ids),
         completion=completion.text,
-        completion_ids=np.asarray(completion.token_ids).tolist(),
-        sampled=None if completion.sampled is None else np.asarray(completion.sampled).tolist(),
+        completion_ids=completion.token_ids.tolist(),
+        sampled=None if completion.sampled is None else completion.sampled.tolist(),
         temperature=temperature,
         finish_reason=completion.finish_reason,
         logprobs=torch.tensor(completion.of_sampled(completion.logprobs), dtype=torch.float32),

@@ -142,7 +142,7 @@ class RolloutBatch(Batch):
             return
         self._old_logprobs[self._tokens(indices)], self._has_old[indices] = logprobs, True
         on_policy = [
-            self.completions[index].versions[0] == self.trainer_version for index in indices.tolist()
+            self.completions[index].versions.item(0) == self.trainer_version for index in indices.tolist()
         ]
         self._check.require(self._gaps(indices[on_policy]), self._config.rollout.temperature)
 

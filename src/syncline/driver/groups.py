@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import pairwise
+
+import numpy as np
 
 from syncline.config.schema import Config
 from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.episodes.episode import EpisodeSettings
 from syncline.episodes.runner import EpisodeRequest, EpisodeRunner
 from syncline.rewards.reasoning import open_reasoning
-from syncline.samples import Completion, Group, Prompt, common_prefix
+from syncline.samples import Completion, Group, Prompt
 from syncline.sampling import Request, Sampler, Sampling, generate, noise_key
 
 _MARK_TOKENS = 32  # enough for any reasoning mark, a character a token
@@ -31,15 +32,17 @@ def make_group(draw: int, prompt: Prompt, completions: list[Completion], detoken
         prompt, completions = _split_off_prompt(prompt, completions)
     for completion in completions:
         completion.text = detokenizer.text(prompt.token_ids, _shown_ids(completion, detokenizer))
-        if completion.sampled:
-            completion.last_turn = _last_turn(prompt, completion, detokenizer)
+        if completion.sampled is not None:
+            completion.last_turn = _last_turn(
+                prompt, completion.token_ids.tolist(), completion.sampled, detokenizer
+            )
     if not completions[0].episode:
         ends_in_turn = isinstance(prompt.content, str) or prompt.continues
         mark = _open_mark(prompt.token_ids, detokenizer, ends_in_turn=ends_in_turn)
         for completion in completions:
             completion.last_turn = mark + completion.text if mark else None
             if not ends_in_turn:
-                completion.message = detokenizer.message(prompt.token_ids, completion.token_ids)
+                completion.message = detokenizer.message(prompt.token_ids, completion.token_ids.tolist())
     return Group(draw, prompt, completions)
 
 
@@ -48,32 +51,29 @@ def _open_mark(before: list[int], detokenizer: Detokenizer, *, ends_in_turn: boo
     return open_reasoning(text, ends_in_turn=ends_in_turn)
 
 
-def _last_turn(prompt: Prompt, episode: Completion, detokenizer: Detokenizer) -> str:
-    sampled = episode.sampled or []
-    start = next(
-        (index for before, index in reversed([*pairwise(sampled)]) if index > before + 1), sampled[0]
-    )
-    before = prompt.token_ids + episode.token_ids[:start]
-    mark = _open_mark(before, detokenizer, ends_in_turn=prompt.continues and start == sampled[0])
-    return mark + detokenizer.text(before, episode.token_ids[start : sampled[-1] + 1])
+def _last_turn(prompt: Prompt, token_ids: list[int], sampled: np.ndarray, detokenizer: Detokenizer) -> str:
+    *earlier, start = sampled[np.diff(sampled, prepend=-2) > 1].tolist()  # where each turn begins
+    before = prompt.token_ids + token_ids[:start]
+    mark = _open_mark(before, detokenizer, ends_in_turn=prompt.continues and not earlier)
+    return mark + detokenizer.text(before, token_ids[start : sampled[-1] + 1])
 
 
 def _shown_ids(completion: Completion, detokenizer: Detokenizer) -> list[int]:
     """As in verl, an episode's text has the tools' results, and none of the template's special tokens."""
-    if completion.sampled is None:
-        return completion.token_ids
-    sampled, special = set(completion.sampled), detokenizer.special_token_ids
-    return [
-        token
-        for index, token in enumerate(completion.token_ids)
-        if token not in (detokenizer.end_token_ids if index in sampled else special)
-    ]
+    token_ids, sampled = completion.token_ids, completion.sampled
+    if sampled is None:
+        return token_ids.tolist()
+    is_hidden = np.isin(token_ids, [*detokenizer.special_token_ids])
+    is_hidden[sampled] = np.isin(token_ids[sampled], [*detokenizer.end_token_ids])
+    return token_ids[~is_hidden].tolist()
 
 
 def _split_off_prompt(prompt: Prompt, episodes: list[Completion]) -> tuple[Prompt, list[Completion]]:
     """Where an environment gave a group's episodes different prompts, each keeps its own part, as unsampled."""
-    first = episodes[0].token_ids
-    size = min(min((each.sampled or [0])[0], common_prefix(first, each.token_ids)) for each in episodes)
+    sampled = [np.asarray(each.sampled) for each in episodes]
+    size = min(indices[0] for indices in sampled)
+    heads = np.stack([each.token_ids[:size] for each in episodes])
+    size = np.flatnonzero((heads != heads[0]).any(0)).min(initial=size)
     completions = [
         replace(
             each,
@@ -81,11 +81,11 @@ def _split_off_prompt(prompt: Prompt, episodes: list[Completion]) -> tuple[Promp
             logprobs=each.logprobs[size:],
             entropies=each.entropies[size:],
             versions=each.versions[size:],
-            sampled=[index - size for index in each.sampled or ()],
+            sampled=indices - size,
         )
-        for each in episodes
+        for each, indices in zip(episodes, sampled, strict=True)
     ]
-    return replace(prompt, token_ids=first[:size]), completions
+    return replace(prompt, token_ids=heads[0, :size].tolist()), completions
 
 
 def sample_groups(

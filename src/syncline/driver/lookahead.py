@@ -9,6 +9,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from syncline.config.secrets import scrub_keys
 from syncline.data.stream import Tokenised
 from syncline.errors import InputError
@@ -28,7 +30,8 @@ def dump_lookahead(groups: Sequence[Group]) -> dict[str, bytes]:
         }
         for group in groups
     )
-    return {NAME: "".join(json.dumps(record) + "\n" for record in records).encode()} if groups else {}
+    lines = (json.dumps(record, default=np.ndarray.tolist) + "\n" for record in records)
+    return {NAME: "".join(lines).encode()} if groups else {}
 
 
 def read_lookahead(
@@ -48,7 +51,7 @@ def read_lookahead(
             if is_same or record["row"] not in mended_rows:
                 prompt = replace(prompt, token_ids=record["prompt_ids"])
                 groups[record["draw"]] = Group(record["draw"], prompt, completions)
-        except (ValueError, LookupError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, OverflowError) as error:
             raise InputError(
                 f"{folder / NAME}, line {number}: not a group of samples ({error!r})."
             ) from error

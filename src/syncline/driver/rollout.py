@@ -104,7 +104,7 @@ class RolloutDriver(Driver):
             self._batch = [draw.group for draw in draws if draw.group]
             self._waited_s = now - self._batch_started
             scoring_s = min(self._waited_s, now - max(draw.sampled_at for draw in draws))
-            spans = [c.versions[-1] - c.versions[0] for c in self._completions()]
+            spans = [c.versions.item(-1) - c.versions.item(0) for c in self._completions()]
             metrics = logged_metrics(self._batch) | {
                 "time/sample": self._waited_s - scoring_s,
                 "time/score": scoring_s,
@@ -126,7 +126,7 @@ class RolloutDriver(Driver):
         started, moved = time.perf_counter(), 0
         if steps:
             self.unpublished += 1
-            self._off_policy_consumed += sum(c.versions[0] < self.version for c in self._completions())
+            self._off_policy_consumed += sum(c.versions.item(0) < self.version for c in self._completions())
         blocked_s = 0.0
         try:
             if self._is_time_to_publish():

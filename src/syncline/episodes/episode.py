@@ -4,13 +4,16 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from syncline.config.episodes import EpisodesConfig
 from syncline.data.table import RowError
 from syncline.episodes.call_format import ToolCallFormat
 from syncline.episodes.parsing import Call, Turn
 from syncline.episodes.session import EnvironmentLost, Session, ToolPool
 from syncline.errors import InputError, RunError
-from syncline.samples import Completion, EpisodeRecord, Messages, Prompt
+from syncline.packed import joined
+from syncline.samples import Completion, EpisodeRecord, FinishReason, Messages, Prompt
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +39,7 @@ class EpisodeSettings:
 
 
 class Episode:
-    """`completion` holds the whole sequence, the prompt too: an environment may give each episode its own."""
+    """`token_ids` is the whole sequence, the prompt too: an environment may give each episode its own."""
 
     def __init__(self, settings: EpisodeSettings, prompt: Prompt, group_seed: int, seed: int) -> None:
         assert not isinstance(prompt.content, str)
@@ -46,14 +49,15 @@ class Episode:
         # A message that the model goes on from belongs to its first turn, which may be in the middle of a call.
         self._begun = prompt.content[-1:] if prompt.continues else []
         self._record = EpisodeRecord(prompt.content[: len(prompt.content) - len(self._begun)])
-        self._sampled = list[int]()
-        self.completion = Completion(sampled=self._sampled, episode=self._record)
-        self.turns = 0
+        self.token_ids: list[int] = []
+        self.turns: list[Completion] = []  # the model's
+        self._sampled: list[np.ndarray] = []  # for each, its indices in `token_ids`
+        self._finish_reason: FinishReason = "length"
         self._limit = 0  # of the whole sequence's tokens
 
     @property
     def room(self) -> int:
-        return self._limit - len(self.completion.token_ids)
+        return self._limit - len(self.token_ids)
 
     def begin(self) -> bool:
         """Resets the environment. Like `add_turn`, it says whether the model is to take a turn."""
@@ -71,19 +75,21 @@ class Episode:
                 f"{len(token_ids)} tokens, and data.max_length={settings.max_length} leaves no room to answer. "
                 "Raise that, or return less."
             )
-        self.completion.token_ids += token_ids
+        self.token_ids += token_ids
         return True
 
     def add_turn(self, sampled: Completion) -> bool:
         """Adds the model's turn, and the results of its tool calls or the environment's reply."""
         begun = self._begun.pop() if self._begun else {}
-        turn = self._settings.call_format.read(
-            self.completion.token_ids, sampled.token_ids, begun.get("content") or ""
-        )
-        self._add(sampled)
+        turn_ids = sampled.token_ids.tolist()
+        turn = self._settings.call_format.read(self.token_ids, turn_ids, begun.get("content") or "")
+        self.turns.append(sampled)
+        self._sampled.append(len(self.token_ids) + np.arange(len(turn_ids)))
+        self.token_ids += turn_ids
+        self._finish_reason = sampled.finish_reason
         self._record.messages.append(begun | turn.message)
         try:
-            if sampled.finish_reason == "stop" and self._answer(turn, sampled.token_ids):
+            if sampled.finish_reason == "stop" and self._answer(turn, turn_ids):
                 return True
             if "get_reward" in self._hooks:
                 self._record.environment_reward = self._session.hook("get_reward", self._next_seed())
@@ -96,6 +102,21 @@ class Episode:
             )
         self._session.finish()
         return False
+
+    def completion(self) -> Completion:
+        """Once it has ended. A token that was given has a log-prob of 0, and the version of the next sampled one."""
+        size, sampled, turns = len(self.token_ids), np.concatenate(self._sampled), self.turns
+        logprobs = np.bincount(sampled, joined([turn.logprobs for turn in turns]), size)
+        entropies = joined([turn.entropies for turn in turns])
+        return Completion(
+            np.array(self.token_ids),
+            logprobs,
+            np.bincount(sampled, entropies, size) if len(entropies) else entropies,
+            joined([turn.versions for turn in turns])[sampled.searchsorted(np.arange(size))],
+            self._finish_reason,
+            sampled=sampled,
+            episode=self._record,
+        )
 
     def close(self) -> None:
         self._session.close()
@@ -111,21 +132,9 @@ class Episode:
             f"The environment on {self._prompt.place}: {reason}, twice. Mend it, or raise episodes.timeout_s."
         )
 
-    def _add(self, sampled: Completion) -> None:
-        whole, start = self.completion, len(self.completion.token_ids)
-        given = start - len(whole.logprobs)
-        whole.token_ids += sampled.token_ids
-        whole.logprobs += [0.0] * given + sampled.logprobs
-        if sampled.entropies:  # not every sampler gives them
-            whole.entropies += [0.0] * given + sampled.entropies
-        whole.versions += sampled.versions[:1] * given + sampled.versions
-        whole.finish_reason = sampled.finish_reason
-        self._sampled += range(start, len(whole.token_ids))
-        self.turns += 1
-
     def _answer(self, turn: Turn, turn_ids: list[int]) -> bool:
         limit, call_format = self._settings.config.max_tool_calling_iterations, self._settings.call_format
-        is_last = limit is not None and self.turns > limit
+        is_last = limit is not None and len(self.turns) > limit
         replies: Messages = []
         if turn.calls and not is_last:
             replies = [self._result(call) for call in turn.calls]
@@ -138,9 +147,9 @@ class Episode:
             call_format.between_turns, self._chat, replies, is_closed=call_format.is_closed(turn_ids)
         )
         if len(token_ids) >= self.room:
-            self.completion.finish_reason = "length"
+            self._finish_reason = "length"
             return False
-        self.completion.token_ids += token_ids
+        self.token_ids += token_ids
         self._record.messages += replies
         return True
 

@@ -28,8 +28,8 @@ class _Running:
 
     def next_turn(self) -> Request:
         episode = self.episode
-        key = noise_key(*self.request.coordinates, *([episode.turns] if episode.turns else []))
-        return Request([*episode.completion.token_ids], episode.room, key, self.request.sampling)
+        key = noise_key(*self.request.coordinates, *([len(episode.turns)] if episode.turns else []))
+        return Request([*episode.token_ids], episode.room, key, self.request.sampling)
 
     def close(self) -> None:
         if self.acting is None:
@@ -104,6 +104,6 @@ class EpisodeRunner:
                 if state.acting.result():
                     state.acting, turns[request_id] = None, state.next_turn()
                 else:
-                    finished[request_id] = self._running.pop(request_id).episode.completion
+                    finished[request_id] = self._running.pop(request_id).episode.completion()
         self._sampler.submit(turns)
         return finished

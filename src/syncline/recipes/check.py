@@ -148,7 +148,7 @@ def _online_trial(
                 runtime, runtime.detokenizer, draws, size, Sampling(temperature), ("check",)
             )
             sequences = [
-                TokenSequence(g.prompt.token_ids, list(c.token_ids)) for g in groups for c in g.completions
+                TokenSequence(g.prompt.token_ids, c.token_ids.tolist()) for g in groups for c in g.completions
             ]
         # Made-up advantages, since real rewards could all be equal and leave no gradient to compare.
         advantages = [(index + 1) / size * (-1) ** index for index in range(size)] * len(draws)

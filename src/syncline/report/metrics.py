@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from syncline.samples import Completion, EpisodeRecord, Group, Prompt
 
 
@@ -20,8 +22,8 @@ def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
     if episodes := [completion.episode for completion in completions if completion.episode]:
         metrics |= _episode_metrics(episodes)
     uniform = [len({c.reward for c in group.completions} - {None}) <= 1 for group in groups]
-    if entropies := [value for c in completions if c.entropies for value in c.of_sampled(c.entropies)]:
-        metrics["entropy"] = statistics.fmean(entropies)
+    if entropies := [each.of_sampled(each.entropies) for each in completions if len(each.entropies)]:
+        metrics["entropy"] = float(np.concatenate(entropies).mean())
     return metrics | {
         "frac_reward_zero_std": statistics.fmean(uniform),
         "completions/mean_length": statistics.fmean(lengths),
@@ -83,16 +85,15 @@ def sample_record(step: int, group: Group, completion: Completion, advantage: fl
         "group": group.draw,
         "prompt": prompt_text(group.prompt),
         "prompt_ids": group.prompt.token_ids,
-        "completion_ids": completion.token_ids,
+        "completion_ids": completion.token_ids.tolist(),
         "completion": completion.text,
         "finish_reason": completion.finish_reason,
-        "logprobs": completion.logprobs,
-        "versions": completion.versions,
+        "logprobs": completion.logprobs.tolist(),
+        "versions": completion.versions.tolist(),
         "reward": completion.reward,
         "advantage": advantage,
     }
-    if completion.episode:
-        sampled = set(completion.sampled or ())
+    if completion.episode and completion.sampled is not None:
         record["messages"] = completion.episode.messages
-        record["tool_mask"] = [int(index in sampled) for index in range(len(completion.token_ids))]
+        record["tool_mask"] = np.bincount(completion.sampled, minlength=len(completion.token_ids)).tolist()
     return record | {key: value for key, value in completion.extras.items() if key not in record}

@@ -58,7 +58,7 @@ def trl_arguments(
         **{name: [value] * size for name, value in _row(signature, prompt, columns).items()},
         "prompts": [prompt.content] * size,
         "completions": texts,
-        "completion_ids": [completion.token_ids for completion in group.completions],
+        "completion_ids": [completion.token_ids.tolist() for completion in group.completions],
         "trainer_state": state,
         **dict.fromkeys(LOGGERS),
     }

@@ -7,6 +7,7 @@ from functools import cache
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
@@ -21,7 +22,7 @@ from syncline.rollout.pages import PAGE_TOKENS, PagePool, pages_for
 from syncline.rollout.passes import make_passes
 from syncline.rollout.sampling import sample
 from syncline.rollout.scheduler import Branch, Scheduler, Span
-from syncline.samples import Completion
+from syncline.samples import Completion, FinishReason
 from syncline.sampling import Request
 
 MB = 2**20
@@ -30,7 +31,12 @@ MB = 2**20
 @dataclass
 class _Sample:
     request: Request
-    completion: Completion = field(default_factory=Completion)
+    token_ids: list[int] = field(default_factory=list)
+    figures: list[tuple[float, float, int]] = field(default_factory=list)  # log-prob, entropy and version
+
+    def completion(self, finish_reason: FinishReason) -> Completion:
+        logprobs, entropies, versions = np.array(self.figures).T
+        return Completion(np.array(self.token_ids), logprobs, entropies, versions, finish_reason)
 
 
 class Engine:
@@ -106,7 +112,7 @@ class Engine:
             )
         by_tokens: dict[tuple[int, ...], list[Hashable]] = {}
         for request_id, each in zip(request_ids, samples, strict=True):
-            tokens = (*each.request.prompt_ids, *each.completion.token_ids)
+            tokens = (*each.request.prompt_ids, *each.token_ids)
             by_tokens.setdefault(tokens, []).append(request_id)
         self._scheduler.waiting.extend(Branch(list(tokens), ids) for tokens, ids in by_tokens.items())
         return None
@@ -154,10 +160,10 @@ class Engine:
             going_on: dict[int, list[Hashable]] = {}
             for request_id in branch.samples:
                 current = self._samples[request_id]
-                if self._extend(current, next(picks)):
-                    going_on.setdefault(current.completion.token_ids[-1], []).append(request_id)
+                if finish_reason := self._extend(current, next(picks)):
+                    finished[request_id] = self._samples.pop(request_id).completion(finish_reason)
                 else:
-                    finished[request_id] = self._samples.pop(request_id).completion
+                    going_on.setdefault(current.token_ids[-1], []).append(request_id)
             successors[branch] = list(going_on.items())
         self._scheduler.advance(successors)
         return finished
@@ -190,7 +196,7 @@ class Engine:
                 self.decoder.head,
                 rows,
                 [each.request.noise_key for each in samples],
-                [len(each.completion.token_ids) for each in samples],
+                [len(each.token_ids) for each in samples],
                 [each.request.sampling for each in samples],
             )
         else:
@@ -199,22 +205,19 @@ class Engine:
             dist.broadcast(picks, pp.ranks[-1], pp.group)
         return picks.tolist()
 
-    def _extend(self, current: _Sample, pick: list[float]) -> bool:
-        """Adds a token, and says whether the completion goes on."""
-        completion, (token, logprob, entropy) = current.completion, pick
+    def _extend(self, current: _Sample, pick: list[float]) -> FinishReason | None:
+        """Adds a token, and says why the completion ends there, if it does."""
+        token, logprob, entropy = pick
         if not math.isfinite(logprob):
             raise RunError(
                 f"The sampler's logits are not finite with the weights of version {self.version}. If training "
                 "made them so, lower optimizer.learning_rate; at version 0, check the model's files."
             )
-        completion.token_ids.append(int(token))
-        completion.logprobs.append(logprob)
-        completion.entropies.append(entropy)
-        completion.versions.append(self.version)
+        current.token_ids.append(int(token))
+        current.figures.append((logprob, entropy, self.version))
         request, stop = current.request, current.request.sampling.stop
         if int(token) in self.end_token_ids or (
-            stop and self._detokenizer().reaches(stop, request.prompt_ids, completion.token_ids)
+            stop and self._detokenizer().reaches(stop, request.prompt_ids, current.token_ids)
         ):
-            completion.finish_reason = "stop"
-            return False
-        return len(completion.token_ids) < request.max_new_tokens
+            return "stop"
+        return None if len(current.token_ids) < request.max_new_tokens else "length"

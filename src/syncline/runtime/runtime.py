@@ -319,10 +319,10 @@ class Runtime:
                 loss = error
 
     def _sample(self, prompt: Prompt, completion: Completion, temperature: float) -> Sample:
-        completion.text = self.detokenizer.text(prompt.token_ids, completion.token_ids)
+        completion.text = self.detokenizer.text(prompt.token_ids, completion.token_ids.tolist())
         sample = make_sample(prompt, completion, temperature)
         if temperature:  # vLLM's log-probs of a greedy sample are not ours
-            self._on_policy[sample] = model_inputs(sample), np.asarray(completion.logprobs)
+            self._on_policy[sample] = model_inputs(sample), completion.logprobs
         return sample
 
     def _pack(self, samples: Iterable[Item]) -> SampleBatch:

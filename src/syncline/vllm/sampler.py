@@ -11,6 +11,8 @@ from functools import partial
 from http import HTTPStatus
 from typing import Any, TypeVar
 
+import numpy as np
+
 from syncline.errors import InputError, RunError
 from syncline.samples import Completion
 from syncline.sampling import Request, Sampling
@@ -110,8 +112,10 @@ class Replica:
         # vLLM gives no entropies. For a token drawn from the whole distribution, -log p is a fair estimate.
         is_scaled = sampling.temperature == 1 or self.settings.logprob_mode == PROCESSED
         is_fair = is_scaled and sampling.temperature > 0 and not sampling.top_k and sampling.top_p == 1
-        entropies = [-logprob for logprob in logprobs] if is_fair else []
-        return Completion(token_ids, logprobs, entropies, versions, choice["finish_reason"])
+        entropies = np.negative(logprobs if is_fair else [])
+        return Completion(
+            token_ids, np.array(logprobs), entropies, np.array(versions), choice["finish_reason"]
+        )
 
 
 class VllmSampler:
