@@ -117,6 +117,5 @@ class Session:
         self._pool.check_stop(failed=failed)
         if failed or answer.ran_programs:
             self._settles_at = time.monotonic() + SIGNAL_SPREAD_S
-        return (
-            value if method == "attributes" else scrubbed(value, scrub_keys)
-        )  # those are for the user's rewards
+        # The attributes go to the user's own rewards.
+        return value if method == "attributes" else scrubbed(value, scrub_keys)

@@ -85,9 +85,9 @@ class UserProcess:
             return [Answer("crashed", f"crashed its process ({self.crash})")]
         unread, messages = self._unread, []
         unread += data
-        while len(unread) > _LENGTH.size and len(unread) >= (
-            end := _LENGTH.size + _LENGTH.unpack_from(unread)[0]
-        ):
+        while len(unread) > _LENGTH.size:
+            if len(unread) < (end := _LENGTH.size + _LENGTH.unpack_from(unread)[0]):
+                break
             messages.append(pickle.loads(unread[_LENGTH.size : end]))
             del unread[:end]
         return messages
@@ -198,10 +198,8 @@ class Pool(Generic[T]):
     def _use(self, pickled: bytes | None) -> None:
         """Code that has no pickle reaches its processes in a fork of this one."""
         self._pickled = pickled
-        forked = pickled is None
-        self._supervisor = (
-            Supervisor(inherited=(self._host, self._code)) if forked else shared_supervisor(__name__)
-        )
+        inherited = (self._host, self._code)
+        self._supervisor = shared_supervisor(__name__) if pickled else Supervisor(inherited=inherited)
         self._earlier_signals = self._supervisor.count_stop_signals() - self._signals
 
     def _count_signals(self) -> int:
@@ -254,9 +252,8 @@ def _serve(channel: Connection, *inherited: Any) -> None:
             try:
                 answer = Answer("done", getattr(host, method)(*arguments))
             except BaseException as error:
-                answer = (
-                    crashed(error) if user_code.is_crash(error) else Answer("error", user_code.explain(error))
-                )
+                is_crash = user_code.is_crash(error)
+                answer = crashed(error) if is_crash else Answer("error", user_code.explain(error))
             report(channel, answer._replace(ran_programs=programs.have_run()))
 
 

@@ -161,10 +161,9 @@ class Runner:
                 del pending[late]
                 clocks.remove(late)
                 any_overdue = True
+            # One that blocks the others ends them, and they are sent again. One that only waits lets them finish.
             if clocks.running in overdue:
-                return (
-                    None  # it blocks the others, which are sent again. One that only waits lets them finish
-                )
+                return None
         if not any_overdue:
             return self._pool.await_answer(process, max(timeouts_s.values()))
         results |= self._with_places(process, calls, results)
