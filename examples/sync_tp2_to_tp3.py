@@ -9,53 +9,32 @@ The 9 heads split unevenly in two, and evenly in three. Runs on a CPU, and exits
 import sys
 
 import torch
-from syncline.recipes.inputs import read_model
 from transformers import AutoModelForCausalLM
 
-from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss
-from syncline.config.load import load_config
-from syncline.runtime.loading import load_weights, starting_weights
-from syncline.runtime.model import Model, start_workers
-from syncline.runtime.sampler import BuiltinSampler
-from syncline.runtime.worker import Worker
-from syncline.sampling import Request, Sampling, generate
-from syncline.topology.topology import Setup
+import syncline
 
+LEARNING_RATE, NEW_TOKENS = 1e-3, 12
 CONFIG = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "device": "cpu",
-    "optimizer": {"name": "sgd", "max_grad_norm": None},
+    "optimizer": {"name": "sgd", "learning_rate": LEARNING_RATE, "max_grad_norm": None},
     "trainer": {"tp": 2},
     "rollout": {"tp": 3},
 }
 QUESTIONS = ["What is the capital of France?", "Name three colours.", "Why is the sky blue?"]
-LESSON = "Bonjour! It is Paris."  # taught as the answer to the first question
-LEARNING_RATE, NEW_TOKENS = 1e-3, 12
-Tokens = list[int]
+ANSWER = "Bonjour! It is Paris."  # taught as the answer to the first question
 
 
-def with_syncline(setup: Setup, prompts: list[Tokens], lesson: Tokens) -> tuple[list[Tokens], list[Tokens]]:
-    """The sampler's outputs before the step, and after the step and a sync."""
-    requests = [
-        Request(prompt, NEW_TOKENS, noise_key=0, sampling=Sampling(temperature=0)) for prompt in prompts
-    ]
-    with start_workers(setup) as workers:
-        policy, sampler = Model(workers, setup, "policy"), BuiltinSampler(workers, setup)
-        load_weights(workers, "policy", starting_weights(setup))
-        workers.call(Worker.publish, 0)
-        before = generate(sampler, requests)
-        # With an advantage of 1, the policy gradient is that of the mean cross-entropy.
-        example = PolicyExample(prompts[0], lesson, advantage=1.0)
-        policy.step([example], 1.0, PolicyLoss(0.2, 0.2, beta=0.0), len(lesson), LEARNING_RATE)
-        workers.call(Worker.publish, 1)  # moves the shards, and compares both sides' checksums
-        after = generate(sampler, requests)
-    return [c.token_ids for c in before], [c.token_ids for c in after]
+def greedy(runtime: syncline.Runtime) -> list[syncline.Sample]:
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    return [sample for [sample] in runtime.sample(chats, max_tokens=NEW_TOKENS, temperature=0)]
 
 
-def with_transformers(prompts: list[Tokens], lesson: Tokens) -> list[Tokens]:
+def with_transformers(taught: syncline.Sample, prompts: list[list[int]]) -> list[list[int]]:
     model = AutoModelForCausalLM.from_pretrained(CONFIG["model"], dtype=torch.float32)
-    labels = [-100] * len(prompts[0]) + lesson
-    model(torch.tensor([prompts[0] + lesson]), labels=torch.tensor([labels])).loss.backward()
+    labels = [-100] * len(taught.prompt_ids) + taught.completion_ids
+    inputs = torch.tensor([taught.prompt_ids + taught.completion_ids])
+    model(inputs, labels=torch.tensor([labels])).loss.backward()
     torch.optim.SGD(model.parameters(), LEARNING_RATE).step()
     outputs = []
     for ids in (torch.tensor([prompt]) for prompt in prompts):
@@ -67,13 +46,15 @@ def with_transformers(prompts: list[Tokens], lesson: Tokens) -> list[Tokens]:
 
 
 def main() -> None:
-    inputs = read_model(load_config(CONFIG))
-    tokenizer = inputs.tokenizer
-    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
-    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
-    lesson = [*tokenizer.encode(LESSON), tokenizer.eos_token_id]
-    before, after = with_syncline(inputs.setup, prompts, lesson)
-    stock = with_transformers(prompts, lesson)
+    with syncline.Runtime(CONFIG) as runtime:
+        tokenizer, first = runtime.tokenizer, greedy(runtime)
+        answer_ids = [*tokenizer.encode(ANSWER), tokenizer.eos_token_id]
+        taught = syncline.Sample(prompt_ids=first[0].prompt_ids, completion_ids=answer_ids)
+        runtime.forward_backward([taught], lambda logprobs, sample: -logprobs)
+        runtime.optim_step()
+        second = greedy(runtime)  # first moves the shards, and compares both sides' checksums
+    before, after = ([sample.completion_ids for sample in samples] for samples in (first, second))
+    stock = with_transformers(taught, [sample.prompt_ids for sample in first])
     for index, question in enumerate(QUESTIONS):
         print(question)
         for title, outputs in (

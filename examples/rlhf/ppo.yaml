@@ -1,4 +1,4 @@
-# Part 3 of docs/rlhf.md: PPO against the reward model.
+# Part 3 of the RLHF in docs/algorithms.md: PPO against the reward model.
 model: ../../runs/rlhf/sft/final
 output_dir: runs/rlhf/ppo
 max_steps: 10

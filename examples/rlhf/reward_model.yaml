@@ -1,4 +1,4 @@
-# Part 2 of docs/rlhf.md: learn which of two answers is preferred.
+# Part 2 of the RLHF in docs/algorithms.md: learn which of two answers is preferred.
 model: ../../runs/rlhf/sft/final
 output_dir: runs/rlhf/reward_model
 epochs: 1

@@ -1,4 +1,4 @@
-# Part 1 of docs/rlhf.md: imitate demonstrations, of which a third are in the wanted style.
+# Part 1 of the RLHF in docs/algorithms.md: imitate demonstrations, of which a third are in the wanted style.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: runs/rlhf/sft
 epochs: 1

@@ -156,6 +156,6 @@ class SyncConfig(Section):
     every: Count = 1
     """Batches that made a step, for each publish."""
     validate_: bool = Field(default=True, alias="validate")  # pydantic keeps the name `validate` for itself
-    """[Check the sampler's weights](sync.md#validation) at every sync."""
+    """[Check the sampler's weights](layouts.md#validation) at every sync."""
     bucket_mb: Positive = 64.0
     """The most that a rank sends, or receives, in one step of a sync. On a CPU, at most 32."""

@@ -67,7 +67,7 @@ class Config(Section):
     driver: DriverConfig = DriverConfig()
     """Where and when sampler and trainer run. See [drivers](drivers.md)."""
     sync: SyncConfig = SyncConfig()
-    """How weights reach the sampler. See [weight sync](sync.md)."""
+    """How weights reach the sampler. See [weight sync](layouts.md#weight-sync)."""
     checkpoint: CheckpointConfig = CheckpointConfig()
     """Saving, and where a new run starts. See [checkpoints](checkpoints.md)."""
     export: ExportConfig = ExportConfig()

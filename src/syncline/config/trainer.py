@@ -51,15 +51,15 @@ class ShardingConfig(Section):
 
 class PipelineConfig(Section):
     schedule: Literal["gpipe", "1f1b", "interleaved", "zero_bubble"] = "1f1b"
-    """`interleaved` and `zero_bubble` need `pp` of 2 or more. See [schedules](pipeline.md#schedules)."""
+    """`interleaved` and `zero_bubble` need `pp` of 2 or more. See [schedules](layouts.md#schedules)."""
     num_micro_batches: Count | Auto = "auto"
     """For each step and dp rank. `auto` is twice `pp`, or more if `micro_batch_tokens` needs it."""
     num_slots: Count | Auto = "auto"
-    """The most [slots](pipeline.md#slots) that one rank may hold. `auto` is what the schedule wants."""
+    """The most [slots](layouts.md#slots) that one rank may hold. `auto` is what the schedule wants."""
     chunks: Count | Auto = "auto"
     """Stages on each rank: 2 for `interleaved`, which also takes more; otherwise 1."""
     timeline_step: Count | None = None
-    """The step to write a [timeline](pipeline.md#timeline) of."""
+    """The step to write a [timeline](layouts.md#timeline) of."""
 
 
 class TrainerConfig(Section):
@@ -78,7 +78,7 @@ class TrainerConfig(Section):
     sharding: ShardingConfig = ShardingConfig()
     """What the `dp` ranks [share out](layouts.md#data-parallelism)."""
     pipeline: PipelineConfig = PipelineConfig()
-    """See [pipelines](pipeline.md)."""
+    """See [pipelines](layouts.md#pipeline-parallelism)."""
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
