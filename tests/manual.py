@@ -7,30 +7,29 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+QUOTES_SOURCE = ROOT / "docs/architecture.md"  # its Python is the project's own, and no program of a user's
 
-_FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.M | re.S)
-_STARTS_AS_COMMAND = re.compile(r"(\.venv/bin/)?(syncline|python3?|make|pip) ")
-
-
-def blocks(page, *languages):
-    found = _FENCED.findall(page.read_text(encoding="utf-8"))
-    return [textwrap.dedent(code) for language, code in found if language in languages]
+FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.M | re.S)
+_COMMAND = re.compile(r"^ *(\.venv/bin/)?(syncline|python3?|make|pip) ", re.M)
 
 
-def scripts(page):
-    """A block with no language is output, unless it starts as a command does."""
-    return [
-        textwrap.dedent(code)
-        for language, code in _FENCED.findall(page.read_text(encoding="utf-8"))
-        if language in ("sh", "bash", "shell") or (not language and _STARTS_AS_COMMAND.match(code.lstrip()))
-    ]
+def fenced(page):
+    """Each block's language and code. Plain text is output, unless a line of it starts as a command does."""
+    for language, code in FENCED.findall(page.read_text(encoding="utf-8")):
+        if language in ("", "text"):
+            language = "sh" if _COMMAND.search(code) else "text"
+        yield language, textwrap.dedent(code)
+
+
+def blocks(page, language):
+    return [code for found, code in fenced(page) if found == language]
 
 
 def commands(script):
-    """The words of each command, less the variables set before it and the folder of the virtual environment."""
+    """The words of each command, less the variables set before it and the folder of its program."""
     for line in re.split(r"\n| && ", script.replace("\\\n", " ")):
         words = shlex.split(line, comments=True)
-        while words and re.match(r"[A-Z_]+=", words[0]):
+        while words and re.match(r"\w+=", words[0]):
             words.pop(0)
         if words:
-            yield [words[0].removeprefix(".venv/bin/"), *words[1:]]
+            yield [Path(words[0]).name, *words[1:]]

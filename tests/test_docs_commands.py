@@ -1,10 +1,13 @@
-"""Every command in the manual is run, page by page, on a tiny model for one step.
+"""The manual's commands and Python are run, page by page, on a tiny model for one step.
 
 A page starts in a copy of the checkout that also holds what `syncline init` writes, and the runs that pages
-speak of. Commands that can't be run here are parsed instead: `pytest -v` lists them, each with its reason.
+speak of. A command that can't be run here goes through its program's own parser: `pytest -v` lists those, each
+with its reason. The few that have no parser here are in UNCHECKED, and are no test.
 """
 
 import argparse
+import ast
+import inspect
 import os
 import re
 import runpy
@@ -13,7 +16,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
-from contextlib import chdir
+from contextlib import ExitStack, chdir
 from pathlib import Path
 from unittest import mock
 
@@ -23,19 +26,36 @@ import typer
 from syncline.cli import main as cli
 from syncline.config.load import load_config
 from syncline.data.table import Table
-from tests.manual import PAGES, ROOT, commands, scripts
+from tests.manual import PAGES, QUOTES_SOURCE, ROOT, blocks, commands
 
+UNCHECKED = r"(vllm serve|python -m venv|pip install vllm==|mkdir|chgrp|chmod)"
 ONLY_PARSED = {
-    r"^(srun|sbatch|until |head=)|\$head": "needs Slurm",
+    r"^(srun|until) ": "needs Slurm",
     r"^ray |backend=ray": "needs a cluster",
-    r"^vllm |^syncline (train|eval|check).*vllm": "needs vLLM",
-    r"^syncline (train|eval|check).*device=cuda": "needs a GPU",
-    r"^syncline (train|eval|check).*wandb": "needs an account",
-    r"^(pip|git|source|\.|export|make (?!quickstart)|python3? -m venv)( |\b)": "installs or tests the project",
-    r"^(tensorboard|open|xdg-open) ": "opens a viewer",
-    r"^python3? (benchmarks/|examples/sync_)": "takes minutes on a real model",
+    r"^syncline train.*vllm": "needs vLLM",
+    r"^(pip|make (?!quickstart))": "installs or tests the project",
+    r"^python (benchmarks/|examples/sync_)": "takes minutes on a real model",
 }
 GSM8K = [{"question": f"What is {n} + 1?", "answer": f"{n} + 1 = {n + 1}\n#### {n + 1}"} for n in range(4)]
+
+# What a page's Python takes as given, and a use of what it only defines.
+_TRAIN = "import syncline; syncline.train({{'model': {}, 'output_dir': 'runs/use'}}, dataset=rows, {})\n"
+_ROWS = "rows = [{'prompt': 'Hi', 'answer': 'a', 'data_source': 'own'}] * 2\n"
+BEFORE = {
+    "migrating.md": _ROWS
+    + "brevity = lambda completions, **_: [-len(text) for text in completions]\n"
+    + "import shutil; shutil.rmtree('runs/demo')",
+}
+AFTER = {
+    "rewards.md": _ROWS
+    + _TRAIN.format("MODEL", "rewards=[{'name': brevity, 'args': {'limit': 2}}, compute_score]"),
+    "tools.md": _ROWS
+    + "assert multiply(6, 7) == 42\n"
+    + _TRAIN.format(
+        "{'path': MODEL, 'chat_template': 'examples/tools/chat_template.jinja'}",
+        "tools=[multiply], environment_factory=Game",
+    ),
+}
 
 
 def reason_not_to_run(words):
@@ -43,7 +63,8 @@ def reason_not_to_run(words):
 
 
 def commands_of(page):
-    return [words for script in scripts(page) for words in commands(script)]
+    found = (words for script in blocks(page, "sh") for words in commands(script))
+    return [words for words in found if not re.match(UNCHECKED, " ".join(words))]
 
 
 def with_tiny_models(value, model):
@@ -58,21 +79,19 @@ def with_tiny_models(value, model):
 def shrunk(tiny_model):
     """Configs load as they are written, and are then cut down."""
 
-    def load(source, overrides=()):
-        config = load_config(source, overrides)
+    def load(source, overrides=(), **options):
+        config = load_config(source, overrides, **options)
         small = ["epochs=null", "max_steps=1", "batch_size=2"]
         if config.algorithm.is_online:
             small += ["rollout.max_completion_length=4"]
-        return load_config(with_tiny_models(config.model_dump(by_alias=True), tiny_model()), small)
+        values = with_tiny_models(config.model_dump(by_alias=True), tiny_model())
+        return load_config(values, small, **options)
 
-    with (
-        mock.patch("syncline.cli.main.load_config", load),
-        mock.patch("syncline.config.load.load_config", load),
-        mock.patch(
-            "syncline.data.sources.reading.read_hub",
-            lambda *_: Table("gsm8k", "index", enumerate(GSM8K), True),
-        ),
-    ):
+    with ExitStack() as stack:
+        for module in ("cli.main", "runtime.runtime", "config.load"):
+            stack.enter_context(mock.patch(f"syncline.{module}.load_config", load))
+        gsm8k = lambda *_: Table("gsm8k", "index", enumerate(GSM8K), True)  # noqa: E731
+        stack.enter_context(mock.patch("syncline.data.sources.reading.read_hub", gsm8k))
         yield
 
 
@@ -86,9 +105,16 @@ def checkout(tmp_path_factory, shrunk):
         shutil.copy("config.yaml", "run.yaml")
         Path("rules.yaml").write_text('- {rename: "model.*", to: "module.*"}')
         run(["syncline", "train", "config.yaml", "output_dir=runs/demo"])
+        run(["syncline", "train", "examples/lora.yaml"])
         saved = "runs/demo/checkpoints/step-000001"
         run(["syncline", "checkpoint", "convert", saved, "other/dcp", "--format=dcp"])
         return Path.cwd()
+
+
+@pytest.fixture
+def in_a_copy(checkout, tmp_path):
+    with chdir(shutil.copytree(checkout, tmp_path / "checkout")), mock.patch.dict(os.environ):
+        yield
 
 
 def run(words):
@@ -98,15 +124,11 @@ def run(words):
             cli.main()
         assert ending.value.code == 0, shlex.join(words)
     elif program == "make":
-        for command in commands(dry_run(arguments)):
-            if command[0] == "syncline":
-                run(command)
+        [command] = [command for command in commands(dry_run(arguments)) if command[0] == "syncline"]
+        run(command)
     elif program == "cd":
-        if arguments != ["syncline"]:  # a new clone, which is where a page starts
-            os.chdir(*arguments)
-    elif program in ("python", "python3"):
-        if not os.path.exists(arguments[0]):
-            shutil.copytree(ROOT / Path(arguments[0]).parent, Path(arguments[0]).parent)
+        os.chdir(*arguments)
+    elif program == "python":
         with mock.patch.object(sys, "argv", arguments):
             runpy.run_path(arguments[0], run_name="__main__")
     else:
@@ -123,43 +145,92 @@ def dry_run(targets):
     [page for page in PAGES if not all(map(reason_not_to_run, commands_of(page)))],
     ids=lambda page: page.name,
 )
-def test_a_page_s_commands_run(page, checkout, tmp_path):
-    with chdir(shutil.copytree(checkout, tmp_path / "checkout")), mock.patch.dict(os.environ):
-        for words in commands_of(page):
-            if not reason_not_to_run(words):
-                run(words)
+def test_a_page_s_commands_run(page, in_a_copy):
+    for words in commands_of(page):
+        if not reason_not_to_run(words):
+            run(words)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if scripts(page)], ids=lambda page: page.name)
-def test_a_page_s_scripts_are_valid_shell(page):
-    subprocess.run(["bash", "-n"], input="\n".join(scripts(page)), text=True, check=True)
+def checking_arguments(real):
+    """A stand-in that takes only the arguments that `real` does."""
+    return mock.Mock(
+        side_effect=lambda *a, **k: inspect.signature(real).bind(*a, **k) and mock.Mock(spec=real)
+    )
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if blocks(page, "python") and page != QUOTES_SOURCE],
+    ids=lambda page: page.name,
+)
+def test_a_page_s_python_runs(page, in_a_copy, tiny_model, monkeypatch):
+    """Its blocks are one program, in which each function and class must be used."""
+    program = "\n".join([BEFORE.get(page.name, ""), *blocks(page, "python"), AFTER.get(page.name, "")])
+    tree = ast.parse(re.sub(r'"HuggingFaceTB/[\w-]+"', "MODEL", program))
+    defined = {node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    assert defined <= {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}, "Use it in AFTER."
+    if "from trl import" in program:
+        import trl
+
+        stand_ins = {name: checking_arguments(getattr(trl, name)) for name in ("GRPOConfig", "GRPOTrainer")}
+        monkeypatch.setitem(sys.modules, "trl", argparse.Namespace(**stand_ins))
+    exec(compile(tree, page.name, "exec"), {"__name__": "__main__", "MODEL": str(tiny_model())})
 
 
 def parse_syncline(arguments):
-    group = typer.main.get_command(cli.app)
-    values = group.commands[arguments[0]].make_context(arguments[0], arguments[1:]).params
-    if "config" in values:  # a cluster's shared folder isn't here
-        load_config(re.sub("^/shared/", "", str(values["config"])), values["overrides"] or ())
+    command = typer.main.get_command(cli.app).commands[arguments[0]]
+    values = command.make_context(arguments[0], arguments[1:]).params
+    # A cluster's shared folder isn't here.
+    load_config(str(values["config"]).removeprefix("/shared/"), values["overrides"] or ())
+
+
+def parse_ray(arguments):
+    """Only the arguments are read. Nothing is started or called."""
+    from ray.scripts.scripts import cli as command
+
+    while hasattr(command, "commands"):
+        command = command.commands[arguments.pop(0)]
+    if submitted := command.make_context("ray", arguments).params.get("entrypoint"):
+        parse(list(submitted))
 
 
 def parse_script(path, arguments):
-    """Runs a script up to where it has parsed its arguments."""
-    source, parse_args = path.read_text(), argparse.ArgumentParser.parse_args
-    compile(source, path, "exec")
-    if "parse_args" not in source:
-        return
+    """Runs a script up to where it has parsed its arguments, or only imports one that takes none."""
+    parse_args = argparse.ArgumentParser.parse_args
 
     def parse_and_end(parser, *_):
         parse_args(parser, arguments)
         sys.exit(0)
 
-    with (
-        mock.patch.object(argparse.ArgumentParser, "parse_args", parse_and_end),
-        mock.patch.object(sys, "path", [str(path.parent), *sys.path]),
-        pytest.raises(SystemExit) as ending,
-    ):
-        runpy.run_path(str(path), run_name="__main__")
+    with mock.patch.object(sys, "path", [str(path.parent), *sys.path]):
+        if "parse_args" not in path.read_text():
+            assert "main" in runpy.run_path(str(path)) and arguments == []
+            return
+        with (
+            mock.patch.object(argparse.ArgumentParser, "parse_args", parse_and_end),
+            pytest.raises(SystemExit) as ending,
+        ):
+            runpy.run_path(str(path), run_name="__main__")
     assert ending.value.code == 0
+
+
+def parse(words):
+    match words:
+        case ["syncline", *arguments]:
+            parse_syncline(arguments)
+        case ["ray", *arguments]:
+            parse_ray(arguments)
+        case ["srun" | "until", *_]:
+            parse(words[words.index("ray") :])
+        case ["make", *targets]:
+            dry_run(targets)
+        case ["python", script, *arguments]:
+            parse_script(ROOT / script, arguments)
+        case ["pip", "install", project] if extras := re.fullmatch(r"\.\[(.*)\]", project):
+            offered = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+            assert set(extras[1].split(",")) <= offered.keys()
+        case _:
+            pytest.fail(f"Can't parse `{shlex.join(words)}`. Teach this test how, or add it to UNCHECKED.")
 
 
 @pytest.mark.parametrize(
@@ -172,16 +243,6 @@ def parse_script(path, arguments):
     ],
 )
 def test_a_command_that_can_t_run_here_parses(words, checkout):
-    """The arguments of other projects' programs are checked only as shell, above."""
-    program, *arguments = words[words.index("--") + 1 :] if words[:2] == ["ray", "job"] else words
     with chdir(checkout), mock.patch.dict(os.environ):
-        if program == "syncline":
-            parse_syncline(arguments)
-        elif program == "make":
-            dry_run(arguments)
-        elif program.startswith("python") and arguments[0].endswith(".py"):
-            parse_script(ROOT / arguments[0], arguments[1:])
-        elif program == "pip":
-            offered = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-            for extras in re.findall(r"(?:\.|syncline)\[(.*?)\]", " ".join(arguments)):
-                assert set(extras.split(",")) <= offered.keys()
+        end = next((i for i, word in enumerate(words) if word[0] in "&|>"), None)  # the shell's part
+        parse(words[:end])
