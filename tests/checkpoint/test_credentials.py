@@ -7,7 +7,7 @@ from syncline.checkpoint import flex
 from syncline.checkpoint.manifest import MANIFEST, read_manifest
 from tests.checkpoint.states import Run, make_state
 
-FIRST_RELEASE = Path(__file__).parents[1] / "recipes/version-1/run/checkpoints/step-000002"
+FIRST_RELEASE = Path(__file__).parents[1] / "run/version-1/run/checkpoints/step-000002"
 KEY = "a-made-up-key-0123456789"
 
 

@@ -102,7 +102,7 @@ def test_the_fingerprint_is_the_one_that_release_gave(case, tmp_path, monkeypatc
 
 
 def test_rows_from_a_generator_can_be_checked_against_that_release_s_checkpoint():
-    config = load_config({"model": "any", "output_dir": Path(__file__).parents[1] / "recipes/version-1/run"})
+    config = load_config({"model": "any", "output_dir": Path(__file__).parents[1] / "run/version-1/run"})
     rows = read_rows(config, "train", None, iter(CASES["list"][0]()))
     assert rows.first_release_fingerprint() == FINGERPRINTS["list"]
 

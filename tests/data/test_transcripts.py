@@ -3,13 +3,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from syncline.recipes.reward_models import _RewardModel
 
 from syncline.data.tokens.chat import Chat
 from syncline.data.tokens.encoder import Encoder
 from syncline.data.transcripts import Transcriber
 from syncline.errors import InputError
 from syncline.models.classifier import Classifier
+from syncline.runtime.reward_model import RewardModelClient
 from syncline.samples import Completion, EpisodeRecord, Group, Prompt
 from tests import templates
 
@@ -99,8 +99,10 @@ def test_a_template_of_one_turn_is_refused_for_episodes():
 def test_an_answer_that_its_template_refuses_fails_alone():
     template = "{{ messages }}{{ raise_exception('no') if 'bad' in messages[-1].content }}"
     transcriber = Transcriber("judge", templates.new_tokenizer("qwen3", template=template), 999, False)
-    judge = SimpleNamespace(scores=lambda groups: [5.0 for group in groups for _ in group])
-    model = _RewardModel("judge", SimpleNamespace(transcriber=lambda name: transcriber), judge)
+    classifier = SimpleNamespace(transcriber=lambda name: transcriber, config=transformers.BertConfig())
+    topology = SimpleNamespace(whole_replicas=1, roles={}, classifiers={"judge": classifier})
+    model = RewardModelClient(None, topology, "judge")
+    model.scores = lambda groups: [5.0 for group in groups for _ in group]
     prompt = Prompt(0, "row", QUESTION, {}, [], 1)
     outcomes = model(
         [Group(0, prompt, [Completion(text=t) for t in texts]) for texts in (["bad"], ["bad", "7"])]

@@ -103,5 +103,5 @@ def test_a_base_model_and_its_export_stop_where_the_template_ends_a_turn(
 
     talk = [QUESTION, {"role": "assistant", "content": "c"}] * 2
     config = offline_config(folder, tmp_path / "sft", "sft", rows=[{"messages": talk}])
-    (example,) = tokenised(read_model(config), read_rows(config, "train", None))[0].examples
+    (example,) = tokenised(read_model(config), read_rows(config, "train", None))[0].sequences
     assert tokenizer.convert_ids_to_tokens(example.scored_ids) == ["c", "<end>"] * 2

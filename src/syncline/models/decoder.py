@@ -51,37 +51,37 @@ class Decoder(nn.Module):
         self.stages = dict(
             list(enumerate(split_layers(spec, self.last_stage + 1)))[mesh.pp.index :: mesh.pp.size]
         )
-        stock = _stock_model(spec).model
+        original = _transformers_model(spec).model
         self.model: Any = nn.Module()
         self.model.layers = nn.ModuleDict(
-            {str(i): stock.layers[i] for span in self.stages.values() for i in span}
+            {str(i): original.layers[i] for span in self.stages.values() for i in span}
         )
         self.placements: dict[str, list[Placement]] = {}  # by the parameter's path in this module
         for index, layer in self.model.layers.items():
             self.placements |= splitter.split(layer, f"model.layers.{index}")
-        self.placements |= {place.spec.name: [place] for place in self._add_ends(stock)}
+        self.placements |= {place.spec.name: [place] for place in self._add_ends(original)}
         fuse_norms(self.model, spec.config.model_type)
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(spec.trains(name))
         # Rounded to the compute dtype, as transformers rounds it.
-        scale = getattr(stock.embed_tokens, "scalar_embed_scale", 1)
+        scale = getattr(original.embed_tokens, "scalar_embed_scale", 1)
         self._embedding_scale = torch.tensor(scale, dtype=dtype).item()
         # In a list to keep it out of the module tree, where allocation would wipe its buffers.
-        self._rotary = [type(stock.rotary_emb)(stock.config)]
+        self._rotary = [type(original.rotary_emb)(original.config)]
         self.eval()  # dropout would make the trainer and the sampler disagree
 
-    def _add_ends(self, stock: Any) -> list[Placement]:
+    def _add_ends(self, original: Any) -> list[Placement]:
         config, tp, pp = self.spec.config, self.mesh.tp, self.mesh.pp
         shape, rows = (config.vocab_size, config.hidden_size), tp.share(config.vocab_size)
         cap = getattr(config, "final_logit_softcapping", None)
         placements = []
         if pp.index == 0 or (pp.is_last and config.tie_word_embeddings):
-            self.model.embed_tokens = Embedding(*shape, stock.embed_tokens.padding_idx, tp, cap)
+            self.model.embed_tokens = Embedding(*shape, original.embed_tokens.padding_idx, tp, cap)
             owned = rows if pp.index == 0 else range(rows.start, rows.start)
             placements.append(sliced(f"{EMBEDDING}.weight", shape, 0, rows, owned))
         if pp.is_last:
-            self.model.norm = stock.norm
-            placements.append(replicated("model.norm.weight", stock.norm.weight, tp))
+            self.model.norm = original.norm
+            placements.append(replicated("model.norm.weight", original.norm.weight, tp))
             if self.spec.scores:
                 self.score = Linear((1, config.hidden_size), False, torch.float32, self.gradients)
                 placements.append(replicated(SCORE, self.score.weight, tp))
@@ -186,7 +186,7 @@ def first_layers(spec: ModelSpec, count: int) -> ModelSpec:
     return replace(spec, config=config)
 
 
-def _stock_model(spec: ModelSpec) -> Any:
+def _transformers_model(spec: ModelSpec) -> Any:
     with torch.device("meta"):
         return transformers.AutoModelForCausalLM.from_config(
             copy.deepcopy(spec.config), attn_implementation=IMPLEMENTATION, dtype=torch.float32
