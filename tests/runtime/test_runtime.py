@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import signal
 import sys
 import threading
@@ -83,7 +84,8 @@ def test_a_step_in_two_calls_is_the_references_step_and_the_next_sample_uses_it(
         assert_logprobs(runtime.forward(after, model="reference"), start, after)
         with pytest.raises(AssertionError):
             assert_logprobs([sample.logprobs for sample in after], start, after)
-        assert_unsendable_losses_cost_nothing(runtime) if layout == "dp2-stage3" else None
+        if layout == "dp2-stage3":
+            assert_unsendable_losses_cost_nothing(runtime)
 
 
 def assert_unsendable_losses_cost_nothing(runtime):
@@ -135,9 +137,9 @@ def test_each_call_has_its_own_settings_and_its_own_noise(runtime, tiny_model):
         [s.completion_ids for s in runtime.sample(["Go"], n=4, max_tokens=8)[0]] for _ in range(2)
     )
     assert first != second and len(set(map(tuple, first))) > 1
-    letters = [*"abcdefghijklmnopqrstuvwxyz"]
-    for sample in runtime.sample(["Go"], n=8, max_tokens=40, stop=letters)[0]:
-        assert not set(sample.completion[:-1]) & set(letters)
+    stopped = runtime.sample(["Go"], n=8, max_tokens=40, stop=[*"0123456789"])[0]
+    digits = [re.search("[0-9].*", sample.completion, re.DOTALL) for sample in stopped]
+    assert {len(found[0]) for found in digits if found} == {1}
 
 
 def test_the_divisor_and_the_rate_can_be_given(runtime):
@@ -171,8 +173,9 @@ def test_a_step_with_no_gradient_or_none_that_is_finite_changes_nothing_and_says
         (lambda r: r.sample(["Hi"], temperature=-1), "temperature=-1"),
         (lambda r: r.sample(["Hi"], top_p=1.5), r"top_p=1\.5"),
         (lambda r: r.sample(["Hi"] * 9000, n=9000), "the limit is"),
-        (lambda r: r.sample(["Hi", 7]), "prompts, row 1"),
-        (lambda r: r.sample(["Hi", "x" * 9000]), "prompts, row 1: the prompt leaves no room"),
+        (lambda r: r.sample([5, 7]), "each a text, a list of messages or a row"),
+        (lambda r: r.sample(["Hi", [5, 7]]), "prompts, index 1"),
+        (lambda r: r.sample(["Hi", "x" * 9000]), "prompts, index 1: the prompt leaves no room"),
         (lambda r: r.forward(BY_HAND), "Put it in a list"),
         (lambda r: r.forward([[BY_HAND]]), "Pass a flat list"),
         (lambda r: r.forward([replace(BY_HAND, completion_ids=[-100])]), "from 0 to 258"),

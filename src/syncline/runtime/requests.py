@@ -39,7 +39,7 @@ def read_requests(inputs: Inputs, prompts: Iterable[Any], **given: Any) -> tuple
 def _listed(prompts: Iterable[Any], n: int) -> list[Any]:
     is_many = isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping)
     found = list(prompts) if is_many else []
-    if not is_many or any(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in found):
+    if not is_many or not all(map(_is_prompt, found)):
         raise InputError(
             "sample() takes a list of prompts, each a text, a list of messages or a row. Put a single one in a list."
         )
@@ -49,6 +49,12 @@ def _listed(prompts: Iterable[Any], n: int) -> list[Any]:
             "at once. Ask for fewer at a time."
         )
     return found
+
+
+def _is_prompt(value: Any) -> bool:
+    """Not a number, which a row would read as text, and not a lone message."""
+    is_row = isinstance(value, Mapping) and not {"role", "content"} <= value.keys()
+    return is_row or isinstance(value, str | list | tuple)
 
 
 def _tokenised(inputs: Inputs, given: list[Any], max_tokens: int) -> list[Prompt]:
