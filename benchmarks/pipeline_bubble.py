@@ -44,9 +44,6 @@ class SleepingStages:
     def reduce_gradients(self) -> None:
         """There are no weights."""
 
-    def optimize(self) -> None:
-        """There are no weights."""
-
     def buffer(self, micro_batch: int) -> Tensor:
         return torch.empty(64, 576)
 

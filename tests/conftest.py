@@ -56,6 +56,21 @@ def project(tiny_model, tmp_path_factory):
     return Project(tiny_model(), tmp_path_factory.mktemp("project"))
 
 
+@pytest.fixture(scope="module")
+def reused_ranks():
+    from tests.reuse import reusing_ranks
+
+    with reusing_ranks():
+        yield
+
+
+@pytest.fixture
+def new_ranks(monkeypatch):
+    from syncline.cluster.process import RankProcess
+
+    monkeypatch.setattr("syncline.cluster.local.RankProcess", RankProcess)
+
+
 @pytest.fixture
 def run_config(tiny_model, tmp_path):
     """run_config(name, *overrides) -> the config of a short SGD run that logs every sample."""

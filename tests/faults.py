@@ -2,6 +2,7 @@
 
 from syncline.algorithms import policy_loss
 from syncline.cluster.local import LocalCluster
+from syncline.cluster.process import RankProcess
 from syncline.models.decoder import Decoder
 from syncline.shards.box import Shard
 
@@ -18,6 +19,9 @@ def plant(monkeypatch, fault):
         return sound(cluster, build if len(seats) > 1 else factory, seats, *args, **kwargs)
 
     monkeypatch.setattr(LocalCluster, "start", faulty)
+    monkeypatch.setattr(
+        "syncline.cluster.local.RankProcess", RankProcess
+    )  # a reused rank would keep the fault
 
 
 def sampler_lists_gate_as_up():

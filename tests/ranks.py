@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 
 import syncline
@@ -12,7 +13,14 @@ from syncline.sampling import generate
 
 
 def policy_gradient(logprobs, sample):
+    if sample.data.get("fails"):
+        raise ValueError("planted")
     return -sample.advantage * logprobs
+
+
+def at(temperature, samples):
+    """A sample with a temperature of its own keeps it."""
+    return [replace(each, temperature=each.temperature or temperature) for each in samples]
 
 
 class Ranks(syncline.Runtime):
@@ -23,9 +31,29 @@ class Ranks(syncline.Runtime):
     def generate(self, requests, sampling):
         return generate(self, [replace(request, sampling=sampling) for request in requests])
 
-    def gradients(self, samples, temperature=1.0):
-        self.forward_backward([replace(each, temperature=temperature) for each in samples], policy_gradient)
-        return self.models["policy"].gradients()
+    def logprobs(self, samples, temperature=1.0):
+        return [each.tolist() for each in self.forward(at(temperature, samples))]
+
+    def gradients(self, samples, temperature=1.0, loss=policy_gradient, divisor=None):
+        self.forward_backward(at(temperature, samples), loss)
+        return self.models["policy"].gradients(divisor)
+
+    def accumulate(self, samples):
+        """In three calls of unequal sizes, with a forward pass between two of them."""
+        self.forward_backward(samples[:1], policy_gradient)
+        self.forward(samples[:2])
+        for part in (samples[1:9], samples[9:]):
+            self.forward_backward(part, policy_gradient)
+
+    def accumulated_gradients(self, samples, divisor=None):
+        self.accumulate(samples)
+        return self.models["policy"].gradients(divisor)
+
+    def fail(self, samples, culprit):
+        """A call whose loss raises on one of the samples."""
+        marked = [replace(each, data={"fails": i == culprit}) for i, each in enumerate(samples)]
+        with pytest.raises(syncline.RunError, match="the loss failed with ValueError: planted"):
+            self.forward_backward(marked, policy_gradient)
 
     def step(self, samples, rate):
         self.forward_backward(samples, policy_gradient)
@@ -40,6 +68,14 @@ def start(folder, overrides="", publish=True):
     if publish:
         ranks.sync(0)
     return ranks
+
+
+def trainer_keys(text):
+    """Overrides from the trainer's keys without their sections. One rank samples, which is enough to test a sync."""
+    sections = dict.fromkeys(["stage", "reduce_avg", "group_size"], "sharding.")
+    sections |= dict.fromkeys(["schedule", "num_micro_batches", "num_slots", "chunks"], "pipeline.")
+    keys = [f"trainer.{sections.get(pair.split('=')[0], '')}{pair}" for pair in text.split()]
+    return " ".join([*keys, "rollout.dp=1"])
 
 
 def assert_shards_match(by_rank, expected, tolerance=1e-4):

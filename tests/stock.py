@@ -30,12 +30,16 @@ def logprobs(model, prompt_ids, completion_ids, temperature=1.0):
     ]
 
 
-def gradients(folder, examples, temperature=1.0):
-    model = load(folder)
-    loss = sum(
-        -e.advantage * logprobs(model, e.prompt_ids, e.completion_ids, temperature).sum() for e in examples
+def policy_loss(model, examples, temperature=1.0):
+    total = sum(
+        -e.advantage * logprobs(model, e.prompt_ids, e.completion_ids, e.temperature or temperature).sum()
+        for e in examples
     )
-    (loss / sum(len(e.completion_ids) for e in examples)).backward()
+    return total / sum(len(e.completion_ids) for e in examples)
+
+
+def gradients(folder, examples, temperature=1.0):
+    policy_loss(model := load(folder), examples, temperature).backward()
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
@@ -54,6 +58,11 @@ def ragged_examples(groups=4, longest=14, seed=0):
     examples.append(Sample(prompt_ids=[7], completion_ids=[2], advantage=0.5))
     rng.shuffle(examples)
     return examples
+
+
+def sequences(examples):
+    """As `PackedBatch.of` takes them."""
+    return [(each.prompt_ids, each.completion_ids, each.sampled) for each in examples]
 
 
 def replay(config, samples):

@@ -1,10 +1,16 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
 from syncline.algorithms.off_policy import Correction
-from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss, kl_estimate, step_weight, token_weight
+from syncline.algorithms.policy_loss import PolicyBatch, PolicyLoss, kl_estimate
+
+
+def one_sample(tokens, advantage, scored=None, **more):
+    advantages = np.full(len(scored) if scored else tokens, advantage)
+    return PolicyBatch.of([([1], [2] * tokens, scored)], advantages=advantages, **more)
 
 
 @pytest.mark.parametrize(
@@ -19,20 +25,19 @@ from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss, kl_estima
 )
 def test_clipping_worked_by_hand(ratio, advantage, loss, gradient, clipped):
     logprobs = torch.tensor([math.log(ratio) - 1], requires_grad=True)
-    examples, objective = [PolicyExample([1], [2], advantage, old_logprobs=[-1.0])], PolicyLoss(0.2, 0.3, 0)
-    (found := objective(logprobs, examples)).backward()
+    batch, objective = one_sample(1, advantage, old_logprobs=np.array([-1.0])), PolicyLoss(0.2, 0.3, 0)
+    (found := objective(logprobs, batch)).backward()
     assert (found.item(), logprobs.grad.item()) == pytest.approx((loss, gradient))
-    sums = objective.metrics(logprobs, examples, 1, 1)
+    sums = objective.metrics(logprobs.detach().numpy(), batch)
     assert (sums["clip_ratio/low_mean"], sums["clip_ratio/high_mean"]) == clipped
 
 
 @pytest.mark.parametrize(("loss_type", "expected"), [("dapo", 1), ("grpo", 2), ("dr_grpo", 0.2)])
 def test_one_token_of_loss_4_and_three_of_loss_0_in_two_micro_batches(loss_type, expected):
-    total = sum(
-        PolicyLoss(0.2, 0.2, 0)(torch.zeros(n), [PolicyExample([1], [2] * n, a, token_weight(loss_type, n))])
-        for n, a in [(1, -4), (3, 0)]
-    )
-    assert total.item() / step_weight(loss_type, 4, 2, 10) == pytest.approx(expected)
+    loss = PolicyLoss(0.2, 0.2, loss_type=loss_type, max_completion_length=10)
+    batches = [one_sample(n, advantage, step_tokens=4, step_samples=2) for n, advantage in [(1, -4), (3, 0)]]
+    total = sum(loss(torch.zeros(len(batch.targets)), batch) / loss.divisor(batch) for batch in batches)
+    assert total.item() == pytest.approx(expected)
 
 
 def test_the_kl_estimate_has_the_value_and_the_gradient_of_the_kl_on_average():
@@ -48,7 +53,8 @@ def test_the_kl_estimate_has_the_value_and_the_gradient_of_the_kl_on_average():
 
 def test_under_one_ratio_for_a_completion_each_token_keeps_its_own_importance_weight():
     logprobs = torch.tensor([0.2, 0.4]).log().requires_grad_()
-    sampler = [math.log(0.4), math.log(0.1)]
-    example = PolicyExample([1], [2, 3, 4], 2.0, 1 / 2, sampler_logprobs=sampler, scored=[0, 2])
-    PolicyLoss(0.2, 0.2, 0, Correction.named("token_truncate", 3), "product")(logprobs, [example]).backward()
+    batch = one_sample(3, 2.0, scored=[0, 2], sampler_logprobs=np.log([0.4, 0.1]))
+    PolicyLoss(0.2, 0.2, 0, Correction.named("token_truncate", 3), "product", "grpo")(
+        logprobs, batch
+    ).backward()
     assert logprobs.grad.tolist() == pytest.approx([-2 * 0.5, -2 * 3])

@@ -15,7 +15,7 @@ from syncline.rollout.sampling import gumbel_noise
 from syncline.sampling import Request, Sampling, noise_key
 from syncline.trainer import flash
 from tests import ranks, stock, tiny
-from tests.models.families import TINY, as_saved, policy_loss
+from tests.models.families import TINY, as_saved
 
 EXAMPLES = stock.ragged_examples(groups=3, longest=150)
 WIDE = {"hidden_size": 192, "head_dim": 128, "intermediate_size": 1200, "initializer_range": 0.04}
@@ -32,12 +32,8 @@ REQUESTS = requests([1, 8, 9, 70, 300], 4, 30)
 
 def stock_gradients(folder):
     model = stock.load(folder)
-    policy_loss(model, EXAMPLES, 0.7).backward()
+    stock.policy_loss(model, EXAMPLES, 0.7).backward()
     return as_saved(model, lambda parameter: parameter.grad)
-
-
-def on_host(by_rank):
-    return [[type(shard)(shard.spec, shard.tensor.cpu()) for shard in shards] for shards in by_rank]
 
 
 @torch.no_grad()
@@ -66,7 +62,7 @@ def test_float32_matches_stock(tiny_model, family, monkeypatch):
     monkeypatch.setattr(head, "KEPT_LOGITS", 10 * tiny.VOCAB_SIZE)
     folder = tiny_model(family, **TINY[family])
     with ranks.start(folder, "device=cuda dtype=float32") as run:
-        ranks.assert_shards_match(on_host(run.gradients(EXAMPLES, 0.7)), stock_gradients(folder))
+        ranks.assert_shards_match(run.gradients(EXAMPLES, 0.7), stock_gradients(folder))
         completions = run.generate(REQUESTS, Sampling(0.7))
     assert gaps(folder, REQUESTS, completions).max() < 2e-4
 
@@ -86,7 +82,7 @@ def test_float32_matches_stock(tiny_model, family, monkeypatch):
 def test_bfloat16_stays_near_stock(tiny_model, family, changes):
     folder = tiny_model(family, **TINY[family] | WIDE | changes)
     with ranks.start(folder, "device=cuda trainer.micro_batch_tokens=600") as run:
-        found = on_host(run.gradients(EXAMPLES, 0.7))
+        found = run.gradients(EXAMPLES, 0.7)
         completions = run.generate(REQUESTS, Sampling(0.7))
     assert {shard.tensor.dtype for shard in found[0]} == {torch.float32}
     ranks.assert_shards_match(found, stock_gradients(folder), tolerance=0.15)
@@ -94,16 +90,15 @@ def test_bfloat16_stays_near_stock(tiny_model, family, changes):
 
 
 def test_entropies_have_the_stock_gradient(tiny_model):
-    def loss(logprobs, examples, entropies):
+    def loss(logprobs, sample, entropies):
         return (entropies.square() - 0.3 * logprobs).sum()
 
-    loss.needs_entropy = True
     model = stock.load(folder := tiny_model(vocab_size=9001))  # several blocks of the kernels
     for example in EXAMPLES:
         rows = stock.distributions(model, example.prompt_ids, example.completion_ids, 0.7)
         loss(rows[range(len(rows)), example.completion_ids], [], -(rows.exp() * rows).sum(1)).backward()
     with ranks.start(folder, "device=cuda dtype=float32") as run:
-        found = on_host(run.policy.gradients(EXAMPLES, 0.7, loss, 1))
+        found = run.gradients(EXAMPLES, 0.7, loss, 1)
     ranks.assert_shards_match(found, {name: weight.grad for name, weight in model.named_parameters()})
 
 
@@ -123,7 +118,7 @@ def test_graphs_outlive_the_cache_and_sample_what_the_cpu_samples(tiny_model, ov
 def test_without_triton_the_numbers_are_the_same(tiny_model, monkeypatch):
     monkeypatch.setattr(kernels, "run_on", lambda device: False)
     with ranks.start(folder := tiny_model("mistral"), "device=cuda dtype=float32") as run:
-        ranks.assert_shards_match(on_host(run.gradients(EXAMPLES, 0.7)), stock_gradients(folder))
+        ranks.assert_shards_match(run.gradients(EXAMPLES, 0.7), stock_gradients(folder))
         assert gaps(folder, REQUESTS, run.generate(REQUESTS, Sampling(0.7))).max() < 2e-4
 
 

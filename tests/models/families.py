@@ -7,8 +7,6 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from tests import stock
-
 _GEMMA = {"head_dim": 12, "query_pre_attn_scalar": 7, "sliding_window": 9, "final_logit_softcapping": 2.0}
 # On top of tests/tiny.py: 4 layers, 6 query heads and 2 KV heads.
 TINY = {
@@ -44,11 +42,3 @@ def as_saved(model, tensor_of=lambda parameter: parameter):
             target.copy_(tensor_of(source))
         twin.save_pretrained(folder)
         return {name: tensor.clone() for name, tensor in read_files(folder).items()}
-
-
-def policy_loss(model, examples, temperature=1.0):
-    total = sum(
-        -e.advantage * stock.logprobs(model, e.prompt_ids, e.completion_ids, temperature).sum()
-        for e in examples
-    )
-    return total / sum(len(e.completion_ids) for e in examples)

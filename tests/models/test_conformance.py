@@ -21,7 +21,9 @@ from syncline.sampling import Request, Sampling
 from syncline.trainer import tree
 from tests import ranks, stock, tiny
 from tests.matrix import case
-from tests.models.families import TINY, as_saved, policy_loss, read_files
+from tests.models.families import TINY, as_saved, read_files
+
+pytestmark = pytest.mark.usefixtures("reused_ranks")
 
 EXAMPLES = stock.ragged_examples(groups=2)
 TEMPERATURE, RATE = 0.7, 0.05
@@ -45,11 +47,11 @@ class Reference:
 def reference(folder):
     model = stock.load(folder)
     logprobs = [stock.logprobs(model, e.prompt_ids, e.completion_ids, TEMPERATURE).tolist() for e in EXAMPLES]
-    policy_loss(model, EXAMPLES, TEMPERATURE).backward()
+    stock.policy_loss(model, EXAMPLES, TEMPERATURE).backward()
     gradients = as_saved(model, lambda parameter: parameter.grad)
     stepped = copy.deepcopy(model)
     stepped.zero_grad()
-    policy_loss(stepped, EXAMPLES).backward()
+    stock.policy_loss(stepped, EXAMPLES).backward()
     norm = torch.nn.utils.clip_grad_norm_(stepped.parameters(), 1.0)
     torch.optim.SGD(stepped.parameters(), RATE).step()
     return Reference(logprobs, gradients, norm.item(), stepped)
@@ -79,13 +81,13 @@ def test_conformance(tiny_model, family, layout, tmp_path):
     folder = tiny_model(family, **TINY[family])
     expected = reference(folder)
     with ranks.start(folder, f"{LAYOUTS[layout]} optimizer.name=sgd") as run:
-        for found, wanted in zip(run.policy.logprobs(EXAMPLES, TEMPERATURE), expected.logprobs, strict=True):
+        for found, wanted in zip(run.logprobs(EXAMPLES, TEMPERATURE), expected.logprobs, strict=True):
             assert found == pytest.approx(wanted, abs=1e-4)
         ranks.assert_shards_match(run.gradients(EXAMPLES, TEMPERATURE), expected.gradients)
-        assert run.step(EXAMPLES, RATE).grad_norm == pytest.approx(expected.grad_norm, rel=1e-4)
-        run.workers.call(Worker.sync, 1)
+        assert run.step(EXAMPLES, RATE)["grad_norm"] == pytest.approx(expected.grad_norm, rel=1e-4)
+        run.sync(1)
         assert_stock_decoding(run, expected.stepped)
-        run.workers.call(Worker.export, tmp_path)
+        run.trainers.call(Worker.export, tmp_path, torch.float32)
         write_model_files(tmp_path, read_model_files(folder), [])
     assert read_files(tmp_path).keys() == read_files(folder).keys()
     torch.testing.assert_close(
@@ -114,7 +116,7 @@ def test_soft_caps_over_many_tiles_and_recomputed_chunks(tiny_model, monkeypatch
 def test_bfloat16_stays_near_the_reference(tiny_model, family):
     folder = tiny_model(family, **TINY[family])
     with ranks.start(folder, "dtype=bfloat16") as run:
-        found = run.policy.logprobs(EXAMPLES, TEMPERATURE)
+        found = run.logprobs(EXAMPLES, TEMPERATURE)
         (completion,) = run.generate([Request([1, 5, 9], 8, 0)], Sampling())
     gaps = torch.cat(
         [torch.tensor(a) - torch.tensor(b) for a, b in zip(found, reference(folder).logprobs, strict=True)]

@@ -21,7 +21,7 @@ def test_no_tensor_is_made_on_the_default_device(tiny_model, family):
     for default in ("cpu", "meta"):
         with ranks.start(tiny_model(family, **TINY[family]), "dtype=bfloat16") as run, torch.device(default):
             update = run.step(EXAMPLES, 0.01)
-            run.workers.call(lambda worker: worker.publish(1))
+            run.sync(1)
             found.append((update, run.generate(REQUESTS, Sampling(top_p=0.9))))
     assert found[0] == found[1]
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import syncline
-from syncline.algorithms.policy_loss import PolicyExample
 from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.models import grouped
@@ -15,11 +14,15 @@ from syncline.recipes.plan import make_plan
 from syncline.runtime.inputs import read_model
 from tests import ranks, stock, tiny
 from tests.matrix import case
-from tests.models.families import TINY, as_saved, policy_loss, read_files
-from tests.trainer.test_gradients import trainer_keys
+from tests.models.families import TINY, as_saved, read_files
+from tests.ranks import trainer_keys
+
+pytestmark = pytest.mark.usefixtures("reused_ranks")
 
 EXAMPLES = stock.ragged_examples(groups=3)
-SHORT = [PolicyExample([7, 9], [2], 0.5)]  # two tokens, so some experts get none
+SHORT = [
+    syncline.Sample(prompt_ids=[7, 9], completion_ids=[2], advantage=0.5)
+]  # two tokens, so some experts get none
 COEF = 5.0  # so that the balance loss's gradient is as large as the policy's
 
 
@@ -39,7 +42,7 @@ def routed(model, examples):
 @cache
 def expected(folder, coef=0.0, short=False):
     model, examples = stock.load(folder), SHORT if short else EXAMPLES
-    loss = policy_loss(model, examples)
+    loss = stock.policy_loss(model, examples)
     (loss + coef * routed(model, examples)[0].aux_loss if coef else loss).backward()
     return as_saved(model, lambda parameter: parameter.grad)
 
@@ -66,10 +69,10 @@ def norm(gradients):
 def test_gradients_and_their_norm(model_of, family, layout):
     folder = model_of(family)
     with ranks.start(folder, trainer_keys(layout)) as run:
-        ranks.assert_shards_match(run.gradients(EXAMPLES), expected(folder))
-        found = run.policy.logprobs(SHORT, 1.0)  # forward only, and all ranks but one have no sample
+        ranks.assert_shards_match(run.accumulated_gradients(EXAMPLES), expected(folder))
+        found = run.logprobs(SHORT)  # forward only, and all ranks but one have no sample
         ranks.assert_shards_match(run.gradients(SHORT), expected(folder, short=True))
-        assert run.step(EXAMPLES, 0.0).grad_norm == pytest.approx(norm(expected(folder)), rel=1e-4)
+        assert run.step(EXAMPLES, 0.0)["grad_norm"] == pytest.approx(norm(expected(folder)), rel=1e-4)
     assert found[0] == pytest.approx(stock.logprobs(stock.load(folder), [7, 9], [2]).tolist(), abs=1e-4)
     assert any(not tensor.any() for name, tensor in expected(folder, short=True).items() if "experts" in name)
 
@@ -83,7 +86,7 @@ def test_ranks_whose_experts_get_no_token_at_all(model_of, layout, tmp_path):
     model.save_pretrained(folder)
     with ranks.start(folder, trainer_keys(layout)) as run:
         ranks.assert_shards_match(run.gradients(EXAMPLES), expected(folder))
-        assert run.step(EXAMPLES, 0.0).metrics["experts/idle_ratio"] == 0.5
+        assert run.step(EXAMPLES, 0.0)["experts/idle_ratio"] == 0.5
 
 
 @pytest.mark.parametrize(
@@ -96,16 +99,21 @@ def test_ranks_whose_experts_get_no_token_at_all(model_of, layout, tmp_path):
     ],
 )
 def test_the_balance_loss_and_the_load_are_stocks_on_the_whole_step(model_of, family, layout):
-    folder = model_of(family)
+    folder, lengths = model_of(family), [len(example.completion_ids) for example in EXAMPLES]
     with ranks.start(folder, f"{trainer_keys(layout)} algorithm.router_aux_loss_coef={COEF}") as run:
         ranks.assert_shards_match(run.gradients(EXAMPLES), expected(folder, COEF))
-        update = run.step(EXAMPLES, 0.0)
+        run.fail(EXAMPLES[:3], culprit=1)
+        # A divisor halves the policy's part of the gradient, and leaves the balance loss's alone.
+        halved = {name: gradient / 2 for name, gradient in expected(folder, 2 * COEF).items()}
+        ranks.assert_shards_match(run.accumulated_gradients(EXAMPLES, 2 * sum(lengths)), halved)
+        run.accumulate(EXAMPLES)
+        update = run.optim_step(learning_rate=0.0)
     outputs, mask = routed(stock.load(folder), EXAMPLES)
     chosen = [logits[mask.flatten() == 1].topk(2).indices.flatten() for logits in outputs.router_logits]
     experts = outputs.router_logits[0].shape[1]
     busiest = [layer.bincount().max().item() * experts / len(layer) for layer in chosen]
     idle = sum(experts - len(layer.unique()) for layer in chosen) / experts / len(chosen)
-    assert update.metrics == pytest.approx(
+    assert {name: update[name] for name in update if name.startswith(("aux_", "experts/"))} == pytest.approx(
         {
             "aux_loss": outputs.aux_loss.item(),
             "experts/busiest_load/mean": sum(busiest) / len(busiest),
@@ -114,9 +122,8 @@ def test_the_balance_loss_and_the_load_are_stocks_on_the_whole_step(model_of, fa
         },
         rel=1e-5,
     )
-    lengths = [len(example.completion_ids) for example in EXAMPLES]
     policy = -sum(e.advantage * n for e, n in zip(EXAMPLES, lengths, strict=True)) / sum(lengths)
-    assert update.loss == pytest.approx(policy + COEF * outputs.aux_loss.item(), rel=1e-5)
+    assert update["loss"] == pytest.approx(policy + COEF * outputs.aux_loss.item(), rel=1e-5)
 
 
 def test_samples_without_an_advantage_still_train_the_balance(model_of, run_config):
@@ -125,7 +132,8 @@ def test_samples_without_an_advantage_still_train_the_balance(model_of, run_conf
     syncline.train(config, rewards=[lambda completions, **_: [1.0] * len(completions)])
     model = stock.load(folder)
     examples = [
-        PolicyExample(s["prompt_ids"], s["completion_ids"], 0) for s in tiny.read_log(config, "samples")
+        syncline.Sample(prompt_ids=s["prompt_ids"], completion_ids=s["completion_ids"])
+        for s in tiny.read_log(config, "samples")
     ]
     aux_loss = routed(model, examples)[0].aux_loss
     (COEF * aux_loss).backward()
@@ -144,7 +152,9 @@ def test_a_run_at_ep_2_with_tp_and_pp_is_one_processes_run(model_of, run_config,
         "algorithm.router_aux_loss_coef=0.1",
     ]
     alone = run_config("alone", *common)
-    split = run_config("split", *common, *trainer_keys("dp=2 ep=2 tp=2 pp=2").split(), "rollout.tp=3")
+    split = run_config(
+        "split", *common, *trainer_keys("dp=2 ep=2 tp=2 pp=2").split(), "rollout.tp=3", "rollout.dp=auto"
+    )
     for config in (alone, split):
         syncline.train(config)
     assert tiny.sampled_tokens(split) == tiny.sampled_tokens(alone)
@@ -191,7 +201,7 @@ def test_at_ep_2_a_rank_holds_half_of_the_experts_state_as_planned(model_of, sta
     folder = model_of("qwen3_moe")
     with ranks.start(folder, trainer_keys(f"dp=2 ep=2 stage={stage}")) as run:
         run.step(EXAMPLES, 0.01)
-        experts, totals = zip(*run.workers.call(state_of), strict=True)
+        experts, totals = zip(*run.trainers.call(state_of), strict=True)
     files = read_files(folder)
     whole = 3 * sum(
         tensor.nbytes for name, tensor in files.items() if ".experts." in name

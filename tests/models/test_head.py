@@ -20,14 +20,13 @@ def test_a_loss_on_entropies_has_the_stock_gradient(tiny_model, family, changes,
     monkeypatch.setattr(head, "CHUNK_LOGITS", 10 * tiny.VOCAB_SIZE)
     monkeypatch.setattr(head, "KEPT_LOGITS", 30 * tiny.VOCAB_SIZE)
 
-    def loss(logprobs, examples, entropies):
+    def loss(logprobs, sample, entropies):
         return (entropies.square() - 0.3 * logprobs).sum()
 
-    loss.needs_entropy = True
     model = stock.load(folder := tiny_model(family, **changes))
     for example in EXAMPLES:
         rows = stock.distributions(model, example.prompt_ids, example.completion_ids, 0.7)
         loss(rows[range(len(rows)), example.completion_ids], [], -(rows.exp() * rows).sum(1)).backward()
     with ranks.start(folder, layout) as run:
-        found = run.policy.gradients(EXAMPLES, 0.7, loss, 1)
+        found = run.gradients(EXAMPLES, 0.7, loss, 1)
     ranks.assert_shards_match(found, {name: weight.grad for name, weight in model.named_parameters()})

@@ -89,8 +89,6 @@ class MlpWork:
             for layer in self.layers.values():
                 for weight in layer.parameters():
                     dist.all_reduce(weight.grad, group=self.dp_group)
-
-    def optimize(self):
         self.gradients = {s: [w.grad.clone() for w in layer.parameters()] for s, layer in self.layers.items()}
 
     def buffer(self, micro_batch):

@@ -73,7 +73,7 @@ def test_every_task_runs_once_after_its_inputs_with_rendezvous_sends(name, forwa
         assert schedule.splits_backward == (len(kinds) == 3)
         stages = ranks * config.chunks
         done = play(schedule.actions, stages)
-        ending = [] if forward_only else ["reduce_gradients", "optimize"]
+        ending = [] if forward_only else ["reduce_gradients"]
         expected = [Task(*task) for task in product(kinds, range(stages), range(micro_batches))]
         expected += [Task(*task) for task in product(ending, range(ranks))]
         assert Counter(done) == Counter((task.stage % ranks, task) for task in expected)

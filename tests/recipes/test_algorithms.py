@@ -14,7 +14,7 @@ from syncline.config.load import load_config
 from tests import stock, tiny
 from tests.recipes import plain, runs
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("reused_ranks")]
 
 # A large eps, or Adam would turn the rounding in a gradient near zero into a full-size update.
 ADAMW = "optimizer.name=adamw optimizer.learning_rate=0.001 optimizer.eps=1e-4 optimizer.max_grad_norm=1"

@@ -9,6 +9,8 @@ from syncline.shards.box import Box, Shard, ShardSpec
 from tests import faults
 from tests.command import syncline
 
+pytestmark = pytest.mark.usefixtures("reused_ranks")
+
 
 def verdicts(ended):
     return {line.split()[1].rstrip(":"): line.split()[0] for line in ended.out.splitlines()}

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import syncline
-from syncline.runtime.worker import Worker
 from syncline.sampling import Request, Sampling
 from tests import faults, ranks, stock, tiny
+
+pytestmark = pytest.mark.usefixtures("reused_ranks")
 
 COMMON = (
     "algorithm.beta=0.1 rollout.temperature=0.8 rollout.max_completion_length=5 optimizer.max_grad_norm=1"
@@ -113,8 +114,8 @@ def test_a_sync_replaces_all_the_samplers_weights_and_leaves_no_stale_prefix(tin
     with ranks.start(tiny_model(), layout) as run:
         (before,) = run.generate([Request(prompt, 4, 0)], Sampling())
         run.step(examples, 0.1)
-        run.workers.call(wipe)
-        run.workers.call(Worker.sync, 1)
+        run.trainers.call(wipe)
+        run.sync(1)
         (after,) = run.generate([Request(prompt, 4, 0)], Sampling())
     assert after.logprobs == pytest.approx(stock.logprobs(model, prompt, after.token_ids).tolist(), abs=1e-4)
     assert abs(after.logprobs[0] - before.logprobs[0]) > 1e-3

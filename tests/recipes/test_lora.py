@@ -10,12 +10,12 @@ from syncline.checkpoint.source import open_source
 from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.recipes.plan import make_plan
-from syncline.runtime.worker import Worker
-from syncline.samples import TokenSequence
 from syncline.sampling import Request, Sampling
 from tests import ranks, stock, tiny
 from tests.command import syncline as command
 from tests.recipes.lessons import offline_config
+
+pytestmark = pytest.mark.usefixtures("reused_ranks")
 
 LORA = "lora={rank: 3, alpha: 12}"
 
@@ -66,10 +66,12 @@ def test_a_sync_mends_a_sampler_full_of_nan(tiny_model):
     ) as run:
         for version in (0, 1):
             run.step(stock.ragged_examples(), 0.3)
-            run.workers.call(_wipe, version == 0)
-            run.workers.call(Worker.sync, version)
+            run.trainers.call(_wipe, version == 0)
+            run.sync(version)
             (sampled,) = run.generate([Request([5, 6, 7], 6, 1)], Sampling(1.0))
-            (expected,) = run.policy.logprobs([TokenSequence([5, 6, 7], sampled.token_ids)], 1.0)
+            (expected,) = run.logprobs(
+                [syncline.Sample(prompt_ids=[5, 6, 7], completion_ids=list(sampled.token_ids))]
+            )
             assert sampled.logprobs == pytest.approx(expected, abs=1e-4)
 
 

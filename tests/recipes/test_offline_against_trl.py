@@ -16,6 +16,8 @@ from tests import stock, tiny
 from tests.matrix import case
 from tests.recipes.lessons import PAIRS, ROWS, TALKS, offline_config, turn
 
+pytestmark = pytest.mark.usefixtures("reused_ranks")
+
 TRAINERS = {
     "sft": (trl.SFTTrainer, trl.SFTConfig, []),
     "dpo": (trl.DPOTrainer, trl.DPOConfig, ["rewards/accuracies", "rewards/margins", "logps/chosen"]),

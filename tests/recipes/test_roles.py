@@ -12,7 +12,6 @@ import syncline
 from syncline.checkpoint.convert import convert, verify
 from syncline.cli import checkpoint as commands
 from syncline.errors import InputError, RunError
-from syncline.recipes.ppo import Ppo
 from syncline.shards.box import Shard
 from syncline.trainer.trainer import Trainer
 from tests import command, faults, tiny
@@ -25,6 +24,8 @@ from tests.recipes.runs import (
     read_tensors,
     saved_steps,
 )
+
+pytestmark = pytest.mark.usefixtures("reused_ranks")
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +67,7 @@ def test_each_role_resumes_on_a_layout_of_its_own_beside_a_sampler(ppo, tmp_path
     )
 
 
-def test_a_lost_rank_costs_the_critic_nothing_with_lora_too(ppo, tmp_path, caplog):
+def test_a_lost_rank_costs_the_critic_nothing_with_lora_too(ppo, tmp_path, caplog, new_ranks):
     keys = ["max_steps=3", "lora.rank=2", "roles.critic.trainer.tp=2"]
     calm, disturbed = ppo.train(tmp_path / "calm", *keys), ppo.config(tmp_path / "disturbed", *keys)
     assert "error" not in losses.train(disturbed, "trainer killed in a step")
@@ -77,16 +78,15 @@ def test_a_lost_rank_costs_the_critic_nothing_with_lora_too(ppo, tmp_path, caplo
     assert all("lora" in name for name in saved if not name.startswith("roles."))
 
 
-def test_a_failure_after_only_the_critic_has_stepped_saves_nothing(ppo, tmp_path, monkeypatch):
-    step = Ppo.step
+def test_a_failure_after_only_one_model_has_stepped_saves_nothing(ppo, tmp_path, monkeypatch):
+    optim_step = syncline.Runtime.optim_step
 
-    def failing(self, minibatch, budget):
-        if budget.step == 2:
-            self._step_critic(minibatch, budget)
+    def failing(self, model="policy", *args, **kwargs):
+        if model == "critic" and self.steps_done == 3:
             raise RunError("planted")
-        return step(self, minibatch, budget)
+        return optim_step(self, model, *args, **kwargs)
 
-    monkeypatch.setattr(Ppo, "step", failing)
+    monkeypatch.setattr(syncline.Runtime, "optim_step", failing)
     config = ppo.config(tmp_path / "run", "checkpoint.every=auto")
     with pytest.raises(RunError, match="planted"):
         syncline.train(config)

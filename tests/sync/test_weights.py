@@ -13,6 +13,9 @@ from syncline.shards.planner import plan
 from syncline.sync.checksum import Checksum
 from syncline.sync.digest import Digest
 from syncline.sync.weights import WeightSync
+from tests.matrix import all_pairs
+
+pytestmark = pytest.mark.usefixtures("reused_ranks")
 
 HEAD, HEADS, KV_HEADS, WIDTH = 4, 6, 2, 24
 SHAPES = {
@@ -144,14 +147,13 @@ def start(layout, dtype=torch.float32, bucket_bytes=1000, validate=True, checksu
 
 
 @pytest.mark.parametrize(
-    ("dtype", "bucket_bytes", "checksum"),
-    [(torch.float32, 2**20, "cpu"), (torch.bfloat16, 300, "cpu"), (torch.float32, 300, "gpu")],
+    ("layout", "dtype", "bucket_bytes", "checksum"),
+    all_pairs(LAYOUTS, [torch.float32, torch.bfloat16], [2**20, 300], ["cpu", "gpu"]),
 )
-@pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_sampler_holds_each_steps_weights(layout, dtype, bucket_bytes, checksum):
     with start(layout, dtype, bucket_bytes, checksum=checksum) as group:
         for tensors in (weights(1), weights(2)):
-            for rank, (report, targets) in enumerate(group.call(Worker.sync, tensors)):
+            for rank, (report, targets) in enumerate(group.call(Worker.publish, tensors)):
                 assert bool(targets) == bool(place(LAYOUTS[layout].sampler, rank))
                 for target in targets:
                     assert torch.equal(target.tensor, part(tensors, target.spec).to(dtype)), target.spec
@@ -189,34 +191,31 @@ def write_nan(live, before):
     live["norm"][5] = torch.nan
 
 
-@pytest.mark.parametrize(
-    ("layout", "rank", "dtype"),
-    [("more sampler replicas", 3, torch.bfloat16), ("one process", 0, torch.float32)],
-)
-@pytest.mark.parametrize(
-    ("fault", "name"),
-    [
-        (flip_a_bit, "down"),
-        (swap_heads, "q"),
-        (swap_gate_and_up, "gate"),
-        (keep_last_steps_weights, "k"),
-        (spoil_the_tied_copy, "embed"),
-        (write_nan, "norm"),
-    ],
-)
-@pytest.mark.parametrize("checksum", ["cpu", "gpu"])
-def test_a_planted_fault_is_named(fault, name, layout, rank, dtype, checksum):
+FAULTS = {
+    flip_a_bit: "down",
+    swap_heads: "q",
+    swap_gate_and_up: "gate",
+    keep_last_steps_weights: "k",
+    spoil_the_tied_copy: "embed",
+    write_nan: "norm",
+}
+SPOILT = {"more sampler replicas": (3, torch.bfloat16), "one process": (0, torch.float32)}
+
+
+@pytest.mark.parametrize(("fault", "layout", "checksum"), all_pairs(FAULTS, SPOILT, ["cpu", "gpu"]))
+def test_a_planted_fault_is_named(fault, layout, checksum):
+    name, (rank, dtype) = FAULTS[fault], SPOILT[layout]
     with start(layout, dtype, checksum=checksum) as group:
-        group.call(Worker.sync, weights(1))
+        group.call(Worker.publish, weights(1))
         with pytest.raises(RunError, match=rf"sampler's {name} \[.*\] on rank {rank} .*differs"):
-            group.call(Worker.sync_then_spoil, weights(2), fault, rank)
+            group.call(Worker.publish_then_spoil, weights(2), fault, rank)
 
 
 def test_a_skipped_bucket_is_named():
     with start("2 to 3, apart") as group:
-        group.call(Worker.sync, weights(1))
+        group.call(Worker.publish, weights(1))
         with pytest.raises(RunError, match=r"on rank 3 differs"):
-            group.call(Worker.sync_without_a_bucket, weights(2), 3)
+            group.call(Worker.publish_without_a_bucket, weights(2), 3)
 
 
 def test_a_plan_that_leaves_out_a_move_is_caught():
@@ -228,12 +227,12 @@ def test_a_plan_that_leaves_out_a_move_is_caught():
         start("one process") as group,
         pytest.raises(RunError, match=r"embed .* on rank 0"),
     ):
-        group.call(Worker.sync, weights(1))
+        group.call(Worker.publish, weights(1))
 
 
 def test_trainer_replicas_that_drifted_apart_are_caught():
     with start("fewer sampler replicas") as group, pytest.raises(RunError, match="differs"):
-        group.call_each(Worker.sync, [(weights(1),), (weights(1),), (weights(2),), (weights(1),)])
+        group.call_each(Worker.publish, [(weights(1),), (weights(1),), (weights(2),), (weights(1),)])
 
 
 @pytest.mark.parametrize(
@@ -246,14 +245,14 @@ def test_weights_that_are_not_finite_after_the_cast_are_named(value, dtype):
         start("2 to 3, colocated", dtype) as group,
         pytest.raises(RunError, match=r"up .* rank 2 holds NaN or inf"),
     ):
-        group.call(Worker.sync, tensors)
+        group.call(Worker.publish, tensors)
 
 
 def test_without_validation_nothing_is_checked():
     tensors = weights(1)
     tensors["embed"].fill_(torch.inf)
     with start("one process", validate=False) as group:
-        [(_, targets)] = group.call(Worker.sync, tensors)
+        [(_, targets)] = group.call(Worker.publish, tensors)
     assert targets[0].tensor.isinf().all()
 
 

@@ -1,70 +1,74 @@
 """Any layout, same numbers: whole gradients against stock transformers', on ragged batches."""
 
 import logging
+from dataclasses import replace
 from functools import cache
-from itertools import product
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from syncline.models import head
-from syncline.runtime.worker import Worker
 from syncline.trainer import tree
-from tests import ranks, stock, tiny
-from tests.matrix import case
+from tests import faults, ranks, stock, tiny
+from tests.matrix import all_pairs, case
+from tests.ranks import trainer_keys
 
-EXAMPLES = stock.ragged_examples()
+pytestmark = pytest.mark.usefixtures("reused_ranks")
+
+# Samples of one group, and so of one micro-batch, differ in temperature.
+EXAMPLES = [
+    replace(each, temperature=(0.7, 1.0, 0.7)[i % 3]) for i, each in enumerate(stock.ragged_examples())
+]
 
 
 @cache
-def expected(folder, temperature=1.0):
-    return stock.gradients(folder, EXAMPLES, temperature)
+def expected(folder, count=None):
+    return stock.gradients(folder, EXAMPLES[:count])
 
 
-def trainer_keys(text):
-    sections = {"stage": "sharding.", "reduce_avg": "sharding.", "group_size": "sharding."}
-    sections |= dict.fromkeys(["schedule", "num_micro_batches", "num_slots", "chunks"], "pipeline.")
-    return " ".join(f"trainer.{sections.get(pair.split('=')[0], '')}{pair}" for pair in text.split())
-
-
-def assert_stock_gradients(folder, layout, temperature=1.0):
-    with ranks.start(folder, trainer_keys(layout)) as run:
-        ranks.assert_shards_match(run.gradients(EXAMPLES, temperature), expected(folder, temperature))
-        logprobs = run.policy.logprobs(EXAMPLES, temperature)
-        # Again, after a forward-only pass: nothing of either may linger.
-        ranks.assert_shards_match(run.gradients(EXAMPLES, temperature), expected(folder, temperature))
+@cache
+@torch.no_grad()
+def expected_logprobs(folder):
     model = stock.load(folder)
-    for example, found in zip(EXAMPLES, logprobs, strict=True):
-        wanted = stock.logprobs(model, example.prompt_ids, example.completion_ids, temperature)
-        assert found == pytest.approx(wanted.tolist(), abs=1e-4)
+    return [stock.logprobs(model, e.prompt_ids, e.completion_ids, e.temperature) for e in EXAMPLES]
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+def assert_stock_gradients(folder, layout):
+    """Nothing of a step, of a forward pass or of a failed call may linger in the next step."""
+    with ranks.start(folder, trainer_keys(layout)) as run:
+        logprobs = run.forward_backward(EXAMPLES, ranks.policy_gradient)
+        ranks.assert_shards_match(run.models["policy"].gradients(), expected(folder))
+        logprobs += run.forward(EXAMPLES[:7])
+        run.fail(EXAMPLES[:3], culprit=1)
+        ranks.assert_shards_match(run.accumulated_gradients(EXAMPLES), expected(folder))
+    wanted = expected_logprobs(folder)
+    torch.testing.assert_close(logprobs, wanted + wanted[:7], rtol=0, atol=1e-4)
+
+
+# test_conformance.py has every family on tp, dp and pp as well.
+ALWAYS = [
+    ("llama", "micro_batch_tokens=20"),
+    ("mistral", "micro_batch_tokens=20"),
+    ("qwen2", "tp=4"),
+    ("qwen3", "tp=4"),
+]
+
+
 @pytest.mark.parametrize(
-    "layout",
+    ("family", "layout"),
     [
-        "",
-        "micro_batch_tokens=20",
-        "tp=4",
-        case("dp=2 tp=3 stage=3", always=False),
-        case("pp=2 tp=2", always=False),
+        case(family, layout, always=not layout or (family, layout) in ALWAYS)
+        for family in tiny.FAMILIES
+        for layout in ["", "micro_batch_tokens=20", "tp=4", "dp=2 tp=3 stage=3", "pp=2 tp=2"]
     ],
 )
 def test_every_family(tiny_model, family, layout):
-    assert_stock_gradients(tiny_model(family), layout, temperature=0.7)
-
-
-ALWAYS_WITH_TP = [(0, "true", 1), (1, "false", 1), (2, "true", 3), (3, "false", 3)]
+    assert_stock_gradients(tiny_model(family), layout)
 
 
 @pytest.mark.parametrize(
-    ("stage", "reduce_avg", "micro_batches", "tp"),
-    [
-        case(*keys, tp, always=tp == 1 or keys in ALWAYS_WITH_TP)
-        for keys in product(range(4), ["true", "false"], [1, 3])
-        for tp in (1, 3)
-    ],
+    ("stage", "reduce_avg", "micro_batches", "tp"), all_pairs(range(4), ["true", "false"], [1, 3], [1, 3])
 )
 def test_every_sharding_stage(tiny_model, stage, reduce_avg, micro_batches, tp):
     layout = f"dp=2 tp={tp} stage={stage} reduce_avg={reduce_avg} num_micro_batches={micro_batches}"
@@ -76,7 +80,7 @@ def test_every_sharding_stage(tiny_model, stage, reduce_avg, micro_batches, tp):
     [
         "activation_checkpointing=true",
         "tp=2",
-        "tp=5",
+        case("tp=5", always=False),  # as uneven as tp=4
         "tp=6",
         "dp=3 stage=3 activation_checkpointing=true num_micro_batches=2",
         "dp=2 stage=3 micro_batch_tokens=20",  # only some ranks recompute
@@ -115,29 +119,68 @@ def test_trees_of_many_tiles_and_heads_of_many_chunks(tiny_model, family, monkey
 def test_ranks_with_little_or_nothing_to_do(tiny_model, layout):
     with ranks.start(tiny_model(), trainer_keys(layout)) as run:
         for count in (1, 4):
-            ranks.assert_shards_match(
-                run.gradients(EXAMPLES[:count]), stock.gradients(tiny_model(), EXAMPLES[:count])
-            )
+            ranks.assert_shards_match(run.gradients(EXAMPLES[:count]), expected(tiny_model(), count))
+
+
+@pytest.mark.parametrize("layout", ["", "dp=2 stage=1", "dp=2 stage=3", "pp=2 schedule=zero_bubble"])
+def test_a_loss_that_raises_in_any_micro_batch_of_any_rank_costs_only_its_step(tiny_model, layout):
+    with ranks.start(tiny_model(), trainer_keys(f"{layout} micro_batch_tokens=1")) as run:
+        for culprit in range(4):  # each is a micro-batch
+            run.forward_backward(EXAMPLES[:1], ranks.policy_gradient)
+            run.fail(EXAMPLES[:4], culprit)
+            assert not any(s.tensor.any() for shards in run.models["policy"].gradients() for s in shards)
+        ranks.assert_shards_match(run.gradients(EXAMPLES[:4]), expected(tiny_model(), 4))
+
+
+def held_weights(worker):
+    return worker.trainers["policy"].weights
+
+
+@pytest.mark.parametrize("layout", ["", "dp=2 stage=3", "tp=3", "dp=2 pp=2 schedule=zero_bubble"])
+def test_adapters_get_the_gradient_of_the_merged_weights_in_one_call_or_several(tiny_model, layout):
+    overrides = f"{trainer_keys(layout)} lora.rank=3 lora.alpha=12 optimizer.name=sgd"
+    with ranks.start(tiny_model(), overrides) as run:
+        run.step(EXAMPLES[:4], 0.3)  # B starts as zero, and so would A's gradient
+        held = [shard for shards in run.trainers.call(held_weights) for shard in shards]
+        found = run.gradients(EXAMPLES), run.accumulated_gradients(EXAMPLES)
+    adapters = {s.spec.name: torch.zeros(s.spec.shape) for s in held if "lora_" in s.spec.name}
+    for shard in (shard for shard in held if shard.spec.name in adapters):
+        adapters[shard.spec.name][tuple(map(slice, *shard.spec.box))] = shard.tensor
+    model, wanted = stock.load(tiny_model()), {}
+    factors = {a.replace("lora_A.", ""): (a, a.replace("_A", "_B")) for a in adapters if "lora_A" in a}
+    for name, (a, b) in factors.items():
+        model.get_parameter(name).data += 12 / 3 * adapters[b] @ adapters[a]
+    stock.policy_loss(model, EXAMPLES).backward()
+    for name, (a, b) in factors.items():
+        merged = 12 / 3 * model.get_parameter(name).grad
+        wanted |= {a: adapters[b].T @ merged, b: merged @ adapters[a].T}
+    assert all(gradient.any() for gradient in wanted.values())
+    for by_rank in found:
+        ranks.assert_shards_match(by_rank, wanted)
+
+
+@cache
+def three_steps(folder):
+    model, norms = stock.load(folder), []
+    for _ in range(3):
+        model.zero_grad()
+        stock.policy_loss(model, EXAMPLES).backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    return stock.weights(model), norms
 
 
 @pytest.mark.parametrize("layout", ["dp=2 pp=2", "dp=2 tp=3 stage=0", "dp=4 group_size=2"])
 def test_three_steps_keep_replicas_bit_equal_and_count_each_weight_once(tiny_model, layout):
-    model = stock.load(tiny_model())
-    tokens = sum(len(example.completion_ids) for example in EXAMPLES)
-    with ranks.start(
-        tiny_model(), f"{trainer_keys(layout)} optimizer.name=sgd optimizer.max_grad_norm=0.5"
-    ) as run:
-        for _ in range(3):
-            model.zero_grad()
-            for e in EXAMPLES:
-                (
-                    -e.advantage * stock.logprobs(model, e.prompt_ids, e.completion_ids).sum() / tokens
-                ).backward()
-            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-            torch.optim.SGD(model.parameters(), 0.1).step()
-            assert run.step(EXAMPLES, 0.1).grad_norm == pytest.approx(norm.item(), rel=1e-4)
-        held = run.workers.call(lambda worker: worker.trainers["policy"].weights)
-    ranks.assert_shards_match(held, stock.weights(model), tolerance=1e-6)
+    weights, norms = three_steps(tiny_model())
+    overrides = f"{trainer_keys(layout)} optimizer.name=sgd optimizer.max_grad_norm=0.5"
+    with ranks.start(tiny_model(), overrides) as run:
+        steps = [run.step(EXAMPLES, 0.1)]
+        run.accumulate(EXAMPLES)
+        steps += [run.optim_step(learning_rate=0.1), run.step(EXAMPLES, 0.1)]
+        held = run.trainers.call(held_weights)
+    assert [step["grad_norm"] for step in steps] == pytest.approx(norms, rel=1e-4)
+    ranks.assert_shards_match(held, weights, tolerance=1e-6)
     shards = [shard for rank in held for shard in rank]
     for a in shards:
         for b in shards:
@@ -145,7 +188,7 @@ def test_three_steps_keep_replicas_bit_equal_and_count_each_weight_once(tiny_mod
                 assert torch.equal(a.view(common), b.view(common)), a.spec.name
 
 
-def worker_without_avg(setup, rank):
+def back_end_has_no_avg():
     def refusing(collective):
         def call(*args, **kwargs):
             if any(
@@ -160,22 +203,16 @@ def worker_without_avg(setup, rank):
     for name in ["all_reduce", "reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"]:
         if hasattr(dist, name):
             setattr(dist, name, refusing(getattr(dist, name)))
-    return Worker(setup, rank)
 
 
 @pytest.mark.parametrize("layout", ["dp=2 stage=0", "dp=2 stage=3", "dp=4 group_size=2"])
 def test_a_back_end_without_avg_warns_once_and_gives_the_same_gradient(
     tiny_model, layout, monkeypatch, caplog
 ):
-    from functools import partial
-
-    from syncline.cluster.start import start_group
-
-    monkeypatch.setattr(
-        ranks, "start_workers", lambda s: start_group(partial(worker_without_avg, s), s.ranks, "cpu")
-    )
-    with caplog.at_level(logging.WARNING):
-        assert_stock_gradients(tiny_model(), layout)
+    faults.plant(monkeypatch, back_end_has_no_avg)
+    with caplog.at_level(logging.WARNING), ranks.start(tiny_model(), trainer_keys(layout)) as run:
+        for _ in range(2):
+            ranks.assert_shards_match(run.gradients(EXAMPLES[:4]), expected(tiny_model(), 4))
     assert caplog.text.count("has no AVG reduction") == 1
 
 
@@ -184,6 +221,6 @@ def test_a_back_end_without_avg_warns_once_and_gives_the_same_gradient(
 )
 def test_bfloat16_compute_has_float32_gradients_near_the_reference(tiny_model, layout):
     with ranks.start(tiny_model("qwen3"), f"dtype=bfloat16 {trainer_keys(layout)}") as run:
-        found = run.gradients(EXAMPLES)
-    assert {shard.tensor.dtype for shards in found for shard in shards} == {torch.float32}
-    ranks.assert_shards_match(found, expected(tiny_model("qwen3")), tolerance=0.15)
+        for found in (run.gradients(EXAMPLES), run.accumulated_gradients(EXAMPLES)):
+            assert {shard.tensor.dtype for shards in found for shard in shards} == {torch.float32}
+            ranks.assert_shards_match(found, expected(tiny_model("qwen3")), tolerance=0.15)

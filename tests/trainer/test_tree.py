@@ -2,11 +2,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from syncline.samples import TokenSequence
+from syncline.packed import PackedBatch
 from syncline.trainer.tree import TILE_TOKENS, Tree
 from tests import stock
 
 CPU = torch.device("cpu")
+
+
+def pack(sequences):
+    return Tree(PackedBatch.of(sequences)).pack(CPU)
 
 
 def prefixes_of(packed):
@@ -20,7 +24,7 @@ def prefixes_of(packed):
 @pytest.mark.parametrize("seed", range(3))
 def test_each_prefix_is_packed_once_and_predicts_its_own_successor(seed):
     examples = stock.ragged_examples(seed=seed)
-    packed, targets = Tree(examples).pack(1.0, CPU)
+    packed, (targets,) = pack(stock.sequences(examples))
     prefixes, sequences = prefixes_of(packed), [e.prompt_ids + e.completion_ids for e in examples]
     assert sorted(prefixes) == sorted({tuple(ids[:n]) for ids in sequences for n in range(1, len(ids))})
     scored = zip(targets.positions[targets.rows].tolist(), targets.token_ids.tolist(), strict=True)
@@ -33,7 +37,7 @@ def test_each_prefix_is_packed_once_and_predicts_its_own_successor(seed):
 
 @pytest.mark.parametrize("window", [None, 1, 7])
 def test_a_token_sees_its_ancestors_and_nothing_else(window):
-    packed, _ = Tree(stock.ragged_examples(groups=8, longest=40)).pack(1.0, CPU)
+    packed, _ = pack(stock.sequences(stock.ragged_examples(groups=8, longest=40)))
     prefixes = prefixes_of(packed)
     assert len(prefixes) > 2 * TILE_TOKENS
     sees = [[a[: len(b)] == b and len(a) - len(b) < (window or len(a)) for b in prefixes] for a in prefixes]
@@ -60,7 +64,7 @@ def test_attention_work_grows_with_the_batch_and_not_with_its_square(monkeypatch
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", counting)
     for samples in (10, 100):
-        packed, _ = Tree([TokenSequence([0] * 20, [i] * 100) for i in range(samples)]).pack(1.0, CPU)
+        packed, _ = pack([([0] * 20, [i] * 100, None) for i in range(samples)])
         keys = torch.zeros(1, len(packed.token_ids), 2)
         pairs.append(0)
         packed.attention(0, keys[None], keys, keys, 1.0, None)
@@ -68,7 +72,7 @@ def test_attention_work_grows_with_the_batch_and_not_with_its_square(monkeypatch
 
 
 def test_attention_over_4096_tokens_keeps_only_its_inputs_for_the_backward_pass():
-    packed, _ = Tree([TokenSequence([0], [1] * 4096)]).pack(1.0, CPU)
+    packed, _ = pack([([0], [1] * 4096, None)])
     keys, kept = torch.zeros(1, 4096, 2, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.numel()), lambda _: None):
         packed.attention(0, keys[None], keys, keys, 1.0, None)
