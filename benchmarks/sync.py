@@ -85,11 +85,11 @@ class Bench:
         before = peak = process.memory_info().rss
         self.checked = self.weight_sync(validate=True)
         with ThreadPoolExecutor(1) as pool:
-            report = pool.submit(self.checked.run, self.sources, self.targets)
-            while not report.done():
+            received = pool.submit(self.checked.run, self.sources, self.targets)
+            while not received.done():
                 peak = max(peak, process.memory_info().rss)
                 time.sleep(0.001)
-        return sum(t.tensor.nbytes for t in self.targets), report.result().bytes_received, peak - before
+        return sum(t.tensor.nbytes for t in self.targets), received.result(), peak - before
 
     def prepare_rivals(self) -> None:
         self.unchecked = self.weight_sync(validate=False)

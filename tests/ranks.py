@@ -61,9 +61,8 @@ class Ranks(syncline.Runtime):
 
 
 def start(folder, overrides="", publish=True):
-    inputs = read_model(
-        load_config({"model": str(folder), "device": "cpu"}, overrides.split(), runs_algorithm=False)
-    )
+    overrides = overrides.split() if isinstance(overrides, str) else overrides
+    inputs = read_model(load_config({"model": str(folder), "device": "cpu"}, overrides, runs_algorithm=False))
     ranks = Ranks.open(inputs, starting_weights(inputs))
     if publish:
         ranks.sync(0)

@@ -54,7 +54,7 @@ def test_the_kl_estimate_has_the_value_and_the_gradient_of_the_kl_on_average():
 def test_under_one_ratio_for_a_completion_each_token_keeps_its_own_importance_weight():
     logprobs = torch.tensor([0.2, 0.4]).log().requires_grad_()
     batch = one_sample(3, 2.0, scored=[0, 2], sampler_logprobs=np.log([0.4, 0.1]))
-    PolicyLoss(0.2, 0.2, 0, Correction.named("token_truncate", 3), "product", "grpo")(
+    PolicyLoss(0.2, 0.2, 0, Correction(per_sequence=False, masks=False, cap=3), "product", "grpo")(
         logprobs, batch
     ).backward()
     assert logprobs.grad.tolist() == pytest.approx([-2 * 0.5, -2 * 3])

@@ -39,7 +39,7 @@ def train(config, **arguments):
 def relay(run_config, *overrides):
     """A batch of two steps under dp, then a resume for one under tp, and another for one under pp."""
     for steps, layout in ((2, "dp"), (4, "tp"), (6, "pp")):
-        stage = [f"max_steps={steps}", f"trainer.{layout}=2", "algorithm.num_iterations=2"]
+        stage = [f"max_steps={steps}", f"trainer.{layout}=2", "algorithm.num_iterations=2", "rollout.dp=1"]
         config = train(run_config("run", *ADAMW.split(), *overrides, *stage))
     return config
 

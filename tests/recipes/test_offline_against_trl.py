@@ -60,19 +60,18 @@ def trained(model):
     return {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
 
 
+def starting_model(config):
+    """If a part of it is random, a run that learns nothing gives TRL ours."""
+    if config.lora is None and config.algorithm.name != "reward_model":
+        return load(config, config.model.path)
+    still = ["max_steps=1", "optimizer.learning_rate=0", "data.eval=null"]
+    syncline.train(start := load_config(config, [f"output_dir={config.output_dir}-start", *still]))
+    return load_final(start)
+
+
 def run_trl(config, rows, template=None, **options):
-    """TRL's model, its weights at the start, and its logs. A run that learns nothing gives it our random start."""
-    start = load_config(
-        config,
-        [
-            f"output_dir={config.output_dir}-start",
-            "max_steps=1",
-            "optimizer.learning_rate=0",
-            "data.eval=null",
-        ],
-    )
-    syncline.train(start)
-    model, (trainer_type, config_type, _) = load_final(start), TRAINERS[config.algorithm.name]
+    """TRL's model, its weights at the start, and its logs."""
+    model, (trainer_type, config_type, _) = starting_model(config), TRAINERS[config.algorithm.name]
     before, tokenizer = trained(model), transformers.AutoTokenizer.from_pretrained(config.model.path)
     if config.algorithm.name == "sft":
         tokenizer.chat_template = template or UNPADDED_TEMPLATE

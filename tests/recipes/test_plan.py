@@ -1,14 +1,19 @@
 import json
-from dataclasses import replace
 
 import pytest
+import torch
 
 from syncline.config.load import load_config
-from syncline.models.spec import find_model
+from syncline.packed import PackedBatch
+from syncline.runtime.inputs import find_models
 from syncline.runtime.worker import Worker
-from syncline.topology.topology import make_setup
+from syncline.topology.resolve import Hardware, resolve_topology
+from syncline.trainer.memory import activation_bytes_per_token
+from syncline.trainer.tree import Tree
 from tests import ranks, stock
 from tests.command import syncline
+
+pytestmark = pytest.mark.usefixtures("reused_ranks")
 
 
 def plan(config, overrides):
@@ -17,14 +22,20 @@ def plan(config, overrides):
     return json.loads(ended.out.splitlines()[-1])
 
 
-def state_bytes(worker):
-    """What the rank's weights and moments keep allocated, padding included."""
-    tensors = [shard.tensor for trainer in worker.trainers.values() for shard in trainer.weights]
+def storages(tensors):
+    return {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+
+
+def held_bytes(worker):
+    """What the rank keeps allocated, padding included: the trainers' weights and moments, and the sampler's."""
+    shards = [shard for trainer in worker.trainers.values() for shard in trainer.weights]
     if worker.trainers:
-        tensors += [
-            s.tensor for moment in worker.trainers["policy"].optimizer.moments.values() for s in moment
+        shards += [
+            shard for moment in worker.trainers["policy"].optimizer.moments.values() for shard in moment
         ]
-    return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
+    state = storages(shard.tensor for shard in shards)
+    both = state | storages(worker.engine.decoder.parameters() if worker.engine else [])
+    return sum(state.values()), sum(both.values()) - sum(state.values())
 
 
 @pytest.mark.parametrize(
@@ -44,10 +55,40 @@ def test_state_and_sync_bytes_are_those_of_real_ranks(run_config, tiny_model, fa
     planned = plan(run_config("run"), f"model={tiny_model(family)} optimizer.name=adamw {layout}")
     with ranks.start(tiny_model(family), layout) as run:
         run.step(stock.ragged_examples(groups=1), 1e-3)
-        received, held = run.workers.call(Worker.sync, 1), run.workers.call(state_bytes)
+        received = run.trainers.call(Worker.sync, 1)
+        held, sampler_held = zip(*run.trainers.call(held_bytes), strict=True)
     assert [rank["sync_received"] for rank in planned["ranks"]] == received
     assert [rank["trainer_state"] for rank in planned["ranks"]] == pytest.approx(held, rel=0.05)
+    assert tuple(rank["sampler_weights"] for rank in planned["ranks"]) == sampler_held
     assert planned["parameters"] == stock.load(tiny_model(family)).num_parameters()
+
+
+def bytes_kept_for_backward(worker, length):
+    """Of all that autograd saves in a pass over 16 sequences that share nothing, but for the weights."""
+    trainer, saved = worker.trainers["policy"], []
+    batch = PackedBatch.of(([first] * length, [7], None) for first in range(16))
+    packed, _ = Tree(batch).pack(trainer.device)
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        trainer.decoder(0, packed, recompute=False)
+    kept = storages(saved)
+    return sum(kept[at] for at in kept.keys() - storages(trainer.decoder.parameters()).keys())
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "layout"),
+    [
+        ("llama", {}, ""),
+        ("llama", {}, "trainer.tp=2"),
+        ("qwen3", {"head_dim": 32}, ""),
+        ("mixtral", {"num_local_experts": 4}, ""),
+    ],
+)
+def test_activations_are_what_autograd_really_keeps(tiny_model, family, changes, layout):
+    folder = tiny_model(family, hidden_size=192, intermediate_size=640, **changes)
+    with ranks.start(folder, f"{layout} rollout.dp=1", publish=False) as run:
+        kept = max(run.trainers.call(bytes_kept_for_backward, 16)) / (16 * 16)
+    planned = activation_bytes_per_token(run.inputs.spec, run.config.trainer.tp, torch.float32, False)
+    assert kept == pytest.approx(planned, rel=0.15)
 
 
 def test_stage_3_on_four_ranks_keeps_under_three_tenths_of_the_state(run_config):
@@ -105,9 +146,10 @@ def test_micro_batches_get_half_of_what_the_models_leave_of_a_gpu(tmp_path, keys
     }
     (tmp_path / "config.json").write_text(json.dumps(sizes))
     config = load_config({"model": str(tmp_path), "device": "cuda"}, keys.split())
-    setup = make_setup(config, find_model(config.model), frozenset(), needs_device=False)
-    setup = replace(setup, gpu_bytes=gigabytes * 10**9)
-    token_bytes = 2 * 28 * (6 * 1536 + 40 * 128 + 4 * 8960)
-    spare = gigabytes * 10**9 - held * 1_543_714_304
-    assert setup.token_budget(setup.roles["policy"]) == spare // 2 // token_bytes
-    assert replace(setup, gpu_bytes=10**9).token_budget(setup.roles["policy"]) == 512
+    models = find_models(config, [])
+    roomy, full = (resolve_topology(config, models, Hardware(n * 10**9)) for n in (gigabytes, 1))
+    activations = roomy.roles["policy"].token_budget * activation_bytes_per_token(
+        roomy.spec, 1, torch.bfloat16, False
+    )
+    assert activations == pytest.approx((gigabytes * 10**9 - held * 1_543_714_304) / 2, rel=1e-3)
+    assert full.roles["policy"].token_budget == 512

@@ -153,12 +153,12 @@ def start(layout, dtype=torch.float32, bucket_bytes=1000, validate=True, checksu
 def test_the_sampler_holds_each_steps_weights(layout, dtype, bucket_bytes, checksum):
     with start(layout, dtype, bucket_bytes, checksum=checksum) as group:
         for tensors in (weights(1), weights(2)):
-            for rank, (report, targets) in enumerate(group.call(Worker.publish, tensors)):
+            for rank, (received, targets) in enumerate(group.call(Worker.publish, tensors)):
                 assert bool(targets) == bool(place(LAYOUTS[layout].sampler, rank))
                 for target in targets:
                     assert torch.equal(target.tensor, part(tensors, target.spec).to(dtype)), target.spec
                 if not place(LAYOUTS[layout].trainer, rank):
-                    assert report.bytes_received == sum(target.tensor.nbytes for target in targets)
+                    assert received == sum(target.tensor.nbytes for target in targets)
 
 
 def swap(a, b):
@@ -265,7 +265,7 @@ def test_shared_storage_is_only_searched_for_non_finite_values():
     shards[0].tensor.fill_(3e38)  # finite, though its sum is not
     sync = sync_in_place(shards)
     with mock.patch.object(Digest, "__call__", side_effect=AssertionError):
-        assert sync.run(shards, shards).bytes_received == 0
+        assert sync.run(shards, shards) == 0
         shards[1].tensor[2, 3] = torch.nan
         with pytest.raises(RunError, match=r"q .* on rank 0 holds NaN"):
             sync.run(shards, shards)

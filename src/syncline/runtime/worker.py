@@ -26,7 +26,7 @@ from syncline.samples import Completion
 from syncline.sampling import Request
 from syncline.shards.box import Shard, ShardSpec
 from syncline.shards.planner import cut
-from syncline.sync.weights import SyncReport, WeightSync
+from syncline.sync.weights import WeightSync
 from syncline.topology.topology import SamplerRole, Topology
 from syncline.trainer.trainer import Result, StepReport, Trainer
 from syncline.trainer.work import Job
@@ -57,7 +57,7 @@ class Worker:
         self._bridge = Bridge(meeting, first_index + self.rank.index, size, self.rank.device)
         self._syncs = self._make_syncs()
 
-    def _make_syncs(self) -> list[Callable[[], SyncReport]]:
+    def _make_syncs(self) -> list[Callable[[], int]]:
         """A sampler's first sync and, if they differ, its later ones, which leave out what is frozen."""
         sides = [(self._policy_shards(), self._sampler_shards)]
         if self.topology.spec.lora is not None:
@@ -173,11 +173,11 @@ class Worker:
 
     def sync(self, version: int) -> int:
         """Gives the sampler the policy's weights. Returns the bytes that came from other ranks."""
-        report = self._syncs[0]()
+        received = self._syncs[0]()
         del self._syncs[:-1]
         if self.engine is not None:
             self.engine.set_version(version)
-        return report.bytes_received
+        return received
 
     @torch.no_grad()
     def keep_published(self) -> None:

@@ -1,7 +1,6 @@
 """Weight sync: plan once, then move and check at every publish."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import zip_longest
 
 import torch
@@ -14,13 +13,6 @@ from syncline.shards.planner import plan
 from syncline.sync.checksum import Checksum
 from syncline.sync.digest import Digest
 from syncline.sync.validation import Validator
-
-
-@dataclass(frozen=True)
-class SyncReport:
-    """One rank's share of one sync."""
-
-    bytes_received: int  # from other ranks
 
 
 class WeightSync:
@@ -54,10 +46,11 @@ class WeightSync:
             checksum = _checksum(dtype, device, bucket_bytes)
             self._validator = Validator(all_sources, all_targets, world, checksum, device)
 
-    def run(self, sources: Sequence[Shard], targets: Sequence[Shard]) -> SyncReport:
+    def run(self, sources: Sequence[Shard], targets: Sequence[Shard]) -> int:
         """Every rank must call this, with views of the live tensors under the specs that it planned with.
 
-        With validation, a rank that ends up with a wrong or non-finite tensor raises `RunError`.
+        Returns the bytes that came from other ranks. With validation, a rank that ends up with a wrong or
+        non-finite tensor raises `RunError`.
         """
         _check_shards("trainer", sources, self._source_specs)
         _check_shards("sampler", targets, self._target_specs)
@@ -70,7 +63,7 @@ class WeightSync:
         bytes_received = self._transfer.run(sources, targets, self._dtype)
         if self._validator is not None:
             self._validator.check(sources, targets)
-        return SyncReport(bytes_received)
+        return bytes_received
 
 
 def _checksum(dtype: torch.dtype, device: torch.device, scratch_bytes: int) -> Checksum | Digest:

@@ -4,21 +4,21 @@ import pytest
 import torch
 import transformers
 
-from syncline.config.roles import RolesConfig
+from syncline import Sample
 from syncline.errors import InputError
 from syncline.runtime.inputs import read_model
-from syncline.runtime.loading import load_weights, role_weights, starting_weights
-from syncline.runtime.model import Model, start_workers
-from syncline.samples import TokenSequence
+from tests import ranks
+
+pytestmark = pytest.mark.usefixtures("reused_ranks")
 
 EXAMPLES = [
-    TokenSequence([5, 6, 7], [8, 9, 10, 2]),
-    TokenSequence([5, 6, 7], [8, 11]),
-    TokenSequence([12], [13, 14, 15]),
+    Sample(prompt_ids=[5, 6, 7], completion_ids=[8, 9, 10, 2], temperature=0.7),
+    Sample(prompt_ids=[5, 6, 7], completion_ids=[8, 11]),
+    Sample(prompt_ids=[12], completion_ids=[13, 14, 15]),
 ]
 
 
-def squares(values, examples):
+def squares(values, sample):
     return (values - 1).square().sum()
 
 
@@ -27,29 +27,29 @@ def stock_values(model, example):
     return model.score(model.model(ids).last_hidden_state)[0, len(example.prompt_ids) - 1 : -1, 0]
 
 
-@pytest.mark.parametrize("layout", [{}, {"tp": 2, "pp": 2}, {"dp": 2}])
-def test_a_critic_on_a_layout_of_its_own_gives_stock_values_and_gradients(
-    layout, run_config, tiny_model, tmp_path
-):
+@pytest.mark.parametrize("layout", ["{}", "{tp: 2, pp: 2}", "{dp: 2}"])
+def test_a_critic_on_a_layout_of_its_own_gives_stock_values_and_gradients(layout, tiny_model, tmp_path):
     stock = transformers.AutoModelForSequenceClassification.from_pretrained(
         tiny_model(num_hidden_layers=2), num_labels=1
     )
     stock.save_pretrained(tmp_path / "critic")
     transformers.AutoTokenizer.from_pretrained(tiny_model()).save_pretrained(tmp_path / "critic")
-    roles = RolesConfig(critic={"model": str(tmp_path / "critic"), "trainer": layout})
-    setup = read_model(run_config("run").model_copy(update={"roles": roles})).setup
+    overrides = [
+        f"roles.critic.model={tmp_path / 'critic'}",
+        f"roles.critic.trainer={layout}",
+        "rollout.dp=1",
+    ]
     expected = [stock_values(stock, example) for example in EXAMPLES]
-    (squares(torch.cat(expected), EXAMPLES) / 9).backward()
+    (squares(torch.cat(expected), None) / 9).backward()
 
-    with start_workers(setup) as workers:
-        load_weights(workers, "policy", starting_weights(setup))
-        load_weights(workers, "critic", role_weights(setup, "critic", None, False))
-        critic = Model(workers, setup, "critic")
-        values = critic.logprobs(EXAMPLES, 0.7)
-        gradients = critic.gradients(EXAMPLES, 1.0, squares, 9)
-        assert len(Model(workers, setup, "policy").logprobs(EXAMPLES, 1.0)) == len(EXAMPLES)
+    with ranks.start(tiny_model(), overrides) as run:
+        values = run.forward(EXAMPLES, "critic")
+        for part in (EXAMPLES[:2], EXAMPLES[2:]):
+            run.forward_backward(part, squares, "critic")
+            assert len(run.forward(EXAMPLES)) == len(EXAMPLES)
+        gradients = run.models["critic"].gradients()
 
-    torch.testing.assert_close([torch.tensor(row) for row in values], expected, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(values, expected, rtol=1e-4, atol=1e-5)
     wholes = {name: parameter.grad for name, parameter in stock.named_parameters()}
     shards = [shard for shards in gradients for shard in shards]
     assert {shard.spec.name for shard in shards} == wholes.keys()
@@ -83,5 +83,5 @@ def test_a_role_that_cannot_work_is_refused(overrides, message, run_config):
 
 def test_an_evaluation_through_vllm_holds_no_critic_or_reference(run_config):
     config = run_config("run", "algorithm.name=ppo", "algorithm.beta=0.1", "rollout.engine=vllm")
-    assert list(read_model(config).setup.roles) == ["policy", "reference", "critic"]
-    assert list(read_model(config, trains=False).setup.roles) == ["policy"]
+    assert list(read_model(config).topology.roles) == ["policy", "reference", "critic"]
+    assert list(read_model(config, trains=False).topology.roles) == ["policy"]
