@@ -1,6 +1,5 @@
 """`PackedBatch` against plain lists, on seeded random batches."""
 
-import os
 import random
 from dataclasses import dataclass
 from itertools import accumulate, chain, product
@@ -85,4 +84,4 @@ def test_inputs_sort_and_share_prefixes_as_their_tokens_do():
         lists = [(row.prompt + row.completion)[:-1] for row in rows]
         for (a, a_bytes), (b, b_bytes) in product(zip(lists, batch.inputs(), strict=True), repeat=2):
             assert (a_bytes < b_bytes) == (a < b)
-            assert shared_tokens(a_bytes, b_bytes) == len(os.path.commonprefix([a, b]))
+            assert shared_tokens(a_bytes, b_bytes) == max(n for n in range(len(a) + 1) if a[:n] == b[:n])
