@@ -1,4 +1,4 @@
-"""Syncs SmolLM2 from a tp=2 trainer to a tp=3 sampler, whose greedy outputs then equal stock transformers'.
+"""Syncs SmolLM2 from a tp=2 trainer to a tp=3 sampler, whose greedy outputs then equal transformers'.
 
     python examples/sync_tp2_to_tp3.py
 
@@ -54,20 +54,20 @@ def main() -> None:
         runtime.optim_step()
         second = greedy(runtime)  # first moves the shards, and compares both sides' checksums
     before, after = ([sample.completion_ids for sample in samples] for samples in (first, second))
-    stock = with_transformers(taught, [sample.prompt_ids for sample in first])
+    expected = with_transformers(taught, [sample.prompt_ids for sample in first])
     for index, question in enumerate(QUESTIONS):
         print(question)
         for title, outputs in (
             ("before the step", before),
             ("after the sync", after),
-            ("transformers", stock),
+            ("transformers", expected),
         ):
             print(f"  {title:<17}{tokenizer.decode(outputs[index])!r}")
-    if after != stock:
-        sys.exit("The sampler's outputs differ from stock transformers'.")
+    if after != expected:
+        sys.exit("The sampler's outputs differ from transformers'.")
     if after == before:
         sys.exit("The step changed no output, so this shows nothing about the sync.")
-    print("The step changed the outputs, and the tp=3 sampler's equal stock transformers' token for token.")
+    print("The step changed the outputs, and the tp=3 sampler's equal transformers' token for token.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The manual's commands and Python are run, page by page, on a tiny model for one step.
+"""The manual's commands and Python are run, page by page, on a tiny model for one step, in one process.
 
 A page starts in a copy of the checkout that also holds what `syncline init` writes, and the runs that pages
 speak of. A command that can't be run here goes through its program's own parser: `pytest -v` lists those, each
@@ -26,6 +26,7 @@ import typer
 from syncline.cli import main as cli
 from syncline.config.load import load_config
 from syncline.data.table import Table
+from syncline.recipes.plan import make_plan
 from tests.manual import PAGES, QUOTES_SOURCE, ROOT, blocks, commands
 
 UNCHECKED = r"(vllm serve|python -m venv|pip install vllm==|mkdir|chgrp|chmod)"
@@ -36,7 +37,7 @@ ONLY_PARSED = {
     r"^(pip|make (?!quickstart))": "installs or tests the project",
     r"^python (benchmarks/|examples/sync_)": "takes minutes on a real model",
 }
-GSM8K = [{"question": f"What is {n} + 1?", "answer": f"{n} + 1 = {n + 1}\n#### {n + 1}"} for n in range(4)]
+GSM8K = [{"question": f"What is {n} + 1?", "answer": f"{n} + 1 = {n + 1}\n#### {n + 1}"} for n in range(2)]
 
 # What a page's Python takes as given, and a use of what it only defines.
 _TRAIN = "import syncline; syncline.train({{'model': {}, 'output_dir': 'runs/use'}}, dataset=rows, {})\n"
@@ -77,15 +78,26 @@ def with_tiny_models(value, model):
 
 @pytest.fixture(scope="module")
 def shrunk(tiny_model):
-    """Configs load as they are written, and are then cut down."""
+    """Configs load as they are written, and are then cut down.
+
+    A layout of several ranks is planned, and then run on one: starting ranks is slow, and has tests of its own.
+    """
 
     def load(source, overrides=(), **options):
         config = load_config(source, overrides, **options)
         small = ["epochs=null", "max_steps=1", "batch_size=2"]
         if config.algorithm.is_online:
-            small += ["rollout.max_completion_length=4"]
-        values = with_tiny_models(config.model_dump(by_alias=True), tiny_model())
-        return load_config(values, small, **options)
+            small += ["algorithm.num_generations=2", "rollout.max_completion_length=2"]
+        config = load_config(
+            with_tiny_models(config.model_dump(by_alias=True), tiny_model()), small, **options
+        )
+        one_rank = [
+            f"{key}=1" for key in ("trainer.dp", "trainer.tp", "trainer.pp", "rollout.tp", "rollout.pp")
+        ]
+        on_one_rank = load_config(config, [*one_rank, "driver.mode=colocated"], **options)
+        if on_one_rank != config:
+            make_plan(config)
+        return on_one_rank
 
     with ExitStack() as stack:
         for module in ("cli.main", "runtime.runtime", "config.load"):
@@ -101,7 +113,7 @@ def checkout(tmp_path_factory, shrunk):
         shutil.copytree(ROOT / "examples", "examples")
         run(["syncline", "init", "."])
         for path in Path().rglob("*.jsonl"):
-            path.write_text("".join(path.read_text().splitlines(keepends=True)[:4]))
+            path.write_text("".join(path.read_text().splitlines(keepends=True)[:2]))
         shutil.copy("config.yaml", "run.yaml")
         Path("rules.yaml").write_text('- {rename: "model.*", to: "module.*"}')
         run(["syncline", "train", "config.yaml", "output_dir=runs/demo"])
