@@ -11,6 +11,7 @@ import argparse
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 
 import torch
 import transformers
@@ -18,10 +19,10 @@ from measure import MODEL
 
 from syncline.config.load import load_config
 from syncline.models.spec import ModelSpec, find_model
-from syncline.runtime.loading import load_weights, starting_weights
-from syncline.runtime.workers import placed
+from syncline.runtime.inputs import read_model
+from syncline.runtime.loading import starting_weights
+from syncline.runtime.runtime import Runtime
 from syncline.sampling import Request, generate
-from syncline.topology.topology import make_setup
 
 # From prompts and a count of new tokens to the completions' token ids.
 Decode = Callable[[list[list[int]], int], list[list[int]]]
@@ -32,15 +33,17 @@ def sampler(spec: ModelSpec, rollout: dict[str, object], batch: int) -> Iterator
     config = load_config(
         {"model": spec.source.path, "device": "cpu", "batch_size": batch, "rollout": rollout}
     )
-    setup = make_setup(config, spec, end_token_ids=frozenset())
+    inputs = read_model(config)
+    assert inputs.topology.sampler is not None
+    endless = replace(inputs.topology.sampler, end_token_ids=frozenset())
+    inputs.topology = replace(inputs.topology, sampler=endless)
 
     def decode(prompts: list[list[int]], count: int) -> list[list[int]]:
         requests = [Request(prompt, count, 2 * key) for key, prompt in enumerate(prompts)]
-        return [completion.token_ids.tolist() for completion in generate(placement.sampler, requests)]
+        return [completion.token_ids.tolist() for completion in generate(runtime, requests)]
 
-    with placed(setup) as placement:
-        load_weights(placement.trainers, "policy", starting_weights(setup))
-        placement.publish(0)
+    with Runtime.open(inputs, starting_weights(inputs)) as runtime:
+        runtime.sync(0)
         yield decode
 
 

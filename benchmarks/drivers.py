@@ -93,7 +93,7 @@ def long_tail() -> bool:
         patch.object(tiny, "END_TOKENS", [2]),
         patch.object(producer, "request_for", scripted_length),
         patch.object(BuiltinSampler, "poll", at_least(BuiltinSampler.poll, lambda *args: PASS_S * args[-1])),
-        patch.object(Model, "step", at_least(Model.step, lambda *args: STEP_S)),
+        patch.object(Model, "optim_step", at_least(Model.optim_step, lambda *args: STEP_S)),
     ):
         tiny.save_model(folder, "llama", num_hidden_layers=1)
         Path(folder, "rows.jsonl").write_text(

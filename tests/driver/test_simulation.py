@@ -5,14 +5,16 @@ import random
 import time
 from collections import Counter
 from contextlib import closing, contextmanager
+from types import SimpleNamespace
 
 import pytest
-from syncline.driver.driver import Driver, DriverState
 
 from syncline.config.load import load_config
 from syncline.data.stream import PromptStream
+from syncline.driver.base import DriverState
 from syncline.driver.budget import Budget
 from syncline.driver.producer import RolloutProducer
+from syncline.driver.rollout import RolloutDriver
 from syncline.samples import Completion, Prompt
 from syncline.sampling import SamplerLost
 
@@ -31,6 +33,10 @@ class World:
         self.rng, self.crashes = random.Random(seed), crashes
         self.uniform_rows, self.running, self.version, self.dead = uniform_rows, {}, None, False
         self.publishes, self.replacements = [], 0
+
+    def as_runtime(self, config):
+        inputs = SimpleNamespace(correction=None)
+        return SimpleNamespace(config=config, sync=self.sync, workers=self, inputs=inputs, logprob_check=None)
 
     def _maybe_die(self):
         self.dead |= self.rng.random() < self.crashes
@@ -59,7 +65,7 @@ class World:
                 )
         return finished
 
-    def publish(self, version):
+    def sync(self, version):
         self._maybe_die()
         self.version = version
         self.publishes.append(version)
@@ -94,7 +100,7 @@ def simulate(world, overrides, steps, rows=23, epochs=2, total=10**6, resume=Non
     stream.restore(state.stream)
     trained = []
     with closing(RolloutProducer(config, world, world, world)) as producer:
-        driver = Driver(config, world, producer, stream, Budget(total))
+        driver = RolloutDriver(world.as_runtime(config), producer, stream, Budget(total))
         driver.start(state, {group.draw: group for group in lookahead})
         for batch in itertools.islice(driver.batches(), stop_after):
             version = driver.version
@@ -196,7 +202,7 @@ def started(world, overrides, state, lookahead=()):
     stream = PromptStream(Prompts(23), shuffle=True, seed=0, epochs=None)
     stream.restore(state.stream)
     with closing(RolloutProducer(config, world, world, world)) as producer:
-        driver = Driver(config, world, producer, stream, Budget(100))
+        driver = RolloutDriver(world.as_runtime(config), producer, stream, Budget(100))
         driver.start(state, {group.draw: group for group in lookahead})
         yield driver
 
@@ -205,11 +211,11 @@ def test_nothing_is_sampled_from_the_weights_that_a_broken_sync_left(monkeypatch
     class Torn(World):
         """The link breaks halfway through a sync, and the sampler lives on."""
 
-        def publish(self, version):
+        def sync(self, version):
             if version == 1 and not self.replacements:
                 self.version = "torn"
                 raise SamplerLost("scripted")
-            return super().publish(version)
+            return super().sync(version)
 
         def poll(self, request_ids, passes):
             time.sleep(2e-3)  # so that the sync finds unfinished sequences
@@ -229,9 +235,9 @@ def test_outside_async_an_evaluation_never_interrupts_a_batch():
     overrides, world = ["driver.mode=one_step_off"], World(0)
     _, (state, _) = simulate(World(0), overrides, itertools.repeat(1), stop_after=1)
     with started(world, overrides, state) as driver:
-        while not world.running and not all(draw.is_sampled for draw in driver._entries):
+        while not world.running and not all(draw.is_sampled for draw in driver._draws):
             time.sleep(0)
-        assert driver.borrow_sampler(lambda: len(world.running)) == 0
+        assert driver.while_paused(lambda: len(world.running)) == 0
 
 
 def test_groups_from_a_checkpoint_are_not_held_to_the_trainers_logprobs():

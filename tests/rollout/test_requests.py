@@ -45,8 +45,8 @@ def pages_in_use(worker):
     return pool.capacity - pool.available
 
 
-def finish(sampler, request_id):
-    while not (finished := sampler.poll([request_id], 8)):
+def finish(run, request_id):
+    while not (finished := run.poll([request_id], 8)):
         pass
     return finished
 
@@ -61,73 +61,71 @@ def assert_same(found, expected):
 
 
 def test_requests_with_different_settings_give_what_each_gives_alone(run, alone):
-    expected = [generate(alone.sampler, [request])[0] for request in MIXED]
+    expected = [generate(alone, [request])[0] for request in MIXED]
     assert len({tuple(each.token_ids) for each in expected[: len(SETTINGS)]}) == len(SETTINGS)
-    assert_same(generate(run.sampler, MIXED), expected)
+    assert_same(generate(run, MIXED), expected)
 
 
-def assert_order_and_company_change_nothing(sampler, alone):
+def assert_order_and_company_change_nothing(run, alone):
     prompts = [random.Random(0).choices(range(3, tiny.VOCAB_SIZE), k=length) for length in (9, 23)]
     requests = [Request(each, 10, noise_key(row, i)) for row, each in enumerate(prompts) for i in range(8)]
-    expected = generate(alone.sampler, requests)
+    expected = generate(alone, requests)
     assert len({tuple(each.token_ids) for each in expected[:8]}) == 8
     order = random.Random(0).sample(range(16), 16)
     for chosen in (order, order[:1], []):
-        assert_same(generate(sampler, [requests[i] for i in chosen]), [expected[i] for i in chosen])
+        assert_same(generate(run, [requests[i] for i in chosen]), [expected[i] for i in chosen])
 
 
 def test_order_company_and_layout_do_not_change_a_sample(run, alone):
-    assert_order_and_company_change_nothing(run.sampler, alone)
+    assert_order_and_company_change_nothing(run, alone)
 
 
 def test_replicas_change_no_sample_and_one_that_refuses_loses_nothing_of_the_others(tiny_model, alone):
     with ranks.start(tiny_model(), "rollout.dp=3 rollout.kv_cache_mb=0.04") as run:
-        assert_order_and_company_change_nothing(run.sampler, alone)
-        run.sampler.submit({"fits": LONG, "too long": Request([7], 400, 0)})
+        assert_order_and_company_change_nothing(run, alone)
+        run.submit({"fits": LONG, "too long": Request([7], 400, 0)})
         with pytest.raises(InputError, match="may need 401"):
-            run.sampler.poll(["fits", "too long"], 10)
-        run.sampler.cancel(["too long"])
-        assert_same(run.sampler.poll(["fits"], 0).values(), generate(alone.sampler, [LONG]))
-        assert all(run.workers.call(is_empty))
+            run.poll(["fits", "too long"], 10)
+        run.cancel(["too long"])
+        assert_same(run.poll(["fits"], 0).values(), generate(alone, [LONG]))
+        assert all(run.trainers.call(is_empty))
 
 
 def test_different_settings_share_their_passes_and_their_prompt(alone):
     with stock.counted_tokens() as passes:
-        completions = generate(alone.sampler, MIXED)
+        completions = generate(alone, MIXED)
     assert passes[0] == sum(map(len, PROMPTS))
     assert len(passes) == max(len(each.token_ids) for each in completions)
 
 
 def test_a_request_stands_still_while_another_caller_samples(run):
-    sampler = run.sampler
-    expected = generate(sampler, [LONG, MIXED[0]])
-    sampler.submit({"sent": LONG, "unsent": LONG})
-    assert sampler.poll(["sent"], 3) == {}
-    assert_same(generate(sampler, [MIXED[0], LONG]), expected[::-1])
-    assert sampler.poll(["sent"], len(expected[0].token_ids) - 4) == {}
-    assert_same([sampler.poll(["sent"], 1)["sent"], finish(sampler, "unsent")["unsent"]], expected[:1] * 2)
-    assert all(run.workers.call(is_empty))
+    expected = generate(run, [LONG, MIXED[0]])
+    run.submit({"sent": LONG, "unsent": LONG})
+    assert run.poll(["sent"], 3) == {}
+    assert_same(generate(run, [MIXED[0], LONG]), expected[::-1])
+    assert run.poll(["sent"], len(expected[0].token_ids) - 4) == {}
+    assert_same([run.poll(["sent"], 1)["sent"], finish(run, "unsent")["unsent"]], expected[:1] * 2)
+    assert all(run.trainers.call(is_empty))
 
 
 def test_cancelling_frees_pages_and_the_id_and_leaves_the_others_alone(run):
-    sampler = run.sampler
-    expected = generate(sampler, [LONG, MIXED[5]])
-    sampler.submit({"kept": LONG, "twin": LONG, "other": Request([9] * 3, 20, 0, Sampling(0))})
-    sampler.poll(["kept", "twin", "other"], 2)
-    before = run.workers.call(pages_in_use)
-    sampler.cancel(["twin", "other", "unknown"])
-    sampler.submit({"other": MIXED[5]})
-    sampler.poll(["kept"], 0)
-    assert run.workers.call(pages_in_use) == [pages - 1 for pages in before]
-    assert_same([finish(sampler, name)[name] for name in ("kept", "other")], expected)
-    assert all(run.workers.call(is_empty))
+    expected = generate(run, [LONG, MIXED[5]])
+    run.submit({"kept": LONG, "twin": LONG, "other": Request([9] * 3, 20, 0, Sampling(0))})
+    run.poll(["kept", "twin", "other"], 2)
+    before = run.trainers.call(pages_in_use)
+    run.cancel(["twin", "other", "unknown"])
+    run.submit({"other": MIXED[5]})
+    run.poll(["kept"], 0)
+    assert run.trainers.call(pages_in_use) == [pages - 1 for pages in before]
+    assert_same([finish(run, name)[name] for name in ("kept", "other")], expected)
+    assert all(run.trainers.call(is_empty))
 
 
 def test_a_request_that_can_never_fit_is_refused_and_the_ranks_live_on(run):
     with pytest.raises(InputError, match=r"rollout.kv_cache_mb=0.0\d holds \d+ tokens, .* may need 411"):
-        generate(run.sampler, [LONG, Request(PROMPTS[0], 400, 0)])
-    assert all(run.workers.call(is_empty))
-    assert generate(run.sampler, [LONG])[0].token_ids.size
+        generate(run, [LONG, Request(PROMPTS[0], 400, 0)])
+    assert all(run.trainers.call(is_empty))
+    assert generate(run, [LONG])[0].token_ids.size
 
 
 def test_a_stop_ends_a_blocking_call_and_cancels_what_is_left(alone, monkeypatch):
@@ -135,5 +133,5 @@ def test_a_stop_ends_a_blocking_call_and_cancels_what_is_left(alone, monkeypatch
     monkeypatch.setattr(stopping, "PATIENCE_S", 0)
     monkeypatch.setattr(sampling, "_PASSES", 1)
     with pytest.raises(Stopped):
-        generate(alone.sampler, [LONG])
-    assert all(alone.workers.call(is_empty))
+        generate(alone, [LONG])
+    assert all(alone.trainers.call(is_empty))

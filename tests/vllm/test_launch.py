@@ -17,7 +17,6 @@ import torch
 import syncline
 from syncline.errors import InputError, RunError
 from syncline.recipes.plan import make_plan
-from syncline.runtime.inputs import read_model
 from syncline.stopping import STOP_SIGNALS
 from syncline.vllm.launch import serve_environment
 from syncline.vllm.server import Server
@@ -26,6 +25,7 @@ from tests import tiny
 from tests.models.folders import edit_json, save_adapter
 from tests.recipes.runs import Command, wait_until
 from tests.vllm.mock_server import GENERATE, LOAD
+from tests.vllm.settings import settings_of
 
 
 class Program:
@@ -76,6 +76,7 @@ def test_a_lost_server_is_started_again(config, program, caplog, member, number,
     assert [line["step"] for line in tiny.step_metrics(run)] == [1, 2]
     first, _ = program.starts()
     assert first["options"]["--max-num-seqs"] == "9"
+    assert first["options"]["--logprobs-mode"] == "processed_logprobs"  # which suits any temperature
     assert (first["env"]["VLLM_HOST_IP"], first["env"]["VLLM_NO_USAGE_STATS"]) == ("127.0.0.1", "1")
     assert program.leftovers() == []
 
@@ -183,16 +184,17 @@ def test_an_adapter_beside_the_weights_is_refused_with_a_fix_that_works(
     (adapter := tmp_path / "adapter").mkdir()
     for path in folder.glob("adapter_*"):
         path.rename(adapter / path.name)
-    setup = read_model(config("run", [], program.key, f"model={adapter}")).setup
-    require_support(setup)
-    assert setup.spec.weights_folder == folder
+    settings = settings_of(config("run", [], program.key, f"model={adapter}"))
+    require_support(settings)
+    assert settings.sampler.spec.weights_folder == folder
 
 
 def test_replicas_get_the_gpus_after_the_trainers(config, program, monkeypatch):
     def devices(*overrides):
-        setup = read_model(config("run", [], program.key, "rollout.tp=2", "rollout.dp=2", *overrides)).setup
+        settings = settings_of(config("run", [], program.key, "rollout.tp=2", "rollout.dp=2", *overrides))
         return [
-            serve_environment(replace(setup, device_type="cuda"), i)["CUDA_VISIBLE_DEVICES"] for i in (0, 1)
+            serve_environment(replace(settings, device_type="cuda"), i)["CUDA_VISIBLE_DEVICES"]
+            for i in (0, 1)
         ]
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 6)

@@ -10,8 +10,9 @@ import torch
 
 import syncline
 from syncline.errors import InputError, RunError
+from syncline.runtime import worker
 from syncline.sampling import noise_key
-from syncline.vllm import server, transport
+from syncline.vllm import server
 from tests import tiny
 from tests.command import syncline as command
 from tests.vllm.mock_server import GENERATE, HANG_UP, LOAD
@@ -149,14 +150,14 @@ def test_a_tensor_that_the_server_lacks_is_caught(config, serve):
 
 
 def test_files_that_differ_from_the_trainers_weights_are_caught(config, serve, monkeypatch):
-    write = transport.write_weights
+    write = worker.write_weights
 
     def spoiling(folder, *arguments):
         write(folder, *arguments)
         path = folder / "model.safetensors"
         path.write_bytes(path.read_bytes()[:-4] + bytes(4))
 
-    monkeypatch.setattr(transport, "write_weights", spoiling)
+    monkeypatch.setattr(worker, "write_weights", spoiling)
     with pytest.raises(RunError, match="model.norm.weight .* differs from what"):
         syncline.train(config("run", [serve()]))
 

@@ -15,11 +15,7 @@ import pytest
 import syncline
 from syncline.config.load import load_config
 from syncline.errors import RunError
-from syncline.runtime.inputs import read_model
-from syncline.runtime.loading import load_weights, starting_weights
-from syncline.runtime.model import Model
-from syncline.runtime.workers import Placement, placed
-from syncline.samples import TokenSequence
+from syncline.runtime.workers import Workers
 from syncline.sampling import Request, Sampling, generate
 from syncline.stopping import STOP_SIGNALS
 from syncline.vllm.launch import open_servers
@@ -29,6 +25,7 @@ from tests import tiny
 from tests.command import syncline as command
 from tests.recipes.runs import wait_until
 from tests.vllm.relay import relay
+from tests.vllm.settings import settings_of
 
 VLLM = shutil.which(os.getenv("SYNCLINE_TEST_VLLM", "vllm"))
 QUICKSTART = Path(__file__).parents[2] / "examples/quickstart.yaml"
@@ -49,16 +46,16 @@ def vllm_processes():
 
 def test_the_quick_start_reaches_85_percent_though_its_server_is_killed(tmp_path, monkeypatch, caplog):
     run = load_config(QUICKSTART, [*STARTED, f"output_dir={tmp_path}"])
-    publish, seen = Placement.publish, []
+    sync, seen = Workers.sync, []
 
-    def watched(placement, version):
-        moved = publish(placement, version)
+    def watched(workers, version):
+        moved = sync(workers, version)
         seen.extend(vllm_processes())
         if version == 2 and "restart" not in caplog.text:
             vllm_processes()[0].send_signal(signal.SIGKILL)
         return moved
 
-    monkeypatch.setattr(Placement, "publish", watched)
+    monkeypatch.setattr(Workers, "sync", watched)
     metrics = syncline.train(run)
     assert "was ended by signal 9" in caplog.text and "Starting vLLM again (restart 1 of 2)" in caplog.text
     assert metrics["eval/reward"] >= 0.85
@@ -70,7 +67,7 @@ def test_the_quick_start_reaches_85_percent_though_its_server_is_killed(tmp_path
 @pytest.fixture(scope="module")
 def url():
     with ExitStack() as stack:
-        (server,) = open_servers(read_model(load_config(QUICKSTART, STARTED)).setup, stack)
+        (server,) = open_servers(settings_of(load_config(QUICKSTART, STARTED)), stack)
         server.wait_until_up(is_restart=False)
         # Servers that a user names have a URL.
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
@@ -108,7 +105,8 @@ def skip_after_the_first_sync(monkeypatch, *skipped):
 
 
 def test_logprobs_match_after_each_sync_on_long_prompts(long_prompts):
-    run = long_prompts("rollout.stop=[' the']", "rollout.top_p=0.95")
+    # top_p needs a server with the other kind of log-probs.
+    run = long_prompts("rollout.stop=[' the']", "rollout.top_p=0.95", "rollout.vllm.urls=[]", *STARTED)
     syncline.train(run)
     samples = tiny.read_log(run, "samples")
     assert min(len(line["prompt_ids"]) for line in samples) > 128
@@ -134,42 +132,46 @@ def test_check_agrees_with_the_built_in_engine(long_prompts):
 
 def test_a_sequence_goes_on_across_a_sync_with_each_versions_logprobs(long_prompts):
 
-    def nudge(worker):
+    def nudge(worker, factor):
         for shard in worker.trainers["policy"].weights:
-            shard.tensor.data.mul_(1.02)
+            shard.tensor.data.mul_(factor)
 
-    inputs = read_model(long_prompts())
-    prompt = inputs.tokenizer.encode("1, 2, 3, " + ", ".join(map(str, range(4, 40))) + ",")
-    with placed(inputs.setup) as placement:
-        sampler, policy = placement.sampler, Model(placement.trainers, inputs.setup, "policy")
-        load_weights(placement.trainers, "policy", starting_weights(inputs.setup))
-        placement.publish(0)
-        placement.trainers.call(nudge)
-        sampler.submit({"long": Request(prompt, 160, 0, Sampling(0))})
-        generate(sampler, [Request(prompt, 4, 0, Sampling(0))])  # by its end, the other has tokens too
-        placement.publish(1)
-        while not (finished := sampler.poll(["long"], 8)):
+    with syncline.Runtime(long_prompts()) as runtime:
+        prompt = runtime.tokenizer.encode("1, 2, 3, " + ", ".join(map(str, range(4, 40))) + ",")
+        runtime.sync(0)
+        runtime.workers.trainers.call(nudge, 1.02)
+        runtime.submit({"long": Request(prompt, 160, 0, Sampling(0))})
+        generate(runtime, [Request(prompt, 4, 0, Sampling(0))])  # by its end, the other has tokens too
+        runtime.sync(1)
+        while not (finished := runtime.poll(["long"], 8)):
             pass
         found = finished["long"]
-        example = TokenSequence(prompt, found.token_ids)
-        (new,) = policy.logprobs([example], 1.0)
-        load_weights(placement.trainers, "policy", starting_weights(inputs.setup))
-        (old,) = policy.logprobs([example], 1.0)
+        sample = syncline.Sample(prompt_ids=prompt, completion_ids=found.token_ids.tolist())
+        new = runtime.forward([sample])[0].tolist()
+        runtime.workers.trainers.call(nudge, 1 / 1.02)
+        old = runtime.forward([sample])[0].tolist()
     assert len(prompt) > 128 and set(found.versions) == {0, 1}
     assert old != pytest.approx(new, abs=1e-2)
     expected = [(old, new)[version][index] for index, version in enumerate(found.versions)]
     assert found.logprobs == pytest.approx(expected, abs=1e-3)
 
 
+def test_a_runtime_samples_at_a_temperature_of_its_own(long_prompts):
+    with syncline.Runtime(long_prompts()) as runtime:
+        (samples,) = runtime.sample(["Once upon a time"], n=2, max_tokens=8, temperature=0.7)
+        for sample, logprobs in zip(samples, runtime.forward(samples), strict=True):
+            assert logprobs.tolist() == pytest.approx(sample.logprobs.tolist(), abs=1e-3)
+
+
 def test_a_cancelled_request_leaves_the_server(long_prompts):
-    with closing(VllmSampler(read_model(long_prompts()).setup)) as sampler:
+    with closing(VllmSampler(settings_of(long_prompts()))) as sampler:
         server = sampler.replicas[0].server
 
         def is_idle():
             return server.call("/reset_prefix_cache")["success"]
 
-        sampler.submit({"long": Request([5, 6, 7], 100, 0, Sampling(50))})
-        wait_until(lambda: not is_idle())
+        sampler.submit({"long": Request([5, 6, 7] * 9, 100, 0, Sampling(0))})
+        wait_until(lambda: sampler.poll(["long"], 1) or not is_idle())
         server.call("/pause?mode=keep&clear_cache=false")  # so that it can't end by itself
         assert not is_idle()
         sampler.cancel(["long"])

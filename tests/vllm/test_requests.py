@@ -6,13 +6,15 @@ import threading
 from contextlib import closing
 
 import pytest
-from syncline.recipes.inputs import read_model
 
+import syncline
+from syncline.errors import InputError
 from syncline.sampling import Request, SamplerLost, Sampling, generate
 from syncline.vllm.sampler import VllmSampler
 from syncline.vllm.server import Server
 from tests.recipes.runs import wait_until
 from tests.vllm.mock_server import GENERATE
+from tests.vllm.settings import settings_of
 
 REQUEST = Request([5, 6, 7], 2, 0)
 
@@ -24,7 +26,7 @@ def mock(serve):
 
 @pytest.fixture
 def sampler(config, mock):
-    with closing(VllmSampler(read_model(config("run", [mock])).setup)) as sampler:
+    with closing(VllmSampler(settings_of(config("run", [mock])))) as sampler:
         mock.label = sampler.replicas[0].label(0)
         yield sampler
 
@@ -58,6 +60,30 @@ def test_cancelling_closes_a_request_and_a_loss_closes_all_with_no_thread_for_ea
     wait_until(lambda: len(hung_up(mock)) == 20)
     with pytest.raises(SamplerLost, match="was planted"):
         sampler.poll([5], 1)
+
+
+@pytest.mark.parametrize(
+    ("mode", "works", "refused"),
+    [
+        ("processed_logprobs", {"temperature": 0.7}, {"top_k": 3}),
+        ("raw_logprobs", {"top_k": 3}, {"temperature": 0.7}),
+    ],
+)
+def test_a_runtime_samples_with_the_settings_that_the_servers_logprobs_allow(
+    serve, model, tmp_path, mode, works, refused
+):
+    vllm = {"urls": serve(logprobs_mode=mode).url, "weights_dir": str(tmp_path)}
+    with syncline.Runtime(
+        {"model": str(model), "device": "cpu", "rollout": {"engine": "vllm", "vllm": vllm}}
+    ) as runtime:
+        with pytest.raises(InputError, match=f"vLLM gives {mode}"):
+            runtime.sample(["Hello"], **refused)
+        for _ in range(2):
+            (samples,) = runtime.sample(["Hello"], n=2, max_tokens=4, **works)
+            found = runtime.forward_backward(samples, lambda logprobs, sample: -logprobs)
+            for sample, logprobs in zip(samples, found, strict=True):
+                assert logprobs.tolist() == pytest.approx(sample.logprobs.tolist(), abs=1e-4)
+            runtime.optim_step(learning_rate=0.01)
 
 
 def test_a_call_ignores_proxies_and_logs_no_key(mock, serve, monkeypatch, caplog):

@@ -25,8 +25,8 @@ class ServerSettings:
 
 
 def logprob_modes(sampling: RolloutConfig | Sampling) -> list[str]:
-    """Those of vLLM's modes that give log-probs after temperature and before top-k and top-p."""
-    return [RAW] * (sampling.temperature == 1) + [PROCESSED] * (not sampling.top_k and sampling.top_p == 1)
+    """vLLM's modes that give log-probs after temperature and before top-k and top-p. The first is preferred."""
+    return [PROCESSED] * (not sampling.top_k and sampling.top_p == 1) + [RAW] * (sampling.temperature == 1)
 
 
 def require_logprobs(mode: str, sampling: Sampling) -> None:
