@@ -6,7 +6,7 @@ import shutil
 import signal
 import socket
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -19,7 +19,6 @@ from syncline.runtime.workers import Workers
 from syncline.sampling import Request, Sampling, generate
 from syncline.stopping import STOP_SIGNALS
 from syncline.vllm.launch import open_servers
-from syncline.vllm.sampler import VllmSampler
 from syncline.vllm.server import Server
 from tests import tiny
 from tests.command import syncline as command
@@ -31,6 +30,7 @@ VLLM = shutil.which(os.getenv("SYNCLINE_TEST_VLLM", "vllm"))
 QUICKSTART = Path(__file__).parents[2] / "examples/quickstart.yaml"
 GAP = "sampling/sampling_logp_difference/max"
 ON_CPU = ["device=cpu", "rollout.engine=vllm", "driver.mode=disaggregated", "log.samples_per_step=all"]
+COUNTING = ", ".join(map(str, range(1, 40))) + ","  # which the model goes on with for long
 STARTED = [*ON_CPU, f"rollout.vllm.executable={VLLM}"]
 
 pytestmark = pytest.mark.skipif(
@@ -137,7 +137,7 @@ def test_a_sequence_goes_on_across_a_sync_with_each_versions_logprobs(long_promp
             shard.tensor.data.mul_(factor)
 
     with syncline.Runtime(long_prompts()) as runtime:
-        prompt = runtime.tokenizer.encode("1, 2, 3, " + ", ".join(map(str, range(4, 40))) + ",")
+        prompt = runtime.tokenizer.encode(COUNTING)
         runtime.sync(0)
         runtime.workers.trainers.call(nudge, 1.02)
         runtime.submit({"long": Request(prompt, 160, 0, Sampling(0))})
@@ -164,16 +164,17 @@ def test_a_runtime_samples_at_a_temperature_of_its_own(long_prompts):
 
 
 def test_a_cancelled_request_leaves_the_server(long_prompts):
-    with closing(VllmSampler(settings_of(long_prompts()))) as sampler:
-        server = sampler.replicas[0].server
+    with syncline.Runtime(long_prompts()) as runtime:
+        runtime.sync(0)
+        server = runtime.workers.sampler.replicas[0].server
 
         def is_idle():
             return server.call("/reset_prefix_cache")["success"]
 
-        sampler.submit({"long": Request([5, 6, 7] * 9, 100, 0, Sampling(0))})
-        wait_until(lambda: sampler.poll(["long"], 1) or not is_idle())
+        runtime.submit({"long": Request(runtime.tokenizer.encode(COUNTING), 160, 0, Sampling(0))})
+        wait_until(lambda: not is_idle())
         server.call("/pause?mode=keep&clear_cache=false")  # so that it can't end by itself
         assert not is_idle()
-        sampler.cancel(["long"])
+        runtime.cancel(["long"])
         wait_until(is_idle)
         server.call("/resume")
