@@ -1,0 +1,68 @@
+"""The controller's CPU time for a step of GRPO, on a tiny model whose ranks are other processes.
+
+    python benchmarks/controller.py [usual] [large] [long]
+
+It uses only what the manual shows, so PYTHONPATH may name the `src` of another release.
+"""
+
+import contextlib
+import io
+import statistics
+import sys
+import tempfile
+import time
+from itertools import pairwise
+
+import transformers
+from measure import ROOT
+
+import syncline
+
+sys.path.append(str(ROOT))
+from tests import tiny, tiny_rewards
+
+# Rows of 8 completions, the most tokens in one, the tokens that end one, and steps.
+CASES = {
+    "usual": (8, 8, tiny.END_TOKENS, 100),
+    "large": (80, 8, tiny.END_TOKENS, 30),
+    "long": (80, 256, [2], 10),
+}
+
+
+class StepClock(io.StringIO):
+    """Stands in for the terminal, and notes this process's CPU time, in all threads, at each step's line."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.times: list[float] = []
+
+    def write(self, text: str) -> int:
+        if text.startswith("step "):
+            self.times.append(time.process_time())
+        return len(text)
+
+
+def measure(batch_size: int, length: int, end_tokens: list[int], steps: int) -> str:
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(StepClock()) as clock:
+        model = tiny.save_model(f"{folder}/model", "llama", num_hidden_layers=1)
+        transformers.GenerationConfig(eos_token_id=end_tokens).save_pretrained(model)
+        config = {
+            "model": model,
+            "output_dir": f"{folder}/run",
+            "device": "cpu",
+            "max_steps": steps,
+            "batch_size": batch_size,
+            "rollout": {"max_completion_length": length},
+            "driver": {"mode": "async"},
+            "checkpoint": {"every": 1000},
+        }
+        metrics = syncline.train(config, [tiny_rewards.letters], tiny.ROWS)
+    # The first steps fill the buffer, and the last ones have nothing more to sample for.
+    step_s = statistics.fmean(after - before for before, after in pairwise(clock.times[2:-2]))
+    tokens = metrics["completions/mean_length"]
+    return f"{1e3 * step_s:.1f} ms of CPU a step, at {8 * batch_size} completions of {tokens:.0f} tokens"
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or CASES:
+        print(f"{name}: {measure(*CASES[name])}", flush=True)
