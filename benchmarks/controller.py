@@ -6,12 +6,11 @@ It uses only what the manual shows, so PYTHONPATH may name the `src` of another 
 """
 
 import contextlib
+import gc
 import io
-import statistics
 import sys
 import tempfile
 import time
-from itertools import pairwise
 
 import transformers
 from measure import ROOT
@@ -21,11 +20,17 @@ import syncline
 sys.path.append(str(ROOT))
 from tests import tiny, tiny_rewards
 
+# No row comes twice, as in real data.
+ROWS = [
+    {**row, "prompt": [row["prompt"][0], {"role": "user", "content": f"{n}: {row['prompt'][1]['content']}"}]}
+    for n in range(400)
+    for row in tiny.ROWS
+]
 # Rows of 8 completions, the most tokens in one, the tokens that end one, and steps.
 CASES = {
     "usual": (8, 8, tiny.END_TOKENS, 100),
     "large": (80, 8, tiny.END_TOKENS, 30),
-    "long": (80, 256, [2], 10),
+    "long": (80, 256, [2], 8),
 }
 
 
@@ -38,6 +43,8 @@ class StepClock(io.StringIO):
 
     def write(self, text: str) -> int:
         if text.startswith("step "):
+            if not self.times:
+                gc.collect()  # or a step would pay for what the imports left
             self.times.append(time.process_time())
         return len(text)
 
@@ -56,9 +63,9 @@ def measure(batch_size: int, length: int, end_tokens: list[int], steps: int) -> 
             "driver": {"mode": "async"},
             "checkpoint": {"every": 1000},
         }
-        metrics = syncline.train(config, [tiny_rewards.letters], tiny.ROWS)
+        metrics = syncline.train(config, [tiny_rewards.letters], ROWS)
     # The first steps fill the buffer, and the last ones have nothing more to sample for.
-    step_s = statistics.fmean(after - before for before, after in pairwise(clock.times[2:-2]))
+    step_s = (clock.times[-4] - clock.times[1]) / (steps - 5)
     tokens = metrics["completions/mean_length"]
     return f"{1e3 * step_s:.1f} ms of CPU a step, at {8 * batch_size} completions of {tokens:.0f} tokens"
 

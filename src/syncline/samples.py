@@ -10,7 +10,6 @@ Messages = list[dict[str, Any]]
 FinishReason = Literal["stop", "length"]
 
 _NO_TOKENS = np.empty(0)
-_DTYPES = {"token_ids": "i4", "logprobs": "f8", "entropies": "f8", "versions": "i4", "sampled": "i4"}
 
 
 @dataclass(frozen=True)
@@ -60,9 +59,9 @@ class Completion:
     message: dict[str, Any] | None = None  # `text` as the tokenizer's response_template parses it
 
     def __post_init__(self) -> None:
-        for name, dtype in _DTYPES.items():
-            if (given := getattr(self, name)) is not None:
-                setattr(self, name, (np.frombuffer if type(given) is bytes else np.asarray)(given, dtype))
+        self.token_ids, self.versions = _array(self.token_ids, np.int32), _array(self.versions, np.int32)
+        self.logprobs, self.entropies = _array(self.logprobs, float), _array(self.entropies, float)
+        self.sampled = None if self.sampled is None else _array(self.sampled, np.int32)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Bytes pickle several times faster than short arrays do.
@@ -70,6 +69,10 @@ class Completion:
 
     def of_sampled(self, per_token: np.ndarray) -> np.ndarray:
         return per_token if self.sampled is None else per_token[self.sampled]
+
+
+def _array(given: Any, dtype: type) -> np.ndarray:
+    return np.frombuffer(given, dtype) if type(given) is bytes else np.asarray(given, dtype)
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """Advantages from the rewards of a batch of groups. A reward of None is no score, and has no advantage."""
 
 import math
-import statistics
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -14,12 +13,16 @@ def scored(rewards: Iterable[float | None]) -> list[float]:
     return [reward for reward in rewards if reward is not None]
 
 
+def mean(values: Sequence[float]) -> float:
+    """With its rounding error put back, so that equal rewards give exactly 0 and the trainer can skip them."""
+    rough = sum(values) / len(values)
+    return rough + math.fsum([value - rough for value in values]) / len(values)
+
+
 def spread(rewards: Iterable[float | None]) -> float:
     """The sample standard deviation, or 0 for fewer than two scores."""
-    values = scored(rewards)
-    if not all(map(math.isfinite, values)):  # a KL penalty can be NaN, which stdev would raise on
-        return math.nan
-    return statistics.stdev(values) if len(values) > 1 else 0.0
+    count = len(values := scored(rewards))
+    return math.dist(values, [mean(values)] * count) / math.sqrt(count - 1) if count > 1 else 0.0
 
 
 def group_advantages(groups: Sequence[Sequence[float | None]], scale: str) -> list[list[float]]:
@@ -27,12 +30,11 @@ def group_advantages(groups: Sequence[Sequence[float | None]], scale: str) -> li
     batch_spread = spread(reward for group in groups for reward in group) if scale == "batch" else 0.0
     advantages = []
     for group in groups:
-        # statistics.mean is exact, so equal rewards give exactly 0 and the trainer can skip them.
-        mean = statistics.mean(scored(group) or [0.0])
+        baseline = mean(scored(group) or [0.0])
         divisor = (
             1.0 if scale == "none" else (spread(group) if scale == "group" else batch_spread) + _STD_FLOOR
         )
-        advantages.append([0.0 if reward is None else (reward - mean) / divisor for reward in group])
+        advantages.append([0.0 if reward is None else (reward - baseline) / divisor for reward in group])
     return advantages
 
 

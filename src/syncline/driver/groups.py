@@ -30,8 +30,9 @@ def request_for(prompt: Prompt, coordinates: tuple[int | str, ...], sampling: Sa
 def make_group(draw: int, prompt: Prompt, completions: list[Completion], detokenizer: Detokenizer) -> Group:
     if completions[0].episode:
         prompt, completions = _split_off_prompt(prompt, completions)
-    for completion in completions:
-        completion.text = detokenizer.text(prompt.token_ids, _shown_ids(completion, detokenizer))
+    texts = detokenizer.texts(prompt.token_ids, [_shown_ids(each, detokenizer) for each in completions])
+    for completion, text in zip(completions, texts, strict=True):
+        completion.text = text
         if completion.sampled is not None:
             completion.last_turn = _last_turn(
                 prompt, completion.token_ids.tolist(), completion.sampled, detokenizer
@@ -41,7 +42,7 @@ def make_group(draw: int, prompt: Prompt, completions: list[Completion], detoken
         mark = _open_mark(prompt.token_ids, detokenizer, ends_in_turn=ends_in_turn)
         for completion in completions:
             completion.last_turn = mark + completion.text if mark else None
-            if not ends_in_turn:
+            if not ends_in_turn and detokenizer.has_parser:
                 completion.message = detokenizer.message(prompt.token_ids, completion.token_ids.tolist())
     return Group(draw, prompt, completions)
 

@@ -21,11 +21,10 @@ def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
         metrics |= _mean_and_std(scores, f"rewards/{name}/mean", f"rewards/{name}/std")
     if episodes := [completion.episode for completion in completions if completion.episode]:
         metrics |= _episode_metrics(episodes)
-    uniform = [len({c.reward for c in group.completions} - {None}) <= 1 for group in groups]
     if entropies := [each.of_sampled(each.entropies) for each in completions if len(each.entropies)]:
         metrics["entropy"] = float(np.concatenate(entropies).mean())
     return metrics | {
-        "frac_reward_zero_std": statistics.fmean(uniform),
+        "frac_reward_zero_std": statistics.fmean([group.is_uniform for group in groups]),
         "completions/mean_length": statistics.fmean(lengths),
         "completions/min_length": min(lengths),
         "completions/max_length": max(lengths),
@@ -48,7 +47,10 @@ def _mean_and_std(values: Sequence[float | None], mean_name: str, std_name: str)
     known = [value for value in values if value is not None]
     if not known:
         return {}
-    return {mean_name: statistics.fmean(known), std_name: statistics.stdev(known) if len(known) > 1 else 0.0}
+    std = (
+        float(np.subtract(known, known[0]).std(ddof=1)) if len(known) > 1 else 0.0
+    )  # exactly 0 if all are equal
+    return {mean_name: statistics.fmean(known), std_name: std}
 
 
 def pass_metrics(verdicts: Sequence[Sequence[float | None]]) -> dict[str, float]:

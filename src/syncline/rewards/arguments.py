@@ -7,7 +7,7 @@ from typing import Any
 
 from syncline.errors import InputError
 from syncline.rewards.loading import Reward, Signature
-from syncline.samples import Completion, EpisodeRecord, Group, Prompt
+from syncline.samples import Completion, EpisodeRecord, Prompt
 
 LOGGERS = ("log_metric", "log_extra")  # the worker fills these in
 _TRL_GIVEN = {"prompts", "completions", "completion_ids", "trainer_state", "environments", *LOGGERS}
@@ -47,22 +47,26 @@ def check_columns(reward: Reward, signature: Signature, columns: set[str], key: 
 
 
 def trl_arguments(
-    signature: Signature, group: Group, columns: set[str], state: TrainerState
+    signature: Signature,
+    prompt: Prompt,
+    completions: list[Completion],
+    columns: set[str],
+    state: TrainerState,
 ) -> dict[str, Any]:
     """Lists with one entry per completion. `columns` are those that any row has."""
-    prompt, size = group.prompt, len(group.completions)
-    texts: list[Any] = [completion.text for completion in group.completions]
+    size = len(completions)
+    texts: list[Any] = [completion.text for completion in completions]
     if not isinstance(prompt.content, str):
-        texts = [[each.message or {"role": "assistant", "content": each.text}] for each in group.completions]
+        texts = [[each.message or {"role": "assistant", "content": each.text}] for each in completions]
     offered = {
         **{name: [value] * size for name, value in _row(signature, prompt, columns).items()},
         "prompts": [prompt.content] * size,
         "completions": texts,
-        "completion_ids": [completion.token_ids.tolist() for completion in group.completions],
+        "completion_ids": [completion.token_ids.tolist() for completion in completions],
         "trainer_state": state,
         **dict.fromkeys(LOGGERS),
     }
-    if episodes := [completion.episode for completion in group.completions if completion.episode]:
+    if episodes := [completion.episode for completion in completions if completion.episode]:
         offered["prompts"] = [episode.prompt for episode in episodes]
         offered["completions"] = [episode.messages for episode in episodes]
         if episodes[0].environment is not None:
@@ -78,11 +82,11 @@ def verl_arguments(
 
 
 def verl_batch_arguments(
-    reward: Reward, signature: Signature, group: Group, columns: set[str]
+    reward: Reward, signature: Signature, prompt: Prompt, completions: list[Completion], columns: set[str]
 ) -> dict[str, Any]:
     """Lists with one entry per completion."""
-    samples = [_verl_sample(reward, group.prompt, completion) for completion in group.completions]
-    row = _row(signature, group.prompt, columns & signature.named)
+    samples = [_verl_sample(reward, prompt, completion) for completion in completions]
+    row = _row(signature, prompt, columns & signature.named)
     offered = {name: [value] * len(samples) for name, value in row.items()}
     return _taken(signature, offered | {f"{name}s": [each[name] for each in samples] for name in _VERL_GIVEN})
 

@@ -157,15 +157,14 @@ class Scorer:
 
     def _call(self, request: _Request, columns: set[str], state: TrainerState) -> RewardCall:
         reward, signature, prompt = request.reward, self._signature(request), request.group.prompt
-        group = replace(request.group, completions=request.completions)
         if signature.per_sample:
             arguments = verl_arguments(reward, signature, prompt, request.completions[0], columns)
             if reward.is_built_in and "stop" in signature.named:
                 arguments["stop"] = self._stop
         elif signature.is_verl:
-            arguments = verl_batch_arguments(reward, signature, group, columns)
+            arguments = verl_batch_arguments(reward, signature, prompt, request.completions, columns)
         else:
-            arguments = trl_arguments(signature, group, columns, state)
+            arguments = trl_arguments(signature, prompt, request.completions, columns, state)
         pickled = _pickle(arguments, reward, prompt.place)
         return RewardCall(next(self._call_ids), self._indices[reward.name], len(request.completions), pickled)
 

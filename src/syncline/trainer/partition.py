@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise, starmap
+from itertools import accumulate, pairwise
 
 from syncline.packed import TOKEN_BYTES, PackedBatch, shared_tokens
 
@@ -80,11 +80,9 @@ def _sorted_bundles(inputs: Sequence[bytes], bundle_of: Sequence[int]) -> tuple[
         members.setdefault(bundle, []).append(index)
     ordered = [(sorted(map(inputs.__getitem__, bundle)), bundle) for bundle in members.values()]
     ordered.sort(key=lambda each: each[0][0])
-    added, shared, previous = [], [], b""
-    for own, _ in ordered:
-        shared.append(shared_tokens(previous, own[0]))
-        tokens = sum(map(len, own)) // TOKEN_BYTES - sum(starmap(shared_tokens, pairwise(own)))
-        added.append(tokens - shared[-1])
-        previous = own[-1]
-    cuts = _Cuts(range(len(ordered) + 1), [0, *accumulate(added)], [*shared, 0])
+    flat = [sequence for own, _ in ordered for sequence in own]
+    shared = [*map(shared_tokens, [b"", *flat], flat), 0]
+    before = [0, *accumulate(len(each) // TOKEN_BYTES - n for each, n in zip(flat, shared, strict=False))]
+    firsts = [0, *accumulate(len(own) for own, _ in ordered)]
+    cuts = _Cuts(range(len(firsts)), [before[i] for i in firsts], [shared[i] for i in firsts])
     return [bundle for _, bundle in ordered], cuts

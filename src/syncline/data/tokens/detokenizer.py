@@ -1,10 +1,11 @@
 """Sampled ids as the text that the model wrote."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
+from syncline.data.tokens.vocabulary import plain_backend
 from syncline.samples import common_prefix
 
 _BROKEN = "\ufffd"  # what a decoder gives for bytes that are no character
@@ -17,26 +18,31 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Any, end_token_ids: frozenset[int] = frozenset()) -> None:
         self.tokenizer, self.end_token_ids = tokenizer, end_token_ids
+        self.has_parser = bool(getattr(tokenizer, "response_template", None))
+        self._backend = plain_backend(tokenizer)
 
     def text(self, before: Sequence[int], token_ids: Sequence[int]) -> str:
         """What `token_ids` add to the text of `before`, with special tokens but for a closing end token.
 
         A character that `before` only begins belongs to them. One that they only begin is U+FFFD.
         """
-        if token_ids and token_ids[-1] in self.end_token_ids:
-            token_ids = token_ids[:-1]
+        return self.texts(before, [token_ids])[0]
+
+    def texts(self, before: Sequence[int], sequences: Iterable[Sequence[int]]) -> list[str]:
+        """The `text` of each."""
         # Without what comes before it, SentencePiece takes a word's space for the one that it adds to any text.
         for size in range(_CHARACTER_BYTES, _CONTEXT_TOKENS):
             context = before[-size:]
             if not (start := self._decode(context)).startswith(_BROKEN):
                 break
-        whole = self._decode([*context, *token_ids])
-        return whole[common_prefix(start, whole) :]
+        shown = (ids[:-1] if ids and ids[-1] in self.end_token_ids else ids for ids in sequences)
+        wholes = [self._decode([*context, *token_ids]) for token_ids in shown]
+        return [
+            each[len(start) if each.startswith(start) else common_prefix(start, each) :] for each in wholes
+        ]
 
     def message(self, prompt_ids: list[int], token_ids: list[int]) -> dict[str, Any] | None:
-        """The turn with its reasoning and tool calls apart, if the tokenizer has a parser that can read it."""
-        if not getattr(self.tokenizer, "response_template", None):
-            return None
+        """The turn with its reasoning and tool calls apart, if the tokenizer's parser can read it."""
         try:
             message = self.tokenizer.parse_response(token_ids, prefix=prompt_ids)
             json.dumps(message, ensure_ascii=False).encode()  # a checkpoint may have to hold it
@@ -78,13 +84,15 @@ class Detokenizer:
         return text
 
     def _decode_whole(self, token_ids: Sequence[int]) -> str:
-        if not self._spaced_tokens.intersection(token_ids):
+        if not self._spaced_tokens or self._spaced_tokens.isdisjoint(token_ids):
             return self._plain_decode(token_ids)
         starts = [0, *(index + 1 for index, token in enumerate(token_ids) if token in self._spaced_tokens)]
         stops = [*starts[1:], len(token_ids)]
         return "".join(self._plain_decode(token_ids[a:b]) for a, b in zip(starts, stops, strict=True))
 
     def _plain_decode(self, token_ids: Sequence[int]) -> str:
+        if self._backend is not None:
+            return self._backend.decode(token_ids, skip_special_tokens=False)
         return self.tokenizer.decode(
             list(token_ids), clean_up_tokenization_spaces=False, spaces_between_special_tokens=False
         )

@@ -20,6 +20,7 @@ from pydantic_core import to_jsonable_python
 
 from syncline.data.table import MAX_TEXT_BYTES, TOO_MUCH_TEXT, RowError
 from syncline.data.tokens.markers import any_of, find_markers, is_tool_call_tag
+from syncline.data.tokens.vocabulary import plain_backend
 from syncline.samples import Messages
 
 ESCAPE = "\ufdd0\ufdd1"  # Unicode keeps these for a program's inner use
@@ -45,7 +46,7 @@ class Encoder:
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer, self._markers = tokenizer, find_markers(tokenizer)
-        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._backend, self._plain = getattr(tokenizer, "backend_tokenizer", None), plain_backend(tokenizer)
         spellings = [token.content for token in self._markers.values()]
         self._marker = re.compile(any_of(spellings))
         self._opener = re.compile(any_of({text[0] for text in spellings}))
@@ -98,6 +99,10 @@ class Encoder:
             return self._encode_escaped(text, add_special_tokens)
         if rendered.is_escaped:  # a tokenizer that is written in Python has no step that could drop it
             text = _ESCAPE_AS_PRINTED.sub(" ", text)
+        if (plain := self._plain) and not (
+            plain.truncation or plain.padding or self.tokenizer.split_special_tokens
+        ):
+            return plain.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
 
     def tokens(self, rendered: Rendered, limit: float = math.inf, after: str = "") -> list[int]:
