@@ -16,19 +16,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
+from measure import save_with_tokenizer
 
-from syncline import sampling
-from syncline.config.load import load_config
-from syncline.models.spec import find_model
-from syncline.runtime.loading import load_weights, starting_weights
-from syncline.runtime.model import Model, start_workers
-from syncline.runtime.sampler import BuiltinSampler
-from syncline.runtime.worker import Worker
-from syncline.samples import TokenSequence
+from syncline import Runtime, sampling
+from syncline.algorithms.policy_loss import PolicyBatch, PolicyLoss
 from syncline.sampling import Request
-from syncline.topology.topology import make_setup
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -85,19 +80,18 @@ def peak_bytes() -> int:
 
 
 def measure_syncline(folder: str) -> Figures:
-    config = load_config({"model": folder, "device": DEVICE, "dtype": "bfloat16"}, [])
-    setup = make_setup(config, find_model(config.model), frozenset())
-    examples = [TokenSequence(ids[:1], ids[1:]) for ids in sequences(SEQUENCES, LENGTH).tolist()]
-    with start_workers(setup) as workers:
-        load_weights(workers, "policy", starting_weights(setup))
-        workers.call(Worker.sync, 0)
-        policy, sampler, decoding = Model(workers, setup, "policy"), BuiltinSampler(workers, setup), {}
+    rows = [(ids[:1], ids[1:], None) for ids in sequences(SEQUENCES, LENGTH).numpy()]
+    batch, decoding = PolicyBatch.of(rows, advantages=np.ones(SEQUENCES * (LENGTH - 1))), {}
+    with Runtime({"model": folder, "device": DEVICE, "dtype": "bfloat16"}) as runtime:
+        runtime.sync(0)
         for size in BATCHES:
             requests = [Request(ids, NEW, key) for key, ids in enumerate(sequences(size, PROMPT).tolist())]
-            decoding[size] = size * NEW / seconds(partial(sampling.generate, sampler, requests))
-        step = partial(
-            policy.step, examples, 1.0, lambda logprobs, _: -logprobs.sum(), SEQUENCES * LENGTH, 1e-6
-        )
+            decoding[size] = size * NEW / seconds(partial(sampling.generate, runtime, requests))
+
+        def step() -> None:
+            runtime.forward_backward(batch, PolicyLoss(0.2, 0.2))
+            runtime.optim_step()
+
         return Figures(seconds(step), peak_bytes(), decoding)
 
 
@@ -142,7 +136,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         with torch.device(DEVICE):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        model.save_pretrained(folder)
+        save_with_tokenizer(model, folder)
         parameters = model.num_parameters()
         del model
         peak_bytes()

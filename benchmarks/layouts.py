@@ -13,42 +13,31 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 import torch
 from measure import MODEL
 from torch.distributed.tensor import DTensor
 
-from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss
-from syncline.cluster.group import WorkerGroup
-from syncline.config.load import load_config
+from syncline import Runtime, Sample
 from syncline.recipes.plan import make_plan
-from syncline.runtime.inputs import read_model
-from syncline.runtime.loading import load_weights, starting_weights
-from syncline.runtime.model import Model, start_workers
 from syncline.runtime.worker import Worker
-from syncline.topology.topology import Setup
 
 MICRO_BATCHES, TOKENS, TIMED_STEPS = 8, 48, 2
 
 
-@contextmanager
-def started(model: str, overrides: str) -> Iterator[tuple[WorkerGroup[Worker], Setup]]:
-    config = load_config({"model": model, "device": "cpu", "rollout": {"dp": 1}}, overrides.split())
-    setup = read_model(config).setup
-    with start_workers(setup) as workers:
-        load_weights(workers, "policy", starting_weights(setup))
-        yield workers, setup
+def start(model: str, trainer: dict[str, object]) -> Runtime:
+    return Runtime({"model": model, "device": "cpu", "rollout": {"dp": 1}, "trainer": trainer})
 
 
-def step(workers: WorkerGroup[Worker], setup: Setup, count: int, tokens: int) -> float:
+def step(runtime: Runtime, count: int, tokens: int) -> float:
     """Seconds for one step on `count` random samples, each half prompt and half completion."""
     chance, half = random.Random(0), tokens // 2
-    ids = [chance.choices(range(setup.spec.config.vocab_size), k=tokens) for _ in range(count)]
-    examples = [PolicyExample(row[:half], row[half:], chance.gauss(0, 1)) for row in ids]
+    ids = [chance.choices(range(runtime.tokenizer.vocab_size), k=tokens) for _ in range(count)]
+    samples = [Sample(prompt_ids=row[:half], completion_ids=row[half:]) for row in ids]
     began = time.perf_counter()
-    Model(workers, setup, "policy").step(examples, 1.0, PolicyLoss(0.2, 0.2, 0.0), count * half, 1e-6)
+    runtime.forward_backward(samples, lambda logprobs, _: -logprobs)
+    runtime.optim_step()
     return time.perf_counter() - began
 
 
@@ -65,7 +54,7 @@ def live_bytes(worker: Worker) -> int:
     gc.collect()
     tensors = [value for value in gc.get_objects() if issubclass(type(value), torch.Tensor)]
     tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
-    own_sampler = worker.engine is not None and not worker.setup.shares_weights
+    own_sampler = worker.engine is not None and not worker.topology.sampler.shares_weights
     sampler = storage_bytes(worker.engine.decoder.parameters() if own_sampler else ())
     packed = sum(tensor.numel() * tensor.element_size() for tensor in tensors if tensor.is_mkldnn)
     return packed + sum(size for address, size in storage_bytes(tensors).items() if address not in sampler)
@@ -73,11 +62,11 @@ def live_bytes(worker: Worker) -> int:
 
 def state(model: str) -> bool:
     largest, errors = [], []
-    for name, overrides in (("one process", ""), ("stage 3, dp=4", "trainer.dp=4 trainer.sharding.stage=3")):
-        with started(model, overrides) as (workers, setup):
-            step(workers, setup, 4, 16)
-            measured = workers.call(live_bytes)
-        planned = [rank.trainer_state for rank in make_plan(setup.config).ranks]
+    for name, trainer in (("one process", {}), ("stage 3, dp=4", {"dp": 4, "sharding": {"stage": 3}})):
+        with start(model, trainer) as runtime:
+            step(runtime, 4, 16)
+            measured = runtime.workers.trainers.call(live_bytes)
+        planned = [rank.trainer_state for rank in make_plan(runtime.config).ranks]
         for rank, (live, plan) in enumerate(zip(measured, planned, strict=True)):
             print(f"{name:<15}rank {rank}: {live / 2**20:8.1f} MiB live, {plan / 2**20:8.1f} MiB planned")
             errors.append(abs(plan / live - 1))
@@ -91,14 +80,14 @@ def pipeline(model: str) -> bool:
     torch.set_num_threads(1)  # and so one for each rank
     seconds = []
     layouts = {
-        "one process": f"trainer.micro_batch_tokens={TOKENS}",
-        "pp=2, 1f1b": f"trainer.pp=2 trainer.pipeline.num_micro_batches={MICRO_BATCHES}",
+        "one process": {"micro_batch_tokens": TOKENS},
+        "pp=2, 1f1b": {"pp": 2, "pipeline": {"num_micro_batches": MICRO_BATCHES}},
     }
-    for name, overrides in layouts.items():
-        with started(model, overrides) as (workers, setup):
-            step(workers, setup, MICRO_BATCHES, 4)  # a warm-up
+    for name, trainer in layouts.items():
+        with start(model, trainer) as runtime:
+            step(runtime, MICRO_BATCHES, 4)  # a warm-up
             seconds.append(
-                statistics.median(step(workers, setup, MICRO_BATCHES, TOKENS) for _ in range(TIMED_STEPS))
+                statistics.median(step(runtime, MICRO_BATCHES, TOKENS) for _ in range(TIMED_STEPS))
             )
         print(f"{name:<15}{seconds[-1]:6.2f} s a step of {MICRO_BATCHES} micro-batches of {TOKENS} tokens")
     ideal = 2 * MICRO_BATCHES / (MICRO_BATCHES + 1)

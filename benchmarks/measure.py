@@ -38,6 +38,16 @@ def peak_bytes(pid: int) -> int:
     return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
 
 
+def save_with_tokenizer(model: Any, folder: str) -> None:
+    """For a random model that is only given token ids. Its tokenizer has one token, and no end token."""
+    import tokenizers
+    import transformers
+
+    model.save_pretrained(folder)
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="a"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
+
+
 def matmul_gflops() -> float:
     """The best rate of large float32 products, over both of torch's CPU back ends."""
     import torch

@@ -12,20 +12,12 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 import transformers
+from measure import save_with_tokenizer
 
-from syncline.config.inputs import ModelConfig
-from syncline.config.trainer import OptimizerConfig, TrainerConfig
-from syncline.models.spec import find_model
-from syncline.parallel.allocator import keep_freed_memory
-from syncline.parallel.mesh import Mesh
-from syncline.runtime.loading import model_weights
-from syncline.samples import TokenSequence
-from syncline.trainer.trainer import Trainer
-from syncline.trainer.work import Job
+from syncline import Runtime, Sample
 
 RATE = 1e-5
 SIZES = {
@@ -60,14 +52,14 @@ def stock_step(folder: str, tokens: torch.Tensor, prompt: int, experts: str) -> 
 
 
 def syncline_step(folder: str, tokens: torch.Tensor, prompt: int) -> Step:
-    spec, count = find_model(ModelConfig(path=folder)), tokens.numel()
-    trainer = Trainer(
-        spec, Mesh(), TrainerConfig(), OptimizerConfig(), torch.device("cpu"), torch.float32, count
-    )
-    model_weights(spec).read_into(trainer.weights)
-    examples = [TokenSequence(row[:prompt], row[prompt:]) for row in tokens.tolist()]
-    job = Job([examples], 1.0, lambda logprobs, _: -logprobs.sum(), tokens[:, prompt:].numel())
-    return lambda: trainer.step(job, RATE).loss
+    runtime = Runtime({"model": folder, "device": "cpu", "trainer": {"micro_batch_tokens": tokens.numel()}})
+    samples = [Sample(prompt_ids=row[:prompt], completion_ids=row[prompt:]) for row in tokens.tolist()]
+
+    def step() -> float:
+        runtime.forward_backward(samples, lambda logprobs, _: -logprobs)
+        return runtime.optim_step(learning_rate=RATE)["loss"]
+
+    return step
 
 
 def main() -> None:
@@ -75,7 +67,6 @@ def main() -> None:
     for name, default in (("sequences", 4), ("length", 256), ("prompt", 0), ("repeats", 9)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
-    keep_freed_memory()  # as a worker does; stock gains from it too
     torch.manual_seed(0)
     tokens = torch.randint(SIZES["vocab_size"], (options.sequences, options.length + 1))
     tokens[:, 0] = torch.arange(options.sequences)
@@ -83,7 +74,7 @@ def main() -> None:
     prompt = max(1, options.prompt)
     with tempfile.TemporaryDirectory() as folder:
         config = transformers.AutoConfig.for_model("qwen3_moe", **SIZES)
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(Path(folder))
+        save_with_tokenizer(transformers.AutoModelForCausalLM.from_config(config), folder)
         steps = {"syncline": syncline_step(folder, tokens, prompt)}
         steps |= {
             f"transformers, {name}": stock_step(folder, tokens, prompt, name)

@@ -14,20 +14,14 @@ import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from measure import MODEL, ROOT
 
 import syncline
-from syncline.algorithms.policy_loss import PolicyExample, PolicyLoss
+from syncline.algorithms.policy_loss import clipped_objective
 from syncline.checkpoint.convert import convert
-from syncline.checkpoint.source import open_source
-from syncline.config.load import load_config
-from syncline.runtime.inputs import read_model
-from syncline.runtime.loading import load_weights
-from syncline.runtime.model import Model, Update, start_workers
-from syncline.runtime.worker import Worker
-from syncline.topology.topology import Setup
 
 LEARNING_RATE = 2e-5
 SIZE_TARGETS = {"int8": 0.53, "int4": 0.46}
@@ -39,30 +33,33 @@ def closeness(completions: list[Any], answer: list[str], **_: Any) -> list[float
     return [(a in text) - abs(len(text) - len(a)) / 100 for text, a in zip(texts, answer, strict=True)]
 
 
-def logged_batches(run: Path, after_step: int) -> list[list[PolicyExample]]:
+class Update(NamedTuple):
+    loss: float
+    logprobs: list[torch.Tensor]  # of the samples that have an advantage
+
+
+def logged_batches(run: Path, after_step: int) -> list[list[syncline.Sample]]:
     batches = defaultdict(list)
     for line in map(json.loads, (run / "samples.jsonl").read_text().splitlines()):
         if line["step"] > after_step:
-            ids = line["prompt_ids"], line["completion_ids"]
-            batches[line["step"]].append(
-                PolicyExample(*ids, line["advantage"], old_logprobs=line["logprobs"])
-            )
+            fields = {name: line[name] for name in ("prompt_ids", "completion_ids", "advantage")}
+            batches[line["step"]].append(syncline.Sample(**fields, logprobs=torch.tensor(line["logprobs"])))
     return list(batches.values())
 
 
-def replay(
-    setup: Setup, saved: Path, batches: list[list[PolicyExample]], moments: bool = True
-) -> list[Update]:
-    source, updates = open_source(saved), []
-    with start_workers(setup) as workers:
-        load_weights(workers, "policy", [source])
-        if moments:
-            workers.call(Worker.load_optimizer, "policy", source, source.run_state["optimizer_steps"])
-        policy = Model(workers, setup, "policy")
+def clipped(logprobs: torch.Tensor, sample: syncline.Sample) -> torch.Tensor:
+    return clipped_objective(logprobs - sample.logprobs, torch.tensor(sample.advantage), 0.2, 0.2)
+
+
+def replay(model: str, saved: Path, batches: list[list[syncline.Sample]], state: str = "all") -> list[Update]:
+    config = {"model": model, "device": "cpu", "checkpoint": {"load_from": str(saved), "load_state": state}}
+    updates = []
+    with syncline.Runtime(config) as runtime:
         for batch in batches:
-            tokens = sum(len(example.completion_ids) for example in batch)
-            useful = [example for example in batch if example.advantage]
-            updates.append(policy.step(useful, 1.0, PolicyLoss(0.2, 0.2, 0.0), tokens, LEARNING_RATE))
+            logprobs = runtime.forward_backward([sample for sample in batch if sample.advantage], clipped)
+            tokens = sum(len(sample.completion_ids) for sample in batch)
+            metrics = runtime.optim_step(learning_rate=LEARNING_RATE, divisor=tokens)
+            updates.append(Update(metrics["loss"], logprobs))
     return updates
 
 
@@ -108,8 +105,7 @@ def main() -> None:
         for steps in (options.before, options.before + options.steps):
             syncline.train({**settings, "max_steps": steps}, rewards=[closeness])
         saved, batches = run / f"checkpoints/step-{options.before:06}", logged_batches(run, options.before)
-        setup = read_model(load_config(settings)).setup
-        exact = replay(setup, saved, batches)
+        exact = replay(options.model, saved, batches)
         print(
             f"\n{sum(bool(update.logprobs) for update in exact)} of {len(exact)} steps have a gradient. "
             f"float32's mean |loss| is {statistics.fmean(abs(update.loss) for update in exact):.2e}."
@@ -117,13 +113,14 @@ def main() -> None:
         print(
             f"{'':<12}{'size':>7}{'mean |loss|':>12}{'max |loss|':>12}{'mean |log-prob|':>16}  (differences)"
         )
-        worst = report("no moments", 1 / 3, replay(setup, saved, batches, moments=False), exact)
+        worst = report("no moments", 1 / 3, replay(options.model, saved, batches, "weights"), exact)
         met = []
         for quantize, target in SIZE_TARGETS.items():
             convert(saved, small := Path(folder, quantize), "flex", quantize=quantize)
             size = size_bytes(small) / size_bytes(saved)
             met.append(
-                report(quantize, size, replay(setup, small, batches), exact) < worst and size <= target
+                report(quantize, size, replay(options.model, small, batches), exact) < worst
+                and size <= target
             )
     sys.exit(0 if all(met) else 1)
 
