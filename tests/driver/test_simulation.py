@@ -82,8 +82,13 @@ class World:
         self.version, self.dead = None, False
         self.replacements += 1
 
+    has_parser = False
+
     def text(self, before, token_ids):
         return ""
+
+    def texts(self, before, sequences):
+        return [""] * len(sequences)
 
     def score(self, groups, state):
         time.sleep(self.rng.random() * 2e-4)

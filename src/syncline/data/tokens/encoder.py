@@ -102,7 +102,7 @@ class Encoder:
         if (plain := self._plain) and not (
             plain.truncation or plain.padding or self.tokenizer.split_special_tokens
         ):
-            return plain.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            return plain.encode(text, add_special_tokens=add_special_tokens).ids  # a batch would wake threads
         return self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
 
     def tokens(self, rendered: Rendered, limit: float = math.inf, after: str = "") -> list[int]:
