@@ -24,13 +24,13 @@ class Watcher(io.StringIO):
     def __init__(self, every: int) -> None:
         super().__init__()
         self._every = every
-        self.memory_mib: list[float] = []  # resident
+        self.memory_mib: list[float] = []  # resident, with a shared page counted once
         self.handles: list[int] = []
 
     def write(self, text: str) -> int:
         if text.startswith("step ") and int(text[5:].partition("/")[0]) % self._every == 0:
             family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-            self.memory_mib.append(sum(process.memory_info().rss for process in family) / 2**20)
+            self.memory_mib.append(sum(process.memory_full_info().pss for process in family) / 2**20)
             self.handles.append(sum(process.num_fds() for process in family))
         return len(text)
 

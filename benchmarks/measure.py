@@ -24,13 +24,20 @@ def run_measured(arguments: list[str]) -> dict[str, Any]:
         while process.poll() is None:
             with suppress(psutil.Error, OSError):
                 for member in (process, *process.children(recursive=True)):
-                    peaks[member.pid] = max(peaks.get(member.pid, 0), peak_bytes(member.pid))
+                    peak = max(peaks.get(member.pid, 0), peak_bytes(member.pid))
+                    peaks[member.pid] = 0 if is_reaper(member) else peak
             time.sleep(0.2)
         output.seek(0)
         errors.seek(0)
         if process.returncode:
             raise subprocess.SubprocessError(f"{arguments} failed:\n{errors.read()}")
         return json.loads(output.read().splitlines()[-1]) | {"peak_bytes": sum(peaks.values())}
+
+
+def is_reaper(process: psutil.Process) -> bool:
+    """A fork that only waits for a fork of its own. All its pages are its parent's, which are counted there."""
+    children, parent = process.children(), process.parent()
+    return len(children) == 1 and process.cmdline() == children[0].cmdline() == parent.cmdline()
 
 
 def peak_bytes(pid: int) -> int:

@@ -28,6 +28,8 @@ world = SimpleNamespace(
     cancel=lambda request_ids: None,
     score=score,
     text=lambda *_: "",
+    texts=lambda _, ids: [""] * len(ids),
+    has_parser=False,
 )
 producer = RolloutProducer(load_config({"model": "a/b", "driver": {"mode": "async"}}), world, world, world)
 producer.submit([Draw(0, Prompt(0, "", "Hi", {}, [1], 1), 0, None, [None])])

@@ -22,7 +22,7 @@ class Draw:
 
     @property
     def is_sampled(self) -> bool:
-        return all(completion is not None for completion in self.completions)
+        return None not in self.completions
 
 
 @dataclass(frozen=True)
