@@ -40,22 +40,26 @@ ONLY_PARSED = {
 GSM8K = [{"question": f"What is {n} + 1?", "answer": f"{n} + 1 = {n + 1}\n#### {n + 1}"} for n in range(2)]
 
 # What a page's Python takes as given, and a use of what it only defines.
-_TRAIN = "import syncline; syncline.train({{'model': {}, 'output_dir': 'runs/use'}}, dataset=rows, {})\n"
-_ROWS = "rows = [{'prompt': 'Hi', 'answer': 'a', 'data_source': 'own'}] * 2\n"
+ROWS = [{"prompt": "Hi", "answer": "a", "data_source": "own"}] * 2
 BEFORE = {
-    "migrating.md": _ROWS
-    + "brevity = lambda completions, **_: [-len(text) for text in completions]\n"
-    + "import shutil; shutil.rmtree('runs/demo')",
+    "migrating.md": """
+import shutil
+shutil.rmtree("runs/demo")
+brevity = lambda completions, **_: [-len(text) for text in completions]
+""",
 }
 AFTER = {
-    "rewards.md": _ROWS
-    + _TRAIN.format("MODEL", "rewards=[{'name': brevity, 'args': {'limit': 2}}, compute_score]"),
-    "tools.md": _ROWS
-    + "assert multiply(6, 7) == 42\n"
-    + _TRAIN.format(
-        "{'path': MODEL, 'chat_template': 'examples/tools/chat_template.jinja'}",
-        "tools=[multiply], environment_factory=Game",
-    ),
+    "rewards.md": """
+import syncline
+rewards = [{"name": brevity, "args": {"limit": 2}}, compute_score]
+syncline.train({"model": MODEL, "output_dir": "runs/use"}, rewards, rows)
+""",
+    "tools.md": """
+import syncline
+assert multiply(6, 7) == 42
+config = {"model": {"path": MODEL, "chat_template": "examples/tools/chat_template.jinja"}, "output_dir": "runs/use"}
+syncline.train(config, dataset=rows, tools=[multiply], environment_factory=Game)
+""",
 }
 
 
@@ -186,7 +190,7 @@ def test_a_page_s_python_runs(page, in_a_copy, tiny_model, monkeypatch):
 
         stand_ins = {name: checking_arguments(getattr(trl, name)) for name in ("GRPOConfig", "GRPOTrainer")}
         monkeypatch.setitem(sys.modules, "trl", argparse.Namespace(**stand_ins))
-    exec(compile(tree, page.name, "exec"), {"__name__": "__main__", "MODEL": str(tiny_model())})
+    exec(compile(tree, page.name, "exec"), {"__name__": "__main__", "MODEL": str(tiny_model()), "rows": ROWS})
 
 
 def parse_syncline(arguments):
