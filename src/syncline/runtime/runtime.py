@@ -41,7 +41,7 @@ from syncline.runtime.requests import read_requests
 from syncline.runtime.saved_state import SavedState
 from syncline.runtime.saving import Saver
 from syncline.runtime.state import dump_state, read_state
-from syncline.runtime.workers import Restarts, Workers
+from syncline.runtime.workers import Restarts, start_workers
 from syncline.samples import Completion, Prompt
 from syncline.sampling import Request, SamplerLost, generate, noise_key
 from syncline.stopping import interrupt_deferred
@@ -102,8 +102,7 @@ class Runtime:
             cluster = cluster or stack.enter_context(
                 open_cluster(config.cluster, topology.device_type, topology.ranks)
             )
-            self.workers = Workers(cluster, inputs, restarts)
-            stack.callback(self.workers.close)
+            self.workers = start_workers(cluster, inputs, restarts, stack)
             if output_dir is not None:
                 self.workers.require_shared(output_dir, "output_dir")
             self.workers.load(weights)
@@ -306,7 +305,7 @@ class Runtime:
                 if loss is not None:
                     self._synced_steps = None
                     self.workers.replace_sampler(loss)
-                self.workers.side.require_support(requests[0].sampling)
+                self.workers.require_support(requests[0].sampling)
                 if self._synced_steps != self.steps_done:
                     self.sync(self.steps_done)
                     if self._synced_steps is None:
