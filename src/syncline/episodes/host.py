@@ -14,7 +14,7 @@ from typing import Any
 from syncline.config.secrets import scrub_keys
 from syncline.episodes.function import Description, Tool
 from syncline.errors import InputError
-from syncline.processes.user_code import ending_forks, explain, find_function, loading, remember_bound
+from syncline.processes.user_code import ending_forks, explain, find_function, loading
 from syncline.processes.values import TooDeep, encodable, measure, shown
 
 Source = str | Callable[..., Any]
@@ -59,10 +59,10 @@ class ToolHost:
         with loading():
             for index, source in enumerate(sources.tools):
                 with _blaming(f"episodes.tools[{index}]", source):
-                    self._add(Tool(_function(source)))
+                    self._add(Tool(find_function(source)))
             if sources.environment_factory is not None:
                 with _blaming("episodes.environment_factory", sources.environment_factory):
-                    self._adopt(_function(sources.environment_factory)())
+                    self._adopt(find_function(sources.environment_factory)())
         return Contents(
             [tool.description for tool in self._tools.values()],
             None if self._environment is None else type(self._environment).__name__,
@@ -128,11 +128,6 @@ class ToolHost:
         with ending_forks():
             returned = function(*arguments)
             return self._loop.run_until_complete(returned) if inspect.isawaitable(returned) else returned
-
-
-def _function(source: Source) -> Callable[..., Any]:
-    remember_bound(source)
-    return find_function(source) if isinstance(source, str) else source
 
 
 @contextlib.contextmanager

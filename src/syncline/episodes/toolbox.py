@@ -1,7 +1,8 @@
 """A run's tools and environment, from the config or from Python, for as long as the run lasts."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any
 
 from syncline.config.schema import Config
 from syncline.data.prompts import Prompts
@@ -13,7 +14,7 @@ from syncline.errors import InputError
 from syncline.processes.values import shown
 
 
-class Toolbox:
+class Toolbox(AbstractContextManager["Toolbox"]):
     """Starts the processes that run tools and environments, and shows the tools to the model, if a run has any."""
 
     def __init__(
@@ -33,9 +34,6 @@ class Toolbox:
             )
         self.episodes: EpisodeSettings | None = None  # once `offer` has seen the tokenizer
         self._schemas: list[dict[str, Any]] = []
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         if self._pool is not None:

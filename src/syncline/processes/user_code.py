@@ -149,8 +149,11 @@ def describe(error: BaseException) -> str:
     return f"{text} ({frame.filename}, line {frame.lineno})"
 
 
-def find_function(source: str) -> Callable[..., Any]:
-    """Imports FILE.py:FUNCTION or MODULE:FUNCTION."""
+def find_function(source: str | Callable[..., Any]) -> Callable[..., Any]:
+    """Imports FILE.py:FUNCTION or MODULE:FUNCTION, unless it is given the function itself."""
+    if not isinstance(source, str):
+        remember_bound(source)
+        return source
     location, _, attribute = source.rpartition(":")
     try:
         module = _import_file(Path(location).resolve()) if location.endswith(".py") else _import(location)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from syncline.config.secrets import scrub
@@ -16,46 +17,34 @@ class TooDeep(Exception):
     """A value holds itself, or is nested more than MAX_DEPTH deep."""
 
 
-def _text_size(value: Any) -> int:
-    return len(str(value))
-
-
-def measure(value: Any, limit: int, size_of_other: Callable[[Any], int] = _text_size) -> int:
+def measure(
+    value: Any,
+    limit: int,
+    size_of_other: Callable[[Any], int] = lambda other: len(str(other)),
+    outer_ids: tuple[int, ...] = (),
+) -> int:
     """Its characters, plus 8 for each item. The count ends soon after `limit`, however large the value is."""
-    size, open_ids = 0, set[int]()
-
-    def visit(item: Any) -> None:
-        nonlocal size
-        size += _ITEM_SIZE
-        if item is None or isinstance(item, float):
-            return
-        if isinstance(item, int):
-            size += item.bit_length() // 8
-        elif isinstance(item, str | bytes | bytearray):
-            size += len(item)
-        elif isinstance(item, Mapping):
-            enter(item, (part for pair in item.items() for part in pair))
-        elif isinstance(item, list | tuple | set | frozenset):
-            enter(item, iter(item))
-        elif not hasattr(item, "tolist"):
-            size += size_of_other(item)
-        elif size + (least := _array_size(item)) > limit:
-            size += least
-        else:
-            size -= _ITEM_SIZE
-            enter(item, iter([item.tolist()]))
-
-    def enter(container: Any, items: Iterator[Any]) -> None:
-        if id(container) in open_ids or len(open_ids) == MAX_DEPTH:
-            raise TooDeep
-        open_ids.add(id(container))
-        for item in items:
-            visit(item)
-            if size > limit:
-                break
-        open_ids.remove(id(container))
-
-    visit(value)
+    size = _ITEM_SIZE
+    if value is None or isinstance(value, float):
+        return size
+    if isinstance(value, int):
+        return size + value.bit_length() // 8
+    if isinstance(value, str | bytes | bytearray):
+        return size + len(value)
+    if isinstance(value, Mapping | list | tuple | set | frozenset):
+        items = chain.from_iterable(value.items()) if isinstance(value, Mapping) else value
+    elif not hasattr(value, "tolist"):
+        return size + size_of_other(value)
+    elif (least := size + _array_size(value)) > limit:
+        return least
+    else:
+        size, items = 0, [value.tolist()]
+    if id(value) in outer_ids or len(outer_ids) == MAX_DEPTH:
+        raise TooDeep
+    outer_ids += (id(value),)
+    for item in items:
+        if (size := size + measure(item, limit - size, size_of_other, outer_ids)) > limit:
+            break
     return size
 
 

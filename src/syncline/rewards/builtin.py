@@ -72,9 +72,8 @@ def _math() -> Callable[..., float | None]:
             return None
         return grade(_composed(_answer_in(solution_str, stop)), final_answer(spellings[0]))
 
-    score(
-        "So $1$", "1"
-    )  # the parser builds its tables on first use, which shouldn't count against a deadline
+    # The parser builds its tables on first use, which shouldn't count against a deadline.
+    score("So $1$", "1")
     return score
 
 

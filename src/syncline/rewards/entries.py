@@ -63,18 +63,8 @@ def _read_entry(entry: RewardEntry, earlier: list[Reward]) -> Reward:
     stem = Path(config.name).name if is_model else config.name.rpartition(":")[2]
     candidates = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
     name = next(name for name in candidates if all(name != reward.name for reward in earlier))
-    source = source if callable(source) else config.name
-    return Reward(
-        name,
-        source,
-        config.weight,
-        config.args,
-        config.timeout_s,
-        len(earlier),
-        is_model,
-        config.failure_score,
-        config.accuracy,
-    )
+    fields = dict(config) | {"name": name, "source": source if callable(source) else config.name}
+    return Reward(**fields, position=len(earlier), is_model=is_model)
 
 
 def _check_sizes(config: RewardConfig, place: str) -> None:

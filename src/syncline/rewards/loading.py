@@ -10,7 +10,7 @@ from typing import Any
 
 from syncline.config.secrets import expand
 from syncline.errors import InputError
-from syncline.processes.user_code import find_function, remember_bound, suggestion
+from syncline.processes.user_code import find_function, suggestion
 from syncline.rewards.builtin import BUILT_IN
 
 _ANSWER_NAMES = frozenset(
@@ -63,7 +63,6 @@ class Signature:
 def load(reward: Reward) -> tuple[Callable[..., Any], Signature]:
     """The function, with `args` bound."""
     source, args = reward.source, expand(reward.args, "args")
-    remember_bound(source)
     if isinstance(source, str) and source in BUILT_IN:
         if missing := _signature(BUILT_IN[source], args).required:
             raise InputError(
@@ -71,7 +70,12 @@ def load(reward: Reward) -> tuple[Callable[..., Any], Signature]:
             )
         function = BUILT_IN[source](**_with_switches(BUILT_IN[source], args))
         return function, replace(_signature(function, {}), reads_answer=source != "regex")
-    function = _find(source) if isinstance(source, str) else source
+    if isinstance(source, str) and not all(source.rpartition(":")):
+        raise InputError(
+            f"no built-in reward has this name.{suggestion(source, list(BUILT_IN))} "
+            f"Use {', '.join(BUILT_IN)}, FILE.py:FUNCTION, MODULE:FUNCTION, or a reward model's folder or hub id."
+        )
+    function = find_function(source)
     signature = _signature(function, args)
     signature = replace(signature, reads_answer=_reads_answer(function, signature))
     return functools.partial(function, **_with_switches(function, args)), signature
@@ -128,12 +132,3 @@ def _signature(function: Callable[..., Any], args: dict[str, Any]) -> Signature:
         raise InputError(f"args.{min(unknown)} is not one of its parameters. It takes {takes}.")
     required = {name for name, p in named.items() if p.default is p.empty}
     return Signature(frozenset(named.keys() - args.keys()), frozenset(required - args.keys()), takes_any)
-
-
-def _find(source: str) -> Callable[..., Any]:
-    if not all(source.rpartition(":")):
-        raise InputError(
-            f"no built-in reward has this name.{suggestion(source, list(BUILT_IN))} "
-            f"Use {', '.join(BUILT_IN)}, FILE.py:FUNCTION, MODULE:FUNCTION, or a reward model's folder or hub id."
-        )
-    return find_function(source)

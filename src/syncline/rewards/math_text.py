@@ -16,9 +16,8 @@ _BETWEEN_BOXES = re.compile(
 _IN_ONE_SENTENCE = re.compile(r"(?=.*(?:\band\b|,))[^.!?]*+", re.DOTALL)
 _RETRACTION = re.compile(r"\b(?:no[,.!]|wait|actually|sorry|oops|wrong|incorrect|mistake)", re.IGNORECASE)
 _NEW_ANSWER = re.compile(r"answer(?: is:?|:)[\s$]*-?\d", re.IGNORECASE)
-_MARKUP = re.compile(
-    r"`|(?<![\w)])\*\*|\*\*(?![\w(-])|\\\$"
-)  # Markdown's but not 2**3, and LaTeX's dollar sign
+# Markdown's but not 2**3, and LaTeX's dollar sign.
+_MARKUP = re.compile(r"`|(?<![\w)])\*\*|\*\*(?![\w(-])|\\\$")
 _BARE_BOX = re.compile(r"\\boxed +(-?\d+(?:\.\d+)?)")
 _CHOICE = re.compile(r"\(?([A-J])(?:\)|[.:](?= ))(?:\s|\\[ ,;])*+([^-+*/^=(].*|-\d.*)", re.DOTALL)  # "(C) 12"
 _NUMBER = r"\$?-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:[./]\d+)?(?!\d)"

@@ -65,32 +65,18 @@ class Collector:
                 raise self._miscounted(column, len(values))
 
     def read_verl(self, returned: Any, name: str) -> None:
-        self._read_results([returned], name)
-
-    def read_verl_batch(self, returned: Any, name: str) -> None:
+        """`returned` has a result for each completion, as verl's batch form gives them."""
         fix = 'Return a list with a number, None, or a dict with a "score", per completion.'
         if isinstance(returned, Mapping) and "score" in returned:  # a list for each key
             columns = [self._one_each(values, fix) for values in returned.values()]
             returned = [dict(zip(returned, values, strict=True)) for values in zip(*columns, strict=True)]
-        self._read_results(self._one_each(returned, fix), name)
-
-    def _one_each(self, returned: Any, fix: str) -> list[Any]:
-        if not _is_list(returned):
-            raise InputError(f"it returned {shown(returned)}, not a list. {fix}")
-        values = list(islice(returned, self._size + 1))
-        if len(values) != self._size:
-            count = len(returned) if isinstance(returned, Sized) else self._count(len(values))
-            raise InputError(f"it returned {count} scores for {self._size} completions. {fix}")
-        return values
-
-    def _read_results(self, results: list[Any], name: str) -> None:
+        results = self._one_each(returned, fix)
         fix = 'Return a number, None, or a dict with a number under "score".'
         for position, result in enumerate(results):
             entries = result if isinstance(result, Mapping) else {"score": result}
             if "score" not in entries:
-                raise InputError(
-                    f"it returned a dict with the keys {shown(list(islice(entries, 20)))}. {fix}"
-                )
+                keys = shown(list(islice(entries, 20)))
+                raise InputError(f"it returned a dict with the keys {keys}. {fix}")
             self.outcome.scores.append(_score(entries["score"], fix))
             for key, value in entries.items():
                 if key != "score":
@@ -102,6 +88,15 @@ class Collector:
                         self._add_metric(f"rewards/{name}/{key}", number)
         for attached in self.outcome.extras.values():
             attached += [None] * (self._size - len(attached))
+
+    def _one_each(self, returned: Any, fix: str) -> list[Any]:
+        if not _is_list(returned):
+            raise InputError(f"it returned {shown(returned)}, not a list. {fix}")
+        values = list(islice(returned, self._size + 1))
+        if len(values) != self._size:
+            count = len(returned) if isinstance(returned, Sized) else self._count(len(values))
+            raise InputError(f"it returned {count} scores for {self._size} completions. {fix}")
+        return values
 
     def _add_metric(self, name: str, number: float) -> None:
         if name not in self._metric_names and len(self._metric_names) == MAX_METRIC_NAMES:
@@ -159,10 +154,8 @@ def _name(name: Any) -> str:
 
 
 def _is_list(value: Any) -> bool:
-    is_scalar_array = getattr(value, "ndim", None) == 0
-    return isinstance(value, Iterable) and not (
-        isinstance(value, str | bytes | Mapping | Set) or is_scalar_array
-    )
+    is_one_value = isinstance(value, str | bytes | Mapping | Set) or getattr(value, "ndim", None) == 0
+    return isinstance(value, Iterable) and not is_one_value
 
 
 def _number(value: Any) -> float | None:

@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from syncline.config.secrets import scrub
 from syncline.errors import InputError
@@ -48,7 +47,7 @@ class _Clocks:
 
     def __init__(self, timeouts_s: dict[int, float]) -> None:
         self.running: int | None = None
-        self._timeouts_s, self._left_s = timeouts_s, dict(timeouts_s)
+        self._timeouts_s, self.left_s = timeouts_s, dict(timeouts_s)
         self._held_s = 0.0  # how long the running call has held the worker
         self._begun: set[int] = set()
         self._waited: set[int] = set()  # those that let go of the worker unfinished, as async calls do
@@ -57,26 +56,26 @@ class _Clocks:
     def ticking(self) -> list[int]:
         if self.running is not None and self.running in self._begun:
             return [self.running]
-        return list(self._begun) or list(itertools.islice(self._left_s, 1))
+        return list(self._begun) or list(itertools.islice(self.left_s, 1))
 
     def wait_s(self) -> float:
-        return min(POLL_S, *(self._left_s[call_id] for call_id in self.ticking()))
+        return min(POLL_S, *(self.left_s[call_id] for call_id in self.ticking()))
 
     def advance(self) -> None:
         elapsed_s = self._time.advance()
         self._held_s += elapsed_s
         for call_id in self.ticking():
-            self._left_s[call_id] -= elapsed_s
+            self.left_s[call_id] -= elapsed_s
 
     def switch_to(self, call_id: int | None) -> None:
         if self.running is not None and self.running in self._begun:
             self._waited.add(self.running)
         self.running, self._held_s = call_id, 0.0
-        if call_id is not None and call_id in self._left_s:
+        if call_id is not None and call_id in self.left_s:
             self._begun.add(call_id)
 
     def remove(self, call_id: int) -> None:
-        del self._left_s[call_id]
+        del self.left_s[call_id]
         self._begun.discard(call_id)
 
     def lost(self, call_id: int, reason: str) -> Lost:
@@ -84,7 +83,7 @@ class _Clocks:
         return Lost(reason, call_id in self._waited and len(self._waited) > 1 and not blocks)
 
     def overdue(self) -> list[int]:
-        return [call_id for call_id in self._begun.union(self.ticking()) if self._left_s[call_id] <= 0]
+        return [call_id for call_id in self._begun.union(self.ticking()) if self.left_s[call_id] <= 0]
 
 
 class Runner:
@@ -92,7 +91,7 @@ class Runner:
 
     def __init__(self, rewards: Sequence[Reward]) -> None:
         self._rewards = rewards
-        self._pool = Pool(RewardHost, rewards, partial(_load, rewards))
+        self._pool = Pool(RewardHost, rewards, self._load)
         self.signatures = self._pool.contents
 
     def run(self, calls: Sequence[RewardCall]) -> Results:
@@ -111,16 +110,26 @@ class Runner:
     def close(self) -> None:
         self._pool.close()
 
+    def _load(self, pool: Pool[list[Signature]], process: UserProcess) -> list[Signature]:
+        signatures = []
+        for reward in self._rewards:
+            kind, value, _ = pool.call(process, LOAD_TIMEOUT_S, "load_next")
+            if process.crash:
+                value = f"its process crashed while loading it ({process.crash})."
+            elif kind == "crashed":
+                value = f"it did not load in {LOAD_TIMEOUT_S:g} s. See what importing it does."
+            if kind != "done":
+                source = reward.source if isinstance(reward.source, str) else reward.name
+                raise InputError(f'rewards[{reward.position}], "{source}": {scrub(value)}')
+            signatures.append(value)
+        return signatures
+
     def _try(self, calls: list[RewardCall]) -> Results:
         """Results for at least one call."""
         process = self._pool.take()
         results: Results = {}
         try:
-            try:
-                answer = self._watch(process, calls, results)
-            except CallError:
-                self._pool.verify(process, failed=True)
-                raise
+            answer = self._watch(process, calls, results)
             if answer is None or answer.kind != "done":
                 process.kill()
             failed = any(map(_has_failed, results.values()))
@@ -133,11 +142,11 @@ class Runner:
 
     def _watch(self, process: UserProcess, calls: list[RewardCall], results: Results) -> Answer | None:
         """Collects results until every call has one or the worker is of no use. None means a missed deadline."""
-        pending = {call.id: call for call in calls}
+        by_id = {call.id: call for call in calls}
         timeouts_s = {call.id: self._rewards[call.reward].timeout_s for call in calls}
         clocks, any_overdue = _Clocks(timeouts_s), False
         process.send(("run", (calls,)))
-        while pending:
+        while pending := clocks.left_s:
             self._pool.check_stop(failed=any_overdue)
             time.sleep(min(_NAP_PER_CALL_S * len(pending), _MAX_NAP_S))
             messages = process.receive(max(0, clocks.wait_s()))
@@ -151,14 +160,13 @@ class Runner:
                     clocks.switch_to(call_id)
                 elif call_id in pending:
                     if kind == "error":
-                        raise CallError(pending[call_id], scrub(value))
+                        self._pool.verify(process, failed=True)
+                        raise CallError(by_id[call_id], scrub(value))
                     results[call_id] = value
-                    del pending[call_id]
                     clocks.remove(call_id)
             overdue = clocks.overdue()
             for late in overdue:
                 results[late] = clocks.lost(late, f"missed its deadline (timeout_s={timeouts_s[late]:g})")
-                del pending[late]
                 clocks.remove(late)
                 any_overdue = True
             # One that blocks the others ends them, and they are sent again. One that only waits lets them finish.
@@ -183,18 +191,3 @@ class Runner:
 
 def _has_failed(result: Outcome | Lost) -> bool:
     return isinstance(result, Lost) or any(map(result.fault_at, range(result.size)))
-
-
-def _load(rewards: Sequence[Reward], pool: Pool[list[Signature]], process: UserProcess) -> list[Signature]:
-    signatures = []
-    for reward in rewards:
-        kind, value, _ = pool.call(process, LOAD_TIMEOUT_S, "load_next")
-        if process.crash:
-            value = f"its process crashed while loading it ({process.crash})."
-        elif kind == "crashed":
-            value = f"it did not load in {LOAD_TIMEOUT_S:g} s. See what importing it does."
-        if kind != "done":
-            source = reward.source if isinstance(reward.source, str) else reward.name
-            raise InputError(f'rewards[{reward.position}], "{source}": {scrub(value)}')
-        signatures.append(value)
-    return signatures

@@ -11,9 +11,16 @@ import inspect
 import math
 import os
 import pickle
+import sys
+import threading
+import traceback
+import weakref
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from types import FrameType
 from typing import Any, NoReturn
 
 from syncline.errors import InputError
@@ -21,8 +28,11 @@ from syncline.processes.pool import Answer, crashed, report
 from syncline.processes.user_code import ending_forks, explain, is_crash, loading
 from syncline.rewards.arguments import LOGGERS
 from syncline.rewards.loading import Reward, Signature, load
-from syncline.rewards.loop import CALL_ID, ReportingLoop
 from syncline.rewards.outcome import Collector, GaveUp, Outcome
+
+_CALL_ID: contextvars.ContextVar[int] = contextvars.ContextVar("call_id")
+
+Stack = tuple[tuple[str, int], ...]  # files and lines
 
 
 @dataclass(frozen=True)
@@ -40,7 +50,7 @@ class RewardHost:
         self._rewards, self._parent = rewards, parent
         self._functions: list[tuple[Callable[..., Any], Signature]] = []
         self._metric_names = [set[str]() for _ in rewards]
-        self._loop = ReportingLoop(parent)  # one for the whole run, since clients bind themselves to it
+        self._loop = _ReportingLoop(parent)  # one for the whole run, since clients bind themselves to it
         asyncio.set_event_loop(self._loop)
 
     def load_next(self) -> Signature:
@@ -57,7 +67,7 @@ class RewardHost:
         for call in calls:
             collector = Collector(call.size, self._metric_names[call.reward])
             context = contextvars.copy_context()
-            context.run(CALL_ID.set, call.id)
+            context.run(_CALL_ID.set, call.id)
             with self._loop.running(call.id), self._reporting_errors(call):
                 returned = context.run(self._invoke, call, collector)
                 if inspect.isawaitable(returned):
@@ -94,10 +104,9 @@ class RewardHost:
 
     def _finish(self, call: RewardCall, collector: Collector, returned: Any) -> None:
         _, signature = self._functions[call.reward]
-        if signature.per_sample:
-            collector.read_verl(returned, self._rewards[call.reward].name)
-        elif signature.is_verl:
-            collector.read_verl_batch(returned, self._rewards[call.reward].name)
+        if signature.is_verl:
+            results = [returned] if signature.per_sample else returned
+            collector.read_verl(results, self._rewards[call.reward].name)
         else:
             collector.read_trl(returned)
         report(self._parent, ("done", call.id, collector.outcome))
@@ -120,3 +129,64 @@ class RewardHost:
             report(self._parent, crashed(error))
         finally:
             os._exit(1)
+
+
+class _ReportingLoop(asyncio.SelectorEventLoop):
+    """Says whose code it runs: when one of many async calls blocks the loop, only that one is to blame."""
+
+    def __init__(self, parent: Connection) -> None:
+        super().__init__()
+        self._parent = parent
+        self._call_id: int | None = None
+        self._tasks = weakref.WeakKeyDictionary[asyncio.Task[Any], int | None]()
+        self._threads: dict[int, int | None] = {}
+
+    @contextlib.contextmanager
+    def running(self, call_id: int) -> Iterator[None]:
+        outer, self._call_id = self._call_id, call_id  # a plain function may run the loop itself
+        report(self._parent, ("running", call_id, None))
+        try:
+            yield
+        finally:
+            self._call_id = outer
+            report(self._parent, ("running", outer, None))
+
+    def stacks(self) -> dict[int | None, set[Stack]]:
+        """Where the tasks and threads of each call stand."""
+        found = defaultdict(set)
+        for task, call_id in list(self._tasks.items()):
+            found[call_id].add(tuple((f.f_code.co_filename, f.f_lineno) for f in _frames(task.get_coro())))
+        for thread, top in sys._current_frames().items():
+            stack = tuple((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(top))
+            found[self._threads.get(thread)].add(stack)
+        return {call_id: stacks - {()} for call_id, stacks in found.items()}
+
+    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
+        # Every step of a task comes through here, and the tasks that a call starts inherit its context.
+        call_id = None if context is None else context.get(_CALL_ID)
+        if call_id is not None:
+            callback = self.running(call_id)(callback)
+        return super().call_soon(callback, *args, context=context)
+
+    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
+        task = super().create_task(coro, **options)
+        self._tasks[task] = (options.get("context") or contextvars.copy_context()).get(_CALL_ID)
+        return task
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
+        if executor is None or isinstance(executor, ThreadPoolExecutor):
+            func, args = self._in_thread, (_CALL_ID.get(None), func, *args)
+        return super().run_in_executor(executor, func, *args)
+
+    def _in_thread(self, call_id: int | None, func: Any, *args: Any) -> Any:
+        self._threads[threading.get_ident()] = call_id
+        try:
+            return func(*args)
+        finally:
+            del self._threads[threading.get_ident()]
+
+
+def _frames(coroutine: Any) -> Iterator[FrameType]:
+    while frame := getattr(coroutine, "cr_frame", None):
+        yield frame
+        coroutine = coroutine.cr_await
