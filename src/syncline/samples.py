@@ -123,4 +123,9 @@ def all_failed(groups: Sequence[Group]) -> bool:
 
 
 def common_prefix(a: Sequence[Any], b: Sequence[Any]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    """Its length, for two texts or two lists. It compares halves, as a loop over their items is far slower."""
+    low, high = 0, min(len(a), len(b))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
+    return low

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from array import array
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
@@ -67,14 +67,11 @@ def _disk_faults() -> Iterator[None]:
         ) from None
 
 
-class ScratchFile:
+class ScratchFile(AbstractContextManager["ScratchFile"]):
     def __init__(self) -> None:
         with _disk_faults():
             self.file: IO[bytes] = tempfile.TemporaryFile(dir=scratch_folder())  # noqa: SIM115
         self._next_look: float = _BATCH_BYTES  # the size at which to see whether it crowds its folder
-
-    def __enter__(self) -> "ScratchFile":
-        return self
 
     def __exit__(self, *_: object) -> None:
         with suppress(OSError):  # it tries again to write what a full disk refused

@@ -70,9 +70,10 @@ class OfflineExamples(ABC):
 
     def check_most_fit(self) -> None:
         """For a `max_length` that nobody chose. It tries rows from all over the data."""
-        spread = {step * len(self) // _SAMPLE for step in range(_SAMPLE)}
-        tried = [index for index in sorted(spread) if self._read(self.rows[index])]
-        whole = (index for index in tried if not self._always_fits(self.rows[index]))
+        spread = sorted({step * len(self) // _SAMPLE for step in range(_SAMPLE)})
+        tried = {index: parts for index in spread if (parts := self._read(self.rows[index]))}
+        # A text alone is split into windows, and so always fits.
+        whole = (index for index, parts in tried.items() if parts != (None, self.rows[index].get("text")))
         unfit = [index for index in whole if self[index] is None]
         if len(unfit) > len(tried) / 2:
             raise InputError(
@@ -88,9 +89,6 @@ class OfflineExamples(ABC):
     @abstractmethod
     def _example(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None: ...
 
-    def _always_fits(self, row: Row) -> bool:
-        return False
-
     def _answers(self, chat: Chat, prompt: Messages | None, whole: Messages, *, is_compared: bool) -> Answers:
         messages = as_context(prompt or []) + whole[len(prompt or []) :]
         answers = answers_of(chat, messages, is_compared=is_compared)
@@ -98,7 +96,8 @@ class OfflineExamples(ABC):
             raise RowError(
                 "the row has an answer with no turn of the assistant's to learn. Check it and model.chat_template."
             )
-        self._checked([answers.largest_id])
+        for each in answers.sequences:
+            self._checked(each.prompt_ids + each.completion_ids)
         return answers
 
     def _checked(self, token_ids: list[int]) -> list[int]:
@@ -120,13 +119,10 @@ class Demonstrations(OfflineExamples):
     def _has_classes(self) -> bool:
         return has_classes(self.rows)
 
-    def _always_fits(self, row: Row) -> bool:
-        return self._read(row) == (None, row.get("text"))
-
     def _example(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None:
         (whole,) = wholes
         if isinstance(whole, list):
-            sequences, is_split, _ = self._answers(chat, prompt, whole, is_compared=False)
+            sequences, is_split = self._answers(chat, prompt, whole, is_compared=False)
             return OfflineExample(sequences, is_split=is_split) if sequences else None
         if prompt is None:
             windows = self._windows(self._checked(replace(chat, max_length=math.inf).finished(whole)))
@@ -135,11 +131,8 @@ class Demonstrations(OfflineExamples):
         start = max(1, min(chat.covered(chat.prompt(prompt), token_ids), len(token_ids) - 1))
         if len(token_ids) <= start:
             raise RowError(_NO_TOKEN)
-        return (
-            OfflineExample([TokenSequence(token_ids[:start], token_ids[start:])])
-            if len(token_ids) <= self.max_length
-            else None
-        )
+        sequence = TokenSequence(token_ids[:start], token_ids[start:])
+        return OfflineExample([sequence]) if len(token_ids) <= self.max_length else None
 
     def _windows(self, token_ids: list[int]) -> list[TokenSequence]:
         """A later window starts with the text's BOS, which many models depend on, and the token before its own."""

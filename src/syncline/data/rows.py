@@ -1,7 +1,6 @@
 """A dataset in memory-mapped Arrow: rows with standard names and shapes, each of which knows where it came from."""
 
 import os
-import pickle
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -11,26 +10,14 @@ from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
-from pydantic_core import from_json, to_json
 
-from syncline.data.digests import row_digest
 from syncline.data.first_release import fingerprint
 from syncline.data.forms.columns import TEXT_COLUMNS, Renamer
 from syncline.data.forms.standard import standard_row
 from syncline.data.mapped import mapped_rows
+from syncline.data.packing import pack, unpack
 from syncline.data.sources.reading import Source, read_tables
-from syncline.data.table import (
-    MAX_ROW_BYTES,
-    MAX_ROW_DEPTH,
-    MAX_TEXT_BYTES,
-    TOO_BIG,
-    TOO_DEEP,
-    Reading,
-    Row,
-    RowError,
-    Table,
-    quoted,
-)
+from syncline.data.table import MAX_TEXT_BYTES, TOO_DEEP, Reading, Row, RowError, Table, quoted
 from syncline.errors import InputError
 
 
@@ -58,10 +45,10 @@ class Rows:
         return len(self._batch)
 
     def __getitem__(self, index: int) -> Row:
-        return _unpack(self._batch.column(0)[index].as_py())
+        return unpack(self._batch.column(0)[index].as_py())
 
     def __iter__(self) -> Iterator[Row]:
-        return map(_unpack, self._packed())
+        return map(unpack, self._packed())
 
     @property
     def digests(self) -> np.ndarray:
@@ -101,14 +88,12 @@ class Rows:
             for number, record in table.records:
                 try:
                     row = standard_row(record, rename, chat)
-                    encoded = _encode(row)
-                    packed = encoded if table.is_json else _pickled(row)
-                    digest = row_digest(row, encoded, _pickled)
+                    packed, digest, json_bytes = pack(row, table.is_json)
                 except RowError as error:
                     raise InputError(f"{label} {number}: {error}") from None
                 except RecursionError:
                     raise InputError(f"{label} {number}: {TOO_DEEP}") from None
-                if len(encoded) > MAX_TEXT_BYTES:
+                if json_bytes > MAX_TEXT_BYTES:
                     self.large.append(count)
                 self.column_names.update(row)
                 count += 1
@@ -121,23 +106,19 @@ def load_rows(
     key: str,
     *,
     chat: bool | None = None,
-    revision: str | None = None,
-    encoding: str | None = None,
-    held_out: str | None = None,
     first: int | None = None,
-    keeps_every_row: bool = False,
+    **options: Any,
 ) -> Rows:
     """Read a file, a glob, a folder, a hub dataset or rows in memory, or only the `first` few rows of it.
 
-    `columns` maps our names to the source's. `held_out` is data.eval, whose files are left out.
+    `columns` maps our names to the source's. `options` are fields of `Reading`.
     """
     rename = Renamer(columns)
-    reading = Reading(key, rename.expected, revision, encoding, held_out, first is not None, keeps_every_row)
+    reading = Reading(key, rename.expected, is_glance=first is not None, **options)
 
     def read_again(expected: Collection[str]) -> Iterator[Table]:
-        return read_tables(
-            source, replace(reading, expected=expected, held_out=None if keeps_every_row else held_out)
-        )
+        held_out = None if reading.keeps_every_row else reading.held_out
+        return read_tables(source, replace(reading, expected=expected, held_out=held_out))
 
     rows = Rows(key, partial(fingerprint, read_again, columns, bool(chat)))
     name = f"{key}={os.fspath(source)}" if isinstance(source, str | os.PathLike) else key
@@ -165,37 +146,3 @@ def _check_mapping(rename: Renamer, rows: Rows, name: str) -> None:
             f'data.columns.{new}={old}, but {name} has no "{old}" column; '
             f"found {quoted(rename.written)}. {fix}"
         )
-
-
-def _encode(row: Row) -> bytes:
-    """The row as JSON, checked against the limits. Values that JSON lacks only need to hash the same."""
-    try:
-        encoded = to_json(row, bytes_mode="hex", fallback=_pickled)
-    except ValueError as error:
-        if "Circular reference" in str(error):  # also pydantic's word for very deep nesting
-            raise RowError(TOO_DEEP) from None
-        raise RowError(f"the row holds a value that can't be stored ({error}). Mend or remove it.") from None
-    if len(encoded) <= 2 * MAX_ROW_DEPTH:
-        return encoded
-    if len(encoded) > MAX_ROW_BYTES:
-        raise RowError(TOO_BIG)
-    if encoded.count(b"[") + encoded.count(b"{") > MAX_ROW_DEPTH and _depth(row) > MAX_ROW_DEPTH:
-        raise RowError(TOO_DEEP)
-    return encoded
-
-
-def _depth(value: Any) -> int:
-    if not isinstance(value, dict | list | tuple):
-        return 0
-    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
-
-
-def _pickled(value: Any) -> bytes:
-    try:
-        return pickle.dumps(value)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise RowError(f"the row can't be pickled ({error}). Keep plain data in it.") from None
-
-
-def _unpack(packed: bytes) -> Row:
-    return from_json(packed) if packed.startswith(b"{") else pickle.loads(packed)

@@ -44,6 +44,12 @@ class Table:
     arrow: Any = None  # the Parquet file or the Dataset whose values were converted to make the records
 
 
+def depth(value: Any) -> int:
+    if not isinstance(value, dict | list | tuple):
+        return 0
+    return 1 + max(map(depth, value.values() if isinstance(value, dict) else value), default=0)
+
+
 def quoted(names: Iterable[Any]) -> str:
     return ", ".join(f'"{name}"' for name in names) or "none"
 

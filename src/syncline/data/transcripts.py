@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from syncline.data.forms.arguments import template_arguments
+from syncline.data.forms.messages import turn
 from syncline.data.table import RowError
 from syncline.data.tokens.chat import Chat
 from syncline.data.tokens.encoder import Arguments, Encoder, Rendered
@@ -41,7 +42,7 @@ class Transcriber:
         trial = Completion(text="An answer.")
         if has_replies:
             assert not isinstance(prompt.content, str)
-            said = [_answer("An answer."), {"role": "user", "content": "Go on."}, _answer("Done.")]
+            said = [turn("assistant", "An answer."), turn("user", "Go on."), turn("assistant", "Done.")]
             trial.episode = EpisodeRecord(prompt.content[:-1] if prompt.continues else prompt.content, said)
         try:
             self._all_tokens(prompt, trial)
@@ -56,9 +57,8 @@ class Transcriber:
         elif self._tokenizer.chat_template:
             token_ids = self._of_chat(_conversation(prompt, completion), template_arguments(prompt.columns))
         else:
-            token_ids = self._with_added_tokens(
-                self._encoder.render(_plain, _conversation(prompt, completion), {})
-            )
+            rendered = self._encoder.render(_plain, _conversation(prompt, completion), {})
+            token_ids = self._with_added_tokens(rendered)
         if not token_ids:
             raise RowError("its tokenizer gives this text no tokens. Check the row.")
         return token_ids
@@ -71,7 +71,7 @@ class Transcriber:
             return chat.finished(_as_dialogue(messages))
 
     def _of_text(self, prompt: str, text: str) -> list[int]:
-        whole = self._encoder.joined(prompt, self._encoder.render(_plain, [_answer(text)], {}))
+        whole = self._encoder.joined(prompt, self._encoder.render(_plain, [turn("assistant", text)], {}))
         if not self._closes_text:
             return self._with_added_tokens(whole)
         chat = Chat(self._encoder, frozenset(), {})
@@ -87,17 +87,13 @@ class Transcriber:
         return token_ids[len(first) :] if token_ids[: 2 * len(first)] == 2 * first else token_ids
 
 
-def _answer(text: str) -> dict[str, Any]:
-    return {"role": "assistant", "content": text}
-
-
 def _conversation(prompt: Prompt, completion: Completion) -> Messages:
     """A message that the model went on from is one turn with what it added. An episode has it so already."""
     if completion.episode is not None:
         return completion.episode.prompt + completion.episode.messages
     assert not isinstance(prompt.content, str)
     if not prompt.continues:
-        return [*prompt.content, _answer(completion.last_turn or completion.text)]
+        return [*prompt.content, turn("assistant", completion.last_turn or completion.text)]
     *asked, begun = prompt.content
     return [*asked, begun | {"content": (begun["content"] or "") + completion.text}]
 

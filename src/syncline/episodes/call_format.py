@@ -101,7 +101,7 @@ class ToolCallFormat:
             replies = [reply | {"name": reply["name"] or "tool"} for reply in replies]
             calls = [Call(each["name"], {"text": _MARK}, id=each.get("tool_call_id")) for each in replies]
             said = Turn("", calls if self._is_parallel else calls[:1])
-        rendered = _answered(chat, said, _shortened(replies))
+        rendered = _asked(chat, [*_QUESTION, said.message, *_shortened(replies)])
         _, mark, rest = rendered.text.partition(_MARK)
         token_ids = self._encoder.encode(replace(rendered, text=mark + rest))
         end = next((index for index, token in enumerate(token_ids) if token in self._ends), None)
@@ -133,8 +133,8 @@ class ToolCallFormat:
         return "".join(text[common_prefix(asked, text) :] for text in texts)
 
     def _learn_calls(self, chat: Chat) -> None:
-        asked = chat.render(_QUESTION, add_generation_prompt=True)
-        plain = replace(chat, arguments={}).render(_QUESTION, add_generation_prompt=True)
+        asked = _asked(chat, _QUESTION)
+        plain = _asked(replace(chat, arguments={}), _QUESTION)
         if asked.text == plain.text or not all(name in asked.text for name in self._parameters):
             raise RowError(
                 f"the chat template ignores `tools`, so the model would never hear of them. {_FIX}"
@@ -179,15 +179,16 @@ class ToolCallFormat:
         return token_ids
 
 
-def _answered(chat: Chat, said: Turn, replies: Messages) -> Rendered:
-    messages = template_of(chat.tokenizer, chat.arguments).with_its_fields(
-        [*_QUESTION, said.message, *replies]
-    )
-    return chat.render(messages, add_generation_prompt=True)
+def _asked(chat: Chat, messages: Messages) -> Rendered:
+    """What the template writes when the model is to answer. Unlike `Chat.prompt`, it lets parts be left out."""
+    template = template_of(chat.tokenizer, chat.arguments)
+    write = partial(template.write, add_generation_prompt=True)
+    return chat.encoder.render(write, template.with_its_fields(messages), chat.arguments)
 
 
 def _exchange(chat: Chat, calls: list[Call]) -> Rendered:
-    return _answered(chat, Turn("", calls, "I see."), [call.result(_RESULT) for call in calls])
+    results = [call.result(_RESULT) for call in calls]
+    return _asked(chat, [*_QUESTION, Turn("", calls, "I see.").message, *results])
 
 
 def _shortened(replies: Messages) -> Messages:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from syncline.data.table import depth
+
 Schema = dict[str, Any]
 
 _MAX_DEPTH = 32
@@ -40,25 +42,24 @@ def read_json(text: str, start: int = 0) -> tuple[Any, int]:
     """The value that begins at `start`, and where it ends."""
     try:
         value, end = json.JSONDecoder(object_pairs_hook=unique).raw_decode(text, start)
-        json.dumps(
-            value, ensure_ascii=False, allow_nan=False
-        ).encode()  # Python reads NaN and lone surrogates
+        # Python reads NaN and lone surrogates.
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+        if depth(value) > _MAX_DEPTH + 1:
+            raise Unreadable(f"The call is more than {_MAX_DEPTH} levels deep.")
     except (ValueError, RecursionError) as error:
         raise Unreadable(f"The call is not valid JSON: {getattr(error, 'msg', 'a bad value')}.") from None
-    if _too_deep(value, _MAX_DEPTH + 1):
-        raise Unreadable(f"The call is more than {_MAX_DEPTH} levels deep.")
     return value, end
 
 
 def read_literal(text: str, start: int = 0) -> tuple[Any, int]:
     """Like `read_json`, with Python's spellings and Gemma's too. `(a=1)` is an object. Nothing is evaluated."""
     pieces: list[str] = []
-    depth = 0
+    level = 0
     with suppress(ValueError, Unreadable):
         while token := _TOKEN.match(text, start):
             pieces.append(_as_json(token))
-            start, depth = token.end(), depth + (pieces[-1] in "[{") - (pieces[-1] in "]}")
-            if depth > 0:
+            start, level = token.end(), level + (pieces[-1] in "[{") - (pieces[-1] in "]}")
+            if level > 0:
                 continue
             if pieces[0] == "[" and token["plain"] == ")" and (len(pieces) == 2 or pieces[1].endswith(":")):
                 pieces[0], pieces[-1] = "{}"
@@ -109,10 +110,3 @@ def _as_json(token: re.Match[str]) -> str:
     return json.dumps(
         _ESCAPE.sub(lambda escape: escape[0].encode().decode("unicode_escape"), token["quoted"])
     )
-
-
-def _too_deep(value: Any, levels: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return not levels or any(_too_deep(item, levels - 1) for item in items)

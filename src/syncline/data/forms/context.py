@@ -52,17 +52,11 @@ def history_of(row: Row) -> Messages:
     return messages if all(isinstance(each, dict) and "role" in each for each in messages) else []
 
 
-def _system_column(row: Row) -> str | None:
-    """The name of the row's system prompt. A column of that name that is not text means something else."""
-    for column in SYSTEM_COLUMNS:
-        if isinstance(row.get(column), str):
-            return column
-    return None
-
-
 def with_system(row: Row, content: Any, chat: bool | None = None) -> Any:
     """The text or conversation with the row's system prompt, once. Text becomes a chat, unless `chat` is False."""
-    if (column := _system_column(row)) is None or not content:
+    # A column of such a name that is not text means something else.
+    column = next((name for name in SYSTEM_COLUMNS if isinstance(row.get(name), str)), None)
+    if column is None or not content:
         return content
     system = row[column] if row[column].strip() else ""
     if isinstance(content, str):

@@ -194,9 +194,8 @@ def _kind(role: Any) -> str:
         raise RowError(
             f'has the role {excerpt(role)}, which could open another turn. Use a plain name, such as "user".'
         )
-    if (folded := role.strip().lower()) not in _ALIASES and get_close_matches(
-        folded, ["assistant"], cutoff=0.8
-    ):
+    folded = role.strip().lower()
+    if folded not in _ALIASES and get_close_matches(folded, ["assistant"], cutoff=0.8):
         raise RowError(f'has the role {excerpt(role)}, which would not be learnt. Did you mean "assistant"?')
     return _ALIASES.get(folded, role)
 

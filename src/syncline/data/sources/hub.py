@@ -7,8 +7,7 @@ from typing import Any
 
 from syncline.config.paths import hub_dataset
 from syncline.data.sources.arrow import read_dataset
-from syncline.data.sources.files import Part, default_split, sliced
-from syncline.data.sources.held_out import leave_out
+from syncline.data.sources.files import Part, default_split, leave_out, sliced
 from syncline.data.sources.sizes import check_files
 from syncline.data.table import Reading, Table
 from syncline.errors import InputError
@@ -64,13 +63,13 @@ def _not_held_out(hub: re.Match[str], builder: Any, reading: Reading) -> str | N
         return None
     sizes = {name: split.num_examples for name, split in builder.info.splits.items()}
     splits = {name: [Part(Path(builder.cache_dir, name), name)] for name in sizes}
+
+    def parts_of(named: re.Match[str], key: str) -> list[Part]:
+        asked = named["split"] or default_split(splits, key, named[0])
+        return sliced(splits, asked, lambda part: sizes[part.name])
+
     try:
-        parts, others = (
-            sliced(
-                splits, each["split"] or default_split(splits, key, each[0]), lambda part: sizes[part.name]
-            )
-            for each, key in [(hub, reading.key), (other, "data.eval")]
-        )
+        parts, others = parts_of(hub, reading.key), parts_of(other, "data.eval")
     except (ValueError, InputError):  # whoever reads that split reports it
         return None
     kept = leave_out(parts, others, hub[0], reading)

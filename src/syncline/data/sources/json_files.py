@@ -15,7 +15,7 @@ from syncline.errors import InputError
 _OBJECT_ON_ONE_LINE_AND_MORE = re.compile(r"\s*+\{[^\n]*\}[ \t]*\n\s*+\S")
 _WRAPPED_TOLD_BY_ROWS = 100
 _COMMA = re.compile(r"\s*,\s*+(?![\]}])")
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 _FIX = "JSON takes double quotes, \\n for a line break in text, no comments and no comma after the last item."
 
 
@@ -55,6 +55,7 @@ class _Scanner:
         self.name, self._blocks = file.name, file.blocks(BLOCK)
         self._decode = json.JSONDecoder().raw_decode
         self._text, self._at, self._has_more = "", 0, True
+        self._safe_end = 0  # beyond it, a number would decode though its end is not read yet
         self._line, self._counted = 1, 0  # the line of that place in `_text`
         self._columns_before = 0  # of the line that `_text` starts in
 
@@ -66,9 +67,9 @@ class _Scanner:
     def peek(self) -> str:
         """The next character that isn't a space, or "" at the end."""
         while True:
-            self._at = _skip_space(self._text, self._at)
-            # A number would decode though its end is not read yet.
-            if not self._has_more or len(self._text) - self._at > BLOCK // 2:
+            found = _NOT_SPACE.search(self._text, self._at)
+            self._at = found.start() if found else len(self._text)
+            if not self._has_more or self._at < self._safe_end:
                 return self._text[self._at : self._at + 1]
             self._read_more()
 
@@ -117,9 +118,7 @@ class _Scanner:
         while not self.take(closer):
             yield self.line()
             # The same as the rest, only quicker.
-            while (comma := _COMMA.match(self._text, self._at)) and comma.end() < len(
-                self._text
-            ) - BLOCK // 2:
+            while (comma := _COMMA.match(self._text, self._at)) and comma.end() < self._safe_end:
                 self._at = comma.end()
                 yield self.line()
             if not self.take(",") and self.peek() != closer:
@@ -136,6 +135,7 @@ class _Scanner:
         ahead = self._text[self._at :]
         more = list(islice(self._blocks, 1 + min(len(ahead), max(0, MAX_ROW_BYTES - len(ahead))) // BLOCK))
         self._text, self._at, self._counted, self._has_more = "".join([ahead, *more]), 0, 0, bool(more)
+        self._safe_end = len(self._text) - BLOCK // 2
 
     def _column(self) -> int:
         start = self._text.rfind("\n", 0, self._at)
@@ -185,9 +185,3 @@ def _only_under(wanted: str, listed: Iterator[tuple[str | None, Any]], name: str
                 "or write one object a line."
             )
         yield row
-
-
-def _skip_space(text: str, at: int) -> int:
-    space = _SPACE.match(text, at)
-    assert space is not None
-    return space.end()

@@ -1,6 +1,7 @@
 """From what a config or a caller names to the tables that hold its rows."""
 
 import os
+import shutil
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,12 +16,11 @@ from syncline.config.text import unreadable
 from syncline.data.mapped import ScratchFile
 from syncline.data.sources.arrow import read_arrow, read_dataset, read_parquet
 from syncline.data.sources.csv_files import read_csv
-from syncline.data.sources.files import JSON_SUFFIXES, Part, find_parts
-from syncline.data.sources.held_out import leave_out
+from syncline.data.sources.files import JSON_SUFFIXES, TEXT_SUFFIXES, Part, find_parts, leave_out
 from syncline.data.sources.hub import read_hub, revision_key
 from syncline.data.sources.json_files import read_json
 from syncline.data.sources.sizes import check_files, unpacked
-from syncline.data.sources.text_files import BLOCK, TextFile
+from syncline.data.sources.text_files import TextFile
 from syncline.data.table import MAX_ROW_BYTES, Reading, Table, quoted
 from syncline.errors import InputError
 
@@ -48,7 +48,7 @@ def read_tables(source: Source, reading: Reading) -> Iterator[Table]:
 
 
 def has_text_files(source: str, reading: Reading) -> bool:
-    return any(part.is_text for part in _parts(source, reading))
+    return any(part.suffix in TEXT_SUFFIXES for part in _parts(source, reading))
 
 
 def _parts(source: str, reading: Reading) -> list[Part]:
@@ -85,15 +85,14 @@ def _count_rows(part: Part, reading: Reading) -> int:
 
 @contextmanager
 def _opened(part: Part, reading: Reading) -> Iterator[Table]:
-    if part.is_text:
+    if part.suffix in TEXT_SUFFIXES:
         with _seekable(part) as file:
             text = TextFile(file, part.name, part.encoding or reading.encoding)
             if part.suffix in JSON_SUFFIXES:
                 yield read_json(text, reading.expected)
             else:
-                yield read_csv(
-                    text, reading, part.separator or ("\t,;|" if part.suffix == ".tsv" else ",;\t|")
-                )
+                usual = "\t,;|" if part.suffix == ".tsv" else ",;\t|"
+                yield read_csv(text, reading, part.separator or usual)
     elif part.suffix in (".parquet", ".arrow") and not part.is_compressed:
         yield (read_parquet if part.suffix == ".parquet" else read_arrow)(part.path, part.name)
     else:
@@ -114,8 +113,7 @@ def _seekable(part: Part) -> Iterator[IO[bytes]]:
         if part.is_compressed or not file.seekable():
             copy = stack.enter_context(ScratchFile())
             with unpacked(file, part.name) as plain:
-                while block := plain.read(BLOCK):
-                    copy.write(block)
+                shutil.copyfileobj(plain, copy)
             file = copy.file
         yield file
 

@@ -12,20 +12,19 @@ from pathlib import Path
 from typing import IO, Any
 
 from syncline.data.mapped import MOVE_IT, scratch_folder, scratch_room
+from syncline.data.sources.files import TEXT_SUFFIXES
 from syncline.data.table import MAX_ROW_BYTES, TOO_BIG
 from syncline.errors import InputError
 
 MAX_LINE_BYTES = 2**30  # for JSON with all its rows on one line
 # Packed files may unpack to the greater of these two: so many bytes, and so many times their size.
 FREE_UNPACKED_BYTES, MAX_RATIO = 2**30, 500
-FREE_OBJECT_BYTES = (
-    256 * 2**20
-)  # the part that rows and values may take, as they are far slower to make than text
+# The part that rows and values may take, as they are far slower to make than text.
+FREE_OBJECT_BYTES = 256 * 2**20
 ROW_BYTES, LEVEL_BYTES = 100, 16  # beside the data: for a row, and for each level of a value's nesting
 BATCH_ROWS = 1024
 _BLOCK_BYTES, _BATCH_BYTES = 2**20, 2**28
 _UNPACKERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_TEXT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt")
 
 
 class _Gauge:
@@ -76,19 +75,15 @@ def check_files(files: Sequence[tuple[Path, str]], *, keeps_all: bool = True) ->
                 for batch in arrow_batches(path):
                     gauge.add_objects(len(batch) * ROW_BYTES, name)
                     gauge.add(_least_json_bytes(batch), name)
-        elif suffix in (*_TEXT_SUFFIXES, *_UNPACKERS):
+        elif suffix in (*TEXT_SUFFIXES, ".txt", *_UNPACKERS):
             with path.open("rb") as stored, unpacked(stored, name) as file:
                 _check_text(file, name, gauge)
         elif not keeps_all:
-            _check_compressed(path, name, gauge)
+            import fsspec
 
-
-def _check_compressed(path: Path, name: str, gauge: _Gauge) -> None:
-    import fsspec
-
-    if compression := fsspec.utils.infer_compression(name):
-        with fsspec.open(path, compression=compression) as file:
-            _check_text(file, name, gauge)
+            if compression := fsspec.utils.infer_compression(name):
+                with fsspec.open(path, compression=compression) as file:
+                    _check_text(file, name, gauge)
 
 
 def _check_text(file: IO[bytes], name: str, gauge: _Gauge) -> None:
@@ -170,17 +165,15 @@ def _check_parquet(path: Path, name: str, gauge: _Gauge) -> None:
             if chunk.total_uncompressed_size > max(1, group.num_rows) * gauge.row_limit:
                 raise InputError(f'{name}, column "{column.path}": {TOO_BIG.replace("the row", "a row")}')
             levels = [level for level in column.path.split(".") if level not in ("element", "item")]
-            gauge.add_objects(
-                chunk.num_values * sum(LEVEL_BYTES + len(level) for level in levels or [""]), name
-            )
+            value_bytes = sum(LEVEL_BYTES + len(level) for level in levels or [""])
+            gauge.add_objects(chunk.num_values * value_bytes, name)
             gauge.add(chunk.total_uncompressed_size + chunk.num_values * max(0, column.length), name)
             encodings = " ".join(chunk.encodings) if chunk.physical_type == "BYTE_ARRAY" else ""
             is_coded = "DICTIONARY" in encodings
             if "DELTA_BYTE_ARRAY" in encodings or (is_coded and column.logical_type.type == "JSON"):
                 expanded.add(column.path)
-                widest = max(
-                    widest, chunk.total_uncompressed_size * chunk.num_values // max(1, group.num_rows)
-                )
+                row_bytes = chunk.total_uncompressed_size * chunk.num_values // max(1, group.num_rows)
+                widest = max(widest, row_bytes)
             elif is_coded:
                 coded.add(column.path)
     # Only reading tells their size. No text is longer than its chunk, which bounds a batch.
@@ -225,10 +218,9 @@ def _least_json_bytes(array: Any) -> int:
     kind, count = array.type, len(array)
     if types.is_struct(kind):
         members = array.flatten()
-        keys = (
-            len(f'"{key.name}":') * (count - each.null_count) for key, each in zip(kind, members, strict=True)
-        )
-        return count + sum(keys) + sum(map(_least_json_bytes, members))
+        keys = [len(f'"{key.name}":') for key in kind]
+        sizes = (key * (count - each.null_count) for key, each in zip(keys, members, strict=True))
+        return count + sum(sizes) + sum(map(_least_json_bytes, members))
     if types.is_map(kind):  # which has no `flatten`
         first, last = (array.offsets[at].as_py() for at in (0, -1)) if count else (0, 0)
         return count + sum(_least_json_bytes(part[first:last]) for part in (array.keys, array.items))
@@ -238,9 +230,8 @@ def _least_json_bytes(array: Any) -> int:
     if not any(word in str(values.type) for word in ("string", "binary")) or "view" in str(values.type):
         return count
     lengths = pyarrow.compute.binary_length(values)
-    return count + (
-        pyarrow.compute.sum(lengths if values is array else lengths.take(array.indices)).as_py() or 0
-    )
+    total = pyarrow.compute.sum(lengths if values is array else lengths.take(array.indices))
+    return count + (total.as_py() or 0)
 
 
 def pieces(batch: Any) -> Iterator[tuple[Any, bool]]:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from syncline.data.tokens.chat import Chat, Conversation
 from syncline.data.tokens.encoder import Rendered
 from syncline.data.tokens.fitting import SYSTEM_ROLES, Message
-from syncline.data.tokens.turns import Turn, shared_length
-from syncline.samples import Messages, TokenSequence
+from syncline.data.tokens.turns import Turn
+from syncline.samples import Messages, TokenSequence, common_prefix
 
 _WINDOW = 8  # answers that are rendered together at first
 
@@ -23,7 +23,6 @@ Write = Callable[[Messages, Message], Turn]  # an answer after its history
 class Answers(NamedTuple):
     sequences: list[TokenSequence]
     is_split: bool  # whether it was too long, so that some answers have less history or are left out
-    largest_id: int
 
 
 def as_context(messages: Messages) -> Messages:
@@ -47,7 +46,7 @@ def answers_of(chat: Chat, messages: Messages, *, is_compared: bool) -> Answers:
     """
     answers = [index for index, message in enumerate(messages) if index and _is_learnt(message)]
     if not answers:
-        return Answers([], False, 0)
+        return Answers([], False)
     talk = chat.conversation(messages[: answers[-1] + 1])
     messages = talk.messages
     write = talk.turns.written if is_compared else talk.turns.learnt
@@ -57,17 +56,17 @@ def answers_of(chat: Chat, messages: Messages, *, is_compared: bool) -> Answers:
     roles = [message["role"] for message in messages]
     questions = [at for at in range(head + 1, len(roles)) if roles[at] == "user" != roles[at - 1]]
     sequences: list[TokenSequence] = []
-    start, done, largest, is_split = head, 0, 0, False
+    start, done, is_split = head, 0, False
     while True:
         part = messages[:head] + as_context(messages[start : answers[done]]) + messages[answers[done] :]
         builder = _fill(chat, write, talk.arrange(part), talk.rendered.is_escaped)
         sequences += builder.sequences()
-        done, largest = done + builder.count, max(largest, builder.largest_id)
+        done += builder.count
         if done == len(answers):
-            return Answers(sequences, is_split, largest)
+            return Answers(sequences, is_split)
         later = questions[bisect_right(questions, start) : bisect_left(questions, answers[done])]
         if is_compared or not later:
-            return Answers(sequences, True, largest)
+            return Answers(sequences, True)
         start, is_split = later[len(later) // 2], True
 
 
@@ -90,7 +89,7 @@ class _Cut(NamedTuple):
 
 class _SequenceBuilder:
     def __init__(self, chat: Chat, is_escaped: bool) -> None:
-        self.count = self.largest_id = 0
+        self.count = 0
         self._chat, self._is_escaped = chat, is_escaped
         self._text, self._cuts = "", [_Cut(0, 0, "")]
         self._token_ids: list[int] = []
@@ -103,9 +102,7 @@ class _SequenceBuilder:
     def add(self, turn: Turn) -> bool:
         """False if it doesn't fit, after which no more can be added."""
         text, cuts = turn.text, self._cuts
-        while cuts[-1].characters > len(turn.prompt) or not text.startswith(
-            self._text[: cuts[-1].characters]
-        ):
+        while (end := cuts[-1].characters) > len(turn.prompt) or not text.startswith(self._text[:end]):
             cuts.pop()
         kept, history = cuts[-1], []
         if found := list(self._chat.encoder.boundary.finditer(turn.prompt, kept.characters)):
@@ -117,8 +114,8 @@ class _SequenceBuilder:
         scored = self._scored_in(turn, text, last)
         self._replace(kept.tokens, history + last)
         self._scored += scored
-        if end := self._chat.ends.last_of(text):
-            cuts.append(_Cut(len(text), len(self._token_ids), end))
+        if closing := self._chat.ends.last_of(text):
+            cuts.append(_Cut(len(text), len(self._token_ids), closing))
         self._text, self.count = text, self.count + 1
         return True
 
@@ -131,7 +128,6 @@ class _SequenceBuilder:
             self._finished.append(_sequence_of(self._token_ids, self._scored))
             self._scored = []
         self._token_ids[start:] = token_ids
-        self.largest_id = max([self.largest_id, *token_ids])
 
     def _scored_in(self, turn: Turn, text: str, token_ids: list[int]) -> list[int]:
         cut = self._cuts[-1]
@@ -199,7 +195,7 @@ def _each_turn(write: Write, messages: Messages, window: int) -> Iterator[tuple[
             start = wanted
             near = turn_at(before).text
         turn = turn_at(index)
-        same = shared_length(near, turn.text)
+        same = common_prefix(near, turn.text)
         text = text[: max(0, len(text) - len(near) + same)] + turn.text[same:]
         near, before, question_before = turn.text, index, question
         yield index, replace(turn, prompt=text[: len(text) - len(turn.answer)]), bool(start)

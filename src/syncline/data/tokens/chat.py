@@ -55,17 +55,16 @@ class Chat:
         """A text with one end token, or a conversation as the template closes it."""
         if isinstance(content, str):
             return self._opened(content, lambda text: self.closed(Rendered(self._with_one_end(text))))
-        if token_ids := self.encoder.tokens(self._transcript(content), self.max_length):
+        talk = self.conversation(content)
+        *history, last = talk.arrange(talk.messages)
+        text = talk.rendered.text
+        if history and last["role"] == "assistant":
+            text = talk.turns.written(
+                history, last
+            ).text  # with its reasoning, even if the template cuts that
+        if token_ids := self.encoder.tokens(Rendered(text, talk.rendered.is_escaped), self.max_length):
             return token_ids
         raise RowError("the chat template gives this row no tokens. Check the row and model.chat_template.")
-
-    def _transcript(self, messages: Messages) -> Rendered:
-        """The conversation as the template closes it, with the last answer's reasoning even if it cuts that."""
-        talk = self.conversation(messages)
-        *history, last = talk.arrange(talk.messages)
-        if not history or last["role"] != "assistant":
-            return talk.rendered
-        return Rendered(talk.turns.written(history, last).text, talk.rendered.is_escaped)
 
     def conversation(self, messages: Messages, *, add_generation_prompt: bool = False) -> Conversation:
         """Raises RowError if the template would leave out a part of the messages."""
@@ -80,24 +79,13 @@ class Chat:
         escaped, arguments = rendered.inputs
         return Conversation(escaped, arrange, Turns(template, arguments, self.ends), rendered)
 
-    def render(self, messages: Messages, *, add_generation_prompt: bool = False) -> Rendered:
-        """What the template writes of the messages as they are."""
-        template = template_of(self.tokenizer, self.arguments)
-
-        def write(messages: Messages, arguments: Arguments) -> str:
-            return template.write(messages, arguments, add_generation_prompt=add_generation_prompt)
-
-        return self.encoder.render(write, messages, self.arguments)
-
     def check_arguments(self, messages: Messages) -> None:
         template_of(self.tokenizer, self.arguments).check_arguments(self.arguments, messages)
 
     def closed(self, rendered: Rendered, after: str = "") -> list[int]:
         """An end token at the text's end gets its id, even from a tokenizer that only finds it after a space."""
-        token_ids, end = (
-            self.encoder.tokens(rendered, self.max_length, after),
-            self.ends.last_of(rendered.text),
-        )
+        token_ids = self.encoder.tokens(rendered, self.max_length, after)
+        end = self.ends.last_of(rendered.text)
         if not end or len(token_ids) > self.max_length or token_ids[-1:] == [self.ends.ids[end]]:
             return token_ids
         bare = Rendered(rendered.text.removesuffix(end), rendered.is_escaped)

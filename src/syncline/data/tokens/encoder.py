@@ -169,10 +169,11 @@ class Encoder:
 
     def _encode_escaped(self, text: str, add_special_tokens: bool) -> list[int]:
         encoding, token_ids = self._unescaping.encode(text, add_special_tokens=add_special_tokens), []
+        unknown = self.tokenizer.unk_token_id
         for token, span, is_added in zip(
             encoding.ids, encoding.offsets, encoding.special_tokens_mask, strict=True
         ):
-            marker = None if is_added or token == self._unknown else self._markers.get(token)
+            marker = None if is_added or token == unknown else self._markers.get(token)
             if marker is None or marker.content in text[slice(*span)]:
                 token_ids.append(token)
             else:  # SentencePiece's own vocabulary has it too
@@ -181,19 +182,13 @@ class Encoder:
         return token_ids
 
     @cached_property
-    def _unknown(self) -> int | None:
-        return self.tokenizer.unk_token_id
-
-    @cached_property
     def _unescaping(self) -> Any:
         """The copy of the tokenizer. It looks for markers before it normalises, and so before they are whole."""
         assert self._backend is not None
         state = json.loads(self._backend.to_str()) | {"truncation": None, "padding": None}
         drop = {"type": "Replace", "pattern": {"Regex": _ESCAPE_AS_PRINTED.pattern}, "content": ""}
-        state["normalizer"] = {
-            "type": "Sequence",
-            "normalizers": list(filter(None, [drop, state["normalizer"]])),
-        }
+        steps = list(filter(None, [drop, state["normalizer"]]))
+        state["normalizer"] = {"type": "Sequence", "normalizers": steps}
         for token in state["added_tokens"]:
             token["normalized"] &= token["id"] not in self._markers
         return self._backend.from_str(json.dumps(state))

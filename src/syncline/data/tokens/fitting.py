@@ -135,18 +135,15 @@ class Template:
         asked = made_up[:-1] if messages[-1]["role"] == "assistant" else made_up
         text = self.write(asked, arguments, add_generation_prompt=True) if asked else ""
         shown = set(_STAND_IN.findall(text + (self.write(made_up, arguments) if asked != made_up else "")))
-        # gpt-oss's takes the text beside a call for reasoning, and so drops it once there is an answer.
         is_reasoning = False
         for number, (index, kind, value) in enumerate(parts):
-            if str(number) in shown:
+            is_beside_call = kind == "the text beside a tool call"
+            if str(number) in shown or (is_beside_call and is_reasoning):
                 continue
-            if kind == "the text beside a tool call":
-                is_reasoning = is_reasoning or _stand_in(number) in self.write(
-                    made_up[: index + 1], arguments
-                )
-                if is_reasoning:
-                    continue
-            return f"{kind}, {excerpt(value)}"
+            # gpt-oss's takes the text beside a call for reasoning, and so drops it once there is an answer.
+            is_reasoning = is_beside_call and _stand_in(number) in self.write(made_up[: index + 1], arguments)
+            if not is_reasoning:
+                return f"{kind}, {excerpt(value)}"
         return None
 
     def _with_reasoning(self, message: Message) -> Message:
@@ -239,10 +236,8 @@ def _made_up(index: int, message: Message, parts: list[tuple[int, str, str]]) ->
         return _stand_in(len(parts) - 1)
 
     def call_like(call: Message) -> Message:
-        function = call["function"]
-        arguments = {
-            "a": number("a parallel tool call" if call is not calls[0] else "a tool call", function["name"])
-        }
+        function, kind = call["function"], "a tool call" if call is calls[0] else "a parallel tool call"
+        arguments = {"a": number(kind, function["name"])}
         is_text = isinstance(function["arguments"], str)
         return call | {"function": function | {"arguments": json.dumps(arguments) if is_text else arguments}}
 
@@ -257,12 +252,7 @@ def _made_up(index: int, message: Message, parts: list[tuple[int, str, str]]) ->
 
 def _with_arguments_as_text(message: Message) -> Message:
     def with_text(call: Message) -> Message:
-        arguments = call["function"]["arguments"]
-        text = (
-            arguments
-            if isinstance(arguments, str)
-            else json.dumps(arguments, ensure_ascii=False, default=str)
-        )
+        text = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
         return call | {"function": call["function"] | {"arguments": text}}
 
     return message | {"tool_calls": list(map(with_text, message["tool_calls"]))}
@@ -289,9 +279,8 @@ def _with_ids(messages: Messages, must_be_short: bool) -> Messages:
         elif message["role"] == "tool":
             given = message.get("tool_call_id")
             at = next((at for at, (own, _) in enumerate(unanswered) if own == given), 0)
-            message = message | {
-                "tool_call_id": unanswered.pop(at)[1] if unanswered else new_id(given, index)
-            }
+            fitting = unanswered.pop(at)[1] if unanswered else new_id(given, index)
+            message = message | {"tool_call_id": fitting}
         fitted.append(message)
     return fitted
 
@@ -305,9 +294,8 @@ def _joined(messages: Messages, keeps_first: bool) -> Iterator[Message]:
     waiting: Message | None = None
     for message in _as_system(messages):
         if waiting and (message["role"] == "system" or (message["role"] == "user" and not keeps_first)):
-            message = message | {
-                "content": "\n\n".join(filter(None, (waiting["content"], message["content"])))
-            }
+            texts = filter(None, (waiting["content"], message["content"]))
+            message = message | {"content": "\n\n".join(texts)}
         elif waiting:
             yield waiting
         waiting = message if message["role"] == "system" else None

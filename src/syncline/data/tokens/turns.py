@@ -11,7 +11,7 @@ from syncline.data.table import RowError
 from syncline.data.tokens.encoder import Arguments
 from syncline.data.tokens.fitting import Message, Template
 from syncline.data.tokens.markers import any_of, is_tag
-from syncline.samples import Messages
+from syncline.samples import Messages, common_prefix
 
 _FENCE = uuid4().hex  # which no row holds
 _HALF_A_TAG = re.compile(r"<[^<>]{0,30}\Z")
@@ -110,19 +110,18 @@ class Turns:
         whole = self.template.write([*history, message], self.arguments)
         if whole.startswith(asked):
             return Turn(asked, whole[len(asked) :])
-        start = shared_length(asked, whole)
+        start = common_prefix(asked, whole)
         if half := _HALF_A_TAG.search(asked, max(0, start - _LONGEST_HEADER), start):
             start = half.start()
         # Only the generation prompt may have more, such as a <think> that this answer does without.
-        if self.template.reasoning.is_only_tags(asked[start:]) or start >= shared_length(
-            asked, self.template.write(history, self.arguments)
-        ):
+        is_only_tags = self.template.reasoning.is_only_tags(asked[start:])
+        if is_only_tags or start >= common_prefix(asked, self.template.write(history, self.arguments)):
             return Turn(whole[:start], whole[start:])
         # The history is written differently once it has an answer: Mistral's then loses its system message.
         other = self.template.write([*history, {"role": "assistant", "content": "\ufffd"}], self.arguments)
-        start, header = max(start, shared_length(other, whole)), asked[: -_LONGEST_HEADER - 1 : -1]
+        start, header = max(start, common_prefix(other, whole)), asked[: -_LONGEST_HEADER - 1 : -1]
         length, join = max(
-            (shared_length(header, whole[max(0, at - _LONGEST_HEADER) : at][::-1]), at)
+            (common_prefix(header, whole[max(0, at - _LONGEST_HEADER) : at][::-1]), at)
             for at in range(max(0, start - _LONGEST_HEADER), start + 1)
         )
         if length < _SHORTEST_HEADER or history[-1]["role"] == "assistant":  # Gemma 4's makes one turn of two
@@ -152,12 +151,3 @@ class Turns:
             return []  # a template that is told not to think takes all reasoning for a part of the prompt
         backs = [min(len(turn.answer), len(whole) - stop) for stop in accumulate(map(len, parts), initial=0)]
         return [(start, stop) for start, stop in zip(backs[::2], backs[1::2], strict=True) if stop < start]
-
-
-def shared_length(a: str, b: str) -> int:
-    """The length of their common prefix. It compares halves, as a loop over characters would be the slowest step."""
-    low, high = 0, min(len(a), len(b))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
-    return low

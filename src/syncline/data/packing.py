@@ -1,11 +1,13 @@
-"""A hash of each row, by which a resume tells which rows have changed."""
+"""A row as the bytes that are held of it, and as a hash, by which a resume tells which rows have changed."""
 
-from collections.abc import Callable
+import pickle
 from functools import lru_cache
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 from xxhash import xxh3_64_intdigest
+
+from syncline.data.table import MAX_ROW_BYTES, MAX_ROW_DEPTH, TOO_BIG, TOO_DEEP, Row, RowError, depth
 
 # A template may print these whole, so the order of their keys reaches the model.
 _PRINTED_COLUMNS = ("tools", "chat_template_kwargs")
@@ -15,24 +17,49 @@ _MESSAGE = ("role", "content")
 _SCALARS = frozenset((str, int, float, bool, type(None)))
 
 
-def row_digest(row: dict[str, Any], encoded: bytes, fallback: Callable[[Any], Any]) -> int:
+def pack(row: Row, is_json: bool) -> tuple[bytes, int, int]:
+    """Its bytes, its digest and its size as JSON. `is_json` says that JSON can hold every value."""
+    encoded = _encode(row)
+    return encoded if is_json else _pickled(row), _digest(row, encoded), len(encoded)
+
+
+def unpack(packed: bytes) -> Row:
+    return from_json(packed) if packed.startswith(b"{") else pickle.loads(packed)
+
+
+def _encode(row: Row) -> bytes:
+    """The row as JSON, checked against the limits. Values that JSON lacks only need to hash the same."""
+    try:
+        encoded = to_json(row, bytes_mode="hex", fallback=_pickled)
+    except ValueError as error:
+        if "Circular reference" in str(error):  # also pydantic's word for very deep nesting
+            raise RowError(TOO_DEEP) from None
+        raise RowError(f"the row holds a value that can't be stored ({error}). Mend or remove it.") from None
+    if len(encoded) > MAX_ROW_BYTES:
+        raise RowError(TOO_BIG)
+    if encoded.count(b"[") + encoded.count(b"{") > MAX_ROW_DEPTH and depth(row) > MAX_ROW_DEPTH:
+        raise RowError(TOO_DEEP)
+    return encoded
+
+
+def _pickled(value: Any) -> bytes:
+    try:
+        return pickle.dumps(value)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise RowError(f"the row can't be pickled ({error}). Keep plain data in it.") from None
+
+
+def _digest(row: Row, encoded: bytes) -> int:
     """`encoded` is the row as JSON. A null column counts as a missing one, as Parquet can't tell them apart."""
-    keys = _reordered(*row)
-    ordered = {key: row[key] for key in keys} if keys else row
+    changed = {}
     for column, value in row.items():
-        if value is None:
-            item = None
-        elif type(value) in _SCALARS or column in _PRINTED_COLUMNS or (item := _ordered(value)) is value:
-            continue
-        if ordered is row:
-            ordered = dict(row)
-        if item is None:
-            del ordered[column]
-        else:
-            ordered[column] = item
-    return xxh3_64_intdigest(
-        encoded if ordered is row else to_json(ordered, bytes_mode="hex", fallback=fallback)
-    )
+        item = value if type(value) in _SCALARS or column in _PRINTED_COLUMNS else _ordered(value)
+        if item is None or item is not value:
+            changed[column] = item
+    if (keys := _reordered(*row)) or changed:
+        ordered = {key: changed.get(key, row[key]) for key in keys or row if row[key] is not None}
+        encoded = to_json(ordered, bytes_mode="hex", fallback=_pickled)
+    return xxh3_64_intdigest(encoded)
 
 
 def _ordered(value: Any) -> Any:
