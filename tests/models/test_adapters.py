@@ -7,7 +7,7 @@ import peft
 import pytest
 from safetensors.torch import load_file, save_file
 
-from syncline.config.lora import LoraConfig
+from syncline.config.inputs import LoraConfig
 from syncline.errors import InputError
 from syncline.models.variants import with_adapters
 from syncline.pretrained.stacked import stack_adapters

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from syncline.config.rewards import RewardConfig
+from syncline.config.inputs import RewardConfig
 from syncline.errors import InputError
 
 

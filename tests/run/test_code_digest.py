@@ -2,7 +2,7 @@
 
 import pytest
 
-from syncline.config.rewards import RewardConfig
+from syncline.config.inputs import RewardConfig
 from syncline.run.code_digest import code_digest
 
 METHOD = "class R:\n def __init__(s, n): s.n = n\n def __call__(s, c): return len(c) > s.n\n"

@@ -1,10 +1,12 @@
-"""The `model` and `data` sections."""
+"""The sections that name what a run is given: `model`, `lora`, `data`, `rewards` and `episodes`."""
 
-from typing import Any, Self
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from syncline.config.fields import Count, Section, Text
+from syncline.config.fields import Auto, Count, Number, Positive, Section, Text, listed
 
 
 class ModelConfig(Section):
@@ -19,6 +21,30 @@ class ModelConfig(Section):
     @classmethod
     def _from_name(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str) else value
+
+
+def _sorted_names(value: Any) -> Any:
+    """Their order means nothing, so it mustn't make a run look like another."""
+    if isinstance(value, str) and value != "all-linear":
+        return [value]
+    is_names = isinstance(value, list) and all(isinstance(name, str) for name in value)
+    return sorted(set(value)) if is_names else value
+
+
+class LoraConfig(Section):
+    rank: Count = 16
+    """The inner size of an adapter's two matrices."""
+    alpha: Positive = 32.0
+    """An adapter's output is scaled by `alpha / rank`."""
+    target_modules: Annotated[
+        Literal["all-linear"] | Annotated[tuple[Text, ...], Field(min_length=1)],
+        BeforeValidator(_sorted_names),
+    ] = "all-linear"
+    """Every linear module in the layers, or some by name, such as `[q_proj, v_proj]`."""
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
 
 
 class DataConfig(Section):
@@ -59,3 +85,52 @@ class DataConfig(Section):
         if self.eval_revision is not None and self.eval is None:
             raise ValueError("data.eval_revision has no effect without data.eval. Remove it.")
         return self
+
+
+def names_model(name: str, folder: Path) -> bool:
+    """Whether an entry written in `folder` is a model's path or hub id, and not a function."""
+    if os.path.isfile(folder / name / "config.json"):
+        return True
+    return "/" in name and ":" not in name and not name.endswith(".py")
+
+
+class RewardConfig(Section):
+    name: Text
+    """A built-in, `FILE.py:FUNCTION`, `MODULE:FUNCTION`, or a reward model's folder or hub id."""
+    weight: Number = 1.0
+    """Multiplies the score."""
+    args: dict[str, Any] = {}
+    """The function's keyword arguments, with `${NAME}` from the environment. A model takes `label` and `revision`."""
+    timeout_s: Positive = 60.0
+    """The deadline of one call."""
+    failure_score: Number | None = None
+    """For a sample that it [fails on](rewards.md#failures). Without it, the worst of 0 and the group's scores."""
+    accuracy: bool | None = None
+    """Whether a score of 1 or more means a right answer. Without it, that is [worked out](rewards.md#accuracy)."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+
+def _names_a_function(text: str) -> str:
+    if not all(text.rpartition(":")):
+        raise ValueError("must be FILE.py:NAME or MODULE:NAME")
+    return text
+
+
+_Function = Annotated[Text, AfterValidator(_names_a_function)]
+
+
+class EpisodesConfig(Section):
+    tools: Annotated[tuple[_Function, ...], BeforeValidator(listed)] = ()
+    """Functions that the model may call, each `FILE.py:FUNCTION` or `MODULE:FUNCTION`."""
+    environment_factory: _Function | None = None
+    """A class, or a function that returns an environment, named like a tool. Its public methods are tools."""
+    max_tool_calling_iterations: Count | None = None
+    """How many of the model's turns get an answer. Without it, `rollout.max_completion_length` is the limit."""
+    timeout_s: Positive = 60.0
+    """The deadline of one call of a tool, or of an environment's method."""
+    max_concurrency: Count | Auto = "auto"
+    """Tool calls at once, or with an environment, episodes at once. `auto` is 16 calls, or 64 episodes."""

@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from syncline.config.document import Document
+from syncline.config.inputs import names_model
 from syncline.config.keys import Key
-from syncline.config.rewards import names_model
 
 _HUB_MODEL = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HUB_DATASET = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[^@/]+))?(@(?P<split>[^@/]+))?")

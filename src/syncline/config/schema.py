@@ -9,13 +9,10 @@ from pydantic import BeforeValidator, PrivateAttr, ValidationInfo, model_validat
 from syncline.config.algorithm import AlgorithmConfig
 from syncline.config.checkpoint import CheckpointConfig
 from syncline.config.cluster import ClusterConfig
-from syncline.config.episodes import EpisodesConfig
 from syncline.config.fields import Count, Dtype, Positive, Section, Text, Whole, listed
-from syncline.config.inputs import DataConfig, ModelConfig
+from syncline.config.inputs import DataConfig, EpisodesConfig, LoraConfig, ModelConfig, RewardConfig
 from syncline.config.limits import MOST_COMPLETIONS, MOST_RANKS, require_product
-from syncline.config.lora import LoraConfig
 from syncline.config.outputs import EvalConfig, ExportConfig, LogConfig
-from syncline.config.rewards import RewardConfig
 from syncline.config.roles import RolesConfig
 from syncline.config.rollout import DriverConfig, RolloutConfig, SyncConfig
 from syncline.config.secrets import redacted

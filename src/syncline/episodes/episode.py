@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from syncline.config.episodes import EpisodesConfig
+from syncline.config.inputs import EpisodesConfig
 from syncline.data.table import RowError
 from syncline.episodes.call_format import ToolCallFormat
 from syncline.episodes.parsing import Call, Turn

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from syncline.config.lora import LoraConfig
+from syncline.config.inputs import LoraConfig
 from syncline.models.linear import Linear
 from syncline.models.placement import Placement, replicated, sliced
 from syncline.parallel.mesh import Axis

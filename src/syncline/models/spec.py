@@ -10,8 +10,7 @@ from typing import Any
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
-from syncline.config.inputs import ModelConfig
-from syncline.config.lora import LoraConfig
+from syncline.config.inputs import LoraConfig, ModelConfig
 from syncline.config.text import read_text
 from syncline.errors import InputError
 from syncline.models.end_tokens import closing_token_ids

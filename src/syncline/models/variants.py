@@ -3,7 +3,7 @@
 import copy
 from dataclasses import replace
 
-from syncline.config.lora import LoraConfig
+from syncline.config.inputs import LoraConfig
 from syncline.errors import InputError
 from syncline.models.decoder import first_layers, tensor_shapes
 from syncline.models.families import expert_layers

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from syncline.config.rewards import RewardConfig, names_model
+from syncline.config.inputs import RewardConfig, names_model
 from syncline.config.secrets import expand
 from syncline.errors import InputError
 from syncline.processes.user_code import remember_bound

@@ -20,7 +20,7 @@ from typing import Any
 import xxhash
 
 from syncline.config.credentials import REFERENCE
-from syncline.config.rewards import RewardConfig
+from syncline.config.inputs import RewardConfig
 from syncline.config.secrets import redacted
 
 _MOST_VALUES, _DEEPEST = 10_000, 16  # a function may hold a whole data set

@@ -14,8 +14,7 @@ from syncline.checkpoint.model_files import with_settings
 from syncline.checkpoint.peft import BASE_IS_ADAPTER, write_adapters
 from syncline.checkpoint.tensorfile import ArraySpec
 from syncline.cluster.group import WorkerGroup
-from syncline.config.inputs import ModelConfig
-from syncline.config.lora import LoraConfig
+from syncline.config.inputs import LoraConfig, ModelConfig
 from syncline.models.classifier import SCORES_AFTER_EOS
 from syncline.models.decoder import tensor_shapes
 from syncline.models.spec import SCORE, ModelSpec, find_model
