@@ -79,16 +79,12 @@ class AlgorithmConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _scale_as_in_trl(cls, value: Any) -> Any:
-        if isinstance(value, dict) and isinstance(value.get("scale_rewards"), bool):
-            return {**value, "scale_rewards": "group" if value["scale_rewards"] else "none"}
-        return value
-
-    @model_validator(mode="before")
-    @classmethod
-    def _dpo_beta(cls, value: Any) -> Any:
-        is_dpo = isinstance(value, dict) and value.get("name") in _DPO_FAMILY
-        return {"beta": 0.1, **value} if is_dpo else value
+    def _as_in_trl(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        if isinstance(scales := value.get("scale_rewards"), bool):
+            value = {**value, "scale_rewards": "group" if scales else "none"}
+        return {"beta": 0.1, **value} if value.get("name") in _DPO_FAMILY else value
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:

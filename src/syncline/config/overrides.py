@@ -23,8 +23,7 @@ def apply_override(document: Document, override: str) -> None:
     if text.lstrip().startswith("#"):
         raise InputError(f"{source}: in YAML, # starts a comment. Quote the value: key=\"'#text'\".")
 
-    written = _written_depth(document.values, parts)
-    holder, key = _find_holder(document.values, parts, source)
+    holder, key = _find_holder(document, parts, source)
     value = parse_yaml(text, source, Path.cwd(), under=key, is_file=False)
     if isinstance(holder, list) and key[-1] == len(holder):
         holder.append(None)
@@ -32,9 +31,6 @@ def apply_override(document: Document, override: str) -> None:
     kept = {old: origin for old, origin in document.origins.items() if old[: len(key)] != key}
     document.origins = kept | value.origins
     document.faults += value.faults
-    # Sections that the override made are its own: a fault in their names is not the file's.
-    for length in range(written + 1, len(key)):
-        document.origins[key[:length]] = Origin(source, Path.cwd())
 
 
 def _shown(override: str) -> str:
@@ -49,28 +45,18 @@ def _shown(override: str) -> str:
     return override if len(override) <= 100 else override[:100] + "..."
 
 
-def _written_depth(values: Any, parts: list[str]) -> int:
-    """How many leading parts of a key are there already."""
-    for depth, part in enumerate(parts):
-        if isinstance(values, list):
-            values = {str(index): item for index, item in enumerate(values)}
-        if not isinstance(values, dict):
-            return depth if values is None else len(parts)  # a short form stands for what is inside it
-        if part not in values:
-            return depth
-        values = values[part]
-    return len(parts)
-
-
-def _find_holder(values: dict[str, Any], parts: list[str], source: str) -> tuple[Any, Key]:
+def _find_holder(document: Document, parts: list[str], source: str) -> tuple[Any, Key]:
     """The mapping or list that the last part indexes, and the whole key."""
-    holder: Any = values
+    holder: Any = document.values
     annotation: Any = Config
     key: Key = ()
     for part in parts[:-1]:
         step = _step(holder, part, key, source)
-        if isinstance(holder, list) and step == len(holder):
-            holder.append(None)
+        if step not in (range(len(holder)) if isinstance(holder, list) else holder):
+            # A section that the override makes is its own: a fault in its name is not the file's.
+            document.origins[(*key, step)] = Origin(source, Path.cwd())
+            if isinstance(holder, list):
+                holder.append(None)
         value = holder[int(step)] if isinstance(holder, list) else holder.get(step)
         default = getattr(fields(annotation).get(part), "default", None)
         annotation, key = child(annotation, step), (*key, step)

@@ -93,10 +93,6 @@ class RolloutConfig(Section):
     stop: Annotated[tuple[Text, ...], BeforeValidator(listed)] = ()
     """Strings that end a completion."""
 
-    @property
-    def truncates(self) -> bool:
-        return bool(self.top_k) or self.top_p < 1
-
     @model_validator(mode="after")
     def _suits_the_engine(self) -> Self:
         if self.engine != "vllm":
@@ -105,7 +101,7 @@ class RolloutConfig(Section):
                     "rollout.vllm has no effect without rollout.engine=vllm. Set that, or remove it."
                 )
             return self
-        if self.truncates and self.temperature != 1:
+        if (self.top_k or self.top_p < 1) and self.temperature != 1:
             raise ValueError(
                 "vLLM can't give log-probs after rollout.temperature and before top_k and top_p. "
                 "Use rollout.temperature=1, or top_k=0 and top_p=1, or rollout.engine=builtin."
