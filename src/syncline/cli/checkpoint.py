@@ -10,7 +10,7 @@ import typer
 from syncline.cli.output import say
 from syncline.config.checkpoint import Format, Quantize
 from syncline.config.load import load_rules
-from syncline.report.text import one_line
+from syncline.report.scrubbing import one_line
 
 if TYPE_CHECKING:
     from syncline.checkpoint.source import Source

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from syncline.config.secrets import scrub
-from syncline.report.text import inert
+from syncline.report.scrubbing import inert
 
 
 def say(text: str) -> None:

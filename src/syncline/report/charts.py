@@ -24,6 +24,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
+    title: str
+    metric: str
     lines: list[Line]
     x_ticks: list[tuple[str, str]]  # position, label
     y_ticks: list[tuple[str, str]]
@@ -37,7 +39,7 @@ class _Bucket:
     high: float
 
 
-def chart(curves: Sequence[Curve], last_step: int) -> Chart:
+def chart(title: str, metric: str, curves: Sequence[Curve], last_step: int) -> Chart:
     """One curve for each run, which may be empty. At least one is not."""
     runs = {run: _buckets(curve) for run, curve in enumerate(curves) if curve}
     buckets = [bucket for run in runs.values() for bucket in run]
@@ -58,7 +60,8 @@ def chart(curves: Sequence[Curve], last_step: int) -> Chart:
         readings = " ".join(f"{b.step}:{figure(b.mean)}" for b in own)
         lines.append(Line(run, _joined(points), band, points if len(own) <= _MOST_DOTS else [], readings))
     steps = range(0, last_step + 1, max(1, int(_round_up(last_step / 5))))
-    return Chart(lines, [(x(step), _short(step)) for step in steps], [(y(v), _short(v)) for v in levels])
+    x_ticks, y_ticks = [(x(step), _short(step)) for step in steps], [(y(v), _short(v)) for v in levels]
+    return Chart(title, metric, lines, x_ticks, y_ticks)
 
 
 def figure(value: float) -> str:

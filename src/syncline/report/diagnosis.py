@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from statistics import fmean
+from statistics import mean
 
 from syncline.config.schema import Config
 from syncline.report.folder import Record
@@ -20,17 +20,6 @@ Batches = Sequence[Record]  # each one's first step
 
 class Diagnosis:
     """Reads a run's metrics step by step, and gives each warning at most once."""
-
-    METRICS = (  # all that it reads
-        "reward",
-        "reward_std",
-        "frac_reward_zero_std",
-        "completions/clipped_ratio",
-        "completions/max_length",
-        "tools/call_frequency",
-        _GAP,
-        _EFFECTIVE_SHARE,
-    )
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -80,7 +69,7 @@ def _uniform(config: Config, batches: Batches, needed: int) -> str | None:
 def _cut_off(config: Config, batches: Batches, needed: int) -> str | None:
     batches = batches[-needed:]
     shares = [batch.get("completions/clipped_ratio") or 0 for batch in batches]
-    if fmean(shares) < _CUT_OFF_SHARE:
+    if mean(shares) < _CUT_OFF_SHARE:
         return None
     limit = config.rollout.max_completion_length
     # The lengths of episodes count only the model's tokens.
@@ -93,7 +82,7 @@ def _cut_off(config: Config, batches: Batches, needed: int) -> str | None:
     masked = config.algorithm.mask_truncated_completions
     effect = "they are left out of the loss" if masked else "the rewards judge unfinished text"
     return (
-        f"{_span(batches)}, {fmean(shares):.0%} of completions were cut off, so {effect}. {advice}. "
+        f"{_span(batches)}, {mean(shares):.0%} of completions were cut off, so {effect}. {advice}. "
         "If the model never ends its answers, set rollout.stop or check the chat template."
     )
 
@@ -104,9 +93,9 @@ def _drifting(config: Config, batches: Batches, needed: int) -> str | None:
         return None
     gaps, shares = [b[_GAP] for b in batches], [b.get(_EFFECTIVE_SHARE) for b in batches]
     if min(gaps) > _LARGEST_GAP:
-        evidence = f"their log-probs differed by {fmean(gaps):.2g} a token"
+        evidence = f"their log-probs differed by {mean(gaps):.2g} a token"
     elif all(share is not None and share < _LEAST_EFFECTIVE_SHARE for share in shares):
-        effective = fmean(share or 0 for share in shares)
+        effective = mean(share or 0 for share in shares)
         evidence = f"importance weights left {effective:.0%} of the tokens in effect"
     else:
         return None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from syncline.report.excerpts import clipped
 from syncline.report.folder import start_of
-from syncline.report.text import inert
+from syncline.report.scrubbing import inert
 
 Piece = tuple[str, bool]  # text, and whether it is learnt
 

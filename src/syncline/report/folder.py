@@ -4,9 +4,9 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import filelock
 
@@ -18,7 +18,7 @@ EXAMPLE, TIMELINE, LOCK = "example.txt", "timeline.json", ".lock"
 Record = Mapping[str, Any]
 
 
-class RunFolder:
+class RunFolder(AbstractContextManager["RunFolder"]):
     """Holds the lock until it is closed. The system drops the lock with the process, so none goes stale."""
 
     def __init__(self, path: Path) -> None:
@@ -42,9 +42,6 @@ class RunFolder:
         if not is_ours:
             self._lock.close()
             raise InputError(f"output_dir: another run is using {path}. Stop it, or choose another.")
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self._lock.close()

@@ -6,12 +6,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from pydantic import ValidationError
+
 from syncline.config.document import OverLimit, read_yaml
+from syncline.config.schema import Config
 from syncline.config.secrets import redacted, remember
 from syncline.errors import InputError
+from syncline.report.diagnosis import Diagnosis
 from syncline.report.folder import CONFIG, METRICS, SAMPLES, Record, parse_line
 
 Curve = list[tuple[int, float]]  # step, value
@@ -25,6 +30,7 @@ class History:
     path: Path
     config: dict[str, Any]  # not checked, since another release may have had other keys
     curves: dict[str, Curve]
+    warnings: list[str]  # those that the run's diagnosis gave
 
 
 def read_history(path: Path) -> History:
@@ -32,21 +38,28 @@ def read_history(path: Path) -> History:
         found = sorted(str(file.parent) for file in path.glob(f"*/{METRICS}"))
         advice = f"Did you mean {' '.join(found[:4])}?" if found else "Give a run's output_dir."
         raise InputError(f"{path} is not a run's folder: it has no {METRICS}. {advice}")
-    curves = defaultdict(list)
     if (path / METRICS).stat().st_size > _MOST_METRICS_GIB * 2**30:
         raise InputError(
             f"{path / METRICS} is over {_MOST_METRICS_GIB} GiB, the limit for a report. Report on a part of it."
         )
+    config, diagnosis = {}, None
+    # A script's config may be larger than a file's, or of another release. Its run still gets a report.
+    with suppress(OverLimit, ValidationError):
+        config = read_config(path)
+        diagnosis = Diagnosis(Config.model_validate(config))
+    curves = defaultdict(list)
+    warnings: list[str] = []
     for record in read_metrics(path):
-        for name, value in figures(record).items():
-            curves[name].append((record["step"], value))
+        step, values = record["step"], figures(record)
+        for name, value in values.items():
+            curves[name].append((step, value))
         if len(curves) > _MOST_NAMES:
             raise InputError(f"{path / METRICS} has over {_MOST_NAMES:,} metrics, the limit for a report.")
-    config = {}
-    # A script's config may be larger than a file's, and its run still gets a report.
-    with suppress(OverLimit):
-        config = read_config(path)
-    return History(path, config, dict(curves))
+        if diagnosis and diagnosis.note(values | {"step": step}):
+            warnings += diagnosis.warnings()
+    if diagnosis:
+        warnings += diagnosis.warnings(has_ended=True)
+    return History(path, config, dict(curves), warnings)
 
 
 def read_config(run_dir: Path) -> dict[str, Any]:
@@ -87,7 +100,7 @@ def spread_samples(path: Path, steps: int, per_step: int) -> dict[int, list[Reco
         last = next(_records(file), first)["step"]
         for index in range(steps):
             _seek_line(file, _offset_of(file, first["step"] + (last - first["step"]) * index // (steps - 1)))
-            records = [record for _, record in zip(range(per_step), _records(file), strict=False)]
+            records = list(islice(_records(file), per_step))
             if records:
                 found[records[0]["step"]] = [r for r in records if r["step"] == records[0]["step"]]
     return found

@@ -3,8 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Self
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from syncline.config.schema import Config
 from syncline.report.diagnosis import Diagnosis
@@ -17,15 +16,12 @@ from syncline.report.trackers import TRACKERS, Tracker
 logger = logging.getLogger(__name__)
 
 
-class Monitor:
+class Monitor(AbstractContextManager["Monitor"]):
     def __init__(self, folder: RunFolder, config: Config, progress: Progress) -> None:
         self._folder, self._run_dir, self._config, self._progress = folder, folder.path, config, progress
         self._trackers: dict[str, Tracker] = {}
         self._diagnosis = Diagnosis(config)
         self._has_begun = False
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """A run that was refused, or already finished, leaves the folder's report as it was."""

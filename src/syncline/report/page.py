@@ -4,9 +4,7 @@ import base64
 import hashlib
 import os
 import re
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 from itertools import islice
@@ -16,18 +14,15 @@ from typing import Any
 
 import jinja2
 from markupsafe import Markup
-from pydantic import ValidationError
 
-from syncline.config.schema import Config
 from syncline.errors import InputError
 from syncline.files import replace_file
 from syncline.report import charts
-from syncline.report.diagnosis import Diagnosis
 from syncline.report.example import read_example, shortened
 from syncline.report.excerpts import as_text, clipped, sample_excerpts
 from syncline.report.folder import EXAMPLE, start_of
 from syncline.report.history import History, by_dotted_key, read_history
-from syncline.report.text import inert
+from syncline.report.scrubbing import inert
 
 # The charts that are shown first, if the run has the metric. Every other metric follows under its own name.
 _SECTIONS = {
@@ -86,13 +81,6 @@ _PAGE_START = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class _Panel:
-    title: str
-    metric: str
-    chart: charts.Chart
-
-
 def is_report(path: Path) -> bool:
     """Whether this is a page that syncline wrote, and so may replace."""
     return _PAGE_START.match(start_of(path, 2**16)) is not None
@@ -119,8 +107,8 @@ def _render(runs: Sequence[History], ending: str | None) -> str:
     last_step = max(map(_last_step, runs))
     metrics = list(dict.fromkeys(name for run in runs for name in run.curves))
 
-    def panel(title: str, name: str) -> _Panel:
-        return _Panel(title, name, charts.chart([run.curves.get(name, []) for run in runs], last_step))
+    def panel(title: str, name: str) -> charts.Chart:
+        return charts.chart(title, name, [run.curves.get(name, []) for run in runs], last_step)
 
     def values(name: str) -> set[float]:
         return {value for run in runs for _, value in run.curves.get(name, [])}
@@ -184,9 +172,8 @@ def _last_step(run: History) -> int:
 
 def _summary(run: History, label: str, settings: dict[str, Any]) -> dict[str, Any]:
     seconds = {name: sum(min(value, _LARGEST) for _, value in curve) for name, curve in run.curves.items()}
-    phases = [*_PHASES, *(name for name in seconds if name.startswith("time/") and name not in _PHASES)][
-        :_MOST_METRICS
-    ]
+    others = [name for name in seconds if name.startswith("time/") and name not in _PHASES]
+    phases = [*_PHASES, *others][:_MOST_METRICS]
     return {
         "label": label,
         "algorithm": settings.get("algorithm.name", ""),
@@ -196,7 +183,7 @@ def _summary(run: History, label: str, settings: dict[str, Any]) -> dict[str, An
         "seconds": seconds.get("step_time", 0),
         "changes": _changes(run),
         "phases": [(i, name[5:], seconds[name]) for i, name in enumerate(phases) if seconds.get(name, 0) > 0],
-        "warnings": _warnings(run),
+        "warnings": run.warnings,
         "example": shortened(read_example(run.path / EXAMPLE)),
         "samples": sample_excerpts(run.path),
     }
@@ -212,22 +199,6 @@ def _changes(run: History) -> list[tuple[str, float, float]]:
             title = f"{prefix} {_SECTIONS[section][name].lower()}"
             changes.append((title, mean(values[:count]), mean(values[-count:])))
     return changes
-
-
-def _warnings(run: History) -> list[str]:
-    try:
-        diagnosis = Diagnosis(Config.model_validate(run.config))
-    except ValidationError:  # the advice names settings, and these are missing or of another release
-        return []
-    lines: dict[int, dict[str, float]] = defaultdict(dict)
-    for name in Diagnosis.METRICS:
-        for step, value in run.curves.get(name, []):
-            lines[step][name] = max(-_LARGEST, min(value, _LARGEST))
-    warnings: list[str] = []
-    for step in sorted(lines):
-        if diagnosis.note({"step": step, **lines[step]}):
-            warnings += diagnosis.warnings()
-    return [*warnings, *diagnosis.warnings(has_ended=True)]
 
 
 def _duration(seconds: float) -> str:

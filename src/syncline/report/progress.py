@@ -8,7 +8,7 @@ from rich import progress
 from rich.console import Console
 
 from syncline.report.metrics import prompt_text
-from syncline.report.text import inert
+from syncline.report.scrubbing import inert
 from syncline.samples import Group
 
 _STEP_COLUMNS = {

@@ -1,6 +1,7 @@
-"""Keeps credentials and control characters out of the errors and log records that reach a run's caller."""
+"""Keeps credentials and control characters out of all that a run shows: text, errors and log records."""
 
 import logging
+import re
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +10,19 @@ from typing import Any
 
 from syncline.config.secrets import scrub
 from syncline.errors import RunError, SynclineError
-from syncline.report.text import inert
+
+# Controls but tab and newline, the marks that break or reorder lines, and halves of surrogate pairs.
+_STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def inert(text: str) -> str:
+    r"""Text from a model, a tool or a file, with each such character spelt out, as in `\x1b`, and credentials hidden."""
+    return _STEERING.sub(lambda found: ascii(found[0])[1:-1], scrub(text))
+
+
+def one_line(text: str) -> str:
+    """For a name, which mustn't be able to pass for further lines of a listing."""
+    return inert(text).replace("\n", r"\n").replace("\t", r"\t")
 
 
 @contextmanager

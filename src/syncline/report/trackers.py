@@ -1,6 +1,6 @@
 """Copies of metrics.jsonl in TensorBoard and Weights & Biases.
 
-Each starts by catching up with that file, so its curves are whole after a resume, a kill or a fault of its own.
+Each is given that file from its first line, so its curves are whole after a resume, a kill or a fault of its own.
 """
 
 import logging
@@ -8,16 +8,14 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from syncline.config.outputs import LogConfig
 from syncline.config.schema import Config
-from syncline.config.secrets import redacted
 from syncline.errors import InputError
 from syncline.files import replace_file
 from syncline.report.folder import Record
@@ -26,13 +24,6 @@ from syncline.report.history import by_dotted_key, figures
 logger = logging.getLogger(__name__)
 
 _LONGEST_UPLOAD_S = 60  # at the end of a run. By default W&B waits for as long as it is down
-
-
-class Tracker(Protocol):
-    def log(self, record: Record) -> None:
-        """Gets every line of metrics.jsonl, from the run's first."""
-
-    def close(self, failed: bool) -> None: ...
 
 
 class TensorBoard:
@@ -168,17 +159,15 @@ def _init_wandb(run_dir: Path, config: Config, run_id: str, resume: Any) -> Any:
         dir=run_dir,
         project=os.environ.get("WANDB_PROJECT", "syncline"),
         name=os.environ.get("WANDB_NAME", run_dir.name),
-        config=by_dotted_key(redacted(config.model_dump(mode="json", by_alias=True))),
+        config=by_dotted_key(config.stored()),
         allow_val_change=True,
         settings=settings,
     )
 
 
+Tracker = TensorBoard | WeightsAndBiases
 # By the name in `log.to`, which is also the package's.
-TRACKERS: dict[str, Callable[[Path, Config, bool], Tracker]] = {
-    "tensorboard": TensorBoard,
-    "wandb": WeightsAndBiases,
-}
+TRACKERS: dict[str, type[Tracker]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
 
 
 def require_trackers(config: LogConfig) -> None:
