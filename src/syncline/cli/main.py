@@ -14,14 +14,14 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from syncline.cli import checkpoint, report
+from syncline.cli import checkpoint
 from syncline.cli.init import init
 from syncline.cli.output import complain, say, say_json, terminal
 from syncline.config.credentials import HIDDEN, is_random
 from syncline.config.load import load_config
 from syncline.config.machine import raise_open_files, require_room
 from syncline.config.secrets import remember, scrub
-from syncline.errors import SynclineError
+from syncline.errors import InputError, SynclineError
 from syncline.report.scrubbing import scrubbed
 
 
@@ -153,7 +153,26 @@ def plan(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = Fals
         say_json(printing.as_json(planned))
 
 
-app.command()(report.report)
+@app.command()
+def report(
+    run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="Each run's output_dir.")],
+    output: Annotated[
+        Path | None,
+        typer.Option(help="By default report.html: in the run's folder or, for several, in the current one."),
+    ] = None,
+) -> None:
+    """Write one self-contained HTML page of a run, or of several overlaid."""
+    from syncline.report.folder import REPORT
+    from syncline.report.history import read_config
+    from syncline.report.page import write_report
+
+    output = output or (run_dirs[0] if len(run_dirs) == 1 else Path.cwd()) / REPORT
+    if output.suffix not in (".html", ".htm"):  # a slip would replace one of the run's own files
+        raise InputError(f"--output {output} is not an HTML file's name. Use one that ends in .html.")
+    for path in run_dirs:
+        read_config(path)  # refuses one that `train` would
+    write_report(run_dirs, output)
+    say(f"The report is {output}")
 
 
 def main() -> None:
