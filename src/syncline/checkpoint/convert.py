@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -81,7 +80,7 @@ def convert(
             elif format == "hf":
                 _write_hf(source, folder, files, stack)
             else:
-                dcp.write(folder, source.tensors, partial(_read, source), source.run_state)
+                dcp.write(folder, source.tensors, source.run_state)
         fsync(target.parent)
     except OSError as error:
         raise RunError(f"Can't write {target}: {error.strerror}.") from error
@@ -134,17 +133,15 @@ def _write_hf(source: Source, folder: Path, files: Mapping[str, bytes], stack: S
         hf.stream_weights(folder, arrays, source.read_into)
 
 
-def _read(source: Source, spec: ShardSpec) -> Tensor:
-    stored = source.tensors[spec.name]
-    return stored.read(spec.box, stored.dtype)
-
-
 def _write_flex(source: Source, folder: Path, other_files: Sequence[str], quantize: str) -> None:
+    def read(spec: ShardSpec) -> Tensor:
+        return source.tensors[spec.name].read(spec.box, dtypes[spec])
+
     dtypes = {
         ShardSpec(name, stored.shape, box): stored.dtype
         for name, stored in source.tensors.items()
         for box in cut(Box.whole(stored.shape), PIECE_NUMEL)
     }
-    manifest = flex.write_part(folder / flex.part_name(0), dtypes, partial(_read, source), quantize)
+    manifest = flex.write_part(folder / flex.part_name(0), dtypes, read, quantize)
     manifest.files.update(flex.describe_files(folder, other_files))
     write_manifest(folder, manifest.model_copy(update={"run_state": source.run_state}))

@@ -6,7 +6,7 @@ import pickle
 import re
 import struct
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,17 +15,9 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 from torch import Tensor
 
+from syncline.checkpoint.pickles import reader_of
 from syncline.checkpoint.stored import Piece, Stored, split_name
-from syncline.checkpoint.tensorfile import (
-    DTYPES,
-    PIECE_NUMEL,
-    ArraySpec,
-    DamageError,
-    StoredArray,
-    is_inside,
-    open_to_read,
-    read_box,
-)
+from syncline.checkpoint.tensorfile import DTYPES, PIECE_NUMEL, DamageError, is_inside, open_to_read
 from syncline.errors import InputError
 from syncline.files import fsync
 from syncline.shards.box import Box, ShardSpec
@@ -127,12 +119,8 @@ class _Archive(NamedTuple):
             layout = torch.load(window, map_location="meta", weights_only=True)
             if layout.shape != shape:
                 raise ValueError(f"it has shape {list(layout.shape)}, and the index says {list(shape)}")
-            (member,) = (m for m in zipfile.ZipFile(window).infolist() if m.filename.endswith("/data/0"))
-            window.seek(member.header_offset + 26)  # the lengths of the two fields that end a zip header
-            start = member.header_offset + 30 + sum(struct.unpack("<HH", window.read(4)))
-        offset = self.offset + start + layout.storage_offset() * layout.itemsize
-        array = StoredArray(self.path, offset, ArraySpec(self.key, layout.dtype, shape))
-        read_box(array.read_flat, layout.stride(), box, out)
+            read = reader_of(layout, self.key, self.path, self.offset)
+        read(box, out)
 
 
 @contextmanager
@@ -206,12 +194,7 @@ def verify(folder: Path) -> None:
                     raise ValueError(f"{member} fails its checksum")
 
 
-def write(
-    folder: Path,
-    tensors: Mapping[str, Stored],
-    get: Callable[[ShardSpec], Tensor],
-    run_state: Mapping[str, Any] | None,
-) -> None:
+def write(folder: Path, tensors: Mapping[str, Stored], run_state: Mapping[str, Any] | None) -> None:
     """Write a few rows at a time. PyTorch's own writer holds a whole file's tensors until it ends."""
     from torch.distributed.checkpoint import filesystem, metadata  # slow to import, and only needed here
 
@@ -224,27 +207,24 @@ def write(
         place = filesystem._StorageInfo(DATA, offset, file.tell() - offset)
         index.storage_data[metadata.MetadataIndex(key, corner)] = place
 
-    def add(path: tuple[str, ...], whole: ShardSpec, dtype: torch.dtype, get: Callable[..., Tensor]) -> None:
-        key, boxes = ".".join(path), cut(whole.box, PIECE_NUMEL)
-        for box in boxes:
-            append(key, box.start, get(whole._replace(box=box)))
-        chunks = [
-            metadata.ChunkStorageMetadata(torch.Size(box.start), torch.Size(box.shape)) for box in boxes
-        ]
-        properties = metadata.TensorProperties(dtype)
-        index.state_dict_metadata[key] = metadata.TensorStorageMetadata(
-            properties, torch.Size(whole.shape), chunks
-        )
+    def add(path: tuple[str, ...], stored: Stored) -> None:
+        key, chunks = ".".join(path), []
+        for box in cut(Box.whole(stored.shape), PIECE_NUMEL):
+            append(key, box.start, stored.read(box, stored.dtype))
+            chunks.append(metadata.ChunkStorageMetadata(torch.Size(box.start), torch.Size(box.shape)))
+        properties, size = metadata.TensorProperties(stored.dtype), torch.Size(stored.shape)
+        index.state_dict_metadata[key] = metadata.TensorStorageMetadata(properties, size, chunks)
         paths[key] = path
 
-    steps = torch.tensor(float((run_state or {}).get("optimizer_steps", 0)))
+    def read_steps(box: Box, out: Tensor) -> None:
+        out.fill_((run_state or {}).get("optimizer_steps", 0))
+
     with (folder / DATA).open("wb") as file:
         for name, stored in tensors.items():
             weight, moment = split_name(name)
-            path = ("optimizer", "state", weight, moment[1:]) if moment else (name,)
-            add(path, ShardSpec(name, stored.shape, Box.whole(stored.shape)), stored.dtype, get)
+            add(("optimizer", "state", weight, moment[1:]) if moment else (name,), stored)
             if moment == "@exp_avg":
-                add((*path[:-1], "step"), ShardSpec(name, (), Box.whole(())), steps.dtype, lambda _: steps)
+                add(("optimizer", "state", weight, "step"), Stored.whole((), torch.float32, read_steps))
         if run_state is not None:
             append(RUN_STATE, None, json.dumps(run_state))
             index.state_dict_metadata[RUN_STATE] = metadata.BytesStorageMetadata()

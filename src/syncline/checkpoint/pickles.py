@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO, cast
@@ -42,14 +43,16 @@ def _is_as_torch_zips(file: BinaryIO) -> bool:
 
 
 def _stored(path: Path, name: str, tensor: Tensor) -> Stored:
-    shape = tuple(tensor.shape)
-    if not tensor.is_meta:
-        return Stored.whole(shape, tensor.dtype, partial(_copy, tensor.detach()))
-    start = cast(int, tensor.untyped_storage()._checkpoint_offset)
-    offset = start + int(tensor.storage_offset()) * tensor.itemsize
-    array = StoredArray(path, offset, ArraySpec(name, tensor.dtype, shape))
-    read = array.read if tensor.is_contiguous() else partial(read_box, array.read_flat, tensor.stride())
-    return Stored.whole(shape, tensor.dtype, read)
+    read = reader_of(tensor, name, path) if tensor.is_meta else partial(_copy, tensor.detach())
+    return Stored.whole(tuple(tensor.shape), tensor.dtype, read)
+
+
+def reader_of(meta: Tensor, name: str, path: Path, archive_offset: int = 0) -> Callable[[Box, Tensor], None]:
+    """Reads boxes of a tensor from the file, given what torch.load made of it on the meta device."""
+    start = archive_offset + cast(int, meta.untyped_storage()._checkpoint_offset)
+    offset = start + int(meta.storage_offset()) * meta.itemsize
+    array = StoredArray(path, offset, ArraySpec(name, meta.dtype, tuple(meta.shape)))
+    return array.read if meta.is_contiguous() else partial(read_box, array.read_flat, meta.stride())
 
 
 def _copy(tensor: Tensor, box: Box, out: Tensor) -> None:

@@ -17,17 +17,13 @@ Tensors = Mapping[str, Stored]
 Made = Iterator[tuple[str, Stored]]
 
 
-class _RuleError(Exception):
-    pass
-
-
 def apply_rules(rules: Sequence[Rule], tensors: Tensors) -> dict[str, Stored]:
     """Each rule sees what the ones before it made. `keep` speaks of the model's names, so it comes last."""
     for index, rule in enumerate(rules):
         if not isinstance(rule, Keep):
             try:
                 tensors = _apply(rule, tensors)
-            except _RuleError as error:
+            except InputError as error:
                 raise InputError(f"checkpoint.remap[{index}] ({verb_of(rule)}): {error}") from error
     kept = [rule.keep for rule in rules if isinstance(rule, Keep)]
     return {name: stored for name, stored in tensors.items() if not any(matches(p, name) for p in kept)}
@@ -61,14 +57,14 @@ def _apply(rule: Rule, tensors: Tensors) -> dict[str, Stored]:
     patterns = rule.merge if isinstance(rule, Merge) else [getattr(rule, verb)]
     taken = {name: stored for name, stored in tensors.items() if any(matches(p, name) for p in patterns)}
     if not taken:
-        raise _RuleError(
+        raise InputError(
             f"no tensor matches {' or '.join(patterns)}. The names at this point are like "
             f"{', '.join(list(tensors)[:3])}; `syncline checkpoint inspect --tensors` lists the folder's."
         )
     result = {name: stored for name, stored in tensors.items() if name not in taken}
     for name, stored in _ACTIONS[verb](rule, taken):
         if name in result:
-            raise _RuleError(f"two tensors would be called {name}. Drop or rename one first.")
+            raise InputError(f"two tensors would be called {name}. Drop or rename one first.")
         result[name] = stored
     return result
 
@@ -84,7 +80,7 @@ def _split(rule: Split, taken: Tensors) -> Made:
         total = _length(name, stored, rule.dim)
         lengths = [total * size // sum(sizes) for size in sizes]
         if sum(lengths) != total:
-            raise _RuleError(
+            raise InputError(
                 f"{name} has length {total} in dim {rule.dim}, which can't be shared as {sizes}."
             )
         for to, length, runs in zip(rule.to, lengths, _runs(name, lengths, rule.groups), strict=True):
@@ -102,13 +98,13 @@ def _merge(rule: Merge, taken: Tensors) -> Made:
     }
     for to, names in parts_of.items():
         if missing := [name for name in names if name not in taken]:
-            raise _RuleError(f"{to} also needs {', '.join(missing)}, which the source lacks.")
+            raise InputError(f"{to} also needs {', '.join(missing)}, which the source lacks.")
         parts = [taken[name] for name in names]
         lengths = [_length(name, taken[name], rule.dim) for name in names]
         kinds = {(Box.whole(p.shape).along(rule.dim, range(sum(lengths))).shape, p.dtype) for p in parts}
         if len(kinds) > 1:
             found = ", ".join(f"{name} is {taken[name].dtype} {list(taken[name].shape)}" for name in names)
-            raise _RuleError(f"the parts must agree in dtype, and in every dim but {rule.dim}: {found}.")
+            raise InputError(f"the parts must agree in dtype, and in every dim but {rule.dim}: {found}.")
         pieces = [
             piece
             for stored, runs in zip(parts, _runs(to, lengths, rule.groups), strict=True)
@@ -121,7 +117,7 @@ def _merge(rule: Merge, taken: Tensors) -> Made:
 def _runs(name: str, lengths: Sequence[int], groups: int) -> Iterator[list[tuple[range, range]]]:
     """For each part of a fused tensor, where each of its groups lies: in the part, and in the whole."""
     if any(length % groups for length in lengths):
-        raise _RuleError(f"the parts of {name} have lengths {lengths}, which don't make {groups} groups.")
+        raise InputError(f"the parts of {name} have lengths {lengths}, which don't make {groups} groups.")
     offset, period = 0, sum(lengths) // groups
     for length in lengths:
         size = length // groups
@@ -179,7 +175,7 @@ def _cast(rule: Cast, taken: Tensors) -> Made:
 
 def _length(name: str, stored: Stored, dim: int) -> int:
     if dim >= len(stored.shape):
-        raise _RuleError(f"{name} has shape {list(stored.shape)}, so no dim {dim}.")
+        raise InputError(f"{name} has shape {list(stored.shape)}, so no dim {dim}.")
     return stored.shape[dim]
 
 
