@@ -25,7 +25,7 @@ from syncline.files import fsync
 from syncline.parallel.transfer import Transfer, World
 from syncline.shards.box import Box, Shard, ShardSpec
 from syncline.shards.files import INDEX, SINGLE, first_file, is_index, read_index, weight_files
-from syncline.shards.planner import cut, plan
+from syncline.shards.planner import Holders, cut, plan
 
 FILE_BYTES = 2 << 30
 BATCH_BYTES = 32 << 20  # what a writer holds at a time
@@ -82,12 +82,19 @@ def write_weights(
     files = _share_out([ArraySpec(name, dtype, shape) for name, shape in shapes.items()])
     turns = [list(_batches(dict(list(files.items())[writer::size]))) for writer in range(size)]
     own, spoilt = dict(list(files.items())[rank::size]), None
+
+    def gather(wanted: Holders, targets: Sequence[Shard]) -> None:
+        names = {spec.name for specs in wanted for spec in specs}
+        holders = [[spec for spec in specs if spec.name in names] for specs in held]
+        transfer = Transfer(plan(holders, wanted, same_holders=True), rank, BATCH_BYTES)
+        transfer.run([shard for shard in shards if shard.spec.name in names], targets, dtype)
+
     try:
         _start_files(folder, own, mode)
         for turn in zip_longest(*turns, fillvalue=("", [])):
             file, specs = turn[rank]
             targets = [Shard(spec, torch.empty(spec.box.shape, dtype=dtype, device=device)) for spec in specs]
-            _gather(shards, held, targets, [specs for _, specs in turn], rank, dtype)
+            gather([specs for _, specs in turn], targets)
             if targets and not (spoilt := spoilt or _first_not_finite(targets)):
                 _append(folder / file, targets)
         for file in own:
@@ -150,22 +157,6 @@ def _not_finite(name: str, dtype: torch.dtype, is_overflow: bool) -> NotFinite:
 def _remove(folder: Path, files: Iterable[str]) -> None:
     for file in files:
         (folder / file).unlink()
-
-
-def _gather(
-    shards: Sequence[Shard],
-    held: Sequence[Sequence[ShardSpec]],
-    targets: Sequence[Shard],
-    wanted: Sequence[Sequence[ShardSpec]],
-    rank: int,
-    dtype: torch.dtype,
-) -> None:
-    names = {spec.name for specs in wanted for spec in specs}
-    sources = [shard for shard in shards if shard.spec.name in names]
-    moves = plan(
-        [[spec for spec in specs if spec.name in names] for specs in held], wanted, same_holders=True
-    )
-    Transfer(moves, rank, BATCH_BYTES).run(sources, targets, dtype)
 
 
 def _share_out(arrays: Sequence[ArraySpec]) -> dict[str, list[ArraySpec]]:

@@ -56,7 +56,7 @@ class CheckpointStore:
         spared: Collection[Path] = (),
     ) -> None:
         """A checkpoint that is, or holds, one of the `spared` paths is never pruned."""
-        self._spared = {folder for path in spared for folder in _lineage(Path(os.path.realpath(path)))}
+        self._spared = [Path(os.path.realpath(path)) for path in spared]
         self.folder = Path(folder).absolute()  # ranks may have another working folder
         self._config, self._model_files, self._timeout_s = config, model_files, timeout_s
         self._last_step, self._last_time = 0, time.monotonic()
@@ -226,7 +226,8 @@ class CheckpointStore:
         scored = [step for step in steps if step in self._scores]
         best = max(scored, key=self._scores.__getitem__, default=None)
         for step in steps[: -self._config.keep]:
-            if step != best and Path(os.path.realpath(self._path(step))) not in self._spared:
+            real = os.path.realpath(self._path(step))
+            if step != best and not any(path.is_relative_to(real) for path in self._spared):
                 self._delete(self._path(step))
 
     def _hide_older_credentials(self, newest: int) -> None:
@@ -381,7 +382,3 @@ def _files_in(path: Path) -> tuple[list[str], list[str]]:
     except InputError:
         own = []
     return own, sorted(found.difference(own))
-
-
-def _lineage(path: Path) -> list[Path]:
-    return [path, *path.parents]
