@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from itertools import groupby
 from pathlib import Path
@@ -18,6 +18,7 @@ from syncline.errors import InputError
 from syncline.models.hub import FETCH_AGAIN, blame, download_weights, find_folder
 from syncline.models.spec import ModelSpec, find_model, load_tokenizer
 from syncline.models.templates import pin_templates
+from syncline.models.variants import with_value_head
 from syncline.shards.files import ADAPTER_CONFIG, first_file, weight_files
 
 SCORES_AFTER_EOS = "scores_after_eos"  # in config.json: it was trained on texts that end with the end token
@@ -112,7 +113,7 @@ def find_classifier(place: str, source: ModelConfig, label: str | int | None) ->
     config, decoder = _read_config(place, folder), None
     if config.num_labels == 1 and config.architectures:
         with suppress(InputError):
-            decoder = _scoring(find_model(source))
+            decoder = with_value_head(find_model(source))
     return Classifier(place, source, folder, config, _label_index(place, config, label), decoder)
 
 
@@ -129,12 +130,7 @@ def _adapted_decoder(place: str, source: ModelConfig) -> ModelSpec:
     spec.config.num_labels = 1
     if (spec.adapters[-1].config.get("auto_mapping") or {}).get(SCORES_AFTER_EOS):  # PEFT warns of other keys
         setattr(spec.config, SCORES_AFTER_EOS, True)
-    return _scoring(spec)
-
-
-def _scoring(spec: ModelSpec) -> ModelSpec:
-    spec.config.tie_word_embeddings = False
-    return replace(spec, scores=True)
+    return with_value_head(spec)
 
 
 def _read_config(place: str, folder: Path) -> Any:

@@ -70,8 +70,5 @@ def _weighted_sum(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
     """For each token, the sum of rows[places] * weights. Both are [tokens, k]."""
     if rows.dtype == weights.dtype == torch.float32:  # one pass, with no copy of the rows
         return F.embedding_bag(places, rows, mode="sum", per_sample_weights=weights)
-    return (
-        (rows.index_select(0, places.flatten()).unflatten(0, places.shape) * weights[..., None])
-        .sum(1)
-        .to(rows.dtype)
-    )
+    chosen = rows.index_select(0, places.flatten()).unflatten(0, places.shape)
+    return (chosen * weights[..., None]).sum(1).to(rows.dtype)

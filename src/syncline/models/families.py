@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from syncline.errors import InputError
-
 # model_type -> name
 FAMILIES = {
     "llama": "Llama",
@@ -52,11 +50,3 @@ def active_mlp_features(config: Any) -> int:
     if not (experts := experts_per_token(config)):
         return config.intermediate_size
     return experts * getattr(config, "moe_intermediate_size", config.intermediate_size)
-
-
-def require_causal(config: Any, path: str) -> None:
-    if getattr(config, "use_bidirectional_attention", False):
-        raise InputError(
-            f"model: {path} sets use_bidirectional_attention, so it is an encoder and can't predict the next "
-            "token. Use a causal model."
-        )

@@ -38,7 +38,7 @@ def grouped_product(rows: Tensor, weight: Tensor, groups: Groups, gradients: Wei
     """rows [n, in] and weight [groups * out, in] -> [n, out]."""
     if torch.is_grad_enabled():
         return _GroupedProduct.apply(rows, weight, groups, gradients)
-    return _forward(rows, groups.stack(weight), groups)
+    return _multiply(rows, groups.stack(weight), groups)
 
 
 def has_kernel(rows: Tensor) -> bool:
@@ -55,7 +55,7 @@ def in_one_call(rows: Tensor, matrices: Tensor) -> bool:
     return has_kernel(rows) and aligned and len(rows) > 0
 
 
-def _forward(rows: Tensor, matrices: Tensor, groups: Groups) -> Tensor:
+def _multiply(rows: Tensor, matrices: Tensor, groups: Groups) -> Tensor:
     if in_one_call(rows, matrices):
         return F.grouped_mm(rows, matrices.to(rows.dtype).mT, offs=groups.ends)
     outputs = rows.new_empty((len(rows), matrices.shape[1]))
@@ -89,17 +89,11 @@ class _GroupedProduct(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, weight: Tensor, groups: Groups, gradients: WeightGradients) -> Tensor:
         ctx.save_for_backward(rows)
         ctx.weight, ctx.groups, ctx.gradients = weight, groups, gradients
-        return _forward(rows, groups.stack(weight), groups)
+        return _multiply(rows, groups.stack(weight), groups)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         (rows,), groups, grad = ctx.saved_tensors, ctx.groups, grad.contiguous()
         if ctx.needs_input_grad[1]:
             ctx.gradients.submit(partial(_add_gradient, ctx.weight, grad, rows, groups))
-        matrices = groups.stack(ctx.weight)
-        if in_one_call(rows, matrices):
-            return F.grouped_mm(grad, matrices.to(grad.dtype), offs=groups.ends), None, None, None
-        rows_grad = torch.empty_like(rows)
-        for matrix, run_grad, output in groups.each(matrices, grad, rows_grad):
-            torch.mm(run_grad, matrix.to(grad.dtype), out=output)
-        return rows_grad, None, None, None
+        return _multiply(grad, groups.stack(ctx.weight).mT, groups), None, None, None

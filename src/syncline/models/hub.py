@@ -33,39 +33,36 @@ def find_folder(place: str, name: str, revision: str | None) -> Path:
     if folder.is_absolute() or folder.exists():
         raise InputError(f"{place} is not a folder. Give a model's folder, or a hub id like org/name.")
     fault = "no such folder, and the hub didn't give it. Check the name, the revision and your login"
-    with blame(place, fault), _licence(place, name):
+    with blame(place, fault):
         try:
             nested = [f"*/{pattern}" for pattern in _OTHER_FILES]  # a * matches a slash too
-            return _download(name, revision, [*_NEEDED_FILES, *_OTHER_FILES], nested)
+            return _download(place, name, revision, [*_NEEDED_FILES, *_OTHER_FILES], nested)
         except LocalEntryNotFoundError as error:
             if not getattr(error, "snapshot_path", None):
                 raise
     # There is no network, and from_pretrained leaves in the cache only the files that it read.
     with blame(place, "the cache has only a part of it, and the hub can't be reached. Fetch it again"):
-        return _download(name, revision, _NEEDED_FILES)
+        return _download(place, name, revision, _NEEDED_FILES)
 
 
 def download_weights(place: str, name: str, folder: Path, candidates: Sequence[str]) -> None:
     """Downloads the first of `candidates` that the model has, with its shards, at the commit of `folder`."""
-    with blame(place, "the download of its weights is incomplete. Fetch it again"), _licence(place, name):
+    with blame(place, "the download of its weights is incomplete. Fetch it again"):
         for file in candidates:
             # The library warns if no pattern matches.
-            _download(name, folder.name, [glob.escape(file), CONFIG, ADAPTER_CONFIG])
+            _download(place, name, folder.name, [glob.escape(file), CONFIG, ADAPTER_CONFIG])
             if (folder / file).exists():
                 if is_index(file):
                     shards = set(read_index(folder / file).values())
-                    _download(name, folder.name, sorted(map(glob.escape, shards)))
+                    _download(place, name, folder.name, sorted(map(glob.escape, shards)))
                 return
 
 
-def _download(name: str, revision: str | None, allow: list[str], ignore: list[str] | None = None) -> Path:
-    return Path(snapshot_download(name, revision=revision, allow_patterns=allow, ignore_patterns=ignore))
-
-
-@contextmanager
-def _licence(place: str, name: str) -> Iterator[None]:
+def _download(
+    place: str, name: str, revision: str | None, allow: list[str], ignore: list[str] | None = None
+) -> Path:
     try:
-        yield
+        return Path(snapshot_download(name, revision=revision, allow_patterns=allow, ignore_patterns=ignore))
     except GatedRepoError as error:
         raise InputError(
             f"{place} is gated. Accept its licence at https://huggingface.co/{name}, and once you have been "

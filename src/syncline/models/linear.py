@@ -136,12 +136,8 @@ class Embedding(nn.Module):
     ) -> None:
         super().__init__()
         self.cap = cap  # as a head, it soft-caps the logits at this
-        self.vocab_size, self.vocabulary, self.padding_id, self.tp = (
-            vocab_size,
-            tp.share(vocab_size),
-            padding_id,
-            tp,
-        )
+        self.vocab_size, self.vocabulary = vocab_size, tp.share(vocab_size)
+        self.padding_id, self.tp = padding_id, tp
         self.weight = nn.Parameter(torch.empty((len(self.vocabulary), width), device="meta"))
 
     def forward(self, token_ids: Tensor) -> Tensor:
@@ -170,11 +166,8 @@ class _Product(torch.autograd.Function):
         (inputs,) = ctx.saved_tensors
         if inputs is not None:
             ctx.layer.gradients.submit(partial(ctx.layer.add_gradient, ctx.weight, grad, inputs))
-        return (
-            input_gradient(grad, ctx.weight.to(grad.dtype)) if ctx.needs_input_grad[0] else None,
-            None,
-            None,
-        )
+        inputs_grad = input_gradient(grad, ctx.weight.to(grad.dtype)) if ctx.needs_input_grad[0] else None
+        return inputs_grad, None, None
 
 
 class _Lookup(torch.autograd.Function):

@@ -12,11 +12,8 @@ from syncline import kernels
 class SwiGlu(nn.Module):
     def __init__(self, original: Any) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj, self.down_proj = (
-            original.gate_proj,
-            original.up_proj,
-            original.down_proj,
-        )
+        self.gate_proj, self.up_proj = original.gate_proj, original.up_proj
+        self.down_proj = original.down_proj
 
     def forward(self, inputs: Tensor) -> Tensor:
         gate, up = self.gate_proj(inputs), self.up_proj(inputs)

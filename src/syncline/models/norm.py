@@ -21,9 +21,8 @@ class Norm(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.from_zero:
-            return F.rms_norm(inputs.float(), self.weight.shape, self.weight.float() + 1, self.eps).to(
-                inputs.dtype
-            )
+            scale = self.weight.float() + 1
+            return F.rms_norm(inputs.float(), scale.shape, scale, self.eps).to(inputs.dtype)
         return F.rms_norm(inputs, self.weight.shape, self.weight.to(inputs.dtype), self.eps)
 
 

@@ -41,15 +41,13 @@ def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
 
 def add_product(weight: Tensor, grad: Tensor, inputs: Tensor) -> None:
     """weight.grad += grad.T @ inputs, with no large temporary where the dtypes allow."""
-    widens = (
-        grad.is_cuda and grad.itemsize < weight.itemsize
-    )  # cuBLAS can write float32 from bfloat16 factors
+    # cuBLAS can write float32 from bfloat16 factors.
+    widens = grad.is_cuda and grad.itemsize < weight.itemsize
     if _prefers_onednn(grad, weight) and weight.grad is None and len(weight) <= _BLOCK_ROWS:
         weight.grad = _onednn(grad.T, inputs.T)
     elif _prefers_onednn(grad, weight):
-        for total, part in zip(
-            gradient_of(weight).split(_BLOCK_ROWS), grad.T.split(_BLOCK_ROWS), strict=True
-        ):
+        totals = gradient_of(weight).split(_BLOCK_ROWS)
+        for total, part in zip(totals, grad.T.split(_BLOCK_ROWS), strict=True):
             total.add_(_onednn(part, inputs.T))
     elif weight.grad is None and widens:
         weight.grad = torch.mm(grad.T, inputs, out_dtype=weight.dtype)

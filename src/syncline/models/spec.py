@@ -14,7 +14,7 @@ from syncline.config.inputs import LoraConfig, ModelConfig
 from syncline.config.text import read_text
 from syncline.errors import InputError
 from syncline.models.end_tokens import closing_token_ids
-from syncline.models.families import FAMILIES, require_causal
+from syncline.models.families import FAMILIES
 from syncline.models.hub import FETCH_AGAIN, blame, download_weights, find_folder
 from syncline.models.peft import Adapter, read_adapter
 from syncline.shards.files import ADAPTER_FILES, first_file, is_adapter, weight_files
@@ -58,10 +58,8 @@ class ModelSpec:
 
     @property
     def head_dim(self) -> int:
-        return (
-            getattr(self.config, "head_dim", None)
-            or self.config.hidden_size // self.config.num_attention_heads
-        )
+        config = self.config
+        return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
     @property
     def chain(self) -> list["ModelSpec"]:
@@ -154,7 +152,7 @@ def find_model(source: ModelConfig, above: Sequence[Path] = ()) -> ModelSpec:
     # from_pretrained takes the weights beside an adapter only in a local folder.
     has_weights = is_local and (folder / "config.json").exists() and first_file(folder, weight_files(folder))
     if adapter is None or has_weights:
-        config = _read_config(source, folder)
+        config = _read_config(place, folder)
         return ModelSpec(source, folder, config, adapter=adapter, tied_in_files=config.tie_word_embeddings)
     base = _find_base(place, adapter, above)
     return replace(base, source=source, folder=folder, adapter=adapter, base=base)
@@ -172,8 +170,7 @@ def _find_base(place: str, adapter: Adapter, above: Sequence[Path]) -> ModelSpec
         raise InputError(f"{place} is an adapter, and its base {error} {fix}") from None
 
 
-def _read_config(source: ModelConfig, folder: Path) -> Any:
-    place = f"model: {source.path}"
+def _read_config(place: str, folder: Path) -> Any:
     if not (folder / "config.json").exists():
         raise InputError(
             f"{place} has no config.json. Give a folder written by save_pretrained. {FETCH_AGAIN}"
@@ -194,7 +191,11 @@ def _read_config(source: ModelConfig, folder: Path) -> Any:
             f"{place} uses longrope, which isn't supported: it makes a sample's log-probs depend "
             "on the rest of its batch. Use a model with another rope_type."
         )
-    require_causal(config, source.path)
+    if getattr(config, "use_bidirectional_attention", False):
+        raise InputError(
+            f"{place} sets use_bidirectional_attention, so it is an encoder and can't predict the next token. "
+            "Use a causal model."
+        )
     return config
 
 

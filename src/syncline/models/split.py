@@ -132,14 +132,8 @@ class LayerSplitter:
         if has_bias and dim == 0:  # a bias after the sum over ranks stays whole
             placements[f"{name}.bias"] = [sliced(f"{name}.bias", shape[:1], 0, *span) for span in spans]
         summed_over = self.tp if dim == 1 and self.tp.size > 1 else None
-        arguments = (
-            parameter_shape(weight),
-            has_bias,
-            self.dtype,
-            self.gradients,
-            summed_over,
-            self._shared_rows(kinds),
-        )
+        shared = self._shared_rows(kinds)
+        arguments = (parameter_shape(weight), has_bias, self.dtype, self.gradients, summed_over, shared)
         if self.lora is None or path.rpartition(".")[2] not in self.lora.target_modules:
             return Linear(*arguments), placements
         adapters = adapter_placements(name, shape, self.lora.rank, dim, spans, self.tp)
