@@ -4,11 +4,11 @@ import secrets
 import tempfile
 import threading
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -29,14 +29,10 @@ class Seat(NamedTuple):
     host: str | None = None  # the address at which other hosts reach it; None keeps it on loopback
 
 
-class Cluster(ABC):
+class Cluster(AbstractContextManager["Cluster"]):
     """Seats 0 to `ranks` - 1, one for each device of the run. Any thread may call any method."""
 
     def __init__(self, device_type: str, ranks: int, timeout_s: float) -> None:
-        if ranks < 1:
-            raise InputError(f"A group of {ranks} ranks can't run anything. Use 1 or more.")
-        if device_type not in ("cpu", "cuda"):
-            raise InputError(f"device={device_type} is not supported. Use cpu or cuda.")
         self.device_type, self.ranks, self.timeout_s = device_type, ranks, timeout_s
         self._threads = max(1, torch.get_num_threads() // ranks)
         self._secret = secrets.token_bytes(32)
@@ -135,9 +131,6 @@ class Cluster(ABC):
             groups = list(self._groups)
         for group in groups:
             group.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

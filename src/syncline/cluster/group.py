@@ -2,10 +2,12 @@
 
 import threading
 import traceback
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -24,7 +26,7 @@ class Rank:
     device: torch.device
 
 
-class WorkerGroup(ABC, Generic[W]):
+class WorkerGroup(AbstractContextManager["WorkerGroup[W]"], Generic[W]):
     """One worker a rank, all running the same code.
 
     An error on any rank ends the group. An `InputError` stays one, a rank that dies, stops or is cut
@@ -85,9 +87,6 @@ class WorkerGroup(ABC, Generic[W]):
     def _why_ended(self) -> RunError:
         return self._loss or RunError("This group of workers has ended. Start a new one.")
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.close()
 
@@ -105,29 +104,17 @@ def call_together(*calls: tuple[WorkerGroup[Any], Callable[..., Any], tuple[Any,
     """
     for group, _, _ in calls:
         group.check_open()
-    results: list[list[Any]] = [[] for _ in calls]
-    errors: list[BaseException] = []
-
-    def call(position: int) -> None:
-        group, fn, args = calls[position]
+    with ThreadPoolExecutor(len(calls)) as pool:
         try:
-            results[position] = group.call(fn, *args)
-        except BaseException as error:
-            errors.append(error)
-
-    threads = [threading.Thread(target=call, args=(i,), daemon=True) for i in range(len(calls))]
-    try:
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-    except BaseException:  # Ctrl-C
-        for group, _, _ in calls:
-            group.close()
-        raise
+            futures = [pool.submit(group.call, fn, *args) for group, fn, args in calls]
+            errors = [error for future in as_completed(futures) if (error := future.exception())]
+        except BaseException:  # Ctrl-C
+            for group, _, _ in calls:
+                group.close()
+            raise
     if errors:
         raise min(errors, key=lambda error: isinstance(error, WorkerLost))
-    return results
+    return [future.result() for future in futures]
 
 
 def rank_error(label: str, error: BaseException) -> SynclineError:

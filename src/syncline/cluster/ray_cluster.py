@@ -3,27 +3,67 @@
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
 import torch
-from ray.exceptions import RayError
+from ray.exceptions import GetTimeoutError, RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from syncline.cluster.actor import RankActor, listen_on
+from syncline.cluster.actor import Address, RankActor, listen_on
 from syncline.cluster.base import Cluster, Seat
 from syncline.cluster.local import check_gpus, meeting_file
-from syncline.cluster.ray_line import RayLine
+from syncline.cluster.process import News
 from syncline.cluster.ray_session import connected
 from syncline.cluster.store import StoreServer
 from syncline.config.cluster import ClusterConfig
 from syncline.errors import InputError, WorkerLost
+from syncline.processes.tree import EXIT_TIMEOUT_S
 
 _MIN_PLACEMENT_S = 10.0
 _MIN_ACTOR_START_S = 120.0
+
+
+class RayLine:
+    """The controller's way to a rank that a Ray actor keeps."""
+
+    def __init__(self, actor: Any, host: str) -> None:
+        self.actor, self.host = actor, host
+        self.place = f" on {host}"
+        self.address: Address = (host, 0)  # where its actor can be probed
+        self.peers: Sequence[Address] = ()
+        self._asked: Any = None
+        self._stopping: Any = None
+        self._silent = False
+
+    def send(self, payload: bytes) -> None:
+        self.actor.send.remote(payload)
+
+    def poll(self, timeout_s: float) -> News:
+        if self._asked is None:
+            self._asked = self.actor.poll.remote(timeout_s, self.peers)
+        try:
+            news = ray.get(self._asked, timeout=2 * timeout_s)
+        except GetTimeoutError:
+            self._silent = True
+            return News(trouble="has not answered")
+        except RayError as error:
+            self._silent = True
+            reason = " ".join(str(error).splitlines()[-1].split())
+            return News(end=f"was lost along with its Ray actor ({reason})")
+        self._asked, self._silent = None, False
+        return news
+
+    def kill(self) -> None:
+        self._stopping = self.actor.stop.remote()
+
+    def close(self) -> None:
+        with suppress(RayError):
+            ray.get(self._stopping, timeout=EXIT_TIMEOUT_S / 10 if self._silent else EXIT_TIMEOUT_S)
+        ray.kill(self.actor)
 
 
 class _Placed(NamedTuple):
