@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from statistics import mean
+from statistics import mean  # exact, so that no value in a file can overflow it
 
 from syncline.config.schema import Config
 from syncline.report.folder import Record

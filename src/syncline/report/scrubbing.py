@@ -16,7 +16,7 @@ _STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\u
 
 
 def inert(text: str) -> str:
-    r"""Text from a model, a tool or a file, with each such character spelt out, as in `\x1b`, and credentials hidden."""
+    r"""Text from outside, with each such character spelt out, as in `\x1b`, and with credentials hidden."""
     return _STEERING.sub(lambda found: ascii(found[0])[1:-1], scrub(text))
 
 
