@@ -9,6 +9,7 @@ from torch import Tensor
 
 from syncline.config.schema import Config
 from syncline.errors import InputError
+from syncline.packed import starts
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,22 @@ class Correction:
         """`log_ratio` is the trainer's log-probs less the sampler's. It and the result are [tokens]."""
         ratio = (pooled(log_ratio, lengths, torch.sum) if self.per_sequence else log_ratio).exp()
         return ratio.masked_fill(ratio > self.cap, 0.0 if self.masks else self.cap)
+
+    @np.errstate(all="ignore")
+    def metrics(self, log_ratio: np.ndarray, lengths: np.ndarray) -> dict[str, float]:
+        """Of the `weights`. Their effective sample size is 1 if all are equal, and near 0 if one dominates."""
+        mean = size = 1.0
+        if len(log_ratio):
+            sums = (
+                np.add.reduceat(log_ratio, starts(lengths)).repeat(lengths)
+                if self.per_sequence
+                else log_ratio
+            )
+            weights = np.exp(sums)
+            weights[weights > self.cap] = 0.0 if self.masks else self.cap
+            mean, square = float(weights.mean()), float(np.square(weights).mean())
+            size = mean**2 / square if square else 0.0
+        return {"sampling/importance_sampling_ratio/mean": mean, "sampling/effective_sample_size": size}
 
 
 def resolve_correction(config: Config, is_exact: bool) -> Correction | None:
@@ -44,11 +61,3 @@ def pooled(values: Tensor, lengths: np.ndarray, pool: Callable[[Tensor], Tensor]
     """[tokens] -> [tokens], each with the `pool` of its sequence's values."""
     parts = [pool(part).expand(len(part)) for part in values.split(lengths.tolist())] if len(values) else []
     return torch.cat(parts or [values])
-
-
-def effective_sample_share(weights: Tensor) -> float:
-    """The effective sample size over the real one: 1 if all weights are equal, and near 0 if one dominates."""
-    if not len(weights):
-        return 1.0
-    squares = weights.square().sum().item()
-    return weights.sum().item() ** 2 / (len(weights) * squares) if squares else 0.0

@@ -71,7 +71,8 @@ class PolicyLoss:
         return batch.step_samples * (self.max_completion_length if self.loss_type == "dr_grpo" else 1)
 
     def __call__(self, logprobs: Tensor, batch: PolicyBatch, entropies: Tensor | None = None) -> Tensor:
-        log_ratio = _log_ratio(logprobs, batch)
+        old = logprobs.detach() if batch.old_logprobs is None else logprobs.new_tensor(batch.old_logprobs)
+        log_ratio = logprobs - old
         losses = self._clipped(log_ratio, (logprobs - log_ratio).detach(), batch)
         if self.beta:
             losses = losses + self.beta * kl_estimate(
@@ -92,21 +93,23 @@ class PolicyLoss:
         if self.ratio == "product":
             # The tokens share one loss, so a token's weight can only act on its part of the gradient.
             log_ratio, weights = log_ratio.detach() + weights * (log_ratio - log_ratio.detach()), 1.0
-        log_ratio, advantages = self._pooled(log_ratio, batch), log_ratio.new_tensor(batch.advantages)
+        if self.ratio != "token":
+            log_ratio = pooled(
+                log_ratio, batch.target_counts, torch.sum if self.ratio == "product" else torch.mean
+            )
+        advantages = log_ratio.new_tensor(batch.advantages)
         return clipped_objective(log_ratio, advantages, self.epsilon_low, self.epsilon_high) * weights
 
-    def _pooled(self, log_ratio: Tensor, batch: PolicyBatch) -> Tensor:
-        """For each token, the log of the ratio that it is clipped by."""
-        if self.ratio == "token":
-            return log_ratio
-        return pooled(log_ratio, batch.target_counts, torch.sum if self.ratio == "product" else torch.mean)
-
-    def metrics(self, outputs: np.ndarray, batch: PolicyBatch) -> dict[str, float]:
-        """Of a whole step, from the log-probs that it computed."""
-        logprobs, tokens = torch.from_numpy(outputs), max(1, batch.step_tokens)
-        log_ratio, counts = _log_ratio(logprobs, batch), batch.target_counts
-        ratio = self._pooled(log_ratio, batch).exp().numpy()
-        shares = 1 / (tokens if self.ratio == "token" else batch.step_samples * counts.repeat(counts))
+    @np.errstate(all="ignore")
+    def metrics(self, logprobs: np.ndarray, batch: PolicyBatch) -> dict[str, float]:
+        """Of a whole step, from the log-probs that it computed. In numpy: torch's threads would spin afterwards."""
+        tokens, counts = max(1, batch.step_tokens), batch.target_counts
+        log_ratio = logprobs - (logprobs if batch.old_logprobs is None else batch.old_logprobs)
+        clipped, shares = log_ratio, np.array(1 / tokens)
+        if self.ratio != "token":
+            clipped = (batch.sums(log_ratio) / (1 if self.ratio == "product" else counts)).repeat(counts)
+            shares = 1 / (batch.step_samples * counts.repeat(counts))
+        ratio = np.exp(clipped)
         low = float((shares * ((ratio < 1 - self.epsilon_low) & (batch.advantages < 0))).sum())
         high = float((shares * ((ratio > 1 + self.epsilon_high) & (batch.advantages > 0))).sum())
         metrics = {
@@ -115,16 +118,8 @@ class PolicyLoss:
             "clip_ratio/region_mean": low + high,
         }
         if batch.ref_logprobs is not None:
-            reference = torch.from_numpy(batch.ref_logprobs)
+            gap = batch.ref_logprobs - logprobs
             # Where the KL comes off the reward, it is the k1 estimate, from when the batch began.
-            kl = (
-                kl_estimate(logprobs, reference, log_ratio) if self.beta else logprobs - log_ratio - reference
-            )
-            metrics["kl"] = kl.sum().item() / tokens
+            kl = (np.exp(gap) - gap - 1) * np.exp(log_ratio) if self.beta else -gap - log_ratio
+            metrics["kl"] = float(kl.sum()) / tokens
         return metrics
-
-
-def _log_ratio(logprobs: Tensor, batch: PolicyBatch) -> Tensor:
-    return logprobs - (
-        logprobs.detach() if batch.old_logprobs is None else logprobs.new_tensor(batch.old_logprobs)
-    )

@@ -7,10 +7,8 @@ from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 
-from syncline.algorithms.off_policy import effective_sample_share
 from syncline.packed import PackedBatch, joined, spans, starts
 from syncline.report.metrics import group_metrics, sample_record
 from syncline.runtime.logprob_check import mean_and_largest
@@ -175,11 +173,7 @@ class RolloutBatch(Batch):
         gaps = self._gaps(known := np.flatnonzero(self._has_old))
         names = "sampling/sampling_logp_difference/mean", "sampling/sampling_logp_difference/max"
         metrics = dict(zip(names, mean_and_largest(gaps), strict=True))
-        if self._correction:
-            weights = self._correction.weights(torch.from_numpy(gaps), self.lengths[known])
-            metrics["sampling/importance_sampling_ratio/mean"] = weights.mean().item() if len(gaps) else 1.0
-            metrics["sampling/effective_sample_size"] = effective_sample_share(weights)
-        return metrics
+        return metrics | (self._correction.metrics(gaps, self.lengths[known]) if self._correction else {})
 
     def _gaps(self, indices: np.ndarray) -> np.ndarray:
         tokens = self._tokens(indices)
