@@ -101,10 +101,11 @@ class Scorer:
             if requests := [request for request in sound if request.reward is reward]:
                 asked = [replace(request.group, completions=request.completions) for request in requests]
                 answers += zip(requests, self.reward_models[reward.name](asked), strict=True)
+        unscored: dict[str, float | None] = dict.fromkeys(self.names, math.nan)
         for group in groups:
-            group.logged, group.failed = {}, dict.fromkeys(self.names, 0)
+            group.logged = {}
             for completion in group.completions:
-                completion.scores, completion.extras = dict.fromkeys(self.names, math.nan), {}
+                completion.scores, completion.extras, completion.failed = unscored.copy(), {}, False
         _record(sorted(answers, key=lambda answer: answer[0].reward.position))
         for group in groups:
             _settle(group, self._rewards)
@@ -208,25 +209,25 @@ def _record(answers: list[_Answer]) -> None:
                 # A reward model's metrics are the run's own.
                 logged_as = key if request.reward.is_model else metric_name(name, key)
                 group.logged.setdefault(logged_as, []).append(value)
+        most = MAX_SCORE / max(1, abs(request.reward.weight))
         for position, completion in enumerate(request.completions):
-            if fault := result.fault_at(position) or _oversize(request, result, position):
-                faults[name, group.prompt.place, fault] += 1
-            elif isinstance(result, Outcome):
-                completion.scores[name] = result.scores[position]
+            score = result.scores[position] if isinstance(result, Outcome) else math.nan
+            if score is None or abs(score) <= most:
+                completion.scores[name] = score
+            else:
+                faults[name, group.prompt.place, result.fault_at(position) or _oversize(request, score)] += 1
             for key, values in extras.items():
                 completion.extras[field_name(name, key, completion.extras)] = values[position]
     for (name, place, fault), count in faults.items():
         logger.warning('Reward "%s" on %s: it %s. Failed samples: %d.', name, place, fault, count)
 
 
-def _oversize(request: _Request, result: Outcome | Lost, position: int) -> str | None:
+def _oversize(request: _Request, score: float) -> str:
     """A huge penalty only fails its sample, as it may be the distance to a number that the model wrote.
 
     A huge reward stops the run: as a failure, the best sample would be trained on as the worst.
     """
-    reward, score = request.reward, result.scores[position] if isinstance(result, Outcome) else None
-    if score is None or abs(score) * max(1, abs(reward.weight)) <= MAX_SCORE:
-        return None
+    reward = request.reward
     weighted = f" with a weight of {reward.weight:g}" if reward.weight != 1 else ""
     fault = f"returned {score:g}{weighted}, and training takes rewards within ±{MAX_SCORE:g}"
     if score * reward.weight > 0:
@@ -238,22 +239,21 @@ def _oversize(request: _Request, result: Outcome | Lost, position: int) -> str |
 
 def _settle(group: Group, rewards: Sequence[Reward]) -> None:
     """Gives each failure, whose score is NaN so far, its failure score, and each completion its reward."""
-    for completion in group.completions:
-        completion.failed = any(map(_is_failure, completion.scores.values()))
+    group.failed = {}
     for reward in rewards:
-        scores = [completion.scores[reward.name] for completion in group.completions]
-        given = [score for score in scores if score is not None and not _is_failure(score)]
-        worst = (max if reward.weight < 0 else min)([0.0, *given])
-        for completion in itertools.compress(group.completions, map(_is_failure, scores)):
-            completion.scores[reward.name] = worst if reward.failure_score is None else reward.failure_score
-            group.failed[reward.name] += 1
+        scores = [
+            (each, score) for each in group.completions if (score := each.scores[reward.name]) is not None
+        ]
+        if failures := [each for each, score in scores if math.isnan(score)]:
+            given = [score for _, score in scores if not math.isnan(score)]
+            worst = (max if reward.weight < 0 else min)([0.0, *given])
+            for each in failures:
+                each.scores[reward.name] = worst if reward.failure_score is None else reward.failure_score
+                each.failed = True
+        group.failed[reward.name] = len(failures)
     for completion in group.completions:
         terms = [r.weight * score for r in rewards if (score := completion.scores[r.name]) is not None]
         completion.reward = sum(terms) if terms else None
-
-
-def _is_failure(score: float | None) -> bool:
-    return score is not None and math.isnan(score)
 
 
 def logged_metrics(groups: Sequence[Group]) -> dict[str, float]:

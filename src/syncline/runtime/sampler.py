@@ -36,7 +36,12 @@ class BuiltinSampler:
 
     def poll(self, request_ids: Collection[Hashable], passes: int) -> dict[Hashable, Completion]:
         paused, cancelled = self._sent.difference(request_ids), self._cancelled
-        new = [(each, self._unsent.pop(each)) for each in list(self._unsent) if each in request_ids]
+        # As tuples, which pickle several times faster.
+        new = [
+            (each, (*vars(self._unsent.pop(each)).values(),))
+            for each in [*self._unsent]
+            if each in request_ids
+        ]
         self._sent.update(request_id for request_id, _ in new)
         self._cancelled = set()
         # Each replica takes a stretch, so that neighbours that share a prompt mostly stay together.

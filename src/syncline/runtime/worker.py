@@ -132,12 +132,14 @@ class Worker:
             optimizer.steps = steps
 
     def poll(
-        self, new: Mapping[Hashable, Request], cancelled: Set[Hashable], paused: Set[Hashable], passes: int
+        self, new: Mapping[Hashable, tuple], cancelled: Set[Hashable], paused: Set[Hashable], passes: int
     ) -> dict[Hashable, Completion] | InputError:
-        """`Engine.poll`. Only the first rank of each replica gives its result."""
+        """`Engine.poll`, given each request's fields. Only the first rank of each replica gives its result."""
         if self.engine is None:
             return {}
-        result = self.engine.poll(new, cancelled, paused, passes)
+        result = self.engine.poll(
+            {key: Request(*each) for key, each in new.items()}, cancelled, paused, passes
+        )
         return result if self.engine.decoder.mesh.model.index == 0 else {}
 
     def forward(self, role: str, job: Job) -> Result:
