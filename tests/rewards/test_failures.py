@@ -77,7 +77,7 @@ def test_scoring_again_gives_what_scoring_once_gives(scoring):
     score({"texts": ["a", "bc"], "answer": "nan"})
     score.groups[0].prompt.columns["answer"] = "1"
     score.scorer.score(score.groups, STATE)
-    assert score.groups == once
+    assert repr(score.groups) == repr(once)
 
 
 def test_a_failure_that_does_not_come_again_costs_nothing(scoring, tmp_path):
