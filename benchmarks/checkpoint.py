@@ -28,8 +28,9 @@ from syncline.checkpoint.store import CheckpointStore
 from syncline.checkpoint.stored import MOMENTS
 from syncline.checkpoint.writer import SaveJob, ShardWriter
 from syncline.cluster.group import Rank, WorkerGroup
-from syncline.cluster.start import start_group
+from syncline.cluster.start import open_cluster
 from syncline.config.checkpoint import CheckpointConfig
+from syncline.config.cluster import ClusterConfig
 from syncline.parallel.allocator import keep_freed_memory
 from syncline.shards.box import Box, Shard, ShardSpec
 
@@ -163,7 +164,7 @@ def main() -> None:
     timings = Timings(list)
     with (
         tempfile.TemporaryDirectory(dir=args.folder) as folder,
-        start_group(Worker, args.ranks, "cpu") as group,
+        open_cluster(ClusterConfig(), "cpu", args.ranks).start(Worker, range(args.ranks)) as group,
     ):
         scratch = Path(folder).absolute() / "checkpoints"
         for _ in range(1 + args.repeats):

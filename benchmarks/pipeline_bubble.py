@@ -17,7 +17,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from syncline.cluster.group import Rank, WorkerGroup
-from syncline.cluster.start import start_group
+from syncline.cluster.start import open_cluster
+from syncline.config.cluster import ClusterConfig
 from syncline.config.trainer import PipelineConfig
 from syncline.pipeline.executor import execute
 from syncline.pipeline.schedules import make_schedule, resolve_chunks
@@ -90,7 +91,9 @@ def main() -> int:
     names = ("gpipe", "1f1b", "interleaved", "zero_bubble")
     configs = {name: PipelineConfig(schedule=name) for name in names}
     print("| Schedule | Step (s) | Idle | Idle in the dry run | Peak slots |\n|---|---|---|---|---|")
-    with start_group(lambda rank: rank, args.ranks, "cpu") as group:
+    with open_cluster(ClusterConfig(), "cpu", args.ranks).start(
+        lambda rank: rank, range(args.ranks)
+    ) as group:
         idle = {name: measure(group, config, args) for name, config in configs.items()}
 
     ideal = (args.ranks - 1) / (args.micro_batches + args.ranks - 1)

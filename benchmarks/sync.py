@@ -17,7 +17,8 @@ import torch
 import torch.distributed as dist
 
 from syncline.cluster.group import Rank, WorkerGroup
-from syncline.cluster.start import start_group
+from syncline.cluster.start import open_cluster
+from syncline.config.cluster import ClusterConfig
 from syncline.config.inputs import ModelConfig
 from syncline.models.decoder import Decoder
 from syncline.models.spec import ModelSpec, find_model
@@ -185,7 +186,9 @@ def main() -> None:
     spec = find_model(ModelConfig(path=options.model))
     print(f"{options.model}: trainer {trainer} to sampler {sampler} in {options.dtype}, on {size} ranks\n")
     preload = ["syncline.models.decoder", "syncline.sync.weights", type(spec.config).__module__]
-    with start_group(lambda rank: Bench(rank, spec, options), size, "cpu", preload) as group:
+    with open_cluster(ClusterConfig(), "cpu", size).start(
+        lambda rank: Bench(rank, spec, options), range(size), preload
+    ) as group:
         print("rank  shard MB  received MB  extra MB  extra buckets")
         for rank, (held, received, extra) in enumerate(group.call(Bench.first_sync)):
             buckets = extra / MB / options.bucket_mb

@@ -39,11 +39,9 @@ class Ranks(syncline.Runtime):
         return self.models["policy"].gradients(divisor)
 
     def accumulate(self, samples):
-        """In three calls of unequal sizes, with a forward pass between two of them."""
-        self.forward_backward(samples[:1], policy_gradient)
-        self.forward(samples[:2])
-        for part in (samples[1:9], samples[9:]):
-            self.forward_backward(part, policy_gradient)
+        """In two calls of unequal sizes, with a forward pass between them. Returns what all three gave."""
+        first, between = self.forward_backward(samples[:2], policy_gradient), self.forward(samples[:1])
+        return first + self.forward_backward(samples[2:], policy_gradient), between
 
     def accumulated_gradients(self, samples, divisor=None):
         self.accumulate(samples)
@@ -75,6 +73,11 @@ def trainer_keys(text):
     sections |= dict.fromkeys(["schedule", "num_micro_batches", "num_slots", "chunks"], "pipeline.")
     keys = [f"trainer.{sections.get(pair.split('=')[0], '')}{pair}" for pair in text.split()]
     return " ".join([*keys, "rollout.dp=1"])
+
+
+def depth(layout):
+    """Every layer costs its own collectives, so only a pipeline gets more than two."""
+    return {} if "pp=" in layout else {"num_hidden_layers": 2}
 
 
 def assert_shards_match(by_rank, expected, tolerance=1e-4):

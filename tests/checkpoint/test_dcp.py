@@ -12,9 +12,9 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from syncline.checkpoint import dcp
 from syncline.checkpoint.convert import convert, verify
 from syncline.checkpoint.source import open_source
-from syncline.cluster.start import start_group
 from syncline.errors import InputError
 from tests.checkpoint.states import Run, assert_same, flip, load, make_state, weights_of
+from tests.groups import start_group
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is:UserWarning")
 

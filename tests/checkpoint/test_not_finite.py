@@ -6,9 +6,9 @@ from safetensors.torch import load_file
 
 from syncline.checkpoint import hf
 from syncline.checkpoint.tensorfile import ArraySpec
-from syncline.cluster.start import start_group
 from syncline.errors import RunError
 from syncline.shards.box import Box, Shard, ShardSpec
+from tests.groups import start_group
 
 CPU = torch.device("cpu")
 OVERFLOW = "^b overflows float16, whose largest value is 65504.*export.dtype"

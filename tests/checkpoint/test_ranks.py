@@ -10,10 +10,10 @@ from syncline.checkpoint import hf
 from syncline.checkpoint.source import open_source
 from syncline.checkpoint.store import CheckpointStore
 from syncline.checkpoint.writer import ShardWriter
-from syncline.cluster.start import start_group
 from syncline.config.checkpoint import CheckpointConfig, Transpose
 from syncline.shards.box import Shard
 from tests.checkpoint.states import assert_same, lay_out, make_state, weights_of
+from tests.groups import start_group
 
 
 class Worker:

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 from syncline.cluster.group import Rank
-from syncline.cluster.start import start_group
 from syncline.errors import InputError, RunError, WorkerLost
+from tests.groups import start_group
 
 
 class Counter:

@@ -7,14 +7,14 @@ import sys
 
 import psutil
 
-from syncline.cluster.start import start_group
 from syncline.stopping import STOP_SIGNALS
 from tests.cluster.sides import alive, processes, sum_of_ranks, survivors, trainer_side
+from tests.groups import start_group
 
 SCRIPT = """
 import os, re, subprocess, sys, time
 import torch, torch.distributed as dist
-from syncline.cluster.start import start_group
+from tests.groups import start_group
 
 def hang(rank):
     if rank.index == 0:

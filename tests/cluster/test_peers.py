@@ -17,13 +17,14 @@ from syncline import peers
 from syncline.cluster.actor import listen_on
 from syncline.cluster.group import call_together
 from syncline.cluster.rendezvous import Rendezvous
-from syncline.cluster.start import open_cluster, start_group
+from syncline.cluster.start import open_cluster
 from syncline.cluster.store import StoreClient, StoreServer
 from syncline.config.cluster import ClusterConfig
 from syncline.errors import RunError
 from syncline.parallel.bridge import Bridge
 from syncline.parallel.mesh import Layout, make_mesh
 from syncline.parallel.transfer import World
+from tests.groups import start_group
 
 SECRET, OTHER = b"s" * 32, b"o" * 32
 

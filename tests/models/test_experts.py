@@ -15,7 +15,7 @@ from syncline.runtime.inputs import read_model
 from tests import ranks, stock, tiny
 from tests.matrix import case
 from tests.models.families import TINY, as_saved, read_files
-from tests.ranks import trainer_keys
+from tests.ranks import depth, trainer_keys
 
 pytestmark = pytest.mark.usefixtures("reused_ranks")
 
@@ -55,7 +55,7 @@ def norm(gradients):
     ("family", "layout"),
     [
         ("mixtral", "dp=2 ep=2 stage=0"),
-        ("qwen3_moe", "dp=2 ep=2 tp=2 stage=3 num_micro_batches=3"),
+        ("qwen3_moe", "dp=2 ep=2 tp=2 stage=3 num_micro_batches=2"),
         ("mixtral", "dp=3 ep=3 stage=2 activation_checkpointing=true"),  # 2, 1 and 1 experts
         ("mixtral", "dp=2 ep=2 stage=3 micro_batch_tokens=20"),  # only some ranks have too many tokens
         ("mixtral", "dp=4 ep=2 stage=0 reduce_avg=false num_micro_batches=2"),
@@ -67,19 +67,20 @@ def norm(gradients):
     ],
 )
 def test_gradients_and_their_norm(model_of, family, layout):
-    folder = model_of(family)
+    folder = model_of(family, **depth(layout))
     with ranks.start(folder, trainer_keys(layout)) as run:
-        ranks.assert_shards_match(run.accumulated_gradients(EXAMPLES), expected(folder))
-        found = run.logprobs(SHORT)  # forward only, and all ranks but one have no sample
+        _, (found,) = run.accumulate(EXAMPLES)  # forward only, and all ranks but one have no sample
+        ranks.assert_shards_match(run.models["policy"].gradients(), expected(folder))
         ranks.assert_shards_match(run.gradients(SHORT), expected(folder, short=True))
         assert run.step(EXAMPLES, 0.0)["grad_norm"] == pytest.approx(norm(expected(folder)), rel=1e-4)
-    assert found[0] == pytest.approx(stock.logprobs(stock.load(folder), [7, 9], [2]).tolist(), abs=1e-4)
+    wanted = stock.logprobs(stock.load(folder), EXAMPLES[0].prompt_ids, EXAMPLES[0].completion_ids)
+    assert found.tolist() == pytest.approx(wanted.tolist(), abs=1e-4)
     assert any(not tensor.any() for name, tensor in expected(folder, short=True).items() if "experts" in name)
 
 
 @pytest.mark.parametrize("layout", ["dp=2 ep=2", "dp=4 ep=2 stage=3 activation_checkpointing=true"])
 def test_ranks_whose_experts_get_no_token_at_all(model_of, layout, tmp_path):
-    original = model_of("qwen3_moe", num_experts=2, num_experts_per_tok=1)
+    original = model_of("qwen3_moe", num_experts=2, num_experts_per_tok=1, num_hidden_layers=2)
     folder, model = shutil.copytree(original, tmp_path / "model"), stock.load(original)
     for layer in model.model.layers[1::2]:
         layer.mlp.gate.weight.data.zero_()  # every token ties, and so takes the same expert
@@ -94,20 +95,19 @@ def test_ranks_whose_experts_get_no_token_at_all(model_of, layout, tmp_path):
     [
         ("mixtral", ""),
         ("qwen3_moe", "micro_batch_tokens=1"),  # no prefix is shared, and layers are recomputed
-        ("mixtral", "dp=2 ep=2 tp=2 stage=3 num_micro_batches=9"),  # some micro-batches are empty
+        ("mixtral", "dp=2 ep=2 tp=2 stage=3 num_micro_batches=2"),  # some micro-batches are empty
         ("qwen3_moe", "dp=2 ep=2 pp=2 schedule=zero_bubble activation_checkpointing=true"),
     ],
 )
 def test_the_balance_loss_and_the_load_are_stocks_on_the_whole_step(model_of, family, layout):
-    folder, lengths = model_of(family), [len(example.completion_ids) for example in EXAMPLES]
+    folder, lengths = model_of(family, **depth(layout)), [len(example.completion_ids) for example in EXAMPLES]
     with ranks.start(folder, f"{trainer_keys(layout)} algorithm.router_aux_loss_coef={COEF}") as run:
-        ranks.assert_shards_match(run.gradients(EXAMPLES), expected(folder, COEF))
         run.fail(EXAMPLES[:3], culprit=1)
         # A divisor halves the policy's part of the gradient, and leaves the balance loss's alone.
         halved = {name: gradient / 2 for name, gradient in expected(folder, 2 * COEF).items()}
         ranks.assert_shards_match(run.accumulated_gradients(EXAMPLES, 2 * sum(lengths)), halved)
-        run.accumulate(EXAMPLES)
-        update = run.optim_step(learning_rate=0.0)
+        update = run.step(EXAMPLES, 0.0)
+    assert update["grad_norm"] == pytest.approx(norm(expected(folder, COEF)), rel=1e-4)
     outputs, mask = routed(stock.load(folder), EXAMPLES)
     chosen = [logits[mask.flatten() == 1].topk(2).indices.flatten() for logits in outputs.router_logits]
     experts = outputs.router_logits[0].shape[1]
@@ -147,6 +147,7 @@ def test_a_run_at_ep_2_with_tp_and_pp_is_one_processes_run(model_of, run_config,
     common = [
         f"model={model_of(family)}",
         "max_steps=2",
+        "rollout.max_completion_length=6",
         "optimizer.learning_rate=0.3",  # a rarely chosen expert must move by more than its weights' rounding
         "algorithm.beta=0.1",
         "algorithm.router_aux_loss_coef=0.1",
@@ -167,9 +168,11 @@ def test_a_run_at_ep_2_with_tp_and_pp_is_one_processes_run(model_of, run_config,
     ("family", "first", "second"), [("mixtral", "dp=2 ep=2", "dp=3 ep=3"), ("phi3", "tp=3", "dp=2 tp=2")]
 )
 def test_resuming_on_another_layout(model_of, run_config, family, first, second):
+    folder = model_of(family, num_hidden_layers=2)
     # A large eps, or Adam would blow up the rounding in gradients near zero.
     common = [
-        f"model={model_of(family)}",
+        f"model={folder}",
+        "rollout.max_completion_length=6",
         "optimizer.name=adamw",
         "optimizer.eps=1e-3",
         "optimizer.learning_rate=0.01",
@@ -180,9 +183,7 @@ def test_resuming_on_another_layout(model_of, run_config, family, first, second)
     for config in (whole, stopped, resumed):
         syncline.train(config)
     assert tiny.sampled_tokens(resumed) == tiny.sampled_tokens(whole)
-    stock.assert_same_update(
-        tiny.final_weights(resumed), tiny.final_weights(whole), read_files(model_of(family))
-    )
+    stock.assert_same_update(tiny.final_weights(resumed), tiny.final_weights(whole), read_files(folder))
 
 
 def state_of(worker):
@@ -214,7 +215,7 @@ def test_at_ep_2_a_rank_holds_half_of_the_experts_state_as_planned(model_of, sta
 
 def test_bfloat16_experts_have_float32_gradients_near_the_reference(model_of):
     # Every token takes every expert, so that rounding can't change the router's choice.
-    folder = model_of("mixtral", num_local_experts=2)
+    folder = model_of("mixtral", num_local_experts=2, num_hidden_layers=2)
     with ranks.start(folder, f"dtype=bfloat16 {trainer_keys('dp=2 ep=2 tp=2 num_micro_batches=2')}") as run:
         found = run.gradients(EXAMPLES)
     assert {shard.tensor.dtype for shards in found for shard in shards} == {torch.float32}

@@ -5,10 +5,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from syncline.cluster.start import start_group
 from syncline.parallel.transfer import Transfer, same_storage
 from syncline.shards.box import Box, Shard, ShardSpec, split_evenly
 from syncline.shards.planner import plan
+from tests.groups import start_group
 
 SHAPES = {"big": (600, 700), "small": (7, 5), "experts": (4, 6, 5), "norm": (11,)}
 RANKS = 4

@@ -9,12 +9,12 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
-from syncline.cluster.start import start_group
 from syncline.config.trainer import PipelineConfig
 from syncline.errors import RunError
 from syncline.pipeline.executor import execute
 from syncline.pipeline.graph import Task
 from syncline.pipeline.schedules import make_schedule, resolve_chunks
+from tests.groups import start_group
 
 NAMES = ["gpipe", "1f1b", "interleaved", "zero_bubble"]
 WIDTH = 5

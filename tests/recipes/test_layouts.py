@@ -51,7 +51,7 @@ def assert_same_run(run_config):
 def test_a_run_samples_the_same_tokens_and_ends_with_the_same_weights(
     assert_same_run, tiny_model, family, layout
 ):
-    assert_same_run(layout, tiny_model(family))
+    assert_same_run(layout, tiny_model(family, **({} if family == "qwen2" else ranks.depth(layout))))
 
 
 @pytest.mark.exhaustive
@@ -83,10 +83,11 @@ def test_a_bfloat16_sampler_follows_a_float32_trainer(run_config, layout):
     stock.assert_same_update(tiny.final_weights(config), stock.weights(model), start)
 
 
-def test_thirty_steps_with_avg_on_and_off_give_one_curve(run_config):
+def test_thirty_steps_with_avg_on_and_off_give_one_curve(run_config, tiny_model):
     overrides = (
         "max_steps=30 trainer.dp=2 batch_size=2 rollout.max_completion_length=2 algorithm.num_iterations=2"
     )
+    overrides += f" model={tiny_model(num_hidden_layers=1)} rollout.dp=1"
     on, off = (
         run_config(
             avg, f"trainer.sharding.reduce_avg={avg}", "optimizer.learning_rate=0.01", *overrides.split()

@@ -70,7 +70,7 @@ def test_a_sync_mends_a_sampler_full_of_nan(tiny_model):
             run.sync(version)
             (sampled,) = run.generate([Request([5, 6, 7], 6, 1)], Sampling(1.0))
             (expected,) = run.logprobs(
-                [syncline.Sample(prompt_ids=[5, 6, 7], completion_ids=list(sampled.token_ids))]
+                [syncline.Sample(prompt_ids=[5, 6, 7], completion_ids=sampled.token_ids.tolist())]
             )
             assert sampled.logprobs == pytest.approx(expected, abs=1e-4)
 

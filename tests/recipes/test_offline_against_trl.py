@@ -117,7 +117,7 @@ def assert_as_trl(config, model, before, logs, names=()):
 )
 def test_updates_equal_trl_on_every_layout_and_across_resumes(algorithm, lora, tiny_model, tmp_path):
     alone, split = (
-        offline_config(tiny_model(), tmp_path / name, algorithm, f"lora={lora}")
+        offline_config(tiny_model(num_hidden_layers=2), tmp_path / name, algorithm, f"lora={lora}")
         for name in ("alone", "split")
     )
     model, before, logs = run_trl(alone, ROWS[algorithm])

@@ -5,7 +5,6 @@ from unittest import mock
 import pytest
 import torch
 
-from syncline.cluster.start import start_group
 from syncline.errors import RunError
 from syncline.parallel import transfer
 from syncline.shards.box import Box, Shard, ShardSpec, split_evenly
@@ -13,6 +12,7 @@ from syncline.shards.planner import plan
 from syncline.sync.checksum import Checksum
 from syncline.sync.digest import Digest
 from syncline.sync.weights import WeightSync
+from tests.groups import start_group
 from tests.matrix import all_pairs
 
 pytestmark = pytest.mark.usefixtures("reused_ranks")

@@ -63,7 +63,7 @@ def test_a_critic_on_a_layout_of_its_own_gives_stock_values_and_gradients(layout
     [
         (["roles.critic.trainer.dp=2"], "roles.critic has no effect with algorithm.name=grpo"),
         (["roles.reference.trainer.dp=2"], "roles.reference has no effect with algorithm.beta=0"),
-        (["roles.extra.teacher.head=values"], "only a flow can call it"),
+        (["roles.extra.teacher.head=values"], "only a flow or a Runtime can call it"),
         (["roles.critc.model=x"], "critic"),
         (["algorithm.beta=1", "roles.reference.optimizer.name=sgd"], "roles.reference.optimizer"),
         (

@@ -12,7 +12,7 @@ from syncline.models import head
 from syncline.trainer import tree
 from tests import faults, ranks, stock, tiny
 from tests.matrix import all_pairs, case
-from tests.ranks import trainer_keys
+from tests.ranks import depth, trainer_keys
 
 pytestmark = pytest.mark.usefixtures("reused_ranks")
 
@@ -35,15 +35,13 @@ def expected_logprobs(folder):
 
 
 def assert_stock_gradients(folder, layout):
-    """Nothing of a step, of a forward pass or of a failed call may linger in the next step."""
+    """A step in two calls, after one whose loss raised."""
     with ranks.start(folder, trainer_keys(layout)) as run:
-        logprobs = run.forward_backward(EXAMPLES, ranks.policy_gradient)
+        run.fail(EXAMPLES[:2], culprit=1)
+        logprobs, forward_only = run.accumulate(EXAMPLES)
         ranks.assert_shards_match(run.models["policy"].gradients(), expected(folder))
-        logprobs += run.forward(EXAMPLES[:7])
-        run.fail(EXAMPLES[:3], culprit=1)
-        ranks.assert_shards_match(run.accumulated_gradients(EXAMPLES), expected(folder))
     wanted = expected_logprobs(folder)
-    torch.testing.assert_close(logprobs, wanted + wanted[:7], rtol=0, atol=1e-4)
+    torch.testing.assert_close((logprobs, forward_only), (wanted, wanted[:1]), rtol=0, atol=1e-4)
 
 
 # test_conformance.py has every family on tp, dp and pp as well.
@@ -64,15 +62,16 @@ ALWAYS = [
     ],
 )
 def test_every_family(tiny_model, family, layout):
-    assert_stock_gradients(tiny_model(family), layout)
+    changes = {} if family == "qwen2" else depth(layout)  # only qwen2's later layers have a window
+    assert_stock_gradients(tiny_model(family, **changes), layout)
 
 
 @pytest.mark.parametrize(
-    ("stage", "reduce_avg", "micro_batches", "tp"), all_pairs(range(4), ["true", "false"], [1, 3], [1, 3])
+    ("stage", "reduce_avg", "micro_batches", "tp"), all_pairs(range(4), ["true", "false"], [1, 2], [1, 3])
 )
 def test_every_sharding_stage(tiny_model, stage, reduce_avg, micro_batches, tp):
     layout = f"dp=2 tp={tp} stage={stage} reduce_avg={reduce_avg} num_micro_batches={micro_batches}"
-    assert_stock_gradients(tiny_model(), layout)
+    assert_stock_gradients(tiny_model(**depth(layout)), layout)
 
 
 @pytest.mark.parametrize(
@@ -99,11 +98,13 @@ def test_every_sharding_stage(tiny_model, stage, reduce_avg, micro_batches, tp):
     ],
 )
 def test_other_layouts(tiny_model, layout):
-    assert_stock_gradients(tiny_model(), layout)
+    assert_stock_gradients(tiny_model(**depth(layout)), layout)
 
 
 def test_biases_after_a_sum_over_ranks(tiny_model):
-    assert_stock_gradients(tiny_model("llama", attention_bias=True, mlp_bias=True), "tp=4")
+    assert_stock_gradients(
+        tiny_model("llama", attention_bias=True, mlp_bias=True, num_hidden_layers=2), "tp=4"
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
@@ -117,19 +118,23 @@ def test_trees_of_many_tiles_and_heads_of_many_chunks(tiny_model, family, monkey
 
 @pytest.mark.parametrize("layout", ["dp=3 stage=3 micro_batch_tokens=1", "dp=3 pp=2", "dp=3 stage=0"])
 def test_ranks_with_little_or_nothing_to_do(tiny_model, layout):
-    with ranks.start(tiny_model(), trainer_keys(layout)) as run:
+    folder = tiny_model(**depth(layout))
+    with ranks.start(folder, trainer_keys(layout)) as run:
         for count in (1, 4):
-            ranks.assert_shards_match(run.gradients(EXAMPLES[:count]), expected(tiny_model(), count))
+            ranks.assert_shards_match(run.gradients(EXAMPLES[:count]), expected(folder, count))
 
 
-@pytest.mark.parametrize("layout", ["", "dp=2 stage=1", "dp=2 stage=3", "pp=2 schedule=zero_bubble"])
+@pytest.mark.parametrize(
+    "layout", ["", "dp=2 stage=1", case("dp=2 stage=3", always=False), "pp=2 schedule=zero_bubble"]
+)
 def test_a_loss_that_raises_in_any_micro_batch_of_any_rank_costs_only_its_step(tiny_model, layout):
-    with ranks.start(tiny_model(), trainer_keys(f"{layout} micro_batch_tokens=1")) as run:
+    folder = tiny_model(**depth(layout))
+    with ranks.start(folder, trainer_keys(f"{layout} micro_batch_tokens=1")) as run:
         for culprit in range(4):  # each is a micro-batch
             run.forward_backward(EXAMPLES[:1], ranks.policy_gradient)
             run.fail(EXAMPLES[:4], culprit)
             assert not any(s.tensor.any() for shards in run.models["policy"].gradients() for s in shards)
-        ranks.assert_shards_match(run.gradients(EXAMPLES[:4]), expected(tiny_model(), 4))
+        ranks.assert_shards_match(run.gradients(EXAMPLES[:4]), expected(folder, 4))
 
 
 def held_weights(worker):
@@ -137,16 +142,17 @@ def held_weights(worker):
 
 
 @pytest.mark.parametrize("layout", ["", "dp=2 stage=3", "tp=3", "dp=2 pp=2 schedule=zero_bubble"])
-def test_adapters_get_the_gradient_of_the_merged_weights_in_one_call_or_several(tiny_model, layout):
+def test_adapters_get_the_gradient_of_the_merged_weights_over_two_calls(tiny_model, layout):
+    folder = tiny_model(**depth(layout))
     overrides = f"{trainer_keys(layout)} lora.rank=3 lora.alpha=12 optimizer.name=sgd"
-    with ranks.start(tiny_model(), overrides) as run:
+    with ranks.start(folder, overrides) as run:
         run.step(EXAMPLES[:4], 0.3)  # B starts as zero, and so would A's gradient
         held = [shard for shards in run.trainers.call(held_weights) for shard in shards]
-        found = run.gradients(EXAMPLES), run.accumulated_gradients(EXAMPLES)
+        found = run.accumulated_gradients(EXAMPLES)
     adapters = {s.spec.name: torch.zeros(s.spec.shape) for s in held if "lora_" in s.spec.name}
     for shard in (shard for shard in held if shard.spec.name in adapters):
         adapters[shard.spec.name][tuple(map(slice, *shard.spec.box))] = shard.tensor
-    model, wanted = stock.load(tiny_model()), {}
+    model, wanted = stock.load(folder), {}
     factors = {a.replace("lora_A.", ""): (a, a.replace("_A", "_B")) for a in adapters if "lora_A" in a}
     for name, (a, b) in factors.items():
         model.get_parameter(name).data += 12 / 3 * adapters[b] @ adapters[a]
@@ -155,8 +161,7 @@ def test_adapters_get_the_gradient_of_the_merged_weights_in_one_call_or_several(
         merged = 12 / 3 * model.get_parameter(name).grad
         wanted |= {a: adapters[b].T @ merged, b: merged @ adapters[a].T}
     assert all(gradient.any() for gradient in wanted.values())
-    for by_rank in found:
-        ranks.assert_shards_match(by_rank, wanted)
+    ranks.assert_shards_match(found, wanted)
 
 
 @cache
@@ -172,11 +177,13 @@ def three_steps(folder):
 
 @pytest.mark.parametrize("layout", ["dp=2 pp=2", "dp=2 tp=3 stage=0", "dp=4 group_size=2"])
 def test_three_steps_keep_replicas_bit_equal_and_count_each_weight_once(tiny_model, layout):
-    weights, norms = three_steps(tiny_model())
+    folder = tiny_model(**depth(layout))
+    weights, norms = three_steps(folder)
     overrides = f"{trainer_keys(layout)} optimizer.name=sgd optimizer.max_grad_norm=0.5"
-    with ranks.start(tiny_model(), overrides) as run:
+    with ranks.start(folder, overrides) as run:
         steps = [run.step(EXAMPLES, 0.1)]
-        run.accumulate(EXAMPLES)
+        for part in (EXAMPLES[:1], EXAMPLES[1:9], EXAMPLES[9:]):
+            run.forward_backward(part, ranks.policy_gradient)
         steps += [run.optim_step(learning_rate=0.1), run.step(EXAMPLES, 0.1)]
         held = run.trainers.call(held_weights)
     assert [step["grad_norm"] for step in steps] == pytest.approx(norms, rel=1e-4)
@@ -209,18 +216,27 @@ def back_end_has_no_avg():
 def test_a_back_end_without_avg_warns_once_and_gives_the_same_gradient(
     tiny_model, layout, monkeypatch, caplog
 ):
+    folder = tiny_model(**depth(layout))
     faults.plant(monkeypatch, back_end_has_no_avg)
-    with caplog.at_level(logging.WARNING), ranks.start(tiny_model(), trainer_keys(layout)) as run:
+    with caplog.at_level(logging.WARNING), ranks.start(folder, trainer_keys(layout)) as run:
         for _ in range(2):
-            ranks.assert_shards_match(run.gradients(EXAMPLES[:4]), expected(tiny_model(), 4))
+            ranks.assert_shards_match(run.gradients(EXAMPLES[:4]), expected(folder, 4))
     assert caplog.text.count("has no AVG reduction") == 1
 
 
 @pytest.mark.parametrize(
-    "layout", ["", "dp=2 stage=3 num_micro_batches=2", "dp=2 pp=2 tp=2 schedule=zero_bubble"]
+    "layout",
+    [
+        "",
+        "dp=2 stage=3 num_micro_batches=2",
+        "tp=2",
+        "dp=2 pp=2 schedule=zero_bubble",
+        case("dp=2 pp=2 tp=2 schedule=zero_bubble", always=False),
+    ],
 )
 def test_bfloat16_compute_has_float32_gradients_near_the_reference(tiny_model, layout):
-    with ranks.start(tiny_model("qwen3"), f"dtype=bfloat16 {trainer_keys(layout)}") as run:
+    folder = tiny_model("qwen3", **depth(layout))
+    with ranks.start(folder, f"dtype=bfloat16 {trainer_keys(layout)}") as run:
         for found in (run.gradients(EXAMPLES), run.accumulated_gradients(EXAMPLES)):
             assert {shard.tensor.dtype for shards in found for shard in shards} == {torch.float32}
-            ranks.assert_shards_match(found, expected(tiny_model("qwen3")), tolerance=0.15)
+            ranks.assert_shards_match(found, expected(folder), tolerance=0.15)

@@ -1,10 +1,8 @@
 """Chooses a home for a run's workers."""
 
-from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 
 from syncline.cluster.base import Cluster
-from syncline.cluster.group import Rank, W, WorkerGroup
 from syncline.cluster.local import LocalCluster
 from syncline.config.cluster import ClusterConfig
 from syncline.errors import InputError
@@ -22,10 +20,3 @@ def open_cluster(config: ClusterConfig, device_type: str, ranks: int) -> Cluster
     from syncline.cluster.ray_cluster import RayCluster
 
     return RayCluster(config, device_type, ranks)
-
-
-def start_group(
-    factory: Callable[[Rank], W], size: int, device_type: str, preload: Sequence[str] = ()
-) -> WorkerGroup[W]:
-    """A lone group on this machine: in this process if `size` is 1. See `Cluster.start`."""
-    return open_cluster(ClusterConfig(), device_type, size).start(factory, range(size), preload)

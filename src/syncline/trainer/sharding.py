@@ -117,9 +117,11 @@ class Sharded:
 
     def finish_reduction(self) -> None:
         if self._pipelined:
-            self._set(reduce=True, reshard=True)
-            # FSDP has no public way to reduce outside a backward pass; this is what ends one.
-            self._root._get_fsdp_state()._root_post_backward_final_callback()
+            # The first round widens deferred weight gradients to float32, as the others are by now.
+            for reduce in (False, True):
+                self._set(reduce=reduce, reshard=reduce)
+                # FSDP has no public way to reduce outside a backward pass; this is what ends one.
+                self._root._get_fsdp_state()._root_post_backward_final_callback()
 
     def release(self) -> None:
         """Frees the weights that a forward-only pass gathered."""
