@@ -34,11 +34,11 @@ def cluster():
 
 
 def start_trainer(cluster):
-    return cluster.start(trainer_side, range(3), ["pytest"], name="trainer")
+    return cluster.start(trainer_side, range(3), [__name__], name="trainer")
 
 
 def start_sampler(cluster):
-    return cluster.start(sampler_side, range(3, 5), ["pytest"], name="sampler")
+    return cluster.start(sampler_side, range(3, 5), [__name__], name="sampler")
 
 
 def die():

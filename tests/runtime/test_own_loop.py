@@ -11,6 +11,8 @@ from syncline import InputError, RunError, Sample
 from tests import stock, tiny
 from tests.runtime.loops import exported, loop, policy_gradient
 
+pytestmark = pytest.mark.usefixtures("reused_ranks")
+
 # A large eps, or Adam would turn the rounding in a gradient near zero into a full-size update.
 ADAMW = {"learning_rate": 3e-3, "eps": 1e-5, "schedule": "cosine", "weight_decay": 0.1}
 SAMPLE = Sample(prompt_ids=[0, 7], completion_ids=[8, 9, 1], advantage=1.0)

@@ -19,6 +19,8 @@ from syncline.errors import WorkerLost
 from tests import faults, stock
 from tests.runtime.loops import PROMPTS, exported, policy_gradient
 
+pytestmark = pytest.mark.usefixtures("reused_ranks")
+
 RATE, TEMPERATURE = 0.1, 0.7
 SGD = {"name": "sgd", "learning_rate": RATE, "max_grad_norm": None}
 LAYOUTS = {
@@ -300,7 +302,7 @@ def test_a_sampler_that_a_later_sync_missed_is_caught(tiny_model, monkeypatch):
             runtime.forward_backward(runtime.sample(["Go"], n=4, max_tokens=8)[0], policy_gradient)
 
 
-def test_a_lost_sampler_is_replaced_and_a_lost_trainer_is_named(tiny_model, caplog):
+def test_a_lost_sampler_is_replaced_and_a_lost_trainer_is_named(tiny_model, caplog, new_ranks):
     with open_runtime(tiny_model(), driver={"mode": "disaggregated"}) as runtime:
         (before,) = runtime.sample(["Go"], max_tokens=8, temperature=0)[0]
         psutil.Process(*runtime.workers.sampler.workers.call(lambda _: os.getpid())).kill()

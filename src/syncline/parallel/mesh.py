@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -110,20 +111,26 @@ def make_mesh(layout: Layout, rank: int, *, connect: bool = True) -> Mesh | None
     With `connect`, every rank of the world must call this, in the layout or not. Without, the axes
     have no process groups, which is enough to work out who holds what.
     """
+    groups: dict[tuple[int, ...], Any] = {}
+    axes = {}
+    for name, line_of in _lines_by_rank(layout).items():
+        for line in dict.fromkeys(line_of.values()) if connect else ():
+            # FSDP wants a group for its shard axis even where that is a single rank.
+            needed = len(line) > 1 or (name in ("shard", "expert_shard") and layout.dp > 1)
+            if needed and line not in groups:
+                groups[line] = dist.new_group(list(line))
+                if rank in line and dist.get_backend() == dist.Backend.GLOO:
+                    peers.check_members(groups[line])
+        if own := line_of.get(rank):
+            axes[name] = Axis(own, own.index(rank), groups.get(own))
+    return Mesh(**axes) if rank < layout.ranks else None
+
+
+@cache
+def _lines_by_rank(layout: Layout) -> dict[str, dict[int, tuple[int, ...]]]:
+    """For each axis of a mesh. Kept, since a plan asks for the mesh of every rank."""
     lines = {axis: layout.lines(axis) for axis in (*AXES, *EXPERT_AXES)}
     lines["model"] = layout.lines("pp", "tp")
     lines["ends"] = [tuple(sorted({line[0], line[-1]})) for line in lines["pp"]]
     lines["everyone"] = layout.lines(*AXES)
-    groups: dict[tuple[int, ...], Any] = {}
-    axes = {}
-    for name, axis_lines in lines.items():
-        for line in axis_lines:
-            # FSDP wants a group for its shard axis even where that is a single rank.
-            needed = len(line) > 1 or (name in ("shard", "expert_shard") and layout.dp > 1)
-            if connect and needed and line not in groups:
-                groups[line] = dist.new_group(list(line))
-                if rank in line and dist.get_backend() == dist.Backend.GLOO:
-                    peers.check_members(groups[line])
-            if rank in line:
-                axes[name] = Axis(line, line.index(rank), groups.get(line))
-    return Mesh(**axes) if rank < layout.ranks else None
+    return {name: {rank: line for line in own for rank in line} for name, own in lines.items()}

@@ -84,6 +84,7 @@ class Footprint:
     def __init__(self, role: Role) -> None:
         self.role, self.spec = role, role.spec
         self.slice, self._mesh = cache(self._slice), cache(partial(make_mesh, connect=False))
+        self._stages = cache(partial(split_layers, self.spec))
         self._chunks = resolve_chunks(role.trainer.pipeline, role.trainer.pp)
         sparse = expert_layers(self.spec.config)
         kinds = [layer in sparse for layer in range(self.spec.config.num_hidden_layers)]
@@ -109,7 +110,7 @@ class Footprint:
                 for place in [place for place, _ in kept_rows(places, mesh)] if kept else places:
                     tensors = boxes.setdefault(layer, {})
                     tensors.setdefault(place.spec.name, []).append(place.owned if owned else place.spec.box)
-        spans = split_layers(spec, layout.pp * chunks)[mesh.pp.index :: layout.pp]
+        spans = self._stages(layout.pp * chunks)[mesh.pp.index :: layout.pp]
         return _Holding({i: self._firsts[i] for span in spans for i in span}, boxes)
 
     @property
