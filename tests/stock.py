@@ -26,7 +26,7 @@ def distributions(model, prompt_ids, completion_ids, temperature=1.0):
 
 def logprobs(model, prompt_ids, completion_ids, temperature=1.0):
     return distributions(model, prompt_ids, completion_ids, temperature)[
-        range(len(completion_ids)), completion_ids
+        range(len(completion_ids)), [*map(int, completion_ids)]
     ]
 
 

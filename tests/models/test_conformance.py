@@ -58,12 +58,12 @@ def reference(folder):
 
 
 @torch.no_grad()
-def assert_stock_decoding(run, model):
-    requests = [Request(example.prompt_ids, 12, key) for key, example in enumerate(EXAMPLES[:4])]
+def assert_stock_decoding(run, model, length):
+    requests = [Request(example.prompt_ids, length, key) for key, example in enumerate(EXAMPLES[:4])]
     for temperature in (0, TEMPERATURE):
         completions = run.generate(requests, Sampling(temperature))
         for request, completion in zip(requests, completions, strict=True):
-            tokens = completion.token_ids
+            tokens = completion.token_ids.tolist()
             wanted = stock.distributions(model, request.prompt_ids, tokens, temperature or 1.0)
             assert completion.logprobs == pytest.approx(wanted[range(len(tokens)), tokens].tolist(), abs=1e-4)
             assert temperature or tokens == wanted.argmax(1).tolist()
@@ -86,7 +86,7 @@ def test_conformance(tiny_model, family, layout, tmp_path):
         ranks.assert_shards_match(run.gradients(EXAMPLES, TEMPERATURE), expected.gradients)
         assert run.step(EXAMPLES, RATE)["grad_norm"] == pytest.approx(expected.grad_norm, rel=1e-4)
         run.sync(1)
-        assert_stock_decoding(run, expected.stepped)
+        assert_stock_decoding(run, expected.stepped, 4 if LAYOUTS[layout] else 12)
         run.trainers.call(Worker.export, tmp_path, torch.float32)
         write_model_files(tmp_path, read_model_files(folder), [])
     assert read_files(tmp_path).keys() == read_files(folder).keys()

@@ -22,7 +22,10 @@ def test_no_tensor_is_made_on_the_default_device(tiny_model, family):
         with ranks.start(tiny_model(family, **TINY[family]), "dtype=bfloat16") as run, torch.device(default):
             update = run.step(EXAMPLES, 0.01)
             run.sync(1)
-            found.append((update, run.generate(REQUESTS, Sampling(top_p=0.9))))
+            sampled = run.generate(REQUESTS, Sampling(top_p=0.9))
+            found.append(
+                (update, [(c.token_ids.tolist(), c.logprobs.tolist(), c.entropies.tolist()) for c in sampled])
+            )
     assert found[0] == found[1]
 
 

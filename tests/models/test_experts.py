@@ -122,7 +122,7 @@ def test_the_balance_loss_and_the_load_are_stocks_on_the_whole_step(model_of, fa
         },
         rel=1e-5,
     )
-    policy = -sum(e.advantage * n for e, n in zip(EXAMPLES, lengths, strict=True)) / sum(lengths)
+    policy = stock.policy_loss(stock.load(folder), EXAMPLES).item()
     assert update["loss"] == pytest.approx(policy + COEF * outputs.aux_loss.item(), rel=1e-5)
 
 
