@@ -4,6 +4,7 @@
 
 Both sides fsync what they save, and load into the same live tensors from a warm page cache. The
 values are random, which neither side's speed or size depends on. Needs about 6 GB of memory and 5 of disk.
+Targets: a save stalls training for at most 2x one memory copy, and saving and loading take at most 1.2x DCP's time.
 """
 
 import argparse

@@ -3,6 +3,7 @@
 python benchmarks/sync.py --trainer-tp 2 --sampler-tp 3 [--colocated] [--dtype bfloat16]
 
 The shards are those of the real model, filled with random numbers, so only its config is downloaded.
+Target: with validation, at most 3x the bare transfer.
 """
 
 import argparse
