@@ -53,7 +53,14 @@ def tiny_model(tmp_path_factory):
 def project(tiny_model, tmp_path_factory):
     from tests.recipes.runs import Project
 
-    return Project(tiny_model(), tmp_path_factory.mktemp("project"))
+    return Project(tiny_model(num_hidden_layers=1), tmp_path_factory.mktemp("project"))
+
+
+@pytest.fixture(scope="session")
+def two_layers(tiny_model, tmp_path_factory):
+    from tests.recipes.runs import Project
+
+    return Project(tiny_model(num_hidden_layers=2), tmp_path_factory.mktemp("project"))
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +97,13 @@ def run_config(tiny_model, tmp_path):
         "log": {"samples_per_step": "all"},
     }
     return lambda name, *overrides: load_config({**base, "output_dir": str(tmp_path / name)}, overrides)
+
+
+@pytest.fixture
+def quick_config(run_config, tiny_model):
+    """`run_config` at half the cost, for tests of what goes on around the model."""
+    smaller = [f"model={tiny_model(num_hidden_layers=1)}", "rollout.max_completion_length=5"]
+    return lambda name, *overrides: run_config(name, *smaller, *overrides)
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import os
 import signal
 import time
-from pathlib import Path
 from unittest.mock import patch
 
 import syncline
@@ -56,8 +55,8 @@ FAULTS = {
 }
 
 
-def train(config, fault=None, times=1, gate=None):
-    """Plants the fault after the publish of version 1, or with `gate` waits there until that file exists.
+def train(config, fault=None, times=1):
+    """Plants the fault, a name or a function of the workers, after so many publishes, from that of version 1 on.
 
     Returns each side's ranks as (process id, network namespace), and the optimizer steps that were made.
     """
@@ -71,11 +70,7 @@ def train(config, fault=None, times=1, gate=None):
         if version >= 1 and len(planted) < times:
             planted.append(version)
             if fault:
-                FAULTS[fault](workers)
-            if gate:
-                Path(f"{gate}.reached").touch()
-                while not Path(gate).exists():
-                    time.sleep(0.01)
+                FAULTS.get(fault, fault)(workers)
         return moved
 
     def counted(*args):

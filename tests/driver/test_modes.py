@@ -30,9 +30,10 @@ def assert_identical(a, b):
 
 
 @pytest.mark.parametrize("layout", ["", "trainer.dp=2 rollout.tp=2", "trainer.pp=2 rollout.dp=2"])
-def test_disaggregated_is_colocated(run_config, layout):
-    together = run(run_config("together"))
-    apart = run(run_config("apart", "driver.mode=disaggregated", *layout.split()))
+def test_disaggregated_is_colocated(quick_config, tiny_model, layout):
+    shared = [f"model={tiny_model(num_hidden_layers=2)}", "max_steps=2"]
+    together = run(quick_config("together", *shared))
+    apart = run(quick_config("apart", *shared, "driver.mode=disaggregated", *layout.split()))
     assert tiny.sampled_tokens(apart) == tiny.sampled_tokens(together)
     start = stock.weights(stock.load(apart.model.path))
     stock.assert_same_update(tiny.final_weights(apart), tiny.final_weights(together), start)
@@ -41,11 +42,11 @@ def test_disaggregated_is_colocated(run_config, layout):
 
 
 @pytest.mark.parametrize("extra", ["", "sync.every=2 driver.dynamic_sampling=true"])
-def test_one_step_off_repeats_bit_for_bit_across_a_resume(run_config, extra):
+def test_one_step_off_repeats_bit_for_bit_across_a_resume(quick_config, extra):
     overrides = ["driver.mode=one_step_off", *ADAMW, *extra.split()]
-    straight = run(run_config("straight", *overrides, "max_steps=6"))
-    run(run_config("resumed", *overrides, "max_steps=2"))
-    assert_identical(run(run_config("resumed", *overrides, "max_steps=6")), straight)
+    straight = run(quick_config("straight", *overrides, "max_steps=6"))
+    run(quick_config("resumed", *overrides, "max_steps=2"))
+    assert_identical(run(quick_config("resumed", *overrides, "max_steps=6")), straight)
     if not extra:
         versions = {
             (line["step"], v) for line in tiny.read_log(straight, "samples") for v in line["versions"]
@@ -54,7 +55,7 @@ def test_one_step_off_repeats_bit_for_bit_across_a_resume(run_config, extra):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_batches_that_make_0_1_1_1_steps_leave_adam_at_step_3(run_config, mode):
+def test_batches_that_make_0_1_1_1_steps_leave_adam_at_step_3(quick_config, mode):
     def late(completion_ids, n, **_):
         return [None if row < 2 else float(len(ids)) for ids, row in zip(completion_ids, n, strict=True)]
 
@@ -62,7 +63,7 @@ def test_batches_that_make_0_1_1_1_steps_leave_adam_at_step_3(run_config, mode):
     overrides = [f"driver.mode={mode}", "batch_size=2", "data.shuffle=false", *ADAMW]
     if mode == "async":
         overrides.append("driver.max_staleness=0")  # so that rows 0 and 1 are sure to make one batch
-    config = run(run_config("run", *overrides, "optimizer.schedule=linear"), rewards=[late], dataset=rows)
+    config = run(quick_config("run", *overrides, "optimizer.schedule=linear"), rewards=[late], dataset=rows)
     assert sorted({line["row"] for line in tiny.read_log(config, "samples")}) == [2, 3, 4, 5, 6, 7]
     assert [line["learning_rate"] for line in tiny.step_metrics(config)] == pytest.approx(
         [1e-3, 2e-3 / 3, 1e-3 / 3]
@@ -72,7 +73,7 @@ def test_batches_that_make_0_1_1_1_steps_leave_adam_at_step_3(run_config, mode):
 
 
 def test_a_slow_sampler_overlaps_training_and_each_token_has_its_own_versions_logprob(
-    run_config, monkeypatch
+    quick_config, monkeypatch
 ):
     calls = {"poll": [], "step": []}
 
@@ -90,7 +91,7 @@ def test_a_slow_sampler_overlaps_training_and_each_token_has_its_own_versions_lo
     monkeypatch.setattr(Model, "optim_step", slowed("step", Model.optim_step, 0.05))
     overrides = ["driver.mode=async", "max_steps=6", "batch_size=2", "rollout.max_completion_length=60"]
     saves = ["checkpoint.every=1", "checkpoint.keep=9", "checkpoint.save_formats=[flex,hf]"]
-    config = run(run_config("run", *overrides, *saves))
+    config = run(quick_config("run", *overrides, *saves))
 
     assert any(a < d and c < b for a, b in calls["poll"] for c, d in calls["step"])
     assert all(max(line[name] for line in tiny.step_metrics(config)) > 0 for name in OVERLAP)
@@ -109,12 +110,12 @@ def test_a_slow_sampler_overlaps_training_and_each_token_has_its_own_versions_lo
 @pytest.mark.parametrize(
     "mode", ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "none"]
 )
-def test_stale_samples_are_weighted_by_the_samplers_logprobs(run_config, mode):
+def test_stale_samples_are_weighted_by_the_samplers_logprobs(quick_config, mode):
     overrides = [
         f"algorithm.off_policy_correction={mode}",
         *["algorithm.importance_cap=1.2"] * (mode != "none"),
     ]
-    config = run(run_config("run", "sync.every=3", *overrides))
+    config = run(quick_config("run", "sync.every=3", *overrides))
     model, samples = stock.load(config.model.path), tiny.read_log(config, "samples")
     start = {name: tensor.clone() for name, tensor in stock.weights(model).items()}
     for step, line in enumerate(tiny.step_metrics(config), 1):
@@ -139,30 +140,30 @@ def test_stale_samples_are_weighted_by_the_samplers_logprobs(run_config, mode):
 @pytest.mark.parametrize(
     ("first", "second"), [("async", "async"), ("async", "colocated"), ("one_step_off", "async")]
 )
-def test_rows_in_flight_are_trained_exactly_once_after_a_resume(run_config, first, second):
+def test_rows_in_flight_are_trained_exactly_once_after_a_resume(quick_config, first, second):
     rows = [{"prompt": f"Row {n}"} for n in range(8)]
-    run(run_config("run", f"driver.mode={first}", "batch_size=2", "max_steps=1"), dataset=rows)
-    config = run_config("run", f"driver.mode={second}", "batch_size=2", "max_steps=null", "epochs=1")
+    run(quick_config("run", f"driver.mode={first}", "batch_size=2", "max_steps=1"), dataset=rows)
+    config = quick_config("run", f"driver.mode={second}", "batch_size=2", "max_steps=null", "epochs=1")
     assert open_source(Path(config.output_dir, "checkpoints/step-000001")).run_state["pending"]
     run(config, dataset=rows)
     assert Counter(line["row"] for line in tiny.read_log(config, "samples")) == dict.fromkeys(range(8), 4)
 
 
-def test_async_evaluates_beside_unfinished_sequences(run_config, tmp_path):
-    config = run(run_config("run", "driver.mode=async", f"data.eval={tmp_path}/train.jsonl", "eval.every=1"))
+def test_async_evaluates_beside_unfinished_sequences(quick_config, tmp_path):
+    config = run(quick_config("run", "driver.mode=async", f"data.eval={tmp_path}/train.jsonl", "eval.every=1"))
     lines = [line for line in tiny.read_log(config, "metrics") if "eval/reward" in line]
-    again = run(run_config("again", f"model={config.output_dir}/final", f"data.eval={tmp_path}/train.jsonl"))
+    again = run(quick_config("again", f"model={config.output_dir}/final", f"data.eval={tmp_path}/train.jsonl"))
     assert [line["step"] for line in lines] == [0, 1, 2, 3]
     assert lines[-1]["eval/reward"] == tiny.read_log(again, "metrics")[0]["eval/reward"]
 
 
-def test_offloaded_moments_give_the_same_run_across_a_resume(run_config):
-    plain = run(run_config("plain", *ADAMW))
-    run(run_config("offloaded", *ADAMW, "optimizer.offload=true", "max_steps=2"))
-    assert_identical(run(run_config("offloaded", *ADAMW, "optimizer.offload=true")), plain)
+def test_offloaded_moments_give_the_same_run_across_a_resume(quick_config):
+    plain = run(quick_config("plain", *ADAMW))
+    run(quick_config("offloaded", *ADAMW, "optimizer.offload=true", "max_steps=2"))
+    assert_identical(run(quick_config("offloaded", *ADAMW, "optimizer.offload=true")), plain)
 
 
-def test_raising_epochs_after_a_short_last_batch_loses_no_row(run_config):
-    run(run_config("run", "batch_size=2", "max_steps=null", "epochs=1"))
-    config = run(run_config("run", "batch_size=2", "max_steps=null", "epochs=2"))
+def test_raising_epochs_after_a_short_last_batch_loses_no_row(quick_config):
+    run(quick_config("run", "batch_size=2", "max_steps=null", "epochs=1"))
+    config = run(quick_config("run", "batch_size=2", "max_steps=null", "epochs=2"))
     assert Counter(line["row"] for line in tiny.read_log(config, "samples")) == dict.fromkeys(range(7), 2 * 4)

@@ -17,14 +17,14 @@ TOGETHER = ["trainer.dp=2"]
 
 
 @pytest.fixture
-def config(run_config, tmp_path):
+def config(quick_config, tmp_path):
     common = [
         "optimizer.name=adamw",
         "optimizer.learning_rate=1e-3",
         "checkpoint.every=1",
-        "cluster.timeout_s=4",
+        "cluster.timeout_s=1",
     ]
-    return lambda name, *overrides: run_config(name, *common, f"data.eval={tmp_path}/train.jsonl", *overrides)
+    return lambda name, *overrides: quick_config(name, *common, f"data.eval={tmp_path}/train.jsonl", *overrides)
 
 
 @pytest.fixture(scope="module")

@@ -34,6 +34,8 @@ METHODS = {  # by the phase of a step that they begin
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
+        __name__,
+        "pyarrow",
         "syncline.cli.main",
         "syncline.recipes.commands",
         "transformers.models.llama.modeling_llama",
@@ -58,7 +60,7 @@ class Project:
             "algorithm": {"num_generations": 4, "beta": 0.05},
             # A large eps, or Adam would turn the rounding in a gradient near zero into a full-size update.
             "optimizer": {"learning_rate": 3e-3, "eps": 1e-5, "schedule": "cosine", "weight_decay": 0.1},
-            "rollout": {"max_completion_length": 8},
+            "rollout": {"max_completion_length": 4},
             "checkpoint": {"every": 1, "keep": STEPS},
             "eval": {"every": 2, "temperature": 1.0},
             "log": {"samples_per_step": "all"},
@@ -85,11 +87,9 @@ class Project:
 
     def stopped_at(self, step, output_dir, *overrides):
         """A copy of the unbroken run whose last checkpoint is `step`'s, while its logs go on to the end."""
-        shutil.copytree(self.unbroken.output_dir, output_dir, ignore=shutil.ignore_patterns("final"))
-        config = self.config(output_dir, *overrides)
-        for later in range(step + 1, STEPS + 1):
-            shutil.rmtree(checkpoint(config, later))
-        return config
+        later = [self.checkpoint(each).name for each in range(step + 1, STEPS + 1)]
+        shutil.copytree(self.unbroken.output_dir, output_dir, ignore=shutil.ignore_patterns("final", *later))
+        return self.config(output_dir, *overrides)
 
 
 def checkpoint(config, step):
@@ -141,7 +141,7 @@ def wait_until(condition):
     deadline = time.monotonic() + DEADLINE_S
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.001)
+        time.sleep(0.003)
 
 
 class Command:
@@ -185,6 +185,13 @@ class Command:
         for process in (controller, *controller.children(recursive=True)):
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
+
+    def stop(self, number, to_all=False):
+        """Signals the job where it is held, lets it go on, and returns its exit status."""
+        (self.signal_every_process if to_all else self.signal)(number)
+        wait_until(lambda: "Stopping" in self.output)
+        self.release()
+        return self.wait()
 
     def release(self):
         self._gate.touch()

@@ -52,16 +52,16 @@ def reinforce(groups, context):
     context.step(samples, lambda logprobs, sample, entropies: -sample.advantage * logprobs - 0.1 * entropies)
 
 
-def test_a_flow_can_be_grpo_over_episodes(run_config):
+def test_a_flow_can_be_grpo_over_episodes(quick_config):
     nagging = Path(__file__).with_name("patchy_reward.py")
     shared = [
         "max_steps=2",
         "rollout.max_completion_length=50",
         f"episodes.environment_factory={nagging}:Nagging",
     ]
-    config = train(run_config("flow", FLOW, *shared), reinforce)
+    config = train(quick_config("flow", FLOW, *shared), reinforce)
     grpo = train(
-        run_config("grpo", "algorithm.scale_rewards=none", "algorithm.entropy_coef=0.1", *shared), None
+        quick_config("grpo", "algorithm.scale_rewards=none", "algorithm.entropy_coef=0.1", *shared), None
     )
     assert_same_policy(config, tiny.final_weights(grpo))
     ours, theirs = (
@@ -71,7 +71,7 @@ def test_a_flow_can_be_grpo_over_episodes(run_config):
     assert 0 < max(column(config, "sampling/sampling_logp_difference/max")) < 1e-4
 
 
-def test_a_flow_can_be_online_dpo_and_stops_at_max_steps(run_config):
+def test_a_flow_can_be_online_dpo_and_stops_at_max_steps(quick_config):
     def loss(logprobs, pair):
         chosen, rejected = ((own - s.data["ref"]).sum() for own, s in zip(logprobs, pair, strict=True))
         return -F.logsigmoid(0.1 * (chosen - rejected))
@@ -84,17 +84,17 @@ def test_a_flow_can_be_online_dpo_and_stops_at_max_steps(run_config):
         made.extend(context.step(pairs, loss, divisor=len(pairs)) for _ in range(3))
 
     made = []
-    config = train(run_config("run", FLOW, "roles.reference={}", "trainer.micro_batch_tokens=60"), flow)
-    built_in = run_config("run", "algorithm.name=online_dpo", "algorithm.num_iterations=3")
+    config = train(quick_config("run", FLOW, "roles.reference={}", "trainer.micro_batch_tokens=60"), flow)
+    built_in = quick_config("run", "algorithm.name=online_dpo", "algorithm.num_iterations=3")
     model, losses = plain.online_dpo(built_in, tiny.read_log(config, "samples"))
     assert_same_policy(config, stock.weights(model))
     assert column(config, "loss") == pytest.approx(losses, abs=1e-5)
     made.clear()
-    train(run_config("short", FLOW, "roles.reference={}", "max_steps=2"), flow)
+    train(quick_config("short", FLOW, "roles.reference={}", "max_steps=2"), flow)
     assert made == [True, True, False]
 
 
-def test_the_examples_memory_and_a_trained_model_survive_a_resume_on_another_layout(run_config):
+def test_the_examples_memory_and_a_trained_model_survive_a_resume_on_another_layout(quick_config):
     example = runpy.run_path(str(EXAMPLE))["flow"]
 
     def flow(groups, context):
@@ -106,9 +106,9 @@ def test_the_examples_memory_and_a_trained_model_survive_a_resume_on_another_lay
 
     judge = "roles.extra.judge={head: values, optimizer: {learning_rate: 0.001, eps: 0.0001}}"
     shared = [FLOW, "roles.reference={}", judge]
-    unbroken = train(run_config("unbroken", *shared), flow)
-    train(run_config("run", *shared, "max_steps=2"), flow)
-    resumed = train(run_config("run", *shared, "trainer.dp=2"), flow)
+    unbroken = train(quick_config("unbroken", *shared), flow)
+    train(quick_config("run", *shared, "max_steps=2"), flow)
+    resumed = train(quick_config("run", *shared, "trainer.dp=2"), flow)
     assert_same_policy(resumed, tiny.final_weights(unbroken))
     memory = column(resumed, "flow/memory")
     assert memory[0] < memory[1] < memory[2]
@@ -117,14 +117,14 @@ def test_the_examples_memory_and_a_trained_model_survive_a_resume_on_another_lay
     assert len(EXAMPLE.read_text().splitlines()) < 60
 
 
-def test_a_failure_in_the_middle_of_a_batch_saves_no_half_changed_state(run_config):
+def test_a_failure_in_the_middle_of_a_batch_saves_no_half_changed_state(quick_config):
     def flow(groups, context):
         context.state["batches"] = context.state.get("batches", 0) + 1
         if context.steps_done == 1:
             context.forward(groups[0], "teacher")
         reinforce(groups, context)
 
-    config = run_config("run", FLOW)
+    config = quick_config("run", FLOW)
     with pytest.raises(
         syncline.InputError, match=r'no model "teacher"; found policy. Set roles.extra.teacher'
     ):
@@ -132,7 +132,28 @@ def test_a_failure_in_the_middle_of_a_batch_saves_no_half_changed_state(run_conf
     assert runs.saved_steps(config) == []
 
 
-def test_a_run_that_idle_batches_end_counts_no_batch_twice(run_config, monkeypatch):
+@pytest.mark.parametrize("layout", ["trainer.dp=1", "trainer.dp=2"])
+def test_a_flow_that_catches_the_error_of_its_loss_goes_on_as_if_it_had_not_called_it(quick_config, layout):
+    def broken(logprobs, sample):
+        return 1e3 * logprobs * (1 / sample.data.get("share", 1))
+
+    def flow(groups, context):
+        samples = [replace(sample, data={}) for group in groups for sample in group]
+        # The shortest comes last, when other micro-batches have left their gradient.
+        min(samples, key=lambda sample: len(sample.prompt_ids + sample.completion_ids)).data["share"] = 0
+        with pytest.raises(Exception, match="division by zero"):
+            context.step(samples, broken)
+        reinforce(groups, context)
+
+    shared = [FLOW, "max_steps=2", "trainer.micro_batch_tokens=64"]
+    caught = train(quick_config("caught", *shared, layout), flow)
+    calm = train(quick_config("calm", *shared), reinforce)
+    assert tiny.sampled_tokens(caught) == tiny.sampled_tokens(calm)
+    assert column(caught, "loss") == pytest.approx(column(calm, "loss"), abs=1e-6)
+    assert_same_policy(caught, tiny.final_weights(calm))
+
+
+def test_a_run_that_idle_batches_end_counts_no_batch_twice(quick_config, monkeypatch):
     def flow(groups, context):
         context.state["rows"] = context.state.get("rows", 0) + 1
         context.log("rows", context.state["rows"])
@@ -140,7 +161,7 @@ def test_a_run_that_idle_batches_end_counts_no_batch_twice(run_config, monkeypat
             reinforce(groups, context)
 
     monkeypatch.setattr(budget, "MAX_IDLE_BATCHES", 2)
-    config, is_broken = run_config("run", FLOW, "max_steps=2", "batch_size=1", "checkpoint.every=9"), True
+    config, is_broken = quick_config("run", FLOW, "max_steps=2", "batch_size=1", "checkpoint.every=9"), True
     with pytest.raises(syncline.RunError, match="did not step the policy"):
         train(config, flow)
     is_broken = False
@@ -148,13 +169,13 @@ def test_a_run_that_idle_batches_end_counts_no_batch_twice(run_config, monkeypat
     assert column(config, "flow/rows")[-1] == tiny.read_log(config, "samples")[-1]["group"] + 1
 
 
-def test_an_advantage_for_each_token_is_logged_as_its_mean(run_config):
+def test_an_advantage_for_each_token_is_logged_as_its_mean(quick_config):
     def flow(groups, context):
         for sample in groups[0]:
             sample.advantage = torch.arange(len(sample.logprobs))
         context.step(groups[0], lambda logprobs, sample: -sample.advantage * logprobs)
 
-    samples = tiny.read_log(train(run_config("run", FLOW, "max_steps=1", "batch_size=1"), flow), "samples")
+    samples = tiny.read_log(train(quick_config("run", FLOW, "max_steps=1", "batch_size=1"), flow), "samples")
     assert [s["advantage"] for s in samples] == [(len(s["completion_ids"]) - 1) / 2 for s in samples]
 
 
@@ -189,7 +210,7 @@ def test_the_children_of_a_loss_can_be_terminated_though_its_rank_cannot():
         assert signal.signal(signal.SIGTERM, before) == signal.SIG_IGN
 
 
-def test_a_flows_processes_last_between_calls_and_end_even_if_it_raises(run_config):
+def test_a_flows_processes_last_between_calls_and_end_even_if_it_raises(quick_config):
     def flow(groups, context):
         assert all(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE for pid in pids)
         pids.append(os.posix_spawnp("sleep", ["sleep", "100"], os.environ))
@@ -197,7 +218,7 @@ def test_a_flows_processes_last_between_calls_and_end_even_if_it_raises(run_conf
 
     pids = []
     with pytest.raises(ZeroDivisionError):
-        train(run_config("run", FLOW, "batch_size=1"), flow)
+        train(quick_config("run", FLOW, "batch_size=1"), flow)
     assert len(pids) == 2 and not any(map(psutil.pid_exists, pids))
 
 
@@ -252,6 +273,6 @@ def test_state_comes_back_with_its_types_and_bits(tmp_path):
         ([FLOW], changing(completion_ids=[5], sampled=[0, 1]), "sampled is .* from 0 to 0"),
     ],
 )
-def test_mistakes_are_named(run_config, overrides, flow, message):
+def test_mistakes_are_named(quick_config, overrides, flow, message):
     with pytest.raises(syncline.InputError, match=message):
-        train(run_config("run", *overrides), flow)
+        train(quick_config("run", *overrides), flow)

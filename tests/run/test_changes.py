@@ -48,14 +48,14 @@ def shard(model):
 def stopped(tiny_model, tmp_path_factory):
     """A LoRA run, whose checkpoint holds none of the model."""
     folder = tmp_path_factory.mktemp("stopped") / "run"
-    syncline.train(offline_config(tiny_model(), folder, "sft", "max_steps=1", "lora={}"))
+    syncline.train(offline_config(tiny_model(num_hidden_layers=1), folder, "sft", "max_steps=1", "lora={}"))
     return folder
 
 
 @pytest.fixture
 def resume(stopped, tiny_model, tmp_path):
     shutil.copytree(stopped, tmp_path / "run")
-    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    model = shutil.copytree(tiny_model(num_hidden_layers=1), tmp_path / "model")
 
     def train(*overrides, rows=None):
         return syncline.train(
@@ -123,7 +123,7 @@ def test_an_encoding_counts_by_the_rows_that_it_gives(tiny_model, tmp_path, capl
         (tmp_path / "a.csv").write_text("prompt,completion\n1+1,başka\n", stored)
         data = [f"data.train={tmp_path / 'a.csv'}", "data.eval=null", f"data.encoding={named}"]
         return syncline.train(
-            offline_config(tiny_model(), tmp_path / "run", "sft", f"max_steps={steps}", *data)
+            offline_config(tiny_model(num_hidden_layers=1), tmp_path / "run", "sft", f"max_steps={steps}", *data)
         )
 
     train(1, "cp1254", "cp1254")
@@ -140,36 +140,36 @@ def test_another_row_is_refused_by_its_line(resume):
 def test_another_start_is_refused_and_one_that_has_moved_is_not(tiny_model, tmp_path):
     def train(start, steps):
         overrides = [f"checkpoint.load_from={start}", f"max_steps={steps}", "data.eval=null"]
-        return syncline.train(offline_config(tiny_model(), tmp_path / "run", "sft", *overrides))
+        return syncline.train(offline_config(tiny_model(num_hidden_layers=1), tmp_path / "run", "sft", *overrides))
 
-    train(start := tiny_model(initializer_range=0.1), 1)
+    train(start := tiny_model(num_hidden_layers=1, initializer_range=0.1), 1)
     with pytest.raises(syncline.InputError, match="(?s)another run.*checkpoint.load_from was"):
-        train(tiny_model(), 2)
+        train(tiny_model(num_hidden_layers=1), 2)
     assert train(shutil.copytree(start, tmp_path / "moved"), 2)["step"] == 2
 
 
-def test_another_reward_model_is_refused_and_one_that_has_moved_is_not(run_config, tiny_model, tmp_path):
+def test_another_reward_model_is_refused_and_one_that_has_moved_is_not(quick_config, tiny_model, tmp_path):
     judge = shutil.copytree(tiny_model(num_hidden_layers=1), tmp_path / "judge")
     transformers.AutoModelForSequenceClassification.from_pretrained(judge, num_labels=1).save_pretrained(
         judge
     )
-    syncline.train(run_config("run", f"rewards=[{judge}]", "max_steps=1"))
+    syncline.train(quick_config("run", f"rewards=[{judge}]", "max_steps=1"))
     moved = shutil.copytree(judge, tmp_path / "moved")
     nudge_a_weight(judge)
     for other in (judge, shutil.copytree(judge, tmp_path / "renamed")):
         with pytest.raises(
             syncline.InputError, match=f'the reward model "{other.name}": its weights have changed'
         ):
-            syncline.train(run_config("run", f"rewards=[{other}]", "max_steps=2"))
-    assert syncline.train(run_config("run", f"rewards=[{moved}]", "max_steps=1")) == {}
+            syncline.train(quick_config("run", f"rewards=[{other}]", "max_steps=2"))
+    assert syncline.train(quick_config("run", f"rewards=[{moved}]", "max_steps=1")) == {}
 
 
-def test_a_bad_row_that_stopped_the_run_can_be_mended(run_config):
+def test_a_bad_row_that_stopped_the_run_can_be_mended(quick_config):
     def share(completion_ids, parts, **_):
         return [sum(ids) % 7 / parts[0] for ids in completion_ids]
 
     def train(name, parts):
-        config = run_config(name, "batch_size=1", "max_steps=4", "data.shuffle=false")
+        config = quick_config(name, "batch_size=1", "max_steps=4", "data.shuffle=false")
         syncline.train(config, rewards=[share], dataset=[{"prompt": "Go", "parts": each} for each in parts])
         return config
 
@@ -182,11 +182,11 @@ def test_a_bad_row_that_stopped_the_run_can_be_mended(run_config):
     runs.assert_same_run(train("run", [1, 2, 3, 4]), train("whole", [1, 2, 3, 4]))
 
 
-def test_a_saved_lookahead_is_scored_by_the_reward_as_it_is_now(run_config, tmp_path, caplog):
+def test_a_saved_lookahead_is_scored_by_the_reward_as_it_is_now(quick_config, tmp_path, caplog):
     def train(steps, score):
         reward = tmp_path / "reward.py"
         reward.write_text(f"def score(completions, **_):\n    return [{score}] * len(completions)\n")
-        config = run_config(
+        config = quick_config(
             "run", "driver.mode=one_step_off", f"max_steps={steps}", f"rewards=['{reward}:score']"
         )
         syncline.train(config)
@@ -198,7 +198,7 @@ def test_a_saved_lookahead_is_scored_by_the_reward_as_it_is_now(run_config, tmp_
     assert "the code or the arguments of rewards have changed" in caplog.text
 
 
-def test_a_template_keeps_the_date_on_which_the_run_began(run_config, monkeypatch, tmp_path):
+def test_a_template_keeps_the_date_on_which_the_run_began(quick_config, monkeypatch, tmp_path):
     (tmp_path / "dated.jinja").write_text("{{ strftime_now('%d %b %Y') }}" + tiny.CHAT_TEMPLATE)
 
     class LastYear(datetime):
@@ -207,7 +207,7 @@ def test_a_template_keeps_the_date_on_which_the_run_began(run_config, monkeypatc
             return datetime(2001, 2, 3) + timedelta(hours=4)
 
     def train(steps):
-        config = run_config("run", f"model.chat_template={tmp_path}/dated.jinja", f"max_steps={steps}")
+        config = quick_config("run", f"model.chat_template={tmp_path}/dated.jinja", f"max_steps={steps}")
         syncline.train(config)
         return config
 
@@ -234,11 +234,11 @@ def test_a_resume_uses_the_hub_commits_that_the_run_began_with(hub, tiny_model, 
         syncline.train(config)
         return config
 
-    first = shutil.copytree(tiny_model(), tmp_path / "first")
+    first = shutil.copytree(tiny_model(num_hidden_layers=1), tmp_path / "first")
     shard(first)
     commits = publish(first, " yes")
     train("run", 1)
-    publish(tiny_model(initializer_range=0.1), " no")
+    publish(tiny_model(num_hidden_layers=1, initializer_range=0.1), " no")
     resumed = train("run", 2)
     assert all(commit in Path(resumed.output_dir, "config.yaml").read_text() for commit in commits)
     runs.assert_same_run(

@@ -152,13 +152,13 @@ def test_a_longer_run_replaces_the_model_and_keeps_what_the_user_added(sft, tmp_
     assert json.loads((tmp_path / "run/final/config.json").read_text()) == settings | {"dtype": "bfloat16"}
 
 
-def test_a_rewards_argument_is_no_glob(run_config, tmp_path, monkeypatch):
+def test_a_rewards_argument_is_no_glob(quick_config, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     reward = {
         "name": lambda completions, bold, **_: [bold in str(c) for c in completions],
         "args": {"bold": "**"},
     }
-    config = run_config("run", "max_steps=1", "rewards=[{name: regex, args: {pattern: '**'}}]")
+    config = quick_config("run", "max_steps=1", "rewards=[{name: regex, args: {pattern: '**'}}]")
     assert syncline.train(config, rewards=[reward])["step"] == 1
 
 
@@ -219,11 +219,11 @@ def test_load_from_cannot_roll_a_run_back_in_place_and_what_it_names_is_never_pr
     assert runs.saved_steps(config) == [2, 4]
 
 
-def test_a_model_that_the_run_reads_is_not_replaced_by_its_result(run_config, tmp_path):
-    syncline.train(run_config("run", "max_steps=1", "algorithm.name=flow"), flow=reinforce)
+def test_a_model_that_the_run_reads_is_not_replaced_by_its_result(quick_config, tmp_path):
+    syncline.train(quick_config("run", "max_steps=1", "algorithm.name=flow"), flow=reinforce)
     teacher = f"roles.extra.teacher.model={tmp_path}/run/final"
     with pytest.raises(syncline.InputError, match="teacher.model names .*final, which this run would write"):
-        syncline.train(run_config("run", "max_steps=2", "algorithm.name=flow", teacher), flow=reinforce)
+        syncline.train(quick_config("run", "max_steps=2", "algorithm.name=flow", teacher), flow=reinforce)
 
 
 def reinforce(groups, context):

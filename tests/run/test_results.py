@@ -31,13 +31,13 @@ def score(completion_ids, n, **_):
 
 
 @pytest.fixture
-def judged(run_config, tmp_path):
+def judged(quick_config, tmp_path):
     (tmp_path / "judge.py").write_text(JUDGE)
     (tmp_path / "rows.jsonl").write_text(
         "".join(json.dumps({"prompt": "Go", "n": n}) + "\n" for n in range(10))
     )
     overrides = [f"data.train={tmp_path}/rows.jsonl", f"rewards=['{tmp_path}/judge.py:score']", *ONE_EPOCH]
-    return run_config("run", *overrides, "rollout.max_completion_length=2")
+    return quick_config("run", *overrides, "rollout.max_completion_length=2")
 
 
 def test_a_scorer_that_fails_until_the_data_runs_out_is_a_failure_and_loses_no_row(judged, monkeypatch):
@@ -70,7 +70,7 @@ def test_a_run_in_which_most_batches_failed_is_a_failure(judged, monkeypatch):
 def test_a_run_that_diverges_fails_and_keeps_its_last_sound_checkpoint(tiny_model, tmp_path, rate):
     def config(*overrides):
         return offline_config(
-            tiny_model(), tmp_path / "run", "sft", "checkpoint={every: 1, keep: 1}", *overrides
+            tiny_model(num_hidden_layers=1), tmp_path / "run", "sft", "checkpoint={every: 1, keep: 1}", *overrides
         )
 
     syncline.train(config("max_steps=1"))
@@ -88,7 +88,7 @@ def test_a_run_that_diverges_fails_and_keeps_its_last_sound_checkpoint(tiny_mode
 
 
 def test_weights_that_overflow_the_export_are_a_failure_that_a_wider_dtype_mends(tiny_model, tmp_path):
-    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    model = shutil.copytree(tiny_model(num_hidden_layers=1), tmp_path / "model")
     weights = load_file(model / "model.safetensors")
     weights["model.layers.0.mlp.up_proj.weight"][0, 0] = 7e4
     save_file(weights, model / "model.safetensors")
@@ -136,11 +136,11 @@ def test_a_finished_run_answers_the_same_config_spelt_otherwise(project, tmp_pat
         syncline.train(project.config(tmp_path / "run", *same))
 
 
-def test_a_finished_run_is_no_answer_to_another_function_from_python(run_config):
+def test_a_finished_run_is_no_answer_to_another_function_from_python(quick_config):
     def longer_than(limit):
         return lambda completions, **_: [len(text) > limit for text in completions]
 
-    config = run_config("run", "max_steps=1")
+    config = quick_config("run", "max_steps=1")
     syncline.train(config, rewards=[longer_than(3)])
     assert syncline.train(config, rewards=[longer_than(3)]) == {}
     for other in (longer_than(4), lambda completions, **_: [0] * len(completions)):
@@ -148,12 +148,12 @@ def test_a_finished_run_is_no_answer_to_another_function_from_python(run_config)
             syncline.train(config, rewards=[other])
 
 
-def test_a_fault_lets_a_reward_be_mended_and_passes_off_no_other_config(run_config, tmp_path):
+def test_a_fault_lets_a_reward_be_mended_and_passes_off_no_other_config(quick_config, tmp_path):
     def train(steps, breaks_at, *overrides):
         def score(completion_ids, trainer_state, **_):
             return [sum(ids) % 7 / (trainer_state.global_step != breaks_at) for ids in completion_ids]
 
-        config = run_config("run", f"max_steps={steps}", f"data.eval={tmp_path}/train.jsonl", *overrides)
+        config = quick_config("run", f"max_steps={steps}", f"data.eval={tmp_path}/train.jsonl", *overrides)
         return syncline.train(config, rewards=[score])
 
     with pytest.raises(syncline.InputError, match="ZeroDivisionError"):  # in the closing evaluation
@@ -168,13 +168,13 @@ def test_a_fault_lets_a_reward_be_mended_and_passes_off_no_other_config(run_conf
     train(1, 9)
 
 
-def test_a_finished_run_is_no_answer_to_another_optimizer_of_its_critic(run_config):
+def test_a_finished_run_is_no_answer_to_another_optimizer_of_its_critic(quick_config):
     ppo = ["max_steps=1", "algorithm.name=ppo"]
-    syncline.train(run_config("run", *ppo))
+    syncline.train(quick_config("run", *ppo))
     with pytest.raises(
         syncline.InputError, match="roles.critic.optimizer.learning_rate was 0.1 and is now 0.5"
     ):
-        syncline.train(run_config("run", *ppo, "roles.critic.optimizer={name: sgd, learning_rate: 0.5}"))
+        syncline.train(quick_config("run", *ppo, "roles.critic.optimizer={name: sgd, learning_rate: 0.5}"))
 
 
 def test_a_stopped_run_with_a_schedule_can_be_taken_as_it_is(project, tmp_path):
@@ -198,8 +198,8 @@ def test_a_finished_run_whose_model_is_missing_or_damaged_is_not_called_done(pro
 
 @pytest.mark.parametrize("setting", ["checkpoint.load_from={start}", "lora={{rank: 2}}"])
 def test_eval_of_a_dpo_runs_result_gives_the_runs_last_figures(tiny_model, tmp_path, setting):
-    setting = setting.format(start=tiny_model(initializer_range=0.1))
-    config = offline_config(tiny_model(), tmp_path / "run", "dpo", setting)
+    setting = setting.format(start=tiny_model(num_hidden_layers=1, initializer_range=0.1))
+    config = offline_config(tiny_model(num_hidden_layers=1), tmp_path / "run", "dpo", setting)
     last = {name: value for name, value in syncline.train(config).items() if name.startswith("eval/")}
     assert abs(last["eval/loss"] - 0.693) > 0.01
     models = [tmp_path / "run/final"]

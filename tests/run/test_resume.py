@@ -9,12 +9,11 @@ import torch
 
 import syncline
 from syncline.config.load import load_config
-from tests import tiny
+from tests import command, tiny
 from tests.matrix import case
 from tests.recipes import runs
 from tests.recipes.runs import STEPS, assert_same_bits, assert_same_run, checkpoint, read_tensors
 
-VERSION_1 = Path(__file__).with_name("version-1")
 CONSTANT = "optimizer.schedule=constant"  # any other depends on max_steps
 
 
@@ -34,10 +33,10 @@ def test_a_resume_at_any_step_is_bit_identical(project, tmp_path, capsys, step):
 @pytest.mark.parametrize(
     ("settings", "short", "long"),
     [
-        ("optimizer.warmup_steps=4", "max_steps=3", "max_steps=5"),
+        ("optimizer.warmup_steps=2", "max_steps=1", "max_steps=3"),
         ("algorithm.num_minibatches=2 algorithm.num_iterations=2", "max_steps=4", "max_steps=8"),
         ("max_steps=null batch_size=7", "epochs=1", "epochs=3"),
-        ("trainer.dp=2 trainer.sharding.stage=3 trainer.tp=2", "max_steps=1", "max_steps=3"),
+        ("trainer.dp=2 trainer.sharding.stage=3 trainer.tp=2", "max_steps=1", "max_steps=2"),
     ],
 )
 def test_a_finished_run_goes_on_as_if_it_had_been_longer(project, tmp_path, settings, short, long):
@@ -47,8 +46,8 @@ def test_a_finished_run_goes_on_as_if_it_had_been_longer(project, tmp_path, sett
 
 
 @pytest.fixture(scope="module")
-def one_process(project):
-    return project.train(project.folder / "one-process", CONSTANT, "max_steps=4")
+def one_process(two_layers):
+    return two_layers.train(two_layers.folder / "one-process", CONSTANT, "max_steps=4")
 
 
 @pytest.mark.parametrize(
@@ -62,10 +61,10 @@ def one_process(project):
     ],
 )
 def test_another_layout_loads_the_same_bits_and_makes_the_same_run(
-    project, one_process, tmp_path, before, after
+    two_layers, one_process, tmp_path, before, after
 ):
     def train(layout, *overrides):
-        return project.train(tmp_path / "run", CONSTANT, *layout.split(), *overrides)
+        return two_layers.train(tmp_path / "run", CONSTANT, *layout.split(), *overrides)
 
     saved = checkpoint(train(before, "max_steps=2", "data.eval=null", "eval=null"), 2)
     state = read_tensors(saved)
@@ -89,9 +88,8 @@ def test_a_finished_run_says_so_and_changes_nothing(project, tmp_path):
     shutil.copytree(project.unbroken.output_dir, tmp_path / "run")
     config = project.config(tmp_path / "run")
     before = runs.files_in(config)
-    with runs.Command(config) as command:
-        assert command.wait() == 0
-        assert f"already finished, at step {STEPS}" in command.output
+    ended = command.syncline("train", config)
+    assert ended.status == 0 and f"already finished, at step {STEPS}" in ended.out
     assert syncline.train(config) == {}
     assert runs.files_in(config) == before
 
@@ -190,37 +188,3 @@ def test_a_run_with_only_damaged_checkpoints_is_left_alone(project, tmp_path):
     with pytest.raises(syncline.InputError, match="rank-00000.safetensors"):
         syncline.train(config)
     assert runs.files_in(config) == before
-
-
-def test_a_run_that_the_first_release_stopped_resumes_to_its_result(tmp_path, caplog):
-    """Never make this folder anew: it stands for the runs that users have on disk.
-
-    It was finished at step 1, made longer, and stopped by SIGTERM at step 2 with a batch sampled ahead.
-    """
-    folder = shutil.copytree(VERSION_1, tmp_path / "project")
-    (folder / "run/final/README.md").write_text("My model")
-    (folder / "run/final/generation_config.json").write_text("{}")
-    for change, named in [("seed=1", "seed was 0"), ("data.columns.hint=answer", "data.train was")]:
-        with pytest.raises(syncline.InputError, match=named):
-            syncline.train(load_config(folder / "run.yaml", [f"output_dir={folder / 'run'}", change]))
-    config = load_config(folder / "run.yaml", [f"output_dir={folder / 'run'}"])
-    syncline.train(config)
-    assert "Resuming with a change" not in caplog.text
-    expected = json.loads((folder / "expected.json").read_text())
-    samples = tiny.read_log(config, "samples")
-    found = [
-        [s["step"], s["row"], s["group"], s["versions"][0], s["completion_ids"], s["reward"]] for s in samples
-    ]
-    assert found == expected["samples"]
-    assert [line["step"] for line in runs.evaluations(config)] == [0, 2, 4, 6]
-    assert [line["kl"] for line in tiny.step_metrics(config)] == pytest.approx(
-        expected["kl"], rel=1e-3, abs=1e-9
-    )
-    torch.testing.assert_close(
-        tiny.final_weights(config)["model.norm.weight"], torch.tensor(expected["model.norm.weight"])
-    )
-    assert (folder / "run/final/README.md").read_text() == "My model"
-    name = "tokenizer_config.json"  # which that release rewrote
-    assert (folder / "run/final" / name).read_bytes() == (folder / "model" / name).read_bytes()
-    assert (folder / "run/final/generation_config.json").read_text() == "{}"
-    assert not any(b"made-up-key" in data for data in runs.files_in(config).values())

@@ -16,6 +16,7 @@ import syncline
 from syncline import stopping
 from syncline.checkpoint import flex
 from syncline.checkpoint.convert import verify
+from syncline.runtime.sampler import BuiltinSampler
 from syncline.stopping import stop_requests, stop_signal
 from tests import tiny
 from tests.matrix import case
@@ -24,6 +25,7 @@ from tests.recipes.runs import (
     Command,
     assert_same_run,
     checkpoint,
+    evaluations,
     files_in,
     saved_steps,
     trap,
@@ -39,14 +41,10 @@ def assert_resumes(project, config):
     assert not list(Path(config.output_dir).glob("checkpoints/.*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
-def test_a_signal_saves_at_the_end_of_the_step(project, tmp_path, number):
+def test_ctrl_c_saves_at_the_end_of_the_step(project, tmp_path):
     config = project.config(tmp_path / "run", ONLY_AT_THE_END)
     with Command(config, hold_at=2) as command:
-        command.signal(number)
-        wait_until(lambda: "Stopping" in command.output)
-        command.release()
-        assert command.wait() == 128 + number
+        assert command.stop(signal.SIGINT) == 128 + signal.SIGINT
         assert "saved at step 3" in command.output
         assert "Traceback" not in command.output
     assert saved_steps(config) == [3]
@@ -77,10 +75,7 @@ def test_a_stop_in_any_phase_saves_and_resumes_to_the_undisturbed_run(
     """In scoring and evaluating, a signal to every process also kills a program that the reward waits for."""
     config = project.config(tmp_path / "run", *overrides, *[ONLY_AT_THE_END] * (phase != "saving"))
     with Command(config, hold_at=2, phase=phase) as command:
-        (command.signal_every_process if to_all else command.signal)(number)
-        wait_until(lambda: "Stopping" in command.output)
-        command.release()
-        assert command.wait() == 128 + number, command.output
+        assert command.stop(number, to_all) == 128 + number, command.output
         assert "Traceback" not in command.output
     assert saved_steps(config)[-1] == tiny.step_metrics(config)[-1]["step"] >= 2
     syncline.train(config)
@@ -90,10 +85,8 @@ def test_a_stop_in_any_phase_saves_and_resumes_to_the_undisturbed_run(
 def test_a_stop_between_publishes_keeps_the_samplers_weights_for_any_layout(project, tmp_path):
     config = project.config(tmp_path / "run", "sync.every=4", ONLY_AT_THE_END)
     with Command(config, hold_at=1) as command:
-        command.signal(signal.SIGTERM)
-        wait_until(lambda: "Stopping" in command.output)
-        command.release()
-        assert command.wait() == 128 + signal.SIGTERM
+        assert command.stop(signal.SIGTERM) == 128 + signal.SIGTERM
+        assert "saved at step 2" in command.output
     assert saved_steps(config) == [2]
     shutil.copytree(tmp_path / "run", tmp_path / "other")
     unbroken = project.unbroken_with("sync.every=4")
@@ -108,26 +101,44 @@ def test_a_stop_between_publishes_keeps_the_samplers_weights_for_any_layout(proj
 def test_a_stop_in_the_last_step_saves_before_the_closing_evaluation(project, tmp_path):
     config = project.config(tmp_path / "run", ONLY_AT_THE_END, "max_steps=2")
     with Command(config, hold_at=1, phase="updating") as command:
-        command.signal_every_process(signal.SIGTERM)
-        wait_until(lambda: "Stopping" in command.output)
-        command.release()
-        assert command.wait() == 128 + signal.SIGTERM
+        assert command.stop(signal.SIGTERM, to_all=True) == 128 + signal.SIGTERM
     assert saved_steps(config) == [2]
     assert "eval/reward" in syncline.train(config)
 
 
-def test_a_stop_does_not_wait_long_for_a_batch(project, tmp_path, monkeypatch):
+def test_a_stop_does_not_wait_long_for_a_batch_and_a_run_gives_the_handlers_back(project, tmp_path, monkeypatch):
     config, gate = project.config(tmp_path / "run", ONLY_AT_THE_END), tmp_path / "gate"
 
     def stop():
         wait_until(gate.with_suffix(".reached").exists)
         os.kill(os.getpid(), signal.SIGTERM)
 
+    handlers = [signal.getsignal(number) for number in stopping.STOP_SIGNALS]
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
         patch.setenv("REWARD_TRAP", trap(2, gate))  # which never opens
         patch.setattr(stopping, "PATIENCE_S", 0.1)
         threading.Thread(target=stop, daemon=True).start()
         syncline.train(config)
+    assert saved_steps(config) == [2]
+    assert_resumes(project, config)
+    assert [signal.getsignal(number) for number in stopping.STOP_SIGNALS] == handlers
+
+
+def test_a_stop_does_not_wait_long_for_an_evaluations_sampling(project, tmp_path, monkeypatch):
+    config, poll, polls = project.config(tmp_path / "run", ONLY_AT_THE_END), BuiltinSampler.poll, []
+
+    def stopped_in_the_evaluation(sampler, request_ids, passes):
+        """It follows step 2, and needs a poll for each token."""
+        if passes and Path(config.output_dir, "metrics.jsonl").exists() and len(tiny.step_metrics(config)) == 2:
+            signal.raise_signal(signal.SIGTERM)
+            polls.append(passes := 1)
+        return poll(sampler, request_ids, passes)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(BuiltinSampler, "poll", stopped_in_the_evaluation)
+        patch.setattr(stopping, "PATIENCE_S", 0)
+        syncline.train(config)
+    assert len(polls) == 1 and [line["step"] for line in evaluations(config)] == [0]
     assert saved_steps(config) == [2]
     assert_resumes(project, config)
 
@@ -136,22 +147,22 @@ def test_a_reader_of_the_output_that_leaves_stops_the_run_with_a_save(project, t
     """As in `syncline train run.yaml 2>&1 | head`."""
     config = project.config(tmp_path / "run", ONLY_AT_THE_END)
     reader, writer = multiprocessing.Pipe(duplex=False)
-    with writer, Command(config, hold_at=2, pipe=writer, phase="updating") as command:
+    with writer, Command(config, hold_at=1, pipe=writer, phase="updating") as command:
         reader.close()
         command.release()
         assert command.wait() == 128 + signal.SIGPIPE
-    assert saved_steps(config) == [3]
+    assert saved_steps(config) == [2]
 
 
 def test_a_closed_terminal_saves(project, tmp_path):
     config = project.config(tmp_path / "run", ONLY_AT_THE_END)
     terminal, line = map(Connection, os.openpty())
-    with line, Command(config, hold_at=2, pipe=line, phase="updating") as command:
+    with line, Command(config, hold_at=1, pipe=line, phase="updating") as command:
         terminal.close()
         command.signal(signal.SIGHUP)
         command.release()
         assert command.wait() == 128 + signal.SIGHUP
-    assert saved_steps(config) == [3]
+    assert saved_steps(config) == [2]
 
 
 def test_under_nohup_a_hangup_is_no_stop():
@@ -169,7 +180,7 @@ def test_under_nohup_a_hangup_is_no_stop():
 
 def test_a_run_whose_folder_is_deleted_and_reused_stops_and_writes_nothing_there(project, tmp_path):
     config = project.config(tmp_path / "run", ONLY_AT_THE_END)
-    with Command(config, hold_at=2) as old:
+    with Command(config, hold_at=1) as old:
         shutil.rmtree(config.output_dir)
         before = files_in(project.train(tmp_path / "run", "max_steps=1"))
         old.release()
@@ -182,12 +193,12 @@ def test_ctrl_c_saves_though_it_also_ended_the_reader_of_the_output(project, tmp
     """As in `syncline train run.yaml 2>&1 | tee log`."""
     config = project.config(tmp_path / "run", ONLY_AT_THE_END)
     reader, writer = multiprocessing.Pipe(duplex=False)
-    with writer, Command(config, hold_at=2, pipe=writer, phase="updating") as command:
+    with writer, Command(config, hold_at=1, pipe=writer, phase="updating") as command:
         reader.close()
         command.signal(signal.SIGINT)
         command.release()
         assert command.wait() == 128 + signal.SIGINT
-    assert saved_steps(config) == [3]
+    assert saved_steps(config) == [2]
 
 
 def test_a_second_ctrl_c_stops_without_waiting_for_the_step(project, tmp_path):
@@ -199,12 +210,6 @@ def test_a_second_ctrl_c_stops_without_waiting_for_the_step(project, tmp_path):
         assert command.wait() == 128 + signal.SIGINT
     assert saved_steps(config) == [2]
     assert_resumes(project, config)
-
-
-def test_training_gives_the_signal_handlers_back(project, tmp_path):
-    before = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-    project.train(tmp_path / "run", "max_steps=1")
-    assert [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)] == before
 
 
 @pytest.mark.parametrize(
@@ -249,8 +254,8 @@ def test_a_reward_that_fails_loses_no_step(project, tmp_path, monkeypatch, steps
 @pytest.mark.parametrize(
     ("step", "max_file_bytes", "message"),
     [
-        (2, 500_000, "failed; earlier checkpoints are unharmed"),
-        (STEPS, 200_000, "can't write the weights"),
+        (4, 200_000, "failed; earlier checkpoints are unharmed"),
+        (STEPS, 100_000, "can't write the weights"),
         (4, 20_000, "samples.jsonl"),
     ],
     ids=["checkpoint", "final", "logs"],

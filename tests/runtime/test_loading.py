@@ -101,11 +101,11 @@ def test_another_trainers_dcp_loads_with_its_optimizer(project, tmp_path):
 
 
 @pytest.fixture
-def foreign(project, tmp_path):
+def foreign(two_layers, tmp_path):
     """The trained weights under other names, with gate and up fused, one transposed and one missing."""
-    weights = load_file(Path(project.unbroken.output_dir, "final/model.safetensors"))
+    weights = load_file(Path(two_layers.unbroken.output_dir, "final/model.safetensors"))
     del weights["model.norm.weight"]
-    for mlp in (f"model.layers.{layer}.mlp" for layer in range(4)):
+    for mlp in (f"model.layers.{layer}.mlp" for layer in range(2)):
         weights[f"{mlp}.fused"] = torch.cat(
             [weights.pop(f"{mlp}.{part}_proj.weight") for part in ("gate", "up")]
         )
@@ -116,7 +116,7 @@ def foreign(project, tmp_path):
     return f"checkpoint.load_from={tmp_path / 'foreign'}"
 
 
-def test_remap_fits_foreign_weights_to_a_split_model(project, foreign, tmp_path):
+def test_remap_fits_foreign_weights_to_a_split_model(two_layers, foreign, tmp_path):
     mlp = "model.layers.{n}.mlp"
     rules = [
         {"rename": "net.*", "to": "*"},
@@ -124,18 +124,18 @@ def test_remap_fits_foreign_weights_to_a_split_model(project, foreign, tmp_path)
         {"transpose": "model.layers.0.self_attn.o_proj.weight"},
         {"keep": "model.norm.weight"},
     ]
-    config = project.train(
+    config = two_layers.train(
         tmp_path / "run", foreign, f"checkpoint.remap={rules}", "trainer.tp=2", *STANDSTILL
     )
     kept = {"model.norm.weight": stock_weights(config.model.path)["model.norm.weight"]}
-    assert_same_bits(tiny.final_weights(config), tiny.final_weights(project.unbroken) | kept)
+    assert_same_bits(tiny.final_weights(config), tiny.final_weights(two_layers.unbroken) | kept)
 
 
-def test_weights_that_do_not_fit_are_all_listed(project, foreign, tmp_path):
+def test_weights_that_do_not_fit_are_all_listed(two_layers, foreign, tmp_path):
     with pytest.raises(syncline.InputError) as refusal:
-        project.train(tmp_path / "run", foreign, "checkpoint.remap=[{rename: 'net.*', to: '*'}]")
-    assert str(refusal.value).count("missing: ") == 9
-    assert str(refusal.value).count("extra: ") == 4
+        two_layers.train(tmp_path / "run", foreign, "checkpoint.remap=[{rename: 'net.*', to: '*'}]")
+    assert str(refusal.value).count("missing: ") == 5
+    assert str(refusal.value).count("extra: ") == 2
 
 
 @pytest.mark.parametrize("mode", [max, min])

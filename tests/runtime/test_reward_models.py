@@ -30,7 +30,7 @@ APART = "\ufdd2"  # what is on either side of it is tokenised apart
 def trained(tiny_model, tmp_path_factory):
     """A reward model's final/, whose padding token is not its end token."""
     folder = tmp_path_factory.mktemp("reward")
-    base = shutil.copytree(tiny_model(), folder / "base")
+    base = shutil.copytree(tiny_model(num_hidden_layers=2), folder / "base")
     transformers.AutoTokenizer.from_pretrained(base, pad_token="<|endoftext|>").save_pretrained(base)
     config = {"model": base, "output_dir": folder, "max_steps": 1, "algorithm": {"name": "reward_model"}}
     syncline.train(
@@ -94,12 +94,12 @@ def assert_rewards(config, expected):
     ],
 )
 def test_a_trained_reward_model_and_an_encoder_score_as_in_transformers(
-    overrides, trained, run_config, tmp_path
+    overrides, trained, quick_config, tmp_path
 ):
     entries = [{"name": str(trained), "weight": 2}]
     if not any("tp" in override for override in overrides):
         entries.append(str(save_bert(tmp_path / "bert")))
-    config = run_config("run", *SHORT, f"rewards={json.dumps(entries)}", *overrides)
+    config = quick_config("run", *SHORT, f"rewards={json.dumps(entries)}", *overrides)
     metrics = syncline.train(config)
 
     expected = 2 * stock(trained, templated(trained, config), add_special_tokens=False)
@@ -111,8 +111,8 @@ def test_a_trained_reward_model_and_an_encoder_score_as_in_transformers(
     assert metrics["rewards/final/truncated"] == 0
 
 
-def test_plain_text_gets_the_end_token_that_training_gave_it(trained, run_config):
-    config, prompts = run_config("run", *SHORT), ["Go", "Name a cat."]
+def test_plain_text_gets_the_end_token_that_training_gave_it(trained, quick_config):
+    config, prompts = quick_config("run", *SHORT), ["Go", "Name a cat."]
     syncline.train(config, rewards=[trained], dataset=[{"prompt": prompt} for prompt in prompts])
     texts = [
         prompts[line["row"]] + spelt(line["completion"]) + "<|im_end|>"
@@ -121,11 +121,11 @@ def test_plain_text_gets_the_end_token_that_training_gave_it(trained, run_config
     assert_rewards(config, stock(trained, texts))
 
 
-def test_a_long_text_loses_its_start_and_a_label_picks_the_output(run_config, tmp_path):
+def test_a_long_text_loses_its_start_and_a_label_picks_the_output(quick_config, tmp_path):
     bert = save_bert(
         tmp_path / "bert", num_labels=2, id2label={0: "bad", 1: "good"}, max_position_embeddings=12
     )
-    config, prompt = run_config("run", *SHORT), "Count from one to ten"
+    config, prompt = quick_config("run", *SHORT), "Count from one to ten"
     entries = [{"name": bert, "args": {"label": "good"}}]
     metrics = syncline.train(config, rewards=entries, dataset=[{"prompt": prompt}])
     texts = [prompt + line["completion"] for line in tiny.read_log(config, "samples")]
@@ -133,13 +133,13 @@ def test_a_long_text_loses_its_start_and_a_label_picks_the_output(run_config, tm
     assert metrics["rewards/bert/truncated"] == 1
 
 
-def test_eval_scores_with_a_model_named_relative_to_the_config(trained, run_config, tmp_path):
+def test_eval_scores_with_a_model_named_relative_to_the_config(trained, quick_config, tmp_path):
     shutil.copytree(trained, tmp_path / "judge")
-    config = run_config("run", "max_steps=1", f"data.eval={tmp_path}/train.jsonl", f"rewards={trained}")
+    config = quick_config("run", "max_steps=1", f"data.eval={tmp_path}/train.jsonl", f"rewards={trained}")
     syncline.train(config)
     (tmp_path / "eval.yaml").write_text(
         f"model: {config.model.path}\ndevice: cpu\ndata: {{eval: train.jsonl}}\nrewards: [judge]\n"
-        "rollout: {max_completion_length: 12}"
+        "rollout: {max_completion_length: 5}"
     )
     metrics = evaluate(load_config(tmp_path / "eval.yaml"), 0)
     assert metrics["eval/rewards/judge/mean"] == tiny.read_log(config, "metrics")[0]["eval/reward"]
@@ -159,34 +159,33 @@ def test_eval_scores_with_a_model_named_relative_to_the_config(trained, run_conf
         ("exact_match", "roles.reward_model.trainer.dp=2", "names no model"),
     ],
 )
-def test_a_model_that_cannot_score_is_refused(entry, override, message, run_config, tiny_model, tmp_path):
+def test_a_model_that_cannot_score_is_refused(entry, override, message, quick_config, tiny_model, tmp_path):
     entry = entry.replace("POLICY", str(tiny_model())).replace(
         "BERT", str(save_bert(tmp_path / "b", num_labels=2))
     )
     with pytest.raises(InputError, match=message):
-        syncline.train(run_config("run", f"rewards=[exact_match, {entry}]", override))
+        syncline.train(quick_config("run", f"rewards=[exact_match, {entry}]", override))
     assert not (tmp_path / "run").exists()
 
 
-def test_a_classifier_with_an_untrained_head_is_refused(run_config, tmp_path):
+def test_a_classifier_with_an_untrained_head_is_refused(quick_config, tmp_path):
     bert = save_bert(tmp_path / "bert")
     config = (bert / "config.json").read_text()
     transformers.AutoModel.from_pretrained(bert).save_pretrained(bert)
     (bert / "config.json").write_text(config)
     with pytest.raises(InputError, match=r"lack classifier\.bias"):
-        syncline.train(run_config("run"), rewards=[bert])
+        syncline.train(quick_config("run"), rewards=[bert])
 
 
-def test_a_rank_lost_while_it_scores_changes_nothing(trained, run_config, monkeypatch, caplog):
+def test_a_rank_lost_while_it_scores_changes_nothing(trained, quick_config, caplog):
     keys = ["max_steps=4", f"rewards={trained}", "driver.mode=one_step_off", "checkpoint.every=1"]
-    calm, disturbed = run_config("calm", *keys), run_config("disturbed", *keys)
+    calm, disturbed = quick_config("calm", *keys), quick_config("disturbed", *keys)
     syncline.train(calm)
 
     def doom(worker):
-        worker.trainers["rewards/final"].logprobs = lambda job: os.kill(os.getpid(), signal.SIGKILL)
+        worker.trainers["rewards/final"].forward = lambda job: os.kill(os.getpid(), signal.SIGKILL)
 
-    monkeypatch.setitem(faults.FAULTS, "scoring", lambda workers: workers.trainers.call(doom))
-    assert "error" not in faults.train(disturbed, "scoring")
+    assert "error" not in faults.train(disturbed, lambda workers: workers.trainers.call(doom))
     assert "restart 1 of 2" in caplog.text
     assert tiny.read_log(disturbed, "samples") == tiny.read_log(calm, "samples")
 
