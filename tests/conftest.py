@@ -34,7 +34,7 @@ def pytest_collection():
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no core is idle while the last one ends."""
-    longest = ("test_gradients", "test_on_ray", "test_conformance", "test_ray", "test_resume", "test_experts")
+    longest = ("test_gradients", "test_conformance", "test_ray", "test_resume", "test_experts")
     items.sort(key=lambda item: item.path.stem not in longest)
 
 

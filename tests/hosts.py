@@ -123,7 +123,7 @@ class TwoHosts:
             self.head.shell(f"ip link add {link} type veth peer name {link} netns {self.other._pid}")
         for number, host in enumerate((self.head, self.other), 1):
             host.environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "GLOO_SOCKET_IFNAME": "tensors"}
-            host.environment["RAY_AUTH_TOKEN"] = token
+            host.environment |= {"RAY_AUTH_TOKEN": token, "RAY_enable_worker_prestart": "0"}
             for net, link in enumerate(("control", "tensors")):
                 host.shell(f"ip address add 10.77.{net}.{number}/24 dev {link}; ip link set {link} up")
             # Ray learns its address from the route to this one. Here that route ends on the host itself.
@@ -132,7 +132,8 @@ class TwoHosts:
     def start_ray(self):
         ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--disable-usage-stats"]
         ray += [f"--num-cpus={CPUS}", "--num-gpus=0", "--object-store-memory=100000000"]
-        roles = (["--head", "--include-dashboard=false"], [f"--address={self.address}"])
+        ray += ["--include-log-monitor=false"]
+        roles = (["--head", "--include-dashboard=false", "--no-monitor"], [f"--address={self.address}"])
         for number, (host, role) in enumerate(zip((self.head, self.other), roles, strict=True), 1):
             with tempfile.TemporaryFile("w+") as log:
                 started = host.popen(

@@ -8,17 +8,22 @@ import signal
 import socket
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
+import torch
 
+import syncline
 from syncline.cluster.group import call_together
 from syncline.cluster.start import open_cluster
 from syncline.config.cluster import ClusterConfig
 from syncline.errors import InputError, RunError, WorkerLost
+from syncline.runtime.workers import Workers
 from syncline.stopping import STOP_SIGNALS
+from tests import tiny
 from tests.cluster.sides import (
     Side,
     alive,
@@ -30,7 +35,11 @@ from tests.cluster.sides import (
     survivors,
     trainer_side,
 )
-from tests.hosts import Controller, lone_host, two_hosts  # noqa: F401
+from tests.driver import faults
+from tests.hosts import Controller, TwoHosts, lone_host, two_hosts  # noqa: F401
+
+APART = ["driver.mode=disaggregated", "trainer.dp=2"]  # the trainer fills one host
+ON_RAY = ["cluster.backend=ray", f"cluster.address={TwoHosts.address}", "cluster.timeout_s=5"]
 
 
 def on_ray(address, ranks, device="cpu"):
@@ -100,8 +109,8 @@ def leave_a_stopped_rank():
     processes(cluster.start(trainer_side, range(1)))[0].suspend()
 
 
-def test_a_private_cluster_stays_on_loopback_and_goes_with_its_run_or_its_controller(lone_host):
-    del lone_host.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # the product must set it
+def test_a_private_cluster_stays_on_loopback_and_goes_with_its_run_or_its_controller(lone_host, monkeypatch):
+    monkeypatch.delitem(lone_host.environment, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")  # the product must set it
     with closing(Controller(lone_host)) as controller:
         controller.run(run_privately)
         controller.run(leave_a_stopped_rank)
@@ -182,9 +191,77 @@ def check_folders(cluster, far_group, shared, private):
         cluster.check_shared(far_group, private, "model", read_only=True)
 
 
-@pytest.mark.exhaustive  # tests/driver/test_on_ray.py loses a sampler on another host in a whole run
+@pytest.mark.exhaustive  # the whole run below loses samplers on another host too
 def test_a_trainer_on_one_host_outlives_samplers_on_the_other(two_hosts, controller, tmp_path):
     controller.run(lose_samplers, two_hosts, tmp_path)
+
+
+def assert_ended_as_a_local_run(seen, config, local):
+    syncline.train(local)
+    assert tiny.sampled_tokens(config) == tiny.sampled_tokens(local)
+    torch.testing.assert_close(tiny.final_weights(config), tiny.final_weights(local), rtol=0, atol=0)
+    ranks = [psutil.Process(pid) for pid, _ in seen["trainer"] | seen["sampler"] if psutil.pid_exists(pid)]
+    assert not survivors(ranks)
+
+
+def train_through_a_kill_and_a_cut(config, hosts):
+    """The link is mended once the run has noticed."""
+    losses, replace = [], Workers.replace_sampler
+
+    def fault(workers):
+        if losses:
+            link.enter_context(hosts.cut("tensors"))
+        else:
+            faults.FAULTS["sampler killed in a sync"](workers)
+
+    def replace_sampler(workers, loss):
+        losses.append(str(loss))
+        link.close()
+        replace(workers, loss)
+
+    with ExitStack() as link, patch.object(Workers, "replace_sampler", replace_sampler):
+        return faults.train(config, fault, times=2), losses
+
+
+@pytest.mark.parametrize("sampler_tp", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
+def test_two_hosts_give_the_local_run_though_the_sampler_is_killed_and_then_cut_off(
+    quick_config, two_hosts, controller, sampler_tp
+):
+    layout = [*APART, f"rollout.tp={sampler_tp}"]
+    config = quick_config("ray", *layout, *ON_RAY)
+    seen, (killed, cut_off) = controller.run(train_through_a_kill_and_a_cut, config, two_hosts)
+    assert (
+        "error" not in seen and "signal 9" in killed and "rank" in cut_off and "no link to 10.77.1" in cut_off
+    )
+    trainer_hosts, sampler_hosts = ({host for _, host in seen[side]} for side in ("trainer", "sampler"))
+    assert len(trainer_hosts) == len(sampler_hosts) == 1 and trainer_hosts != sampler_hosts
+    assert (len(seen["trainer"]), len(seen["sampler"])) == (2, 3 * sampler_tp)
+    assert_ended_as_a_local_run(seen, config, quick_config("local", *layout))
+
+
+def train_until_cut_off(config, hosts):
+    with ExitStack() as link:
+        return faults.train(config, lambda _: link.enter_context(hosts.cut("tensors")))
+
+
+@pytest.mark.exhaustive  # tests/driver/test_recovery.py runs out of restarts too
+def test_with_no_restart_left_a_cut_link_is_a_named_error_and_the_run_resumes(
+    quick_config, two_hosts, controller
+):
+    config = quick_config("ray", *APART, *ON_RAY, "cluster.max_restarts=0")
+    seen = controller.run(train_until_cut_off, config, two_hosts)
+    assert type(seen["error"]) is RunError and "rank" in str(seen["error"])
+    syncline.train(quick_config("ray", *APART))
+    assert_ended_as_a_local_run(seen, config, quick_config("local", *APART))
+
+
+@pytest.mark.exhaustive
+def test_a_private_cluster_gives_the_run_of_local_processes(quick_config, lone_host):
+    config = quick_config("ray", "trainer.tp=2", "cluster.backend=ray")
+    with closing(Controller(lone_host)) as controller:
+        seen = controller.run(faults.train, config)
+    assert "error" not in seen
+    assert_ended_as_a_local_run(seen, config, quick_config("local", "trainer.tp=2"))
 
 
 def cut_off_a_host(hosts):

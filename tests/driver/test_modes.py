@@ -150,9 +150,13 @@ def test_rows_in_flight_are_trained_exactly_once_after_a_resume(quick_config, fi
 
 
 def test_async_evaluates_beside_unfinished_sequences(quick_config, tmp_path):
-    config = run(quick_config("run", "driver.mode=async", f"data.eval={tmp_path}/train.jsonl", "eval.every=1"))
+    config = run(
+        quick_config("run", "driver.mode=async", f"data.eval={tmp_path}/train.jsonl", "eval.every=1")
+    )
     lines = [line for line in tiny.read_log(config, "metrics") if "eval/reward" in line]
-    again = run(quick_config("again", f"model={config.output_dir}/final", f"data.eval={tmp_path}/train.jsonl"))
+    again = run(
+        quick_config("again", f"model={config.output_dir}/final", f"data.eval={tmp_path}/train.jsonl")
+    )
     assert [line["step"] for line in lines] == [0, 1, 2, 3]
     assert lines[-1]["eval/reward"] == tiny.read_log(again, "metrics")[0]["eval/reward"]
 

@@ -24,7 +24,9 @@ def config(quick_config, tmp_path):
         "checkpoint.every=1",
         "cluster.timeout_s=1",
     ]
-    return lambda name, *overrides: quick_config(name, *common, f"data.eval={tmp_path}/train.jsonl", *overrides)
+    return lambda name, *overrides: quick_config(
+        name, *common, f"data.eval={tmp_path}/train.jsonl", *overrides
+    )
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,9 @@ from tests.recipes.lessons import PAIRS, offline_config, turn
 
 @pytest.fixture
 def make(tiny_model, tmp_path):
-    return lambda name, *arguments, **rows: offline_config(tiny_model(num_hidden_layers=1), tmp_path / name, *arguments, **rows)
+    return lambda name, *arguments, **rows: offline_config(
+        tiny_model(num_hidden_layers=1), tmp_path / name, *arguments, **rows
+    )
 
 
 @pytest.mark.parametrize("lora", ["null", "{rank: 2}"])

@@ -123,7 +123,9 @@ def test_an_encoding_counts_by_the_rows_that_it_gives(tiny_model, tmp_path, capl
         (tmp_path / "a.csv").write_text("prompt,completion\n1+1,başka\n", stored)
         data = [f"data.train={tmp_path / 'a.csv'}", "data.eval=null", f"data.encoding={named}"]
         return syncline.train(
-            offline_config(tiny_model(num_hidden_layers=1), tmp_path / "run", "sft", f"max_steps={steps}", *data)
+            offline_config(
+                tiny_model(num_hidden_layers=1), tmp_path / "run", "sft", f"max_steps={steps}", *data
+            )
         )
 
     train(1, "cp1254", "cp1254")
@@ -140,7 +142,9 @@ def test_another_row_is_refused_by_its_line(resume):
 def test_another_start_is_refused_and_one_that_has_moved_is_not(tiny_model, tmp_path):
     def train(start, steps):
         overrides = [f"checkpoint.load_from={start}", f"max_steps={steps}", "data.eval=null"]
-        return syncline.train(offline_config(tiny_model(num_hidden_layers=1), tmp_path / "run", "sft", *overrides))
+        return syncline.train(
+            offline_config(tiny_model(num_hidden_layers=1), tmp_path / "run", "sft", *overrides)
+        )
 
     train(start := tiny_model(num_hidden_layers=1, initializer_range=0.1), 1)
     with pytest.raises(syncline.InputError, match="(?s)another run.*checkpoint.load_from was"):

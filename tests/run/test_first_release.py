@@ -29,7 +29,9 @@ def exported(run):
 @pytest.mark.parametrize(
     ("name", "stopped_at", "learnt"), [("lora", 2, "lora_B"), ("ppo", 4, "critic"), ("flow", 2, "judge")]
 )
-def test_a_run_resumes_to_the_samples_and_weights_of_the_unbroken_one(tmp_path, caplog, name, stopped_at, learnt):
+def test_a_run_resumes_to_the_samples_and_weights_of_the_unbroken_one(
+    tmp_path, caplog, name, stopped_at, learnt
+):
     folder = shutil.copytree(VERSION_1, tmp_path / "project")
     config = load_config(folder / f"{name}.yaml", [f"output_dir={folder / name}"])
     unbroken = SimpleNamespace(output_dir=folder / f"{name}-unbroken")
@@ -44,7 +46,9 @@ def test_a_run_resumes_to_the_samples_and_weights_of_the_unbroken_one(tmp_path, 
             assert found[key] == pytest.approx(expected[key], abs=1e-5)
     torch.testing.assert_close(exported(config), exported(unbroken))
     # Only a checkpoint has the other models that train, and the optimizers' moments.
-    found, expected = (runs.read_tensors(runs.checkpoint(run, config.max_steps)) for run in (config, unbroken))
+    found, expected = (
+        runs.read_tensors(runs.checkpoint(run, config.max_steps)) for run in (config, unbroken)
+    )
     assert exported(config) and any(learnt in tensor for tensor in expected)
     torch.testing.assert_close(found, expected)
 

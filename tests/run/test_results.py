@@ -70,7 +70,11 @@ def test_a_run_in_which_most_batches_failed_is_a_failure(judged, monkeypatch):
 def test_a_run_that_diverges_fails_and_keeps_its_last_sound_checkpoint(tiny_model, tmp_path, rate):
     def config(*overrides):
         return offline_config(
-            tiny_model(num_hidden_layers=1), tmp_path / "run", "sft", "checkpoint={every: 1, keep: 1}", *overrides
+            tiny_model(num_hidden_layers=1),
+            tmp_path / "run",
+            "sft",
+            "checkpoint={every: 1, keep: 1}",
+            *overrides,
         )
 
     syncline.train(config("max_steps=1"))

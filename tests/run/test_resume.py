@@ -5,10 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 
 import syncline
-from syncline.config.load import load_config
 from tests import command, tiny
 from tests.matrix import case
 from tests.recipes import runs

@@ -106,7 +106,9 @@ def test_a_stop_in_the_last_step_saves_before_the_closing_evaluation(project, tm
     assert "eval/reward" in syncline.train(config)
 
 
-def test_a_stop_does_not_wait_long_for_a_batch_and_a_run_gives_the_handlers_back(project, tmp_path, monkeypatch):
+def test_a_stop_does_not_wait_long_for_a_batch_and_a_run_gives_the_handlers_back(
+    project, tmp_path, monkeypatch
+):
     config, gate = project.config(tmp_path / "run", ONLY_AT_THE_END), tmp_path / "gate"
 
     def stop():
@@ -129,7 +131,11 @@ def test_a_stop_does_not_wait_long_for_an_evaluations_sampling(project, tmp_path
 
     def stopped_in_the_evaluation(sampler, request_ids, passes):
         """It follows step 2, and needs a poll for each token."""
-        if passes and Path(config.output_dir, "metrics.jsonl").exists() and len(tiny.step_metrics(config)) == 2:
+        if (
+            passes
+            and Path(config.output_dir, "metrics.jsonl").exists()
+            and len(tiny.step_metrics(config)) == 2
+        ):
             signal.raise_signal(signal.SIGTERM)
             polls.append(passes := 1)
         return poll(sampler, request_ids, passes)
