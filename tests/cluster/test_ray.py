@@ -23,7 +23,7 @@ from syncline.config.cluster import ClusterConfig
 from syncline.errors import InputError, RunError, WorkerLost
 from syncline.runtime.workers import Workers
 from syncline.stopping import STOP_SIGNALS
-from tests import tiny
+from tests import stock, tiny
 from tests.cluster.sides import (
     Side,
     alive,
@@ -37,6 +37,7 @@ from tests.cluster.sides import (
 )
 from tests.driver import faults
 from tests.hosts import Controller, TwoHosts, lone_host, two_hosts  # noqa: F401
+from tests.runtime.loops import loop
 
 APART = ["driver.mode=disaggregated", "trainer.dp=2"]  # the trainer fills one host
 ON_RAY = ["cluster.backend=ray", f"cluster.address={TwoHosts.address}", "cluster.timeout_s=5"]
@@ -237,6 +238,22 @@ def test_two_hosts_give_the_local_run_though_the_sampler_is_killed_and_then_cut_
     assert len(trainer_hosts) == len(sampler_hosts) == 1 and trainer_hosts != sampler_hosts
     assert (len(seen["trainer"]), len(seen["sampler"])) == (2, 3 * sampler_tp)
     assert_ended_as_a_local_run(seen, config, quick_config("local", *layout))
+
+
+def test_a_loop_of_ones_own_on_ray_is_the_local_one_and_resumes_locally(tiny_model, controller, tmp_path):
+    model = tiny_model(num_hidden_layers=1)
+    local = {
+        "model": model,
+        "device": "cpu",
+        "optimizer": {"name": "sgd", "learning_rate": 0.1},
+        "roles": {"critic": {}},
+    }
+    cluster = {"backend": "ray", "address": TwoHosts.address}
+    first, _, _ = controller.run(loop, local | {"trainer": {"dp": 2}, "cluster": cluster}, 2, tmp_path)
+    rest, state, weights = loop(local, 3, tmp_path / "resumed", tmp_path / "saved")
+    drawn, expected_state, expected = loop(local, 3, tmp_path / "unbroken")
+    assert (first + rest, state) == (drawn, expected_state)
+    stock.assert_same_update(weights, expected, stock.weights(stock.load(model)) | {"values": 0})
 
 
 def train_until_cut_off(config, hosts):

@@ -115,16 +115,13 @@ def test_a_run_that_release_began_keeps_its_rows_and_its_args(is_resumed_again, 
     args = "{strict: no, more: [{a: On}], country: 'no'}"
     text("run.yaml", b"model: any\ndata: {train: '*.csv', eval: held.csv}\n")
     config = load_config("run.yaml", [f"rewards=[{{name: 'a.py:f', args: {args}}}]"])
-    assert with_stored_switches(config).rewards[0].args["strict"] == "no"
+    assert with_stored_switches(config, {}).rewards[0].args["strict"] == "no"
 
     stored = {"strict": False, "more": [{"a": True}], "country": "no"}
     state = {"fingerprints": {}}
     if is_resumed_again:
         state = {"pins": pins_of(state).model_dump(mode="json")}
-    for module in ("run.first_release", "run.task"):
-        monkeypatch.setattr(
-            f"syncline.{module}.stored_run_state",
-            lambda _: state | {"config": {"rewards": [{"args": stored}]}},
-        )
+    state["config"] = {"rewards": [{"args": stored}]}
+    monkeypatch.setattr("syncline.run.task.stored_run_state", lambda _: state)
     assert [row["prompt"] for row in read_rows(config, "train", None)] == ["(text)", "a", "b"]
-    assert with_stored_switches(config).rewards[0].args == stored
+    assert with_stored_switches(config, state).rewards[0].args == stored

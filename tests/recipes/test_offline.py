@@ -16,6 +16,8 @@ from tests.command import syncline as command
 from tests.configs import dump_config
 from tests.recipes.lessons import PAIRS, offline_config, turn
 
+pytestmark = pytest.mark.usefixtures("reused_ranks")
+
 
 @pytest.fixture
 def make(tiny_model, tmp_path):

@@ -254,7 +254,7 @@ def test_after_rl_generate_draws_as_the_sampler_did(source, run_config, file, sa
     model = stock.load(folder)
     for prompt, ours in zip(prompts, greedy, strict=True):
         answer = model.generate(torch.tensor([prompt]), do_sample=False)[0, len(prompt) :].tolist()
-        assert answer[: 25 if ours.finish_reason == "length" else None] == ours.token_ids
+        assert answer[: 25 if ours.finish_reason == "length" else None] == ours.token_ids.tolist()
     assert max(len(each.token_ids) for each in greedy) == 25
 
     output = model.generate(torch.tensor([PROMPT]), output_scores=True, return_dict_in_generate=True)
@@ -304,7 +304,7 @@ def test_generate_stops_at_the_tokens_that_hold_a_stop_string(source, run_config
     model = stock.load(folder)
     for prompt, each in zip(prompts, ours, strict=True):
         answer = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=12)
-        assert answer[0].tolist() == prompt + each.token_ids
+        assert answer[0].tolist() == prompt + each.token_ids.tolist()
     assert any(each.finish_reason == "stop" and each.token_ids[-1] not in tiny.END_TOKENS for each in ours)
     assert 1 in model.generation_config.eos_token_id
     assert tokenizing(onward := sft(folder)) == tokenizing(config)

@@ -25,7 +25,6 @@ from syncline.runtime.inputs import read_model, require_every_id
 from syncline.runtime.loading import (
     model_weights,
     require_trained,
-    role_weights,
     starting_weights,
 )
 from tests import stock, tiny
@@ -80,11 +79,11 @@ def test_a_stored_head_that_differs_is_trained_and_exported_untied(folder, tmp_p
 
 def test_such_a_head_elsewhere(folder, tiny_model, run_config):
     give_own_head(folder)
-    setup = read_model(run_config("run", f"roles.reference.model={folder}", "algorithm.beta=1")).setup
-    assert HEAD in role_weights(setup, "reference", None, False)[0].tensors
+    inputs = read_model(run_config("run", f"roles.reference.model={folder}", "algorithm.beta=1"))
+    assert HEAD in starting_weights(inputs).sources["reference"][0].tensors
     with pytest.raises(InputError, match="load_from.*an lm_head of its own"):
         config = run_config("run", f"checkpoint.load_from={folder}", "checkpoint.load_state=weights")
-        starting_weights(read_model(config).setup)
+        starting_weights(read_model(config))
     # A checkpoint of the first release has only the embedding, which served as both.
     saved = Source(folder, "flex", model_weights(spec_of(tiny_model())).tensors)
     resumed = read_all(require_trained(saved, spec_of(folder)))
@@ -129,8 +128,8 @@ def test_a_teacher_that_lacks_ids_which_the_policy_can_sample_is_refused(tiny_mo
     keys = [f"model={tiny_model(vocab_size=270)}", "algorithm.name=ppo", "algorithm.beta=0.1", "max_steps=1"]
     with pytest.raises(InputError, match=f"roles.reference.model: .* vocab_size of {size}.* 270 ids"):
         syncline.train(run_config("run", *keys, f"roles.reference.model={smaller}"))
-    setup = read_model(run_config("run", *keys, f"roles.critic.model={smaller}")).setup
-    require_every_id(setup.companions.values(), setup.spec)
+    inputs = read_model(run_config("run", *keys, f"roles.critic.model={smaller}"))
+    require_every_id(inputs.topology.companions.values(), inputs.spec)
 
 
 def test_dpo_needs_only_the_tokenizers_ids_and_the_same_ones(tiny_model, folder, tmp_path):

@@ -22,6 +22,7 @@ from syncline.runtime.inputs import read_model
 from tests import tiny
 from tests.driver import faults
 
+pytestmark = pytest.mark.usefixtures("reused_ranks")
 SHORT = ["max_steps=2", "rollout.max_completion_length=8"]
 APART = "\ufdd2"  # what is on either side of it is tokenised apart
 
@@ -177,7 +178,7 @@ def test_a_classifier_with_an_untrained_head_is_refused(quick_config, tmp_path):
         syncline.train(quick_config("run"), rewards=[bert])
 
 
-def test_a_rank_lost_while_it_scores_changes_nothing(trained, quick_config, caplog):
+def test_a_rank_lost_while_it_scores_changes_nothing(new_ranks, trained, quick_config, caplog):
     keys = ["max_steps=4", f"rewards={trained}", "driver.mode=one_step_off", "checkpoint.every=1"]
     calm, disturbed = quick_config("calm", *keys), quick_config("disturbed", *keys)
     syncline.train(calm)
@@ -198,8 +199,8 @@ def with_template(tiny_model, folder, template, **options):
 
 def test_its_template_gets_the_moment_that_the_run_started(tiny_model, tmp_path):
     inputs = with_template(tiny_model, tmp_path, "{{ strftime_now('%Y') }}", started=datetime(2001, 2, 3))
-    (classifier,) = inputs.topology.classifiers.values()
-    assert classifier.load_tokenizer().apply_chat_template(tiny.ROWS[0]["prompt"], tokenize=False) == "2001"
+    (transcriber,) = inputs.transcribers.values()
+    assert transcriber.tokenizer.apply_chat_template(tiny.ROWS[0]["prompt"], tokenize=False) == "2001"
 
 
 def test_a_row_that_only_its_template_refuses_is_found_at_the_start(tiny_model, tmp_path):

@@ -19,7 +19,7 @@ class Transcriber:
 
     def __init__(self, name: str, tokenizer: Any, max_length: int, closes_text: bool) -> None:
         self.max_length = max_length
-        self._name, self._tokenizer, self._encoder = name, tokenizer, Encoder(tokenizer)
+        self._name, self.tokenizer, self._encoder = name, tokenizer, Encoder(tokenizer)
         self._closes_text = closes_text
 
     def tokens(self, prompt: Prompt, completion: Completion) -> tuple[list[int], bool]:
@@ -33,7 +33,7 @@ class Transcriber:
             self.check(prompt, completion.episode is not None)
             raise
         excess = max(0, len(token_ids) - self.max_length)
-        first = self._encoder.first_ids or [self._tokenizer.bos_token_id]
+        first = self._encoder.first_ids or [self.tokenizer.bos_token_id]
         kept = len(first) if token_ids[: len(first)] == first else 0
         return token_ids[:kept] + token_ids[kept + excess :], excess > 0
 
@@ -54,7 +54,7 @@ class Transcriber:
     def _all_tokens(self, prompt: Prompt, completion: Completion) -> list[int]:
         if isinstance(prompt.content, str) and completion.episode is None:
             token_ids = self._of_text(prompt.content, completion.text)
-        elif self._tokenizer.chat_template:
+        elif self.tokenizer.chat_template:
             token_ids = self._of_chat(_conversation(prompt, completion), template_arguments(prompt.columns))
         else:
             rendered = self._encoder.render(_plain, _conversation(prompt, completion), {})

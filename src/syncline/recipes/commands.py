@@ -19,7 +19,7 @@ from syncline.report.trackers import require_trackers
 from syncline.rewards.scorer import RewardEntry, TrainerState
 from syncline.run.attempts import Recipe, require_output_dir, run_recipe
 from syncline.run.first_release import with_stored_switches
-from syncline.run.provenance import Provenance, recall
+from syncline.run.provenance import Provenance, recall, stored_run_state
 from syncline.run.results import for_evaluation
 from syncline.run.task import Dataset, Task, read_rows, tokenised
 from syncline.run.untrained import refuse_untrained
@@ -44,13 +44,11 @@ def train(
     require_trackers(config.log)
     require_flow(config, flow)
     require_output_dir(config)
-    name, given = (
-        config.algorithm.name,
-        {"rewards": rewards, "tools": tools, "environment_factory": environment_factory},
-    )
+    name, state = config.algorithm.name, stored_run_state(config)
+    given = {"rewards": rewards, "tools": tools, "environment_factory": environment_factory}
     if not config.algorithm.is_online and (idle := [key for key, value in given.items() if value]):
         raise InputError(f"{idle[0]} has no effect with algorithm.name={name}. Remove it.")
-    written, config = config, with_stored_switches(config)
+    written, config = config, with_stored_switches(config, state)
     rewards = config.rewards if rewards is written.rewards else rewards
     code = {
         "rewards": rewards,
@@ -58,24 +56,27 @@ def train(
         "episodes.environment_factory": environment_factory or config.episodes.environment_factory,
         "flow": flow,
     }
-    provenance = recall(config, code)
+    provenance = recall(config, code, state)
     with Task(config, rewards, tools, environment_factory) as task, ending_its_processes(flow) as flow:
-        inputs = _read_inputs(provenance, task, dataset)
+        inputs = _read_inputs(provenance, task, dataset, state)
         recipe = RECIPES[name] if flow is None else partial(run_flow, flow)
         return run_recipe(recipe, evaluate_held_out, inputs, task, provenance)
 
 
-def _read_inputs(provenance: Provenance, task: Task, dataset: Dataset | None) -> Inputs:
+def _read_inputs(
+    provenance: Provenance, task: Task, dataset: Dataset | None, state: dict[str, Any]
+) -> Inputs:
     """Fills in the task's rows."""
     config = provenance.pinned_config()
-    rows = read_rows(config, "train", task.scorer, dataset)
-    eval_rows = read_rows(config, "eval", task.scorer) if config.data.eval else None
+    rows = read_rows(config, "train", task.scorer, dataset, state=state)
+    eval_rows = read_rows(config, "eval", task.scorer, state=state) if config.data.eval else None
     provenance.note_rows(rows, eval_rows)
     inputs = read_model(
         config, provenance.pinned_rewards(task.reward_models), started=provenance.recorded.started
     )
     task.train = tokenised(inputs, rows, task.toolbox)
-    refuse_untrained(inputs, task.train)
+    if not state:  # a run under way can't be mended
+        refuse_untrained(inputs, task.train)
     if task.scorer and not provenance.recorded.first_release:  # a run under way can't be given another model
         require_every_id(inputs.topology.companions.values(), inputs.spec)
     task.held_out = None if eval_rows is None else tokenised(inputs, eval_rows, task.toolbox)

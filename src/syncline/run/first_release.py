@@ -1,16 +1,16 @@
 """A run that the first release began goes on with its rewards' args as that release read them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from syncline.config.schema import Config
-from syncline.run.provenance import pins_of, stored_run_state
+from syncline.run.provenance import pins_of
 
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 
 
-def with_stored_switches(config: Config) -> Config:
+def with_stored_switches(config: Config, state: Mapping[str, Any]) -> Config:
     """That release read `no` in a reward's args as false, and a run that it began goes on with that."""
-    state = stored_run_state(config)
     if not pins_of(state).first_release:
         return config
     rewards = list(config.rewards)

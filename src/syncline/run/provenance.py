@@ -82,16 +82,15 @@ class Provenance:
         return self._found.get(key) or self.recorded.commits.get(f"{key} {asked}") or revision
 
 
-def recall(config: Config, code: Mapping[str, Any]) -> Provenance:
-    """With the pins of the run in `output_dir`, if there is one."""
-    pins = pins_of(stored_run_state(config))
+def recall(config: Config, code: Mapping[str, Any], state: Mapping[str, Any]) -> Provenance:
+    """`state` is the `stored_run_state`."""
     code = {key: each if isinstance(each, list | tuple) else [each] for key, each in code.items()}
     digests = {
         key: [code_digest(entry, runs_here=key == "flow") for entry in entries]
         for key, entries in code.items()
     }
     files = [(key, source_file(entry)) for key, entries in code.items() for entry in entries]
-    return Provenance(config, pins, digests, [(key, file) for key, file in files if file is not None])
+    return Provenance(config, pins_of(state), digests, [(key, file) for key, file in files if file])
 
 
 def _models(config: Config) -> dict[str, ModelConfig]:

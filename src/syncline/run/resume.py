@@ -19,7 +19,7 @@ from syncline.errors import InputError
 from syncline.report.folder import Record, RunFolder
 from syncline.run.changes import Changes, add_content_changes, config_changes
 from syncline.run.provenance import Provenance
-from syncline.runtime.identity import changed_fingerprints, changed_roles, identify_models
+from syncline.runtime.identity import changed_fingerprints, changed_roles, flattened, identify_models
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.loading import Weights, open_load_from, resumed_weights, starting_weights
 from syncline.runtime.saved_state import Identity, SavedState
@@ -59,7 +59,6 @@ class Start:
 def asked_state(inputs: Inputs, rows: Rows, provenance: Provenance) -> RunState:
     """That of the run that the config describes, before its first step."""
     config, topology = inputs.config, inputs.topology
-    optimizers = {f"{role.key}.optimizer.".lstrip("."): role.optimizer for role in topology.roles.values()}
     resolved = {
         "dtype": dtype_name(topology.dtype),
         "rollout.dtype": dtype_name((topology.sampler or topology).dtype),
@@ -67,12 +66,11 @@ def asked_state(inputs: Inputs, rows: Rows, provenance: Provenance) -> RunState:
         "driver.mode": config.driver.mode.replace("disaggregated", "colocated"),  # the same samples
         "the names in roles.extra": sorted(config.roles.extra),
     }
-    for key, optimizer in optimizers.items():
-        resolved |= (
-            {key + name: value for name, value in optimizer.model_dump(mode="json").items()}
-            if optimizer
-            else {}
-        )
+    for role in topology.roles.values():
+        if role.optimizer:
+            resolved |= flattened(
+                role.optimizer.model_dump(mode="json"), f"{role.key}.optimizer.".lstrip(".")
+            )
     more = {
         "rows": xxhash.xxh3_128_hexdigest(row_digests(rows)),
         "code": provenance.code_digests,

@@ -98,6 +98,7 @@ class Run:
 
     def _finish(self) -> None:
         driver, inputs, outputs = self.driver, self.runtime.inputs, self.outputs
+        folder, files = outputs.folder, outputs.model_files
         if driver.budget.left:
             driver.budget.require_progress(self.config.algorithm.steps_per_batch)
         self._note(**dict(driver.mark()))  # the data may have ended on rows that made no batch
@@ -111,19 +112,14 @@ class Run:
             self.state = self.state.adopting(self.asked)
             self._save({n: value for n, value in self.metrics.items() if n.startswith("eval/")}, is_last=True)
         finish_save(self.runtime.workers, self.store)
-        outputs.folder.require_held()
+        folder.require_held()
         require_same_base(inputs.spec, self.state.identity)
         description = describe_export(
             inputs, self.state.step, step_folder(self.store.folder, self.state.step)
         )
         description["reference"] = reference_of(self.state.config)
-        final, files = (
-            export_folder(inputs.spec, outputs.model_files, outputs.folder.path / "final"),
-            outputs.model_files,
-        )
-        write_export(
-            self.runtime.workers.trainers, inputs, files, final, description, outputs.folder.require_held
-        )
+        final = export_folder(inputs.spec, files, folder.path / "final")
+        write_export(self.runtime.workers.trainers, inputs, files, final, description, folder.require_held)
         outputs.progress.say(f"Done at step {self.state.step}. The model is in {final.path}")
 
     def rescue(self, fault: SynclineError | None, evaluation: Mapping[str, float] | None = None) -> None:

@@ -57,10 +57,11 @@ class Task:
 
     def score_with(self, runtime: Runtime) -> None:
         """The reward models on that runtime's ranks score from now on."""
-        topology = runtime.inputs.topology
-        for name in topology.classifiers:
+        for name in runtime.inputs.transcribers:
             assert self.scorer is not None
-            self.scorer.reward_models[name] = RewardModelClient(runtime.workers.trainers, topology, name)
+            self.scorer.reward_models[name] = RewardModelClient(
+                runtime.workers.trainers, runtime.inputs, name
+            )
 
 
 def read_rows(
@@ -70,6 +71,7 @@ def read_rows(
     dataset: Dataset | None = None,
     *,
     first: int | None = None,
+    state: Mapping[str, Any] | None = None,
 ) -> Rows:
     """The rows of `dataset` if one is given, and otherwise of data.train or data.eval. With `first`, only so many."""
     data = config.data
@@ -78,7 +80,7 @@ def read_rows(
         raise InputError(f"{key} is not set. Name a file, such as {key}={split}.jsonl.")
     if data.encoding is not None and first is None:
         _require_text_files(data.encoding, data.train if dataset is None else None, data.eval)
-    state = stored_run_state(config)
+    state = stored_run_state(config) if state is None else state
     if isinstance(source, Iterator) and "fingerprints" in state:
         source = list(source)  # to check a checkpoint of the first release, it is read twice
     rows = load_rows(
@@ -112,8 +114,7 @@ def tokenised(inputs: Inputs, rows: Rows, toolbox: Toolbox | None = None) -> Tok
     prompts = toolbox.offer(inputs.prompts(rows), inputs.end_token_ids)
     if toolbox.episodes is None:  # episodes are always chats
         inputs.suggest_chat(rows)
-    for name, classifier in inputs.topology.classifiers.items():
-        transcriber = classifier.transcriber(name)
+    for transcriber in inputs.transcribers.values():
         for prompt in prompts.examples():
             transcriber.check(prompt, toolbox.episodes is not None)
     return prompts

@@ -10,7 +10,6 @@ from syncline.data.offline_examples import OfflineExamples
 from syncline.data.stream import Tokenised
 from syncline.errors import InputError
 from syncline.pretrained.frozen_head import FrozenHead
-from syncline.run.provenance import stored_run_state
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.loading import model_weights
 from syncline.samples import OfflineExample
@@ -59,9 +58,8 @@ def refuse_untrained_ends(inputs: Inputs) -> None:
 
 
 def _frozen_head(inputs: Inputs) -> FrozenHead | None:
-    """None too if the run has begun, and so can't be mended."""
     config, spec = inputs.config, inputs.spec
-    if config.lora is None or spec.scores or stored_run_state(config):
+    if config.lora is None or spec.scores:
         return None
     return FrozenHead(spec.config, model_weights(spec).tensors)
 

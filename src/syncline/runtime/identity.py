@@ -32,7 +32,7 @@ def identify_models(inputs: Inputs) -> Identity:
     for name, each in topology.classifiers.items():
         ours = topology.roles.get(reward_role(name))
         digest = stored_digest(ours.spec, weights) if ours else weights(each.folder)
-        reward_models[name] = _reading(_bare(digest, each.config), each.load_tokenizer(), None)
+        reward_models[name] = _reading(_bare(digest, each.config), inputs.transcribers[name].tokenizer, None)
     return Identity(models=models, reward_models=reward_models)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from syncline.config.schema import Config
 from syncline.data.plain_prompts import suggest_chat
 from syncline.data.prompts import Prompts
 from syncline.data.rows import Rows
+from syncline.data.transcripts import Transcriber
 from syncline.errors import InputError
 from syncline.models.classifier import find_classifier
 from syncline.models.spec import ModelSpec, find_model
@@ -43,6 +45,11 @@ class Inputs:
     @property
     def end_token_ids(self) -> frozenset[int]:
         return self.models.end_token_ids
+
+    @cached_property
+    def transcribers(self) -> dict[str, Transcriber]:
+        """What tokenises samples for each reward model, by its name."""
+        return {name: each.transcriber(name) for name, each in self.topology.classifiers.items()}
 
     @property
     def export_dtype(self) -> torch.dtype:

@@ -8,10 +8,11 @@ from syncline.cluster.group import WorkerGroup
 from syncline.data.table import RowError
 from syncline.packed import PackedBatch
 from syncline.rewards.outcome import Outcome
+from syncline.runtime.inputs import Inputs
 from syncline.runtime.model import Model
 from syncline.runtime.worker import Worker
 from syncline.samples import Group
-from syncline.topology.topology import Topology, reward_role
+from syncline.topology.topology import reward_role
 from syncline.trainer.partition import partition
 
 logger = logging.getLogger(__name__)
@@ -21,14 +22,12 @@ Sequences = Sequence[list[int]]
 class RewardModelClient:
     """Which groups are scored together depends on timing. So no two share a pass, or rounding would too."""
 
-    def __init__(self, workers: WorkerGroup[Worker], topology: Topology, name: str) -> None:
+    def __init__(self, workers: WorkerGroup[Worker], inputs: Inputs, name: str) -> None:
+        topology, self._reader = inputs.topology, inputs.transcribers[name]
         self._workers, self._name, self._replicas = workers, name, topology.whole_replicas
-        role, classifier = topology.roles.get(reward_role(name)), topology.classifiers[name]
+        role = topology.roles.get(reward_role(name))
         self._model = role and Model(workers, reward_role(name), role)
-        self._reader, self._pad = (
-            classifier.transcriber(name),
-            classifier.config.get_text_config().pad_token_id,
-        )
+        self._pad = topology.classifiers[name].config.get_text_config().pad_token_id
         self._warned = False
 
     def __call__(self, groups: Sequence[Group]) -> list[Outcome]:
