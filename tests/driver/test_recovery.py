@@ -12,8 +12,18 @@ from tests import tiny
 from tests.driver import faults
 from tests.matrix import case
 
-APART = ["driver.mode=disaggregated", "trainer.dp=2", "rollout.dp=2"]
-TOGETHER = ["trainer.dp=2"]
+APART = "driver.mode=disaggregated"
+FOUR_RANKS = f"{APART} trainer.dp=2 rollout.dp=2"
+# Each rank costs its start, so a fault gets only those that it needs.
+LAYOUTS = {
+    "trainer killed in a step": "trainer.dp=2 rollout.dp=1",
+    "trainer killed in a sync": f"{APART} trainer.dp=2 rollout.dp=1",
+    "trainer stopped": APART,
+    "sampler killed in a sync": FOUR_RANKS,
+    "sampler killed sampling": f"{APART} rollout.dp=2",
+    "sampler killed evaluating": APART,
+    "sampler stopped in a sync": APART,
+}
 
 
 @pytest.fixture
@@ -31,7 +41,7 @@ def config(quick_config, tmp_path):
 
 @pytest.fixture(scope="module")
 def calm_runs():
-    """The undisturbed run of each layout, once a test has made it."""
+    """The undisturbed run for each trainer.dp, once a test has made it."""
     return {}
 
 
@@ -40,24 +50,30 @@ def assert_all_ended(seen):
 
 
 @pytest.mark.parametrize(
-    ("layout", "fault"),
+    ("fault", "layout"),
     [
-        (TOGETHER, "trainer killed in a step"),
-        *(case(APART, fault, always=fault != "trainer killed in a step") for fault in faults.FAULTS),
+        *LAYOUTS.items(),
+        *(case(fault, FOUR_RANKS, always=False) for fault in faults.FAULTS if LAYOUTS[fault] != FOUR_RANKS),
     ],
 )
 def test_the_run_finishes_with_the_undisturbed_weights(config, calm_runs, layout, fault, caplog):
-    if tuple(layout) not in calm_runs:
-        syncline.train(config("calm", *layout))
-        calm_runs[tuple(layout)] = config("calm", *layout)
-    calm, disturbed = calm_runs[tuple(layout)], config("disturbed", *layout)
+    disturbed = config("disturbed", *layout.split())
+    trainers, samplers = disturbed.trainer.dp, 2 if "rollout.dp=2" in layout else 1
+    if trainers not in calm_runs:
+        syncline.train(calm := config("calm", f"trainer.dp={trainers}", "rollout.dp=1"))
+        calm_runs[trainers] = calm
+    calm, last_rank = calm_runs[trainers], (samplers if fault.startswith("sampler") else trainers) - 1
     seen = faults.train(disturbed, fault)
     assert "error" not in seen
-    assert "rank 1" in caplog.text and "restart 1 of 2" in caplog.text and "restart 2" not in caplog.text
+    assert (
+        f"rank {last_rank}" in caplog.text
+        and "restart 1 of 2" in caplog.text
+        and "restart 2" not in caplog.text
+    )
     assert tiny.sampled_tokens(disturbed) == tiny.sampled_tokens(calm)
     torch.testing.assert_close(tiny.final_weights(disturbed), tiny.final_weights(calm), rtol=0, atol=0)
     if fault.startswith("sampler"):  # the trainer lived through it, and made no step twice
-        assert (len(seen["trainer"]), len(seen["sampler"]), seen["steps"]) == (2, 4, 3)
+        assert (len(seen["trainer"]), len(seen["sampler"]), seen["steps"]) == (trainers, 2 * samplers, 3)
     assert_all_ended(seen)
 
 
@@ -71,9 +87,9 @@ def test_async_trains_each_row_once_though_its_sampler_is_lost(config):
 
 @pytest.mark.parametrize("fault", ["trainer killed in a step", "sampler killed in a sync"])
 def test_past_max_restarts_the_run_fails_and_names_the_rank(config, fault):
-    seen = faults.train(config("run", *APART, "cluster.max_restarts=1"), fault, times=9)
+    seen = faults.train(config("run", APART, "cluster.max_restarts=1"), fault, times=9)
     assert type(seen["error"]) is RunError
-    assert f"{fault.split()[0]} rank 1" in str(seen["error"]) and "max_restarts=1" in str(seen["error"])
+    assert f"{fault.split()[0]} rank 0" in str(seen["error"]) and "max_restarts=1" in str(seen["error"])
     assert_all_ended(seen)
 
 

@@ -18,6 +18,7 @@ from tests.driver import faults
 from tests.episodes import kit
 from tests.recipes import runs
 
+pytestmark = pytest.mark.usefixtures("reused_ranks")
 CALLS = [
     *(f'<tool_call>{{"name": "add", "arguments": {{"a": {a}}}}}</tool_call>' for a in range(8)),
     *(f'<tool_call>{" " * spaces}{{"name": "roll"}}</tool_call>' for spaces in range(8)),
@@ -33,7 +34,7 @@ def configure(tmp_path_factory, template):
     words = template("qwen2_5").replace("\\n", "\n").replace('\\"', '"').split("\n")
     tokens = [*CALLS, *(line for line in words if line.startswith(("You ", "For ")))]
     model = tiny.save_model(
-        folder / "model", "qwen2", vocab_size=tiny.VOCAB_SIZE + len(tokens), num_hidden_layers=2
+        folder / "model", "qwen2", vocab_size=tiny.VOCAB_SIZE + len(tokens), num_hidden_layers=1
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     tokenizer.add_tokens(tokens)
@@ -114,7 +115,7 @@ def test_another_layout_with_functions_from_python_has_the_same_samples(configur
     torch.testing.assert_close(tiny.final_weights(config), tiny.final_weights(plain))
 
 
-def test_a_lost_sampler_changes_nothing(configure, plain, caplog):
+def test_a_lost_sampler_changes_nothing(new_ranks, configure, plain, caplog):
     config = configure("lost", "driver.mode=disaggregated")
     assert "error" not in faults.train(config, "sampler killed sampling")
     assert "restart 1 of 2" in caplog.text
@@ -128,6 +129,7 @@ def test_a_resume_trains_on_the_episodes_that_the_checkpoint_holds(configure):
         "max_steps=3",
         "data.eval=null",
         "episodes.max_concurrency=5",
+        "algorithm.num_generations=3",
     ]
     unbroken, resumed = configure("unbroken", *overrides), configure("resumed", *overrides)
     assert syncline.train(unbroken)["rewards/Counter/mean"] > 0

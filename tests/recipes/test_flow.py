@@ -236,7 +236,14 @@ def test_state_comes_back_with_its_types_and_bits(tmp_path):
         torch.ones(1) > 0,
     ]
     plain_values = {(1, "a"): [math.inf, None, True, 2**70], 3: deque([{"tuple": ()}], maxlen=2)}
-    sample = syncline.Sample("Hi", {"answer": "a"}, [1], "b", [5, 2], None, "stop", torch.randn(2), 1.0, {})
+    sample = syncline.Sample(
+        prompt="Hi",
+        columns={"answer": "a"},
+        prompt_ids=[1],
+        completion_ids=[5, 2],
+        logprobs=torch.randn(2),
+        reward=1.0,
+    )
     (tmp_path / NAME).write_bytes(dump_state({"t": tensors, "p": plain_values, "s": sample})[NAME])
     state = read_state(tmp_path)
     torch.testing.assert_close(state["t"], tensors, rtol=0, atol=0)

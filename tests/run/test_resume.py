@@ -35,7 +35,7 @@ def test_a_resume_at_any_step_is_bit_identical(project, tmp_path, capsys, step):
         ("optimizer.warmup_steps=2", "max_steps=1", "max_steps=3"),
         ("algorithm.num_minibatches=2 algorithm.num_iterations=2", "max_steps=4", "max_steps=8"),
         ("max_steps=null batch_size=7", "epochs=1", "epochs=3"),
-        ("trainer.dp=2 trainer.sharding.stage=3 trainer.tp=2", "max_steps=1", "max_steps=2"),
+        ("trainer.dp=2 trainer.sharding.stage=3 trainer.tp=2 rollout.dp=1", "max_steps=1", "max_steps=2"),
     ],
 )
 def test_a_finished_run_goes_on_as_if_it_had_been_longer(project, tmp_path, settings, short, long):
@@ -52,10 +52,10 @@ def one_process(two_layers):
 @pytest.mark.parametrize(
     ("before", "after"),
     [
-        ("trainer.dp=2 trainer.sharding.stage=2", "trainer.dp=3 trainer.sharding.stage=3"),
+        ("trainer.dp=2 trainer.sharding.stage=2", "trainer.dp=3 trainer.sharding.stage=3 rollout.dp=1"),
         ("trainer.dp=2 trainer.sharding.stage=1", "trainer.tp=2 trainer.pp=2 rollout.tp=3"),
         case("trainer.tp=4", "trainer.dp=2 trainer.sharding.stage=0 rollout.pp=2", always=False),
-        ("trainer.pp=2 trainer.dp=2", ""),
+        ("trainer.pp=2 trainer.dp=2 rollout.dp=1", ""),
         case("", "trainer.tp=3", always=False),
     ],
 )

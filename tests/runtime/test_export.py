@@ -261,7 +261,7 @@ def test_after_rl_generate_draws_as_the_sampler_did(source, run_config, file, sa
     scores, ours = output.scores[0][0], {each.token_ids[0]: each.logprobs[0] for each in drawn}
     if sampling.top_k:  # our log-probs are from before the cut
         assert set(ours) == set(scores.isfinite().nonzero()[:, 0].tolist())
-    expected = torch.tensor([*ours.values()])
+    expected = torch.tensor([*ours.values()]).float()
     expected = expected.log_softmax(0) if sampling.top_k else expected
     torch.testing.assert_close(scores.log_softmax(0)[[*ours]], expected, rtol=0, atol=1e-4)
 

@@ -44,7 +44,6 @@ class Model:
         return _in_order(batch, shares, self._workers.call_each(Worker.forward, arguments))
 
     def forward_backward(self, batch: PackedBatch, loss: Loss) -> np.ndarray:
-        self.require_trained()
         if not batch:  # the step still happens, as the optimizer's momentum and decay go on
             self.calls += 1
             return np.empty(0)

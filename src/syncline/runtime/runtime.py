@@ -212,6 +212,7 @@ class Runtime:
         """Adds the gradient of each sample's `loss(outputs, sample)`. Returns what `forward` would."""
         with self._calling():
             found = self.model(model)
+            found.require_trained()
             if isinstance(samples, PackedBatch):
                 return found.forward_backward(samples, loss)
             if not callable(loss):
