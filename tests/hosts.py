@@ -74,7 +74,7 @@ class Controller:
     def run(self, fn, *args):
         self._channel.send_bytes(dumps((fn, args)))
         assert self._channel.poll(600), f"{fn.__name__} hangs"
-        result, failure = self._channel.recv()
+        result, failure = pickle.loads(self._channel.recv_bytes())
         assert failure is None, failure
         return result
 
@@ -92,9 +92,10 @@ def serve(fd):
         gc.freeze()
         gc.enable()
         try:
-            channel.send((fn(*args), None))
+            answer = pickle.dumps((fn(*args), None))  # `send` would share a tensor's memory, and not copy it
         except BaseException:
-            channel.send((None, traceback.format_exc()))
+            answer = pickle.dumps((None, traceback.format_exc()))
+        channel.send_bytes(answer)
 
 
 class TwoHosts:

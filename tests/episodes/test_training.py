@@ -129,7 +129,6 @@ def test_a_resume_trains_on_the_episodes_that_the_checkpoint_holds(configure):
         "max_steps=3",
         "data.eval=null",
         "episodes.max_concurrency=5",
-        "algorithm.num_generations=3",
     ]
     unbroken, resumed = configure("unbroken", *overrides), configure("resumed", *overrides)
     assert syncline.train(unbroken)["rewards/Counter/mean"] > 0
