@@ -10,10 +10,10 @@ from syncline.data.forms.arguments import template_arguments
 from syncline.data.forms.offline import demonstration_of, pair_of
 from syncline.data.forms.standard import continues, prompt_of
 from syncline.data.offline_examples import Demonstrations
-from syncline.data.plain_prompts import suggest_chat
 from syncline.data.prompts import Prompts
 from syncline.data.rows import load_rows
 from syncline.data.table import RowError
+from syncline.data.tokenised import suggest_chat
 from syncline.errors import InputError
 from tests.data.forms import call, turn
 

@@ -1,7 +1,7 @@
 """Rows that carry their own answers. Every row is checked at the start, and tokenised only when drawn."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -10,11 +10,9 @@ from syncline.data.forms.arguments import template_arguments
 from syncline.data.forms.offline import demonstration_of, has_classes, margin_of, pair_of
 from syncline.data.rows import Rows
 from syncline.data.table import Row, RowError
+from syncline.data.tokenised import Tokenised
 from syncline.data.tokens.answers import Answers, answers_of, as_context
 from syncline.data.tokens.chat import Chat
-from syncline.data.tokens.encoder import Encoder
-from syncline.data.tokens.vocabulary import check_tokens
-from syncline.data.trials import check_rows
 from syncline.errors import InputError
 from syncline.samples import Messages, OfflineExample, TokenSequence, common_prefix
 
@@ -23,18 +21,15 @@ _NOT_TO_LEARN = 'says not to learn it, with "label": false or "weight": 0 on eve
 _NO_TOKEN = "the row has no token to learn. Check it and model.chat_template."
 
 
-class OfflineExamples(ABC):
-    """Rows as tokenised examples for SFT, DPO or a reward model. The model embeds `vocab_size` tokens."""
-
-    too_long: str  # what is wrong with a row that is skipped for its length
+class OfflineExamples(Tokenised[OfflineExample]):
+    """Rows as tokenised examples for SFT, DPO or a reward model."""
 
     def __init__(
         self, rows: Rows, tokenizer: Any, max_length: int, end_token_ids: frozenset[int], vocab_size: int
     ) -> None:
-        self.rows, self.tokenizer, self.max_length = rows, tokenizer, max_length
-        self._end_token_ids, self._vocab_size = end_token_ids, vocab_size
-        self._encoder = Encoder(tokenizer)
-        for index in check_rows(rows, tokenizer, vocab_size, lambda row: (self._read(row) or ())[1:]):
+        super().__init__(rows, tokenizer, max_length, vocab_size)
+        self._end_token_ids = end_token_ids
+        for index in self._trials:
             self[index]
         if not any(map(self._read, rows)):
             raise InputError(f"every row of {rows.key} {_NOT_TO_LEARN}. Check those columns.")
@@ -44,29 +39,19 @@ class OfflineExamples(ABC):
                 "Raise data.max_length, or shorten the rows."
             )
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
     def __getitem__(self, index: int) -> OfflineExample | None:
-        """None if the row is to be skipped."""
         row = self.rows[index]
         try:
             if (parts := self._read(row)) is None:
                 return None
-            chat = Chat(self._encoder, self._end_token_ids, template_arguments(row), self.max_length)
-            if isinstance(parts[-1], list):
-                chat.check_arguments(parts[-1])
-            return self._example(row, chat, *parts)
+            return self._example(row, self._chat(parts[-1], template_arguments(row)), *parts)
         except RowError as error:
             raise self.rows.fault(index, error) from None
 
     def why_skipped(self, index: int) -> str:
         if self._read(self.rows[index]) is None:
             return f"the row {_NOT_TO_LEARN}. Such rows are skipped and counted."
-        return (
-            f"{self.too_long} within data.max_length={self.max_length}. "
-            "Such rows are skipped and counted; raise data.max_length to use them."
-        )
+        return super().why_skipped(index)
 
     def check_most_fit(self) -> None:
         """For a `max_length` that nobody chose. It tries rows from all over the data."""
@@ -89,6 +74,9 @@ class OfflineExamples(ABC):
     @abstractmethod
     def _example(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None: ...
 
+    def _contents(self, row: Row) -> tuple[Any, ...]:
+        return (self._read(row) or ())[1:]
+
     def _answers(self, chat: Chat, prompt: Messages | None, whole: Messages, *, is_compared: bool) -> Answers:
         messages = as_context(prompt or []) + whole[len(prompt or []) :]
         answers = answers_of(chat, messages, is_compared=is_compared)
@@ -103,7 +91,7 @@ class OfflineExamples(ABC):
     def _checked(self, token_ids: list[int]) -> list[int]:
         if not token_ids:
             raise RowError(_NO_TOKEN)
-        check_tokens(token_ids, self.tokenizer, self._vocab_size)
+        self._check_vocabulary(token_ids)
         return token_ids
 
 

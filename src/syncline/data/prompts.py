@@ -8,16 +8,15 @@ from syncline.data.forms.arguments import template_arguments
 from syncline.data.forms.standard import continues, prompt_of
 from syncline.data.rows import Rows
 from syncline.data.table import Row, RowError
-from syncline.data.tokens.chat import Chat
-from syncline.data.tokens.encoder import Encoder
-from syncline.data.tokens.vocabulary import check_tokens
-from syncline.data.trials import check_rows
+from syncline.data.tokenised import Tokenised
 from syncline.errors import InputError
 from syncline.samples import Prompt
 
 
-class Prompts:
+class Prompts(Tokenised[Prompt]):
     """Rows as tokenised prompts. `max_length` bounds prompt and completion together."""
+
+    too_long = "the prompt leaves no room to answer"
 
     def __init__(
         self,
@@ -27,16 +26,9 @@ class Prompts:
         max_completion_length: int,
         vocab_size: int | None = None,
     ) -> None:
-        self.vocab_size = vocab_size  # how many tokens the model embeds
-        self.rows = rows
-        self.tokenizer = tokenizer
-        self.max_length = max_length
+        super().__init__(rows, tokenizer, max_length, vocab_size)
         self.max_completion_length = max_completion_length
         self._tools: list[dict[str, Any]] | None = None
-        self._encoder = Encoder(tokenizer)
-        self._trials = check_rows(
-            rows, tokenizer, vocab_size, lambda row: [prompt_of(row, rows.column_names)]
-        )
         self._check_tokens()
 
     def with_tools(self, schemas: list[dict[str, Any]]) -> Self:
@@ -51,9 +43,6 @@ class Prompts:
         offered._check_tokens()
         return offered
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
     def __getitem__(self, index: int) -> Prompt | None:
         """None if the prompt leaves no room to answer. Prompts are never cut."""
         row = self._row(index)
@@ -65,15 +54,12 @@ class Prompts:
         max_new_tokens = min(self.max_completion_length, room)
         return Prompt(index, self.rows.place(index), content, row, token_ids, max_new_tokens, goes_on)
 
-    def why_skipped(self, index: int) -> str:
-        return (
-            f"the prompt leaves no room to answer within data.max_length={self.max_length}. "
-            "Such rows are skipped and counted; raise data.max_length to use them."
-        )
-
     def examples(self) -> list[Prompt]:
         """A few that differ in shape, to try another model's template on."""
         return [prompt for index in sorted({0, *self._trials}) if (prompt := self[index])]
+
+    def _contents(self, row: Row) -> list[Any]:
+        return [prompt_of(row, self.rows.column_names)]
 
     def _row(self, index: int) -> Row:
         row = self.rows[index]
@@ -98,19 +84,11 @@ class Prompts:
 
     def _tokenise(self, row: Row, index: int) -> list[int]:
         try:
-            chat = Chat(self._encoder, frozenset(), self._template_arguments(row), self.max_length)
-            if isinstance(row["prompt"], list):
-                chat.check_arguments(row["prompt"])
-            token_ids = chat.prompt(row["prompt"], continues(row))
+            arguments = template_arguments(row) | ({"tools": self._tools} if self._tools else {})
+            token_ids = self._chat(row["prompt"], arguments).prompt(row["prompt"], continues(row))
             if not token_ids:
                 raise RowError("the prompt has no tokens. Check the row and model.chat_template.")
-            if self.vocab_size is not None:
-                check_tokens(token_ids, self.tokenizer, self.vocab_size)
+            self._check_vocabulary(token_ids)
         except RowError as error:
             raise self.rows.fault(index, error) from None
         return token_ids
-
-    def _template_arguments(self, row: Row) -> dict[str, Any]:
-        if isinstance(row["prompt"], str):
-            return {}
-        return template_arguments(row) | ({"tools": self._tools} if self._tools else {})

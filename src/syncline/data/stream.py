@@ -4,38 +4,22 @@ import logging
 import math
 from collections.abc import Mapping
 from fractions import Fraction
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic
 
 import numpy as np
 
 from syncline.data.mapped import shuffled
-from syncline.data.rows import Rows
+from syncline.data.tokenised import T, Tokenised
 from syncline.errors import InputError
 from syncline.samples import OfflineExample
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T", covariant=True)
 
 MOST_REPEATS = 65_536  # in one batch, beyond each row once
 _SPLIT = (
     "the row is longer than data.max_length={}. Such rows are split, or ended at a turn, "
     "and counted in split_rows; raise data.max_length to keep them whole."
 )
-
-
-class Tokenised(Protocol[T]):
-    """Tokenised rows: prompts or offline examples. A row that is to be skipped is None."""
-
-    rows: Rows
-    tokenizer: Any
-    max_length: int
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int) -> T | None: ...
-
-    def why_skipped(self, index: int) -> str: ...
 
 
 class PromptStream(Generic[T]):

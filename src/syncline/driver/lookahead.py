@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from syncline.config.secrets import scrub_keys
-from syncline.data.stream import Tokenised
+from syncline.data.tokenised import Tokenised
 from syncline.errors import InputError
 from syncline.processes.values import scrubbed
 from syncline.samples import Completion, EpisodeRecord, Group, Prompt

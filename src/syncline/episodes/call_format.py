@@ -155,9 +155,8 @@ class ToolCallFormat:
         token_ids = self._encoder.encode(_exchange(chat, [call]))
         start = common_prefix(asked, token_ids)
         before, turn_ids = token_ids[:start], token_ids[start : len(token_ids) - len(after)]
-        has_parser = bool(getattr(self._tokenizer, "response_template", None))
         left_over = {}
-        for form in [*FORMATS.values(), *[None] * has_parser]:
+        for form in [*FORMATS.values(), *[None] * self._detokenizer.has_parser]:
             turn = self._read(form, {call.name: _TRIAL_PARAMETERS}, before, turn_ids)
             if [replace(each, id=call.id) for each in turn.calls] == [call]:
                 left_over[form] = len(turn.content)  # such as reasoning, in tags that it doesn't know

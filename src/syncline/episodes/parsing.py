@@ -109,9 +109,8 @@ def read_parsed(parse: Callable[[], dict[str, Any]], write: Callable[[Turn], str
 
 def _require_whole(turn: Turn, write: Callable[[Turn], str], text: str) -> None:
     """A value that was cut at a tag, or overwritten, leaves the text with more tags than its calls account for."""
-    ours = Counter(
-        _TAG_OR_KEY.findall(write(Turn(turn.content and "Hi", turn.calls, turn.reasoning and "Hm")))
-    )
+    written = write(Turn(turn.content and "Hi", turn.calls, turn.reasoning and "Hm"))
+    ours = Counter(_TAG_OR_KEY.findall(written))
     said = text.replace(turn.reasoning or "", "", 1)
     theirs = Counter(_TAG_OR_KEY.findall(said, max(0, said.find(turn.calls[0].name))))
     if extra := [tag for tag in ours if theirs[tag] > ours[tag]]:

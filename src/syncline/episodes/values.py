@@ -107,6 +107,5 @@ def _as_json(token: re.Match[str]) -> str:
     with suppress(ValueError):  # JSON has escapes that Python lacks
         if token["quote"] == '"':
             return json.dumps(json.loads(f'"{token["quoted"]}"'))
-    return json.dumps(
-        _ESCAPE.sub(lambda escape: escape[0].encode().decode("unicode_escape"), token["quoted"])
-    )
+    text = _ESCAPE.sub(lambda escape: escape[0].encode().decode("unicode_escape"), token["quoted"])
+    return json.dumps(text)

@@ -44,9 +44,8 @@ class LowRank:
         for part in cut(box, PIECE_NUMEL):
             rows, columns = part.within(Box.whole(self.base.shape))
             values = self.base.read(part, torch.float64)
-            out[part.within(box)].copy_(
-                values.addmm_(left[rows], right[:, columns], alpha=self.scale).float()
-            )
+            values.addmm_(left[rows], right[:, columns], alpha=self.scale)
+            out[part.within(box)].copy_(values.float())
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from syncline.algorithms.offline_losses import LikelihoodLoss, PairBatch, PairLoss, RankingLoss
-from syncline.data.stream import Tokenised
+from syncline.data.tokenised import Tokenised
 from syncline.packed import PackedBatch
 from syncline.run.run import Run
 from syncline.runtime.runtime import Runtime

@@ -46,59 +46,56 @@ def check_columns(reward: Reward, signature: Signature, columns: set[str], key: 
     raise InputError(message + ".")
 
 
-def trl_arguments(
+def call_arguments(
+    reward: Reward,
     signature: Signature,
     prompt: Prompt,
     completions: list[Completion],
     columns: set[str],
     state: TrainerState,
 ) -> dict[str, Any]:
-    """Lists with one entry per completion. `columns` are those that any row has."""
-    size = len(completions)
+    """Lists with one entry per completion, but for verl's usual form. `columns` are those that any row has."""
+    names = (columns & signature.named if signature.is_verl else columns) | signature.required
+    offered = {name: prompt.columns.get(name) for name in sorted(names) if name != "prompt"}
+    if "prompt" in signature.named:
+        offered["prompt"] = prompt.content
+    if signature.per_sample:
+        offered |= _verl_sample(reward, prompt, completions[0])
+    else:
+        offered = {name: [value] * len(completions) for name, value in offered.items()}
+        if signature.is_verl:
+            samples = [_verl_sample(reward, prompt, completion) for completion in completions]
+            offered |= {f"{name}s": [each[name] for each in samples] for name in _VERL_GIVEN}
+        else:
+            offered |= _trl_lists(prompt, completions) | {"trainer_state": state} | dict.fromkeys(LOGGERS)
+    # The entry's args are bound in the worker, and win over a column of the same name.
+    taken = (offered.keys() if signature.takes_any else signature.named) - reward.args.keys()
+    return {name: value for name, value in offered.items() if name in taken}
+
+
+def _trl_lists(prompt: Prompt, completions: list[Completion]) -> dict[str, Any]:
     texts: list[Any] = [completion.text for completion in completions]
     if not isinstance(prompt.content, str):
         texts = [[each.message or {"role": "assistant", "content": each.text}] for each in completions]
-    offered = {
-        **{name: [value] * size for name, value in _row(signature, prompt, columns).items()},
-        "prompts": [prompt.content] * size,
+    offered: dict[str, Any] = {
+        "prompts": [prompt.content] * len(completions),
         "completions": texts,
         "completion_ids": [completion.token_ids.tolist() for completion in completions],
-        "trainer_state": state,
-        **dict.fromkeys(LOGGERS),
     }
     if episodes := [completion.episode for completion in completions if completion.episode]:
         offered["prompts"] = [episode.prompt for episode in episodes]
         offered["completions"] = [episode.messages for episode in episodes]
         if episodes[0].environment is not None:
             offered["environments"] = [_environment(episode) for episode in episodes]
-    return _taken(signature, offered)
-
-
-def verl_arguments(
-    reward: Reward, signature: Signature, prompt: Prompt, completion: Completion, columns: set[str]
-) -> dict[str, Any]:
-    row = _row(signature, prompt, columns & signature.named)
-    return _taken(signature, row | _verl_sample(reward, prompt, completion))
-
-
-def verl_batch_arguments(
-    reward: Reward, signature: Signature, prompt: Prompt, completions: list[Completion], columns: set[str]
-) -> dict[str, Any]:
-    """Lists with one entry per completion."""
-    samples = [_verl_sample(reward, prompt, completion) for completion in completions]
-    row = _row(signature, prompt, columns & signature.named)
-    offered = {name: [value] * len(samples) for name, value in row.items()}
-    return _taken(signature, offered | {f"{name}s": [each[name] for each in samples] for name in _VERL_GIVEN})
+    return offered
 
 
 def _verl_sample(reward: Reward, prompt: Prompt, completion: Completion) -> dict[str, Any]:
-    extra_info = prompt.columns.get("extra_info")
+    extra_info, episode = prompt.columns.get("extra_info"), completion.episode
     if extra_info is None or isinstance(extra_info, Mapping):
         # verl counts the prompt, each of the model's turns, and each round of replies between those.
-        roles = (
-            [each["role"] for each in completion.episode.messages] if completion.episode else ["assistant"]
-        )
-        extra_info = {**(extra_info or {}), "num_turns": 2 * roles.count("assistant")}
+        turns = sum(each["role"] == "assistant" for each in episode.messages) if episode else 1
+        extra_info = {**(extra_info or {}), "num_turns": 2 * turns}
     return {
         "data_source": prompt.columns.get("data_source"),
         "solution_str": _last_turn(completion) if reward.is_built_in else completion.text,
@@ -109,9 +106,8 @@ def _verl_sample(reward: Reward, prompt: Prompt, completion: Completion) -> dict
 
 def _environment(episode: EpisodeRecord) -> SimpleNamespace:
     """Stands in for the instance, which lives in another process and has gone on to another episode."""
-    return SimpleNamespace(
-        **{**(episode.environment or {}), "get_reward": lambda: episode.environment_reward}
-    )
+    attributes = {**(episode.environment or {}), "get_reward": lambda: episode.environment_reward}
+    return SimpleNamespace(**attributes)
 
 
 def _last_turn(completion: Completion) -> str:
@@ -123,19 +119,8 @@ def _last_turn(completion: Completion) -> str:
     return completion.text if completion.last_turn is None else completion.last_turn
 
 
-def _row(signature: Signature, prompt: Prompt, columns: set[str]) -> dict[str, Any]:
-    row = {
-        name: prompt.columns.get(name) for name in sorted(columns | signature.required) if name != "prompt"
-    }
-    return {**row, "prompt": prompt.content} if "prompt" in signature.named else row
-
-
 def _ground_truth(reward: Reward, row: dict[str, Any]) -> Any:
     nested = row.get("reward_model")
     verl = [nested.get("ground_truth") if isinstance(nested, Mapping) else None, row.get("ground_truth")]
     candidates = [row.get("answer"), *verl] if reward.is_built_in else [*verl, row.get("answer")]
     return next((value for value in candidates if value is not None), None)
-
-
-def _taken(signature: Signature, offered: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in offered.items() if signature.takes_any or name in signature.named}

@@ -106,16 +106,12 @@ def _loads(code: CodeType) -> Iterator[tuple[str, str]]:
 
 def _with_switches(function: Callable[..., Any], args: dict[str, Any]) -> dict[str, Any]:
     """A config reads `no` as text, which is true to a parameter that takes a bool."""
-    switches = {
-        name
-        for name, each in inspect.signature(function).parameters.items()
-        if isinstance(each.default, bool) or each.annotation in (bool, bool | None, "bool", "bool | None")
-    }
-    return args | {
-        name: _SWITCHES.get(value.lower(), value)
-        for name, value in args.items()
-        if name in switches and isinstance(value, str)
-    }
+    args = dict(args)
+    for name, each in inspect.signature(function).parameters.items():
+        is_typed = each.annotation in (bool, bool | None, "bool", "bool | None")
+        if (is_typed or isinstance(each.default, bool)) and isinstance(value := args.get(name), str):
+            args[name] = _SWITCHES.get(value.lower(), value)
+    return args
 
 
 def _signature(function: Callable[..., Any], args: dict[str, Any]) -> Signature:

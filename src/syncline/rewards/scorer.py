@@ -7,23 +7,17 @@ import statistics
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
 
 import cloudpickle
 
 from syncline.errors import InputError
 from syncline.processes.values import scrubbed
-from syncline.rewards.arguments import (
-    TrainerState,
-    check_columns,
-    trl_arguments,
-    verl_arguments,
-    verl_batch_arguments,
-)
+from syncline.rewards.arguments import TrainerState, call_arguments, check_columns
 from syncline.rewards.entries import RewardEntry, read_entries
-from syncline.rewards.loading import Reward, Signature
+from syncline.rewards.loading import Reward
 from syncline.rewards.names import field_name, metric_name
 from syncline.rewards.outcome import MAX_SCORE, Outcome
 from syncline.rewards.retries import try_again
@@ -31,8 +25,6 @@ from syncline.rewards.runner import CallError, Lost, Runner
 from syncline.rewards.verdicts import find_verdicts
 from syncline.rewards.worker import RewardCall
 from syncline.samples import Completion, Group
-
-__all__ = ["RewardEntry", "Scorer", "TrainerState", "logged_metrics"]
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +42,7 @@ class _Request:
 _Answer = tuple[_Request, Outcome | Lost]
 
 
-class Scorer:
+class Scorer(AbstractContextManager["Scorer"]):
     """Calls a run's rewards, from any thread. It holds a child process until `close()`. `stop` is `rollout.stop`."""
 
     def __init__(self, entries: Sequence[RewardEntry], stop: Sequence[str] = ()) -> None:
@@ -67,9 +59,7 @@ class Scorer:
         self._call_ids = itertools.count()
         self._lock = threading.Lock()
         self._runner = Runner(self._functions)
-
-    def __enter__(self) -> Self:
-        return self
+        self._signatures = dict(zip(self._indices, self._runner.signatures, strict=True))
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -93,7 +83,7 @@ class Scorer:
             _Request(reward, group, completions)
             for reward in self._rewards
             for group in groups
-            if (completions := [each for each in group.completions if not _environment_fault(each)])
+            if (completions := list(filter(_is_finished, group.completions)))
         ]
         with self._lock:
             answers = self._ask_functions([r for r in sound if not r.reward.is_model], state)
@@ -115,17 +105,15 @@ class Scorer:
         self, groups: Sequence[Group], is_asked_for: bool = False
     ) -> list[list[float | None]] | None:
         """For scored groups, how right each completion is, from 0 to 1. None if no reward tells."""
-        signatures = dict(zip(self._indices, self._runner.signatures, strict=True))
-        return find_verdicts(groups, self._rewards, signatures, is_asked_for)
+        return find_verdicts(groups, self._rewards, self._signatures, is_asked_for)
 
     def _ask_functions(self, whole: list[_Request], state: TrainerState) -> list[_Answer]:
         """All the calls together, and then a call for each sample of those that gave no answer."""
         columns = self._columns.union(*(request.group.prompt.columns for request in whole))
-        requests = [
-            part
-            for request in whole
-            for part in (_one_by_one(request) if self._signature(request).per_sample else [request])
-        ]
+        requests = []
+        for request in whole:
+            per_sample = self._signatures[request.reward.name].per_sample
+            requests += _one_by_one(request) if per_sample else [request]
         run = partial(self._run, columns=columns, state=state)
         first = list(zip(requests, run(requests), strict=True))
         _warn_of_retries(first)
@@ -134,15 +122,11 @@ class Scorer:
         answers = [(answer[0], next(again)) if _may_be_held_up(*answer) else answer for answer in first]
         singles = [part for answer in answers if isinstance(answer[1], Lost) for part in _split(answer[0])]
         last = zip(singles, try_again(singles, run), strict=True)
-        return [
-            each
-            for request, result in answers
-            for each in (
-                itertools.islice(last, len(request.completions))
-                if isinstance(result, Lost)
-                else [(request, result)]
-            )
-        ]
+        found: list[_Answer] = []
+        for request, result in answers:
+            is_lost = isinstance(result, Lost)
+            found += itertools.islice(last, len(request.completions)) if is_lost else [(request, result)]
+        return found
 
     def _run(self, requests: list[_Request], columns: set[str], state: TrainerState) -> list[Outcome | Lost]:
         calls = [self._call(request, columns, state) for request in requests]
@@ -157,24 +141,23 @@ class Scorer:
         return [results[call.id] for call in calls]
 
     def _call(self, request: _Request, columns: set[str], state: TrainerState) -> RewardCall:
-        reward, signature, prompt = request.reward, self._signature(request), request.group.prompt
-        if signature.per_sample:
-            arguments = verl_arguments(reward, signature, prompt, request.completions[0], columns)
-            if reward.is_built_in and "stop" in signature.named:
-                arguments["stop"] = self._stop
-        elif signature.is_verl:
-            arguments = verl_batch_arguments(reward, signature, prompt, request.completions, columns)
-        else:
-            arguments = trl_arguments(signature, prompt, request.completions, columns, state)
-        pickled = _pickle(arguments, reward, prompt.place)
-        return RewardCall(next(self._call_ids), self._indices[reward.name], len(request.completions), pickled)
+        reward, prompt, completions = request.reward, request.group.prompt, request.completions
+        signature = self._signatures[reward.name]
+        arguments = call_arguments(reward, signature, prompt, completions, columns, state)
+        if reward.is_built_in and "stop" in signature.named:
+            arguments["stop"] = self._stop
+        try:
+            pickled = cloudpickle.dumps(arguments)
+        except Exception as error:
+            raise InputError(
+                f'{prompt.place}: a column can\'t be sent to reward "{reward.name}" ({error}). '
+                "Keep plain data in rows."
+            ) from None
+        return RewardCall(next(self._call_ids), self._indices[reward.name], len(completions), pickled)
 
-    def _signature(self, request: _Request) -> Signature:
-        return self._runner.signatures[self._indices[request.reward.name]]
 
-
-def _environment_fault(completion: Completion) -> str | None:
-    return completion.episode.fault if completion.episode else None
+def _is_finished(completion: Completion) -> bool:
+    return not (completion.episode and completion.episode.fault)
 
 
 def _one_by_one(request: _Request) -> list[_Request]:
@@ -267,15 +250,3 @@ def logged_metrics(groups: Sequence[Group]) -> dict[str, float]:
             failed[f"rewards/{name}/failed"] += count
     # `fmean` would overflow on a sum of large values.
     return {name: statistics.mean(values) for name, values in logged.items()} | failed
-
-
-def _pickle(arguments: dict[str, Any], reward: Reward, place: str) -> bytes:
-    try:
-        # The entry's args are bound in the worker, and win over a column of the same name.
-        return cloudpickle.dumps(
-            {name: value for name, value in arguments.items() if name not in reward.args}
-        )
-    except Exception as error:
-        raise InputError(
-            f'{place}: a column can\'t be sent to reward "{reward.name}" ({error}). Keep plain data in rows.'
-        ) from None

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from syncline.config.schema import Config
-from syncline.data.stream import Tokenised
+from syncline.data.tokenised import Tokenised
 from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.data.tokens.markers import any_of
 from syncline.report.example import Piece

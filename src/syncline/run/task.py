@@ -8,8 +8,8 @@ from syncline.config.schema import Config
 from syncline.data.offline_examples import Demonstrations, Preferences, Rankings
 from syncline.data.rows import Rows, load_rows
 from syncline.data.sources.reading import has_text_files
-from syncline.data.stream import Tokenised
 from syncline.data.table import Reading
+from syncline.data.tokenised import Tokenised
 from syncline.episodes.host import Source
 from syncline.episodes.toolbox import Toolbox
 from syncline.errors import InputError

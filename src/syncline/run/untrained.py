@@ -7,7 +7,7 @@ from typing import Any
 
 from syncline.data.forms.offline import demonstration_of, pair_of
 from syncline.data.offline_examples import OfflineExamples
-from syncline.data.stream import Tokenised
+from syncline.data.tokenised import Tokenised
 from syncline.errors import InputError
 from syncline.pretrained.frozen_head import FrozenHead
 from syncline.runtime.inputs import Inputs

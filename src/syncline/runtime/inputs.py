@@ -12,9 +12,9 @@ import torch
 from syncline.algorithms.off_policy import Correction, resolve_correction
 from syncline.config.inputs import ModelConfig
 from syncline.config.schema import Config
-from syncline.data.plain_prompts import suggest_chat
 from syncline.data.prompts import Prompts
 from syncline.data.rows import Rows
+from syncline.data.tokenised import suggest_chat
 from syncline.data.transcripts import Transcriber
 from syncline.errors import InputError
 from syncline.models.classifier import find_classifier

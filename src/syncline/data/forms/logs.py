@@ -16,9 +16,8 @@ def read_log(row: Row) -> None:
     if type(row.get("input")) is str and type(row.get("output")) is str:
         return  # Alpaca's columns
     request = _request(row)
-    asked: Any = next(
-        (request[key] for key in ("messages", "input", "prompt") if request.get(key) is not None), None
-    )
+    forms = map(request.get, ("messages", "input", "prompt"))
+    asked: Any = next((each for each in forms if each is not None), None)
     if row.get("prompt") is not None and row["prompt"] is not asked:
         return
     is_whole = _are_items(asked) and isinstance(asked[-1], dict) and asked[-1].get("role") == "assistant"

@@ -59,9 +59,8 @@ class Chat:
         *history, last = talk.arrange(talk.messages)
         text = talk.rendered.text
         if history and last["role"] == "assistant":
-            text = talk.turns.written(
-                history, last
-            ).text  # with its reasoning, even if the template cuts that
+            # With its reasoning, even if the template cuts that.
+            text = talk.turns.written(history, last).text
         if token_ids := self.encoder.tokens(Rendered(text, talk.rendered.is_escaped), self.max_length):
             return token_ids
         raise RowError("the chat template gives this row no tokens. Check the row and model.chat_template.")
@@ -78,9 +77,6 @@ class Chat:
         rendered = self.encoder.render(write, messages, self.arguments)
         escaped, arguments = rendered.inputs
         return Conversation(escaped, arrange, Turns(template, arguments, self.ends), rendered)
-
-    def check_arguments(self, messages: Messages) -> None:
-        template_of(self.tokenizer, self.arguments).check_arguments(self.arguments, messages)
 
     def closed(self, rendered: Rendered, after: str = "") -> list[int]:
         """An end token at the text's end gets its id, even from a tokenizer that only finds it after a space."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from syncline.data.tokens.vocabulary import plain_backend
+from syncline.data.tokens.encoder import plain_backend
 from syncline.samples import common_prefix
 
 _BROKEN = "\ufffd"  # what a decoder gives for bytes that are no character

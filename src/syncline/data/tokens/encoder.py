@@ -20,7 +20,6 @@ from pydantic_core import to_jsonable_python
 
 from syncline.data.table import MAX_TEXT_BYTES, TOO_MUCH_TEXT, RowError
 from syncline.data.tokens.markers import any_of, find_markers, is_tool_call_tag
-from syncline.data.tokens.vocabulary import plain_backend
 from syncline.samples import Messages
 
 ESCAPE = "\ufdd0\ufdd1"  # Unicode keeps these for a program's inner use
@@ -29,6 +28,7 @@ _OWN_ESCAPE = re.compile(r"(?:\ufdd0|\\ufdd0)(?=\ufdd1|\\ufdd1)")  # its first h
 _WORD_END = re.compile(r"(?<=\S)\s")
 _CHUNK = 2**16  # characters that are tokenised at once
 _CONTEXT = 256  # characters beside a cut that may change the tokens there
+_STEPS = {"__call__", "_encode_plus", "_switch_to_input_mode", "decode", "_decode"}
 
 Arguments = Mapping[str, Any]
 Render = Callable[[Messages, Arguments], str]
@@ -61,7 +61,7 @@ class Encoder:
             re.compile(f"(?!{any_of(texts)}){opener}")
             for texts in (kept, kept | {*spellings} - {*in_answers})
         ]
-        self._normaliser = getattr(self._backend, "normalizer", None)
+        self._normaliser: Any = getattr(self._backend, "normalizer", None)
         loose = {self._normalised(token.content) for token in self._markers.values() if self._is_loose(token)}
         self._loose = re.compile(any_of(loose)) if loose else None
 
@@ -164,7 +164,6 @@ class Encoder:
         return marker.normalized or type(self._backend.model).__name__ == "Unigram"
 
     def _normalised(self, text: str) -> str:
-        assert self._normaliser is not None
         return self._normaliser.normalize_str(text)
 
     def _encode_escaped(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -192,6 +191,12 @@ class Encoder:
         for token in state["added_tokens"]:
             token["normalized"] &= token["id"] not in self._markers
         return self._backend.from_str(json.dumps(state))
+
+
+def plain_backend(tokenizer: Any) -> Any:
+    """Its Rust tokenizer, which is several times faster alone. None if its class adds any step of its own."""
+    owners = {each.__name__ for each in type(tokenizer).__mro__ if _STEPS & vars(each).keys()}
+    return tokenizer.backend_tokenizer if owners == {"TokenizersBackend", "PreTrainedTokenizerBase"} else None
 
 
 def check_size(text: str) -> None:

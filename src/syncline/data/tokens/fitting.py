@@ -168,9 +168,8 @@ class Template:
     def _thinks_anyway(self, wanted: Any, messages: Messages) -> bool:
         """Whether the model thinks, or doesn't, as a switch asks that the template lacks."""
         if wanted is False:
-            return not (
-                self._opens_reasoning or self._reads("enable_thinking") or self._reads("reasoning_effort")
-            )
+            can_be_asked = self._reads("enable_thinking") or self._reads("reasoning_effort")
+            return not (self._opens_reasoning or can_be_asked)
         if wanted is not True:
             return False
         if messages[-1]["role"] == "assistant" and self.reasoning.split(messages[-1])[0]:
