@@ -1,8 +1,9 @@
 """The controller's CPU time for a step of GRPO, on a tiny model whose ranks are other processes.
 
-    python benchmarks/controller.py [usual] [large] [long]
+    python benchmarks/controller.py [usual] [large] [distinct] [long]
 
 It uses only what the manual shows, so PYTHONPATH may name the `src` of another release.
+Target: `large` takes at most a third of the first release's time.
 """
 
 import contextlib
@@ -20,17 +21,18 @@ import syncline
 sys.path.append(str(ROOT))
 from tests import tiny, tiny_rewards
 
-# No row comes twice, as in real data.
-ROWS = [
+# No row comes twice, as in a first epoch.
+DISTINCT = [
     {**row, "prompt": [row["prompt"][0], {"role": "user", "content": f"{n}: {row['prompt'][1]['content']}"}]}
     for n in range(400)
     for row in tiny.ROWS
 ]
-# Rows of 8 completions, the most tokens in one, the tokens that end one, and steps.
+# Rows of 8 completions, the most tokens in one, the tokens that end one, steps, and the data.
 CASES = {
-    "usual": (8, 8, tiny.END_TOKENS, 100),
-    "large": (80, 8, tiny.END_TOKENS, 30),
-    "long": (80, 256, [2], 8),
+    "usual": (8, 8, tiny.END_TOKENS, 100, tiny.ROWS),
+    "large": (80, 8, tiny.END_TOKENS, 30, tiny.ROWS),
+    "distinct": (80, 8, tiny.END_TOKENS, 30, DISTINCT),
+    "long": (80, 256, [2], 8, DISTINCT),
 }
 
 
@@ -49,7 +51,7 @@ class StepClock(io.StringIO):
         return len(text)
 
 
-def measure(batch_size: int, length: int, end_tokens: list[int], steps: int) -> str:
+def measure(batch_size: int, length: int, end_tokens: list[int], steps: int, rows: list[dict]) -> str:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(StepClock()) as clock:
         model = tiny.save_model(f"{folder}/model", "llama", num_hidden_layers=1)
         transformers.GenerationConfig(eos_token_id=end_tokens).save_pretrained(model)
@@ -63,7 +65,7 @@ def measure(batch_size: int, length: int, end_tokens: list[int], steps: int) -> 
             "driver": {"mode": "async"},
             "checkpoint": {"every": 1000},
         }
-        metrics = syncline.train(config, [tiny_rewards.letters], ROWS)
+        metrics = syncline.train(config, [tiny_rewards.letters], rows)
     # The first steps fill the buffer, and the last ones have nothing more to sample for.
     step_s = (clock.times[-4] - clock.times[1]) / (steps - 5)
     tokens = metrics["completions/mean_length"]

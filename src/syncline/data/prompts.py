@@ -12,6 +12,8 @@ from syncline.data.tokenised import Tokenised
 from syncline.errors import InputError
 from syncline.samples import Prompt
 
+_MOST_KEPT_TOKENS = 2**18  # for later epochs and evaluations: about 10 MB
+
 
 class Prompts(Tokenised[Prompt]):
     """Rows as tokenised prompts. `max_length` bounds prompt and completion together."""
@@ -29,6 +31,8 @@ class Prompts(Tokenised[Prompt]):
         super().__init__(rows, tokenizer, max_length, vocab_size)
         self.max_completion_length = max_completion_length
         self._tools: list[dict[str, Any]] | None = None
+        self._kept: dict[int, list[int]] = {}  # the ids of the rows that were drawn first
+        self._kept_tokens = 0
         self._check_tokens()
 
     def with_tools(self, schemas: list[dict[str, Any]]) -> Self:
@@ -39,14 +43,16 @@ class Prompts(Tokenised[Prompt]):
                 "be run. Remove the column, or give it another name: data.columns.row_tools=tools."
             )
         offered = copy.copy(self)
-        offered._tools = schemas
+        offered._tools, offered._kept, offered._kept_tokens = schemas, {}, 0
         offered._check_tokens()
         return offered
 
     def __getitem__(self, index: int) -> Prompt | None:
         """None if the prompt leaves no room to answer. Prompts are never cut."""
         row = self._row(index)
-        token_ids = self._tokenise(row, index)
+        token_ids = self._kept.get(index) or self._tokenise(row, index)
+        if index not in self._kept and self._kept_tokens < _MOST_KEPT_TOKENS:
+            self._kept[index], self._kept_tokens = token_ids, self._kept_tokens + len(token_ids)
         room = self.max_length - len(token_ids)
         if room < 1:
             return None

@@ -1,6 +1,7 @@
 """The one function around every recipe: it locks the folder, finds where to start, opens the runtime, and does
 that again if workers are lost."""
 
+import gc
 import logging
 import math
 from collections.abc import Callable
@@ -137,6 +138,9 @@ class _Attempts:
             folder.write(EXAMPLE, [example_text(example_pieces(data, config)).encode()])
             state = rewind_logs(folder, start, finished)
             stack.enter_context(stop_requests())
+            if not gc.get_freeze_count():  # or every few steps, a collection would go through all of torch
+                gc.freeze()
+                stack.callback(gc.unfreeze)
             evaluate = self.task.held_out and (
                 lambda: self.evaluate(runtime, self.task, driver.trainer_state)[0]
             )
