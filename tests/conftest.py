@@ -72,6 +72,12 @@ def reused_ranks():
 
 
 @pytest.fixture
+def no_report(monkeypatch):
+    """For tests that never look at report.html, which takes a sixth of a tiny run's time."""
+    monkeypatch.setattr("syncline.report.monitor.write_report", lambda *arguments: None)
+
+
+@pytest.fixture
 def new_ranks(monkeypatch):
     from syncline.cluster.process import RankProcess
 

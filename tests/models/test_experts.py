@@ -17,7 +17,7 @@ from tests.matrix import case
 from tests.models.families import TINY, as_saved, read_files
 from tests.ranks import depth, trainer_keys
 
-pytestmark = pytest.mark.usefixtures("reused_ranks")
+pytestmark = pytest.mark.usefixtures("reused_ranks", "no_report")
 
 EXAMPLES = stock.ragged_examples(groups=3)
 SHORT = [

@@ -156,12 +156,12 @@ def test_peak_slots_without_a_cap(name, peaks):
 def test_gpipe_with_few_slots_works_in_waves():
     schedule = make_schedule(PipelineConfig(schedule="gpipe", num_slots=2), 3, 5)
     for own in schedule.actions:
-        assert "".join(action.kind[0] for action in own if isinstance(action, Task)) == "ffbbffbbfbro"
+        assert "".join(action.kind[0] for action in own if isinstance(action, Task)) == "ffbbffbbfbr"
 
 
 def test_one_rank_is_plain_gradient_accumulation():
     schedule = make_schedule(PipelineConfig(), 1, 3)
-    assert "".join(action.kind[0] for action in schedule.actions[0]) == "fbfbfbro"
+    assert "".join(action.kind[0] for action in schedule.actions[0]) == "fbfbfbr"
     assert (schedule.bubble, schedule.peak_slots) == (0, [1])
 
 

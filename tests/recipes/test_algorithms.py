@@ -14,13 +14,18 @@ from syncline.config.load import load_config
 from tests import stock, tiny
 from tests.recipes import plain, runs
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("reused_ranks")]
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("reused_ranks", "no_report")]
 
 # A large eps, or Adam would turn the rounding in a gradient near zero into a full-size update.
 ADAMW = "optimizer.name=adamw optimizer.learning_rate=0.001 optimizer.eps=1e-4 optimizer.max_grad_norm=1"
 PATCHY_FILE = Path(__file__).with_name("patchy_reward.py")
 PATCHY = f"{PATCHY_FILE}:patchy"
 CLIP_RATIOS = ["clip_ratio/low_mean", "clip_ratio/high_mean"]
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tiny_model):
+    return partial(tiny_model, num_hidden_layers=2)
 
 
 def keys(text):
@@ -114,8 +119,9 @@ def test_trl_makes_the_same_steps_as_a_run_resumed_under_dp_tp_and_pp(run_config
         "name=rloo normalize_advantages=true",
     ],
 )
-def test_trl_makes_the_same_steps_with_other_keys_and_unscored_samples(run_config, algorithm):
-    overrides = keys(f"{algorithm} num_iterations=3")
+def test_trl_makes_the_same_steps_with_other_keys_and_unscored_samples(run_config, tiny_model, algorithm):
+    # No sample of this model has its group's mean reward. TRL would round that advantage to -1e-8, and clip it.
+    overrides = [f"model={tiny_model(num_hidden_layers=4)}", *keys(f"{algorithm} num_iterations=3")]
     config = run_config("run", "max_steps=3", "optimizer.learning_rate=0.01", *overrides)
     assert_trl_agrees(train(config, rewards=[PATCHY]), CLIP_RATIOS)
     assert None in [sample["reward"] for sample in tiny.read_log(config, "samples")]

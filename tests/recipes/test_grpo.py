@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,14 @@ import syncline
 from syncline.config.load import load_config
 from tests import stock, tiny
 
+pytestmark = pytest.mark.usefixtures("no_report")
+
 ADAMW = "optimizer.name=adamw optimizer.learning_rate=0.003 optimizer.eps=1e-4"
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tiny_model):
+    return partial(tiny_model, num_hidden_layers=2)
 
 
 def train(config, **arguments):

@@ -10,7 +10,7 @@ import syncline
 from syncline.sampling import Request, Sampling
 from tests import faults, ranks, stock, tiny
 
-pytestmark = pytest.mark.usefixtures("reused_ranks")
+pytestmark = pytest.mark.usefixtures("reused_ranks", "no_report")
 
 COMMON = (
     "algorithm.beta=0.1 rollout.temperature=0.8 rollout.max_completion_length=5 optimizer.max_grad_norm=1"

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -15,9 +16,14 @@ from tests import ranks, stock, tiny
 from tests.command import syncline as command
 from tests.recipes.lessons import offline_config
 
-pytestmark = pytest.mark.usefixtures("reused_ranks")
+pytestmark = pytest.mark.usefixtures("reused_ranks", "no_report")
 
 LORA = "lora={rank: 3, alpha: 12}"
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tiny_model):
+    return partial(tiny_model, num_hidden_layers=2)
 
 
 def with_adapters(config, load=stock.load):
@@ -80,7 +86,7 @@ def test_a_checkpoint_holds_only_what_trains(tiny_model, tmp_path):
     config = offline_config(tiny_model(), tmp_path / "run", "reward_model", *overrides)
     first = syncline.train(config)
     checkpoint = tmp_path / "run/checkpoints/step-000001"
-    weights = [f"model.layers.{i}.self_attn.q_proj.lora_{side}.weight" for i in range(4) for side in "AB"]
+    weights = [f"model.layers.{i}.self_attn.q_proj.lora_{side}.weight" for i in range(2) for side in "AB"]
     assert open_source(checkpoint).tensors.keys() == {
         name + moment for name in [*weights, "score.weight"] for moment in ("", "@exp_avg", "@exp_avg_sq")
     }

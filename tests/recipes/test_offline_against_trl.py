@@ -1,6 +1,7 @@
 """Every offline update, whole or with LoRA, is the one that TRL and PEFT make."""
 
 import math
+from functools import partial
 from pathlib import Path
 
 import datasets
@@ -16,7 +17,7 @@ from tests import stock, tiny
 from tests.matrix import case
 from tests.recipes.lessons import PAIRS, ROWS, TALKS, offline_config, turn
 
-pytestmark = pytest.mark.usefixtures("reused_ranks")
+pytestmark = pytest.mark.usefixtures("reused_ranks", "no_report")
 
 TRAINERS = {
     "sft": (trl.SFTTrainer, trl.SFTConfig, []),
@@ -38,6 +39,11 @@ MARKING_TEMPLATE = (
 UNPADDED_TEMPLATE = tiny.CHAT_TEMPLATE.replace(
     "<|im_end|>\n", "<|im_end|>{{ '\n' if not loop.last or m.role != 'assistant' }}"
 )
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tiny_model):
+    return partial(tiny_model, num_hidden_layers=2)
 
 
 def load(config, folder):
@@ -117,7 +123,7 @@ def assert_as_trl(config, model, before, logs, names=()):
 )
 def test_updates_equal_trl_on_every_layout_and_across_resumes(algorithm, lora, tiny_model, tmp_path):
     alone, split = (
-        offline_config(tiny_model(num_hidden_layers=2), tmp_path / name, algorithm, f"lora={lora}")
+        offline_config(tiny_model(), tmp_path / name, algorithm, f"lora={lora}")
         for name in ("alone", "split")
     )
     model, before, logs = run_trl(alone, ROWS[algorithm])

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -25,7 +26,12 @@ from tests.recipes.runs import (
     saved_steps,
 )
 
-pytestmark = pytest.mark.usefixtures("reused_ranks")
+pytestmark = pytest.mark.usefixtures("reused_ranks", "no_report")
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tiny_model):
+    return partial(tiny_model, num_hidden_layers=2)
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +40,7 @@ def ppo(tiny_model, tmp_path_factory):
     del project.base["eval"], project.base["data"]["eval"]
     project.base["algorithm"] |= {"name": "ppo", "num_generations": 2}
     critic = {
-        "model": str(tiny_model("qwen3", num_hidden_layers=2)),
+        "model": str(tiny_model("qwen3")),
         "optimizer": {"learning_rate": 1e-3, "eps": 1e-5},
     }
     project.base["roles"] = {"critic": critic}
