@@ -11,7 +11,7 @@ import syncline
 from syncline.errors import InputError
 from syncline.sampling import Request, SamplerLost, Sampling, generate
 from syncline.vllm.sampler import VllmSampler
-from syncline.vllm.server import Server
+from syncline.vllm.server import Refusal, Server
 from tests.recipes.runs import wait_until
 from tests.vllm.mock_server import GENERATE
 from tests.vllm.settings import settings_of
@@ -98,3 +98,14 @@ def test_a_call_ignores_proxies_and_logs_no_key(mock, serve, monkeypatch, caplog
         assert server.call("/resume") == {"success": True}
     assert mock.authorization == "Bearer planted-key"
     assert not proxy.calls and "planted" not in caplog.text
+
+
+def test_many_errors_at_once_from_a_live_server_with_a_host_name_do_not_lose_it(mock, monkeypatch):
+    monkeypatch.setattr("syncline.vllm.server._RETRY_DELAYS_S", ())
+    count = 33  # more than asyncio has threads, in which it looks names up
+    together = threading.Barrier(count)
+    mock.faults["/resume"] = [lambda: together.wait(60) * 0 + 500] * count
+    with closing(Server(f"http://localhost:{mock.port}", 60)) as server:
+        for call in [server.start(server.request("/resume")) for _ in range(count)]:
+            with pytest.raises(Refusal, match="status 500"):
+                server.result(call)

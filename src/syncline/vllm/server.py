@@ -68,6 +68,7 @@ class Server:
         shown = self._socket_path or f"{self._url.scheme}://{self._url.netloc}{'/...' * bool(self._url.path)}"
         self.name = f"vLLM at {shown}"
         self._timeout_s, self._process = timeout_s, process
+        self._for_too_long = f"for {timeout_s:g} s (cluster.timeout_s)"
         self._lock = threading.Lock()
         self._loop, self._tls = _event_loop(), ssl.create_default_context()  # the system's certificates
         self.calls: set[Future[Any]] = set()  # those that it owes an answer
@@ -79,7 +80,7 @@ class Server:
         """The run's own server may take as long as it lives. Another must be there, or soon be back."""
         started = reminded = time.monotonic()
         stopped_s = 0.0
-        while (status := self._health()) != HTTPStatus.OK:
+        while (status := self._await_health()) != HTTPStatus.OK:
             if self._process is None:
                 self._give_up_if_due(status, is_restart, time.monotonic() - started)
             elif (exit_status := self._process.exit_status()) is not None:
@@ -134,7 +135,7 @@ class Server:
                 await asyncio.sleep(delay_s)
         fault += f", {len(_RETRY_DELAYS_S) + 1} times"
         is_error = status == HTTPStatus.INTERNAL_SERVER_ERROR
-        if is_error and await asyncio.to_thread(self._health) == HTTPStatus.OK:
+        if is_error and await self._health() == HTTPStatus.OK:
             raise Refusal(f"{self.name} {fault}.{self._last_words()}", status)
         raise self.lose(fault)
 
@@ -152,10 +153,6 @@ class Server:
         self.lose("has been closed")
         if self._process is not None:
             self._process.close()
-
-    @property
-    def _for_too_long(self) -> str:
-        return f"for {self._timeout_s:g} s (cluster.timeout_s)"
 
     def _give_up_if_due(self, status: int | None, is_restart: bool, waited_s: float) -> None:
         if is_restart and waited_s > self._timeout_s:
@@ -186,11 +183,13 @@ class Server:
             response = await transport.handle_async_request(request)
             return response.status_code, await response.aread()
 
-    def _health(self) -> int | None:
-        exchange = self._exchange("GET", "/health", None, min(self._timeout_s, _HEALTH_TIMEOUT_S))
+    async def _health(self) -> int | None:
         with suppress(*_NO_ANSWER):
-            return asyncio.run_coroutine_threadsafe(exchange, self._loop).result()[0]
+            return (await self._exchange("GET", "/health", None, min(self._timeout_s, _HEALTH_TIMEOUT_S)))[0]
         return None
+
+    def _await_health(self) -> int | None:
+        return asyncio.run_coroutine_threadsafe(self._health(), self._loop).result()
 
     def _watch(self) -> None:
         troubled_s, looked_at = 0.0, time.monotonic()
@@ -209,13 +208,11 @@ class Server:
 
     def _trouble(self) -> str | None:
         """What is wrong and may pass. What can't pass loses the server."""
-        if self._process is not None and (exit_status := self._process.exit_status()) is not None:
+        if self._process and (exit_status := self._process.exit_status()) is not None:
             self.lose(_death(exit_status))
-        elif (
-            self._process is not None and self._process.is_stopped()
-        ):  # /health doesn't ask the engine's process
+        elif self._process and self._process.is_stopped():  # /health doesn't ask the engine's process
             return "has been stopped"
-        elif (status := self._health()) == HTTPStatus.SERVICE_UNAVAILABLE:
+        elif (status := self._await_health()) == HTTPStatus.SERVICE_UNAVAILABLE:
             self.lose("says that its engine has died")
         elif status != HTTPStatus.OK:
             return "has not answered"
@@ -227,9 +224,7 @@ class Server:
 
     def _last_words(self, only_errors: bool = False) -> str:
         """The cause of a fault in one of vLLM's inner processes is far from the end of its output."""
-        lines = (
-            [line for line in self._process.output().splitlines() if line.strip()] if self._process else []
-        )
+        lines = [*filter(str.strip, self._process.output().splitlines())] if self._process else []
         errors = [found[0] for line in lines if "WARNING" not in line and (found := _ERROR.search(line))]
         shown = list(dict.fromkeys(errors or ([] if only_errors else lines)))[-_SHOWN_LINES:]
         return scrub("\n  ".join([" It said:", *shown])) if shown else ""
