@@ -13,6 +13,7 @@ import pytest
 
 from syncline.processes.command import Command
 from syncline.processes.deadline import POLL_S, Deadline
+from syncline.processes.forkserver import ForkRequest
 from syncline.processes.supervisor import Supervisor
 from syncline.stopping import STOP_SIGNALS
 from tests.rewards.kit import has_ended, start_strays
@@ -28,7 +29,7 @@ def test_a_supervisor_outlasts_and_counts_stop_signals_from_its_first_moment():
     with closing(Supervisor()) as supervisor:
         for number in STOP_SIGNALS:
             supervisor.process.send_signal(number)
-        with closing(supervisor.fork("builtins:bool")) as child:
+        with closing(supervisor.fork(ForkRequest.here("builtins:bool"))) as child:
             assert child.has_ended(60) and child.exit_code == 0
         assert supervisor.count_stop_signals() == len(STOP_SIGNALS)
 
@@ -41,7 +42,7 @@ def hold_things(channel):
 
 @pytest.mark.parametrize("number", [signal.SIGCONT, signal.SIGSTOP, signal.SIGKILL])
 def test_a_child_leaves_no_process_and_no_shared_memory_whatever_befalls_its_reaper(supervisor, number):
-    with closing(supervisor.fork(f"{__name__}:hold_things")) as child:
+    with closing(supervisor.fork(ForkRequest.here(f"{__name__}:hold_things"))) as child:
         memory, pids = child.channel.recv()
         psutil.Process(pids[0]).parent().send_signal(number)
     assert child.exit_code == -signal.SIGKILL and not any(map(psutil.pid_exists, pids))
@@ -52,12 +53,13 @@ def test_a_child_leaves_no_process_and_no_shared_memory_whatever_befalls_its_rea
 SCRIPT = """
 import os, sys
 from pathlib import Path
+from syncline.processes.forkserver import ForkRequest
 from syncline.processes.supervisor import shared_supervisor
 
 for fd in map(int, sys.argv[2:]):
     os.close(fd)
 supervisor = shared_supervisor("test", with_scratch=True)
-printer = supervisor.fork("builtins:print")
+printer = supervisor.fork(ForkRequest.here("builtins:print"))
 assert printer.has_ended(60) and printer.exit_code == 0 and supervisor.count_stop_signals() == 0
 Path(sys.argv[1]).write_text(f"{supervisor.process.pid} {supervisor.scratch}")
 """

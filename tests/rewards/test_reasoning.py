@@ -4,7 +4,7 @@ import pytest
 
 from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.driver.groups import make_group
-from syncline.rewards.arguments import TrainerState
+from syncline.rewards.loading import TrainerState
 from syncline.rewards.reasoning import final_answer
 from syncline.rewards.scorer import Scorer
 from syncline.samples import Completion, EpisodeRecord, Prompt

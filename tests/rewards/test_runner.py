@@ -98,10 +98,10 @@ def test_a_function_from_a_module_that_only_the_parent_has(scoring, monkeypatch)
 
 
 def test_the_worker_is_light_and_outlasts_the_thread_that_made_it(scoring):
-    def pid(solution_str):
-        assert "torch" not in sys.modules
+    def pid(completions, **more):
+        assert not {"torch", "numpy"} & sys.modules.keys()  # so a file can still set their threads
         assert threading.current_thread() is threading.main_thread()
-        return os.getpid()
+        return [os.getpid()]
 
     with ThreadPoolExecutor() as pool:
         score = pool.submit(scoring, pid).result()
@@ -123,6 +123,22 @@ def test_a_later_scorer_shares_the_supervisor_and_gets_the_surroundings_of_its_o
     monkeypatch.chdir(tmp_path)
     score = scoring(look)
     assert score(["a"]) == first and score.completions[0].extras["seen"] == ["2", str(tmp_path)]
+    monkeypatch.setenv("NEW", "3")
+    monkeypatch.chdir("/")
+    score.scorer._runner._pool.take().kill()
+    assert score(["a"]) == first and score.completions[0].extras["seen"] == ["2", str(tmp_path)]
+
+
+def test_a_later_scorer_gets_the_variables_that_python_reads_only_as_it_starts(scoring, monkeypatch):
+    def look(solution_str):
+        return {"score": sys.flags.hash_randomization, "supervisor": supervisor_of()}
+
+    scoring(look)
+    monkeypatch.setenv("PYTHONHASHSEED", "0" if sys.flags.hash_randomization else "1")
+    score = scoring(look)
+    assert score(["a"]) == [[1 - sys.flags.hash_randomization]]
+    score.scorer.close()
+    assert has_ended(score.completions[0].extras["supervisor"])
 
 
 def test_a_file_that_a_function_leaves_open_is_flushed(scoring, tmp_path):

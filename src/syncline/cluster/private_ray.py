@@ -18,6 +18,7 @@ import psutil
 
 from syncline.cluster.process import rank_supervisor
 from syncline.errors import RunError
+from syncline.processes.forkserver import ForkRequest
 from syncline.stopping import STOP_SIGNALS
 
 _SWITCHES = {
@@ -36,7 +37,7 @@ def private_ray(cpus: int, gpus: int) -> Iterator[str]:
     supervisor = rank_supervisor()
     with (
         TemporaryDirectory(dir=supervisor.scratch, prefix="", ignore_cleanup_errors=True) as folder,
-        closing(supervisor.fork(f"{__name__}:serve")) as head,
+        closing(supervisor.fork(ForkRequest.here(f"{__name__}:serve"))) as head,
     ):
         address, fault = None, f"it did not come up within {_START_TIMEOUT_S:g} s"
         try:

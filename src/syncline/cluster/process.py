@@ -9,6 +9,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
+from syncline.processes.forkserver import ForkRequest
 from syncline.processes.supervisor import Supervisor, shared_supervisor
 from syncline.processes.tree import EXIT_TIMEOUT_S, is_stopped
 
@@ -33,7 +34,7 @@ class RankProcess:
 
     def __init__(self, preload: Sequence[str]) -> None:
         self._supervisor = rank_supervisor()
-        self._child = self._supervisor.fork(self.entry, preload)
+        self._child = self._supervisor.fork(ForkRequest.here(self.entry, *preload))
         self._inbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._threads = [threading.Thread(target=job, daemon=True) for job in (self._read, self._write)]

@@ -7,6 +7,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from syncline.processes.forkserver import ForkRequest
 from syncline.processes.supervisor import Supervisor
 from syncline.processes.tree import is_stopped, with_descendants
 from syncline.stopping import STOP_SIGNALS
@@ -18,7 +19,7 @@ class Command:
     def __init__(self, folder: Path, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
         self._log = folder / "output.log"
         self._supervisor = Supervisor(folder)
-        self._child = self._supervisor.fork(f"{__name__}:_execute")
+        self._child = self._supervisor.fork(ForkRequest.here(f"{__name__}:_execute"))
         with suppress(ConnectionError):  # `exit_status` reports it
             self._child.channel.send((arguments, environment, self._log))
 

@@ -40,11 +40,16 @@ _WAKERS = (signal.SIGCHLD, signal.SIGCONT)
 class ForkRequest(NamedTuple):
     """Comes over the child's status connection, which then carries its pid, and at last its exit code."""
 
-    entry: str
-    preload: tuple[str, ...]
+    entry: str  # the MODULE:FUNCTION that the child calls
+    preload: tuple[str, ...]  # imported once for all children, as that module is
     folder: str
     environment: dict[str, str]
     path: list[str]
+
+    @classmethod
+    def here(cls, entry: str, *preload: str) -> "ForkRequest":
+        """With this process's folder, environment and import path, as they are now."""
+        return cls(entry, preload, os.getcwd(), dict(os.environ), list(map(str, sys.path)))
 
 
 def supervise(control: int, controller: int, scratch: str, *inherited: Any) -> None:
@@ -141,7 +146,7 @@ def _adopt(request: ForkRequest) -> str:
     importlib.invalidate_caches()
     with suppress(Exception):  # the child imports them again, and has a channel to report on
         os.chdir(request.folder)
-        for name in request.preload:
+        for name in (request.entry.partition(":")[0], *request.preload):
             importlib.import_module(name)
     gc.freeze()  # or a child's collections would copy every page that holds an object
     return request.entry

@@ -17,6 +17,7 @@ from syncline.config.secrets import scrub
 from syncline.errors import InputError, RunError
 from syncline.processes import user_code
 from syncline.processes.deadline import Deadline
+from syncline.processes.forkserver import ForkRequest
 from syncline.processes.supervisor import Child, Supervisor, shared_supervisor
 from syncline.stopping import STOP_SIGNALS, raise_if_spoilt, stop_signal
 
@@ -27,6 +28,8 @@ SIGNAL_SPREAD_S = 0.1
 _EXIT_GRACE_S = 2.0  # for the user's files to be flushed
 _LENGTH = struct.Struct("Q")  # of the pickle that follows
 _READ_BYTES = 2**18
+# Python reads these variables only as it starts, so a pool can't share a supervisor that had others.
+_READ_AT_START, _FIRST_ENVIRONMENT = ("PYTHON", "LD_", "DYLD_", "LANG", "LC_", "TZ"), dict(os.environ)
 
 T = TypeVar("T")
 
@@ -114,6 +117,7 @@ class Pool(Generic[T]):
         self._idle: list[UserProcess] = []
         self._all = weakref.WeakSet[UserProcess]()
         self._signals = 0  # the stop signals that have reached the supervisor in this pool's time
+        self._request = ForkRequest.here(f"{__name__}:_serve", host.__module__)  # so that all are alike
         self._use(user_code.try_pickling((host, code)))
         try:
             process, self.contents = self._start()
@@ -192,14 +196,15 @@ class Pool(Generic[T]):
             process.child.end()  # a thread that still uses one closes it
         for process in idle:
             process.kill()
-        if self._pickled is None:
+        if not self._is_shared:
             self._supervisor.close()
 
     def _use(self, pickled: bytes | None) -> None:
         """Code that has no pickle reaches its processes in a fork of this one."""
-        self._pickled = pickled
-        inherited = (self._host, self._code)
-        self._supervisor = shared_supervisor(__name__) if pickled else Supervisor(inherited=inherited)
+        changed = os.environ.items() ^ _FIRST_ENVIRONMENT.items()
+        self._pickled, inherited = pickled, () if pickled else (self._host, self._code)
+        self._is_shared = not inherited and not any(name.startswith(_READ_AT_START) for name, _ in changed)
+        self._supervisor = shared_supervisor(__name__) if self._is_shared else Supervisor(inherited=inherited)
         self._earlier_signals = self._supervisor.count_stop_signals() - self._signals
 
     def _count_signals(self) -> int:
@@ -214,7 +219,7 @@ class Pool(Generic[T]):
         with self._lock:
             self._require_open()
             signals, pickled = self._count_signals(), self._pickled
-            child = self._supervisor.fork(f"{__name__}:_serve", [self._host.__module__])
+            child = self._supervisor.fork(self._request)
             self._all.add(process := UserProcess(child, signals))
         try:
             if pickled is not None:
@@ -223,6 +228,8 @@ class Pool(Generic[T]):
         except _Unpicklable:
             with self._lock:
                 if self._pickled is not None and not self._closed:
+                    if not self._is_shared:
+                        self._supervisor.close()
                     self._use(None)
             return self._start()
         except BaseException:

@@ -17,7 +17,6 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -100,14 +99,8 @@ class Supervisor:
     def scratch(self) -> Path:
         return Path(self._scratch)
 
-    def fork(self, entry: str, preload: Sequence[str] = ()) -> Child:
-        """A child that calls `entry`, a MODULE:FUNCTION, with its channel and the inherited objects.
-
-        That module and those in `preload` are imported once, for all children. The child has
-        this process's folder, environment, import path and output, as they are now.
-        """
-        modules = (entry.partition(":")[0], *preload)
-        request = ForkRequest(entry, modules, os.getcwd(), dict(os.environ), list(map(str, sys.path)))
+    def fork(self, request: ForkRequest) -> Child:
+        """A child with this process's output. It calls the entry with its channel and the inherited objects."""
         with self._lock:
             if not is_alive(self.process):
                 self._end()

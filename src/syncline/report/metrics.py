@@ -47,9 +47,8 @@ def _mean_and_std(values: Sequence[float | None], mean_name: str, std_name: str)
     known = [value for value in values if value is not None]
     if not known:
         return {}
-    std = (
-        float(np.subtract(known, known[0]).std(ddof=1)) if len(known) > 1 else 0.0
-    )  # exactly 0 if all are equal
+    # Shifted, so that it is exactly 0 if all are equal.
+    std = float(np.subtract(known, known[0]).std(ddof=1)) if len(known) > 1 else 0.0
     return {mean_name: statistics.fmean(known), std_name: std}
 
 

@@ -1,28 +1,17 @@
 """Turns a group into the keyword arguments of TRL's and verl's reward functions."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 from syncline.errors import InputError
-from syncline.rewards.loading import Reward, Signature
+from syncline.rewards.loading import LOGGERS, Reward, Signature, TrainerState
 from syncline.samples import Completion, EpisodeRecord, Prompt
 
-LOGGERS = ("log_metric", "log_extra")  # the worker fills these in
 _TRL_GIVEN = {"prompts", "completions", "completion_ids", "trainer_state", "environments", *LOGGERS}
 _VERL_GIVEN = {"data_source", "solution_str", "ground_truth", "extra_info"}
 _VERL_BATCH_GIVEN = {f"{name}s" for name in _VERL_GIVEN}
 _GROUND_TRUTH_COLUMNS = {"reward_model", "ground_truth", "answer"}
-
-
-@dataclass(frozen=True)
-class TrainerState:
-    """Where the run stands, under the names of transformers' class."""
-
-    global_step: int
-    max_steps: int
-    epoch: float
 
 
 def check_columns(reward: Reward, signature: Signature, columns: set[str], key: str) -> None:

@@ -13,6 +13,7 @@ from syncline.errors import InputError
 from syncline.processes.user_code import find_function, suggestion
 from syncline.rewards.builtin import BUILT_IN
 
+LOGGERS = ("log_metric", "log_extra")  # the worker fills these in
 _ANSWER_NAMES = frozenset(
     name + plural
     for name in ("ground_truth", "reward_model", "answer", "solution", "label", "environment")
@@ -58,6 +59,15 @@ class Signature:
     def is_verl(self) -> bool:
         """Whether it has that form or verl's batch form, and not TRL's."""
         return self.per_sample or "solution_strs" in self.named
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """Where the run stands, under the names of transformers' class."""
+
+    global_step: int
+    max_steps: int
+    epoch: float
 
 
 def load(reward: Reward) -> tuple[Callable[..., Any], Signature]:

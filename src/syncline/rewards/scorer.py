@@ -15,9 +15,9 @@ import cloudpickle
 
 from syncline.errors import InputError
 from syncline.processes.values import scrubbed
-from syncline.rewards.arguments import TrainerState, call_arguments, check_columns
+from syncline.rewards.arguments import call_arguments, check_columns
 from syncline.rewards.entries import RewardEntry, read_entries
-from syncline.rewards.loading import Reward
+from syncline.rewards.loading import Reward, TrainerState
 from syncline.rewards.names import field_name, metric_name
 from syncline.rewards.outcome import MAX_SCORE, Outcome
 from syncline.rewards.retries import try_again

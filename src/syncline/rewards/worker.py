@@ -26,8 +26,7 @@ from typing import Any, NoReturn
 from syncline.errors import InputError
 from syncline.processes.pool import Answer, crashed, report
 from syncline.processes.user_code import ending_forks, explain, is_crash, loading
-from syncline.rewards.arguments import LOGGERS
-from syncline.rewards.loading import Reward, Signature, load
+from syncline.rewards.loading import LOGGERS, Reward, Signature, load
 from syncline.rewards.outcome import Collector, GaveUp, Outcome
 
 _CALL_ID: contextvars.ContextVar[int] = contextvars.ContextVar("call_id")
