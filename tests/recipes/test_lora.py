@@ -123,7 +123,8 @@ def test_eval_and_check_take_a_grpo_runs_adapters(run_config, tmp_path):
     loading = f"checkpoint.load_from={tmp_path / 'run/checkpoints/step-000001'}"
     scored = json.loads(command("eval", config, loading, "--json").out.splitlines()[-1])
     assert scored == pytest.approx({name: metrics[name] for name in scored})
-    assert command("check", config, "trainer.tp=2").status == 0
+    apart = command("check", config, "trainer.tp=2", "algorithm.beta=0.1", "roles.reference.trainer.dp=1")
+    assert apart.status == 0 and "reference (dp=1 tp=1 pp=1)" in apart.out
 
 
 def test_bfloat16_compute_stays_close_to_float32(tiny_model, tmp_path):

@@ -111,7 +111,7 @@ def _shortened(inputs: Inputs, layers: int) -> Inputs:
 
 
 def _in_one_process(inputs: Inputs) -> Inputs:
-    roles = [f"{role.key}.trainer=null" for role in inputs.topology.companions.values()]
+    roles = [f"{role.key}.trainer={{}}" for role in inputs.topology.companions.values()]
     overrides = [*roles, *_ONE_PROCESS * inputs.config.algorithm.is_online, "roles.reward_model={}"]
     config = load_config(inputs.config.model_copy(update=_ONE_PROCESS_SECTIONS), overrides)
     return replace(inputs, config=config, topology=resolve_topology(config, inputs.models, inputs.hardware))
