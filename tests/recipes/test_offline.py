@@ -132,10 +132,11 @@ def test_check_and_plan(family, algorithm, overrides, tiny_model, tmp_path):
     assert "sampler " not in ended.out
 
 
-def test_a_step_that_is_not_finite_changes_nothing(make):
+def test_a_step_that_is_not_finite_changes_nothing(make, caplog):
     config = make("run", "sft", "optimizer.learning_rate=1e30", "data.eval=null")
     ended = command("train", config)
     assert ended.status == 1 and "Lower the learning rate" in ended.err
+    assert "did not change after step 1: the gradient was not finite. Lower the" in caplog.text
     assert all(math.isfinite(line["grad_norm"]) for line in tiny.step_metrics(config))
 
 

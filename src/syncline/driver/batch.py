@@ -43,7 +43,7 @@ class Batch:
     def log_step(self, metrics: Mapping[str, float]) -> bool:
         """Takes what the policy's `optim_step` returned, and any more. Returns whether that step happened."""
         if not math.isfinite(metrics["grad_norm"]):
-            self.idle_reason, self.is_fault = type(self).idle_reason, True
+            self.idle_reason, self.is_fault = NOT_FINITE, True
             return False
         self.steps.append({**metrics, "time/update": self._lap()})
         return True
@@ -62,8 +62,6 @@ class Batch:
 
 
 class OfflineBatch(Batch):
-    idle_reason = "the gradient was not finite. Lower the learning rate"
-
     def __init__(self, examples: list[OfflineExample], room: int) -> None:
         super().__init__(room)
         self.examples = examples

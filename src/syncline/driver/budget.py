@@ -22,11 +22,6 @@ class Budget:
     def left(self) -> int:
         return max(0, self.total - self.step)
 
-    @property
-    def can_idle(self) -> bool:
-        """Whether the run goes on if the next batch makes no step."""
-        return self.idle_batches + 1 < MAX_IDLE_BATCHES
-
     def spend(self, steps: int, idle_reason: str, is_fault: bool = True) -> None:
         """Commits one batch. `idle_reason` says why it made no step, if it made none."""
         self.step += steps

@@ -51,7 +51,7 @@ from syncline.trainer.work import Loss
 logger = logging.getLogger(__name__)
 
 AnyPath = str | os.PathLike[str]
-NOT_FINITE = "the gradient was not finite. Check the scale of the rewards, or lower the learning rate"
+NOT_FINITE = "the gradient was not finite. Lower the learning rate, or in RL check the rewards' scale"
 
 
 class Runtime:
