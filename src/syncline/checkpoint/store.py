@@ -1,4 +1,4 @@
-"""The controller's half of a save, and the keeper of `output_dir/checkpoints`.
+"""The controller's half of a save, and the upkeep of `output_dir/checkpoints`.
 
 A folder gets and loses a `step-*` name only by a rename, so that a kill at any moment leaves each one whole.
 """

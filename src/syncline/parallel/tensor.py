@@ -44,7 +44,7 @@ def leave_split(partial: Tensor, tp: Axis) -> Tensor:
 
 @dataclass(frozen=True)
 class HeadSplit:
-    """One rank's attention heads. Query heads are dealt out evenly; KV heads follow the queries they serve."""
+    """One rank's attention heads. Query heads are shared out evenly; KV heads follow the queries they serve."""
 
     num_heads: int
     num_kv_heads: int

@@ -23,10 +23,10 @@ from syncline.report.folder import (
     parse_line,
 )
 from syncline.report.page import is_report
-from syncline.runtime.export_folder import Ledger, Read, in_the_way, refuse_if_read
+from syncline.runtime.export_folder import OwnFiles, Read, in_the_way, refuse_if_read
 
 # By name, the files that the run has written, each with its digest unless it changes as the run goes.
-LEDGER = ".syncline-files"
+OWN_FILES = ".syncline-files"
 _KNOWN_BY_CONTENT = {REPORT: is_report, EXAMPLE: is_example}
 
 
@@ -50,7 +50,7 @@ def files_to_read(config: Config) -> list[tuple[str, Path]]:
 
 def refuse_foreign_files(path: Path, config: Config, read: Read) -> None:
     """Before anything is written, so that a refusal leaves the folder as it was."""
-    own = _read_ledger(path, config)
+    own = _read_own_files(path, config)
     for name in (*_names(config), *_KNOWN_BY_CONTENT):
         refuse_if_read(path / name, read)
         if os.path.lexists(path / name) and not _is_own(path / name, own, config):
@@ -62,15 +62,15 @@ def refuse_foreign_files(path: Path, config: Config, read: Read) -> None:
 
 def claim(folder: RunFolder, config: Config, config_text: str) -> None:
     """Records what the run will write, before it does, and writes its config."""
-    own = _read_ledger(folder.path, config)
-    ledger = own | dict.fromkeys(_names(config))
+    own = _read_own_files(folder.path, config)
+    claimed = own | dict.fromkeys(_names(config))
     if _is_source(folder.path / CONFIG, config):
-        folder.write(LEDGER, [json.dumps(ledger | {CONFIG: own[CONFIG]}).encode()])
+        folder.write(OWN_FILES, [json.dumps(claimed | {CONFIG: own[CONFIG]}).encode()])
         return
-    folder.write(LEDGER, [json.dumps(ledger).encode()])
+    folder.write(OWN_FILES, [json.dumps(claimed).encode()])
     folder.write(CONFIG, [config_text.encode()])
     folder.write(
-        LEDGER, [json.dumps(ledger | {CONFIG: xxhash.xxh3_128_hexdigest(config_text.encode())}).encode()]
+        OWN_FILES, [json.dumps(claimed | {CONFIG: xxhash.xxh3_128_hexdigest(config_text.encode())}).encode()]
     )
 
 
@@ -82,17 +82,17 @@ def _names(config: Config) -> Iterator[str]:
         yield "wandb.json"
 
 
-def _read_ledger(path: Path, config: Config) -> Ledger:
-    if not os.path.lexists(path / LEDGER):
+def _read_own_files(path: Path, config: Config) -> OwnFiles:
+    if not os.path.lexists(path / OWN_FILES):
         return dict.fromkeys(_names(config)) if _is_a_run(path) else {}
     try:
-        return dict(json.loads((path / LEDGER).read_bytes()))
+        return dict(json.loads((path / OWN_FILES).read_bytes()))
     except (OSError, ValueError, TypeError):
-        raise in_the_way(path / LEDGER, was_own=False) from None
+        raise in_the_way(path / OWN_FILES, was_own=False) from None
 
 
 def _is_a_run(path: Path) -> bool:
-    """For a folder with no ledger: one of the first release, or a copy made without hidden files."""
+    """For a folder with no such list: one of the first release, or a copy made without hidden files."""
     if latest_run_state(path / "checkpoints"):
         return True
     if not (path / LOCK).is_file() or not (path / CONFIG).is_file():
@@ -104,7 +104,7 @@ def _is_a_run(path: Path) -> bool:
     )
 
 
-def _is_own(path: Path, own: Ledger, config: Config) -> bool:
+def _is_own(path: Path, own: OwnFiles, config: Config) -> bool:
     if path.name in _KNOWN_BY_CONTENT:
         return _KNOWN_BY_CONTENT[path.name](path)
     if path.name not in own or path.is_symlink() or not path.is_file():

@@ -25,7 +25,7 @@ _WEIGHTS = re.compile(
 )
 
 
-Ledger = dict[str, str | None]  # files that we wrote, each with its digest unless it changes
+OwnFiles = dict[str, str | None]  # files that we wrote, each with its digest unless it changes
 Read = Sequence[tuple[str, Path]]  # a config key, and a file, folder or glob that it names
 
 
@@ -130,7 +130,7 @@ class ExportFolder:
         except (ValueError, RecursionError):
             return False
 
-    def _own(self) -> Ledger:
+    def _own(self) -> OwnFiles:
         if not (marker := read_marker(self.path)):
             return {}
         if not isinstance(files := marker.get("files"), dict):  # the first release listed none
