@@ -1,5 +1,6 @@
 """Saving, resuming and exporting in a loop of one's own."""
 
+import resource
 import shutil
 
 import peft
@@ -127,6 +128,22 @@ def test_an_export_that_overflows_ends_nothing(config, tmp_path):
         with pytest.raises(syncline.SynclineError, match="float16"):
             runtime.export(tmp_path / "model")
         assert not any(tmp_path.iterdir()) and runtime.forward([SAMPLE])
+
+
+def limit_files(_, size):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+
+
+def test_a_full_disk_costs_neither_the_ranks_nor_the_last_save(config, halfway, tmp_path):
+    saved = shutil.copytree(halfway[0], tmp_path / "saved")
+    with syncline.Runtime(config | {"trainer": {"dp": 2}}, resume_from=saved) as runtime:
+        runtime.workers.trainers.call(limit_files, 0)  # too full even for a rank to write down its failure
+        for write, path in [(runtime.save, saved), (runtime.export, tmp_path / "model")]:
+            with pytest.raises(RunError, match="File too large"):
+                write(path)
+        runtime.workers.trainers.call(limit_files, resource.getrlimit(resource.RLIMIT_FSIZE)[0])
+        assert [*tmp_path.iterdir()] == [saved] and (saved / "flow.json").exists()
+        runtime.save(saved)
 
 
 def test_lora_has_its_reference_within_it_resumes_and_exports_for_peft(config, tmp_path):

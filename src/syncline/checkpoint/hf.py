@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -32,8 +33,8 @@ BATCH_BYTES = 32 << 20  # what a writer holds at a time
 _LFS_POINTER = b"version https://git-lfs"
 
 
-class NotFinite(RunError):
-    """Weights hold NaN or inf, or would once they were cast. What was written of them has been removed."""
+class NotWritten(RunError):
+    """The disk refused the weights, or they aren't finite. Every rank raises it, so none is left waiting."""
 
 
 def read_tensors(folder: Path, names: Sequence[str] = ()) -> dict[str, Stored]:
@@ -72,7 +73,7 @@ def write_weights(
 
     Every rank of the default process group must call this, or one process that has no group. The ranks
     share out the files, and each gathers a few rows at a time on `device`. All return once all is on disk,
-    or all raise `NotFinite`. Files get `mode`, less the umask, and none that is there is replaced.
+    or all raise `NotWritten`. Files get `mode`, less the umask, and none that is there is replaced.
     """
     shards = [shard for shard in shards if not is_moment(shard.spec.name)]
     world = World()
@@ -81,7 +82,7 @@ def write_weights(
     shapes = {spec.name: spec.shape for specs in held for spec in specs}
     files = _share_out([ArraySpec(name, dtype, shape) for name, shape in shapes.items()])
     turns = [list(_batches(dict(list(files.items())[writer::size]))) for writer in range(size)]
-    own, spoilt = dict(list(files.items())[rank::size]), None
+    own, spoilt, failure = dict(list(files.items())[rank::size]), None, None
 
     def gather(wanted: Holders, targets: Sequence[Shard]) -> None:
         names = {spec.name for specs in wanted for spec in specs}
@@ -89,25 +90,31 @@ def write_weights(
         transfer = Transfer(plan(holders, wanted, same_holders=True), rank, BATCH_BYTES)
         transfer.run([shard for shard in shards if shard.spec.name in names], targets, dtype)
 
-    try:
-        _start_files(folder, own, mode)
-        for turn in zip_longest(*turns, fillvalue=("", [])):
-            file, specs = turn[rank]
-            targets = [Shard(spec, torch.empty(spec.box.shape, dtype=dtype, device=device)) for spec in specs]
-            gather([specs for _, specs in turn], targets)
-            if targets and not (spoilt := spoilt or _first_not_finite(targets)):
-                _append(folder / file, targets)
-        for file in own:
-            fsync(folder / file)
-        if spoilt := next(filter(None, world.all_gather(spoilt)), None):
-            _remove(folder, own)
-            sources = [shard for shard in shards if shard.spec.name == spoilt.name]
-            raise _not_finite(spoilt.name, dtype, not any(world.all_gather(_first_not_finite(sources))))
-        if rank == 0:
-            _write_index(folder, files, mode)
-    except OSError as error:
-        raise RunError(f"{folder}: can't write the weights: {error.strerror}.") from error
-    world.all_gather(None)  # a barrier
+    def on_disk(action: Callable[..., None], *args: Any) -> None:
+        nonlocal failure
+        try:
+            if failure is None:
+                action(*args)
+        except OSError as error:
+            failure = f"{folder}: can't write the weights: {error.strerror}."
+
+    on_disk(_start_files, folder, own, mode)
+    for turn in zip_longest(*turns, fillvalue=("", [])):
+        file, specs = turn[rank]
+        targets = [Shard(spec, torch.empty(spec.box.shape, dtype=dtype, device=device)) for spec in specs]
+        gather([specs for _, specs in turn], targets)
+        if targets and not (spoilt := spoilt or _first_not_finite(targets)):
+            on_disk(_append, folder / file, targets)
+    for file in own:
+        on_disk(fsync, folder / file)
+    if spoilt := next(filter(None, world.all_gather(spoilt)), None):
+        on_disk(_remove, folder, own)
+        sources = [shard for shard in shards if shard.spec.name == spoilt.name]
+        raise _not_finite(spoilt.name, dtype, not any(world.all_gather(_first_not_finite(sources))))
+    if not any(world.all_gather(failure)) and rank == 0:
+        on_disk(_write_index, folder, files, mode)
+    if failure := next(filter(None, world.all_gather(failure)), None):
+        raise NotWritten(failure)
 
 
 def stream_weights(
@@ -141,14 +148,14 @@ def _first_not_finite(shards: Sequence[Shard]) -> ShardSpec | None:
     return None
 
 
-def _not_finite(name: str, dtype: torch.dtype, is_overflow: bool) -> NotFinite:
+def _not_finite(name: str, dtype: torch.dtype, is_overflow: bool) -> NotWritten:
     if is_overflow:
-        return NotFinite(
+        return NotWritten(
             f"{name} overflows {str(dtype).removeprefix('torch.')}, whose largest value is "
             f"{torch.finfo(dtype).max:g}, so the weights were not written. Use a wider dtype: for a run, "
             "export.dtype=float32."
         )
-    return NotFinite(
+    return NotWritten(
         f"{name} is not finite: it holds NaN or inf, so the weights were not written. If training diverged, "
         "lower optimizer.learning_rate."
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
+from syncline.checkpoint.hf import NotWritten
 from syncline.checkpoint.model_files import write_model_files
 from syncline.cluster.group import WorkerGroup
 from syncline.errors import RunError
@@ -13,7 +14,7 @@ from syncline.runtime.adapters import adapter_files, export_with_adapters
 from syncline.runtime.export_files import unedited_since_first_release
 from syncline.runtime.export_folder import ExportFolder
 from syncline.runtime.inputs import Inputs
-from syncline.runtime.worker import Worker
+from syncline.runtime.worker import Worker, surviving
 from syncline.shards.files import LICENCE_FILES
 
 logger = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ def write_export(
             write_model_files(draft, _exported_files(spec, files), [dtype])
             if spec.lora:
                 export_with_adapters(workers, spec, draft, dtype)
-            elif fault := next(filter(None, workers.call(Worker.export, draft, dtype)), None):
+            elif fault := workers.call(surviving, NotWritten, Worker.export, draft, dtype)[0]:
                 raise fault
             require_held()
             if folder.is_first_release():

@@ -17,7 +17,7 @@ from syncline.runtime.identity import require_same_base
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.model import Model
 from syncline.runtime.saved_state import SavedState
-from syncline.runtime.worker import Worker
+from syncline.runtime.worker import Worker, surviving
 from syncline.runtime.workers import Workers
 
 
@@ -59,7 +59,11 @@ def begin_save(
 
 
 def finish_save(workers: Workers, store: CheckpointStore) -> None:
-    workers.trainers.call(Worker.prepare_save)  # waits on the ranks, and notices at once if one has died
+    """Waits on the ranks first, which notices at once if one has died."""
+    for result in workers.trainers.call(surviving, RunError, Worker.prepare_save, False):
+        if isinstance(result, RunError):  # one that a full disk kept the rank from writing down
+            store.close()
+            raise result
     store.wait()
 
 

@@ -5,10 +5,11 @@ import traceback
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from syncline.checkpoint.hf import NotFinite, write_weights
+from syncline.checkpoint.hf import write_weights
 from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import PUBLISHED, is_moment, role_prefix
 from syncline.checkpoint.tensorfile import PIECE_NUMEL
@@ -62,20 +63,17 @@ class Worker:
         sides = [(self._policy_shards(), self._sampler_shards)]
         if self.topology.spec.lora is not None:
             sides.append((self._trained(self._policy_shards()), self._trained(self._sampler_shards)))
-        return [partial(self._plan_sync(*side).run, *side) for side in sides]
-
-    def _plan_sync(self, sources: Sequence[Shard], targets: Sequence[Shard]) -> WeightSync:
         sampler = self.topology.sampler
         assert sampler is not None
-        return WeightSync(
-            sources,
-            targets,
+        plan = partial(
+            WeightSync,
             dtype=sampler.dtype,
             device=self.rank.device,
             bucket_bytes=max(1, int(sampler.sync.bucket_mb * MB)),
             validate=sampler.sync.validate_,
             bridge=self._bridge,
         )
+        return [partial(plan(*side).run, *side) for side in sides]
 
     def _make_trainers(self) -> dict[str, Trainer]:
         roles, device = self.topology.roles, self.rank.device
@@ -225,10 +223,10 @@ class Worker:
                 names.append(shard.spec.name)
         return names
 
-    def prepare_save(self, with_published: bool = False) -> list[ShardSpec]:
+    def prepare_save(self, with_published: bool) -> list[ShardSpec]:
         return self._writer.prepare(self.state_shards(with_published))
 
-    def save(self, job: SaveJob, is_last: bool = False) -> None:
+    def save(self, job: SaveJob, is_last: bool) -> None:
         self._writer.save(job, self.state_shards(with_published=True), is_last)
 
     def copy_trained(self) -> list[Shard]:
@@ -237,22 +235,13 @@ class Worker:
             for s in self._trained(self._policy_shards())
         ]
 
-    def export(self, folder: Path, dtype: torch.dtype, mode: int = 0o666) -> SynclineError | None:
-        """A fault that leaves no rank waiting is returned, since raising it would end the group."""
-        try:
-            write_weights(folder, self._policy_shards(), dtype, self.rank.device, mode)
-        except SynclineError as error:
-            if not isinstance(error, NotFinite) and self.rank.world_size > 1:
-                raise
-            return (InputError if isinstance(error, InputError) else RunError)(str(error))
-        return None
+    def export(self, folder: Path, dtype: torch.dtype, mode: int = 0o666) -> None:
+        write_weights(folder, self._policy_shards(), dtype, self.rank.device, mode)
 
     def compare_export(self, folder: Path, dtype: torch.dtype) -> str | None:
         """Where the files differ from the live weights, if anywhere."""
-        files, shards = (
-            open_source(folder, "hf"),
-            [each for each in self._policy_shards() if each.spec.box.numel],
-        )
+        files = open_source(folder, "hf")
+        shards = [each for each in self._policy_shards() if each.spec.box.numel]
         for piece in (shard.narrow(box) for shard in shards for box in cut(shard.spec.box, PIECE_NUMEL)):
             live = piece.tensor.detach().to("cpu", dtype)
             files.read_into([Shard(piece.spec, written := torch.empty_like(live))])
@@ -261,12 +250,19 @@ class Worker:
         return None
 
 
+def surviving(worker: Worker, kind: type[Exception], method: Callable[..., Any], *args: Any) -> Any:
+    """Returns an error of that `kind`, since raising it would end the rank's group."""
+    try:
+        return method(worker, *args)
+    except kind as error:
+        return error
+
+
 def loss_error(rank: int, error: BaseException) -> SynclineError:
     """What the controller raises. Unlike the loss's own exception, it can always be pickled."""
     outcome = "The step under way was dropped, and its gradient is zero again."
     if isinstance(error, InputError):
         return InputError(f"{error} {outcome}")
-    trace = "".join(traceback.format_exception(error)).rstrip()
-    return RunError(
-        f"On rank {rank}, the loss failed with {type(error).__name__}: {error}\n{outcome}\n\n{trace}"
-    )
+    trace = traceback.TracebackException.from_exception(error)
+    summary = f"On rank {rank}, the loss failed with {type(error).__name__}: {trace}"
+    return RunError(f"{summary}\n{outcome}\n\n{''.join(trace.format()).rstrip()}")

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from syncline.checkpoint.hf import NotWritten
 from syncline.cluster.group import WorkerGroup, call_together
 from syncline.cluster.start import Cluster
 from syncline.errors import RunError, WorkerLost
@@ -16,7 +17,7 @@ from syncline.parallel.bridge import BridgeBroken
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.loading import Weights
 from syncline.runtime.sampler import BuiltinSampler, losing_the_sampler
-from syncline.runtime.worker import Worker
+from syncline.runtime.worker import Worker, surviving
 from syncline.sampling import SamplerLost, Sampling
 from syncline.vllm.sampler import VllmSampler
 from syncline.vllm.settings import vllm_settings
@@ -94,10 +95,6 @@ class Workers:
             self.trainers.call(Worker.load_classifier, name)
 
     def sync(self, version: int) -> int:
-        """A sampler that is only evaluated has read the weights itself."""
-        return self._sync(version) if "policy" in self._topology.roles else 0
-
-    def _sync(self, version: int) -> int:
         return sum(self.trainers.call(Worker.sync, version))
 
     def keep_published(self) -> None:
@@ -142,7 +139,7 @@ class _Apart(Workers):
             with losing_the_sampler():
                 self._cluster.check_shared(self.sampler.workers, each.folder, "model", read_only=True)
 
-    def _sync(self, version: int) -> int:
+    def sync(self, version: int) -> int:
         if not self._connected:
             meeting, size = self._cluster.rendezvous(self.trainers), self._topology.ranks
             self._on_both(Worker.connect, (meeting, 0, size), (meeting, self.trainers.size, size))
@@ -161,8 +158,8 @@ class _Apart(Workers):
         """The sampler's results. A broken bridge counts as a lost sampler unless the trainer is lost too."""
         try:
             results = call_together(
-                (self.trainers, partial(_surviving, method), trainer_args),
-                (self.sampler.workers, partial(_surviving, method), sampler_args),
+                (self.trainers, surviving, (BridgeBroken, method, *trainer_args)),
+                (self.sampler.workers, surviving, (BridgeBroken, method, *sampler_args)),
             )
         except WorkerLost as error:
             if self.trainers.closed:
@@ -188,7 +185,7 @@ class _InVllm(Workers):
         for replica in self.sampler.replicas:
             require_logprobs(replica.settings.logprob_mode, sampling)
 
-    def _sync(self, version: int) -> int:
+    def sync(self, version: int) -> int:
         return self._vllm_sync.run(self.sampler.replicas, version, self._write)
 
     def _restart_sampler(self, spend: Callable[[str], None]) -> None:
@@ -197,7 +194,7 @@ class _InVllm(Workers):
 
     def _write(self, folder: Path, mode: int) -> None:
         role = self._settings.sampler
-        for fault in filter(None, self.trainers.call(Worker.export, folder, role.dtype, mode)):
+        if fault := self.trainers.call(surviving, NotWritten, Worker.export, folder, role.dtype, mode)[0]:
             raise RunError(f"Weight sync: {fault}")
         # The servers are compared with the files, so the files must be compared with the live weights.
         if role.sync.validate_:
@@ -206,11 +203,3 @@ class _InVllm(Workers):
                     f"Weight sync: {place} differs from what {folder} holds. "
                     "Set rollout.vllm.weights_dir to another folder."
                 )
-
-
-def _surviving(method: Callable[..., Any], worker: Worker, *args: Any) -> Any:
-    """An exception would end this rank's group, which must outlive the other side."""
-    try:
-        return method(worker, *args)
-    except BridgeBroken as error:
-        return error
