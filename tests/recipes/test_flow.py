@@ -206,7 +206,7 @@ def test_the_children_of_a_loss_can_be_terminated_though_its_rank_cannot():
 
     before = signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:
-        assert OwnLoss(loss)._call(torch.ones(2, requires_grad=True), None).tolist() == [-15, -15]
+        assert OwnLoss.of(loss)._call(torch.ones(2, requires_grad=True), None).tolist() == [-15, -15]
     finally:
         assert signal.signal(signal.SIGTERM, before) == signal.SIG_IGN
 

@@ -6,7 +6,7 @@ import re
 import signal
 import sys
 import threading
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import ModuleType
 
 import psutil
@@ -187,6 +187,7 @@ def test_a_step_with_no_gradient_or_none_that_is_finite_changes_nothing_and_says
             r"found policy, reference, critic. Set roles\.extra",
         ),
         (lambda r: r.forward_backward([BY_HAND], None), "Give a function"),
+        (lambda r: r.forward_backward([BY_HAND], torch.mul), "Give a function"),
         (lambda r: r.forward_backward([BY_HAND], policy_gradient, model="reference"), "frozen"),
         (lambda r: r.forward_backward([BY_HAND], lambda v, s, entropies: v, model="critic"), "no entropies"),
         (lambda r: r.optim_step("reference"), "frozen"),
@@ -214,6 +215,7 @@ def bad_backward(logprobs, sample):
         (lambda _: lambda logprobs, sample: sys.exit(3), "SystemExit"),
         (lambda _: lambda logprobs: logprobs, "TypeError"),
         (lambda _: bad_backward, "inplace operation"),
+        (lambda _: lambda logprobs, sample: pytest.fail("not an Exception"), "not an Exception"),
         (
             lambda r: lambda logprobs, sample: logprobs - r.forward([sample], "reference")[0],
             "can't call a model",
@@ -226,6 +228,38 @@ def test_every_kind_of_fault_in_a_loss_costs_only_its_step(make_loss, words, run
         runtime.forward_backward([BY_HAND], make_loss(runtime))
     runtime.forward_backward([], policy_gradient)
     assert runtime.optim_step()["grad_norm"] == 0
+
+
+def test_a_loss_may_change_what_it_is_given_and_no_change_comes_back(runtime):
+    @dataclass(kw_only=True)
+    class Unhashable(Sample):
+        pass
+
+    class InPlace(torch.nn.Module):
+        def forward(self, logprobs, item, entropies):
+            assert item is sample  # as it is on other ranks, which get the two in one pickle
+            item.advantage *= 2
+            item.data["weights"] *= 3
+            item.completion_ids.pop()
+            return logprobs.mul_(-item.advantage * item.data["weights"]) + entropies.zero_()
+
+    sample = Unhashable(**vars(BY_HAND) | {"data": {"weights": torch.ones(3)}})
+    for _ in range(2):
+        logprobs, _ = runtime.forward_backward([sample, sample], InPlace())
+        assert runtime.optim_step()["loss"] == pytest.approx(-3 * logprobs.mean().item())
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode(), torch.autocast("cpu"), torch.device("meta")])
+def test_the_mode_that_the_caller_has_put_torch_in_changes_nothing(mode, runtime):
+    def step():
+        (samples,) = runtime.sample(["Go"], max_tokens=2, temperature=0)
+        samples[0].advantage = runtime.forward(samples)[0]
+        runtime.forward_backward(samples, lambda logprobs, s: logprobs * s.advantage * s.logprobs)
+        return runtime.optim_step()["grad_norm"]
+
+    expected = step()
+    with mode:
+        assert step() == expected
 
 
 def test_ctrl_c_lets_the_call_end_and_the_runtime_live(runtime):

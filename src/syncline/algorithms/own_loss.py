@@ -3,12 +3,14 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import groupby
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -116,10 +118,15 @@ def _are_indices(values: Any, limit: int) -> bool:
 @dataclass(frozen=True)
 class OwnLoss:
     function: Callable[..., Tensor]
+    needs_entropy: bool
 
-    @property
-    def needs_entropy(self) -> bool:
-        return "entropies" in inspect.signature(self.function).parameters
+    @classmethod
+    def of(cls, loss: Any) -> Self:
+        try:
+            signature = inspect.signature(loss.forward if isinstance(loss, torch.nn.Module) else loss)
+        except (TypeError, ValueError):
+            raise InputError(f"The loss is {loss!r:.60}. Give a function of (logprobs, sample).") from None
+        return cls(loss, "entropies" in signature.parameters)
 
     def __call__(self, outputs: Tensor, batch: SampleBatch, entropies: Tensor | None = None) -> Tensor:
         # On the CPU, where the tensors that a sample carries are.
@@ -130,11 +137,14 @@ class OwnLoss:
         total = outputs.new_zeros((), device="cpu")
         for _, run in groupby(range(len(batch)), batch.bundles.__getitem__):
             indices = list(run)
-            arguments = [
-                tuple(column[i] for i in indices) if batch.in_tuple[indices[0]] else column[indices[0]]
-                for column in columns
-            ]
-            total = total + self._call(*arguments).sum()
+            parts = [tuple(_copied(column[i]) for i in indices) for column in columns]
+            # What it does to a sample is undone, or that would last only where the rank is the user's own process.
+            with ExitStack() as undo:
+                for sample in parts[1]:
+                    undo.callback(setattr, sample, "__dict__", vars(sample))
+                    sample.__dict__ = _copied(vars(sample))
+                arguments = parts if batch.in_tuple[indices[0]] else [part[0] for part in parts]
+                total = total + self._call(*arguments).sum()
         return total.to(outputs.device)
 
     def _call(self, outputs: Any, item: Any, entropies: Any = None) -> Tensor:
@@ -146,3 +156,12 @@ class OwnLoss:
                 "Return a tensor that is computed from its first argument."
             )
         return loss
+
+
+def _copied(value: Any) -> Any:
+    """Not `deepcopy`, which would visit every token, and refuses a tensor that has a history."""
+    if type(value) is dict:
+        return {key: _copied(each) for key, each in value.items()}
+    if isinstance(value, Tensor):
+        return value.clone()
+    return value.copy() if isinstance(value, list | np.ndarray) else value

@@ -3,9 +3,9 @@
 import threading
 import traceback
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -145,9 +145,19 @@ class InProcessGroup(WorkerGroup[W]):
         del self._worker
 
 
+@contextmanager
+def torch_defaults() -> Iterator[None]:
+    """Sets aside the modes that the caller has put torch in, which a rank in another process wouldn't have."""
+    on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    exact_cpu, exact_gpu = (torch.autocast(device, enabled=False) for device in ("cpu", "cuda"))
+    with on_cpu, exact_cpu, exact_gpu, torch.inference_mode(False):
+        yield
+
+
 def _as_only_rank(fn: Callable[..., R], *args: Any) -> R:
     try:
-        return fn(*args)
+        with torch_defaults():
+            return fn(*args)
     except SynclineError:
         raise
     except Exception as error:

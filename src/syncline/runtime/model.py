@@ -83,12 +83,6 @@ class Model:
         self._begin_step()
         return self._workers.call(Worker.gradients, self.name, scale)
 
-    def require_trained(self) -> None:
-        if self.role.optimizer is None:
-            own = f"Set roles.extra.{self.name}.optimizer"
-            fix = "Train a model of roles.extra" if self.name == "reference" else own
-            raise InputError(f'The model "{self.name}" is frozen. {fix}.')
-
     def _shares(self, batch: PackedBatch) -> Shares:
         count, budget = least_micro_batches(self.role, len(batch))
         return partition(batch, self.role.layout.dp, budget, count)

@@ -48,9 +48,8 @@ def read_start(
 def _refuse_unread_keys(config: Config) -> None:
     """A config may be shared with `syncline train`. Keys that would change what `sample` gives are refused."""
     refused = _changed(config, "episodes") + _changed(config, "sync", "every")
-    refused += _changed(config, "driver", "dynamic_sampling") + ["driver.mode"] * (
-        config.driver.mode in ("one_step_off", "async")
-    )
+    refused += _changed(config, "driver", "dynamic_sampling")
+    refused += ["driver.mode"] * (config.driver.mode in ("one_step_off", "async"))
     if refused:
         fix = "Use colocated or disaggregated" if refused[0] == "driver.mode" else "Remove it"
         raise InputError(

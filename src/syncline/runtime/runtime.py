@@ -5,7 +5,7 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any, NoReturn, Self, overload
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from syncline.algorithms.own_loss import (
     Item,
@@ -24,6 +25,7 @@ from syncline.algorithms.own_loss import (
     model_inputs,
     pack_samples,
 )
+from syncline.cluster.group import torch_defaults
 from syncline.cluster.start import Cluster, open_cluster
 from syncline.config.load import load_config
 from syncline.config.machine import require_room
@@ -60,7 +62,7 @@ class Runtime:
     def __init__(
         self, config: AnyPath | Mapping[str, Any] | Config, resume_from: AnyPath | None = None
     ) -> None:
-        with scrubbed():
+        with scrubbed(), torch_defaults():
             loaded = load_config(config, runs_algorithm=False)
             require_room(loaded)
             inputs, weights, record = read_start(loaded, resume_from)
@@ -97,7 +99,7 @@ class Runtime:
         self.logprob_check = LogprobCheck(topology)
         self._synced_steps: int | None = None  # the policy's, when the sampler last got its weights
         # What `sample` has given since the policy's last step, as it was then.
-        self._on_policy = weakref.WeakKeyDictionary[Sample, tuple[Any, np.ndarray]]()
+        self._on_policy = WeakIdKeyDictionary()  # a user's subclass of Sample may have no hash
         with ExitStack() as stack:
             cluster = cluster or stack.enter_context(
                 open_cluster(config.cluster, topology.device_type, topology.ranks)
@@ -150,22 +152,15 @@ class Runtime:
         stop: str | Sequence[str] | None = None,
     ) -> list[list[Sample]]:
         """`n` samples for each text, list of messages or row, from the current weights."""
-        with scrubbed():
-            self._require_open()
+        with self._calling(is_interruptible=True):
+            algorithm, seed = self.config.algorithm.name, self.config.seed
             if self.inputs.topology.sampler is None:
-                raise InputError(
-                    f"With algorithm.name={self.config.algorithm.name} there is no sampler. Remove it."
-                )
+                raise InputError(f"With algorithm.name={algorithm} there is no sampler. Remove it.")
             given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "stop": stop}
             found, n, sampling = read_requests(self.inputs, prompts, n=n, max_tokens=max_tokens, **given)
             requests = [
-                Request(
-                    prompt.token_ids,
-                    prompt.max_new_tokens,
-                    noise_key(self.config.seed, "sample", draw, i),
-                    sampling,
-                )
-                for draw, prompt in enumerate(found, self._sampled_prompts)
+                Request(each.token_ids, each.max_new_tokens, noise_key(seed, "sample", draw, i), sampling)
+                for draw, each in enumerate(found, self._sampled_prompts)
                 for i in range(n)
             ]
             completions = iter(self._generate(found[0], requests) if found else ())
@@ -177,8 +172,8 @@ class Runtime:
 
     def sync(self, version: int) -> int:
         """Gives the sampler the policy's weights, with validation. Returns the bytes that moved between ranks."""
-        with interrupt_deferred():
-            return self.workers.sync(version)
+        with interrupt_deferred():  # a sampler that is only evaluated has read the weights itself
+            return self.workers.sync(version) if "policy" in self.models else 0
 
     def submit(self, requests: Mapping[Hashable, Request]) -> None:
         self.workers.sampler.submit(requests)
@@ -211,13 +206,10 @@ class Runtime:
     def forward_backward(self, samples: Any, loss: Any, model: str = "policy") -> Any:
         """Adds the gradient of each sample's `loss(outputs, sample)`. Returns what `forward` would."""
         with self._calling():
-            found = self.model(model)
-            found.require_trained()
+            found = self._trained(model)
             if isinstance(samples, PackedBatch):
                 return found.forward_backward(samples, loss)
-            if not callable(loss):
-                raise InputError(f"The loss is {loss!r:.60}. Give a function of (logprobs, sample).")
-            batch, own = self._pack(samples), OwnLoss(loss)
+            batch, own = self._pack(samples), OwnLoss.of(loss)
             if own.needs_entropy and found.role.spec.scores:
                 raise InputError(f'"{model}" gives values, which have no entropies. Remove that parameter.')
             outputs = _by_sample(batch, found.forward_backward(batch, own))
@@ -230,8 +222,7 @@ class Runtime:
     ) -> dict[str, float]:
         """One optimizer step on the gradient so far, over `divisor` or else its tokens. Returns its metrics."""
         with self._calling():
-            found = self.model(model)
-            found.require_trained()
+            found = self._trained(model)
             if divisor is not None:
                 divisor = require_number("divisor", divisor)
             rate = self.learning_rate(model, found.steps) if learning_rate is None else learning_rate
@@ -273,10 +264,16 @@ class Runtime:
             )
         return self.models[name]
 
+    def _trained(self, name: str) -> Model:
+        if (found := self.model(name)).role.optimizer is None:
+            own = f"Set roles.extra.{name}.optimizer"
+            fix = "Train a model of roles.extra" if name == "reference" else own
+            raise InputError(f'The model "{name}" is frozen. {fix}.')
+        return found
+
     def learning_rate(self, model: str, steps_done: int) -> float:
         """By that model's schedule."""
-        self.model(model).require_trained()
-        role = self.models[model].role
+        role = self._trained(model).role
         assert role.optimizer is not None
         if self.total_steps is None and role.optimizer.schedule != "constant":
             raise InputError(
@@ -286,21 +283,18 @@ class Runtime:
         return learning_rate(role.optimizer, steps_done, self.total_steps or 0)
 
     @contextmanager
-    def _calling(self) -> Iterator[None]:
+    def _calling(self, *, is_interruptible: bool = False) -> Iterator[None]:
         """An interrupted call would leave the ranks out of step, so a first Ctrl-C waits for its end."""
-        with scrubbed(), interrupt_deferred():
-            self._require_open()
-            yield
-
-    def _require_open(self) -> None:
         if not self._end.alive:
             raise RunError(
                 "This Runtime has been closed. Open another, with resume_from to go on from a save."
             )
+        with scrubbed(), torch_defaults(), nullcontext() if is_interruptible else interrupt_deferred():
+            yield
 
     def _generate(self, prompt: Prompt, requests: Sequence[Request]) -> list[Completion]:
         """From the current weights. A sampler with ranks or servers of its own is replaced if it is lost."""
-        loss = None
+        loss, temperature = None, self.config.rollout.temperature
         while True:
             try:
                 if loss is not None:
@@ -310,9 +304,8 @@ class Runtime:
                 if self._synced_steps != self.steps_done:
                     self.sync(self.steps_done)
                     if self._synced_steps is None:
-                        self.logprob_check.probe(
-                            self.models["policy"], self, prompt, self.config.rollout.temperature
-                        )
+                        with interrupt_deferred():
+                            self.logprob_check.probe(self.models["policy"], self, prompt, temperature)
                     self._synced_steps = self.steps_done
                 return generate(self, requests)
             except SamplerLost as error:

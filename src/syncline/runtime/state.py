@@ -39,11 +39,8 @@ def _encode(value: Any, place: str) -> Any:
             items if kind is list else {"tuple": items} if kind is tuple else {"deque": [items, value.maxlen]}
         )
     if kind is dict:
-        return {
-            "dict": [
-                [_encode(k, f"a key of {place}"), _encode(v, f"{place}[{k!r}]")] for k, v in value.items()
-            ]
-        }
+        pairs = [[_encode(k, f"a key of {place}"), _encode(v, f"{place}[{k!r}]")] for k, v in value.items()]
+        return {"dict": pairs}
     if kind is torch.Tensor and not value.is_complex():
         return {"tensor": [str(value.dtype).removeprefix("torch."), value.shape, value.flatten().tolist()]}
     if kind is Sample:

@@ -115,6 +115,7 @@ class Sharded:
         finish = is_last and not self._pipelined
         self._set(reduce=finish or self._stage >= 2, reshard=finish or self._stage == 3)
 
+    @torch.no_grad()
     def finish_reduction(self) -> None:
         if self._pipelined:
             # The first round widens deferred weight gradients to float32, as the others are by now.

@@ -146,7 +146,16 @@ class Trainer:
             self.config.pipeline, pp.size, len(job.micro_batches), forward_only=not backward
         )
         options = {"backward": backward, "splits_backward": schedule.splits_backward}
-        work = Work(self.decoder, job, self, self.device, gradients, prices=prices, **options)
+        work = Work(
+            self.decoder,
+            job,
+            self._replicas,
+            self.wants_recompute,
+            self.device,
+            gradients,
+            prices=prices,
+            **options,
+        )
         advice = (
             f"Set trainer.micro_batch_tokens below its {self.token_budget}, or "
             f"trainer.activation_checkpointing=true. If that isn't enough, {_HOLD_LESS}."
@@ -175,13 +184,6 @@ class Trainer:
             tokens = int(most)
         return tokens > self.token_budget
 
-    def before_backward(self, is_last: bool) -> None:
-        self._replicas.before_backward(is_last)
-
-    @torch.no_grad()
-    def after_backwards(self) -> None:
-        self._replicas.finish_reduction()
-
     def _whole_gradient(self, scale: float) -> list[Shard]:
         """Adds the balance loss, which `scale` must leave as it is, and sums over the axes that FSDP doesn't."""
         if self._routings:
@@ -193,7 +195,10 @@ class Trainer:
             prices = (load.prices() * self._aux_coef * self.mesh.dp_size / scale).float()
             for job, loss_gradients in self._postponed:
                 self._execute(job, loss_gradients, backward=True, prices=prices)
-        gradients = self._gradients()
+        local = self._replicas.local
+        gradients = _shards(
+            self._trained, lambda p: torch.zeros_like(local(p)) if p.grad is None else local(p.grad)
+        )
         partial = [
             shard.tensor
             for shard, place in zip(gradients, self._placements, strict=True)
@@ -227,12 +232,6 @@ class Trainer:
                 norms.append(torch.linalg.vector_norm(owned, dim=-1).flatten())
         squares = torch.cat(norms).double().square().sum()
         return self.mesh.everyone.all_reduce(squares).sqrt().item()
-
-    def _gradients(self) -> list[Shard]:
-        local = self._replicas.local
-        return _shards(
-            self._trained, lambda p: torch.zeros_like(local(p)) if p.grad is None else local(p.grad)
-        )
 
 
 def _shards(

@@ -10,6 +10,7 @@ from torch import Tensor
 from syncline.models.decoder import Decoder
 from syncline.models.routing import Routing
 from syncline.packed import PackedBatch
+from syncline.trainer.sharding import Sharded, Unsharded
 from syncline.trainer.tree import Tree
 
 
@@ -50,7 +51,9 @@ class LossGradients:
             if (batch := self._job.micro_batches[micro_batch]) and self.error is None:
                 try:
                     self._gradients[micro_batch] = self._differentiate(outputs.detach(), batch)
-                except (Exception, SystemExit) as error:
+                except KeyboardInterrupt:  # a second Ctrl-C
+                    raise
+                except BaseException as error:
                     self.error = error
         return self._gradients[micro_batch]
 
@@ -61,17 +64,8 @@ class LossGradients:
         loss = self._job.loss(logprobs, batch, *entropies)
         self.total += loss.detach()
         # Times dp, as the ranks' gradients get averaged.
-        return torch.autograd.grad(loss / self._job.divisor * self._dp_size, outputs, materialize_grads=True)[
-            0
-        ]
-
-
-class StepHooks(Protocol):
-    def wants_recompute(self, tokens: int) -> bool: ...
-
-    def before_backward(self, is_last: bool) -> None: ...
-
-    def after_backwards(self) -> None: ...
+        scaled = loss / self._job.divisor * self._dp_size
+        return torch.autograd.grad(scaled, outputs, materialize_grads=True)[0]
 
 
 class Work:
@@ -81,7 +75,8 @@ class Work:
         self,
         decoder: Decoder,
         job: Job,
-        hooks: StepHooks,
+        replicas: Sharded | Unsharded,
+        wants_recompute: Callable[[int], bool],
         device: torch.device,
         gradients: LossGradients | None,
         *,
@@ -89,8 +84,8 @@ class Work:
         splits_backward: bool,
         prices: Tensor | None,
     ) -> None:
-        self.reduce_gradients = hooks.after_backwards
-        self._decoder, self._hooks, self._device, self._gradients = decoder, hooks, device, gradients
+        self.reduce_gradients, self._wants_recompute = replicas.finish_reduction, wants_recompute
+        self._decoder, self._replicas, self._device, self._gradients = decoder, replicas, device, gradients
         self._trains, self._splits_backward = backward, splits_backward
         self._needs_entropy = job.loss is not None and job.loss.needs_entropy
         self._trees = [Tree(batch) for batch in job.micro_batches]
@@ -111,7 +106,7 @@ class Work:
         with torch.set_grad_enabled(self._trains):
             if inputs is not None:
                 inputs.requires_grad_(self._trains)
-            recompute = self._trains and self._hooks.wants_recompute(len(packed.token_ids))
+            recompute = self._trains and self._wants_recompute(len(packed.token_ids))
             outputs = self._decoder(stage, packed, inputs, targets, recompute)
             if is_last:
                 outputs = tree.in_order(outputs)
@@ -124,7 +119,7 @@ class Work:
     def backward(self, stage: int, micro_batch: int, grad: Tensor | None) -> Tensor | None:
         inputs, outputs, loss_grad = self._graphs.pop((stage, micro_batch))
         self._backwards_left -= 1
-        self._hooks.before_backward(is_last=self._backwards_left == 0)
+        self._replicas.before_backward(is_last=self._backwards_left == 0)
         if self._splits_backward:
             self._decoder.gradients.deferred = self._deferred[stage, micro_batch] = []
         outputs.backward(loss_grad if grad is None else grad)
