@@ -84,6 +84,10 @@ def test_only_a_whole_checkpoint_resumes(config, halfway, tmp_path):
     )  # as a kill between a save's two renames leaves it
     with syncline.Runtime(config, resume_from=tmp_path / "saved") as runtime:
         assert runtime.steps_done == 2
+        for leftover in (".saving-saved-0123abcd", ".deleting-0123abcd"):  # and one before or after them
+            shutil.copytree(halfway[0], tmp_path / leftover)
+        runtime.save(tmp_path / "saved")
+        assert [path.name for path in tmp_path.iterdir()] == ["saved"]
     (state := tmp_path / "saved/flow.json").write_bytes(state.read_bytes().replace(b"0.", b"1."))
     with pytest.raises(InputError, match=r"flow\.json"):
         syncline.Runtime(config, resume_from=tmp_path / "saved")

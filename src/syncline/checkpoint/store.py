@@ -336,8 +336,9 @@ class SingleCheckpoint(CheckpointStore):
     def _clear_leftovers(self) -> None:
         if (older := self._only.with_name(REPLACED + self._only.name)).exists():
             self._retire(older, self._only)
-        for path in self.folder.glob(f"{SAVING}{glob.escape(self._only.name)}-{'[0-9a-f]' * 8}"):
-            shutil.rmtree(path, ignore_errors=True)
+        for prefix in (f"{SAVING}{glob.escape(self._only.name)}-", DELETING):
+            for path in self.folder.glob(prefix + "[0-9a-f]" * 8):
+                shutil.rmtree(path, ignore_errors=True)
 
 
 def finish_replacing(path: str | os.PathLike[str]) -> Path:

@@ -145,17 +145,9 @@ class Trainer:
         schedule = make_schedule(
             self.config.pipeline, pp.size, len(job.micro_batches), forward_only=not backward
         )
+        rank = self.decoder, self._replicas, self.device, self.wants_recompute
         options = {"backward": backward, "splits_backward": schedule.splits_backward}
-        work = Work(
-            self.decoder,
-            job,
-            self._replicas,
-            self.wants_recompute,
-            self.device,
-            gradients,
-            prices=prices,
-            **options,
-        )
+        work = Work(*rank, job, gradients, prices=prices, **options)
         advice = (
             f"Set trainer.micro_batch_tokens below its {self.token_budget}, or "
             f"trainer.activation_checkpointing=true. If that isn't enough, {_HOLD_LESS}."

@@ -74,10 +74,10 @@ class Work:
     def __init__(
         self,
         decoder: Decoder,
-        job: Job,
         replicas: Sharded | Unsharded,
-        wants_recompute: Callable[[int], bool],
         device: torch.device,
+        wants_recompute: Callable[[int], bool],
+        job: Job,
         gradients: LossGradients | None,
         *,
         backward: bool,
