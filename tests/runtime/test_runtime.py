@@ -1,6 +1,7 @@
 """`syncline.Runtime`, through the names that the manual shows, against transformers in one process."""
 
 import math
+import multiprocessing
 import os
 import re
 import signal
@@ -338,6 +339,8 @@ def test_a_sampler_that_a_later_sync_missed_is_caught(tiny_model, monkeypatch):
 
 def test_a_lost_sampler_is_replaced_and_a_lost_trainer_is_named(tiny_model, caplog, new_ranks):
     with open_runtime(tiny_model(), driver={"mode": "disaggregated"}) as runtime:
+        (fork := multiprocessing.get_context("fork").Process(target=runtime.close)).start()  # ends nothing
+        fork.join()
         (before,) = runtime.sample(["Go"], max_tokens=8, temperature=0)[0]
         psutil.Process(*runtime.workers.sampler.workers.call(lambda _: os.getpid())).kill()
         (after,) = runtime.sample(["Go"], max_tokens=8, temperature=0)[0]

@@ -108,7 +108,8 @@ class Runtime:
             if output_dir is not None:
                 self.workers.require_shared(output_dir, "output_dir")
             self.workers.load(weights)
-            self._end = weakref.finalize(self, stack.pop_all().close)
+            end, owner = stack.pop_all().close, os.getpid()  # a fork that exits must leave the ranks alone
+            self._end = weakref.finalize(self, lambda: end() if os.getpid() == owner else None)
         roles = {
             name: role for name, role in topology.roles.items() if name in ("policy", *topology.companions)
         }
