@@ -146,8 +146,8 @@ class Trainer:
             self.config.pipeline, pp.size, len(job.micro_batches), forward_only=not backward
         )
         rank = self.decoder, self._replicas, self.device, self.wants_recompute
-        options = {"backward": backward, "splits_backward": schedule.splits_backward}
-        work = Work(*rank, job, gradients, prices=prices, **options)
+        splits = schedule.splits_backward
+        work = Work(*rank, job, gradients, backward=backward, splits_backward=splits, prices=prices)
         advice = (
             f"Set trainer.micro_batch_tokens below its {self.token_budget}, or "
             f"trainer.activation_checkpointing=true. If that isn't enough, {_HOLD_LESS}."
