@@ -1,5 +1,6 @@
 """`PackedBatch` against plain lists, on seeded random batches."""
 
+import pickle
 import random
 from dataclasses import dataclass
 from itertools import accumulate, chain, product
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from syncline.packed import PackedBatch, shared_tokens
+from syncline.packed import TOKEN, PackedBatch, shared_tokens
 
 TOKENS = [0, 1, 255, 256, 65_536, 2**31 - 1]  # few, so that prefixes are shared, and of every width in bytes
 
@@ -49,10 +50,10 @@ def unpacked(batch):
     tokens, targets, weights = (iter(a.tolist()) for a in (batch.token_ids, batch.targets, batch.weights))
     rows = []
     for i in range(len(batch)):
-        ids, cut = [next(tokens) for _ in range(batch.lengths[i])], batch.prompt_lengths[i]
-        scored = [next(targets) - cut for _ in range(batch.target_counts[i])]
+        ids = np.frombuffer(batch.prompts[i], TOKEN).tolist(), [next(tokens) for _ in range(batch.lengths[i])]
+        scored = [next(targets) for _ in range(batch.target_counts[i])]
         own = batch.temperatures[i], batch.bundles[i], batch.indices[i], [next(weights) for _ in scored]
-        rows.append(Row(ids[:cut], ids[cut:], scored, *own, batch.notes[i]))
+        rows.append(Row(*ids, scored, *own, batch.notes[i]))
     assert not list(chain(tokens, targets, weights, batch.notes[len(batch) :]))
     return rows
 
@@ -61,6 +62,11 @@ def test_a_batch_holds_its_sequences_and_sums_over_each():
     for _, rows, batch in random_batches():
         assert unpacked(batch) == rows
         assert batch.sums(batch.weights).tolist() == [sum(row.weights) for row in rows]
+
+
+def test_a_long_prompt_is_sent_once_for_all_its_samples():
+    batch = PackedBatch.of([(list(range(10_000)), [index], None) for index in range(32)])
+    assert len(pickle.dumps(batch.take(range(16)))) < 1.1 * 4 * 10_000
 
 
 def test_taking_is_indexing_a_list():

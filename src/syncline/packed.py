@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-TOKEN_BYTES = 4  # of a token in `PackedBatch.inputs`
+TOKEN = np.dtype(">u4")  # as bytes, sequences of these sort as their tokens do
 
 
 @dataclass
@@ -19,11 +19,11 @@ class PackedBatch:
     A subclass adds what its loss reads: an array has an entry for each target, and a list one for each sequence.
     """
 
-    token_ids: np.ndarray  # [tokens] each sequence's prompt, then its completion
-    targets: np.ndarray  # [targets] each one's position in its sequence
+    prompts: list[bytes]  # of `TOKEN`s. Equal ones are one object, and so are held and sent once
+    token_ids: np.ndarray  # [tokens] the completions
+    targets: np.ndarray  # [targets] each one's index in its completion
     # All the rest are [sequences].
-    lengths: np.ndarray
-    prompt_lengths: np.ndarray
+    lengths: np.ndarray  # of the completions
     target_counts: np.ndarray
     temperatures: np.ndarray
     bundles: np.ndarray  # sequences with the same one stay in one micro-batch, and in their order
@@ -39,21 +39,18 @@ class PackedBatch:
     ) -> Self:
         """Each sequence is (prompt ids, completion ids, the completion's indices to score or None for all)."""
         prompts, completions, scored = list(zip(*sequences, strict=True)) or ((), (), ())
-        prompt_lengths, sizes = _sizes(prompts), _sizes(completions)
+        counts = sizes = _sizes(completions)
         if all(each is None for each in scored):
-            counts, targets = sizes, spans(prompt_lengths, sizes)
+            targets = spans(np.zeros_like(sizes), sizes)
         else:
-            own = [
-                np.arange(size) if each is None else each for each, size in zip(scored, sizes, strict=True)
-            ]
-            counts = _sizes(own)
-            targets = joined(own, np.int64) + prompt_lengths.repeat(counts)
-        indices = np.arange(len(prompts))
+            own = [np.arange(n) if each is None else each for each, n in zip(scored, sizes, strict=True)]
+            counts, targets = _sizes(own), joined(own, np.int64)
+        distinct, indices = dict[bytes, bytes](), np.arange(len(prompts))
         return cls(
-            joined([part for parts in zip(prompts, completions, strict=True) for part in parts], np.int32),
+            [distinct.setdefault(data := np.asarray(each, TOKEN).tobytes(), data) for each in prompts],
+            joined(completions, np.int32),
             targets,
-            prompt_lengths + sizes,
-            prompt_lengths,
+            sizes,
             counts,
             np.full(len(prompts), temperature, dtype=float),
             indices if bundles is None else np.asarray(bundles, dtype=np.int64),
@@ -99,20 +96,23 @@ class PackedBatch:
         return np.bincount(np.arange(len(self)).repeat(self.target_counts), values, len(self))
 
     def inputs(self) -> list[bytes]:
-        """Each sequence less its last token, which is only predicted, as bytes that sort as the tokens do."""
-        data = self.token_ids.astype(f">u{TOKEN_BYTES}").tobytes()
-        bounds = [0, *(self.lengths.cumsum() * TOKEN_BYTES).tolist()]
-        return [data[start : stop - TOKEN_BYTES] for start, stop in pairwise(bounds)]
+        """Each sequence's `TOKEN`s less the last, which is only predicted."""
+        data, bounds = (
+            self.token_ids.astype(TOKEN).tobytes(),
+            [0, *(self.lengths.cumsum() * TOKEN.itemsize).tolist()],
+        )
+        parts = zip(self.prompts, pairwise(bounds), strict=True)
+        return [(prompt + data[start:stop])[: -TOKEN.itemsize] for prompt, (start, stop) in parts]
 
 
-_PER_SEQUENCE = [field.name for field in fields(PackedBatch)[2:]]
+_PER_SEQUENCE = [field.name for field in fields(PackedBatch)[3:]]
 
 
 def shared_tokens(a: bytes, b: bytes) -> int:
     """The length of the common prefix of two of a batch's `inputs`."""
     size = min(len(a), len(b))
     differing_bits = (int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])).bit_length()
-    return (8 * size - differing_bits) // (8 * TOKEN_BYTES)
+    return (8 * size - differing_bits) // (8 * TOKEN.itemsize)
 
 
 def starts(sizes: np.ndarray) -> np.ndarray:

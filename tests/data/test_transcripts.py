@@ -99,9 +99,11 @@ def test_a_template_of_one_turn_is_refused_for_episodes():
 def test_an_answer_that_its_template_refuses_fails_alone():
     template = "{{ messages }}{{ raise_exception('no') if 'bad' in messages[-1].content }}"
     transcriber = Transcriber("judge", templates.new_tokenizer("qwen3", template=template), 999, False)
-    classifier = SimpleNamespace(transcriber=lambda name: transcriber, config=transformers.BertConfig())
+    classifier = SimpleNamespace(config=transformers.BertConfig())
     topology = SimpleNamespace(whole_replicas=1, roles={}, classifiers={"judge": classifier})
-    model = RewardModelClient(None, topology, "judge")
+    model = RewardModelClient(
+        None, SimpleNamespace(topology=topology, transcribers={"judge": transcriber}), "judge"
+    )
     model.scores = lambda groups: [5.0 for group in groups for _ in group]
     prompt = Prompt(0, "row", QUESTION, {}, [], 1)
     outcomes = model(

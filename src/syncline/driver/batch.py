@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from syncline.packed import PackedBatch, joined, spans, starts
+from syncline.packed import TOKEN, PackedBatch, joined, spans, starts
 from syncline.report.metrics import group_metrics, sample_record
 from syncline.runtime.logprob_check import mean_and_largest
 from syncline.runtime.runtime import NOT_FINITE, Runtime
@@ -106,7 +106,7 @@ class RolloutBatch(Batch):
     def pack(self, chosen: ArrayLike, kind: type[P], **fields: Any) -> P:
         """The completions at these places. They become its `indices`."""
         indices = np.asarray(chosen, dtype=np.int64)
-        prompts = {id(group): np.array(group.prompt.token_ids, np.int32) for group in self.groups}
+        prompts = {id(group): np.array(group.prompt.token_ids, TOKEN) for group in self.groups}
         members = map(self.members.__getitem__, indices.tolist())
         sequences = ((prompts[id(group)], each.token_ids, each.sampled) for group, each in members)
         packed = kind.of(sequences, self._config.rollout.temperature, **fields)

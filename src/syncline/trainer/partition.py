@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from syncline.packed import TOKEN_BYTES, PackedBatch, shared_tokens
+from syncline.packed import TOKEN, PackedBatch, shared_tokens
 
 # Groups stay whole unless splitting them makes the largest micro-batch smaller by more than this.
 _WHOLE_GROUP_SLACK = 1.1
@@ -51,14 +51,12 @@ def partition(
     Every rank gets as many micro-batches, `at_least` or more, since sharded ranks move in step; some
     may be empty. None packs to more than `max_tokens`, except for a longer sequence or bundle, which runs alone.
     """
-    inputs = batch.inputs()
-    bundles, anywhere = _sorted_bundles(inputs, batch.bundles.tolist())
+    bundles, anywhere = _sorted_bundles(batch.inputs(), batch.bundles.tolist())
     limit = max_tokens or sum(anywhere.sizes())
     per_rank = max(at_least, -(-(len(anywhere.under(limit).places) - 1) // ranks))
     cuts = anywhere.into(ranks * per_rank)
-    ends = (batch.prompt_lengths * TOKEN_BYTES).tolist()
-    prompts = [inputs[bundle[0]][: ends[bundle[0]]] for bundle in bundles]
-    groups = [place for place, (a, b) in enumerate(pairwise([None, *prompts, b""])) if a != b]
+    prompts = [batch.prompts[bundle[0]] for bundle in bundles]
+    groups = [place for place, (a, b) in enumerate(pairwise([None, *prompts, ...])) if a != b]
     whole = anywhere.only(groups).into(ranks * per_rank)
     if max(whole.sizes(), default=0) <= min(limit, max(cuts.sizes(), default=0) * _WHOLE_GROUP_SLACK):
         cuts = whole
@@ -82,7 +80,7 @@ def _sorted_bundles(inputs: Sequence[bytes], bundle_of: Sequence[int]) -> tuple[
     ordered.sort(key=lambda each: each[0][0])
     flat = [sequence for own, _ in ordered for sequence in own]
     shared = [*map(shared_tokens, [b"", *flat], flat), 0]
-    before = [0, *accumulate(len(each) // TOKEN_BYTES - n for each, n in zip(flat, shared, strict=False))]
+    before = [0, *accumulate(len(each) // TOKEN.itemsize - n for each, n in zip(flat, shared, strict=False))]
     firsts = [0, *accumulate(len(own) for own, _ in ordered)]
     cuts = _Cuts(range(len(firsts)), [before[i] for i in firsts], [shared[i] for i in firsts])
     return [bundle for _, bundle in ordered], cuts

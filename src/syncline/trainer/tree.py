@@ -13,7 +13,7 @@ from syncline.models.attention import attend_masked
 from syncline.models.decoder import Packed
 from syncline.models.head import Targets
 from syncline.models.routing import Routing
-from syncline.packed import TOKEN_BYTES, PackedBatch, shared_tokens, starts
+from syncline.packed import TOKEN, PackedBatch, joined, shared_tokens, starts
 from syncline.parallel.device import upload
 from syncline.trainer import flash
 
@@ -31,28 +31,29 @@ class Tree:
     def __init__(self, batch: PackedBatch) -> None:
         is_idle = not batch
         batch = batch or PackedBatch.of([([0], [0], None)])
-        inputs, firsts = batch.inputs(), starts(batch.lengths)
-        ends = np.empty(len(batch.token_ids), dtype=np.int64)
-        copies, packed_at = np.zeros_like(ends), np.zeros_like(ends)  # the second for each token of the batch
+        inputs = batch.inputs()
+        ends = np.empty(sum(map(len, inputs)) // TOKEN.itemsize, dtype=np.int64)
+        copies, predictors = np.zeros_like(ends), [ends[:0]] * len(batch)
         self._runs: list[tuple[np.ndarray, int]] = []
-        sources, positions = [], []  # of the tokens that are packed
+        token_ids, positions = [], []
         previous, path, size = b"", ends[:0], 0  # `path` has where each token of `previous` was packed
         for index in sorted(range(len(batch)), key=inputs.__getitem__):
-            first, length = firsts[index], len(inputs[index]) // TOKEN_BYTES
-            shared = shared_tokens(previous, inputs[index])
-            positions.append(own := np.arange(shared, length))
-            sources.append(first + own)
-            path = packed_at[first : first + length] = np.concatenate([path[:shared], size - shared + own])
+            sequence, shared = np.frombuffer(inputs[index], TOKEN), shared_tokens(previous, inputs[index])
+            token_ids.append(sequence[shared:])
+            positions.append(own := np.arange(shared, len(sequence)))
+            path = np.concatenate([path[:shared], size - shared + own])
             previous, size = inputs[index], size + len(own)
             ends[path] = size
             copies[path] += not is_idle
+            # Of each of its completion's tokens. A first token has none, and is no target.
+            predictors[index] = np.append(0, path)[len(batch.prompts[index]) // TOKEN.itemsize :]
             if len(own):
                 self._runs.append((path, len(own)))
-        self.token_ids, self.positions = batch.token_ids[np.concatenate(sources)], np.concatenate(positions)
+        self.token_ids, self.positions = joined(token_ids, np.int64), joined(positions, np.int64)
         self._ends = ends[:size]
         self.copies = copies[:size]  # how many sequences each token is a part of
-        targets = firsts.repeat(batch.target_counts) + batch.targets
-        self._predictors, self._labels = packed_at[targets - 1], batch.token_ids[targets]
+        targets = starts(batch.lengths).repeat(batch.target_counts) + batch.targets
+        self._predictors, self._labels = np.concatenate(predictors)[targets], batch.token_ids[targets]
         # A head takes one temperature at a time.
         temperatures = batch.temperatures.repeat(batch.target_counts)
         self._by_temperature = {
