@@ -9,7 +9,6 @@ import syncline
 from syncline.parallel.transfer import Transfer
 from syncline.rollout.engine import Engine
 from syncline.runtime.model import Model
-from syncline.runtime.workers import Workers
 from syncline.trainer.trainer import Trainer
 
 
@@ -61,10 +60,10 @@ def train(config, fault=None, times=1):
     Returns each side's ranks as (process id, network namespace), and the optimizer steps that were made.
     """
     seen, steps, planted = {"trainer": set(), "sampler": set()}, [], []
-    publish, step = Workers.sync, Model.optim_step
+    publish, step = syncline.Runtime.sync, Model.optim_step
 
-    def watched(workers, version):
-        moved = publish(workers, version)
+    def watched(runtime, version):
+        moved, workers = publish(runtime, version), runtime.workers
         seen["trainer"].update(workers.trainers.call(_whereabouts))
         seen["sampler"].update(workers.sampler.workers.call(_whereabouts))
         if version >= 1 and len(planted) < times:
@@ -77,7 +76,7 @@ def train(config, fault=None, times=1):
         steps.append(step(*args))
         return steps[-1]
 
-    with patch.object(Workers, "sync", watched), patch.object(Model, "optim_step", counted):
+    with patch.object(syncline.Runtime, "sync", watched), patch.object(Model, "optim_step", counted):
         try:
             syncline.train(config)
         except syncline.SynclineError as error:

@@ -28,7 +28,7 @@ DEADLINE_S = 120
 METHODS = {  # by the phase of a step that they begin
     "sampling": "syncline.runtime.sampler.BuiltinSampler.poll",
     "updating": "syncline.runtime.model.Model.optim_step",
-    "syncing": "syncline.runtime.workers.Workers.sync",
+    "syncing": "syncline.runtime.runtime.Runtime.sync",
     "saving": "syncline.checkpoint.store.CheckpointStore.begin",
 }
 _FORKS = multiprocessing.get_context("forkserver")

@@ -15,7 +15,6 @@ import pytest
 import syncline
 from syncline.config.load import load_config
 from syncline.errors import RunError
-from syncline.runtime.workers import Workers
 from syncline.sampling import Request, Sampling, generate
 from syncline.stopping import STOP_SIGNALS
 from syncline.vllm.launch import open_servers
@@ -46,16 +45,16 @@ def vllm_processes():
 
 def test_the_quick_start_reaches_85_percent_though_its_server_is_killed(tmp_path, monkeypatch, caplog):
     run = load_config(QUICKSTART, [*STARTED, f"output_dir={tmp_path}"])
-    sync, seen = Workers.sync, []
+    sync, seen = syncline.Runtime.sync, []
 
-    def watched(workers, version):
-        moved = sync(workers, version)
+    def watched(runtime, version):
+        moved = sync(runtime, version)
         seen.extend(vllm_processes())
         if version == 2 and "restart" not in caplog.text:
             vllm_processes()[0].send_signal(signal.SIGKILL)
         return moved
 
-    monkeypatch.setattr(Workers, "sync", watched)
+    monkeypatch.setattr(syncline.Runtime, "sync", watched)
     metrics = syncline.train(run)
     assert "was ended by signal 9" in caplog.text and "Starting vLLM again (restart 1 of 2)" in caplog.text
     assert metrics["eval/reward"] >= 0.85
