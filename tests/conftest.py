@@ -6,6 +6,7 @@ import threading
 from contextlib import suppress
 from functools import cache
 
+import psutil
 import pytest
 
 from tests import tiny
@@ -15,10 +16,16 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # With more ranks than cores, it's quicker if a rank that wakes doesn't push another off its core.
 with suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-# A background job starts with Ctrl-C ignored, and would pass that on to the programs that tests interrupt.
+# A background job may start with these ignored, and would pass that on to the programs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 pytest.register_assert_rewrite("tests.recipes.runs")
+
+
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, as tests of deadlines and signals leave theirs idle."""
+    return psutil.cpu_count() + 1
 
 
 @pytest.hookimpl(wrapper=True)
@@ -34,8 +41,8 @@ def pytest_collection():
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no core is idle while the last one ends."""
-    longest = ("test_gradients", "test_conformance", "test_ray", "test_resume", "test_experts")
-    items.sort(key=lambda item: item.path.stem not in longest)
+    longest = "ray stopping gradients experts conformance resume mock modes docs_commands launch".split()  # noqa: SIM905
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
 
 
 @pytest.fixture(scope="session")

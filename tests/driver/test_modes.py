@@ -13,7 +13,7 @@ from syncline.runtime.model import Model
 from syncline.runtime.sampler import BuiltinSampler
 from tests import stock, tiny
 
-pytestmark = pytest.mark.usefixtures("reused_ranks")
+pytestmark = pytest.mark.usefixtures("no_report", "reused_ranks")
 MODES = ["colocated", "disaggregated", "one_step_off", "async"]
 ADAMW = ["optimizer.name=adamw", "optimizer.learning_rate=1e-3"]
 OVERLAP = ["version_span_mean", "partial_ratio", "off_policy_consumed"]

@@ -12,6 +12,8 @@ from tests import tiny
 from tests.driver import faults
 from tests.matrix import case
 
+pytestmark = pytest.mark.usefixtures("no_report")
+
 APART = "driver.mode=disaggregated"
 FOUR_RANKS = f"{APART} trainer.dp=2 rollout.dp=2"
 # Each rank costs its start, so a fault gets only those that it needs.

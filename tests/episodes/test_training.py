@@ -18,7 +18,7 @@ from tests.driver import faults
 from tests.episodes import kit
 from tests.recipes import runs
 
-pytestmark = pytest.mark.usefixtures("reused_ranks")
+pytestmark = pytest.mark.usefixtures("no_report", "reused_ranks")
 CALLS = [
     *(f'<tool_call>{{"name": "add", "arguments": {{"a": {a}}}}}</tool_call>' for a in range(8)),
     *(f'<tool_call>{" " * spaces}{{"name": "roll"}}</tool_call>' for spaces in range(8)),

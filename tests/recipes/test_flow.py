@@ -25,7 +25,7 @@ from syncline.stopping import stop_requests, stop_signal
 from tests import stock, tiny
 from tests.recipes import plain, runs
 
-pytestmark = pytest.mark.usefixtures("reused_ranks")
+pytestmark = pytest.mark.usefixtures("no_report", "reused_ranks")
 FLOW = "algorithm.name=flow"
 EXAMPLE = Path(__file__).parents[2] / "examples/flow.py"
 

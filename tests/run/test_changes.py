@@ -16,6 +16,8 @@ from tests import tiny
 from tests.recipes import runs
 from tests.recipes.lessons import ROWS, offline_config
 
+pytestmark = pytest.mark.usefixtures("no_report")
+
 
 def edit_json(path, change):
     values = json.loads(path.read_text())

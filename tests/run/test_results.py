@@ -24,6 +24,8 @@ ONE_EPOCH = [
 JUDGE = """
 import os
 
+pytestmark = pytest.mark.usefixtures("no_report")
+
 def score(completion_ids, n, **_):
     fails = str(n[0]) in os.environ["FAILING_ROWS"]
     return [float("nan") if fails else sum(ids) % 7 for ids in completion_ids]

@@ -12,7 +12,7 @@ from tests.matrix import case
 from tests.recipes import runs
 from tests.recipes.runs import STEPS, assert_same_bits, assert_same_run, checkpoint, read_tensors
 
-pytestmark = pytest.mark.usefixtures("reused_ranks")
+pytestmark = pytest.mark.usefixtures("no_report", "reused_ranks")
 CONSTANT = "optimizer.schedule=constant"  # any other depends on max_steps
 
 

@@ -30,6 +30,8 @@ from tests.properties import seeded
 from tests.recipes import runs
 from tests.recipes.lessons import offline_config
 
+pytestmark = pytest.mark.usefixtures("no_report")
+
 VERSION_1 = Path(__file__).parents[1] / "run/version-1"
 TEMPLATE = tiny.CHAT_TEMPLATE.replace("{{ m.role }}", "→{{ m.role }}")
 QUICK = ["max_steps=1", "batch_size=2", "data.eval=null"]

@@ -14,7 +14,7 @@ from tests import tiny
 from tests.recipes import runs
 from tests.recipes.runs import STEPS, assert_same_bits, checkpoint, read_tensors
 
-pytestmark = pytest.mark.usefixtures("reused_ranks")
+pytestmark = pytest.mark.usefixtures("no_report", "reused_ranks")
 STANDSTILL = ("max_steps=1", "optimizer.learning_rate=0")  # final/ then holds just what was loaded
 
 

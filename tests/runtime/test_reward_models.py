@@ -22,7 +22,7 @@ from syncline.runtime.inputs import read_model
 from tests import tiny
 from tests.driver import faults
 
-pytestmark = pytest.mark.usefixtures("reused_ranks")
+pytestmark = pytest.mark.usefixtures("no_report", "reused_ranks")
 SHORT = ["max_steps=2", "rollout.max_completion_length=8"]
 APART = "\ufdd2"  # what is on either side of it is tokenised apart
 

@@ -27,6 +27,8 @@ from tests.recipes.runs import Command, wait_until
 from tests.vllm.mock_server import GENERATE, LOAD
 from tests.vllm.settings import settings_of
 
+pytestmark = pytest.mark.usefixtures("no_report")
+
 
 class Program:
     def __init__(self, folder, mock):

@@ -17,6 +17,8 @@ from tests import tiny
 from tests.command import syncline as command
 from tests.vllm.mock_server import GENERATE, HANG_UP, LOAD
 
+pytestmark = pytest.mark.usefixtures("no_report")
+
 GAP = "sampling/sampling_logp_difference/max"
 SYNC = ["/pause", LOAD, "/reset_prefix_cache", "/weight_checker", "/update_weight_version", "/resume"]
 PROBES = 4
