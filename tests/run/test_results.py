@@ -14,6 +14,7 @@ from tests import command, tiny
 from tests.recipes import runs
 from tests.recipes.lessons import offline_config
 
+pytestmark = pytest.mark.usefixtures("no_report")
 ONE_EPOCH = [
     "max_steps=null",
     "epochs=1",
@@ -23,8 +24,6 @@ ONE_EPOCH = [
 ]
 JUDGE = """
 import os
-
-pytestmark = pytest.mark.usefixtures("no_report")
 
 def score(completion_ids, n, **_):
     fails = str(n[0]) in os.environ["FAILING_ROWS"]
