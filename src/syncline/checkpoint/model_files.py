@@ -9,6 +9,7 @@ import torch
 
 from syncline.checkpoint.tensorfile import DamageError, open_to_read
 from syncline.files import fsync
+from syncline.shards.box import dtype_name
 from syncline.shards.files import CONFIG, MODEL_FILES
 
 
@@ -27,7 +28,7 @@ def read_model_files(folder: Path, patterns: Collection[str] = MODEL_FILES) -> d
 
 def write_model_files(folder: Path, files: Mapping[str, bytes], dtypes: Collection[torch.dtype]) -> None:
     """`dtypes` are the weights'. The config is made to agree, since from_pretrained rounds to its dtype."""
-    floats = {str(dtype).removeprefix("torch.") for dtype in dtypes if dtype.is_floating_point}
+    floats = {dtype_name(dtype) for dtype in dtypes if dtype.is_floating_point}
     config = settings_in(files, CONFIG)
     config.pop("transformers_weights", None)  # it names a file of the source's
     files = with_settings(files, CONFIG, config)

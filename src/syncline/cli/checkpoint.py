@@ -11,6 +11,7 @@ from syncline.cli.output import say
 from syncline.config.checkpoint import Format, Quantize
 from syncline.config.load import load_rules
 from syncline.report.scrubbing import one_line
+from syncline.shards.box import dtype_name
 
 if TYPE_CHECKING:
     from syncline.checkpoint.source import Source
@@ -33,7 +34,7 @@ def inspect(
         say(one_line(f"{label:<17}{value}"))
     if tensors:
         for name, stored in sorted(source.tensors.items()):
-            dtype = str(stored.dtype).removeprefix("torch.")
+            dtype = dtype_name(stored.dtype)
             say(f"{one_line(name)}  {dtype}  {list(stored.shape)}  shards: {len(stored.pieces)}")
 
 
@@ -86,7 +87,7 @@ def _summary(source: "Source") -> Iterator[tuple[str, object]]:
             yield f"{whose}steps ", steps
         for label, moments in (("weights ", False), ("moments ", True)):
             group = [stored for name, stored in tensors.items() if is_moment(name) == moments]
-            dtypes = ", ".join(sorted({str(stored.dtype).removeprefix("torch.") for stored in group}))
+            dtypes = ", ".join(sorted({dtype_name(stored.dtype) for stored in group}))
             numel = sum(math.prod(stored.shape) for stored in group)
             yield whose + label, f"{len(group)} tensors, {numel:,} values, {dtypes}" if group else "none"
     if has_manifest(source.path):

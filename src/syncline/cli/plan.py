@@ -13,7 +13,7 @@ from syncline.recipes.plan import (
     plan_example,
 )
 from syncline.report.example import example_text, shortened
-from syncline.topology.topology import dtype_name
+from syncline.shards.box import dtype_name
 from syncline.trainer.sharding import sharding_stage
 
 _ROWS = {

@@ -39,8 +39,8 @@ from syncline.runtime.export_folder import ExportFolder, Read, read_marker
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.runtime import Runtime
 from syncline.runtime.workers import Restarts
+from syncline.shards.box import dtype_name
 from syncline.stopping import exit_as_asked, stop_requests, stop_signal
-from syncline.topology.topology import dtype_name
 
 logger = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from syncline.runtime.identity import changed_fingerprints, changed_roles, flatt
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.loading import Weights, open_load_from, resumed_weights, starting_weights
 from syncline.runtime.saved_state import Identity, SavedState
-from syncline.topology.topology import dtype_name
+from syncline.shards.box import dtype_name
 
 ROWS = "rows.xxh3"  # in a checkpoint's folder: each row's digest
 # What may explain other rows.

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from datetime import datetime
 
 from syncline.checkpoint import flex
 from syncline.checkpoint.manifest import read_manifest
@@ -33,7 +32,7 @@ def read_start(
     _refuse_unread_keys(config)
     checkpoint = None if resume_from is None else _open(resume_from)
     saved = SavedState() if checkpoint is None else SavedState.of(checkpoint)
-    inputs = read_model(config, started=saved.pins.started if saved.pins else datetime.now())
+    inputs = read_model(config, started=saved.pins.started if saved.pins else None)
     if inputs.topology.sampler:
         require_every_id(inputs.topology.companions.values(), inputs.spec)
     state = SavedState(

@@ -10,6 +10,7 @@ import torch
 
 from syncline.algorithms.own_loss import Sample
 from syncline.errors import InputError
+from syncline.shards.box import dtype_name
 
 NAME = "flow.json"
 
@@ -42,7 +43,7 @@ def _encode(value: Any, place: str) -> Any:
         pairs = [[_encode(k, f"a key of {place}"), _encode(v, f"{place}[{k!r}]")] for k, v in value.items()]
         return {"dict": pairs}
     if kind is torch.Tensor and not value.is_complex():
-        return {"tensor": [str(value.dtype).removeprefix("torch."), value.shape, value.flatten().tolist()]}
+        return {"tensor": [dtype_name(value.dtype), value.shape, value.flatten().tolist()]}
     if kind is Sample:
         names = [field.name for field in fields(Sample)]
         return {"sample": [[name, _encode(getattr(value, name), f"{place}.{name}")] for name in names]}

@@ -75,3 +75,8 @@ def split_evenly(total: int, parts: int, index: int) -> range:
     size, extra = divmod(total, parts)
     start = index * size + min(index, extra)
     return range(start, start + size + (index < extra))
+
+
+def dtype_name(dtype: object) -> str:
+    """A torch dtype as configs and manifests spell it."""
+    return str(dtype).removeprefix("torch.")

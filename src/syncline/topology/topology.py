@@ -93,7 +93,3 @@ class Topology:
 def reward_role(name: str) -> str:
     """The role of the entry of `rewards` with that name, if our own decoder runs it."""
     return f"rewards/{name}"
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -14,8 +14,8 @@ from syncline.config.secrets import remember
 from syncline.errors import InputError
 from syncline.processes.command import Command
 from syncline.rollout.engine import MB
+from syncline.shards.box import dtype_name
 from syncline.stopping import STOP_SIGNALS
-from syncline.topology.topology import dtype_name
 from syncline.vllm.server import Server
 from syncline.vllm.settings import VllmSettings
 from syncline.vllm.support import logprob_modes

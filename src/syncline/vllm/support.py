@@ -8,7 +8,7 @@ from syncline.config.rollout import VLLM_LEAST_TEMPERATURE, RolloutConfig
 from syncline.errors import InputError
 from syncline.models.families import expert_layers
 from syncline.sampling import Sampling
-from syncline.topology.topology import dtype_name
+from syncline.shards.box import dtype_name
 from syncline.vllm.server import Refusal, Server
 from syncline.vllm.settings import VllmSettings
 
