@@ -110,6 +110,10 @@ class Decoder(nn.Module):
             for place, rows in in_rows(self.placements[name], range(len(tensor)))
         ]
 
+    def buffer_shards(self) -> list[Shard]:
+        """The buffers that the model's files hold. Every dp and tp rank has them whole."""
+        return []
+
     def forward(
         self,
         stage: int,
@@ -162,19 +166,6 @@ class Decoder(nn.Module):
 
     def head_inputs(self, hidden: Tensor) -> Tensor:
         return self.model.norm(hidden).to(self.dtype)
-
-
-def tensor_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    """Every weight of the whole model, as its files have it. A tied head is listed only as the embedding."""
-    placements = Decoder(spec, Mesh(), torch.float32).placements
-    return {place.spec.name: place.spec.shape for places in placements.values() for place in places}
-
-
-def is_derived(spec: ModelSpec, name: str) -> bool:
-    """Whether a tensor that a file may hold follows from the others or is of no use, and so needn't be read."""
-    return name.endswith("rotary_emb.inv_freq") or (
-        name == "lm_head.weight" and (spec.config.tie_word_embeddings or spec.scores)
-    )
 
 
 def first_layers(spec: ModelSpec, count: int) -> ModelSpec:

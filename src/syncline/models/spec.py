@@ -14,8 +14,8 @@ from syncline.config.inputs import LoraConfig, ModelConfig
 from syncline.config.text import read_text
 from syncline.errors import InputError
 from syncline.models.end_tokens import closing_token_ids
-from syncline.models.families import FAMILIES
 from syncline.models.hub import FETCH_AGAIN, blame, download_weights, find_folder
+from syncline.models.known import rope_settings, why_general
 from syncline.models.peft import Adapter, read_adapter
 from syncline.shards.files import ADAPTER_FILES, first_file, is_adapter, weight_files
 
@@ -33,12 +33,13 @@ def classifier_name(config: Any) -> str | None:
 class ModelSpec:
     source: ModelConfig
     folder: Path  # the one that `source` names, which may be an adapter's
-    config: Any  # transformers' config
+    config: Any  # transformers' config of the text model
     scores: bool = False  # its head gives one number, as a reward model's does
     lora: LoraConfig | None = None
     adapter: Adapter | None = None  # in `folder`. It is merged into the weights as they are read
     base: "ModelSpec | None" = None  # what `adapter` names, unless it lies beside the weights
     tied_in_files: bool = False  # what config.json says, so one tensor may stand for embedding and head
+    general: str | None = None  # why it takes the general path; None on the tuned one
 
     def trains(self, name: str) -> bool:
         """Whether training changes the tensor of that name."""
@@ -48,7 +49,7 @@ class ModelSpec:
     def context_length(self) -> int:
         """Dynamic scaling doesn't lengthen it: it would make a sample's log-probs depend on its batch."""
         config, longest = self.config, self.config.max_position_embeddings
-        for rope in _rope_settings(config):
+        for rope in rope_settings(config):
             factor = rope.get("factor") or 1
             if rope.get("rope_type") == "yarn":
                 longest = max(longest, rope["original_max_position_embeddings"] * factor)
@@ -153,7 +154,8 @@ def find_model(source: ModelConfig, above: Sequence[Path] = ()) -> ModelSpec:
     has_weights = is_local and (folder / "config.json").exists() and first_file(folder, weight_files(folder))
     if adapter is None or has_weights:
         config = _read_config(place, folder)
-        return ModelSpec(source, folder, config, adapter=adapter, tied_in_files=config.tie_word_embeddings)
+        tied, general = config.tie_word_embeddings, why_general(config)
+        return ModelSpec(source, folder, config, adapter=adapter, tied_in_files=tied, general=general)
     base = _find_base(place, adapter, above)
     return replace(base, source=source, folder=folder, adapter=adapter, base=base)
 
@@ -177,29 +179,13 @@ def _read_config(place: str, folder: Path) -> Any:
         )
     with blame(place, "its config.json can't be read", FETCH_AGAIN):
         raw = dict(json.loads((folder / "config.json").read_bytes()))
-    if str(raw.get("model_type")) not in FAMILIES:
-        raise InputError(
-            f"{place} is of the family {raw.get('model_type')!r}, which isn't supported. "
-            f"Use one of: {', '.join(FAMILIES.values())}."
-        )
     with blame(place, "its config.json isn't valid"):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if raw.get("quantization_config"):
         raise InputError(f"{place} is quantised, so it can't be trained. Use the original model.")
-    if any(rope.get("rope_type") == "longrope" for rope in _rope_settings(config)):
-        raise InputError(
-            f"{place} uses longrope, which isn't supported: it makes a sample's log-probs depend "
-            "on the rest of its batch. Use a model with another rope_type."
-        )
     if getattr(config, "use_bidirectional_attention", False):
         raise InputError(
             f"{place} sets use_bidirectional_attention, so it is an encoder and can't predict the next token. "
             "Use a causal model."
         )
     return config
-
-
-def _rope_settings(config: Any) -> list[dict[str, Any]]:
-    """Gemma 3 has them for each type of layer."""
-    rope = config.rope_parameters
-    return [each for each in rope.values() if isinstance(each, dict)] or [rope]

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from syncline.config.inputs import LoraConfig
 from syncline.errors import InputError
-from syncline.models.decoder import first_layers, tensor_shapes
+from syncline.models.decoder import first_layers
 from syncline.models.families import expert_layers
+from syncline.models.paths import tensor_shapes
 from syncline.models.spec import ModelSpec, classifier_name
 
 

@@ -16,7 +16,7 @@ from syncline.checkpoint.tensorfile import ArraySpec
 from syncline.cluster.group import WorkerGroup
 from syncline.config.inputs import LoraConfig, ModelConfig
 from syncline.models.classifier import SCORES_AFTER_EOS
-from syncline.models.decoder import tensor_shapes
+from syncline.models.paths import tensor_shapes
 from syncline.models.spec import SCORE, ModelSpec, find_model
 from syncline.models.variants import with_score_head
 from syncline.pretrained.stacked import stack_adapters

@@ -8,7 +8,7 @@ import xxhash
 from torch import Tensor
 
 from syncline.checkpoint.stored import Piece, Stored
-from syncline.models.decoder import tensor_shapes
+from syncline.models.paths import tensor_shapes
 from syncline.models.spec import SCORE, ModelSpec
 from syncline.shards.box import Box
 from syncline.shards.files import is_adapter

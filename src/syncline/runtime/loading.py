@@ -10,7 +10,7 @@ from syncline.checkpoint.manifest import has_manifest
 from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import Stored
 from syncline.errors import InputError
-from syncline.models.decoder import is_derived, tensor_shapes
+from syncline.models.paths import is_derived, tensor_shapes
 from syncline.models.spec import SCORE, ModelSpec
 from syncline.pretrained.names import EMBEDDINGS, HEAD, under_our_names
 from syncline.pretrained.weights import has_own_head, stored_tensors

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from syncline.checkpoint.source import open_source
 from syncline.errors import InputError, RunError
-from syncline.models.decoder import tensor_shapes
+from syncline.models.paths import tensor_shapes
 from syncline.processes.supervisor import Supervisor
 from syncline.vllm.checksums import Checksums
 from syncline.vllm.sampler import Replica, on_each
