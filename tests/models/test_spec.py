@@ -21,15 +21,17 @@ def find(folder, **keys):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "family 'mamba'.*Use one of: Llama"),
+        ({"model_type": "t5"}, "encoder-decoder"),
+        ({"model_type": "bart"}, "encoder-decoder"),
+        ({"model_type": "vit"}, "family 'vit', which has no causal model"),
+        ({"model_type": "bert"}, "bert without is_decoder"),
+        ({"model_type": "paligemma"}, "paligemma, whose text model"),
+        ({"model_type": "own"}, "family 'own', which transformers .* doesn't know"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "trust_remote_code=true"),
         ({"model_type": None}, "family None"),
         ({"model_type": ["llama"]}, "family \\['llama'\\]"),
         ({"hidden_size": "wide"}, "config.json isn't valid"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
-        (
-            {"rope_parameters": {"rope_type": "longrope", "short_factor": [1] * 4, "long_factor": [2] * 4}},
-            "longrope",
-        ),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
     ],
 )
 def test_a_model_that_cannot_be_trained_is_refused_from_its_config_alone(

@@ -17,7 +17,7 @@ from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.models.classifier import find_classifier
 from syncline.models.spec import find_model
-from syncline.pretrained.frozen_head import FrozenHead
+from syncline.pretrained.frozen_head import frozen_head
 from syncline.recipes.plan import make_plan
 from syncline.run.task import read_rows, tokenised
 from syncline.run.untrained import refuse_untrained_ends, refuse_untrained_tokens
@@ -216,7 +216,7 @@ def test_rows_that_are_only_near_count_as_far_as_the_norm_can_part_them(folder, 
     rows, norm = model.lm_head.weight[[2, 258]], model.model.norm
     best = norm(1e4 * (rows[0] - rows[1]) * norm.weight)
     highest = (rows @ best).softmax(0)[0].item()
-    found = FrozenHead(spec.config, model_weights(spec).tensors).untrained([1, 2], [2])
+    found = frozen_head(spec, model_weights(spec).tensors).untrained([1, 2], [2])
     assert found == ({2: pytest.approx(highest, abs=1e-3)} if scale == 1 else {})
     assert (highest > 0.99) == (scale == 30)
 

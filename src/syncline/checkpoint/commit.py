@@ -8,10 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from syncline.checkpoint import flex, hf
-from syncline.checkpoint.convert import weight_specs
+from syncline.checkpoint.convert import policy_weights
+from syncline.checkpoint.form import ASSEMBLIES, CARRIED, assemblies_in, in_file_form
 from syncline.checkpoint.manifest import Manifest
 from syncline.checkpoint.model_files import write_model_files
 from syncline.checkpoint.source import Source
+from syncline.checkpoint.stored import Stored
 from syncline.checkpoint.writer import SaveJob, take_receipt
 from syncline.errors import RunError
 
@@ -57,17 +59,25 @@ def _bytes_written(jobs: Collection[SaveJob]) -> int:
 
 
 def complete_folder(
-    folder: Path, shards: Manifest, formats: Collection[str], model_files: Mapping[str, bytes]
+    folder: Path,
+    shards: Manifest,
+    formats: Collection[str],
+    model_files: Mapping[str, bytes],
+    carried: Mapping[str, Stored],
 ) -> Manifest:
     """Add all but the manifest to a folder of shards, and return the manifest of what it then holds."""
     source = Source(folder, "flex", flex.read_tensors(folder, shards))
-    weights = weight_specs(source)
-    write_model_files(folder, model_files, [array.dtype for array in weights])
-    added = list(model_files)
+    weights, assemblies = policy_weights(source), assemblies_in(model_files)
+    files = {name: data for name, data in model_files.items() if name != ASSEMBLIES or "flex" in formats}
+    write_model_files(folder, files, [each.dtype for each in weights.values()])
+    added = list(files)
     if "hf" in formats:
         # From the shards on disk: gathering from the ranks would stop their training.
-        added += hf.stream_weights(folder, weights, source.read_into)
+        added += hf.write_stored(folder, in_file_form(weights, assemblies), carried)
     if "flex" in formats:
+        if carried:
+            hf.write_file(folder / CARRIED, carried)
+            added.append(CARRIED)
         return Manifest(files={**shards.files, **flex.describe_files(folder, added)}, tensors=shards.tensors)
     for name in shards.files:
         (folder / name).unlink()

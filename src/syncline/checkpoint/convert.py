@@ -8,17 +8,26 @@ from pathlib import Path
 from torch import Tensor
 
 from syncline.checkpoint import dcp, flex, hf
+from syncline.checkpoint.form import ASSEMBLIES, CARRIED, assemblies_in, in_file_form
 from syncline.checkpoint.manifest import has_manifest, read_manifest, write_manifest
 from syncline.checkpoint.model_files import read_model_files, role_folder, settings_in, write_model_files
 from syncline.checkpoint.peft import Stack, has_adapters, write_adapters
 from syncline.checkpoint.source import Source, open_source
-from syncline.checkpoint.stored import PUBLISHED, is_moment
-from syncline.checkpoint.tensorfile import PIECE_NUMEL, ArraySpec
+from syncline.checkpoint.stored import PUBLISHED, Stored, is_moment
+from syncline.checkpoint.tensorfile import PIECE_NUMEL
 from syncline.config.checkpoint import Rule
 from syncline.errors import InputError, RunError
 from syncline.files import fsync, replacing
 from syncline.shards.box import Box, ShardSpec
-from syncline.shards.files import ADAPTER_CONFIG, ADAPTER_FILES, CONFIG, MODEL_FILES, first_file, weight_files
+from syncline.shards.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    CONFIG,
+    MODEL_FILES,
+    code_files,
+    first_file,
+    weight_files,
+)
 from syncline.shards.planner import cut
 
 logger = logging.getLogger(__name__)
@@ -70,15 +79,18 @@ def convert(
     if source.format == "dcp":
         dcp.verify(source.path)  # its reads check nothing
     files = _model_files(source, with_state=format != "hf" and source.run_state is not None)
-    target = target.resolve()
+    carried, target = _carried(source), target.resolve()
     try:
         with replacing(target) as folder:
             folder.mkdir(parents=True)
-            write_model_files(folder, files, [array.dtype for array in weight_specs(source)])
+            own = {name: data for name, data in files.items() if name != ASSEMBLIES or format != "hf"}
+            write_model_files(folder, own, [each.dtype for each in policy_weights(source).values()])
+            if carried and format != "hf":
+                hf.write_file(folder / CARRIED, carried)
             if format == "flex":
-                _write_flex(source, folder, list(files), quantize)
+                _write_flex(source, folder, [*files, *[CARRIED] * bool(carried)], quantize)
             elif format == "hf":
-                _write_hf(source, folder, files, stack)
+                _write_hf(source, folder, files, carried, stack)
             else:
                 dcp.write(folder, source.tensors, source.run_state)
         fsync(target.parent)
@@ -101,18 +113,30 @@ def _chosen_models(source: Source, format: str, role: str | None) -> Source:
     return source
 
 
-def weight_specs(source: Source) -> list[ArraySpec]:
-    """What the hf format holds: the policy's weights."""
-    tensors = source.of_role("policy").tensors
-    return [ArraySpec(name, t.dtype, t.shape) for name, t in tensors.items() if not is_moment(name)]
+def policy_weights(source: Source) -> dict[str, Stored]:
+    """What the hf format holds."""
+    return {name: each for name, each in source.of_role("policy").tensors.items() if not is_moment(name)}
+
+
+def _carried(source: Source) -> dict[str, Stored]:
+    """An hf folder has them among its weights."""
+    if source.format == "hf" or source.role not in ("policy", PUBLISHED):
+        return {}
+    if has_manifest(source.path) and CARRIED in (manifest := read_manifest(source.path)).files:
+        flex.verify(source.path, manifest, [CARRIED])
+    return hf.read_tensors(source.path, [CARRIED]) if (source.path / CARRIED).exists() else {}
 
 
 def _model_files(source: Source, with_state: bool) -> dict[str, bytes]:
     config = ADAPTER_CONFIG if has_adapters(source.of_role("policy").tensors) else CONFIG
     root = "" if source.role == PUBLISHED else role_folder(source.role)  # those weights are the policy's
-    files = read_model_files(source.path / root, [config, *MODEL_FILES, *(["flow.json"] * with_state)])
+    others = [*[ASSEMBLIES] * (source.format != "hf"), *["flow.json"] * with_state]
+    files = read_model_files(
+        source.path / root, [config, *MODEL_FILES, *code_files(source.path / root), *others]
+    )
     for role in (role for role in source.roles if role != "policy"):
-        own = read_model_files(source.path / role_folder(role))
+        folder = source.path / role_folder(role)
+        own = read_model_files(folder, [*MODEL_FILES, *code_files(folder), ASSEMBLIES])
         files |= {role_folder(role) + name: data for name, data in own.items()}
     if has_manifest(source.path):  # else damage would be copied, under a fresh checksum
         only = None if source.format == "hf" else [root + name for name in files]
@@ -124,13 +148,19 @@ def _model_files(source: Source, with_state: bool) -> dict[str, bytes]:
     return files
 
 
-def _write_hf(source: Source, folder: Path, files: Mapping[str, bytes], stack: Stack | None) -> None:
-    arrays = weight_specs(source)
+def _write_hf(
+    source: Source,
+    folder: Path,
+    files: Mapping[str, bytes],
+    carried: Mapping[str, Stored],
+    stack: Stack | None,
+) -> None:
+    tensors = in_file_form(policy_weights(source), assemblies_in(files))
     if has_adapters(source.tensors):
-        weights = {name: source.tensors[name].read(dtype=dtype) for name, dtype, _ in arrays}
+        weights = {name: each.read(dtype=each.dtype) for name, each in tensors.items()}
         write_adapters(folder, settings_in(files, ADAPTER_CONFIG), weights, stack)
     else:
-        hf.stream_weights(folder, arrays, source.read_into)
+        hf.write_stored(folder, tensors, carried)
 
 
 def _write_flex(source: Source, folder: Path, other_files: Sequence[str], quantize: str) -> None:

@@ -3,6 +3,7 @@
 import errno
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from syncline.checkpoint.tensorfile import (
 from syncline.errors import InputError, RunError
 from syncline.files import fsync
 from syncline.parallel.transfer import Transfer, World
+from syncline.shards.assembly import Assembly
 from syncline.shards.box import Box, Shard, ShardSpec
 from syncline.shards.files import INDEX, SINGLE, first_file, is_index, read_index, weight_files
 from syncline.shards.planner import Holders, cut, plan
@@ -67,9 +69,18 @@ def _read_file(path: Path) -> dict[str, Stored]:
 
 
 def write_weights(
-    folder: Path, shards: Sequence[Shard], dtype: torch.dtype, device: torch.device, mode: int = 0o666
+    folder: Path,
+    shards: Sequence[Shard],
+    dtype: torch.dtype,
+    device: torch.device,
+    mode: int = 0o666,
+    *,
+    buffers: Mapping[str, torch.dtype] = {},
+    assemblies: Mapping[str, Assembly] = {},
 ) -> None:
     """Write the weights that the ranks hold between them, as `dtype`. Moments are left out.
+
+    `buffers` have dtypes of their own. `assemblies` are written in place of the tensors that they are made from.
 
     Every rank of the default process group must call this, or one process that has no group. The ranks
     share out the files, and each gathers a few rows at a time on `device`. All return once all is on disk,
@@ -80,15 +91,37 @@ def write_weights(
     held = world.all_gather([shard.spec for shard in shards])
     rank, size = world.index, world.size
     shapes = {spec.name: spec.shape for specs in held for spec in specs}
-    files = _share_out([ArraySpec(name, dtype, shape) for name, shape in shapes.items()])
+    used = {part.source for each in assemblies.values() for part in each.parts}
+    written = {name: Assembly.copy_of(name, shapes[name]) for name in shapes if name not in used} | dict(
+        assemblies
+    )
+    dtypes = {name: buffers.get(each.parts[0].source, dtype) for name, each in written.items()}
+    files = _share_out([ArraySpec(name, dtypes[name], each.shape) for name, each in written.items()])
     turns = [list(_batches(dict(list(files.items())[writer::size]))) for writer in range(size)]
     own, spoilt, failure = dict(list(files.items())[rank::size]), None, None
 
-    def gather(wanted: Holders, targets: Sequence[Shard]) -> None:
-        names = {spec.name for specs in wanted for spec in specs}
-        holders = [[spec for spec in specs if spec.name in names] for specs in held]
-        transfer = Transfer(plan(holders, wanted, same_holders=True), rank, BATCH_BYTES)
-        transfer.run([shard for shard in shards if shard.spec.name in names], targets, dtype)
+    def gather(batches: Holders, targets: Sequence[Shard]) -> None:
+        for each in sorted({dtypes[spec.name] for specs in batches for spec in specs}, key=str):
+            wanted = [
+                [
+                    ShardSpec(part.source, shapes[part.source], part.source_box)
+                    for spec in specs
+                    if dtypes[spec.name] == each
+                    for part in written[spec.name].clip(spec.box)
+                ]
+                for specs in batches
+            ]
+            views = [
+                part.as_source(target.view(part.box))
+                for target in targets
+                if target.tensor.dtype == each
+                for part in written[target.spec.name].clip(target.spec.box)
+            ]
+            names = {spec.name for specs in wanted for spec in specs}
+            holders = [[spec for spec in specs if spec.name in names] for specs in held]
+            transfer = Transfer(plan(holders, wanted, same_holders=True), rank, BATCH_BYTES)
+            sources = [shard for shard in shards if shard.spec.name in names]
+            transfer.run(sources, list(map(Shard, wanted[rank], views)), each)
 
     def on_disk(action: Callable[..., None], *args: Any) -> None:
         nonlocal failure
@@ -101,7 +134,9 @@ def write_weights(
     on_disk(_start_files, folder, own, mode)
     for turn in zip_longest(*turns, fillvalue=("", [])):
         file, specs = turn[rank]
-        targets = [Shard(spec, torch.empty(spec.box.shape, dtype=dtype, device=device)) for spec in specs]
+        targets = [
+            Shard(spec, torch.empty(spec.box.shape, dtype=dtypes[spec.name], device=device)) for spec in specs
+        ]
         gather([specs for _, specs in turn], targets)
         if targets and not (spoilt := spoilt or _first_not_finite(targets)):
             on_disk(_append, folder / file, targets)
@@ -109,7 +144,8 @@ def write_weights(
         on_disk(fsync, folder / file)
     if spoilt := next(filter(None, world.all_gather(spoilt)), None):
         on_disk(_remove, folder, own)
-        sources = [shard for shard in shards if shard.spec.name == spoilt.name]
+        names = {part.source for part in written[spoilt.name].parts}
+        sources = [shard for shard in shards if shard.spec.name in names]
         raise _not_finite(spoilt.name, dtype, not any(world.all_gather(_first_not_finite(sources))))
     if not any(world.all_gather(failure)) and rank == 0:
         on_disk(_write_index, folder, files, mode)
@@ -136,6 +172,49 @@ def stream_weights(
         fsync(folder / file)
     _write_index(folder, files)
     return [*files, INDEX]
+
+
+def write_stored(
+    folder: Path, tensors: Mapping[str, Stored], carried: Mapping[str, Stored] = {}
+) -> list[str]:
+    """`stream_weights` of tensors on disk, each in its own dtype, and then `add_carried`."""
+    files = stream_weights(folder, _arrays(tensors), partial(_fill, tensors))
+    return add_carried(folder, carried) if carried else files
+
+
+def add_carried(folder: Path, carried: Mapping[str, Stored]) -> list[str]:
+    """Adds tensors, with whatever values they have, to weights that were just written. Returns the files' names."""
+    old = sorted(set(read_index(folder / INDEX).values()))
+    groups = [[array.spec for array in read_header(folder / file)] for file in old]
+    files = _named([*groups, *_share_out(_arrays(carried)).values()])
+    for index, (file, arrays) in enumerate(files.items()):
+        if index < len(old):
+            (folder / old[index]).rename(folder / file)
+        else:
+            write_file(folder / file, {array.key: carried[array.key] for array in arrays})
+    (folder / INDEX).unlink()
+    _write_index(folder, files)
+    return [*files, INDEX]
+
+
+def write_file(path: Path, tensors: Mapping[str, Stored]) -> None:
+    """One safetensors file, a few rows at a time."""
+    arrays = [array for group in _share_out(_arrays(tensors)).values() for array in group]
+    with path.open("xb") as file:
+        file.write(make_header(arrays))
+        for name, dtype, shape in arrays:
+            for box in cut(Box.whole(shape), PIECE_NUMEL):
+                file.write(as_bytes(tensors[name].read(box, dtype)))
+    fsync(path)
+
+
+def _arrays(tensors: Mapping[str, Stored]) -> list[ArraySpec]:
+    return [ArraySpec(name, each.dtype, each.shape) for name, each in tensors.items()]
+
+
+def _fill(tensors: Mapping[str, Stored], targets: Sequence[Shard]) -> None:
+    for target in targets:
+        tensors[target.spec.name].read_into(target.spec.box, target.tensor)
 
 
 def _first_not_finite(shards: Sequence[Shard]) -> ShardSpec | None:
@@ -176,6 +255,10 @@ def _share_out(arrays: Sequence[ArraySpec]) -> dict[str, list[ArraySpec]]:
             used = 0
         groups[-1].append(array)
         used += array.nbytes
+    return _named(groups)
+
+
+def _named(groups: Sequence[list[ArraySpec]]) -> dict[str, list[ArraySpec]]:
     if len(groups) == 1:
         return {SINGLE: groups[0]}
     return {f"model-{i:05}-of-{len(groups):05}.safetensors": group for i, group in enumerate(groups, 1)}

@@ -61,7 +61,11 @@ def with_settings(files: Mapping[str, bytes], name: str, settings: Mapping[str, 
 
 def with_dtype(files: Mapping[str, bytes], dtype: str) -> dict[str, bytes]:
     """Under whichever name the config has for it. With neither, readers take the weights' own dtype."""
-    config = settings_in(files, CONFIG)
-    return with_settings(
-        files, CONFIG, config | {key: dtype for key in ("dtype", "torch_dtype") if key in config}
-    )
+    config = _set_dtype(settings_in(files, CONFIG), dtype)
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = _set_dtype(config["text_config"], dtype)
+    return with_settings(files, CONFIG, config)
+
+
+def _set_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
+    return {**config, **{key: dtype for key in ("dtype", "torch_dtype") if key in config}}

@@ -29,7 +29,7 @@ from syncline.checkpoint.manifest import (
     write_manifest,
 )
 from syncline.checkpoint.source import Source, open_source
-from syncline.checkpoint.stored import is_moment, role_of
+from syncline.checkpoint.stored import Stored, is_moment, role_of
 from syncline.checkpoint.tensorfile import DamageError
 from syncline.checkpoint.writer import SaveJob, assign_writers
 from syncline.config.checkpoint import CheckpointConfig
@@ -54,8 +54,10 @@ class CheckpointStore:
         model_files: Mapping[str, bytes],
         timeout_s: float = 120,
         spared: Collection[Path] = (),
+        carried: Mapping[str, Stored] = {},
     ) -> None:
-        """A checkpoint that is, or holds, one of the `spared` paths is never pruned."""
+        """A checkpoint that is, or holds, one of the `spared` paths is never pruned. Each has `carried`."""
+        self._carried = carried
         self._spared = [Path(os.path.realpath(path)) for path in spared]
         self.folder = Path(folder).absolute()  # ranks may have another working folder
         self._config, self._model_files, self._timeout_s = config, model_files, timeout_s
@@ -180,7 +182,7 @@ class CheckpointStore:
         draft = jobs[0].folder
         try:
             shards = collect_parts(jobs, self._awaited, self._abandoned, self._timeout_s)
-            manifest = complete_folder(draft, shards, self._config.save_formats, files)
+            manifest = complete_folder(draft, shards, self._config.save_formats, files, self._carried)
             write_manifest(draft, manifest.model_copy(update=fields))
             fsync(draft)
             self._name(draft, step)
@@ -316,13 +318,21 @@ class CheckpointStore:
 class SingleCheckpoint(CheckpointStore):
     """One checkpoint at a path of the user's choosing, which each save replaces. Its neighbours are left alone."""
 
-    def __init__(self, path: Path, config: CheckpointConfig, model_files: Mapping[str, bytes]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        config: CheckpointConfig,
+        model_files: Mapping[str, bytes],
+        carried: Mapping[str, Stored],
+    ) -> None:
         self._only = finish_replacing(path)
         if any(path.glob("*")) and not (has_manifest(path) or any(path.glob(flex.PART_PATTERN))):
             raise InputError(
                 f"path: {path} holds other files, and no checkpoint. Name a new or empty folder."
             )
-        super().__init__(path.parent, config.model_copy(update={"keep_best": None}), model_files)
+        super().__init__(
+            path.parent, config.model_copy(update={"keep_best": None}), model_files, carried=carried
+        )
 
     def _path(self, step: int) -> Path:
         return self._only

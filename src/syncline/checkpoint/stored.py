@@ -1,11 +1,13 @@
 """What every format's reader gives: tensors on disk, as pieces that can be read box by box."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from syncline.shards.assembly import Assembly, Part
 from syncline.shards.box import Box
 
 MOMENTS = ("@exp_avg", "@exp_avg_sq")
@@ -29,14 +31,40 @@ class Stored(NamedTuple):
     ) -> "Stored":
         return cls(shape, dtype, [Piece(Box.whole(shape), read)])
 
+    @classmethod
+    def of(cls, values: Tensor) -> "Stored":
+        """A tensor in memory."""
+        return cls.whole(tuple(values.shape), values.dtype, partial(_read_values, values))
+
     def read(self, box: Box | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
         """A box of it, or all of it, as a new CPU tensor."""
         box = box or Box.whole(self.shape)
         values = torch.empty(box.shape, dtype=dtype, device="cpu")
+        self.read_into(box, values)
+        return values
+
+    def read_into(self, box: Box, out: Tensor) -> None:
         for piece in self.pieces:
             if common := piece.box.intersect(box):
-                piece.read(relative(common, piece.box), values[common.within(box)])
-        return values
+                piece.read(relative(common, piece.box), out[common.within(box)])
+
+
+def assembled(assembly: Assembly, sources: Mapping[str, Stored]) -> Stored:
+    first = sources[name := assembly.parts[0].source]
+    if assembly == Assembly.copy_of(name, first.shape):
+        return first
+    pieces = [Piece(part.box, partial(_read_part, part, sources[part.source])) for part in assembly.parts]
+    return Stored(assembly.shape, first.dtype, pieces)
+
+
+def _read_part(part: Part, source: Stored, box: Box, out: Tensor) -> None:
+    within = part._replace(box=Box.whole(part.box.shape))
+    if clipped := within.clip(box):
+        source.read_into(clipped.source_box, clipped.as_source(out))
+
+
+def _read_values(values: Tensor, box: Box, out: Tensor) -> None:
+    out.copy_(values[box.within(Box.whole(tuple(values.shape)))])
 
 
 def relative(box: Box, outer: Box) -> Box:

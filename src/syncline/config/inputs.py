@@ -16,6 +16,8 @@ class ModelConfig(Section):
     """A hub branch, tag or commit."""
     chat_template: Text | None = None
     """Jinja text or a file, in place of the tokenizer's."""
+    trust_remote_code: bool = False
+    """Run the [model's own code](models.md#remote-code), from its folder. Read that code first."""
 
     @model_validator(mode="before")
     @classmethod
@@ -100,7 +102,8 @@ class RewardConfig(Section):
     weight: Number = 1.0
     """Multiplies the score."""
     args: dict[str, Any] = {}
-    """The function's keyword arguments, with `${NAME}` from the environment. A model takes `label` and `revision`."""
+    """The function's keyword arguments, with `${NAME}` from the environment. A model takes `label`, `revision`
+    and `trust_remote_code`."""
     timeout_s: Positive = 60.0
     """The deadline of one call."""
     failure_score: Number | None = None

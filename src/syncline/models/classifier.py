@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import groupby
 from pathlib import Path
@@ -16,10 +16,12 @@ from syncline.config.inputs import ModelConfig
 from syncline.data.transcripts import Transcriber
 from syncline.errors import InputError
 from syncline.models.hub import FETCH_AGAIN, blame, download_weights, find_folder
-from syncline.models.spec import ModelSpec, find_model, load_tokenizer
+from syncline.models.remote import RemoteCode, find_code, needs_trust
+from syncline.models.skeleton import skeleton
+from syncline.models.spec import ModelSpec, find_model, load_tokenizer, reserved_positions
 from syncline.models.templates import pin_templates
 from syncline.models.variants import with_value_head
-from syncline.shards.files import ADAPTER_CONFIG, first_file, weight_files
+from syncline.shards.files import ADAPTER_CONFIG, CONFIG, auto_classes, first_file, weight_files
 
 SCORES_AFTER_EOS = "scores_after_eos"  # in config.json: it was trained on texts that end with the end token
 # Padding on the right changes nothing in these. Others, such as XLNet, are batched only with equal lengths.
@@ -44,6 +46,7 @@ class Classifier:
     place: str  # its entry in the config, for messages
     source: ModelConfig
     folder: Path
+    code: RemoteCode | None = field(default=None, kw_only=True)  # if it has any, and that is trusted
     config: Any  # transformers' config
     label: int  # which of its outputs is the score
     decoder: ModelSpec | None  # the same model for our own decoder, if that can run it
@@ -51,7 +54,7 @@ class Classifier:
 
     def load_tokenizer(self) -> Any:
         folder = self.decoder.tokenizer_folder if self.decoder else self.folder
-        tokenizer = load_tokenizer(self.place, folder, self.config)
+        tokenizer = load_tokenizer(self.place, folder, self.config, self.source.trust_remote_code)
         pin_templates(tokenizer, self.started or datetime.now())
         return tokenizer
 
@@ -60,14 +63,7 @@ class Classifier:
         positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
         if positions is None or positions <= 0:
             return tokenizer.model_max_length
-        # Where a table of positions has a row for padding, as RoBERTa's has, they start after that row.
-        padding = [
-            index
-            for name, module in self._skeleton().named_modules()
-            if name.endswith("position_embeddings")
-            and (index := getattr(module, "padding_idx", None)) is not None
-        ]
-        return positions - max(padding, default=-1) - 1
+        return positions - reserved_positions(self._skeleton())
 
     def transcriber(self, name: str) -> Transcriber:
         """`name` is the reward's."""
@@ -79,8 +75,8 @@ class Classifier:
 
     def _skeleton(self) -> Any:
         """The model with no memory for its weights."""
-        with blame(self.place, "transformers can't build it"), torch.device("meta"):
-            return transformers.AutoModelForSequenceClassification.from_config(self.config)
+        with blame(self.place, "transformers can't build it"):
+            return skeleton(self.config, self.source.trust_remote_code, "AutoModelForSequenceClassification")
 
     def fetch_weights(self) -> None:
         if self.decoder is not None:
@@ -107,14 +103,15 @@ def find_classifier(place: str, source: ModelConfig, label: str | int | None) ->
         source = source.model_copy(update={"revision": folder.name})  # the branch may move on
     if (folder / ADAPTER_CONFIG).exists():
         adapted = _adapted_decoder(place, source)
-        return Classifier(
-            place, source, folder, adapted.config, _label_index(place, adapted.config, label), adapted
-        )
-    config, decoder = _read_config(place, folder), None
+        index = _label_index(place, adapted.config, label)
+        return Classifier(place, source, folder, adapted.config, index, adapted, code=adapted.code)
+    code = find_code(place, folder) if source.trust_remote_code else None
+    config, decoder = _read_config(place, folder, source.trust_remote_code), None
     if config.num_labels == 1 and config.architectures:
         with suppress(InputError):
-            decoder = with_value_head(find_model(source))
-    return Classifier(place, source, folder, config, _label_index(place, config, label), decoder)
+            # Off the tuned path, a classifier's head may be anything, and only its own class knows.
+            decoder = None if (spec := find_model(source)).general else with_value_head(spec)
+    return Classifier(place, source, folder, config, _label_index(place, config, label), decoder, code=code)
 
 
 def _adapted_decoder(place: str, source: ModelConfig) -> ModelSpec:
@@ -133,7 +130,7 @@ def _adapted_decoder(place: str, source: ModelConfig) -> ModelSpec:
     return with_value_head(spec)
 
 
-def _read_config(place: str, folder: Path) -> Any:
+def _read_config(place: str, folder: Path, trust_remote_code: bool) -> Any:
     if not (folder / "config.json").exists():
         fix = (
             f"Use {folder / 'final'}"
@@ -142,7 +139,12 @@ def _read_config(place: str, folder: Path) -> Any:
         )
         raise InputError(f"{place}: it has no config.json. {fix}.")
     with blame(place, "its config.json can't be used"):
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        try:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        except ValueError as error:
+            if not trust_remote_code and auto_classes(folder, [CONFIG]):
+                raise needs_trust(place, "model") from error
+            raise
     if config.architectures and not config.architectures[0].endswith("ForSequenceClassification"):
         raise InputError(
             f"{place}: it is a {config.architectures[0]}, not a sequence classifier. "
@@ -172,7 +174,10 @@ class TransformersClassifier:
         transformers.utils.logging.disable_progress_bar()
         with blame(classifier.place, "its weights can't be loaded"):
             model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
-                classifier.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
+                classifier.folder,
+                dtype=dtype,
+                trust_remote_code=classifier.source.trust_remote_code,
+                output_loading_info=True,
             )
         if missing := report["missing_keys"]:
             raise InputError(

@@ -22,8 +22,14 @@ from syncline.shards.files import (
 FETCH_AGAIN = "If a download was cut short, fetch it again."
 # Without one of these that it has on the hub, a model would load as another.
 _NEEDED_FILES = [CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, *NEEDED_TOKENIZER_FILES]
-# All that an export copies, and whatever else a tokenizer may read. The Python files are never run.
-_OTHER_FILES = ["*.json", "*.txt", "*.model", *(name for name in MODEL_FILES if name not in _NEEDED_FILES)]
+# All that an export copies, and whatever else a tokenizer may read. Code runs only if it is trusted.
+_OTHER_FILES = [
+    "*.json",
+    "*.txt",
+    "*.model",
+    "*.py",
+    *(name for name in MODEL_FILES if name not in _NEEDED_FILES),
+]
 
 
 def find_folder(place: str, name: str, revision: str | None) -> Path:

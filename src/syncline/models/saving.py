@@ -1,13 +1,14 @@
 """What training changes in a model's config.json and generation_config.json, both as plain JSON objects."""
 
+import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from syncline.config.rollout import RolloutConfig
+from syncline.models.multimodal import whole_model
 from syncline.models.spec import STOP_TOKEN_IDS, ModelSpec, classifier_name, token_ids
 
 Settings = Mapping[str, Any]
@@ -28,6 +29,7 @@ _NEUTRAL_KEYS = {
     "max_new_tokens",
     "transformers_version",
 }
+_GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 _SERVERS_KEYS = {"presence_penalty", "frequency_penalty"}  # transformers doesn't know them
 
 
@@ -35,8 +37,10 @@ def exported_config(
     spec: ModelSpec, source: Settings, files: Collection[str], pad_id: int | None
 ) -> Settings:
     """`files` are the names of those that go with it."""
-    config = dict(source)
+    config = _without_quantization(source) if spec.quantization else dict(source)
     if spec.scores:
+        if spec.multimodal:  # few have a classifier, and the other towers were never part of this one
+            config = json.loads(spec.config.to_json_string(use_diff=False)) | {"dtype": "float32"}
         if source.get("architectures") != (architectures := [classifier_name(spec.config)]):
             config.pop("auto_map", None)  # it has no class with the new head
         config |= {"architectures": architectures, "pad_token_id": pad_id}
@@ -44,14 +48,26 @@ def exported_config(
             config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
         if "num_labels" in source:
             config["num_labels"] = 1
-    elif not all(name.endswith("ForCausalLM") for name in source.get("architectures") or ()):
-        config["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[spec.config.model_type]]
+    elif not all(name.endswith(_GENERATORS) for name in source.get("architectures") or ()):
+        config["architectures"] = [
+            type(whole_model(spec.multimodal) if spec.multimodal else spec.skeleton).__name__
+        ]
     if spec.untied:
         config["tie_word_embeddings"] = False
+        if spec.multimodal and "text_config" in config:
+            config["text_config"] = config["text_config"] | {"tie_word_embeddings": False}
     classes = [name for name in (config.get("auto_map") or {}).values() if isinstance(name, str)]
     if any("--" not in name and f"{name.split('.')[0]}.py" not in files for name in classes):
         del config["auto_map"]  # readers then use transformers' own classes, as training did
     return config
+
+
+def _without_quantization(source: Settings) -> dict[str, Any]:
+    """With a key for the dtype, which is set as the weights are written."""
+    config = {key: value for key, value in source.items() if key != "quantization_config"}
+    if isinstance(text := config.get("text_config"), dict):
+        config["text_config"] = {key: value for key, value in text.items() if key != "quantization_config"}
+    return config if config.keys() & {"dtype", "torch_dtype"} else config | {"dtype": "float32"}
 
 
 def generation_keys(config: Settings) -> Settings:
@@ -107,7 +123,10 @@ def _tokens_holding(strings: Collection[str], tokenizer: Any) -> set[int]:
 
 def save_as_first_release(spec: ModelSpec, folder: Path) -> None:
     """The config and the tokenizer as the first release exported them, to tell which a user has edited since."""
-    config, tokenizer = transformers.AutoConfig.from_pretrained(spec.config_folder), spec.load_tokenizer()
+    config, tokenizer = (
+        transformers.AutoConfig.from_pretrained(spec.config_folder, trust_remote_code=False),
+        spec.load_tokenizer(),
+    )
     if spec.scores:
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         config.architectures, config.num_labels = [classifier_name(config)], 1

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,31 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICA
 from syncline.config.inputs import LoraConfig, ModelConfig
 from syncline.config.text import read_text
 from syncline.errors import InputError
+from syncline.models.configs import find_quantization, read_configs, read_settings
 from syncline.models.end_tokens import closing_token_ids
 from syncline.models.hub import FETCH_AGAIN, blame, download_weights, find_folder
 from syncline.models.known import rope_settings, why_general
 from syncline.models.peft import Adapter, read_adapter
-from syncline.shards.files import ADAPTER_FILES, first_file, is_adapter, weight_files
+from syncline.models.remote import RemoteCode, find_code, needs_trust
+from syncline.models.skeleton import skeleton
+from syncline.shards.files import (
+    ADAPTER_FILES,
+    TOKENIZER_CONFIG,
+    auto_classes,
+    first_file,
+    is_adapter,
+    weight_files,
+)
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_CONTEXT_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "max_target_positions",
+    "seq_length",
+)
+_UNLIMITED_CONTEXT = 1 << 20  # of a model that has no limit, such as Mamba or BLOOM
 SCORE = "score.weight"  # a reward model's head
 # In an export's generation config: those in `eos_token_id` that are there only for its run's `rollout.stop`.
 STOP_TOKEN_IDS = "rollout_stop_token_ids"
@@ -33,6 +51,7 @@ def classifier_name(config: Any) -> str | None:
 class ModelSpec:
     source: ModelConfig
     folder: Path  # the one that `source` names, which may be an adapter's
+    code: RemoteCode | None = field(default=None, kw_only=True)  # if it has any, and that is trusted
     config: Any  # transformers' config of the text model
     scores: bool = False  # its head gives one number, as a reward model's does
     lora: LoraConfig | None = None
@@ -40,6 +59,8 @@ class ModelSpec:
     base: "ModelSpec | None" = None  # what `adapter` names, unless it lies beside the weights
     tied_in_files: bool = False  # what config.json says, so one tensor may stand for embedding and head
     general: str | None = None  # why it takes the general path; None on the tuned one
+    multimodal: Any = None  # the config of the model around the text model, if there is one
+    quantization: dict[str, Any] | None = None  # its files' `quantization_config`
 
     def trains(self, name: str) -> bool:
         """Whether training changes the tensor of that name."""
@@ -47,15 +68,32 @@ class ModelSpec:
 
     @property
     def context_length(self) -> int:
-        """Dynamic scaling doesn't lengthen it: it would make a sample's log-probs depend on its batch."""
-        config, longest = self.config, self.config.max_position_embeddings
+        """Dynamic scaling and longrope don't lengthen it: they would make a sample's log-probs depend on its batch."""
+        config = self.config
+        longest = next(filter(None, (getattr(config, key, None) for key in _CONTEXT_KEYS)), 0)
+        if longest <= 0:
+            return _UNLIMITED_CONTEXT
+        if self.general:
+            longest -= reserved_positions(self.skeleton)
         for rope in rope_settings(config):
             factor = rope.get("factor") or 1
+            if rope.get("rope_type") == "longrope":
+                return int(min(longest, rope.get("original_max_position_embeddings") or longest))
             if rope.get("rope_type") == "yarn":
                 longest = max(longest, rope["original_max_position_embeddings"] * factor)
             elif rope.get("rope_type") == "linear" and config.model_type != "gemma3_text":  # which has it in
                 longest = max(longest, config.max_position_embeddings * factor)
         return int(longest)
+
+    @property
+    def skeleton(self) -> Any:
+        """transformers' causal model, with no weights."""
+        with blame(self._place, "transformers can't build it"):
+            return skeleton(self.config, self.source.trust_remote_code)
+
+    @property
+    def tied(self) -> bool:
+        return bool(getattr(self.config, "tie_word_embeddings", False))
 
     @property
     def head_dim(self) -> int:
@@ -89,7 +127,7 @@ class ModelSpec:
     @property
     def untied(self) -> bool:
         """Whether config.json ties the head to the embedding, although their values differ."""
-        return self.tied_in_files and not self.config.tie_word_embeddings and not self.scores
+        return self.tied_in_files and not self.tied and not self.scores
 
     @cached_property
     def weights_folder(self) -> Path:
@@ -109,7 +147,8 @@ class ModelSpec:
         return f"model: {self.source.path}"
 
     def load_tokenizer(self) -> Any:
-        tokenizer = load_tokenizer(self._place, self.tokenizer_folder, self.config)
+        config = self.multimodal or self.config
+        tokenizer = load_tokenizer(self._place, self.tokenizer_folder, config, self.source.trust_remote_code)
         if (template := self.source.chat_template) is not None:
             is_text = "{{" in template or "{%" in template
             tokenizer.chat_template = template if is_text else read_text(Path(template), template)
@@ -118,7 +157,8 @@ class ModelSpec:
     def end_token_ids(self, tokenizer: Any) -> frozenset[int]:
         """Every token that the config, the generation config, the tokenizer or its template ends an answer with."""
         found = {token for token in closing_token_ids(tokenizer) if token < self.config.vocab_size}
-        found.update(token_ids(self.config.eos_token_id), token_ids(tokenizer.eos_token_id))
+        for holder in (self.config, self.multimodal, tokenizer):
+            found.update(token_ids(getattr(holder, "eos_token_id", None)))
         if (path := self.folder_with("generation_config.json") / "generation_config.json").exists():
             with blame(self._place, "its generation_config.json can't be read", FETCH_AGAIN):
                 settings = json.loads(path.read_bytes())
@@ -130,12 +170,28 @@ def token_ids(setting: int | list[int] | None) -> list[int]:
     return setting if isinstance(setting, list) else [] if setting is None else [setting]
 
 
-def load_tokenizer(place: str, folder: Path, config: Any) -> Any:
+def reserved_positions(model: Any) -> int:
+    """Where a table of positions has a row for padding, as RoBERTa's has, they start after that row."""
+    padding = [
+        index
+        for name, module in model.named_modules()
+        if name.endswith("position_embeddings")
+        and (index := getattr(module, "padding_idx", None)) is not None
+    ]
+    return max(padding, default=-1) + 1
+
+
+def load_tokenizer(place: str, folder: Path, config: Any, trust_remote_code: bool) -> Any:
     with blame(place, "its tokenizer can't be loaded", FETCH_AGAIN):
-        # With mistral_common installed, transformers would pick a class that has no chat template.
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder, config=config, trust_remote_code=False, mistral_format=False
-        )
+        try:
+            # With mistral_common installed, transformers would pick a class that has no chat template.
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                folder, config=config, trust_remote_code=trust_remote_code, mistral_format=False
+            )
+        except Exception as error:
+            if not trust_remote_code and auto_classes(folder, [TOKENIZER_CONFIG]):
+                raise needs_trust(place, "tokenizer") from error
+            raise
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{place}: it has no tokenizer files. Save the tokenizer there too. {FETCH_AGAIN}")
     return tokenizer
@@ -153,39 +209,30 @@ def find_model(source: ModelConfig, above: Sequence[Path] = ()) -> ModelSpec:
     # from_pretrained takes the weights beside an adapter only in a local folder.
     has_weights = is_local and (folder / "config.json").exists() and first_file(folder, weight_files(folder))
     if adapter is None or has_weights:
-        config = _read_config(place, folder)
-        tied, general = config.tie_word_embeddings, why_general(config)
-        return ModelSpec(source, folder, config, adapter=adapter, tied_in_files=tied, general=general)
-    base = _find_base(place, adapter, above)
+        return replace(_read_model(place, source, folder), adapter=adapter)
+    base = _find_base(place, adapter, above, source.trust_remote_code)
     return replace(base, source=source, folder=folder, adapter=adapter, base=base)
 
 
-def _find_base(place: str, adapter: Adapter, above: Sequence[Path]) -> ModelSpec:
+def _find_base(place: str, adapter: Adapter, above: Sequence[Path], trust_remote_code: bool) -> ModelSpec:
     name, folder = adapter.config.get("base_model_name_or_path"), adapter.folder.resolve()
     fix = "Set base_model_name_or_path in its adapter_config.json."
     if not name or not isinstance(name, str) or folder in above:
         raise InputError(f"{place} is an adapter that names no base model. {fix}")
     revision = None if Path(name).expanduser().is_dir() else adapter.config.get("revision")
     try:
-        return find_model(ModelConfig(path=name, revision=revision or None), [*above, folder])
+        source = ModelConfig(path=name, revision=revision or None, trust_remote_code=trust_remote_code)
+        return find_model(source, [*above, folder])
     except InputError as error:
         raise InputError(f"{place} is an adapter, and its base {error} {fix}") from None
 
 
-def _read_config(place: str, folder: Path) -> Any:
-    if not (folder / "config.json").exists():
-        raise InputError(
-            f"{place} has no config.json. Give a folder written by save_pretrained. {FETCH_AGAIN}"
-        )
-    with blame(place, "its config.json can't be read", FETCH_AGAIN):
-        raw = dict(json.loads((folder / "config.json").read_bytes()))
-    with blame(place, "its config.json isn't valid"):
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if raw.get("quantization_config"):
-        raise InputError(f"{place} is quantised, so it can't be trained. Use the original model.")
-    if getattr(config, "use_bidirectional_attention", False):
-        raise InputError(
-            f"{place} sets use_bidirectional_attention, so it is an encoder and can't predict the next token. "
-            "Use a causal model."
-        )
-    return config
+def _read_model(place: str, source: ModelConfig, folder: Path) -> ModelSpec:
+    settings = read_settings(place, folder)
+    quantization = find_quantization(place, settings)
+    code = find_code(place, folder) if source.trust_remote_code else None
+    config, multimodal = read_configs(place, folder, settings, source.trust_remote_code)
+    runs_own_code = source.trust_remote_code and settings.get("auto_map") and not multimodal
+    spec = ModelSpec(source, folder, config, code=code, multimodal=multimodal, quantization=quantization)
+    general = "it runs code of its own" if runs_own_code else why_general(config)
+    return replace(spec, tied_in_files=spec.tied, general=general)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from syncline.checkpoint.tensorfile import PIECE_NUMEL
 from syncline.errors import InputError
 from syncline.models.peft import MERGE, Adapter
 from syncline.models.spec import SCORE
-from syncline.pretrained.names import EMBEDDINGS, HEAD, our_name
+from syncline.pretrained.names import Names
 from syncline.shards.box import Box
 from syncline.shards.files import ADAPTER_FILES, first_file, is_adapter
 from syncline.shards.planner import cut
@@ -29,18 +28,18 @@ _WRAPPED = re.compile(r"(\.token_adapter)?\.base_layer")
 
 @dataclass(frozen=True)
 class LowRank:
-    """`base` plus `scale` times B A. An embedding's factors are stored for its transpose."""
+    """`base` plus `scale` times B A. The factors of an embedding and of a Conv1D are for its transpose."""
 
     base: Stored
     a: Stored
     b: Stored
     scale: float
-    is_embedding: bool
+    is_transposed: bool
 
     def __call__(self, box: Box, out: Tensor) -> None:
         # In float64, so that the rounded result is the same however the ranks cut the tensor.
         a, b = self.a.read(dtype=torch.float64), self.b.read(dtype=torch.float64)
-        left, right = (a.T, b.T) if self.is_embedding else (b, a)
+        left, right = (a.T, b.T) if self.is_transposed else (b, a)
         for part in cut(box, PIECE_NUMEL):
             rows, columns = part.within(Box.whole(self.base.shape))
             values = self.base.read(part, torch.float64)
@@ -55,7 +54,7 @@ class _WithRows:
     rows: Stored
 
     def __call__(self, box: Box, out: Tensor) -> None:
-        self.base.pieces[0].read(box, out)
+        self.base.read_into(box, out)
         (top, left), (bottom, right) = box
         for token, row in zip(self.tokens, self.rows.read(), strict=True):
             if top <= token < bottom:
@@ -71,23 +70,24 @@ def adapter_tensors(adapter: Adapter) -> dict[str, Stored]:
     return {name.removeprefix("base_model.model."): tensor for name, tensor in stored.items()}
 
 
-def with_adapter(base: Mapping[str, Stored], adapter: Adapter, config: Any) -> dict[str, Stored]:
+def with_adapter(base: Mapping[str, Stored], adapter: Adapter, names: Names) -> dict[str, Stored]:
     tensors, stored = dict(base), adapter_tensors(adapter)
 
     def change(module: str, new: Stored, *, in_both: bool = False) -> None:
         """`in_both`: PEFT changes the very tensor that a tied pair shares."""
-        name = our_name(config, _WRAPPED.sub("", module))
+        name = names.ours(_WRAPPED.sub("", module))
         if name != SCORE and (name not in tensors or tensors[name].shape != new.shape):
             has = f"has it as {list(tensors[name].shape)}" if name in tensors else "has no such tensor"
             raise InputError(
                 f"{adapter.folder}: the adapter has {name} as {list(new.shape)}, and its base {has}. "
                 f"If the base is the right one: {MERGE}"
             )
-        is_shared = in_both and name in (EMBEDDINGS, HEAD) and tensors.get(EMBEDDINGS) is tensors.get(HEAD)
-        tensors.update(dict.fromkeys((EMBEDDINGS, HEAD) if is_shared else (name,), new))
+        pair = (names.embedding, names.head)
+        is_shared = in_both and name in pair and tensors.get(pair[0]) is tensors.get(pair[1])
+        tensors.update(dict.fromkeys(pair if is_shared else (name,), new))
 
     def weight(module: str) -> Stored:
-        if (name := our_name(config, f"{module}.weight")) not in tensors:
+        if (name := names.ours(f"{module}.weight")) not in tensors:
             raise InputError(f"{adapter.folder}: the adapter changes {module}, which its base lacks.")
         return tensors[name]
 
@@ -100,11 +100,12 @@ def with_adapter(base: Mapping[str, Stored], adapter: Adapter, config: Any) -> d
             new = Stored.whole(old.shape, torch.float32, _WithRows(old, tokens, stored.pop(match[0])))
             change(f"{match[1]}.weight", new, in_both=True)
     for match in filter(None, map(_FIRST_FACTOR.fullmatch, list(stored))):
-        module, a, is_embedding = match[1], stored[match[0]], match[2] == "embedding_A"
+        module, a = match[1], stored[match[0]]
+        is_transposed = match[2] == "embedding_A" or names.is_transposed(names.ours(f"{module}.weight"))
         if b := stored.pop(f"{module}.lora_{_SECOND_FACTOR[match[2]]}", None):
-            shape = (a.shape[1], b.shape[0]) if is_embedding else (b.shape[0], a.shape[1])
+            shape = (a.shape[1], b.shape[0]) if is_transposed else (b.shape[0], a.shape[1])
             merged = LowRank(
-                weight(module), stored.pop(match[0]), b, adapter.scale(module, a.shape[0]), is_embedding
+                weight(module), stored.pop(match[0]), b, adapter.scale(module, a.shape[0]), is_transposed
             )
             change(f"{module}.weight", Stored.whole(shape, torch.float32, merged))
     if stored:

@@ -1,15 +1,16 @@
 """Which tokens a model can't be taught to write while its final norm and its head stay as they are."""
 
+import copy
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from syncline.checkpoint.stored import Stored
 from syncline.checkpoint.tensorfile import PIECE_NUMEL
-from syncline.models.norm import counts_from_zero
-from syncline.pretrained.names import EMBEDDINGS, HEAD
+from syncline.models.skeleton import module_name
+from syncline.models.spec import ModelSpec
+from syncline.pretrained.names import Names
 from syncline.shards.box import Box
 from syncline.shards.planner import cut
 
@@ -17,12 +18,25 @@ _ALIKE = 0.1  # of a row's norm. Untrained rows drift together: in SmolLM2, to w
 _LIKELY = 0.9
 
 
+def frozen_head(spec: ModelSpec, tensors: Mapping[str, Stored]) -> "FrozenHead | None":
+    """None unless the logits are known to be one norm's output times one matrix."""
+    model, names = spec.skeleton, Names(spec)
+    norms = [each for each in model.base_model.children() if type(each).__name__.endswith("RMSNorm")]
+    head, is_plain = model.get_output_embeddings(), len(list(model.children())) == 2
+    if len(norms) != 1 or not is_plain or type(head) is not nn.Linear or head.bias is not None:
+        return None
+    # Some norms scale by their weight and some by one more, so it is asked.
+    norm, prefix = copy.deepcopy(norms[0]).to_empty(device="cpu").float(), module_name(model, norms[0])
+    norm.load_state_dict({name: tensors[f"{prefix}.{name}"].read() for name in norm.state_dict()})
+    with torch.no_grad():
+        scale = norm(torch.full((1, 1, head.in_features), 1e3)).flatten()
+    return FrozenHead(tensors[names.head if names.head in tensors else names.embedding], scale)
+
+
 class FrozenHead:
-    def __init__(self, config: Any, tensors: Mapping[str, Stored]) -> None:
-        self._head = tensors[EMBEDDINGS if config.tie_word_embeddings else HEAD]
-        scale = tensors["model.norm.weight"].read() + counts_from_zero(config.model_type)
+    def __init__(self, head: Stored, scale: Tensor) -> None:
         # Before its scale, the norm gives a vector no longer than the root of its width.
-        self._reach = scale * len(scale) ** 0.5
+        self._head, self._reach = head, scale * len(scale) ** 0.5
 
     def untrained(self, tokens: Collection[int], ends: Collection[int]) -> dict[int, float]:
         """The highest probability of each token that rows like its own keep from becoming likely.

@@ -10,8 +10,8 @@ from torch import Tensor
 from syncline.checkpoint.stored import Stored
 from syncline.models.spec import SCORE, ModelSpec
 from syncline.pretrained.adapters import LowRank, with_adapter
-from syncline.pretrained.names import EMBEDDINGS, HEAD
-from syncline.pretrained.weights import base_tensors
+from syncline.pretrained.names import Names
+from syncline.pretrained.weights import file_tensors
 
 Factors = tuple[Tensor, Tensor]  # A [rank, columns], and B [rows, rank] times its scale
 
@@ -25,11 +25,16 @@ def stack_adapters(
     if not spec.adapters:
         return config, trained
     assert spec.lora is not None
-    base = merged = base_tensors(spec)
+    names = Names(spec)
+    base = merged = names.tensors(file_tensors(spec))
+    trained = {names.in_text(name): tensor for name, tensor in trained.items()}
+    pair = (names.embedding, names.head)
     for adapter in spec.adapters:
-        merged = with_adapter(merged, adapter, spec.config)
-    merged = {name: t for name, t in merged.items() if name != SCORE and not (name == HEAD and spec.scores)}
-    changed = [name for name, t in merged.items() if _unstacked(name, t)[0] is not base[name]]
+        merged = with_adapter(merged, adapter, names)
+    merged = {
+        name: t for name, t in merged.items() if name != SCORE and not (name == names.head and spec.scores)
+    }
+    changed = [name for name, t in merged.items() if _unstacked(t, name in pair)[0] is not base[name]]
     whole = {_module(name) for name in changed if name.endswith(".weight")}
     tensors, ranks = {SCORE: trained[SCORE]} if spec.scores else {}, {}
     for name, stored in merged.items():
@@ -37,14 +42,18 @@ def stack_adapters(
         if name.endswith(".weight") and (a := trained.get(f"{module}.lora_A.weight")) is not None:
             own = [(a, trained[f"{module}.lora_B.weight"] * spec.lora.scale)]
         if module in whole or name in changed:
-            tensors[name] = stored.read() + sum(b @ a for a, b in own)
-        elif factors := _unstacked(name, stored)[1] + own:
+            changes = [(b @ a).T if names.is_transposed(name) else b @ a for a, b in own]
+            tensors[name] = stored.read() + sum(changes)
+        elif factors := _unstacked(stored, name in pair)[1] + own:
             tensors[f"{module}.lora_A.weight"] = torch.cat([a for a, _ in factors])
             tensors[f"{module}.lora_B.weight"] = torch.cat([b for _, b in factors], 1)
             ranks[module] = sum(len(a) for a, _ in factors)
     for module in ranks:  # PEFT's name for the bias of a layer that it wraps
         if f"{module}.bias" in tensors:
             tensors[f"{module}.base_layer.bias"] = tensors.pop(f"{module}.bias")
+    tensors = {names.in_whole(name): tensor for name, tensor in tensors.items()}
+    whole = {names.in_whole(f"{module}.")[:-1] for module in whole}
+    ranks = {names.in_whole(module): rank for module, rank in ranks.items()}
     patterns = {re.escape(module): rank for module, rank in ranks.items()}
     plain = spec.chain[-1]
     return config | {
@@ -62,10 +71,10 @@ def _module(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _unstacked(name: str, stored: Stored) -> tuple[Stored, list[Factors]]:
+def _unstacked(stored: Stored, stays_whole: bool) -> tuple[Stored, list[Factors]]:
     """The tensor that lies under a linear layer's adapters, and their factors."""
     read = stored.pieces[0].read
-    if not isinstance(read, LowRank) or name in (EMBEDDINGS, HEAD):
+    if not isinstance(read, LowRank) or stays_whole:
         return stored, []
-    under, factors = _unstacked(name, read.base)
+    under, factors = _unstacked(read.base, False)
     return under, [*factors, (read.a.read(), read.b.read() * read.scale)]

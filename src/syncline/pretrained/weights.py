@@ -20,25 +20,27 @@ from syncline.errors import InputError
 from syncline.models.hub import FETCH_AGAIN
 from syncline.models.spec import ModelSpec
 from syncline.pretrained.adapters import adapter_tensors, with_adapter
-from syncline.pretrained.names import EMBEDDINGS, HEAD, under_our_names
+from syncline.pretrained.dequantize import dequantized
+from syncline.pretrained.names import Names
 from syncline.shards.box import Box
 from syncline.shards.planner import cut
 
 
 def stored_tensors(spec: ModelSpec) -> dict[str, Stored]:
     """Under the decoder's names, and with adapters merged in. There may be more than the decoder has."""
-    tensors = base_tensors(spec)
+    names = Names(spec)
+    tensors = names.tensors(file_tensors(spec))
     for each in reversed(spec.chain):
         if each.adapter:
             with _explaining_damage(each):
-                tensors = with_adapter(tensors, each.adapter, spec.config)
+                tensors = with_adapter(tensors, each.adapter, names)
     return tensors
 
 
-def base_tensors(spec: ModelSpec) -> dict[str, Stored]:
-    """The same without any adapter."""
+def file_tensors(spec: ModelSpec) -> dict[str, Stored]:
+    """Under the names that they have in the files, dequantised, and without any adapter."""
     with _explaining_damage(spec.chain[-1]):
-        return under_our_names(spec, hf.read_tensors(spec.weights_folder))
+        return dequantized(spec.weights_folder, hf.read_tensors(spec.weights_folder), spec.quantization)
 
 
 def stored_digest(spec: ModelSpec, digest_of_folder: Callable[[Path], str]) -> str:
@@ -66,17 +68,21 @@ def _explaining_damage(spec: ModelSpec) -> Iterator[None]:
 
 def with_head_as_stored(spec: ModelSpec) -> ModelSpec:
     """As in from_pretrained, a head with values of its own is not tied, whatever the config says."""
-    if not spec.config.tie_word_embeddings or not has_own_head(stored_tensors(spec)):
+    if not spec.tied or not has_own_head(stored_tensors(spec), Names(spec)):
         return spec
     config = copy.deepcopy(spec.config)
     config.tie_word_embeddings = False
     return replace(spec, config=config)
 
 
-def has_own_head(tensors: Mapping[str, Stored]) -> bool:
-    embeddings, head = tensors.get(EMBEDDINGS), tensors.get(HEAD)
-    if embeddings is None or head is None or embeddings is head:
-        return False
-    return embeddings.shape != head.shape or not all(
-        torch.equal(embeddings.read(box), head.read(box)) for box in cut(Box.whole(head.shape), PIECE_NUMEL)
+def has_own_head(tensors: Mapping[str, Stored], names: Names) -> bool:
+    embeddings, head = tensors.get(names.embedding), tensors.get(names.head)
+    is_tied = any(names.embedding in group and names.head in group for group in names.tied)
+    return is_tied and embeddings is not None and head is not None and not are_equal(embeddings, head)
+
+
+def are_equal(one: Stored, other: Stored, dtype: torch.dtype = torch.float32) -> bool:
+    boxes = cut(Box.whole(one.shape), PIECE_NUMEL)
+    return one is other or (
+        one.shape == other.shape and all(torch.equal(one.read(b, dtype), other.read(b, dtype)) for b in boxes)
     )

@@ -76,8 +76,12 @@ def _check_sizes(config: RewardConfig, place: str) -> None:
 
 
 def _model_entry(config: RewardConfig, place: str) -> RewardConfig:
-    if unknown := config.args.keys() - {"label", "revision"}:
-        raise InputError(f"{place}: a reward model has no args.{min(unknown)}. It takes label and revision.")
+    if unknown := config.args.keys() - {"label", "revision", "trust_remote_code"}:
+        raise InputError(
+            f"{place}: a reward model has no args.{min(unknown)}. It takes label, revision and trust_remote_code."
+        )
+    if not isinstance(trust := config.args.get("trust_remote_code", False), bool):
+        raise InputError(f"{place}.args.trust_remote_code is {trust!r}. Give true or false.")
     if not isinstance(revision := config.args.get("revision", "main"), str) or not revision:
         raise InputError(f"{place}.args.revision is {revision!r}. Give text, in quotes.")
     if config.changed("timeout_s"):

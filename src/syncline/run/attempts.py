@@ -34,7 +34,7 @@ from syncline.run.resume import ROWS, RunState, Start, asked_state, find_start, 
 from syncline.run.run import Outputs, Run
 from syncline.run.task import Task
 from syncline.runtime.export import export_folder
-from syncline.runtime.export_files import checkpoint_files, model_files
+from syncline.runtime.export_files import checkpoint_files, model_files, read_form
 from syncline.runtime.export_folder import ExportFolder, Read, read_marker
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.runtime import Runtime
@@ -73,7 +73,8 @@ def run_recipe(
         Progress() as progress,
         Monitor(folder, config, progress) as monitor,
     ):
-        outputs, restarts = Outputs(folder, progress, monitor, files), Restarts(config.cluster.max_restarts)
+        outputs = Outputs(folder, progress, monitor, files, read_form(inputs.spec, folder.path))
+        restarts = Restarts(config.cluster.max_restarts)
         attempts = _Attempts(recipe, evaluate, inputs, task, outputs, final, read, cluster, restarts)
         while True:
             try:
@@ -102,9 +103,11 @@ class _Attempts:
     def attempt(self, asked: RunState) -> dict[str, Any]:
         """`asked` is the run that the config describes, before its first step."""
         inputs, config, data, outputs = self.inputs, self.inputs.config, self.task.train, self.outputs
-        files = checkpoint_files(inputs, outputs.model_files) | {ROWS: row_digests(data.rows)}
+        files = checkpoint_files(inputs, outputs.model_files, outputs.form) | {ROWS: row_digests(data.rows)}
         folder, spared = outputs.folder, [path for _, path in self.read]
-        store = CheckpointStore(folder.path / "checkpoints", config.checkpoint, files, spared=spared)
+        store = CheckpointStore(
+            folder.path / "checkpoints", config.checkpoint, files, spared=spared, carried=outputs.form.carried
+        )
         stream = PromptStream(data, shuffle=config.data.shuffle, seed=config.seed, epochs=_epochs(config))
         start = find_start(inputs, stream, asked, store.newest())
         stream.restore(start.state.stream)

@@ -18,6 +18,7 @@ from syncline.report.progress import Progress
 from syncline.run.results import describe_export, reference_of
 from syncline.run.resume import RunState
 from syncline.runtime.export import export_folder, write_export
+from syncline.runtime.export_files import Form
 from syncline.runtime.identity import require_same_base
 from syncline.runtime.runtime import Runtime
 from syncline.runtime.saving import begin_save, finish_save, require_sound_weights, steps_of
@@ -35,6 +36,7 @@ class Outputs:
     progress: Progress
     monitor: Monitor
     model_files: dict[str, bytes]  # read once, since the source may change or go while the run lasts
+    form: Form
 
 
 @dataclass
@@ -119,7 +121,15 @@ class Run:
         )
         description["reference"] = reference_of(self.state.config)
         final = export_folder(inputs.spec, files, folder.path / "final")
-        write_export(self.runtime.workers.trainers, inputs, files, final, description, folder.require_held)
+        write_export(
+            self.runtime.workers.trainers,
+            inputs,
+            files,
+            outputs.form,
+            final,
+            description,
+            folder.require_held,
+        )
         outputs.progress.say(f"Done at step {self.state.step}. The model is in {final.path}")
 
     def rescue(self, fault: SynclineError | None, evaluation: Mapping[str, float] | None = None) -> None:

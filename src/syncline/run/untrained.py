@@ -9,7 +9,7 @@ from syncline.data.forms.offline import demonstration_of, pair_of
 from syncline.data.offline_examples import OfflineExamples
 from syncline.data.tokenised import Tokenised
 from syncline.errors import InputError
-from syncline.pretrained.frozen_head import FrozenHead
+from syncline.pretrained.frozen_head import FrozenHead, frozen_head
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.loading import model_weights
 from syncline.samples import OfflineExample
@@ -61,7 +61,7 @@ def _frozen_head(inputs: Inputs) -> FrozenHead | None:
     config, spec = inputs.config, inputs.spec
     if config.lora is None or spec.scores:
         return None
-    return FrozenHead(spec.config, model_weights(spec).tensors)
+    return frozen_head(spec, model_weights(spec).tensors)
 
 
 def _refusal(inputs: Inputs, need: str, token: int, untrained: Mapping[int, float], fix: str) -> InputError:

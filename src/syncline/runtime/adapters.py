@@ -1,6 +1,6 @@
 """What a LoRA run exports: its adapters as PEFT stores them, and the model with them merged in."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,22 +9,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from syncline.checkpoint.hf import stream_weights
+from syncline.checkpoint.form import in_file_form
+from syncline.checkpoint.hf import write_stored
 from syncline.checkpoint.model_files import with_settings
 from syncline.checkpoint.peft import BASE_IS_ADAPTER, write_adapters
-from syncline.checkpoint.tensorfile import ArraySpec
+from syncline.checkpoint.stored import Stored
 from syncline.cluster.group import WorkerGroup
 from syncline.config.inputs import LoraConfig, ModelConfig
+from syncline.errors import InputError
 from syncline.models.classifier import SCORES_AFTER_EOS
-from syncline.models.paths import tensor_shapes
-from syncline.models.spec import SCORE, ModelSpec, find_model
+from syncline.models.multimodal import whole_model
+from syncline.models.paths import buffer_dtypes, tensor_shapes
+from syncline.models.spec import SCORE, ModelSpec, classifier_name, find_model
 from syncline.models.variants import with_score_head
+from syncline.pretrained.adapters import LowRank
+from syncline.pretrained.form import carried_tensors, file_assemblies
+from syncline.pretrained.names import Names
 from syncline.pretrained.stacked import stack_adapters
 from syncline.pretrained.weights import with_head_as_stored
 from syncline.runtime.loading import model_weights
 from syncline.runtime.worker import Worker
-from syncline.shards.box import Box, Shard
+from syncline.shards.assembly import Assembly
+from syncline.shards.box import Box
 from syncline.shards.files import ADAPTER_CONFIG, CONFIG_FILES, is_adapter
+
+_FIRST_FACTOR = ".lora_A.weight"
 
 
 def adapter_files(spec: ModelSpec, model_files: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -33,8 +42,25 @@ def adapter_files(spec: ModelSpec, model_files: Mapping[str, bytes]) -> dict[str
     return with_settings(files, ADAPTER_CONFIG, _adapter_config(spec))
 
 
+def adapter_assemblies(spec: ModelSpec) -> dict[str, Assembly]:
+    """PEFT's names for the adapters, where they aren't the decoder's."""
+    names, shapes = Names(spec), tensor_shapes(spec)
+    renamed = {names.in_whole(name): name for name in shapes if is_adapter(name)}
+    return {new: Assembly.copy_of(name, shapes[name]) for new, name in renamed.items() if new != name}
+
+
 def _adapter_config(spec: ModelSpec) -> dict[str, Any]:
     assert spec.lora is not None
+    if spec.scores and spec.multimodal and classifier_name(spec.multimodal) is None:
+        raise InputError(
+            f"lora: transformers has no sequence classifier for {spec.multimodal.model_type}, so a reward model's "
+            "adapter couldn't be loaded on it. Train without lora."
+        )
+    names = Names(spec)
+    adapted = [
+        name.removesuffix(_FIRST_FACTOR) for name in tensor_shapes(spec) if name.endswith(_FIRST_FACTOR)
+    ]
+    is_transposed = any(names.is_transposed(f"{module}.weight") for module in adapted)
     marks = {SCORES_AFTER_EOS: spec.scores, BASE_IS_ADAPTER: bool(spec.adapters)}
     return {
         "peft_type": "LORA",
@@ -45,10 +71,24 @@ def _adapter_config(spec: ModelSpec) -> dict[str, Any]:
         "lora_alpha": spec.lora.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": spec.lora.target_modules,
+        "target_modules": _target_modules(spec, set(map(names.in_whole, adapted))),
+        **({"fan_in_fan_out": True} if is_transposed else {}),
         "modules_to_save": ["score"] if spec.scores else None,
         "auto_mapping": {name: True for name, applies in marks.items() if applies} or None,
     }
+
+
+def _target_modules(spec: ModelSpec, adapted: set[str]) -> list[str]:
+    """PEFT takes every module whose name ends with one, so short names won't do if a tower has them too."""
+    assert spec.lora is not None
+    model, endings = (
+        whole_model(spec.multimodal) if spec.multimodal else spec.skeleton,
+        spec.lora.target_modules,
+    )
+    matched = {
+        name for name, _ in model.named_modules() if any(f".{name}".endswith(f".{end}") for end in endings)
+    }
+    return list(endings) if matched == adapted else sorted(adapted)
 
 
 def stack_on_named_base(
@@ -69,26 +109,23 @@ def export_with_adapters(
     for shard in (shard for shards in workers.call(Worker.copy_trained) for shard in shards):
         name, shape, box = shard.spec
         trained.setdefault(name, torch.empty(shape))[box.within(Box.whole(shape))] = shard.tensor
-    write_adapters(folder / "adapter", _adapter_config(spec), trained, partial(stack_adapters, spec))
+    names = Names(spec)
+    for_peft = {names.in_whole(name): tensor for name, tensor in trained.items()}
+    write_adapters(folder / "adapter", _adapter_config(spec), for_peft, partial(stack_adapters, spec))
     _write_merged(spec, trained, folder, dtype)
 
 
 def _write_merged(spec: ModelSpec, trained: Mapping[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
     assert spec.lora is not None
-    base, scale = model_weights(spec), spec.lora.scale
-
-    def fill(targets: Sequence[Shard]) -> None:
-        exact = [Shard(target.spec, torch.empty(target.spec.box.shape)) for target in targets]
-        base.read_into([shard for shard in exact if shard.spec.name != SCORE])
-        for shard, target in zip(exact, targets, strict=True):
-            name, shape, box = shard.spec
-            index, layer = box.within(Box.whole(shape)), name.removesuffix(".weight")
-            if f"{layer}.lora_A.weight" in trained:
-                a, b = trained[f"{layer}.lora_A.weight"], trained[f"{layer}.lora_B.weight"]
-                shard.tensor.addmm_(b[index[0]], a[:, index[1]], alpha=scale)
-            target.tensor.copy_(trained[name][index] if name == SCORE else shard.tensor)
-
-    shapes = tensor_shapes(spec)
-    stream_weights(
-        folder, [ArraySpec(name, dtype, shapes[name]) for name in shapes if not is_adapter(name)], fill
-    )
+    tensors, names, buffers = dict(model_weights(spec).tensors), Names(spec), buffer_dtypes(spec)
+    for name, base in tensors.items():
+        layer = name.removesuffix(".weight")
+        if layer + _FIRST_FACTOR in trained:
+            a, b = (Stored.of(trained[f"{layer}.lora_{factor}.weight"]) for factor in "AB")
+            tensors[name] = Stored.whole(
+                base.shape, dtype, LowRank(base, a, b, spec.lora.scale, names.is_transposed(name))
+            )
+    if spec.scores:
+        tensors[SCORE] = Stored.of(trained[SCORE])
+    tensors = {name: each._replace(dtype=buffers.get(name, dtype)) for name, each in tensors.items()}
+    write_stored(folder, in_file_form(tensors, file_assemblies(spec)), carried_tensors(spec))

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
-from syncline.checkpoint.hf import NotWritten
+from syncline.checkpoint.hf import NotWritten, add_carried
 from syncline.checkpoint.model_files import write_model_files
 from syncline.cluster.group import WorkerGroup
 from syncline.errors import RunError
 from syncline.models.spec import ModelSpec
 from syncline.runtime.adapters import adapter_files, export_with_adapters
-from syncline.runtime.export_files import unedited_since_first_release
+from syncline.runtime.export_files import Form, unedited_since_first_release
 from syncline.runtime.export_folder import ExportFolder
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.worker import Worker, surviving
@@ -39,6 +39,7 @@ def write_export(
     workers: WorkerGroup[Worker],
     inputs: Inputs,
     files: Mapping[str, bytes],
+    form: Form,
     folder: ExportFolder,
     description: Mapping[str, Any],
     require_held: Callable[[], None] = lambda: None,
@@ -50,8 +51,12 @@ def write_export(
             write_model_files(draft, _exported_files(spec, files), [dtype])
             if spec.lora:
                 export_with_adapters(workers, spec, draft, dtype)
-            elif fault := workers.call(surviving, NotWritten, Worker.export, draft, dtype)[0]:
+            elif fault := workers.call(
+                surviving, NotWritten, Worker.export, draft, dtype, 0o666, form.assemblies
+            )[0]:
                 raise fault
+            elif form.carried:
+                add_carried(draft, form.carried)
             require_held()
             if folder.is_first_release():
                 folder.adopt(unedited_since_first_release(spec, folder.path))

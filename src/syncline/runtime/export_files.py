@@ -2,10 +2,14 @@
 
 import json
 import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from syncline.checkpoint.form import assembly_files, set_aside
 from syncline.checkpoint.model_files import read_model_files, role_folder, settings_in, with_settings
+from syncline.checkpoint.stored import Stored
 from syncline.models.classifier import SCORES_AFTER_EOS
 from syncline.models.saving import (
     exported_config,
@@ -14,16 +18,20 @@ from syncline.models.saving import (
     save_as_first_release,
 )
 from syncline.models.spec import ModelSpec
-from syncline.runtime.adapters import adapter_files
+from syncline.pretrained.form import carried_tensors, file_assemblies
+from syncline.runtime.adapters import adapter_assemblies, adapter_files
 from syncline.runtime.inputs import Inputs
+from syncline.shards.assembly import Assembly
 from syncline.shards.files import (
     ADAPTER_CONFIG,
     CONFIG,
     CONFIG_FILES,
     GENERATION_CONFIG,
     LICENCE_FILES,
+    PROCESSOR_FILES,
     TOKENIZER_CONFIG,
     TOKENIZER_FILES,
+    code_files,
 )
 
 Files = dict[str, bytes]
@@ -39,6 +47,21 @@ _INCIDENTAL_KEYS = {
 }
 
 
+@dataclass(frozen=True)
+class Form:
+    """How the policy's tensors go into the hf format, and what goes with them. LoRA reads its base anew."""
+
+    assemblies: Mapping[str, Assembly]
+    carried: Mapping[str, Stored]
+
+
+def read_form(spec: ModelSpec, scratch: Path | None = None) -> Form:
+    """It outlasts the model's files, with a copy of what it needs of them in `scratch`."""
+    if spec.lora:
+        return Form(adapter_assemblies(spec), {})
+    return Form(file_assemblies(spec), set_aside(carried_tensors(spec), scratch))
+
+
 def model_files(inputs: Inputs) -> Files:
     """The policy's. The dtype is set when they are written."""
     spec = inputs.spec
@@ -48,12 +71,14 @@ def model_files(inputs: Inputs) -> Files:
     return files
 
 
-def checkpoint_files(inputs: Inputs, files: Files) -> Files:
+def checkpoint_files(inputs: Inputs, files: Files, form: Form) -> Files:
     """`files` are the `model_files`."""
     topology = inputs.topology
     files = adapter_files(inputs.spec, files) if inputs.spec.lora else dict(files)
+    files |= assembly_files(form.assemblies)
     for role in topology.trained_roles[1:] if "flex" in inputs.config.checkpoint.save_formats else ():
-        own = _files(topology.roles[role].spec, inputs)
+        spec = topology.roles[role].spec
+        own = _files(spec, inputs) | assembly_files(file_assemblies(spec))
         files |= {role_folder(role) + name: data for name, data in own.items()}
     return files
 
@@ -61,8 +86,16 @@ def checkpoint_files(inputs: Inputs, files: Files) -> Files:
 def _files(spec: ModelSpec, inputs: Inputs) -> Files:
     """Every role reads the policy's tokens, so it gets the policy's tokenizer."""
     policy, tokenizer = inputs.spec, inputs.tokenizer
-    files = read_model_files(spec.config_folder, [*CONFIG_FILES, *LICENCE_FILES])
-    files |= read_model_files(policy.tokenizer_folder, TOKENIZER_FILES)
+    own = [
+        *CONFIG_FILES,
+        *LICENCE_FILES,
+        *code_files(spec.config_folder),
+        *PROCESSOR_FILES * (not spec.scores),
+    ]
+    files = read_model_files(policy.tokenizer_folder, code_files(policy.tokenizer_folder, [TOKENIZER_CONFIG]))
+    files |= read_model_files(spec.config_folder, own) | read_model_files(
+        policy.tokenizer_folder, TOKENIZER_FILES
+    )
     if policy.source.chat_template is not None:
         files = _with_template(files, tokenizer.chat_template)
     pad_id = tokenizer.pad_token_id

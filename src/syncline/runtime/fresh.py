@@ -18,11 +18,11 @@ def fresh_tensors(spec: ModelSpec, seed: int, *, inert: bool = True) -> Mapping[
     """They are read like a file's, so every layout gets the same. `inert` adapters leave the model as it is."""
     if spec.lora is None and not spec.scores:
         return {}
-    tensors = {}
+    tensors, score_spread = {}, getattr(spec.config, "initializer_range", None) or 0.02
     for name, shape in tensor_shapes(spec).items():
         if name == SCORE or is_adapter(name):
             # As transformers and PEFT start them.
-            spread = spec.config.initializer_range if name == SCORE else shape[1] ** -0.5
+            spread = score_spread if name == SCORE else shape[1] ** -0.5
             if spec.lora is not None and ".lora_B." in name:
                 spread *= 0.0 if inert else 0.1 / spec.lora.scale  # a small change, whatever the scale
             read = partial(_read, name, shape, seed, spread)
@@ -32,9 +32,9 @@ def fresh_tensors(spec: ModelSpec, seed: int, *, inert: bool = True) -> Mapping[
 
 def zero_head(spec: ModelSpec) -> Mapping[str, Stored]:
     """A new critic's. Random values would drown the first rewards."""
-    shape = (1, spec.config.hidden_size)
-    head = Stored(shape, torch.float32, [Piece(Box.whole(shape), partial(_read, SCORE, shape, 0, 0.0))])
-    return {SCORE: head} if spec.scores else {}
+    if not spec.scores:
+        return {}
+    return {SCORE: Stored.of(torch.zeros(tensor_shapes(spec)[SCORE], dtype=torch.float32))}
 
 
 def _read(name: str, shape: tuple[int, ...], seed: int, spread: float, box: Box, target: Tensor) -> None:

@@ -10,6 +10,7 @@ from syncline.checkpoint.digest import weights_digest
 from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import PUBLISHED, is_moment
 from syncline.errors import RunError
+from syncline.models.classifier import Classifier
 from syncline.models.identity import model_settings, template_digest, tokenizer_digest
 from syncline.models.spec import ModelSpec
 from syncline.pretrained.weights import stored_digest
@@ -22,17 +23,17 @@ from syncline.trainer.optimizer import MOMENTS
 def identify_models(inputs: Inputs) -> Identity:
     """Reads all the weights of every model once."""
     topology, weights = inputs.topology, cache(_weights)
-    base = _bare(stored_digest(inputs.spec, weights), inputs.spec.config)
+    base = _bare(stored_digest(inputs.spec, weights), inputs.spec)
     models = {"model": _reading(base, inputs.tokenizer, sorted(inputs.end_token_ids))}
     if inputs.config.has_reference:  # with LoRA it may be no role of its own
         models["roles.reference.model"] = base
     for role in topology.companions.values():
-        models[f"{role.key}.model"] = _bare(stored_digest(role.spec, weights), role.spec.config)
+        models[f"{role.key}.model"] = _bare(stored_digest(role.spec, weights), role.spec)
     reward_models = {}
     for name, each in topology.classifiers.items():
         ours = topology.roles.get(reward_role(name))
         digest = stored_digest(ours.spec, weights) if ours else weights(each.folder)
-        reward_models[name] = _reading(_bare(digest, each.config), inputs.transcribers[name].tokenizer, None)
+        reward_models[name] = _reading(_bare(digest, each), inputs.transcribers[name].tokenizer, None)
     return Identity(models=models, reward_models=reward_models)
 
 
@@ -56,6 +57,8 @@ def model_changes(was: ModelIdentity, now: ModelIdentity) -> Iterator[str]:
         for name in before.keys() & after.keys():  # another release of transformers may know other settings
             if before[name] != after[name]:
                 yield f"{name} in its config.json was {before[name]!r} and is now {after[name]!r}"
+    if was.code != now.code:
+        yield "its own code has changed" if was.code and now.code else "its trust_remote_code has changed"
     if was.tokenizer != now.tokenizer:
         yield "its tokenizer has changed"
     if was.chat_template != now.chat_template:
@@ -109,8 +112,9 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return found
 
 
-def _bare(weights: str, config: Any) -> ModelIdentity:
-    return ModelIdentity(weights=weights, settings=model_settings(config))
+def _bare(weights: str, model: ModelSpec | Classifier) -> ModelIdentity:
+    code = model.code.digest if model.code else None
+    return ModelIdentity(weights=weights, settings=model_settings(model.config), code=code)
 
 
 def _reading(model: ModelIdentity, tokenizer: Any, end_tokens: list[int] | None) -> ModelIdentity:

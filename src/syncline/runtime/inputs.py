@@ -135,7 +135,9 @@ def find_models(
     classifiers = {}
     for reward in reward_models:
         place = f'rewards[{reward.position}], "{reward.source}"'
-        source = ModelConfig(path=str(reward.source), revision=reward.args.get("revision"))
+        source = ModelConfig(
+            path=str(reward.source), **{k: v for k, v in reward.args.items() if k != "label"}
+        )
         found = find_classifier(place, source, reward.args.get("label"))
         classifiers[reward.name] = replace(found, started=started)
         if found.decoder is not None:

@@ -3,21 +3,24 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from syncline.checkpoint.manifest import has_manifest
 from syncline.checkpoint.source import Source, open_source
-from syncline.checkpoint.stored import Stored
+from syncline.checkpoint.stored import Stored, is_moment
 from syncline.errors import InputError
-from syncline.models.paths import is_derived, tensor_shapes
+from syncline.models.configs import find_quantization, read_settings
+from syncline.models.paths import buffer_dtypes, tensor_shapes
 from syncline.models.spec import SCORE, ModelSpec
-from syncline.pretrained.names import EMBEDDINGS, HEAD, under_our_names
-from syncline.pretrained.weights import has_own_head, stored_tensors
+from syncline.pretrained.dequantize import dequantized
+from syncline.pretrained.form import carried_tensors
+from syncline.pretrained.names import Names
+from syncline.pretrained.weights import are_equal, has_own_head, stored_tensors
 from syncline.runtime.fresh import fresh_tensors, zero_head
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.saved_state import SavedState
-from syncline.shards.files import ADAPTER_CONFIG, is_adapter
+from syncline.shards.files import ADAPTER_CONFIG, CONFIG, is_adapter
 from syncline.topology.topology import Role, Topology, reward_role
 from syncline.trainer.optimizer import MOMENTS
 
@@ -69,12 +72,12 @@ def require_trained(source: Source, spec: ModelSpec, optimizer: str | None = Non
     """Refuses a source that doesn't hold exactly the weights that train and, if one is named, an optimizer's
     state. Gives it with the frozen weights added, from the model's own files."""
     shapes = {name: shape for name, shape in tensor_shapes(spec).items() if spec.trains(name)}
-    moments = MOMENTS[optimizer] if optimizer else ()
-    shapes |= {f"{name}@{moment}": shape for name, shape in shapes.items() for moment in moments}
-    if spec.untied and HEAD not in source.tensors:  # the first release kept every such head tied
-        shared = {name: t for name, t in source.tensors.items() if name.startswith(EMBEDDINGS)}
-        source = _over({name.replace(EMBEDDINGS, HEAD): t for name, t in shared.items()}, source)
-    source.require(shapes, partial(is_derived, spec))
+    moments, names, buffers = MOMENTS[optimizer] if optimizer else (), Names(spec), buffer_dtypes(spec)
+    shapes |= {f"{name}@{each}": shapes[name] for name in shapes if name not in buffers for each in moments}
+    if spec.untied and names.head not in source.tensors:  # the first release kept every such head tied
+        shared = {name: t for name, t in source.tensors.items() if name.startswith(names.embedding)}
+        source = _over({name.replace(names.embedding, names.head): t for name, t in shared.items()}, source)
+    source.require(shapes, names.is_expected)
     return source if spec.lora is None else _over(model_weights(spec).tensors, source)
 
 
@@ -85,13 +88,18 @@ def model_weights(spec: ModelSpec) -> Source:
     if SCORE not in source.tensors:
         shapes.pop(SCORE, None)
 
+    names = Names(spec)
+
     def is_unused(name: str) -> bool:
         """Not a bias, a scale or an adapter of a weight that is used: without it, that would be another model."""
-        return not any(f"{name[:dot]}.weight" in shapes for dot, each in enumerate(name) if each == ".")
+        owners = (f"{name[:dot]}.weight" for dot, each in enumerate(name) if each == ".")
+        return names.is_expected(name) or not any(owner in shapes for owner in owners)
 
     source.require(shapes, is_unused)
-    if unused := [name for name in source.tensors if name not in shapes and not is_derived(spec, name)]:
+    if unused := [name for name in source.tensors if name not in shapes and not names.is_expected(name)]:
         _warn_of_unused(spec.source.path, min(unused), len(unused))
+    if spec.quantization:
+        _say_dequantized(spec.source.path, spec.quantization["quant_method"])
     return replace(source, tensors={name: source.tensors[name] for name in shapes})
 
 
@@ -99,6 +107,13 @@ def model_weights(spec: ModelSpec) -> Source:
 def _warn_of_unused(path: str, first: str, count: int) -> None:
     others = f" or {count - 1} other stored tensors" if count > 1 else ""
     logger.warning("%s: as in from_pretrained, the model doesn't use %s%s.", path, first, others)
+
+
+@cache
+def _say_dequantized(path: str, method: str) -> None:
+    logger.warning(
+        "%s is stored in %s. It is dequantised as it loads, and exports aren't quantised.", path, method
+    )
 
 
 def open_load_from(inputs: Inputs) -> Source | None:
@@ -111,14 +126,30 @@ def open_load_from(inputs: Inputs) -> Source | None:
             f"checkpoint.load_from: {folder} holds an adapter in PEFT's format. Give it as `model`."
         )
     source = open_source(folder, config.load_format, config.remap)
-    if source.format == "hf" and not config.remap:
-        source = replace(source, tensors=under_our_names(inputs.spec, source.tensors))
-    if inputs.spec.config.tie_word_embeddings and has_own_head(source.tensors):
+    names = Names(inputs.spec)
+    if source.run_state is None and not any(map(is_moment, source.tensors)):  # a model's files, in any format
+        source = _as_our_model(source, inputs.spec, names, is_remapped=bool(config.remap))
+    if inputs.spec.tied and has_own_head(source.tensors, names):
         raise InputError(
             f"checkpoint.load_from: {folder} has an lm_head of its own, and `model` ties its head to the "
             "embedding. Give it as `model`, or drop that tensor with a checkpoint.remap rule."
         )
     return source
+
+
+def _as_our_model(source: Source, spec: ModelSpec, names: Names, is_remapped: bool) -> Source:
+    place, stored = f"checkpoint.load_from: {source.path}", source.tensors
+    if (source.path / CONFIG).exists():
+        stored = dequantized(source.path, stored, find_quantization(place, read_settings(place, source.path)))
+    carried = carried_tensors(spec)
+    for name in sorted(carried.keys() & stored.keys()):
+        if not are_equal(carried[name], stored[name], stored[name].dtype):
+            raise InputError(
+                f"{place} has its own {name}, which isn't trained, so the export would take it from `model`. "
+                "Give this folder as `model`."
+            )
+    stored = {name: each for name, each in stored.items() if name not in carried}
+    return replace(source, tensors=stored if is_remapped and not spec.multimodal else names.tensors(stored))
 
 
 def _policy_weights(inputs: Inputs, source: Source | None) -> list[Source]:

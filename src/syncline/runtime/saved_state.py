@@ -12,6 +12,7 @@ from syncline.errors import InputError
 class ModelIdentity(BaseModel):
     weights: str
     settings: dict[str, Any]
+    code: str | None = None  # its own, if that runs
     # Only of a model that reads text. The others are given the policy's tokens.
     tokenizer: str | None = None
     chat_template: str | None = None

@@ -11,7 +11,7 @@ from syncline.checkpoint.store import CheckpointStore, SingleCheckpoint
 from syncline.errors import InputError, RunError
 from syncline.packed import PackedBatch
 from syncline.runtime.export import export_folder, write_export
-from syncline.runtime.export_files import checkpoint_files, model_files
+from syncline.runtime.export_files import checkpoint_files, model_files, read_form
 from syncline.runtime.export_folder import refuse_if_read
 from syncline.runtime.identity import require_same_base
 from syncline.runtime.inputs import Inputs
@@ -72,8 +72,8 @@ class Saver:
 
     def __init__(self, inputs: Inputs, record: SavedState) -> None:
         self._inputs, self._record, self._read = inputs, record, list(inputs.model_folders())
-        self._model_files = model_files(inputs)
-        self._checkpoint_files = checkpoint_files(inputs, self._model_files)
+        self._model_files, self._form = model_files(inputs), read_form(inputs.spec)
+        self._checkpoint_files = checkpoint_files(inputs, self._model_files, self._form)
 
     def save(
         self,
@@ -91,7 +91,7 @@ class Saver:
         folder = self._folder(workers, path)
         require_sound_weights(workers, models["policy"], "")
         state = self._record.model_copy(update={**steps_of(models), "sampled_prompts": sampled_prompts})
-        with closing(SingleCheckpoint(folder, config, self._checkpoint_files)) as store:
+        with closing(SingleCheckpoint(folder, config, self._checkpoint_files, self._form.carried)) as store:
             begin_save(workers, store, state, files, is_awaited=True)
             finish_save(workers, store)
 
@@ -99,7 +99,7 @@ class Saver:
         folder = export_folder(self._inputs.spec, self._model_files, self._folder(workers, path), "path")
         folder.refuse_foreign_files(self._read)
         require_same_base(self._inputs.spec, self._record.identity)
-        write_export(workers.trainers, self._inputs, self._model_files, folder, {"step": step})
+        write_export(workers.trainers, self._inputs, self._model_files, self._form, folder, {"step": step})
 
     def _folder(self, workers: Workers, path: str | os.PathLike[str]) -> Path:
         folder = Path(os.path.realpath(os.path.expanduser(path)))

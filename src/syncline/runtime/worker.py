@@ -19,12 +19,14 @@ from syncline.errors import InputError, RunError, SynclineError
 from syncline.models.classifier import TransformersClassifier
 from syncline.models.decoder import Decoder
 from syncline.models.lora import adapters_off
+from syncline.models.paths import buffer_dtypes
 from syncline.parallel.allocator import keep_freed_memory
 from syncline.parallel.bridge import Bridge, MeetingPoint
 from syncline.parallel.mesh import make_mesh
 from syncline.rollout.engine import MB, Engine
 from syncline.samples import Completion
 from syncline.sampling import Request
+from syncline.shards.assembly import Assembly
 from syncline.shards.box import Shard, ShardSpec
 from syncline.shards.planner import cut
 from syncline.sync.weights import WeightSync
@@ -235,8 +237,11 @@ class Worker:
             for s in self._trained(self._policy_shards())
         ]
 
-    def export(self, folder: Path, dtype: torch.dtype, mode: int = 0o666) -> None:
-        write_weights(folder, self._policy_shards(), dtype, self.rank.device, mode)
+    def export(
+        self, folder: Path, dtype: torch.dtype, mode: int = 0o666, assemblies: Mapping[str, Assembly] = {}
+    ) -> None:
+        shards, buffers = self._policy_shards(), buffer_dtypes(self.topology.spec)
+        write_weights(folder, shards, dtype, self.rank.device, mode, buffers=buffers, assemblies=assemblies)
 
     def compare_export(self, folder: Path, dtype: torch.dtype) -> str | None:
         """Where the files differ from the live weights, if anywhere."""

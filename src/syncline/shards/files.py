@@ -2,6 +2,7 @@
 
 import json
 import posixpath
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -43,7 +44,10 @@ TOKENIZER_FILES = (
 )
 CONFIG_FILES = (CONFIG, "configuration_*.py", "modeling_*.py")
 LICENCE_FILES = ("LICEN[CS]E*", "NOTICE*", "Notice*", "USE_POLICY*")
-MODEL_FILES = (*CONFIG_FILES, GENERATION_CONFIG, *TOKENIZER_FILES, *LICENCE_FILES)
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+MODEL_FILES = (*CONFIG_FILES, GENERATION_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES, *LICENCE_FILES)
+_NAMING_CODE = (CONFIG, TOKENIZER_CONFIG, *PROCESSOR_FILES)
+_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.([\w.]*)\s+import\s+(\([^)]*|.*)", re.MULTILINE)
 
 
 def weight_files(folder: Path) -> Sequence[str]:
@@ -52,6 +56,32 @@ def weight_files(folder: Path) -> Sequence[str]:
         if name := json.loads((folder / CONFIG).read_bytes())["transformers_weights"]:
             return [posixpath.normpath(name)]
     return (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+def auto_classes(folder: Path, configs: Sequence[str] = _NAMING_CODE) -> list[str]:
+    """The classes that the `auto_map` of each of `configs` names, as MODULE.CLASS."""
+    names = []
+    for config in configs:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            auto_map = json.loads((folder / config).read_bytes())["auto_map"]
+            for entry in auto_map.values() if isinstance(auto_map, dict) else auto_map:
+                names += entry if isinstance(entry, list) else [entry]
+    return [name for name in names if isinstance(name, str)]
+
+
+def code_files(folder: Path, configs: Sequence[str] = _NAMING_CODE) -> list[str]:
+    """The files of those classes, and all that they import from the folder."""
+    modules = [name.partition(".")[0] for name in auto_classes(folder, configs)]
+    waiting, found = [f"{module}.py" for module in modules if re.fullmatch(r"[\w-]+", module)], set()
+    while waiting:
+        if (file := waiting.pop()) in found or not (folder / file).is_file():
+            continue
+        found.add(file)
+        for module, names in _RELATIVE_IMPORT.findall((folder / file).read_bytes()):
+            for each in [module] if module else re.findall(rb"\w+", names):
+                if not each.startswith(b"."):
+                    waiting.append(posixpath.join(posixpath.dirname(file), *each.decode().split(".")) + ".py")
+    return sorted(found)
 
 
 def first_file(folder: Path, names: Sequence[str]) -> str | None:

@@ -1,0 +1,64 @@
+"""How a model's files hold its tensors, so that an export can hold them alike."""
+
+import re
+
+from syncline.checkpoint.stored import Stored
+from syncline.models.paths import tensor_shapes
+from syncline.models.spec import ModelSpec
+from syncline.pretrained.names import Names
+from syncline.pretrained.weights import file_tensors, stored_tensors
+from syncline.shards.assembly import Assembly, reverse
+from syncline.shards.files import is_adapter
+
+_OTHER_HEADS = re.compile(r"(^|\.)(score|classifier|v_head|value_head)\.")
+_LAYER = re.compile(r"(.*?\.(?:layers|h|blocks))\.(\d+)\.")
+_MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers")
+
+
+def file_assemblies(spec: ModelSpec) -> dict[str, Assembly]:
+    """The tensors of an export that aren't the decoder's own, name and all, as put together from the decoder's."""
+    if spec.scores and spec.multimodal:  # it leaves as a text model
+        return {}
+    names, stored = Names(spec), {name: each.shape for name, each in file_tensors(spec).items()}
+    shapes = {name: shape for name, shape in tensor_shapes(spec).items() if not is_adapter(name)}
+    found = {name: each for name, each in names.match(stored).found.items() if name in shapes}
+    assemblies = reverse(found, stored)
+    assemblies |= {
+        names.in_whole(name): Assembly.copy_of(name, shapes[name]) for name in shapes if name not in found
+    }
+    # Other readers of the tuned families want `model.` once, which transformers lets a file lack or repeat.
+    bare = (
+        (lambda name: name) if spec.general or spec.multimodal else (lambda name: name.replace("model.", ""))
+    )
+    return {
+        name: each
+        for name, each in assemblies.items()
+        if each != Assembly.copy_of(source := each.parts[0].source, shapes[source])
+        or bare(source) != bare(name)
+    }
+
+
+def carried_tensors(spec: ModelSpec) -> dict[str, Stored]:
+    """What the files have beside the text model, and an export keeps: other towers, MTP layers and the like."""
+    if spec.scores:
+        return {}
+    names, stored = Names(spec), file_tensors(spec)
+    skipped = names.match({name: each.shape for name, each in stored.items()}).skipped
+    kept = {name: new for name, new in skipped.items() if not is_dropped(spec, names, new)}
+    merged = stored_tensors(spec) if kept and spec.adapters else {}  # an adapter may change a tower too
+    return {
+        name: merged.get(new, stored[name])._replace(dtype=stored[name].dtype) for name, new in kept.items()
+    }
+
+
+def is_dropped(spec: ModelSpec, names: Names, name: str) -> bool:
+    """Whether a skipped tensor would mislead: a head on the old weights, or a layer that the config cuts off."""
+    if names.is_derived(name):
+        return True
+    if names.is_expected(name):
+        return False
+    layers = getattr(spec.config, "num_hidden_layers", 0)
+    layers += max(getattr(spec.config, key, None) or 0 for key in _MTP_COUNTS)
+    layer = _LAYER.match(name)
+    is_text = name.partition(".")[0] == names.embedding.partition(".")[0]
+    return bool(_OTHER_HEADS.search(name)) or bool(layer and is_text and int(layer[2]) >= layers)
