@@ -5,6 +5,7 @@ import json
 import peft
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from syncline.config.inputs import ModelConfig
 from syncline.models.spec import find_model
@@ -44,6 +45,17 @@ def stock_model(folder):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def weights_in(folder):
+    return {
+        name: t.clone() for path in folder.glob("model*.safetensors") for name, t in load_file(path).items()
+    }
+
+
+def edit_weights(folder, change):
+    change(tensors := weights_in(folder))
+    save_file(tensors, folder / "model.safetensors")
 
 
 def save_adapter(base, folder, save=None, **settings):

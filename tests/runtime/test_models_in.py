@@ -8,7 +8,6 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
 import syncline
 from syncline.checkpoint.source import Source
@@ -28,7 +27,15 @@ from syncline.runtime.loading import (
     starting_weights,
 )
 from tests import stock, tiny
-from tests.models.folders import assert_same_logits, edit_json, ours, read_all, save_adapter, spec_of
+from tests.models.folders import (
+    assert_same_logits,
+    edit_json,
+    edit_weights,
+    ours,
+    read_all,
+    save_adapter,
+    spec_of,
+)
 from tests.recipes.lessons import ROWS, offline_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, about tied embeddings
@@ -40,12 +47,6 @@ LORA = "lora={rank: 2, alpha: 40}"
 @pytest.fixture
 def folder(tiny_model, tmp_path):
     return shutil.copytree(tiny_model(), tmp_path / "model")
-
-
-def edit_weights(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
 
 
 def give_own_head(folder):

@@ -79,7 +79,7 @@ def convert(
     if source.format == "dcp":
         dcp.verify(source.path)  # its reads check nothing
     files = _model_files(source, with_state=format != "hf" and source.run_state is not None)
-    carried, target = _carried(source), target.resolve()
+    carried, target = carried_in(source), target.resolve()
     try:
         with replacing(target) as folder:
             folder.mkdir(parents=True)
@@ -118,7 +118,7 @@ def policy_weights(source: Source) -> dict[str, Stored]:
     return {name: each for name, each in source.of_role("policy").tensors.items() if not is_moment(name)}
 
 
-def _carried(source: Source) -> dict[str, Stored]:
+def carried_in(source: Source) -> dict[str, Stored]:
     """An hf folder has them among its weights."""
     if source.format == "hf" or source.role not in ("policy", PUBLISHED):
         return {}

@@ -1,8 +1,10 @@
 """What a checkpoint holds so that its weights can be written as the model's own files had them."""
 
+import math
 import os
 import tempfile
 import weakref
+from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -38,15 +40,21 @@ def assemblies_in(files: Mapping[str, bytes]) -> dict[str, Assembly]:
 
 def in_file_form(tensors: Mapping[str, Stored], assemblies: Mapping[str, Assembly]) -> dict[str, Stored]:
     """Remap rules may have dropped, renamed or resized some of `tensors`."""
-    used = {part.source for each in assemblies.values() for part in each.parts}
-    result = {name: each for name, each in tensors.items() if name not in used}
+    needed: Counter[str] = Counter()
+    for part in (part for each in assemblies.values() for part in each.parts):
+        needed[part.source] += part.box.numel
+    result = {name: each for name, each in tensors.items() if name not in needed}
     for name, assembly in assemblies.items():
-        sources = [tensors.get(part.source) for part in assembly.parts]
-        if not any(sources):
+        if not any(part.source in tensors for part in assembly.parts):
             continue
-        for part, source in zip(assembly.parts, sources, strict=True):
-            if source is None or Box.whole(source.shape).intersect(part.source_box) != part.source_box:
-                raise InputError(f"{name} is made from {part.source}, which the remap rules drop or resize.")
+        first = assembly.parts[0].source
+        if assembly == Assembly.copy_of(first, assembly.shape) and needed[first] == math.prod(assembly.shape):
+            result[name] = tensors[first]  # only a name, which fits any shape
+            continue
+        for _, source, box, _ in assembly.parts:
+            whole = Box.whole(tensors[source].shape) if source in tensors else None
+            if not whole or whole.numel != needed[source] or whole.intersect(box) != box:
+                raise InputError(f"{name} is made from {source}, which the remap rules drop or reshape.")
         result[name] = assembled(assembly, tensors)
     return result
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from syncline.checkpoint import pickles
+from syncline.checkpoint.gather import Gatherer
 from syncline.checkpoint.stored import Stored, is_moment
 from syncline.checkpoint.tensorfile import (
     PIECE_NUMEL,
@@ -24,11 +25,10 @@ from syncline.checkpoint.tensorfile import (
 )
 from syncline.errors import InputError, RunError
 from syncline.files import fsync
-from syncline.parallel.transfer import Transfer, World
 from syncline.shards.assembly import Assembly
 from syncline.shards.box import Box, Shard, ShardSpec
 from syncline.shards.files import INDEX, SINGLE, first_file, is_index, read_index, weight_files
-from syncline.shards.planner import Holders, cut, plan
+from syncline.shards.planner import cut
 
 FILE_BYTES = 2 << 30
 BATCH_BYTES = 32 << 20  # what a writer holds at a time
@@ -86,42 +86,13 @@ def write_weights(
     share out the files, and each gathers a few rows at a time on `device`. All return once all is on disk,
     or all raise `NotWritten`. Files get `mode`, less the umask, and none that is there is replaced.
     """
-    shards = [shard for shard in shards if not is_moment(shard.spec.name)]
-    world = World()
-    held = world.all_gather([shard.spec for shard in shards])
-    rank, size = world.index, world.size
-    shapes = {spec.name: spec.shape for specs in held for spec in specs}
-    used = {part.source for each in assemblies.values() for part in each.parts}
-    written = {name: Assembly.copy_of(name, shapes[name]) for name in shapes if name not in used} | dict(
-        assemblies
+    gatherer = Gatherer(
+        [each for each in shards if not is_moment(each.spec.name)], dtype, buffers, assemblies
     )
-    dtypes = {name: buffers.get(each.parts[0].source, dtype) for name, each in written.items()}
-    files = _share_out([ArraySpec(name, dtypes[name], each.shape) for name, each in written.items()])
+    world, files = gatherer.world, _share_out(list(gatherer.arrays.values()))
+    rank, size = world.index, world.size
     turns = [list(_batches(dict(list(files.items())[writer::size]))) for writer in range(size)]
     own, spoilt, failure = dict(list(files.items())[rank::size]), None, None
-
-    def gather(batches: Holders, targets: Sequence[Shard]) -> None:
-        for each in sorted({dtypes[spec.name] for specs in batches for spec in specs}, key=str):
-            wanted = [
-                [
-                    ShardSpec(part.source, shapes[part.source], part.source_box)
-                    for spec in specs
-                    if dtypes[spec.name] == each
-                    for part in written[spec.name].clip(spec.box)
-                ]
-                for specs in batches
-            ]
-            views = [
-                part.as_source(target.view(part.box))
-                for target in targets
-                if target.tensor.dtype == each
-                for part in written[target.spec.name].clip(target.spec.box)
-            ]
-            names = {spec.name for specs in wanted for spec in specs}
-            holders = [[spec for spec in specs if spec.name in names] for specs in held]
-            transfer = Transfer(plan(holders, wanted, same_holders=True), rank, BATCH_BYTES)
-            sources = [shard for shard in shards if shard.spec.name in names]
-            transfer.run(sources, list(map(Shard, wanted[rank], views)), each)
 
     def on_disk(action: Callable[..., None], *args: Any) -> None:
         nonlocal failure
@@ -133,19 +104,14 @@ def write_weights(
 
     on_disk(_start_files, folder, own, mode)
     for turn in zip_longest(*turns, fillvalue=("", [])):
-        file, specs = turn[rank]
-        targets = [
-            Shard(spec, torch.empty(spec.box.shape, dtype=dtypes[spec.name], device=device)) for spec in specs
-        ]
-        gather([specs for _, specs in turn], targets)
+        targets = gatherer.gather([specs for _, specs in turn], device, BATCH_BYTES)
         if targets and not (spoilt := spoilt or _first_not_finite(targets)):
-            on_disk(_append, folder / file, targets)
+            on_disk(_append, folder / turn[rank][0], targets)
     for file in own:
         on_disk(fsync, folder / file)
     if spoilt := next(filter(None, world.all_gather(spoilt)), None):
         on_disk(_remove, folder, own)
-        names = {part.source for part in written[spoilt.name].parts}
-        sources = [shard for shard in shards if shard.spec.name in names]
+        sources = gatherer.sources_of(spoilt.name)
         raise _not_finite(spoilt.name, dtype, not any(world.all_gather(_first_not_finite(sources))))
     if not any(world.all_gather(failure)) and rank == 0:
         on_disk(_write_index, folder, files, mode)

@@ -39,7 +39,11 @@ class Conversion:
         if new not in self.tensors and name in self.tensors:
             return name
         spellings = (new, f"{prefix}.{new}", new.removeprefix(f"{prefix}."))
-        return next((each for each in spellings if each in self.tensors or _root(each) in self._roots), new)
+        return next((each for each in spellings if self.has_part(each)), new)
+
+    def has_part(self, name: str) -> bool:
+        """Whether the model has the part, such as its layers or a tower, that a tensor of that name would be in."""
+        return _root(name) in self._roots
 
     def ignores(self, name: str) -> bool:
         """Whether from_pretrained expects files to have this tensor, and leaves it unread."""

@@ -1,19 +1,21 @@
 """The code in a model's own folder, which runs only with `trust_remote_code`."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import transformers
 import xxhash
+from filelock import FileLock
+from transformers import dynamic_module_utils
 
 from syncline.errors import InputError
-from syncline.shards.files import CONFIG, auto_classes, code_files
+from syncline.shards.files import CONFIG, TOKENIZER_CONFIG, auto_classes, code_files
 
 
 @dataclass(frozen=True)
 class RemoteCode:
-    """Unpickling it imports the config's class, so it must come before the config in whatever holds both."""
+    """Unpickling it imports the classes, so it must come before the config in whatever holds both."""
 
     folder: Path
     digest: str
@@ -53,6 +55,10 @@ def _imported(folder: Path, digest: str) -> RemoteCode:
         raise InputError(
             f"{folder}: the model's code has changed since the run read it, or isn't on this host."
         )
-    if auto_classes(folder, [CONFIG]):
-        transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+    # transformers first copies the code to a cache, where another rank could find it half written.
+    dynamic_module_utils.init_hf_modules()
+    with FileLock(Path(dynamic_module_utils.HF_MODULES_CACHE, "syncline.lock")):
+        for name in auto_classes(folder, [CONFIG, TOKENIZER_CONFIG]):
+            with suppress(ImportError, OSError):  # whoever needs this class will say so
+                dynamic_module_utils.get_class_from_dynamic_module(name, folder)
     return RemoteCode(folder, digest)

@@ -152,7 +152,15 @@ class ModelSpec:
         if (template := self.source.chat_template) is not None:
             is_text = "{{" in template or "{%" in template
             tokenizer.chat_template = template if is_text else read_text(Path(template), template)
+        elif self.multimodal and not tokenizer.chat_template:
+            tokenizer.chat_template = self._processors_template()
         return tokenizer
+
+    def _processors_template(self) -> str | None:
+        if not (path := self.tokenizer_folder / "chat_template.json").exists():
+            return None
+        with blame(self._place, f"its {path.name} can't be read", FETCH_AGAIN):
+            return json.loads(path.read_bytes())["chat_template"]
 
     def end_token_ids(self, tokenizer: Any) -> frozenset[int]:
         """Every token that the config, the generation config, the tokenizer or its template ends an answer with."""

@@ -62,13 +62,14 @@ class Names:
             return name
         if self._whole and (whole := self._whole.rename(name)) in self._whole.tensors:
             name = self.in_text(whole)
-        name = self._text.rename(name)
+        else:
+            name = self._text.rename(name)
         parts = self._tuned_in_text[name].parts if name in self._tuned_in_text else []
         return parts[0].source if len(parts) == 1 else name
 
     def in_whole(self, name: str) -> str:
         """The multimodal model's name, if there is one, for one of the text model's."""
-        return _reprefixed(name, self._prefixes)
+        return name if self._is_in_tower(name) else _reprefixed(name, self._prefixes)
 
     def in_text(self, name: str) -> str:
         """The reverse."""
@@ -76,9 +77,7 @@ class Names:
 
     def is_expected(self, name: str) -> bool:
         """Whether transformers knows that a model's files may have this tensor."""
-        if self._whole and (
-            (whole := self.in_whole(name)) in self._whole.tensors or self._whole.ignores(whole)
-        ):
+        if self._whole and (self._is_in_tower(name) or self._whole.ignores(self.in_whole(name))):
             return True
         return name in self._text.tensors or self._text.ignores(name) or self.is_derived(name)
 
@@ -96,6 +95,9 @@ class Names:
         for name in sorted(self._text.tensors, key=lambda name: name != self.embedding):
             names[id(self._text.tensors[name])].append(name)
         return [group for group in names.values() if len(group) > 1]
+
+    def _is_in_tower(self, name: str) -> bool:
+        return self._whole is not None and self._whole.has_part(name) and not self._text.has_part(name)
 
     def _match(self, shapes: Shapes) -> Match:
         found, skipped, left = dict[str, Assembly](), dict[str, str](), list(shapes)

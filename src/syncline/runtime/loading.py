@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
+from syncline.checkpoint.convert import carried_in
 from syncline.checkpoint.manifest import has_manifest
 from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import Stored, is_moment
@@ -71,13 +72,14 @@ def _weights(topology: Topology, policy: list[Source], saved: Source | None, goe
 def require_trained(source: Source, spec: ModelSpec, optimizer: str | None = None) -> Source:
     """Refuses a source that doesn't hold exactly the weights that train and, if one is named, an optimizer's
     state. Gives it with the frozen weights added, from the model's own files."""
-    shapes = {name: shape for name, shape in tensor_shapes(spec).items() if spec.trains(name)}
+    every = tensor_shapes(spec)
+    shapes = {name: shape for name, shape in every.items() if spec.trains(name)}
     moments, names, buffers = MOMENTS[optimizer] if optimizer else (), Names(spec), buffer_dtypes(spec)
     shapes |= {f"{name}@{each}": shapes[name] for name in shapes if name not in buffers for each in moments}
     if spec.untied and names.head not in source.tensors:  # the first release kept every such head tied
         shared = {name: t for name, t in source.tensors.items() if name.startswith(names.embedding)}
         source = _over({name.replace(names.embedding, names.head): t for name, t in shared.items()}, source)
-    source.require(shapes, names.is_expected)
+    source.require(shapes, lambda name: name not in every and names.is_expected(name))
     return source if spec.lora is None else _over(model_weights(spec).tensors, source)
 
 
@@ -126,9 +128,10 @@ def open_load_from(inputs: Inputs) -> Source | None:
             f"checkpoint.load_from: {folder} holds an adapter in PEFT's format. Give it as `model`."
         )
     source = open_source(folder, config.load_format, config.remap)
-    names = Names(inputs.spec)
-    if source.run_state is None and not any(map(is_moment, source.tensors)):  # a model's files, in any format
-        source = _as_our_model(source, inputs.spec, names, is_remapped=bool(config.remap))
+    names, source = Names(inputs.spec), _without_carried(_dequantized(source), inputs.spec)
+    is_model = source.run_state is None and not any(map(is_moment, source.tensors))  # in any format
+    if is_model and (not config.remap or inputs.spec.multimodal):
+        source = replace(source, tensors=names.tensors(source.tensors))
     if inputs.spec.tied and has_own_head(source.tensors, names):
         raise InputError(
             f"checkpoint.load_from: {folder} has an lm_head of its own, and `model` ties its head to the "
@@ -137,19 +140,23 @@ def open_load_from(inputs: Inputs) -> Source | None:
     return source
 
 
-def _as_our_model(source: Source, spec: ModelSpec, names: Names, is_remapped: bool) -> Source:
-    place, stored = f"checkpoint.load_from: {source.path}", source.tensors
-    if (source.path / CONFIG).exists():
-        stored = dequantized(source.path, stored, find_quantization(place, read_settings(place, source.path)))
-    carried = carried_tensors(spec)
-    for name in sorted(carried.keys() & stored.keys()):
-        if not are_equal(carried[name], stored[name], stored[name].dtype):
+def _dequantized(source: Source) -> Source:
+    if not (source.path / CONFIG).exists():
+        return source
+    place = f"checkpoint.load_from: {source.path}"
+    quantization = find_quantization(place, read_settings(place, source.path))
+    return replace(source, tensors=dequantized(source.path, source.tensors, quantization))
+
+
+def _without_carried(source: Source, spec: ModelSpec) -> Source:
+    ours, theirs = carried_tensors(spec), {**source.tensors, **carried_in(source)}
+    for name in sorted(ours.keys() & theirs.keys()):
+        if not are_equal(ours[name], theirs[name], theirs[name].dtype):
             raise InputError(
-                f"{place} has its own {name}, which isn't trained, so the export would take it from `model`. "
-                "Give this folder as `model`."
+                f"checkpoint.load_from: {source.path} has its own {name}, which isn't trained, so the export "
+                "would take it from `model`. Give this folder as `model`, in the hf format."
             )
-    stored = {name: each for name, each in stored.items() if name not in carried}
-    return replace(source, tensors=stored if is_remapped and not spec.multimodal else names.tensors(stored))
+    return replace(source, tensors={name: each for name, each in source.tensors.items() if name not in ours})
 
 
 def _policy_weights(inputs: Inputs, source: Source | None) -> list[Source]:
