@@ -4,7 +4,6 @@ import os
 import signal
 import threading
 from contextlib import suppress
-from functools import cache
 
 import psutil
 import pytest
@@ -49,9 +48,12 @@ def pytest_collection_modifyitems(items):
 def tiny_model(tmp_path_factory):
     """tiny_model(family, **config) -> the folder of a small random model."""
 
-    @cache
+    made = {}
+
     def make(family="llama", **changes):
-        return tiny.save_model(tmp_path_factory.mktemp(family), family, **changes)
+        if (key := repr((family, changes))) not in made:
+            made[key] = tiny.save_model(tmp_path_factory.mktemp(family), family, **changes)
+        return made[key]
 
     return make
 

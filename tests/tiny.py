@@ -1,5 +1,6 @@
 """Small random models and data, and readers of what a run writes."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -53,12 +54,17 @@ def save_model(folder, family, **changes):
         "pad_token_id": 2,
     }
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **{**sizes, **FAMILIES.get(family, {}), **changes})
+    settings = copy.deepcopy({**sizes, **FAMILIES.get(family, {}), **changes})
+    config = transformers.AutoConfig.for_model(family, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # all ones or all zeros would hide a misplaced norm or bias
-                parameter += 0.2 * torch.randn_like(parameter)
+        for name, tensor in model.state_dict().items():
+            if (
+                tensor.ndim == 1 or "bias" in name
+            ):  # all ones or all zeros would hide a misplaced norm or bias
+                tensor += 0.2 * torch.randn_like(tensor)
+            if name.endswith("A_log"):  # or a state would be forgotten within a token
+                tensor -= 4
     model.generation_config.eos_token_id = END_TOKENS
     model.save_pretrained(folder)
     return folder

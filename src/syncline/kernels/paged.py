@@ -42,6 +42,7 @@ def attend(
     scale: float,
     window: int | None,
     cap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Writes the keys and values to the layer's cache at `address`, then attends. Shapes as in `Attention`."""
     heads, group, tokens, width = query.shape
@@ -81,6 +82,8 @@ def attend(
         _join[(tokens * heads * group,)](
             parts, log_totals, outputs, splits, _MAX_SPLITS, **sizes, num_warps=2
         )
+    if sinks is not None:
+        outputs.mul_((log_totals.logsumexp(3) - sinks).sigmoid()[..., None])
     return outputs.permute(1, 2, 0, 3)
 
 

@@ -1,30 +1,34 @@
-"""One rank's part of a language model, made of transformers' own layers. Trainer and sampler both run it."""
+"""One rank's part of a tuned model, made of transformers' own layers. Trainer and sampler both run it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
-import transformers
 from torch import Tensor, nn
 
-from syncline.models.attention import IMPLEMENTATION, Attention
+from syncline.models.attention import Attention
 from syncline.models.experts import Experts
-from syncline.models.families import expert_layers
+from syncline.models.families import FAMILIES
 from syncline.models.head import Targets, target_logprobs
+from syncline.models.layer_inputs import LayerInputs
 from syncline.models.linear import Embedding, Fused, Linear, WeightGradients
 from syncline.models.norm import fuse_norms
 from syncline.models.placement import Placement, in_rows, replicated, sliced
+from syncline.models.recurrent import Recurrence
+from syncline.models.rotary import RotaryTables
 from syncline.models.routing import Routing
+from syncline.models.sizes import expert_layers
+from syncline.models.skeleton import skeleton
 from syncline.models.spec import SCORE, ModelSpec
-from syncline.models.split import LayerSplitter, split_layers
+from syncline.models.split import LayerSplitter
+from syncline.models.stages import split_layers
 from syncline.parallel.mesh import Mesh
-from syncline.shards.box import Shard
+from syncline.shards.box import Box, Shard, ShardSpec
 
 EMBEDDING = "model.embed_tokens"
-_FUSED = (("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), ("mlp.gate_proj", "mlp.up_proj"))
 
 
 @dataclass(frozen=True)
@@ -34,40 +38,47 @@ class Packed:
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens] within each token's own sequence
     attention: Attention
+    recurrence: Recurrence
     routing: Routing | None = None  # to have the routers' choices counted
 
 
 class Decoder(nn.Module):
     """Built on the meta device, with shards under the names that the model's files use. Of the model's
-    pp * `chunks` stages, stage s is on pp rank s % pp."""
+    pp * `chunks` stages, stage s is on pp rank s % pp. With `layers`, it has those in place of its stages',
+    and can only be measured."""
 
-    def __init__(self, spec: ModelSpec, mesh: Mesh, dtype: torch.dtype, chunks: int = 1) -> None:
+    def __init__(
+        self, spec: ModelSpec, mesh: Mesh, dtype: torch.dtype, chunks: int = 1, layers: Collection[int] = ()
+    ) -> None:
         super().__init__()
-        self.spec, self.mesh, self.dtype = spec, mesh, dtype
-        self.gradients = WeightGradients()
-        splitter = LayerSplitter(spec, mesh, dtype, self.gradients)
-        self.heads, self.expert_layers = splitter.heads, expert_layers(spec.config)
+        config, original = spec.config, skeleton(spec.config).model
+        self.spec, self.mesh, self.dtype, self.family = spec, mesh, dtype, FAMILIES[config.model_type]
+        self.gradients, self.expert_layers = WeightGradients(), expert_layers(config)
         self.last_stage = mesh.pp.size * chunks - 1
-        self.stages = dict(
-            list(enumerate(split_layers(spec, self.last_stage + 1)))[mesh.pp.index :: mesh.pp.size]
-        )
-        original = _transformers_model(spec).model
+        spans = [] if layers else split_layers(spec, self.last_stage + 1)
+        self.stages = dict(list(enumerate(spans))[mesh.pp.index :: mesh.pp.size])
         self.model: Any = nn.Module()
-        self.model.layers = nn.ModuleDict(
-            {str(i): original.layers[i] for span in self.stages.values() for i in span}
-        )
+        self.model.layers = nn.ModuleDict()
         self.placements: dict[str, list[Placement]] = {}  # by the parameter's path in this module
-        for index, layer in self.model.layers.items():
-            self.placements |= splitter.split(layer, f"model.layers.{index}")
+        splitter = LayerSplitter(spec, mesh, dtype, self.gradients)
+        for index in layers or (index for span in self.stages.values() for index in span):
+            layer = copy.deepcopy(original.layers[index], {id(original.config): original.config})
+            self.model.layers[str(index)] = layer
+            self.placements |= splitter.split(layer, index)
+        self._inputs = LayerInputs(original, config, mesh.tp, dtype) if self.family.has_layer_inputs else None
+        self.stage_width = (
+            self._inputs.width if self._inputs else config.hidden_size
+        )  # a token's, between stages
         self.placements |= {place.spec.name: [place] for place in self._add_ends(original)}
-        fuse_norms(self.model, spec.config.model_type)
+        fuse_norms(self.model, self.family.norms_from_zero)
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(spec.trains(name))
         # Rounded to the compute dtype, as transformers rounds it.
-        scale = getattr(original.embed_tokens, "scalar_embed_scale", 1)
-        self._embedding_scale = torch.tensor(scale, dtype=dtype).item()
-        # In a list to keep it out of the module tree, where allocation would wipe its buffers.
-        self._rotary = [type(original.rotary_emb)(original.config)]
+        scale = torch.tensor(getattr(original.embed_tokens, "scalar_embed_scale", 1), dtype=dtype).item()
+        self._embedding_scale = scale * getattr(config, self.family.embedding_multiplier, 1)
+        self._logit_divisor = 1 if spec.scores else getattr(config, self.family.logit_divisor, 1)
+        self._rotary = RotaryTables(original)
+        self.allocate_buffers(torch.device("meta"))
         self.eval()  # dropout would make the trainer and the sampler disagree
 
     def _add_ends(self, original: Any) -> list[Placement]:
@@ -79,9 +90,12 @@ class Decoder(nn.Module):
             self.model.embed_tokens = Embedding(*shape, original.embed_tokens.padding_idx, tp, cap)
             owned = rows if pp.index == 0 else range(rows.start, rows.start)
             placements.append(sliced(f"{EMBEDDING}.weight", shape, 0, rows, owned))
+        if pp.index == 0 and self._inputs:
+            placements += self._inputs.add_modules(self.model, self.gradients)
         if pp.is_last:
-            self.model.norm = original.norm
-            placements.append(replicated("model.norm.weight", original.norm.weight, tp))
+            name = self.family.final_norm
+            self.model.add_module(name, norm := copy.deepcopy(getattr(original, name)))
+            placements.append(replicated(f"model.{name}.weight", norm.weight, tp))
             if self.spec.scores:
                 self.score = Linear((1, config.hidden_size), False, torch.float32, self.gradients)
                 placements.append(replicated(SCORE, self.score.weight, tp))
@@ -95,24 +109,36 @@ class Decoder(nn.Module):
         return self.model.embed_tokens if self.spec.config.tie_word_embeddings else self.lm_head
 
     def allocate(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Gives the parameters storage of `dtype`, to be filled by a load or a sync."""
+        """Gives the parameters storage of `dtype`, and the buffers theirs, to be filled by a load or a sync."""
         self.to(dtype).to_empty(device=device)
+        self.allocate_buffers(device)
         for layer in self.model.layers.values():
-            modules = dict(layer.named_modules())
-            for paths in _FUSED:
-                if paths[0] in modules:
-                    Fused([modules[path] for path in paths], device, dtype)
+            for _, block, module in self.family.blocks_of(layer):
+                members = [each for name in block.fused if (each := getattr(module, name, None)) is not None]
+                if len(members) > 1:
+                    Fused(members, device, dtype)
+
+    def allocate_buffers(self, device: torch.device) -> None:
+        """In float32, whatever the weights are: rounding a router's bias would change its choices."""
+        for path, buffer in list(self.named_buffers()):
+            owner, _, name = path.rpartition(".")
+            setattr(
+                self.get_submodule(owner), name, torch.empty_like(buffer, dtype=torch.float32, device=device)
+            )
 
     def shards(self) -> list[Shard]:
         return [
-            Shard(place.spec, tensor.detach()[rows])
+            Shard(place.spec, view(tensor.detach()))
             for name, tensor in self.named_parameters()
-            for place, rows in in_rows(self.placements[name], range(len(tensor)))
+            for place, view in in_rows(self.placements[name], range(len(tensor)))
         ]
 
     def buffer_shards(self) -> list[Shard]:
         """The buffers that the model's files hold. Every dp and tp rank has them whole."""
-        return []
+        return [
+            Shard(ShardSpec(name, tuple(buffer.shape), Box.whole(buffer.shape)), buffer)
+            for name, buffer in self.named_buffers()
+        ]
 
     def forward(
         self,
@@ -122,23 +148,30 @@ class Decoder(nn.Module):
         targets: Sequence[Targets] = (),
         recompute: bool = False,
     ) -> Tensor:
-        """Runs one stage: from the tokens on the first and from `hidden` on the others, to hidden states
-        [tokens, width]. With `targets`, the last stage goes on to their log-probs, or a reward model's
+        """Runs one stage: from the tokens on the first and from `hidden` on the others, to [tokens, `stage_width`],
+        or on the last to its hidden states. With `targets`, that goes on to their log-probs, or a reward model's
         scores. Every tp and ep rank must call it, with the same `recompute`."""
+        carried = None
         if hidden is None:
             hidden = self.model.embed_tokens(packed.token_ids).to(self.dtype)
             if self._embedding_scale != 1:
                 hidden = hidden * self._embedding_scale
+            carried = self._inputs and self._inputs.start(self.model, packed.token_ids, hidden)
+        elif self._inputs:
+            hidden, carried = self._inputs.part(hidden)
         hidden = hidden[None]
-        tables = self._rotary_tables(hidden, packed.positions, self.stages[stage])
-        common = {"attention": packed.attention, "heads": self.heads, "routing": packed.routing}
+        tables = self._rotary(hidden, packed.positions, self.stages[stage])
+        common = {"attention": packed.attention, "recurrence": packed.recurrence, "routing": packed.routing}
+        positions = packed.positions[None]
         for index, table in zip(self.stages[stage], tables, strict=True):
-            layer = self.model.layers[str(index)]
-            shared = {"position_embeddings": table, **common}
+            layer, own = self.model.layers[str(index)], carried.arguments(index) if carried else {}
+            arguments = {"position_embeddings": table, "position_ids": positions, **common, **own}
             if recompute:
-                hidden = torch.utils.checkpoint.checkpoint(layer, hidden, use_reentrant=False, **shared)
+                hidden = torch.utils.checkpoint.checkpoint(layer, hidden, use_reentrant=False, **arguments)
             else:
-                hidden = layer(hidden, **shared)
+                hidden = layer(hidden, **arguments)
+        if self._inputs and carried and stage != self.last_stage:
+            return self._inputs.join(hidden[0], carried)
         if stage != self.last_stage or not targets:
             return hidden[0].clone() if hidden.requires_grad else hidden[0]  # FSDP can't hook a view
         return torch.cat([self._outputs(hidden[0], each) for each in targets], -1)
@@ -149,23 +182,14 @@ class Decoder(nn.Module):
             return self.score.multiply(rows.float())[targets.rows, 0]
         return target_logprobs(rows, self.head, targets)
 
-    def _rotary_tables(self, hidden: Tensor, positions: Tensor, layers: range) -> list[Any]:
-        """Cosines and sines for each of `layers`. Gemma 3 has one table for each type of layer."""
-        rotary = self._rotary[0].to(hidden.device)
-        if not hasattr(rotary, "layer_types"):
-            return [rotary(hidden, positions[None])] * len(layers)
-        kinds = self.spec.config.layer_types[layers.start : layers.stop]
-        tables = {kind: rotary(hidden, positions[None], kind) for kind in set(kinds)}
-        return [tables[kind] for kind in kinds]
-
     def waits_for_host(self) -> bool:
         """Whether a forward pass reads values back from its device, which a CUDA graph can't hold."""
-        kinds = self._rotary[0].rope_type  # a dict of them in Gemma 3
         blocks = (module for module in self.modules() if isinstance(module, Experts))
-        return "dynamic" in str(kinds) or not all(block.runs_in_one_call() for block in blocks)
+        return self._rotary.waits_for_host or not all(block.runs_in_one_call() for block in blocks)
 
     def head_inputs(self, hidden: Tensor) -> Tensor:
-        return self.model.norm(hidden).to(self.dtype)
+        normed = getattr(self.model, self.family.final_norm)(hidden).to(self.dtype)
+        return normed if self._logit_divisor == 1 else normed / self._logit_divisor
 
 
 def first_layers(spec: ModelSpec, count: int) -> ModelSpec:
@@ -175,10 +199,3 @@ def first_layers(spec: ModelSpec, count: int) -> ModelSpec:
     if getattr(config, "layer_types", None):
         config.layer_types = config.layer_types[:count]
     return replace(spec, config=config)
-
-
-def _transformers_model(spec: ModelSpec) -> Any:
-    with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(
-            copy.deepcopy(spec.config), attn_implementation=IMPLEMENTATION, dtype=torch.float32
-        )

@@ -1,52 +1,162 @@
-"""The supported model families. docs/models.md says how to add one."""
+"""The families of the tuned path, as data. docs/models.md says how to add one."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-# model_type -> name
+from torch import nn
+
+from syncline.models.blocks import (
+    ATTENTION,
+    FUSED_ATTENTION,
+    FUSED_MLP,
+    GATED_DELTA_NET,
+    HEAD_NORM_ATTENTION,
+    LATENT_ATTENTION,
+    MLP,
+    SHORT_CONVOLUTION,
+    WHOLE,
+    WIDE_NORM_ATTENTION,
+    Block,
+    columns,
+    gated_mlp,
+    rows,
+)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A layer's experts and their router."""
+
+    # How the files hold the experts: a tensor for each matrix of each, or stacked. gpt-oss's are `clamped`.
+    form: Literal["apart", "stacked", "clamped"] = "apart"
+    experts: str = "mlp.experts"
+    router: str = "mlp.gate"
+    router_parts: tuple[str, ...] = ()  # beside its weight and bias
+    matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # in files that hold them apart
+    mlp_in_files: str = "mlp"
+    per_token: str = "num_experts_per_tok"  # the config's key
+    has_balance_loss: bool = True  # in transformers
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    blocks: Mapping[str, Block]  # by path in a layer. A layer has some of them
+    # A layer's other modules and buffers, which every rank has whole.
+    others: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")
+    mixture: Mixture | None = None
+    final_norm: str = "norm"
+    norms_from_zero: bool = False  # they scale by 1 + weight
+    fuses_rotation: bool = True  # its `apply_rotary_pos_emb` computes what `rotary.py` does
+    # The config's keys for these, if it has them:
+    embedding_multiplier: str = ""
+    logit_divisor: str = ""
+    has_layer_inputs: bool = False  # as `layer_inputs.py` makes them
+    per_layer_keys: tuple[str, ...] = ()  # of the config, that may differ between layers
+    on_vllm: bool = False  # vllm/checksums.py knows how vLLM holds its weights
+
+    def blocks_of(self, layer: nn.Module) -> Iterator[tuple[str, Block, Any]]:
+        """Each path, block and module that the layer has. Around experts, `mlp` is no block."""
+        modules = dict(layer.named_modules())
+        for path, block in self.blocks.items():
+            if path in modules and any(f"{path}.{part}" in modules for part in block.parts):
+                yield path, block, modules[path]
+
+    def experts_of(self, layer: nn.Module) -> Any:
+        return dict(layer.named_modules()).get(self.mixture.experts) if self.mixture else None
+
+
+def _like(family: Family, name: str, blocks: Mapping[str, Block] = {}, **changes: Any) -> Family:
+    return replace(family, name=name, blocks={**family.blocks, **blocks}, **{"on_vllm": False, **changes})
+
+
+_LLAMA = Family("Llama", {"self_attn": ATTENTION, "mlp": MLP}, on_vllm=True)
+_QWEN3 = _like(_LLAMA, "Qwen3", {"self_attn": HEAD_NORM_ATTENTION}, on_vllm=True)
+_QWEN3_5 = _like(_QWEN3, "Qwen3.5", {"linear_attn": GATED_DELTA_NET}, norms_from_zero=True)
+_FOUR_NORMS = (*_LLAMA.others, "pre_feedforward_layernorm", "post_feedforward_layernorm")
+_GEMMA2 = _like(_LLAMA, "Gemma 2", others=_FOUR_NORMS, norms_from_zero=True, on_vllm=True)
+_OLMO2 = _like(_LLAMA, "OLMo 2", {"self_attn": WIDE_NORM_ATTENTION}, others=_FOUR_NORMS, on_vllm=True)
+_GLM4_MOE = _like(
+    _QWEN3,
+    "GLM-4 MoE",
+    {"mlp.shared_experts": MLP},
+    mixture=Mixture(router_parts=("e_score_correction_bias",), has_balance_loss=False),
+)
+_LFM2_ATTENTION = ATTENTION.having(q_layernorm=WHOLE, k_layernorm=WHOLE, out_proj=columns("query"))
+
+# By the text model's `model_type`.
 FAMILIES = {
-    "llama": "Llama",
-    "mistral": "Mistral",
-    "qwen2": "Qwen2",
-    "qwen3": "Qwen3",
-    "gemma2": "Gemma 2",
-    "gemma3_text": "Gemma 3 text",
-    "phi3": "Phi-3",
-    "olmo2": "OLMo 2",
-    "smollm3": "SmolLM3",
-    "qwen3_moe": "Qwen3-MoE",
-    "mixtral": "Mixtral",
+    "llama": _LLAMA,
+    "mistral": replace(_LLAMA, name="Mistral"),
+    "ministral3": _like(_LLAMA, "Ministral 3"),
+    "qwen2": replace(_LLAMA, name="Qwen2"),
+    "qwen3": _QWEN3,
+    "qwen3_moe": _like(_QWEN3, "Qwen3-MoE", mixture=Mixture()),
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _like(
+        _QWEN3_5,
+        "Qwen3.5-MoE",
+        {"mlp.shared_expert": MLP},
+        others=(*_LLAMA.others, "mlp.shared_expert_gate"),
+        mixture=Mixture(),
+    ),
+    "gemma2": _GEMMA2,
+    "gemma3_text": _like(_GEMMA2, "Gemma 3", {"self_attn": HEAD_NORM_ATTENTION}, on_vllm=True),
+    "gemma4_text": _like(
+        _LLAMA,
+        "Gemma 4",
+        {"self_attn": HEAD_NORM_ATTENTION.having(v_norm=WHOLE)},
+        others=(
+            *_FOUR_NORMS,
+            *("pre_feedforward_layernorm_2", "post_feedforward_layernorm_1", "post_feedforward_layernorm_2"),
+            *("per_layer_input_gate", "act_fn", "per_layer_projection", "post_per_layer_input_norm"),
+            "layer_scalar",
+        ),
+        mixture=Mixture(
+            "stacked",
+            "experts",
+            "router",
+            ("norm", "proj", "scale", "per_expert_scale"),
+            per_token="top_k_experts",
+            has_balance_loss=False,
+        ),
+        fuses_rotation=False,
+        has_layer_inputs=True,
+        per_layer_keys=("head_dim", "num_key_value_heads"),
+    ),
+    "phi3": Family(
+        "Phi-3",
+        {"self_attn": FUSED_ATTENTION, "mlp": FUSED_MLP},
+        (*_LLAMA.others, "resid_attn_dropout", "resid_mlp_dropout"),
+        on_vllm=True,
+    ),
+    "olmo2": _OLMO2,
+    "olmo3": _like(_OLMO2, "OLMo 3"),
+    "smollm3": replace(_LLAMA, name="SmolLM3"),
+    "granite": _like(
+        _LLAMA, "Granite", embedding_multiplier="embedding_multiplier", logit_divisor="logits_scaling"
+    ),
+    "lfm2": Family(
+        "LFM2",
+        {
+            "self_attn": _LFM2_ATTENTION,
+            "conv": SHORT_CONVOLUTION,
+            "feed_forward": gated_mlp("w1", "w3", "w2"),
+        },
+        ("operator_norm", "ffn_norm"),
+        final_norm="embedding_norm",
+    ),
+    "mixtral": _like(
+        _LLAMA, "Mixtral", mixture=Mixture(matrices=("w1", "w3", "w2"), mlp_in_files="block_sparse_moe")
+    ),
+    "gpt_oss": _like(
+        _LLAMA,
+        "gpt-oss",
+        {"self_attn": ATTENTION.having(sinks=rows("query"))},
+        mixture=Mixture("clamped", router="mlp.router"),
+        fuses_rotation=False,
+    ),
+    "glm4_moe": _GLM4_MOE,
+    "deepseek_v3": _like(_GLM4_MOE, "DeepSeek-V3", {"self_attn": LATENT_ATTENTION}),
 }
-
-
-class ExpertNames(NamedTuple):
-    """What a family's files call a layer's `mlp`, and each expert's three matrices."""
-
-    block: str
-    gate: str
-    up: str
-    down: str
-
-
-EXPERT_NAMES = {
-    "qwen3_moe": ExpertNames("mlp", "gate_proj", "up_proj", "down_proj"),
-    "mixtral": ExpertNames("block_sparse_moe", "w1", "w3", "w2"),
-}
-
-
-def expert_layers(config: Any) -> list[int]:
-    """The layers that have experts. Qwen3-MoE can keep a plain MLP in some."""
-    if config.model_type not in EXPERT_NAMES or not config.num_experts:
-        return []
-    step, plain = getattr(config, "decoder_sparse_step", 1), getattr(config, "mlp_only_layers", ())
-    return [i for i in range(config.num_hidden_layers) if (i + 1) % step == 0 and i not in plain]
-
-
-def experts_per_token(config: Any) -> int:
-    return config.num_experts_per_tok if expert_layers(config) else 0
-
-
-def active_mlp_features(config: Any) -> int:
-    """The MLP features that a token passes through in a layer."""
-    if not (experts := experts_per_token(config)):
-        return config.intermediate_size
-    return experts * getattr(config, "moe_intermediate_size", config.intermediate_size)

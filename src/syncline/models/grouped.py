@@ -30,15 +30,18 @@ class Groups:
         runs = zip(matrices.unbind(), *(tensor.split(self.sizes) for tensor in rows), strict=True)
         return (run for run, size in zip(runs, self.sizes, strict=True) if size)
 
-    def stack(self, weight: Tensor) -> Tensor:
-        return weight.unflatten(0, (len(self.counts), -1))
+    def stack(self, weight: Tensor, transposed: bool = False) -> Tensor:
+        matrices = weight.unflatten(0, (len(self.counts), -1))
+        return matrices.mT if transposed else matrices
 
 
-def grouped_product(rows: Tensor, weight: Tensor, groups: Groups, gradients: WeightGradients) -> Tensor:
-    """rows [n, in] and weight [groups * out, in] -> [n, out]."""
+def grouped_product(
+    rows: Tensor, weight: Tensor, groups: Groups, gradients: WeightGradients, transposed: bool = False
+) -> Tensor:
+    """rows [n, in] and weight [groups * out, in], or if `transposed` [groups * in, out] -> [n, out]."""
     if torch.is_grad_enabled():
-        return _GroupedProduct.apply(rows, weight, groups, gradients)
-    return _multiply(rows, groups.stack(weight), groups)
+        return _GroupedProduct.apply(rows, weight, groups, gradients, transposed)
+    return _multiply(rows, groups.stack(weight, transposed), groups)
 
 
 def has_kernel(rows: Tensor) -> bool:
@@ -86,14 +89,17 @@ def _add_gradient(weight: Tensor, grad: Tensor, rows: Tensor, groups: Groups) ->
 
 class _GroupedProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, groups: Groups, gradients: WeightGradients) -> Tensor:
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, groups: Groups, gradients: WeightGradients, transposed: bool
+    ) -> Tensor:
         ctx.save_for_backward(rows)
-        ctx.weight, ctx.groups, ctx.gradients = weight, groups, gradients
-        return _multiply(rows, groups.stack(weight), groups)
+        ctx.weight, ctx.groups, ctx.gradients, ctx.transposed = weight, groups, gradients, transposed
+        return _multiply(rows, groups.stack(weight, transposed), groups)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
         (rows,), groups, grad = ctx.saved_tensors, ctx.groups, grad.contiguous()
         if ctx.needs_input_grad[1]:
-            ctx.gradients.submit(partial(_add_gradient, ctx.weight, grad, rows, groups))
-        return _multiply(grad, groups.stack(ctx.weight).mT, groups), None, None, None
+            factors = (rows, grad) if ctx.transposed else (grad, rows)
+            ctx.gradients.submit(partial(_add_gradient, ctx.weight, *factors, groups))
+        return _multiply(grad, groups.stack(ctx.weight, not ctx.transposed), groups), None, None, None, None

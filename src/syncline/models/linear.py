@@ -82,13 +82,18 @@ class Linear(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         # transformers' layers see one packed sequence: [1, tokens, width]. Indexing it would copy its gradient.
-        outputs = self.multiply(inputs.squeeze(0).to(self.dtype))
+        is_batch = inputs.ndim == 3
+        outputs = self.multiply((inputs.squeeze(0) if is_batch else inputs).to(self.dtype))
         if self.summed_over is not None:
             outputs = leave_split(outputs, self.summed_over)
         if self.bias is not None:
             bias = self.bias if self.shared is None else self.shared.track(self.bias)
             outputs = outputs + bias.to(self.dtype)
-        return outputs[None]
+        return outputs[None] if is_batch else outputs
+
+    def matrix(self) -> Tensor:
+        """What `multiply` multiplies by."""
+        return self.weight.to(self.dtype)
 
     def multiply(self, rows: Tensor) -> Tensor:
         """This rank's part of the outputs, before any sum over ranks and any bias."""

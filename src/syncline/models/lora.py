@@ -30,6 +30,12 @@ class Adapted(Linear):
             return outputs
         return outputs + self.lora_B.multiply(self.lora_A.multiply(rows) * self.scale)
 
+    def matrix(self) -> Tensor:
+        base = super().matrix()
+        return (
+            base.addmm(self.lora_B.matrix(), self.lora_A.matrix(), alpha=self.scale) if self.is_on else base
+        )
+
 
 def adapter_placements(
     name: str, shape: tuple[int, ...], rank: int, dim: int, spans: Sequence[tuple[range, range]], tp: Axis

@@ -12,28 +12,27 @@ from syncline.parallel.tensor import enter_split, leave_split
 
 
 class Norm(nn.Module):
-    """transformers' RMS norm as torch's own, which is one kernel on a GPU. Gemma's weight is the scale less 1."""
+    """transformers' RMS norm as torch's own, which is one kernel on a GPU. It may have no weight."""
 
     def __init__(self, original: Any, from_zero: bool) -> None:
         super().__init__()
-        self.weight, self.from_zero = original.weight, from_zero
-        self.eps = original.eps if from_zero else original.variance_epsilon
+        self.weight, self.from_zero = getattr(original, "weight", None), from_zero
+        self.eps = original.eps if hasattr(original, "eps") else original.variance_epsilon
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if self.weight is None:
+            return F.rms_norm(inputs, inputs.shape[-1:], None, self.eps)
         if self.from_zero:
             scale = self.weight.float() + 1
             return F.rms_norm(inputs.float(), scale.shape, scale, self.eps).to(inputs.dtype)
         return F.rms_norm(inputs, self.weight.shape, self.weight.to(inputs.dtype), self.eps)
 
 
-def counts_from_zero(family: str) -> bool:
-    return family.startswith("gemma")
-
-
-def fuse_norms(model: nn.Module, family: str) -> None:
+def fuse_norms(model: nn.Module, from_zero: bool) -> None:
+    """`from_zero`: their weights are the scale less 1."""
     for path, module in list(model.named_modules()):
         if type(module).__name__.endswith("RMSNorm"):
-            model.set_submodule(path, Norm(module, counts_from_zero(family)))
+            model.set_submodule(path, Norm(module, from_zero))
 
 
 class SplitNorm(nn.Module):

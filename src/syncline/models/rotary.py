@@ -1,5 +1,6 @@
 """Rotary position embeddings in one step, where transformers takes five and its backward pass ten."""
 
+from collections.abc import Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -11,19 +12,39 @@ from syncline import kernels
 _ROTATION_NAME = "apply_rotary_pos_emb"
 
 
+class RotaryTables:
+    """Runs transformers' own module. It stays out of the module tree, where allocation would wipe its buffers."""
+
+    def __init__(self, model: Any) -> None:
+        self._config, self._module = model.config, type(model.rotary_emb)(model.config)
+
+    def __call__(self, like: Tensor, positions: Tensor, layers: Sequence[int]) -> list[Any]:
+        """Cosines and sines for each of `layers`. Some families have a table for each type of layer."""
+        module = self._module.to(like.device)
+        if not hasattr(module, "layer_types"):
+            return [module(like, positions[None])] * len(layers)
+        kinds = [self._config.layer_types[index] for index in layers]
+        tables = {kind: module(like, positions[None], kind) for kind in set(kinds)}
+        return [tables[kind] for kind in kinds]
+
+    @property
+    def waits_for_host(self) -> bool:
+        return "dynamic" in str(self._module.rope_type)  # which may be a dict, by type of layer
+
+
 def fuse_rotation(attention: nn.Module) -> None:
     """transformers' attention blocks find their rotation by a global name. This block alone gets a copy of `forward`
     that finds ours, so other models in the process are left as they are."""
     original: Any = type(attention).forward
     if _ROTATION_NAME in original.__code__.co_names:
-        names = original.__globals__ | {_ROTATION_NAME: _rotate_both}
+        names = original.__globals__ | {_ROTATION_NAME: rotate_both}
         forward = FunctionType(
             original.__code__, names, original.__name__, original.__defaults__, original.__closure__
         )
         attention.forward = MethodType(forward, attention)
 
 
-def _rotate_both(query: Tensor, key: Tensor, cosines: Tensor, sines: Tensor) -> tuple[Tensor, Tensor]:
+def rotate_both(query: Tensor, key: Tensor, cosines: Tensor, sines: Tensor) -> tuple[Tensor, Tensor]:
     rotate = _Rotation.apply if torch.is_grad_enabled() else _rotate
     return rotate(query, cosines, sines, 1), rotate(key, cosines, sines, 1)
 

@@ -27,12 +27,13 @@ class Routing:
 class RouterWatch:
     """Takes the `routing` argument of a layer's call to its router, which transformers passes nothing to."""
 
-    def __init__(self, layer: Any) -> None:
-        self._index = layer.self_attn.layer_idx
+    def __init__(self, index: int, layer: nn.Module, router: nn.Module) -> None:
+        self._index = index
         self._routing: Routing | None = None
         layer.register_forward_pre_hook(self._before_layer, with_kwargs=True)
-        layer.mlp.gate.register_forward_pre_hook(self._before_router)
-        layer.mlp.gate.register_forward_hook(self._after_router)
+        if hasattr(router, "weight"):
+            router.register_forward_pre_hook(self._before_router)
+        router.register_forward_hook(self._after_router)
 
     def _before_layer(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self._routing = kwargs["routing"]

@@ -1,194 +1,183 @@
-"""Which part of a model each rank holds: layers by pipeline stage, experts by ep rank, slices by tp rank."""
+"""Swaps the parts of a transformers layer for one rank's: slices by tp rank, and experts by ep rank."""
 
 import copy
+from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate, pairwise
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from syncline.errors import InputError
-from syncline.models.experts import Experts
-from syncline.models.families import EXPERT_NAMES, active_mlp_features, expert_layers
+from syncline.models.attention import IMPLEMENTATION
+from syncline.models.blocks import WHOLE, Block, Cut
+from syncline.models.experts import EXPERTS
+from syncline.models.families import FAMILIES, Mixture
+from syncline.models.latent import LatentAttention
 from syncline.models.linear import Linear, SharedRows, WeightGradients
 from syncline.models.lora import Adapted, adapter_placements
-from syncline.models.mlp import SwiGlu
+from syncline.models.mlp import SwiGlu, is_swiglu
 from syncline.models.norm import SplitNorm
 from syncline.models.placement import Placement, parameter_shape, replicated, sliced
+from syncline.models.recurrent import Convolution, GatedDeltaNet, ShortConvolution
 from syncline.models.rotary import fuse_rotation
 from syncline.models.routing import RouterWatch
+from syncline.models.sizes import head_split, key_sources
 from syncline.models.spec import ModelSpec
-from syncline.parallel.mesh import Axis, Layout, Mesh
+from syncline.parallel.mesh import Axis, Mesh
 from syncline.parallel.tensor import HeadSplit, enter_split
 
-# What the linear layers' rows stand for (o_proj's columns), in order: query heads, KV heads or MLP features.
-_FEATURES = {
-    "q_proj": ("query",),
-    "k_proj": ("kv",),
-    "v_proj": ("kv",),
-    "o_proj": ("query",),
-    "qkv_proj": ("query", "kv", "kv"),
-    "gate_proj": ("mlp",),
-    "up_proj": ("mlp",),
-    "down_proj": ("mlp",),
-    "gate_up_proj": ("mlp", "mlp"),
-}
+Placements = dict[str, list[Placement]]  # by a parameter's path in the model
 
 
-def check_layout(spec: ModelSpec, layout: Layout, chunks: int, section: str) -> None:
-    heads, layers = spec.config.num_attention_heads, spec.config.num_hidden_layers
-    if layout.tp > heads:
-        raise InputError(
-            f"{section}.tp={layout.tp}, but the model has {heads} query heads. Use {heads} or fewer."
-        )
-    experts = spec.config.num_experts if expert_layers(spec.config) else 0
-    if layout.ep > max(1, experts):
-        fix = f"{experts} experts a layer. Use {experts} or fewer" if experts else "no experts. Remove it"
-        raise InputError(f"{section}.ep={layout.ep}, but the model has {fix}.")
-    if layout.pp > layers:
-        raise InputError(
-            f"{section}.pp={layout.pp}, but the model has {layers} layers. Use {layers} or fewer."
-        )
-    if layout.pp * chunks > layers:
-        fix = f"{layers // layout.pp} chunks or fewer" if layers // layout.pp > 1 else "the 1f1b schedule"
-        raise InputError(
-            f"{section}.pp={layout.pp} with {section}.pipeline.chunks={chunks} makes {layout.pp * chunks} "
-            f"stages, but the model has {layers} layers. Use {fix}, or a smaller pp."
-        )
+class _Slice(NamedTuple):
+    """One rank's features along an axis."""
 
+    dim: int
+    spans: Sequence[tuple[range, range]]  # each run that it holds, with the part that it owns
+    shared: SharedRows | None
 
-def split_layers(spec: ModelSpec, stages: int) -> list[range]:
-    """Each stage's layers, so that the slowest stage is as quick as can be. The last also runs the head."""
-    config = spec.config
-    layer_cost = 2 * (config.num_attention_heads + config.num_key_value_heads) * spec.head_dim
-    layer_cost += 3 * active_mlp_features(config)
-    counts = [1] * stages
-    extra = [0] * (stages - 1) + [config.vocab_size]
-    for _ in range(config.num_hidden_layers - stages):
-        # Ties go to later stages, which hold fewer micro-batches at once.
-        counts[min(reversed(range(stages)), key=lambda stage: counts[stage] * layer_cost + extra[stage])] += 1
-    return [range(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
+    def place(self, name: str, tensor: Tensor) -> list[Placement]:
+        return [sliced(name, tuple(tensor.shape), self.dim, *span) for span in self.spans]
 
 
 class LayerSplitter:
-    """Swaps a transformers layer's linears for this rank's slices, as the model's own tp plan says."""
-
     def __init__(self, spec: ModelSpec, mesh: Mesh, dtype: torch.dtype, gradients: WeightGradients) -> None:
-        config, tp = spec.config, mesh.tp
-        self.mesh, self.family, self.lora = mesh, config.model_type, spec.lora
-        self.tp, self.dtype, self.gradients, self.head_dim = tp, dtype, gradients, spec.head_dim
-        self.heads = HeadSplit(config.num_attention_heads, config.num_key_value_heads, tp.size, tp.index)
-        self.activation = getattr(config, "hidden_activation", None) or config.hidden_act
-        self.styles = {
-            path.removeprefix("layers.*."): style for path, style in config.base_model_tp_plan.items()
-        }
+        self.family, self.lora = FAMILIES[spec.config.model_type], spec.lora
+        self.mesh, self.tp, self.dtype, self.gradients = mesh, mesh.tp, dtype, gradients
+        self.config, self._key_sources = copy.copy(spec.config), key_sources(spec.config)
+        self.config._attn_implementation = IMPLEMENTATION
 
-    def split(self, layer: Any, prefix: str) -> dict[str, list[Placement]]:
-        """The placements of each parameter, by its path in the model."""
-        fuse_rotation(layer.self_attn)
-        if hasattr(layer.mlp, "gate_proj") and self.activation == "silu":
-            layer.mlp = SwiGlu(layer.mlp)
-        placements = {
-            f"{prefix}.{path}": [replicated(f"{prefix}.{path}", parameter, self.tp, self._is_partial(path))]
-            for path, parameter in layer.named_parameters()
-        }
-        linears = {path: module for path, module in layer.named_modules() if isinstance(module, nn.Linear)}
-        for path, module in linears.items():
-            linear, slices = self._slice(path, module, f"{prefix}.{path}")
-            layer.set_submodule(path, linear)
-            placements |= slices
-        if hasattr(layer.mlp, "experts"):
-            placements |= self._split_experts(layer, prefix)
+    def split(self, layer: Any, index: int) -> Placements:
+        prefix, placements, mixture = f"model.layers.{index}", {}, self.family.mixture
+        for path, block, module in list(self.family.blocks_of(layer)):
+            heads = head_split(block, module, self.config, self.tp)
+            placements |= self._split_block(block, module, heads, f"{prefix}.{path}")
+            layer.set_submodule(path, module := self._fitted(block, module, heads, index))
+            if self.tp.size > 1:
+                module.register_forward_pre_hook(partial(_enter, self.tp), with_kwargs=True)
+        for path, module in list(layer.named_modules()):
+            if isinstance(module, nn.Linear):
+                linear, _ = self._linear(module, f"{prefix}.{path}", None)
+                layer.set_submodule(path, linear)
+        if mixture and self.family.experts_of(layer) is not None:
+            placements |= self._split_experts(layer, index, mixture)
+        for path, parameter in layer.named_parameters(prefix):
+            if path not in placements:
+                placements[path] = [replicated(self._in_files(path), parameter, self.tp)]
+        return placements
+
+    def _in_files(self, path: str) -> str:
+        mixture = self.family.mixture
+        return path.replace(".mlp.", f".{mixture.mlp_in_files}.") if mixture else path
+
+    def _split_experts(self, layer: Any, index: int, mixture: Mixture) -> Placements:
+        path, original = f"model.layers.{index}.{mixture.experts}", layer.get_submodule(mixture.experts)
+        experts = EXPERTS[mixture.form](
+            original, self._in_files(path), mixture, self.mesh, self.dtype, self.gradients
+        )
+        layer.set_submodule(mixture.experts, experts)
+        RouterWatch(index, layer, layer.get_submodule(mixture.router))
+        return {f"{path}.{name}": places for name, places in experts.placements.items()}
+
+    def _split_block(self, block: Block, module: Any, heads: HeadSplit, prefix: str) -> Placements:
+        placements: Placements = {}
+        for path, cut in block.parts.items():
+            if (part := getattr(module, path, None)) is not None:
+                name, weight = f"{prefix}.{path}", getattr(part, "weight", part)
+                own = None if cut == WHOLE else self._slice(cut, weight.shape[cut.dim], heads, module)
+                part, places = self._part(part, name, own)
+                setattr(module, path, part)
+                if own is None:  # each rank uses it for its own heads, and so has a share of its gradient
+                    places = {
+                        key: [replicated(key, p, self.tp, True)] for key, p in part.named_parameters(name)
+                    }
+                placements |= places
+        return placements
+
+    def _part(self, part: Any, name: str, own: _Slice | None) -> tuple[Any, Placements]:
+        if isinstance(part, nn.Linear):
+            return self._linear(part, name, own)
+        if own is None:
+            return part, {}
+        if isinstance(part, Tensor):
+            places = own.place(name, part)
+            return nn.Parameter(torch.empty(parameter_shape(places), device="meta")), {name: places}
+        placements = {key: own.place(key, tensor) for key, tensor in part.named_parameters(name)}
+        if isinstance(part, nn.Conv1d):
+            shape = parameter_shape(placements[f"{name}.weight"])
+            return Convolution(shape, part.bias is not None, own.shared), placements
         if self.tp.size > 1:
-            placements |= self._fit_attention(layer.self_attn, f"{prefix}.self_attn")
-            for block in {path.rpartition(".")[0] for path in linears}:
-                layer.get_submodule(block).register_forward_pre_hook(
-                    partial(_enter, self.tp), with_kwargs=True
-                )
-        return placements
+            part = SplitNorm(len(part.weight), *own.spans[0], part.variance_epsilon, self.tp, own.shared)
+        return part, placements
 
-    def _split_experts(self, layer: Any, prefix: str) -> dict[str, list[Placement]]:
-        names = EXPERT_NAMES[self.family]
-        layer.mlp.experts = experts = Experts(layer.mlp.experts, self.mesh, self.dtype, self.gradients)
-        RouterWatch(layer)
-        router = replicated(f"{prefix}.{names.block}.gate.weight", layer.mlp.gate.weight, self.tp)
-        return {f"{prefix}.mlp.gate.weight": [router]} | {
-            f"{prefix}.mlp.experts.{path}": places
-            for path, places in experts.placements(prefix, names).items()
-        }
-
-    def _is_partial(self, path: str) -> bool:
-        return self.styles.get(path.rpartition(".")[0]) == "replicated_with_grad_allreduce"
-
-    def _slice(self, path: str, original: nn.Linear, name: str) -> tuple[Linear, dict[str, list[Placement]]]:
+    def _linear(self, original: nn.Linear, name: str, own: _Slice | None) -> tuple[Linear, Placements]:
+        """With the placements of what is cut."""
         shape, has_bias = tuple(original.weight.shape), original.bias is not None
-        # Where the plan would gather the output, we keep it split and fit the block to that.
-        dim = {"colwise": 0, "rowwise": 1}[self.styles[path].partition("_")[0]]
-        kinds = _FEATURES[path.rpartition(".")[2]]
-        spans = self._spans(kinds, shape[dim])
-        weight = [sliced(f"{name}.weight", shape, dim, *span) for span in spans]
-        placements = {f"{name}.weight": weight}
-        if has_bias and dim == 0:  # a bias after the sum over ranks stays whole
-            placements[f"{name}.bias"] = [sliced(f"{name}.bias", shape[:1], 0, *span) for span in spans]
-        summed_over = self.tp if dim == 1 and self.tp.size > 1 else None
-        shared = self._shared_rows(kinds)
-        arguments = (parameter_shape(weight), has_bias, self.dtype, self.gradients, summed_over, shared)
-        if self.lora is None or path.rpartition(".")[2] not in self.lora.target_modules:
-            return Linear(*arguments), placements
-        adapters = adapter_placements(name, shape, self.lora.rank, dim, spans, self.tp)
-        return Adapted(self.lora, *arguments), placements | adapters
+        lora = self.lora if self.lora and name.rpartition(".")[2] in self.lora.target_modules else None
+        make: Any = partial(Adapted, lora) if lora else Linear
+        if own is None:
+            return make(shape, has_bias, self.dtype, self.gradients), {}
+        placements = {f"{name}.weight": (weight := own.place(f"{name}.weight", original.weight))}
+        if has_bias and own.dim == 0:  # a bias after the sum over ranks stays whole
+            placements[f"{name}.bias"] = own.place(f"{name}.bias", original.bias)
+        if lora:
+            placements |= adapter_placements(name, shape, lora.rank, own.dim, own.spans, self.tp)
+        summed_over = self.tp if own.dim == 1 and self.tp.size > 1 else None
+        linear = make(parameter_shape(weight), has_bias, self.dtype, self.gradients, summed_over, own.shared)
+        return linear, placements
 
-    def _fit_attention(self, attention: Any, name: str) -> dict[str, list[Placement]]:
-        """Mends what in an attention block counts on having all the heads."""
-        if hasattr(attention, "qkv_proj"):  # it cuts the projection's output by these counts
-            attention.config = copy.copy(attention.config)
-            attention.config.num_attention_heads = len(self.heads.queries)
-            attention.num_key_value_heads = len(self.heads.kv)
-        placements = {}
-        if hasattr(attention, "q_norm") and len(attention.q_norm.weight) > self.head_dim:
-            for path, kind in (("q_norm", "query"), ("k_norm", "kv")):
-                original, weight = getattr(attention, path), f"{name}.{path}.weight"
-                width, shared = len(original.weight), self._shared_rows((kind,))
-                ((held, owned),) = self._spans((kind,), width)
-                setattr(
-                    attention, path, SplitNorm(width, held, owned, original.variance_epsilon, self.tp, shared)
-                )
-                placements[weight] = [sliced(weight, (width,), 0, held, owned)]
-        return placements
+    def _fitted(self, block: Block, module: Any, heads: HeadSplit, index: int) -> nn.Module:
+        """What runs a block whose parts are cut."""
+        match block.kind:
+            case "latent":
+                return LatentAttention(module, heads)
+            case "delta":
+                return GatedDeltaNet(module, heads)
+            case "convolution":
+                return ShortConvolution(module)
+            case "mlp":
+                return SwiGlu(module, list(block.parts)) if block.fused and is_swiglu(module) else module
+        module.config, module.heads, module.key_source = self.config, heads, self._key_sources[index]
+        if hasattr(module, "qkv_proj"):  # it cuts the projection's output by these counts
+            module.config = copy.copy(self.config)
+            module.config.num_attention_heads, module.num_key_value_heads = len(heads.queries), len(heads.kv)
+        if self.family.fuses_rotation:
+            fuse_rotation(module)
+        return module
 
-    def _spans(self, kinds: tuple[str, ...], total: int) -> list[tuple[range, range]]:
-        """Of `total` features of those kinds, the runs that this rank holds, each with the part that it owns."""
+    def _slice(self, cut: Cut, total: int, heads: HeadSplit, module: Any) -> _Slice:
         if self.tp.size == 1:
-            return [(range(total), range(total))]
-        heads, features = self.heads, total // len(kinds)
-        units = {  # (features in one, how many there are, held, owned)
-            "query": (self.head_dim, heads.num_heads, heads.queries, heads.queries),
-            "kv": (self.head_dim, heads.num_kv_heads, heads.kv, heads.owned_kv),
-            "mlp": (1, features, self.tp.share(features), self.tp.share(features)),
+            return _Slice(cut.dim, [(range(total), range(total))], None)
+        features = total // len(cut.units)
+        units = {  # how many there are, those held, and those owned
+            "query": (heads.num_heads, heads.queries, heads.queries),
+            "kv": (heads.num_kv_heads, heads.kv, heads.owned_kv),
+            "feature": (features, self.tp.share(features), self.tp.share(features)),
         }
+        sizes = [total // sum(units[unit][0] for unit in cut.units)] * len(cut.units)
+        if len(cut.units) > 1 and hasattr(module, "head_k_dim"):  # a DeltaNet's two kinds of head may differ
+            sizes = [module.head_k_dim if unit == "kv" else module.head_v_dim for unit in cut.units]
         spans, offset = [], 0
-        for size, count, *chosen in (units[kind] for kind in kinds):
+        for size, (count, *chosen) in zip(sizes, map(units.__getitem__, cut.units), strict=True):
             held, owned = (range(offset + size * run.start, offset + size * run.stop) for run in chosen)
             spans.append((held, owned))
             offset += size * count
-        return spans
+        return _Slice(cut.dim, spans, self._shared_rows(cut, spans, heads))
 
-    def _shared_rows(self, kinds: tuple[str, ...]) -> SharedRows | None:
-        def rows(head: int) -> slice:
-            return slice(head * self.head_dim, (head + 1) * self.head_dim)
-
-        shared, held = self.heads.shared_kv, self.heads.kv
-        if not shared or "kv" not in kinds:
-            return None
-        first = kinds.count("query") * len(self.heads.queries) - held.start
-        spans = [
-            (rows(first + run * len(held) + head), rows(run * len(shared) + index))
-            for run in range(kinds.count("kv"))
-            for index, head in enumerate(shared)
-            if head in held
-        ]
-        return SharedRows(self.tp, kinds.count("kv") * len(shared) * self.head_dim, spans)
+    def _shared_rows(
+        self, cut: Cut, spans: Sequence[tuple[range, range]], heads: HeadSplit
+    ) -> SharedRows | None:
+        shared, pairs, total = heads.shared_kv, [], 0
+        starts = accumulate((len(held) for held, _ in spans), initial=0)
+        for unit, (held, _), start in zip(cut.units, spans, starts, strict=False):
+            for head in shared if unit == "kv" else ():
+                size = len(held) // len(heads.kv)
+                if head in heads.kv:
+                    here = start + size * (head - heads.kv.start)
+                    pairs.append((slice(here, here + size), slice(total, total + size)))
+                total += size
+        return SharedRows(self.tp, total, pairs) if total else None
 
 
 def _enter(tp: Axis, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:

@@ -2,12 +2,14 @@
 
 import copy
 from dataclasses import replace
+from typing import Any
+
+from torch import nn
 
 from syncline.config.inputs import LoraConfig
 from syncline.errors import InputError
-from syncline.models.decoder import first_layers
-from syncline.models.families import expert_layers
-from syncline.models.paths import tensor_shapes
+from syncline.models.sizes import all_blocks, expert_layers
+from syncline.models.skeleton import skeleton
 from syncline.models.spec import ModelSpec, classifier_name
 
 
@@ -29,14 +31,7 @@ def with_value_head(spec: ModelSpec) -> ModelSpec:
 def with_adapters(spec: ModelSpec, lora: LoraConfig) -> ModelSpec:
     """The spec names its target modules, so `all-linear` is settled here."""
     has_experts = bool(expert_layers(spec.config))
-    paths = [name.split(".") for name in tensor_shapes(first_layers(replace(spec, lora=None), 1))]
-    known = [
-        path[-2]
-        for path in paths
-        if path[-1] == "weight"
-        and path[-2].endswith("_proj")
-        and (path[-3] == "self_attn" or not has_experts)
-    ]
+    known = _linear_names(spec.config, mixers_only=has_experts)
     targets = known if lora.target_modules == "all-linear" else lora.target_modules
     if unknown := [name for name in targets if name not in known]:
         limit = (
@@ -46,3 +41,16 @@ def with_adapters(spec: ModelSpec, lora: LoraConfig) -> ModelSpec:
             f"lora.target_modules has {unknown[0]!r}. {limit} can have adapters: use some of {', '.join(known)}."
         )
     return replace(spec, lora=lora.model_copy(update={"target_modules": tuple(sorted(targets))}))
+
+
+def _linear_names(config: Any, mixers_only: bool) -> list[str]:
+    """Those in the layers. Mixers are attention and what takes its place."""
+    mixers = [module for _, block, module in all_blocks(config) if block.kind != "mlp"]
+    found = (
+        each
+        for root in (mixers if mixers_only else skeleton(config).model.layers)
+        for each in root.named_modules()
+    )
+    return list(
+        dict.fromkeys(path.rpartition(".")[2] for path, module in found if isinstance(module, nn.Linear))
+    )

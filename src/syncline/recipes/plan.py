@@ -8,8 +8,9 @@ from syncline.config.limits import MOST_PIPELINE_PASSES
 from syncline.config.schema import Config
 from syncline.episodes.toolbox import Toolbox
 from syncline.errors import InputError
-from syncline.models.split import split_layers
-from syncline.parallel.mesh import Layout
+from syncline.models.sizes import CacheShapes, cache_shapes
+from syncline.models.stages import split_layers
+from syncline.parallel.mesh import Axis, Layout
 from syncline.pipeline.schedules import Schedule, make_schedule
 from syncline.report.example import Piece
 from syncline.rewards.entries import reward_models
@@ -47,6 +48,7 @@ class Plan:
     micro_batches: int
     schedule: Schedule
     kv_bytes_per_token: int  # on the sampler rank that needs most
+    state_bytes_per_sequence: int  # the same, of recurrent layers
     ranks: list[RankPlan]
     others: list[OtherModel]
 
@@ -108,22 +110,25 @@ def make_plan(config: Config) -> Plan:
     ]
     policy = Footprint(topology.roles["policy"])
     count, _ = _micro_batches(config, policy.role)
+    caches = _cache_shapes(sampler) if sampler else []
     return Plan(
         config,
         topology,
         policy.parameters,
         count,
         schedule_of(config.trainer.pipeline, config.trainer.pp, count),
-        _kv_bytes_per_token(policy, sampler) if sampler else 0,
+        max(each.token_bytes(sampler.dtype) for each in caches) if sampler else 0,
+        max((each.sequence_bytes for each in caches), default=0),
         plan_ranks(topology, topology.ranks + vllm_ranks, activations),
         others,
     )
 
 
-def _kv_bytes_per_token(policy: Footprint, sampler: SamplerRole) -> int:
-    heads = max(len(policy.slice(sampler.layout.tp, index).heads.kv) for index in range(sampler.layout.tp))
-    layers = max(map(len, split_layers(sampler.spec, sampler.layout.pp)))
-    return 2 * layers * heads * sampler.spec.head_dim * sampler.dtype.itemsize
+def _cache_shapes(sampler: SamplerRole) -> list[CacheShapes]:
+    """Of each rank of a replica."""
+    ranks = tuple(range(sampler.layout.tp))
+    stages = split_layers(sampler.spec, sampler.layout.pp)
+    return [cache_shapes(sampler.spec.config, Axis(ranks, index), span) for index in ranks for span in stages]
 
 
 def plan_example(config: Config) -> list[Piece]:

@@ -1,6 +1,6 @@
 """The KV cache's tensors, and attention over its pages."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from syncline.models.attention import attend, attend_masked
+from syncline.models.sizes import CacheShapes
 from syncline.parallel.device import upload
 from syncline.rollout.pages import PAGE_TOKENS, pages_for
 from syncline.rollout.scheduler import Span
@@ -21,19 +22,12 @@ _PREFILL_TILE_TOKENS = 256
 class KVCache:
     """A tensor [K and V heads, pages, tokens, head_dim] a layer. It grows with use, up to `capacity` pages."""
 
-    def __init__(
-        self,
-        layers: Iterable[int],
-        kv_heads: int,
-        head_dim: int,
-        capacity: int,
-        device: torch.device,
-        dtype: torch.dtype,
-    ) -> None:
-        self.capacity, self.device, self.dtype = capacity, device, dtype
-        self.heads, self.pages = 2 * kv_heads, 0
-        shape = (self.heads, 0, PAGE_TOKENS, head_dim)
-        self.layers = {layer: torch.zeros(shape, device=device, dtype=dtype) for layer in layers}
+    def __init__(self, shapes: CacheShapes, capacity: int, device: torch.device, dtype: torch.dtype) -> None:
+        self.capacity, self.device, self.dtype, self.pages = capacity, device, dtype, 0
+        self.layers = {
+            layer: torch.zeros((heads, 0, PAGE_TOKENS, width), device=device, dtype=dtype)
+            for layer, (heads, width) in shapes.keys.items()
+        }
 
     def grow_to(self, pages: int) -> None:
         if pages > self.pages:
@@ -63,6 +57,8 @@ class _Read:
 class PagedAttention:
     """Attention for one pass: writes its keys and values to the cache, then reads each sequence's pages."""
 
+    caches = True
+
     def __init__(self, cache: KVCache, spans: Sequence[Span]) -> None:
         self._cache = cache
         self._spans = list(
@@ -75,39 +71,44 @@ class PagedAttention:
                 for position in range(span.start, span.stop)
             ]
         )
-        self._reads: dict[int | None, list[_Read]] = {}
+        self._reads: dict[tuple[int | None, int], list[_Read]] = {}  # by window and heads
 
     def __call__(
         self,
         layer: int,
         query: Tensor,
         key: Tensor,
-        value: Tensor,
+        value: Tensor | None,
         scale: float,
         window: int | None,
         cap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        if window not in self._reads:
-            self._reads[window] = [*self._decode_reads(window), *self._prefill_reads(window)]
         store = self._cache.layers[layer]
-        store.flatten(1, 2).index_copy_(1, self._slots, torch.cat([key, value]))
+        if (kind := (window, len(store))) not in self._reads:
+            self._reads[kind] = [*self._decode_reads(*kind), *self._prefill_reads(*kind)]
+        store.flatten(1, 2).index_copy_(1, self._slots, key if value is None else torch.cat([key, value]))
         query = query.contiguous()  # or attention falls back to a slow kernel
         outputs = torch.empty_like(query)
-        for read in self._reads[window]:
+        for read in self._reads[kind]:
             gathered = store.flatten(0, 1).index_select(0, read.rows)
-            keys, values = gathered.view(2, len(key), -1, read.mask.shape[1], key.shape[2])
+            parts = gathered.view(
+                len(store) // len(key), len(key), -1, read.mask.shape[1], key.shape[2]
+            ).unbind()
+            keys, values = parts[0], parts[-1]
             if not read.decodes:
                 result = attend_masked(
-                    query[:, :, read.queries], keys[:, 0], values[:, 0], read.mask, scale, cap
+                    query[:, :, read.queries], keys[:, 0], values[:, 0], read.mask, scale, cap, sinks
                 )
             else:
                 # The queries that share a KV head stand in for a sequence, so each key is read once.
                 queries, mask = query[:, :, read.queries].transpose(1, 2), read.mask[None, :, None]
-                result = attend(queries, keys, values, mask, scale, cap).transpose(1, 2)
+                spread = None if sinks is None else sinks[:, None, :, None]
+                result = attend(queries, keys, values, mask, scale, cap, spread).transpose(1, 2)
             outputs[:, :, read.queries] = result
         return outputs
 
-    def _decode_reads(self, window: int | None) -> Iterator[_Read]:
+    def _decode_reads(self, window: int | None, heads: int) -> Iterator[_Read]:
         """Sequences are padded to the longest in their call, so calls group those of like length."""
         single = [
             (span, offset, _visible(span, window))
@@ -127,9 +128,9 @@ class PagedAttention:
             offsets = [offset for _, offset, _ in batch]
             adjacent = offsets[-1] - offsets[0] == len(offsets) - 1  # then no copy is needed
             queries = slice(offsets[0], offsets[-1] + 1) if adjacent else self._tensor(offsets)
-            yield self._read(queries, pages, positions, window, decodes=True)
+            yield self._read(queries, pages, positions, window, heads, decodes=True)
 
-    def _prefill_reads(self, window: int | None) -> Iterator[_Read]:
+    def _prefill_reads(self, window: int | None, heads: int) -> Iterator[_Read]:
         for span, offset in self._spans:
             if span.stop - span.start > 1:
                 for start in range(span.start, span.stop, _PREFILL_TILE_TOKENS):
@@ -144,6 +145,7 @@ class PagedAttention:
                         [span.branch.pages[seen.start : seen.stop].tolist()],
                         positions,
                         window,
+                        heads,
                         decodes=False,
                     )
 
@@ -153,14 +155,12 @@ class PagedAttention:
         pages: list[list[int]],
         positions: list[int],
         window: int | None,
+        heads: int,
         decodes: bool,
     ) -> _Read:
         """`positions` are the queries', counted from the first of their `pages`."""
         cache = self._cache
-        rows = (
-            torch.arange(cache.heads, device=cache.device)[:, None] * cache.pages
-            + self._tensor(pages).flatten()
-        )
+        rows = torch.arange(heads, device=cache.device)[:, None] * cache.pages + self._tensor(pages).flatten()
         distance = self._tensor(positions)[:, None] - torch.arange(
             len(pages[0]) * PAGE_TOKENS, device=cache.device
         )

@@ -16,12 +16,14 @@ from torch import Tensor
 from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.errors import InputError, RunError
 from syncline.models.decoder import Decoder
+from syncline.models.sizes import cache_shapes
 from syncline.parallel.device import out_of_memory, upload
 from syncline.rollout.cache import KVCache
 from syncline.rollout.pages import PAGE_TOKENS, PagePool, pages_for
 from syncline.rollout.passes import make_passes
 from syncline.rollout.sampling import sample
 from syncline.rollout.scheduler import Branch, Scheduler, Span
+from syncline.rollout.states import CachedRecurrence, StateCache
 from syncline.samples import Completion, FinishReason
 from syncline.sampling import Request
 
@@ -57,13 +59,14 @@ class Engine:
         self.decoder, self.device = decoder, device
         self._detokenizer = cache(lambda: Detokenizer(load_tokenizer()))  # only stop strings need it
         self.end_token_ids, self.kv_cache_mb = end_token_ids, kv_cache_mb
-        self._passes = make_passes(decoder, device)
+        self._shapes = cache_shapes(decoder.spec.config, decoder.mesh.tp, map(int, decoder.model.layers))
+        self._passes = make_passes(decoder, self._shapes, device)
         self.version = 0
         self._samples: dict[Hashable, _Sample] = {}  # all that are unfinished, by request id
         self._held: list[Hashable] = []  # those that the scheduler lacks: paused, or refused
         self._scheduler = Scheduler(PagePool(0))
-        self._cache: KVCache | None = None
-        self._page_bytes = 0
+        self._cache: tuple[KVCache, StateCache] | None = None
+        self._page_bytes = self._state_bytes = 0
 
     def poll(
         self, new: Mapping[Hashable, Request], cancelled: Set[Hashable], paused: Set[Hashable], passes: int
@@ -100,14 +103,16 @@ class Engine:
     def _schedule(self, request_ids: Sequence[Hashable]) -> InputError | None:
         """Queues them all, or gives the reason why one of them can't be sampled."""
         if not self._scheduler:
-            self._scheduler = Scheduler(PagePool(self._count_pages()), on_gpu=self.device.type == "cuda")
+            self._scheduler = self._make_scheduler()
         samples, pages = [self._samples[each] for each in request_ids], self._scheduler.pool.capacity
         longest = max(len(each.request.prompt_ids) + each.request.max_new_tokens for each in samples)
         if pages_for(longest) > pages:
+            needed = pages_for(longest) * self._page_bytes
+            needed += max(needed, self._state_bytes) if self._state_bytes else 0
             return InputError(
                 f"rollout.kv_cache_mb={self.kv_cache_mb or 'auto'} holds {pages * PAGE_TOKENS} tokens, but one "
                 f"prompt and its completion may need {longest}. Set it to "
-                f"{math.ceil(100 * pages_for(longest) * self._page_bytes / MB) / 100} or more, or lower "
+                f"{math.ceil(100 * needed / MB) / 100} or more, or lower "
                 "rollout.max_completion_length."
             )
         by_tokens: dict[tuple[int, ...], list[Hashable]] = {}
@@ -117,7 +122,7 @@ class Engine:
         self._scheduler.waiting.extend(Branch(list(tokens), ids) for tokens, ids in by_tokens.items())
         return None
 
-    def _count_pages(self) -> int:
+    def _make_scheduler(self) -> Scheduler:
         decoder = self.decoder
         if self.kv_cache_mb is not None:
             room = self.kv_cache_mb * MB
@@ -126,18 +131,19 @@ class Engine:
             room = 0.6 * (torch.cuda.mem_get_info(self.device)[0] + unused)
         else:
             room = psutil.virtual_memory().total / 4 / decoder.mesh.everyone.size
-        token_bytes = (
-            2
-            * len(decoder.model.layers)
-            * len(decoder.heads.kv)
-            * decoder.spec.head_dim
-            * decoder.dtype.itemsize
-        )
-        # The ranks must agree on the number of pages, or their schedules would part.
-        limits = torch.tensor([int(room // (PAGE_TOKENS * token_bytes)), -token_bytes], device=self.device)
-        pages, negated = decoder.mesh.model.all_reduce(limits, dist.ReduceOp.MIN).tolist()
-        self._page_bytes = -negated * PAGE_TOKENS
-        return pages
+        # The ranks must agree on the numbers of pages and slots, or their schedules would part.
+        sizes = [
+            -int(room),
+            PAGE_TOKENS * self._shapes.token_bytes(decoder.dtype),
+            self._shapes.sequence_bytes,
+        ]
+        agreed = decoder.mesh.model.all_reduce(
+            torch.tensor(sizes, device=self.device), dist.ReduceOp.MAX
+        ).tolist()
+        room, self._page_bytes, self._state_bytes = -agreed[0], max(1, agreed[1]), agreed[2]
+        slots = max(1, room // 2 // self._state_bytes) if self._state_bytes else 0
+        pages = max(0, room - slots * self._state_bytes) // self._page_bytes
+        return Scheduler(PagePool(pages), PagePool(slots), on_gpu=self.device.type == "cuda")
 
     @torch.inference_mode()
     @out_of_memory(
@@ -146,14 +152,15 @@ class Engine:
     )
     def _run_pass(self) -> dict[Hashable, Completion]:
         """Returns the completions that this pass finished."""
-        planned = self._scheduler.next_pass()
-        if self._cache is None:
-            decoder, pages = self.decoder, self._scheduler.pool.capacity
-            layers, heads = map(int, decoder.model.layers), len(decoder.heads.kv)
-            self._cache = KVCache(layers, heads, decoder.spec.head_dim, pages, self.device, decoder.dtype)
-        self._cache.grow_to(self._scheduler.pool.high_water)
-        self._cache.copy_pages(planned.copies)
-        picks = iter(self._pick(self._forward(planned.spans, self._cache), planned.spans))
+        planned, pages, slots = self._scheduler.next_pass(), self._scheduler.pool, self._scheduler.states
+        keys, states = self._cache = self._cache or (
+            KVCache(self._shapes, pages.capacity, self.device, self.decoder.dtype),
+            StateCache(self._shapes, slots.capacity, self.device),
+        )
+        keys.grow_to(pages.high_water)
+        keys.copy_pages(planned.copies)
+        states.prepare(planned, slots.high_water)
+        picks = iter(self._pick(self._forward(planned.spans, keys, states), planned.spans))
         finished = {}
         successors: dict[Branch, Sequence[tuple[int, list[Hashable]]]] = {}
         for branch in (span.branch for span in planned.spans if span.reaches_end):
@@ -168,13 +175,13 @@ class Engine:
         self._scheduler.advance(successors)
         return finished
 
-    def _forward(self, spans: Sequence[Span], cache: KVCache) -> Tensor:
+    def _forward(self, spans: Sequence[Span], keys: KVCache, states: StateCache) -> Tensor:
         pp, hidden = self.decoder.mesh.pp, None
         if pp.index > 0:
-            shape = (sum(span.stop - span.start for span in spans), self.decoder.spec.config.hidden_size)
+            shape = (sum(span.stop - span.start for span in spans), self.decoder.stage_width)
             hidden = torch.empty(shape, device=self.device, dtype=self.decoder.dtype)
             dist.recv(hidden, pp.ranks[pp.index - 1], pp.group)
-        outputs = self._passes(spans, cache, hidden)
+        outputs = self._passes(spans, keys, CachedRecurrence(states, spans), hidden)
         if not pp.is_last:
             dist.send(outputs.contiguous(), pp.ranks[pp.index + 1], pp.group)
         return outputs

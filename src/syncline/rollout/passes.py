@@ -12,23 +12,33 @@ from torch import Tensor
 
 from syncline import kernels
 from syncline.models.decoder import Decoder, Packed
+from syncline.models.recurrent import Recurrence
+from syncline.models.sizes import CacheShapes
 from syncline.parallel.device import upload
 from syncline.rollout.cache import KVCache, PagedAttention
 from syncline.rollout.pages import PAGE_TOKENS
 from syncline.rollout.scheduler import Span
 
-# (spans, cache, the stage before's hidden states) -> this stage's, valid until the next call
-Passes = Callable[[Sequence[Span], KVCache, Tensor | None], Tensor]
+# (spans, cache, states, the stage before's outputs) -> this stage's, valid until the next call
+Passes = Callable[[Sequence[Span], KVCache, Recurrence, Tensor | None], Tensor]
 _GRAPH_STEP = 32  # a graph for each power of two up to this many tokens, and for each multiple of it
+_WIDEST_HEAD = 256  # that the attention kernel's tiles have room for
 
 
-def make_passes(decoder: Decoder, device: torch.device) -> Passes:
-    return _KernelPasses(decoder, device) if kernels.run_on(device) else partial(_plain_pass, decoder)
+def make_passes(decoder: Decoder, shapes: CacheShapes, device: torch.device) -> Passes:
+    # Latents have one head, where keys and values have two or more.
+    fits = all(heads > 1 and width <= _WIDEST_HEAD for heads, width in shapes.keys.values())
+    if fits and shapes.keys and kernels.run_on(device):
+        return _KernelPasses(decoder, shapes, device)
+    return partial(_plain_pass, decoder)
 
 
-def _plain_pass(decoder: Decoder, spans: Sequence[Span], cache: KVCache, hidden: Tensor | None) -> Tensor:
+def _plain_pass(
+    decoder: Decoder, spans: Sequence[Span], cache: KVCache, recurrence: Recurrence, hidden: Tensor | None
+) -> Tensor:
     token_ids, positions = upload(_tokens(spans), cache.device)
-    return decoder(decoder.mesh.pp.index, Packed(token_ids, positions, PagedAttention(cache, spans)), hidden)
+    packed = Packed(token_ids, positions, PagedAttention(cache, spans), recurrence)
+    return decoder(decoder.mesh.pp.index, packed, hidden)
 
 
 def _tokens(spans: Sequence[Span]) -> tuple[list[int], list[int]]:
@@ -45,6 +55,7 @@ def _tokens(spans: Sequence[Span]) -> tuple[list[int], list[int]]:
 class _KernelAttention:
     plan: Any
     addresses: dict[int, Tensor]
+    caches = True
 
     def __call__(self, layer: int, *arguments: Any, **options: Any) -> Tensor:
         return kernels.load("paged").attend(self.plan, self.addresses[layer], *arguments, **options)
@@ -53,26 +64,31 @@ class _KernelAttention:
 class _KernelPasses:
     """A pass's whole description goes up in one copy, to a buffer that the graphs read."""
 
-    def __init__(self, decoder: Decoder, device: torch.device) -> None:
-        self._decoder, self._device = decoder, device
+    def __init__(self, decoder: Decoder, shapes: CacheShapes, device: torch.device) -> None:
+        self._decoder, self._device, self._layers = decoder, device, list(shapes.keys)
+        self._group = max(
+            each.heads.kernel_group for each in decoder.modules() if hasattr(each, "key_source")
+        )
         self._buffer = torch.empty(0, dtype=torch.int64, device=device)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        self._replays = (
-            device.type == "cuda" and decoder.mesh.model.size == 1 and not decoder.waits_for_host()
-        )
+        # A graph would hold the addresses of recurrent states, which move.
+        is_fixed = decoder.mesh.model.size == 1 and not decoder.waits_for_host() and not shapes.tails
+        self._replays = device.type == "cuda" and is_fixed
         self._stream: Any = torch.cuda.Stream(device) if self._replays else None
 
-    def __call__(self, spans: Sequence[Span], cache: KVCache, hidden: Tensor | None) -> Tensor:
+    def __call__(
+        self, spans: Sequence[Span], cache: KVCache, recurrence: Recurrence, hidden: Tensor | None
+    ) -> Tensor:
         count = sum(span.stop - span.start for span in spans)
         decodes = count == len(spans)
-        tile = 1 if decodes else kernels.load("paged").tile_tokens(self._decoder.heads.kernel_group)
+        tile = 1 if decodes else kernels.load("paged").tile_tokens(self._group)
         replays = decodes and self._replays
         padded = min(1 << (count - 1).bit_length(), count + -count % _GRAPH_STEP) if replays else count
         ends = self._describe(spans, cache, tile, padded - count)
         if not replays:
-            return self._run(ends, tile, hidden)
+            return self._run(ends, tile, recurrence, hidden)
         if padded not in self._graphs:
-            self._graphs[padded] = self._capture(partial(self._run, ends, tile, None))
+            self._graphs[padded] = self._capture(partial(self._run, ends, tile, recurrence, None))
         graph, outputs = self._graphs[padded]
         graph.replay()
         return outputs[:count]
@@ -108,13 +124,12 @@ class _KernelPasses:
         )
         return list(accumulate(map(len, parts)))
 
-    def _run(self, ends: list[int], tile: int, hidden: Tensor | None) -> Tensor:
+    def _run(self, ends: list[int], tile: int, recurrence: Recurrence, hidden: Tensor | None) -> Tensor:
         addresses, token_ids, *rest = self._buffer.tensor_split(ends)
         plan = kernels.load("paged").PagedBatch(*rest, PAGE_TOKENS, tile)
-        layers = map(int, self._decoder.model.layers)
-        attention = _KernelAttention(plan, dict(zip(layers, addresses.split(1), strict=True)))
+        attention = _KernelAttention(plan, dict(zip(self._layers, addresses.split(1), strict=True)))
         return self._decoder(
-            self._decoder.mesh.pp.index, Packed(token_ids, plan.positions, attention), hidden
+            self._decoder.mesh.pp.index, Packed(token_ids, plan.positions, attention, recurrence), hidden
         )
 
     def _capture(self, run: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:

@@ -6,7 +6,7 @@ A checksum can't see a wrong list of shards or a stale copy of a weight, and thi
 import numpy as np
 
 from syncline.errors import RunError
-from syncline.models.families import expert_layers
+from syncline.models.sizes import expert_layers
 from syncline.packed import PackedBatch, joined
 from syncline.runtime.model import Model
 from syncline.samples import Prompt

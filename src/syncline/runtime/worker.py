@@ -3,7 +3,7 @@
 import pickle
 import traceback
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,9 @@ class Worker:
             keep_freed_memory()
         self.trainers = self._make_trainers() if trains else {}
         self.engine = self._make_engine(topology.sampler) if samples and topology.sampler else None
-        self._sampler_shards = self.engine.decoder.shards() if self.engine else []
+        self._sampler_shards = (
+            [*self.engine.decoder.shards(), *self.engine.decoder.buffer_shards()] if self.engine else []
+        )
         self._classifiers: dict[str, TransformersClassifier] = {}
         self._job = Job([])  # for the next `forward_backward`
         self._writer = ShardWriter()
@@ -60,22 +62,36 @@ class Worker:
         self._bridge = Bridge(meeting, first_index + self.rank.index, size, self.rank.device)
         self._syncs = self._make_syncs()
 
-    def _make_syncs(self) -> list[Callable[[], int]]:
-        """A sampler's first sync and, if they differ, its later ones, which leave out what is frozen."""
-        sides = [(self._policy_shards(), self._sampler_shards)]
-        if self.topology.spec.lora is not None:
-            sides.append((self._trained(self._policy_shards()), self._trained(self._sampler_shards)))
-        sampler = self.topology.sampler
+    def _make_syncs(self) -> list[list[Callable[[], int]]]:
+        """A sampler's first sync and its later ones, which leave out what is frozen. Each has a part for a dtype."""
+        sampler, buffers = self.topology.sampler, self._buffer_dtypes
         assert sampler is not None
-        plan = partial(
-            WeightSync,
-            dtype=sampler.dtype,
-            device=self.rank.device,
-            bucket_bytes=max(1, int(sampler.sync.bucket_mb * MB)),
-            validate=sampler.sync.validate_,
-            bridge=self._bridge,
-        )
-        return [partial(plan(*side).run, *side) for side in sides]
+
+        def plan(dtype: torch.dtype, takes: Callable[[str], bool]) -> Callable[[], int]:
+            sources, targets = (
+                [shard for shard in side if takes(shard.spec.name)]
+                for side in (self._policy_shards(), self._sampler_shards)
+            )
+            sync = WeightSync(
+                sources,
+                targets,
+                dtype=dtype,
+                device=self.rank.device,
+                bucket_bytes=max(1, int(sampler.sync.bucket_mb * MB)),
+                validate=sampler.sync.validate_,
+                bridge=self._bridge,
+            )
+            return partial(sync.run, sources, targets)
+
+        first = [plan(sampler.dtype, lambda name: name not in buffers)]
+        later = [plan(sampler.dtype, self.topology.spec.trains)] if self.topology.spec.lora else first[:1]
+        for dtype in dict.fromkeys(buffers.values()):
+            first.append(plan(dtype, {name for name in buffers if buffers[name] == dtype}.__contains__))
+        return [first, later]
+
+    @cached_property
+    def _buffer_dtypes(self) -> dict[str, torch.dtype]:
+        return buffer_dtypes(self.topology.spec)
 
     def _make_trainers(self) -> dict[str, Trainer]:
         roles, device = self.topology.roles, self.rank.device
@@ -107,7 +123,10 @@ class Worker:
         return policy.owned(policy.weights) if policy else []
 
     def _trained(self, shards: Sequence[Shard]) -> list[Shard]:
-        return [shard for shard in shards if self.topology.spec.trains(shard.spec.name)]
+        trains = self.topology.spec.trains
+        return [
+            each for each in shards if trains(each.spec.name) and each.spec.name not in self._buffer_dtypes
+        ]
 
     def load(self, role: str, source: Source) -> None:
         """If the policy has no trainer, its weights go straight to the sampler."""
@@ -175,7 +194,7 @@ class Worker:
 
     def sync(self, version: int) -> int:
         """Gives the sampler the policy's weights. Returns the bytes that came from other ranks."""
-        received = self._syncs[0]()
+        received = sum(part() for part in self._syncs[0])
         del self._syncs[:-1]
         if self.engine is not None:
             self.engine.set_version(version)
@@ -207,7 +226,10 @@ class Worker:
             (role, trainer.owned(shards))
             for role, trainer in self.trainers.items()
             if trainer.optimizer
-            for shards in (trainer.trained, *trainer.optimizer.moments.values())
+            for shards in (
+                trainer.trained if trainer.decoder.spec.lora else trainer.weights,
+                *trainer.optimizer.moments.values(),
+            )
         ]
         return [
             Shard(shard.spec._replace(name=role_prefix(role) + shard.spec.name), shard.tensor)
@@ -219,7 +241,7 @@ class Worker:
     def diverged(self) -> list[str]:
         """The names of this rank's weights and moments that aren't finite, and of weights whose squares aren't."""
         names = []
-        for shard in (shard for shard in self.state_shards() if shard.tensor.numel()):
+        for shard in (each for each in self.state_shards() if each.tensor.numel()):
             extremes = torch.stack(shard.tensor.aminmax())
             if not (extremes if is_moment(shard.spec.name) else extremes.square()).isfinite().all():
                 names.append(shard.spec.name)
@@ -240,7 +262,7 @@ class Worker:
     def export(
         self, folder: Path, dtype: torch.dtype, mode: int = 0o666, assemblies: Mapping[str, Assembly] = {}
     ) -> None:
-        shards, buffers = self._policy_shards(), buffer_dtypes(self.topology.spec)
+        shards, buffers = self._policy_shards(), self._buffer_dtypes
         write_weights(folder, shards, dtype, self.rank.device, mode, buffers=buffers, assemblies=assemblies)
 
     def compare_export(self, folder: Path, dtype: torch.dtype) -> str | None:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
-from syncline.models.decoder import EMBEDDING, Decoder, first_layers
-from syncline.models.families import expert_layers
+from syncline.models.decoder import Decoder
+from syncline.models.sizes import layer_kinds
 from syncline.models.spec import ModelSpec
-from syncline.models.split import split_layers
+from syncline.models.stages import split_layers
 from syncline.parallel.mesh import Axis, Layout, Mesh, make_mesh
 from syncline.pipeline.schedules import resolve_chunks
 from syncline.shards.box import Box
@@ -33,7 +33,7 @@ class RankPlan:
 
 @dataclass(frozen=True)
 class _Holding:
-    """A rank's tensors. Layers of a kind (with experts, or without) are cut alike, so the first stands for all."""
+    """A rank's tensors. Layers of a kind are cut alike, so the first stands for all."""
 
     layers: dict[int, int]  # each layer that the rank has -> the one that stands for it
     boxes: dict[int | None, dict[str, list[Box]]]  # by such a layer (None: outside the layers) and tensor
@@ -83,33 +83,28 @@ class Footprint:
 
     def __init__(self, role: Role) -> None:
         self.role, self.spec = role, role.spec
-        self.slice, self._mesh = cache(self._slice), cache(partial(make_mesh, connect=False))
+        self._slice, self._mesh = cache(self._make_slice), cache(partial(make_mesh, connect=False))
         self._stages = cache(partial(split_layers, self.spec))
         self._chunks = resolve_chunks(role.trainer.pipeline, role.trainer.pp)
-        sparse = expert_layers(self.spec.config)
-        kinds = [layer in sparse for layer in range(self.spec.config.num_hidden_layers)]
-        self._firsts = [kinds.index(kind) for kind in kinds]
+        self._firsts = layer_kinds(self.spec.config)
 
-    def _slice(self, tp: int, index: int, ep: int = 1, ep_index: int = 0) -> Decoder:
-        """A model with a layer of each kind, cut by the code that cuts the real one."""
-        mesh = Mesh(tp=Axis(tuple(range(tp)), index), ep=Axis(tuple(range(ep)), ep_index))
-        return Decoder(first_layers(self.spec, max(self._firsts) + 1), mesh, self.role.dtype)
+    def _make_slice(self, tp: Axis, ep: Axis, is_first: bool, is_last: bool) -> Decoder:
+        """A stage's ends and a layer of each kind, cut by the code that cuts the real ones."""
+        pp = Axis(tuple(range(3 - is_first - is_last)), int(not is_first))
+        return Decoder(self.spec, Mesh(pp=pp, tp=tp, ep=ep), self.role.dtype, layers=set(self._firsts))
 
     def holding(
         self, layout: Layout, chunks: int, rank: int, kept: bool = False, owned: bool = False
     ) -> _Holding:
         """What the rank computes with; or what it keeps of that between steps; or what it answers for."""
-        spec, mesh = self.spec, self._mesh(layout, rank)
+        mesh = self._mesh(layout, rank)
         assert mesh is not None
-        first, last = mesh.pp.index == 0, mesh.pp.is_last
-        has_embedding = first or (last and spec.config.tie_word_embeddings and not owned)
+        tp, ep = (Axis(tuple(range(axis.size)), axis.index) for axis in (mesh.tp, mesh.ep))
         boxes: dict[int | None, dict[str, list[Box]]] = {}
-        for path, places in self.slice(layout.tp, mesh.tp.index, layout.ep, mesh.ep.index).placements.items():
-            layer = int(path.split(".")[2]) if ".layers." in path else None
-            if layer is not None or (has_embedding if path.startswith(EMBEDDING) else last):
-                for place in [place for place, _ in kept_rows(places, mesh)] if kept else places:
-                    tensors = boxes.setdefault(layer, {})
-                    tensors.setdefault(place.spec.name, []).append(place.owned if owned else place.spec.box)
+        for path, places in self._slice(tp, ep, mesh.pp.index == 0, mesh.pp.is_last).placements.items():
+            tensors = boxes.setdefault(int(path.split(".")[2]) if ".layers." in path else None, {})
+            for place in [place for place, _ in kept_rows(places, mesh)] if kept else places:
+                tensors.setdefault(place.spec.name, []).append(place.owned if owned else place.spec.box)
         spans = self._stages(layout.pp * chunks)[mesh.pp.index :: layout.pp]
         return _Holding({i: self._firsts[i] for span in spans for i in span}, boxes)
 

@@ -11,9 +11,10 @@ from syncline.config.schema import Config
 from syncline.config.trainer import OptimizerConfig, TrainerConfig
 from syncline.errors import InputError
 from syncline.models.classifier import Classifier
-from syncline.models.families import expert_layers
+from syncline.models.families import FAMILIES
+from syncline.models.sizes import expert_layers
 from syncline.models.spec import ModelSpec
-from syncline.models.split import check_layout
+from syncline.models.stages import check_layout
 from syncline.parallel.mesh import Layout
 from syncline.pipeline.schedules import resolve_chunks
 from syncline.topology.memory import plan_ranks
@@ -69,8 +70,8 @@ def resolve_topology(config: Config, models: Models, hardware: Hardware, *, trai
     on_gpu, policy = hardware.gpu_bytes is not None, models.specs["policy"]
     dtype = resolve_dtype(config.dtype, torch.bfloat16 if on_gpu else torch.float32)
     roles = _roles(config, models, dtype, trains)
-    if config.algorithm.router_aux_loss_coef and not expert_layers(policy.config):
-        raise InputError("algorithm.router_aux_loss_coef has no effect: the model has no experts. Remove it.")
+    if config.algorithm.router_aux_loss_coef:
+        _require_balance_loss(policy)
     is_any_whole = any(each.decoder is None for each in models.classifiers.values())
     replicas = (config.roles.reward_model.trainer or config.trainer).dp * is_any_whole
     topology = Topology(policy, "cuda" if on_gpu else "cpu", dtype, roles, None, models.classifiers, replicas)
@@ -85,6 +86,15 @@ def resolve_topology(config: Config, models: Models, hardware: Hardware, *, trai
     return replace(
         topology, roles={name: replace(roles[name], token_budget=n) for name, n in budgets.items()}
     )
+
+
+def _require_balance_loss(spec: ModelSpec) -> None:
+    if not expert_layers(spec.config):
+        raise InputError("algorithm.router_aux_loss_coef has no effect: the model has no experts. Remove it.")
+    if (family := FAMILIES[spec.config.model_type]).mixture and not family.mixture.has_balance_loss:
+        raise InputError(
+            f"algorithm.router_aux_loss_coef: transformers defines no balance loss for {family.name}. Remove it."
+        )
 
 
 def resolve_dtype(name: str, auto: torch.dtype) -> torch.dtype:

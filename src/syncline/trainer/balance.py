@@ -13,6 +13,7 @@ from torch import Tensor
 
 from syncline.models.decoder import Decoder
 from syncline.models.routing import Routing
+from syncline.models.sizes import expert_count, experts_per_token
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,12 @@ class Load:
 def step_load(decoder: Decoder, routings: Iterable[Routing], device: torch.device) -> Load:
     """Every rank of the mesh must call this, and all get the same."""
     config, mesh = decoder.spec.config, decoder.mesh
-    sums = torch.zeros((config.num_hidden_layers, 2, config.num_experts), device=device, dtype=torch.float64)
+    sums = torch.zeros(
+        (config.num_hidden_layers, 2, expert_count(config)), device=device, dtype=torch.float64
+    )
     if mesh.tp.index == 0:  # the others saw the same tokens
         for routing in routings:
             for layer, part in routing.sums.items():
                 sums[layer] += part
     counts, mass = mesh.everyone.all_reduce(sums)[decoder.expert_layers].unbind(1)
-    return Load(counts, mass, config.num_experts_per_tok)
+    return Load(counts, mass, experts_per_token(config))

@@ -38,13 +38,22 @@ class Paths:
         shares = bool((counts[:, 0] < counts[:, 1]).any())
         self.keys = upload(np.concatenate([path for path, _ in runs]), device) if shares else None
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
         """Shapes as in `Attention`."""
         options: dict[str, Any] = {"scale": scale}
         if window is not None:
             options |= {"window_size_left": window - 1, "window_size_right": 0}
         inputs = (each.transpose(0, 1) for each in (query.flatten(0, 1), key, value))
-        return _Flash.apply(*inputs, self, options).transpose(0, 1).unflatten(0, query.shape[:2])
+        outputs = _Flash.apply(*inputs, None if sinks is None else sinks.flatten(), self, options)
+        return outputs.transpose(0, 1).unflatten(0, query.shape[:2])
 
     def gather(self, tensor: Tensor) -> Tensor:
         return tensor if self.keys is None else tensor.index_select(0, self.keys)
@@ -68,18 +77,28 @@ class _Flash(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, paths: Paths, options: dict[str, Any]
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        paths: Paths,
+        options: dict[str, Any],
     ) -> Tensor:
         outputs, log_totals, *random_state, _ = torch.ops.aten._flash_attention_forward(
             query, paths.gather(key), paths.gather(value), *paths.arguments, False, **options
         )
-        ctx.save_for_backward(query, key, value, outputs, log_totals, *random_state)
+        if sinks is not None:
+            # With these outputs and totals, [heads, tokens], the backward kernel gives the gradient with sinks.
+            outputs = (outputs * (log_totals - sinks[:, None]).sigmoid().T[..., None]).to(outputs.dtype)
+            log_totals = torch.logaddexp(log_totals, sinks[:, None])
+        ctx.save_for_backward(query, key, value, sinks, outputs, log_totals, *random_state)
         ctx.paths, ctx.options = paths, options
         return outputs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (query, key, value, outputs, log_totals, *random_state), paths = ctx.saved_tensors, ctx.paths
+        (query, key, value, sinks, outputs, log_totals, *random_state), paths = ctx.saved_tensors, ctx.paths
         query_grad, key_grad, value_grad = torch.ops.aten._flash_attention_backward(
             grad.contiguous(),
             query,
@@ -91,4 +110,14 @@ class _Flash(torch.autograd.Function):
             *random_state,
             **ctx.options,
         )
-        return query_grad, paths.scatter(key_grad, key), paths.scatter(value_grad, value), None, None
+        sinks_grad = None
+        if sinks is not None:
+            sinks_grad = -((sinks[:, None] - log_totals).exp() * (grad.float() * outputs).sum(2).T).sum(1)
+        return (
+            query_grad,
+            paths.scatter(key_grad, key),
+            paths.scatter(value_grad, value),
+            sinks_grad,
+            None,
+            None,
+        )

@@ -3,7 +3,7 @@
 import torch
 
 from syncline.config.trainer import TrainerConfig
-from syncline.models.families import active_mlp_features, experts_per_token
+from syncline.models.sizes import layer_size
 from syncline.models.spec import ModelSpec
 
 _CPU_ACTIVATION_BYTES = 2**30  # a CPU gains no speed from larger micro-batches
@@ -14,9 +14,8 @@ _AUTO_TOKENS = (512, 16384)
 def activation_bytes_per_token(spec: ModelSpec, tp: int, dtype: torch.dtype, recompute: bool) -> int:
     """What all layers keep for the backward pass, on one tp rank."""
     config = spec.config
-    attention = (3 * config.num_attention_heads + 2 * config.num_key_value_heads) * spec.head_dim
-    whole = 6 + 2 * experts_per_token(config)  # each chosen expert's input and output too
-    layer = whole * config.hidden_size + (attention + 4 * active_mlp_features(config)) // tp
+    size = layer_size(config)
+    layer = round(size.whole + size.split / tp)
     layers = config.num_hidden_layers
     return dtype.itemsize * (layer + layers * config.hidden_size if recompute else layers * layer)
 

@@ -32,6 +32,11 @@ def _offloaded_zeros(like: Tensor) -> Tensor:
         return torch.from_file(file.name, shared=True, size=like.numel(), dtype=like.dtype).view(like.shape)
 
 
+def _decays(weight: Shard) -> bool:
+    """As in transformers and TRL, biases and norm weights don't. Nor does any other vector."""
+    return len(weight.spec.shape) > 1 and "bias" not in weight.spec.name.rpartition(".")[2]
+
+
 class Optimizer:
     """Its state is plain shards with the weights' boxes, so that any other layout can load it."""
 
@@ -52,9 +57,10 @@ class Optimizer:
         limit = self.config.max_grad_norm
         shrink = (1.0 if limit is None else max(1.0, (grad_norm + 1e-6) / limit)) / scale
         update = self._adamw if self.config.name == "adamw" else self._sgd
-        # As in transformers and TRL, biases and norm weights don't decay.
-        for dims, decay in ((2, self.config.weight_decay), (1, 0.0)):
-            chosen = [i for i, grad in enumerate(grads) if grad.ndim == dims and grad.numel()]
+        for decays, decay in ((True, self.config.weight_decay), (False, 0.0)):
+            chosen = [
+                i for i, each in enumerate(self.weights) if _decays(each) == decays and grads[i].numel()
+            ]
             if chosen:
                 update(chosen, [grads[i] for i in chosen], shrink, rate, decay)
         self.steps += 1

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from syncline.config.trainer import TrainerConfig
 from syncline.models.decoder import Decoder
 from syncline.models.experts import Experts
-from syncline.models.placement import Placement, in_rows, parameter_shape
+from syncline.models.placement import Placement, View, in_rows, parameter_shape
 from syncline.parallel.mesh import Axis, Layout, Mesh
 from syncline.shards.box import Box
 
@@ -39,7 +39,7 @@ def shard_box(box: Box, shard: Axis) -> Box:
     return box.along(0, range(start, stop))
 
 
-def kept_rows(placements: Sequence[Placement], mesh: Mesh) -> list[tuple[Placement, slice]]:
+def kept_rows(placements: Sequence[Placement], mesh: Mesh) -> list[tuple[Placement, View]]:
     """What this rank keeps of a parameter, and where in its local tensor."""
     shard = mesh.expert_shard if placements[0].is_expert else mesh.shard
     box = shard_box(Box.whole(parameter_shape(placements)), shard)
@@ -85,6 +85,7 @@ class Sharded:
             fully_shard(layer, reshard_after_forward=self._stage == 3, **options)
         fully_shard(decoder, reshard_after_forward=False, **options)  # the backward pass starts at the head
         decoder.to_empty(device=device)
+        decoder.allocate_buffers(device)
         self._root: Any = decoder
         self._units = [module for module in decoder.modules() if isinstance(module, FSDPModule)]
         if trains and not (config.sharding.reduce_avg and _can_average(mesh, device)):

@@ -12,7 +12,7 @@ from torch import Tensor
 from syncline.checkpoint.stored import split_name
 from syncline.config.trainer import OptimizerConfig, TrainerConfig
 from syncline.models.decoder import EMBEDDING, Decoder
-from syncline.models.placement import Placement
+from syncline.models.placement import Placement, View
 from syncline.models.routing import Routing
 from syncline.models.spec import ModelSpec
 from syncline.parallel.device import out_of_memory
@@ -86,7 +86,12 @@ class Trainer:
         }
         self._trained = [(parameter, kept) for parameter, kept in held if parameter.requires_grad]
         self._placements = [place for _, kept in self._trained for place, _ in kept]  # beside the gradients
-        self.weights = _shards(held, self._replicas.local)
+        self.buffers = self.decoder.buffer_shards()
+        self._owned |= {
+            (name, box): box if mesh.tp.index == 0 else box.along(0, range(0))
+            for name, _, box in (shard.spec for shard in self.buffers)
+        }
+        self.weights = _shards(held, self._replicas.local) + self.buffers
         self.trained = _shards(self._trained, self._replicas.local)  # with LoRA, fewer
         self.optimizer = None if optimizer is None else Optimizer(optimizer, self.trained)
         self._aux_coef = router_aux_loss_coef if self.decoder.expert_layers else 0.0
@@ -227,8 +232,8 @@ class Trainer:
 
 
 def _shards(
-    parameters: Sequence[tuple[Tensor, list[tuple[Placement, slice]]]], tensor_of: Callable[[Tensor], Tensor]
+    parameters: Sequence[tuple[Tensor, list[tuple[Placement, View]]]], tensor_of: Callable[[Tensor], Tensor]
 ) -> list[Shard]:
     """Views of a tensor like each parameter's local one, a view for each of its placements."""
     tensors = ((tensor_of(parameter), kept) for parameter, kept in parameters)
-    return [Shard(place.spec, tensor[rows]) for tensor, kept in tensors for place, rows in kept]
+    return [Shard(place.spec, view(tensor)) for tensor, kept in tensors for place, view in kept]

@@ -16,6 +16,7 @@ from syncline.models.routing import Routing
 from syncline.packed import TOKEN, PackedBatch, joined, shared_tokens, starts
 from syncline.parallel.device import upload
 from syncline.trainer import flash
+from syncline.trainer.recurrence import TreeRecurrence
 
 TILE_TOKENS = 128
 _KEPT_MASK_ELEMENTS = 2**22  # beyond this, masks are rebuilt in every layer, so memory stays linear
@@ -68,7 +69,8 @@ class Tree:
             scored, rows = map(tensor, np.unique(self._predictors[chosen], return_inverse=True))
             targets.append(Targets(scored, rows, tensor(self._labels[chosen]), temperature, entropies))
         attention = TreeAttention(self._ends, self.positions, self._runs, device)
-        return Packed(tensor(self.token_ids), tensor(self.positions), attention, routing), targets
+        recurrence = TreeRecurrence(self._runs, device)
+        return Packed(tensor(self.token_ids), tensor(self.positions), attention, recurrence, routing), targets
 
     def in_order(self, outputs: Tensor) -> Tensor:
         """From the order of `pack`'s targets to that of the batch's."""
@@ -95,6 +97,8 @@ class TreeAttention:
     length, not the tree's size.
     """
 
+    caches = False
+
     def __init__(
         self,
         ends: np.ndarray,
@@ -117,19 +121,20 @@ class TreeAttention:
         scale: float,
         window: int | None,
         cap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         if flash.fits(query, cap):
             self._paths = self._paths or flash.Paths(self._runs, self._device)
-            return self._paths.attend(query, key, value, scale, window)
+            return self._paths.attend(query, key, value, scale, window, sinks)
         if window not in self._tiles:
             self._tiles[window] = [
                 self._tile(start, window) for start in range(0, len(self._ends), TILE_TOKENS)
             ]
         tiles = self._tiles[window]
         seen = [len(tile.keys) for tile in tiles]
-        # Soft-capped attention would keep its scores too.
-        if not query.requires_grad or cap is not None or sum(seen) > _KEPT_KEYS_PER_TOKEN * len(self._ends):
-            return _Tiled.apply(query, key, value, scale, cap, self, tiles)
+        keeps_scores = cap is not None or sinks is not None
+        if not query.requires_grad or keeps_scores or sum(seen) > _KEPT_KEYS_PER_TOKEN * len(self._ends):
+            return _Tiled.apply(query, key, value, sinks, scale, cap, self, tiles)
         index = torch.cat([tile.keys for tile in tiles])
         # Through float32, so that a token's gradient is summed over tiles in float32.
         keys, values = (
@@ -137,7 +142,8 @@ class TreeAttention:
         )
         inputs = zip(tiles, query.split(TILE_TOKENS, 2), keys, values, strict=True)
         return torch.cat(
-            [attend_masked(q, k, v, self.mask(tile, q.dtype), scale, cap) for tile, q, k, v in inputs], 2
+            [attend_masked(q, k, v, self.mask(tile, q.dtype), scale, None, None) for tile, q, k, v in inputs],
+            2,
         )
 
     def _tile(self, start: int, window: int | None) -> _Tile:
@@ -170,12 +176,13 @@ class _Tiled(torch.autograd.Function):
         query: Tensor,
         key: Tensor,
         value: Tensor,
+        sinks: Tensor | None,
         scale: float,
         cap: float | None,
         tree: TreeAttention,
         tiles: list[_Tile],
     ) -> Tensor:
-        ctx.save_for_backward(query, key, value)
+        ctx.save_for_backward(query, key, value, *([] if sinks is None else [sinks]))
         ctx.scale, ctx.cap, ctx.tree, ctx.tiles = scale, cap, tree, tiles
         outputs = torch.empty_like(query)
         for tile in tiles:
@@ -184,12 +191,15 @@ class _Tiled(torch.autograd.Function):
                 key.index_select(1, tile.keys),
                 value.index_select(1, tile.keys),
             )
-            outputs[:, :, tile.queries] = attend_masked(*inputs, tree.mask(tile, query.dtype), scale, cap)
+            outputs[:, :, tile.queries] = attend_masked(
+                *inputs, tree.mask(tile, query.dtype), scale, cap, sinks
+            )
         return outputs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value = (tensor.detach() for tensor in ctx.saved_tensors)
+        query, key, value, *learnt = (tensor.detach() for tensor in ctx.saved_tensors)
+        sinks, sinks_grad = (learnt[0], torch.zeros_like(learnt[0])) if learnt else (None, None)
         query_grad = torch.empty_like(query)
         key_grad, value_grad = (key.new_zeros(key.shape, dtype=torch.float32) for _ in range(2))
         for tile in ctx.tiles:
@@ -198,12 +208,23 @@ class _Tiled(torch.autograd.Function):
                 key.index_select(1, tile.keys),
                 value.index_select(1, tile.keys),
             )
-            for tensor in inputs:
+            for tensor in (*inputs, *learnt):
                 tensor.requires_grad_()
             with torch.enable_grad():
-                outputs = attend_masked(*inputs, ctx.tree.mask(tile, query.dtype), ctx.scale, ctx.cap)
-            grads = torch.autograd.grad(outputs, inputs, grad[:, :, tile.queries])
+                outputs = attend_masked(*inputs, ctx.tree.mask(tile, query.dtype), ctx.scale, ctx.cap, sinks)
+            grads = torch.autograd.grad(outputs, [*inputs, *learnt], grad[:, :, tile.queries])
             query_grad[:, :, tile.queries] = grads[0]
             key_grad.index_add_(1, tile.keys, grads[1].float())
             value_grad.index_add_(1, tile.keys, grads[2].float())
-        return query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype), None, None, None, None
+            if sinks_grad is not None:
+                sinks_grad += grads[3]
+        return (
+            query_grad,
+            key_grad.to(key.dtype),
+            value_grad.to(value.dtype),
+            sinks_grad,
+            None,
+            None,
+            None,
+            None,
+        )

@@ -132,5 +132,5 @@ class Work:
             task()
 
     def buffer(self, micro_batch: int) -> Tensor:
-        shape = (len(self._trees[micro_batch].token_ids), self._decoder.spec.config.hidden_size)
+        shape = (len(self._trees[micro_batch].token_ids), self._decoder.stage_width)
         return torch.empty(shape, device=self._device, dtype=self._decoder.dtype)

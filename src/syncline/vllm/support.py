@@ -6,7 +6,7 @@ from typing import Any
 
 from syncline.config.rollout import VLLM_LEAST_TEMPERATURE, RolloutConfig
 from syncline.errors import InputError
-from syncline.models.families import expert_layers
+from syncline.models.sizes import expert_layers
 from syncline.sampling import Sampling
 from syncline.shards.box import dtype_name
 from syncline.vllm.server import Refusal, Server

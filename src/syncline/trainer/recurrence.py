@@ -1,0 +1,47 @@
+"""Convolutions and scans that follow a prefix tree: a token reads its ancestors, and a branch its parent's state."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from syncline.models.delta_rule import DeltaInputs, Scan
+from syncline.parallel.device import upload
+
+
+class TreeRecurrence:
+    """`runs` has, in packing order, each sequence's path through the tree and how many of its tokens are new."""
+
+    def __init__(self, runs: Sequence[tuple[np.ndarray, int]], device: torch.device) -> None:
+        self._runs, self._device = runs, device
+        self._windows: dict[int, Tensor] = {}
+
+    @cached_property
+    def _parents(self) -> np.ndarray:
+        """Of each token; -1 for a sequence's first."""
+        return np.concatenate([np.append(-1, path)[-new - 1 : -1] for path, new in self._runs])
+
+    @cached_property
+    def _scan(self) -> Scan:
+        parents = self._parents
+        jumps = (parents < 0) | (parents != np.arange(len(parents)) - 1)
+        is_first = np.append(jumps, True)
+        is_first[parents[jumps] + 1] = True  # a run ends wherever another branches off
+        firsts, run_of = np.flatnonzero(is_first), is_first.cumsum() - 1
+        before = parents[firsts[:-1]]
+        return Scan(np.diff(firsts), np.where(before < 0, -1, run_of[before]), self._device)
+
+    def windows(self, layer: int, inputs: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        if width not in self._windows:
+            # The row of zeros comes first, and is its own parent.
+            parents, windows = np.append(0, self._parents + 1), [np.arange(len(inputs)) + 1]
+            while len(windows) < width:
+                windows.insert(0, parents[windows[0]])
+            self._windows[width] = upload(np.stack(windows), self._device)
+        return F.pad(inputs, (0, 0, 1, 0)), self._windows[width]
+
+    def scan(self, layer: int, inputs: DeltaInputs) -> Tensor:
+        return self._scan(inputs)
