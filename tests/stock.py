@@ -13,7 +13,7 @@ from tests.tiny import VOCAB_SIZE
 
 def load(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
 
 
@@ -151,7 +151,8 @@ def counted_tokens():
     passes = []
 
     def count(module, args):
-        if type(module).__name__.endswith("DecoderLayer") and module.self_attn.layer_idx == 0:
+        is_layer = type(module).__name__.endswith("DecoderLayer")
+        if is_layer and any(getattr(block, "layer_idx", None) == 0 for block in module.children()):
             passes.append(args[0].shape[:-1].numel())
 
     with torch.nn.modules.module.register_module_forward_pre_hook(count):

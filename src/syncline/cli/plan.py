@@ -36,6 +36,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "bubble": plan.schedule.bubble,
         "sync_bytes": sum(rank.sync_received for rank in plan.ranks),
         "kv_bytes_per_token": plan.kv_bytes_per_token,
+        "state_bytes_per_sequence": plan.state_bytes_per_sequence,
         "other_models": [asdict(model) for model in plan.others],
         "ranks": [asdict(rank) | {"peak": rank.peak} for rank in plan.ranks],
     }
@@ -61,7 +62,8 @@ def as_text(plan: Plan) -> str:
             f"sampler   {sampler.layout}"
             + (", on the trainer's own weights" if sampler.shares_weights else ""),
             f"sync      {_size(sum(rank.sync_received for rank in plan.ranks))} between ranks",
-            f"KV cache  {_size(1000 * plan.kv_bytes_per_token)} per 1,000 tokens on a rank",
+            f"KV cache  {_size(1000 * plan.kv_bytes_per_token)} per 1,000 tokens on a rank"
+            + (f", and {_size(state)} per sequence" if (state := plan.state_bytes_per_sequence) else ""),
         ]
     lines += ["", f"{'memory per rank':<32}{'least':>11}{'most':>11}"]
     for name, title in (_ROWS if sampler else _OFFLINE_ROWS).items():

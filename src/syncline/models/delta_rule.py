@@ -151,12 +151,8 @@ class Scan:
         """One call for all the runs of each depth."""
         size = int(self._lengths.max())
         levels, state, outputs = self._levels(size), states, []
-        lengths = levels.lengths
-        order = upload(
-            (levels.starts - lengths.cumsum() + lengths).repeat(lengths) + np.arange(lengths.sum()),
-            self._device,
-        )
-        ends = np.cumsum([0, *lengths])
+        ends = np.cumsum([0, *levels.lengths])
+        order = upload((levels.starts - ends[:-1]).repeat(levels.lengths) + np.arange(ends[-1]), self._device)
         for source, (first, last) in zip(levels.sources, pairwise(levels.edges), strict=True):
             bounds, chosen = ends[first : last + 1] - ends[first], order[ends[first] : ends[last]]
             output, state = fla.chunk_gated_delta_rule(

@@ -13,16 +13,14 @@ def make_decoder(spec: ModelSpec, mesh: Mesh, dtype: torch.dtype, chunks: int = 
 
 def tensor_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     """Every weight and stored buffer of the whole model. A tied head is listed only as the embedding."""
-    placements = make_decoder(spec, Mesh(), torch.float32).placements
-    return {place.spec.name: place.spec.shape for places in placements.values() for place in places}
+    decoder = make_decoder(spec, Mesh(), torch.float32)
+    specs = [place.spec for places in decoder.placements.values() for place in places]
+    return {name: shape for name, shape, _ in specs + [shard.spec for shard in decoder.buffer_shards()]}
 
 
 def buffer_dtypes(spec: ModelSpec) -> dict[str, torch.dtype]:
     """The tensors that are stored and never trained. They keep these dtypes wherever they go."""
-    return {
-        each.spec.name: each.tensor.dtype
-        for each in make_decoder(spec, Mesh(), torch.float32).buffer_shards()
-    }
+    return {name: torch.float32 for name, _ in spec.skeleton.model.layers.named_buffers("model.layers")}
 
 
 def is_derived(spec: ModelSpec, name: str) -> bool:

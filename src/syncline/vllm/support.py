@@ -6,7 +6,9 @@ from typing import Any
 
 from syncline.config.rollout import VLLM_LEAST_TEMPERATURE, RolloutConfig
 from syncline.errors import InputError
+from syncline.models.families import FAMILIES
 from syncline.models.sizes import expert_layers
+from syncline.models.spec import ModelSpec
 from syncline.sampling import Sampling
 from syncline.shards.box import dtype_name
 from syncline.vllm.server import Refusal, Server
@@ -48,6 +50,11 @@ def require_support(settings: VllmSettings) -> None:
             "rollout.engine=vllm doesn't take a model with experts: vLLM repacks them for its kernels, so "
             "its copy can't be checked. Use rollout.engine=builtin."
         )
+    if kind := _unchecked_kind(settings.sampler.spec):
+        raise InputError(
+            f"rollout.engine=vllm doesn't take {kind}: vLLM's copy of its weights can't be checked. "
+            "Use rollout.engine=builtin."
+        )
     if settings.sampler.spec.untied:
         raise InputError(
             "rollout.engine=vllm would tie the model's head to its embedding, as config.json says, but their "
@@ -60,6 +67,15 @@ def require_support(settings: VllmSettings) -> None:
             "the weights. Move the adapter's files to a folder of their own, and give that as `model`."
         )
     _require_even_split(settings)
+
+
+def _unchecked_kind(spec: ModelSpec) -> str | None:
+    if spec.multimodal:
+        return "a multimodal checkpoint"
+    if spec.quantization:
+        return "a quantised checkpoint"
+    family = FAMILIES[spec.config.model_type]
+    return None if family.on_vllm else f"a model of the {family.name} family"
 
 
 def _require_even_split(settings: VllmSettings) -> None:
