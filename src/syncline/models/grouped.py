@@ -100,6 +100,6 @@ class _GroupedProduct(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
         (rows,), groups, grad = ctx.saved_tensors, ctx.groups, grad.contiguous()
         if ctx.needs_input_grad[1]:
-            factors = (rows, grad) if ctx.transposed else (grad, rows)
-            ctx.gradients.submit(partial(_add_gradient, ctx.weight, *factors, groups))
+            left, right = (rows, grad) if ctx.transposed else (grad, rows)
+            ctx.gradients.submit(partial(_add_gradient, ctx.weight, left, right, groups))
         return _multiply(grad, groups.stack(ctx.weight, not ctx.transposed), groups), None, None, None, None

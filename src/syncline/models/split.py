@@ -49,7 +49,8 @@ class LayerSplitter:
         self.config._attn_implementation = IMPLEMENTATION
 
     def split(self, layer: Any, index: int) -> Placements:
-        prefix, placements, mixture = f"model.layers.{index}", {}, self.family.mixture
+        prefix, mixture = f"model.layers.{index}", self.family.mixture
+        placements: Placements = {}
         for path, block, module in list(self.family.blocks_of(layer)):
             heads = head_split(block, module, self.config, self.tp)
             placements |= self._split_block(block, module, heads, f"{prefix}.{path}")

@@ -66,9 +66,8 @@ class _KernelPasses:
 
     def __init__(self, decoder: Decoder, shapes: CacheShapes, device: torch.device) -> None:
         self._decoder, self._device, self._layers = decoder, device, list(shapes.keys)
-        self._group = max(
-            each.heads.kernel_group for each in decoder.modules() if hasattr(each, "key_source")
-        )
+        blocks: list[Any] = [each for each in decoder.modules() if hasattr(each, "key_source")]
+        self._group = max(block.heads.kernel_group for block in blocks)
         self._buffer = torch.empty(0, dtype=torch.int64, device=device)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         # A graph would hold the addresses of recurrent states, which move.
