@@ -92,8 +92,13 @@ def replay(config, samples):
 
 def _optimizer(model, config):
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim == dims], "weight_decay": decay}
-        for dims, decay in ((2, config.weight_decay), (1, 0.0))
+        {
+            "params": [
+                p for name, p in model.named_parameters() if (p.ndim > 1 and "bias" not in name) == decays
+            ],
+            "weight_decay": decays * config.weight_decay,
+        }
+        for decays in (True, False)
     ]
     if config.name == "sgd":
         return torch.optim.SGD(groups, config.learning_rate)

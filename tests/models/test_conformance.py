@@ -1,21 +1,21 @@
-"""Every supported family against stock transformers: log-probs, gradients, a step, sync, decoding and export."""
+"""Every tuned family against stock transformers: log-probs, gradients, a step, sync, decoding and export."""
 
 import copy
-import re
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
 
+from docs.make_models import PAGE, page
 from syncline.checkpoint.model_files import read_model_files, write_model_files
 from syncline.config.inputs import ModelConfig
 from syncline.errors import InputError
 from syncline.models import head
 from syncline.models.families import FAMILIES
 from syncline.models.spec import find_model
+from syncline.recipes.plan import make_plan
 from syncline.runtime.worker import Worker
 from syncline.sampling import Request, Sampling
 from syncline.trainer import tree
@@ -81,6 +81,7 @@ def test_conformance(tiny_model, family, layout, tmp_path):
     folder = tiny_model(family, **TINY[family])
     expected = reference(folder)
     with ranks.start(folder, f"{LAYOUTS[layout]} optimizer.name=sgd") as run:
+        assert run.inputs.spec.general is None
         for found, wanted in zip(run.logprobs(EXAMPLES, TEMPERATURE), expected.logprobs, strict=True):
             assert found == pytest.approx(wanted, abs=1e-4)
         ranks.assert_shards_match(run.gradients(EXAMPLES, TEMPERATURE), expected.gradients)
@@ -96,23 +97,23 @@ def test_conformance(tiny_model, family, layout, tmp_path):
 
 
 def test_the_manual_lists_the_families_and_layouts_that_are_tested():
-    text = (Path(__file__).parents[2] / "docs/models.md").read_text()
-    table = text.split("|---|---|---|")[1].split("\n\n")[0]
-    assert dict(re.findall(r"^\| `(\w+)` \| ([^|]+?) \|", table, re.MULTILINE)) == FAMILIES
+    assert (text := PAGE.read_text(encoding="utf-8")) == page(), "Run `python docs/make_models.py`."
+    assert all(f"`{family}`" in text for family in FAMILIES)
     assert TINY.keys() == FAMILIES.keys()
     assert all(f"`{overrides}`" in text for overrides in LAYOUTS.values() if overrides)
 
 
-def test_soft_caps_over_many_tiles_and_recomputed_chunks(tiny_model, monkeypatch):
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+def test_soft_caps_and_sinks_over_many_tiles_and_recomputed_chunks(tiny_model, family, monkeypatch):
     monkeypatch.setattr(tree, "TILE_TOKENS", 7)
     monkeypatch.setattr(head, "CHUNK_LOGITS", 10 * tiny.VOCAB_SIZE)
     monkeypatch.setattr(head, "KEPT_LOGITS", 20 * tiny.VOCAB_SIZE)
-    folder = tiny_model("gemma2", **TINY["gemma2"])
+    folder = tiny_model(family, **TINY[family])
     with ranks.start(folder) as run:
         ranks.assert_shards_match(run.gradients(EXAMPLES, TEMPERATURE), reference(folder).gradients)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "phi3", "olmo2", "qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_bfloat16_stays_near_the_reference(tiny_model, family):
     folder = tiny_model(family, **TINY[family])
     with ranks.start(folder, "dtype=bfloat16") as run:
@@ -124,6 +125,41 @@ def test_bfloat16_stays_near_the_reference(tiny_model, family):
     wanted = stock.logprobs(stock.load(folder), [1, 5, 9], completion.token_ids)
     assert gaps.abs().mean() < 0.1
     assert (torch.tensor(completion.logprobs) - wanted).abs().mean() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma4_text", {"enable_moe_block": False, "attention_k_eq_v": False, "num_kv_shared_layers": 1}),
+        ("gemma4_text", {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}),
+        (
+            "deepseek_v3",
+            {"q_lora_rank": None, "rope_interleave": False, "v_head_dim": 16, "attention_bias": True},
+        ),
+        (
+            "qwen3_5_text",
+            {"linear_num_key_heads": 6, "linear_conv_kernel_dim": 2, "tie_word_embeddings": True},
+        ),
+    ],
+)
+@pytest.mark.parametrize(
+    "layout", ["one process", case("tp, pp", always=False), case("dp, tp", always=False)]
+)
+def test_a_familys_other_forms_with_layers_recomputed(tiny_model, family, changes, layout):
+    folder = tiny_model(family, **TINY[family] | changes)
+    with ranks.start(folder, f"{LAYOUTS[layout]} trainer.activation_checkpointing=true") as run:
+        assert run.inputs.spec.general is None
+        ranks.assert_shards_match(run.gradients(EXAMPLES, TEMPERATURE), reference(folder).gradients)
+        assert_stock_decoding(run, stock.load(folder), 4)
+
+
+def test_latent_attention_caches_only_latents(tiny_model):
+    with ranks.start(tiny_model("deepseek_v3", **TINY["deepseek_v3"])) as run:
+        engine = run.trainers.call(lambda worker: worker.engine)[0]
+        engine.poll({0: Request([5] * 9, 8, 0)}, set(), set(), 1)
+        keys, _ = engine._cache
+        assert [each[:, 0, 0].numel() for each in keys.layers.values()] == [14 + 4] * 4
+        assert make_plan(run.config).kv_bytes_per_token == 4 * (14 + 4) * 4
 
 
 def test_an_encoder_is_refused(tiny_model):

@@ -64,6 +64,10 @@ def norm(gradients):
         ("mixtral", "dp=4 ep=2 stage=3 micro_batch_tokens=20 reduce_avg=false"),
         ("mixtral", "dp=3 stage=3"),  # FSDP cuts through experts
         ("qwen3_moe", "dp=4 ep=2 pp=2 schedule=zero_bubble"),
+        ("gpt_oss", "dp=3 stage=3"),  # and through stacked ones
+        case("gpt_oss", "dp=4 ep=2 tp=2 stage=2 num_micro_batches=2", always=False),
+        case("glm4_moe", "dp=2 ep=2 pp=2 tp=2", always=False),
+        case("gemma4_text", "dp=4 ep=2 pp=2 schedule=interleaved chunks=2", always=False),
     ],
 )
 def test_gradients_and_their_norm(model_of, family, layout):
@@ -75,7 +79,8 @@ def test_gradients_and_their_norm(model_of, family, layout):
         assert run.step(EXAMPLES, 0.0)["grad_norm"] == pytest.approx(norm(expected(folder)), rel=1e-4)
     wanted = stock.logprobs(stock.load(folder), EXAMPLES[0].prompt_ids, EXAMPLES[0].completion_ids)
     assert found.tolist() == pytest.approx(wanted.tolist(), abs=1e-4)
-    assert any(not tensor.any() for name, tensor in expected(folder, short=True).items() if "experts" in name)
+    by_expert = (t.flatten(-2) for name, t in expected(folder, short=True).items() if ".experts." in name)
+    assert any(not each.any(-1).all() for each in by_expert)
 
 
 @pytest.mark.parametrize("layout", ["dp=2 ep=2", "dp=4 ep=2 stage=3 activation_checkpointing=true"])
@@ -94,6 +99,8 @@ def test_ranks_whose_experts_get_no_token_at_all(model_of, layout, tmp_path):
     ("family", "layout"),
     [
         ("mixtral", ""),
+        ("gpt_oss", ""),
+        ("qwen3_5_moe_text", ""),
         ("qwen3_moe", "micro_batch_tokens=1"),  # no prefix is shared, and layers are recomputed
         ("mixtral", "dp=2 ep=2 tp=2 stage=3 num_micro_batches=2"),  # some micro-batches are empty
         ("qwen3_moe", "dp=2 ep=2 pp=2 schedule=zero_bubble activation_checkpointing=true"),
@@ -222,9 +229,10 @@ def test_bfloat16_experts_have_float32_gradients_near_the_reference(model_of):
     ranks.assert_shards_match(found, expected(folder), tolerance=0.15)
 
 
-def test_torchs_grouped_kernel_gives_the_same(model_of, monkeypatch):
+@pytest.mark.parametrize(("family", "changes"), [("qwen3_moe", {}), ("gpt_oss", {"intermediate_size": 24})])
+def test_torchs_grouped_kernel_gives_the_same(model_of, family, changes, monkeypatch):
     monkeypatch.setattr(grouped, "has_kernel", lambda rows: True)
-    folder = model_of("qwen3_moe")
+    folder = model_of(family, **changes)
     with ranks.start(folder) as run:
         ranks.assert_shards_match(run.gradients(EXAMPLES), expected(folder))
         ranks.assert_shards_match(run.gradients(SHORT), expected(folder, short=True))
@@ -235,6 +243,7 @@ def test_torchs_grouped_kernel_gives_the_same(model_of, monkeypatch):
     [
         ("mixtral", "trainer.ep=2", "trainer.ep=2 does not divide trainer.dp=1"),
         ("mixtral", "trainer.dp=5 trainer.ep=5", "has 4 experts a layer. Use 4 or fewer"),
+        ("glm4_moe", "algorithm.router_aux_loss_coef=0.1", "defines no balance loss for GLM-4 MoE"),
         ("llama", "trainer.dp=2 trainer.ep=2", "trainer.ep=2, but the model has no experts"),
         ("llama", "algorithm.router_aux_loss_coef=0.1", "router_aux_loss_coef has no effect"),
     ],

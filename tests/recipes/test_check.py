@@ -3,11 +3,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from syncline.recipes.check import compare_gradients, compare_greedy
+from syncline.models import rotary
+from syncline.recipes.comparisons import compare_gradients, compare_greedy
 from syncline.samples import Completion
 from syncline.shards.box import Box, Shard, ShardSpec
 from tests import faults
 from tests.command import syncline
+from tests.models.families import TINY
 
 pytestmark = pytest.mark.usefixtures("reused_ranks")
 
@@ -24,7 +26,7 @@ def config(run_config):
 def test_a_sound_layout_passes_in_float32_whatever_the_dtype(config):
     ended = syncline("check", config, "trainer.dp=2", "trainer.pp=2", "rollout.tp=3", "dtype=bfloat16")
     assert ended.status == 0
-    assert verdicts(ended) == dict.fromkeys(["layout", "gradient", "sync", "greedy"], "ok")
+    assert verdicts(ended) == dict.fromkeys(["layout", "gradient", "sync", "greedy", "transformers"], "ok")
     assert "trainer dp=2 tp=1 pp=2, sampler dp=1 tp=3 pp=1" in ended.out
     assert not Path(config.output_dir).exists()
 
@@ -40,11 +42,40 @@ def test_a_planted_fault_fails(config, monkeypatch, fault, finding):
     assert [name for name, verdict in verdicts(ended).items() if verdict == "DIFFERS"] == [finding]
 
 
+def test_a_fault_that_every_layout_shares_differs_from_transformers(config, monkeypatch):
+    monkeypatch.setattr(rotary, "rotate_both", lambda query, key, *tables: (query, key))
+    ended = syncline("check", config)
+    assert ended.status == 1
+    differing = [line.split()[1:3] for line in ended.out.splitlines() if line.startswith("DIFFERS")]
+    assert differing == [["transformers:", "log-probs"], ["transformers:", "gradient:"]]
+
+
+@pytest.mark.parametrize(
+    ("family", "arguments"),
+    [
+        ("mixtral", "--layers=1"),
+        ("gemma4_text", ""),
+        ("lfm2", "lora.rank=2 --layers=3"),
+        ("gpt_oss", "--layers=2"),
+    ],
+)
+def test_families_agree_with_transformers(config, tiny_model, family, arguments):
+    ended = syncline("check", config, f"model={tiny_model(family, **TINY[family])}", *arguments.split())
+    assert ended.status == 0 and "ok      transformers: gradient" in ended.out, ended
+
+
 def test_layers_shortens_the_model(config, tiny_model):
     assert (
         syncline("check", config, f"model={tiny_model('qwen2')}", "trainer.pp=2", "--layers", "3").status == 0
     )
-    for arguments, message in [("trainer.pp=3 --layers=2", "has 2 layers"), ("--layers=5", "Use 1 to 4")]:
+    for arguments, message in [
+        ("trainer.pp=3 --layers=2", "has 2 layers"),
+        ("--layers=5", "Use 1 to 4"),
+        (
+            f"model={tiny_model('gemma4_text', **TINY['gemma4_text'])} --layers=2",
+            "whose layers share tensors",
+        ),
+    ]:
         ended = syncline("check", config, *arguments.split())
         assert ended.status == 2
         assert message in ended.err

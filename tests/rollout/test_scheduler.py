@@ -21,7 +21,16 @@ def run_pass(planned, cache):
         assert all(cache[slot(span, p)] == span.branch.tokens[: p + 1] for p in range(span.stop))
 
 
-def simulate(rng):
+def run_recurrence(planned, states):
+    """A state is the tokens that it has taken in."""
+    states |= {to: states[source] for source, to in planned.state_copies}
+    assert len({span.branch.state[0] for span in planned.spans}) == len(planned.spans)
+    for span in planned.spans:
+        assert span.start == 0 or states[span.branch.state[0]] == span.branch.tokens[: span.start]
+        states[span.branch.state[0]] = span.branch.tokens[: span.stop]
+
+
+def simulate(rng, recurrent):
     """Two token values make prefixes, forks and equal pages common. Returns the number of pre-emptions."""
     base, wanted, branches = rng.choices([0, 1], k=40), [], []
     for _ in range(rng.randint(1, 6)):
@@ -30,13 +39,16 @@ def simulate(rng):
         wanted += [prompt + rng.choices([0, 1], [6, 1], k=rng.randint(1, 25)) for _ in samples]
         branches.append(Branch(prompt, samples))
     pool = PagePool(pages_for(max(map(len, wanted))) + rng.choice([0, 1, 4, 12, 100]))
-    scheduler, cache, finished = Scheduler(pool), {}, []
+    slots = PagePool(rng.choice([1, 2, 5, 100]) * recurrent)
+    scheduler, cache, states, finished = Scheduler(pool, slots), {}, {}, []
     scheduler.waiting.extend(branches)
     for _ in range(5000):
         if not scheduler:
             break
         planned = scheduler.next_pass()
         run_pass(planned, cache)
+        if recurrent:
+            run_recurrence(planned, states)
         held = {page for branch in scheduler.running for page in branch.pages}
         assert len(held) == pool.capacity - pool.available
         assert max(held) < pool.high_water <= pool.capacity
@@ -51,12 +63,17 @@ def simulate(rng):
         scheduler.advance(successors)
     assert sorted(finished) == list(range(len(wanted)))
     assert pool.available == pool.capacity
+    assert slots.high_water <= slots.available == slots.capacity
     assert pool.match(base) == []
     return scheduler.preemptions
 
 
+@pytest.mark.parametrize("recurrent", [False, True])
 @pytest.mark.parametrize(("pass_tokens", "running"), [(1024, 256), (13, 256), (5, 4)])
-def test_every_sample_ends_reads_only_its_own_prefix_and_frees_its_pages(monkeypatch, pass_tokens, running):
+def test_every_sample_ends_reads_only_its_own_prefix_and_frees_its_pages(
+    monkeypatch, pass_tokens, running, recurrent
+):
+    monkeypatch.setattr(scheduling, "_LEAST_FORK_TOKENS", PAGE_TOKENS)
     monkeypatch.setattr(scheduling, "MAX_PASS_TOKENS", pass_tokens)
     monkeypatch.setattr(scheduling, "MAX_RUNNING_SAMPLES", running)
-    assert sum(simulate(random.Random(seed)) for seed in range(100)) > 20
+    assert sum(simulate(random.Random(seed), recurrent) for seed in range(100)) > 20

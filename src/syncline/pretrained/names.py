@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
+from torch import Tensor
+
 from syncline.checkpoint.stored import Stored, assembled
 from syncline.errors import InputError
 from syncline.models.conversion import Conversion
@@ -55,6 +57,12 @@ class Names:
             if either := next((tensors[name] for name in group if name in tensors), None):
                 tensors = dict.fromkeys(group, either) | tensors
         return tensors
+
+    def of_loaded(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Tensors that are named and shaped as in transformers' loaded model, as the decoder has them."""
+        stored = {self.in_text(name): Stored.of(each) for name, each in tensors.items()}
+        found = self._as_tuned({name: Assembly.copy_of(name, each.shape) for name, each in stored.items()})
+        return {name: assembled(each, stored).read() for name, each in found.items()}
 
     def ours(self, name: str) -> str:
         """The decoder's name for a tensor of the model as PEFT knew it, under any release of transformers."""

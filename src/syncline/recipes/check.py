@@ -1,13 +1,15 @@
-"""`syncline check`: does this layout give the numbers that one process gives?"""
+"""`syncline check`: does this layout give the numbers that one process gives, and that transformers does?"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from syncline.algorithms.own_loss import Sample
 from syncline.algorithms.policy_loss import PolicyBatch, PolicyLoss
+from syncline.checkpoint.source import Source
 from syncline.config.algorithm import AlgorithmConfig
 from syncline.config.cluster import ClusterConfig
 from syncline.config.load import load_config
@@ -18,6 +20,11 @@ from syncline.data.stream import PromptStream
 from syncline.driver.groups import sample_groups
 from syncline.errors import InputError
 from syncline.models.decoder import first_layers
+from syncline.models.original import Original
+from syncline.models.paths import tensor_shapes
+from syncline.models.spec import SCORE, ModelSpec
+from syncline.pretrained.names import Names
+from syncline.recipes.comparisons import Finding, compare_gradients, compare_greedy, compare_outputs
 from syncline.recipes.offline import prepare
 from syncline.rewards.entries import reward_models
 from syncline.run.task import read_rows, tokenised
@@ -28,21 +35,16 @@ from syncline.runtime.runtime import Runtime
 from syncline.samples import Completion, OfflineExample, Prompt, TokenSequence
 from syncline.sampling import Sampling
 from syncline.shards.box import Box, Shard, ShardSpec
+from syncline.shards.files import is_adapter
 from syncline.topology.resolve import resolve_topology
+from syncline.topology.topology import Role
 
-GRADIENT_TOLERANCE = 1e-4  # of each tensor's norm
-LOGPROB_TOLERANCE = 1e-3
 _NEW_TOKENS = 16  # longer answers would take longer and show no more
+_ORIGINAL_SEQUENCES = 8  # transformers takes them one by one
 _FLOAT32 = ["dtype=float32", "rollout.dtype=float32", "sync.validate=true"]
 _ONE_PROCESS_SECTIONS = {"trainer": TrainerConfig(), "driver": DriverConfig(), "cluster": ClusterConfig()}
 _ONE_PROCESS = ["rollout.dp=1", "rollout.tp=1", "rollout.pp=1", "rollout.kv_cache_mb=auto"]
 _ONE_PROCESS += ["rollout.engine=builtin", "rollout.vllm={}"]
-
-
-@dataclass(frozen=True)
-class Finding:
-    passed: bool
-    text: str
 
 
 @dataclass(frozen=True)
@@ -88,15 +90,20 @@ def check(config: Config, layers: int | None) -> list[Finding]:
         )  # it would have raised
         findings.append(compare_greedy(found.greedy, expected.greedy))
     for name, role in list(split.topology.roles.items())[1:]:
-        # A new head is not zero here, as it is in a run: no gradient would get past it.
-        source = model_weights(spec := whole.topology.roles[name].spec)
-        weights = Weights(
-            {"policy": [replace(source, tensors={**fresh_tensors(spec, config.seed), **source.tensors})]}
-        )
+        weights = Weights({"policy": [_own_weights(whole.topology.roles[name].spec, config.seed)]})
         (ours,), theirs = (_role_trial(each, name, weights, expected.sequences) for each in (alone, split))
         subject = f"{name} ({role.layout})" + (", its gradient" if role.optimizer else "")
         findings.append(compare_gradients(theirs, ours, subject))
+    sequences = expected.sequences[:: -(-len(expected.sequences) // _ORIGINAL_SEQUENCES)]
+    for name in {role.spec.folder: name for name, role in reversed([*split.topology.roles.items()])}.values():
+        findings += _against_transformers(alone, name, whole.topology.roles[name].spec, sequences)
     return findings
+
+
+def _own_weights(spec: ModelSpec, seed: int) -> Source:
+    """New adapters and heads are not zero here, as they are in a run: no gradient would get past them."""
+    source = model_weights(spec)
+    return replace(source, tensors={**fresh_tensors(spec, seed, inert=False), **source.tensors})
 
 
 def _shortened(inputs: Inputs, layers: int) -> Inputs:
@@ -104,10 +111,18 @@ def _shortened(inputs: Inputs, layers: int) -> Inputs:
         raise InputError("--layers can't shorten vLLM's model. Add rollout.engine=builtin rollout.vllm={}.")
     if not 1 <= layers <= (total := inputs.spec.config.num_hidden_layers):
         raise InputError(f"--layers={layers}, but the model has {total} layers. Use 1 to {total}.")
-    models = inputs.models.changed(
-        lambda spec: first_layers(spec, min(layers, spec.config.num_hidden_layers))
-    )
+    models = inputs.models.changed(lambda spec: _first_layers(spec, layers))
     return replace(inputs, models=models, topology=resolve_topology(inputs.config, models, inputs.hardware))
+
+
+def _first_layers(spec: ModelSpec, layers: int) -> ModelSpec:
+    if getattr(spec.config, "num_kv_shared_layers", 0) or getattr(
+        spec.config, "hidden_size_per_layer_input", 0
+    ):
+        raise InputError(
+            f"--layers can't shorten {spec.source.path}, whose layers share tensors. Check it whole."
+        )
+    return first_layers(spec, min(layers, spec.config.num_hidden_layers))
 
 
 def _in_one_process(inputs: Inputs) -> Inputs:
@@ -161,59 +176,76 @@ def _online_trial(
     return _Trial(sequences, gradients, [group.completions[0] for group in greedy])
 
 
+def _as_policy(inputs: Inputs, role: Role) -> Inputs:
+    topology = replace(_holding(inputs, []).topology, spec=role.spec, roles={"policy": role}, sampler=None)
+    return replace(inputs, topology=topology)
+
+
+def _samples(spec: ModelSpec, sequences: Sequence[TokenSequence]) -> list[Sample]:
+    size = spec.config.vocab_size  # a reward model's may be smaller than the policy's
+    ids = [[[int(token) % size for token in part] for part in each[:2]] for each in sequences]
+    return [
+        Sample(prompt_ids=prompt, completion_ids=completion, temperature=1.0) for prompt, completion in ids
+    ]
+
+
+def _loss(outputs: Tensor, sample: Sample) -> Tensor:
+    return (outputs - 1).square()
+
+
 def _role_trial(
     inputs: Inputs, name: str, weights: Weights, sequences: Sequence[TokenSequence]
 ) -> list[list[Shard]]:
     """Started by itself: every rank's shards of a trained model's gradient, or a frozen one's outputs as a tensor."""
     role = inputs.topology.roles[name]
-    topology = replace(_holding(inputs, []).topology, spec=role.spec, roles={"policy": role}, sampler=None)
-    size = role.spec.config.vocab_size  # a reward model's may be smaller than the policy's
-    ids = [[[int(token) % size for token in part] for part in each[:2]] for each in sequences]
-    samples = [
-        Sample(prompt_ids=prompt, completion_ids=completion, temperature=1.0) for prompt, completion in ids
-    ]
-    with Runtime.open(replace(inputs, topology=topology), weights) as runtime:
+    with Runtime.open(_as_policy(inputs, role), weights) as runtime:
         if role.optimizer is not None:
-            runtime.forward_backward(samples, lambda outputs, sample: (outputs - 1).square())
+            runtime.forward_backward(_samples(role.spec, sequences), _loss)
             return runtime.models["policy"].gradients()
-        outputs = torch.cat(runtime.forward(samples))
-    shape = tuple(outputs.shape)
-    return [[Shard(ShardSpec("its outputs", shape, Box.whole(shape)), outputs)]]
+        return [[_whole("its outputs", torch.cat(runtime.forward(_samples(role.spec, sequences))))]]
 
 
-def compare_gradients(
-    found: Sequence[Sequence[Shard]], expected: Sequence[Shard], subject: str = "gradient"
-) -> Finding:
-    """Every rank's every shard, replicas included."""
-    wholes = {shard.spec.name: shard for shard in expected}
-    if missing := wholes.keys() - {shard.spec.name for shards in found for shard in shards}:
-        return Finding(False, f"{subject}: no rank holds {min(missing)}")
-    norms = {name: shard.tensor.norm().item() for name, shard in wholes.items()}
-    floor = 1e-3 * max(norms.values())  # a gradient that is zero but for rounding has no scale of its own
-    errors = [
-        (
-            (shard.tensor - wholes[shard.spec.name].view(shard.spec.box)).norm().item()
-            / max(norms[shard.spec.name], floor),
-            shard.spec.name,
-            rank,
-        )
-        for rank, shards in enumerate(found)
-        for shard in shards
+def _whole(name: str, tensor: Tensor) -> Shard:
+    return Shard(ShardSpec(name, tuple(tensor.shape), Box.whole(tuple(tensor.shape))), tensor)
+
+
+def _against_transformers(
+    inputs: Inputs, name: str, full: ModelSpec, sequences: Sequence[TokenSequence]
+) -> list[Finding]:
+    """A role in one process, on its model's own weights. `full` is its model with all layers."""
+    role = replace(inputs.topology.roles[name], router_aux_loss_coef=0.0)
+    source, samples = _own_weights(full, inputs.config.seed), _samples(role.spec, sequences)
+    samples = [each for each in samples if each.prompt_ids]
+    with Runtime.open(_as_policy(inputs, role), Weights({"policy": [source]})) as runtime:
+        found = runtime.forward_backward(samples, _loss) if role.optimizer else runtime.forward(samples)
+        gradients = runtime.models["policy"].gradients(1) if role.optimizer else None
+    names = Names(role.spec)
+    original, expected = _original(role.spec, source, names, is_cut=role.spec.config != full.config), []
+    with torch.set_grad_enabled(gradients is not None):
+        for sample in samples:
+            expected.append((outputs := original.outputs(sample.prompt_ids, sample.completion_ids)).detach())
+            if gradients:
+                _loss(outputs, sample).sum().backward()
+    subject = "transformers" if name == "policy" else f"transformers, for {name}"
+    findings = [
+        compare_outputs(found, expected, f"{subject}: {'values' if role.spec.scores else 'log-probs'}")
     ]
-    error, name, rank = next((entry for entry in errors if entry[0] != entry[0]), max(errors))  # NaN first
-    text = f"{subject}: relative difference {error:.1e} at most, in {name} on rank {rank}"
-    return Finding(error <= GRADIENT_TOLERANCE, f"{text} (limit {GRADIENT_TOLERANCE:.0e})")
+    if gradients:
+        own, added = original.gradients()
+        wanted, held = added | names.of_loaded(own), {shard.spec.name for shard in gradients[0]}
+        # transformers' model may have more, such as a tower or a tied tensor's second name.
+        held |= {key for key in wanted if wanted[key].any()} - {key for group in names.tied for key in group}
+        shards = [_whole(key, each) for key, each in wanted.items() if key in held]
+        findings.append(compare_gradients(gradients, shards, f"{subject}: gradient"))
+    return findings
 
 
-def compare_greedy(found: Sequence[Completion], expected: Sequence[Completion]) -> Finding:
-    """Two outputs may part at a near-tie: there the tokens differ and the log-probs don't."""
-    gap, parted = 0.0, 0
-    for ours, theirs in zip(found, expected, strict=True):
-        for position, (token, other) in enumerate(zip(ours.token_ids, theirs.token_ids, strict=False)):
-            gap = max(gap, abs(ours.logprobs[position] - theirs.logprobs[position]))
-            if token != other:
-                parted += 1
-                break
-    text = f"greedy outputs: {len(found) - parted} of {len(found)} equal, log-probs within {gap:.1e}"
-    passed = gap <= LOGPROB_TOLERANCE and 2 * parted <= len(found)
-    return Finding(passed, f"{text} (limit {LOGPROB_TOLERANCE:.0e})")
+def _original(spec: ModelSpec, source: Source, names: Names, is_cut: bool) -> Original:
+    """transformers reads the files itself, unless they need merging, dequantising or cutting short."""
+    held = list(tensor_shapes(spec))
+    added = {name: source.tensors[name].read() for name in held if name == SCORE or is_adapter(name)}
+    weights = None
+    if spec.adapters or spec.quantization or (spec.multimodal and is_cut):
+        ours = {name: source.tensors[name] for name in held if name not in added}
+        weights = {name: each.read(dtype=each.dtype) for name, each in ours.items()}
+    return Original(spec, weights, added, names.in_whole)
