@@ -16,7 +16,7 @@ KINDS = {
     "delta": "gated DeltaNet",
     "convolution": "convolution",
 }
-GENERAL = "| Any other, such as GPT-2, Mamba and Nemotron-H; Phi with `longrope`; remote code | | General | Any | dp | |"
+GENERAL = "| Any other, such as GPT-2, Nemotron-H and Phi with `longrope` | | General | Any | dp | |"
 
 
 def row(model_type: str, family: Family) -> str:

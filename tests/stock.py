@@ -18,9 +18,8 @@ def load(folder):
 
 
 def distributions(model, prompt_ids, completion_ids, temperature=1.0):
-    logits = model(torch.tensor([[*prompt_ids, *map(int, completion_ids)]])).logits[
-        0, len(prompt_ids) - 1 : -1
-    ]
+    ids = torch.tensor([[*prompt_ids, *map(int, completion_ids)]])
+    logits = model(ids, use_cache=False).logits[0, len(prompt_ids) - 1 : -1]
     return (logits / temperature).log_softmax(-1)
 
 

@@ -65,6 +65,8 @@ def save_model(folder, family, **changes):
                 tensor += 0.2 * torch.randn_like(tensor)
             if name.endswith("A_log"):  # or a state would be forgotten within a token
                 tensor -= 4
+            if family == "gemma4_text" and "q_norm" in name:  # its scores have no other scale
+                tensor *= 0.3
     model.generation_config.eos_token_id = END_TOKENS
     model.save_pretrained(folder)
     return folder

@@ -115,7 +115,9 @@ def test_soft_caps_and_sinks_over_many_tiles_and_recomputed_chunks(tiny_model, f
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bfloat16_stays_near_the_reference(tiny_model, family):
-    folder = tiny_model(family, **TINY[family])
+    # With groups, rounding changes a router's choice too often: there every token takes every expert.
+    every = {"topk_group": 3, "num_experts_per_tok": 6} if "topk_group" in TINY[family] else {}
+    folder = tiny_model(family, **TINY[family] | every)
     with ranks.start(folder, "dtype=bfloat16") as run:
         found = run.logprobs(EXAMPLES, TEMPERATURE)
         (completion,) = run.generate([Request([1, 5, 9], 8, 0)], Sampling())
@@ -164,5 +166,5 @@ def test_latent_attention_caches_only_latents(tiny_model):
 
 def test_an_encoder_is_refused(tiny_model):
     folder = tiny_model("gemma3_text", head_dim=8, use_bidirectional_attention=True)
-    with pytest.raises(InputError, match="use_bidirectional_attention.*Use a causal model"):
+    with pytest.raises(InputError, match="use_bidirectional_attention.*Use a causal"):
         find_model(ModelConfig(path=str(folder)))

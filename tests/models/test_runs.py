@@ -71,7 +71,7 @@ def test_adapters_train_as_pefts_do(tiny_model, run_config, family, monkeypatch)
     model, _ = stock.replay(config, tiny.read_log(config, "samples"))
     assert_same_update(*(stock.weights(each) for each in (adapted(config), model, adapted(start))))
     merged = load(Path(config.output_dir, "final"))
-    torch.testing.assert_close(merged(IDS).logits, model(IDS).logits, rtol=0, atol=1e-3)
+    torch.testing.assert_close(merged(IDS).logits, adapted(config)(IDS).logits, rtol=0, atol=1e-3)
 
 
 def buffers_of(worker):

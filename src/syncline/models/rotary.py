@@ -1,5 +1,6 @@
 """Rotary position embeddings in one step, where transformers takes five and its backward pass ten."""
 
+import inspect
 from collections.abc import Sequence
 from types import FunctionType, MethodType
 from typing import Any
@@ -35,7 +36,9 @@ class RotaryTables:
 def fuse_rotation(attention: nn.Module) -> None:
     """transformers' attention blocks find their rotation by a global name. This block alone gets a copy of `forward`
     that finds ours, so other models in the process are left as they are."""
-    original: Any = type(attention).forward
+    original: Any = inspect.unwrap(
+        type(attention).forward
+    )  # its decorator only renames arguments that we don't pass
     if _ROTATION_NAME in original.__code__.co_names:
         names = original.__globals__ | {_ROTATION_NAME: rotate_both}
         forward = FunctionType(

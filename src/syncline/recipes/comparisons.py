@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from syncline.samples import Completion
-from syncline.shards.box import Shard
+from syncline.shards.box import Box, Shard, ShardSpec
 
 GRADIENT_TOLERANCE = 1e-4  # of each tensor's norm
 LOGPROB_TOLERANCE = 1e-3
@@ -23,7 +23,7 @@ def compare_gradients(
     found: Sequence[Sequence[Shard]], expected: Sequence[Shard], subject: str = "gradient"
 ) -> Finding:
     """Every rank's every shard, replicas included."""
-    wholes = {shard.spec.name: shard for shard in expected}
+    wholes = _joined(expected)
     if missing := wholes.keys() - {shard.spec.name for shards in found for shard in shards}:
         return Finding(False, f"{subject}: no rank holds {min(missing)}")
     norms = {name: shard.tensor.norm().item() for name, shard in wholes.items()}
@@ -41,6 +41,17 @@ def compare_gradients(
     error, name, rank = next((entry for entry in errors if entry[0] != entry[0]), max(errors))  # NaN first
     text = f"{subject}: relative difference {error:.1e} at most, in {name} on rank {rank}"
     return Finding(error <= GRADIENT_TOLERANCE, f"{text} (limit {GRADIENT_TOLERANCE:.0e})")
+
+
+def _joined(shards: Sequence[Shard]) -> dict[str, Shard]:
+    """One process may hold a tensor in several parts."""
+    wholes = {shard.spec.name: shard for shard in shards if shard.spec.box.shape == shard.spec.shape}
+    for shard in (shard for shard in shards if shard.spec.box.shape != shard.spec.shape):
+        name, shape, box = shard.spec
+        if name not in wholes:
+            wholes[name] = Shard(ShardSpec(name, shape, Box.whole(shape)), torch.zeros(shape))
+        wholes[name].view(box).copy_(shard.tensor)
+    return wholes
 
 
 def compare_greedy(found: Sequence[Completion], expected: Sequence[Completion]) -> Finding:
