@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("reused_ranks", "no_report")
 
 SPLIT = ["trainer.tp=2", "trainer.pp=2", "rollout.tp=2"]
 # A large eps, or Adam would blow up the rounding in gradients near zero.
-ADAM = ["optimizer={name: adamw, eps: 1e-3, learning_rate: 0.01, weight_decay: 0.1}"]
+ADAM = ["optimizer={name: adamw, eps: 1e-3, learning_rate: 0.003, weight_decay: 0.1}"]
 SHORT = ["rollout.max_completion_length=6", "max_steps=2"]
 IDS = torch.arange(3, 40)[None]
 
@@ -57,7 +57,13 @@ def test_a_run_that_changes_layout_is_stocks_run(tiny_model, run_config, family)
 @families("qwen3_5_text", "deepseek_v3")
 def test_adapters_train_as_pefts_do(tiny_model, run_config, family, monkeypatch):
     folder, load = tiny_model(family, **TINY[family]), stock.load
-    common = [f"model={folder}", *SHORT, "lora={rank: 3, alpha: 12}", "algorithm.beta=0.5"]
+    common = [
+        f"model={folder}",
+        *SHORT,
+        "lora={rank: 3, alpha: 12}",
+        "algorithm.beta=0.5",
+        "optimizer.learning_rate=0.03",
+    ]
     start = run_config("start", *common, "max_steps=1", "optimizer.learning_rate=0")
     config = run_config("run", *common, "trainer.tp=2", "rollout.tp=2")
     for each in (start, config):

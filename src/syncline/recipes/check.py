@@ -220,7 +220,7 @@ def _against_transformers(
         found = runtime.forward_backward(samples, _loss) if role.optimizer else runtime.forward(samples)
         gradients = runtime.models["policy"].gradients(1) if role.optimizer else None
     names = Names(role.spec)
-    original, expected = _original(role.spec, source, names, is_cut=role.spec.config != full.config), []
+    original, expected = _original(role.spec, source, names, is_cut=role.spec.config is not full.config), []
     with torch.set_grad_enabled(gradients is not None):
         for sample in samples:
             expected.append((outputs := original.outputs(sample.prompt_ids, sample.completion_ids)).detach())
