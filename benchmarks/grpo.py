@@ -1,6 +1,9 @@
-"""GRPO on SmolLM2-135M-Instruct in float32 on the CPU: TRL and syncline back to back, each in its own process.
+"""GRPO in float32 on the CPU: TRL and syncline back to back, each in its own process.
 
-python benchmarks/grpo.py [--workloads records stories] [--sides trl syncline]
+python benchmarks/grpo.py [--workloads records stories gpt2-records gpt2-stories] [--sides trl syncline]
+
+The model is SmolLM2-135M-Instruct, on the tuned path, or GPT-2, on the general one. GPT-2 gets each prompt's last
+message as plain text, and a reward that gives nearly every sample an advantage, so that none is skipped.
 """
 
 import argparse
@@ -11,14 +14,14 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from measure import MODEL, ROOT, matmul_gflops, run_measured
 
 GENERATIONS = 8
-MEMORY_TARGET = 0.8  # times TRL's peak
+GPT2 = "openai-community/gpt2"
 PHASES = ("sample", "score", "update", "sync")
 
 
@@ -31,6 +34,10 @@ def distinct_words(completions: list[Any], **_: Any) -> list[float]:
     return [len(set(words)) / max(1, len(words)) for words in texts]
 
 
+def distinct_characters(completions: list[str], **_: Any) -> list[float]:
+    return [len(set(text)) / max(1, len(text)) for text in completions]
+
+
 @dataclass(frozen=True)
 class Workload:
     data: Path
@@ -40,11 +47,25 @@ class Workload:
     reward: Callable[..., list[float]]
     steps: int
     target: float  # times TRL's speed
+    memory_target: float | None = 0.8  # times TRL's peak
+    model: str = MODEL
+
+    def read_rows(self) -> list[dict[str, Any]]:
+        rows = [json.loads(line) for line in self.data.read_text().splitlines()]
+        if self.model == GPT2:  # it has no chat template
+            return [row | {"prompt": row["prompt"][-1]["content"]} for row in rows]
+        return rows
 
 
 WORKLOADS = {
     "records": Workload(ROOT / "examples/records/train.jsonl", 8, 16, 2e-5, exact_match, 5, 11.0),
     "stories": Workload(ROOT / "benchmarks/data/stories.jsonl", 2, 128, 1e-6, distinct_words, 2, 2.0),
+}
+WORKLOADS |= {
+    f"gpt2-{name}": replace(
+        each, model=GPT2, reward=distinct_characters, steps=2, target=1.0, memory_target=None
+    )
+    for name, each in WORKLOADS.items()
 }
 
 
@@ -89,8 +110,8 @@ def run_trl(workload: Workload, folder: str) -> dict[str, Any]:
         save_strategy="no",
         report_to=[],
     )
-    rows = datasets.Dataset.from_list([json.loads(line) for line in workload.data.read_text().splitlines()])
-    trainer = trl.GRPOTrainer(MODEL, workload.reward, arguments, rows, callbacks=[Clock()])
+    rows = datasets.Dataset.from_list(workload.read_rows())
+    trainer = trl.GRPOTrainer(workload.model, workload.reward, arguments, rows, callbacks=[Clock()])
     trainer._generate = timed("sample", trainer._generate)
     trainer._calculate_rewards = timed("score", trainer._calculate_rewards)
     trainer.train()
@@ -102,18 +123,18 @@ def run_syncline(workload: Workload, folder: str) -> dict[str, Any]:
     import syncline
 
     config = {
-        "model": MODEL,
+        "model": workload.model,
         "output_dir": folder,
         "device": "cpu",
         "max_steps": workload.steps,
         "batch_size": workload.rows,
-        "data": {"train": str(workload.data), "shuffle": False},
+        "data": {"shuffle": False},
         "algorithm": {"num_generations": GENERATIONS},
         "optimizer": {"learning_rate": workload.learning_rate},
         "rollout": {"max_completion_length": workload.new_tokens},
         "log": {"samples_per_step": "all"},
     }
-    syncline.train(config, rewards=[workload.reward])
+    syncline.train(config, rewards=[workload.reward], dataset=workload.read_rows())
     steps, samples = (
         [json.loads(line) for line in Path(folder, f"{name}.jsonl").read_text().splitlines()]
         for name in ("metrics", "samples")
@@ -121,7 +142,7 @@ def run_syncline(workload: Workload, folder: str) -> dict[str, Any]:
     times = {phase: statistics.fmean(step[f"time/{phase}"] for step in steps) for phase in PHASES}
     return times | {
         "step": statistics.fmean(step["step_time"] for step in steps),
-        "gflop": needed_gflop(samples) / len(steps),
+        "gflop": needed_gflop(samples) / len(steps) if workload.model == MODEL else None,
     }
 
 
@@ -153,13 +174,13 @@ SIDES = {"trl": run_trl, "syncline": run_syncline}
 
 
 def compare(name: str, sides: list[str], peak_gflops: float) -> bool:
-    print(f"\n{name:<10}{'step s':>8}" + "".join(f"{phase:>8}" for phase in PHASES) + f"{'peak GiB':>10}")
+    print(f"\n{name:<14}{'step s':>8}" + "".join(f"{phase:>8}" for phase in PHASES) + f"{'peak GiB':>10}")
     results = {}
     for side in sides:
         result = results[side] = run_measured([__file__, "--one", name, side])
         phases = "".join(f"{result.get(phase, 0):8.2f}" for phase in PHASES)
-        print(f"{side:<10}{result['step']:8.2f}{phases}{result['peak_bytes'] / 2**30:10.2f}", flush=True)
-    if ours := results.get("syncline"):
+        print(f"{side:<14}{result['step']:8.2f}{phases}{result['peak_bytes'] / 2**30:10.2f}", flush=True)
+    if (ours := results.get("syncline")) and ours["gflop"]:
         rate = ours["gflop"] / ours["step"]
         print(
             f"syncline does {rate:.0f} GFLOP/s of needed products: {rate / peak_gflops:.0%} of the machine's rate"
@@ -167,11 +188,12 @@ def compare(name: str, sides: list[str], peak_gflops: float) -> bool:
     if len(results) < 2:
         return True
     speed, memory = results["trl"]["step"] / ours["step"], ours["peak_bytes"] / results["trl"]["peak_bytes"]
+    target, most = WORKLOADS[name].target, WORKLOADS[name].memory_target
     print(
-        f"{speed:.2f}x TRL's speed (target {WORKLOADS[name].target}x), "
-        f"{memory:.2f}x its memory (target {MEMORY_TARGET}x)"
+        f"{speed:.2f}x TRL's speed (target {target}x), {memory:.2f}x its memory"
+        + (f" (target {most}x)" if most else "")
     )
-    return speed >= WORKLOADS[name].target and memory <= MEMORY_TARGET
+    return speed >= target and memory <= (most or memory)
 
 
 def main() -> None:

@@ -23,8 +23,7 @@ ROWS = [
 ]
 
 
-def save_model(folder, family, **changes):
-    import torch
+def save_tokenizer(folder):
     import transformers
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -40,6 +39,12 @@ def save_model(folder, family, **changes):
         tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<|im_end|>", chat_template=CHAT_TEMPLATE
     ).save_pretrained(folder)
 
+
+def save_model(folder, family, **changes):
+    import torch
+    import transformers
+
+    save_tokenizer(folder)
     sizes = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 48,

@@ -54,6 +54,8 @@ def as_text(plan: Plan) -> str:
         f"pipeline  {trainer.pipeline.schedule}, {plan.micro_batches} micro-batches, "
         f"bubble {plan.schedule.bubble:.1%}, peak slots {max(plan.schedule.peak_slots)}",
     ]
+    if topology.spec.general:
+        lines.insert(1, f"path      general: {topology.spec.general}")
     for other in plan.others:
         kind = "trained" if other.trains else "frozen"
         lines.append(f"{other.name:<9} {other.layout}, {other.parameters / 1e6:,.0f}M parameters, {kind}")
@@ -62,7 +64,9 @@ def as_text(plan: Plan) -> str:
             f"sampler   {sampler.layout}"
             + (", on the trainer's own weights" if sampler.shares_weights else ""),
             f"sync      {_size(sum(rank.sync_received for rank in plan.ranks))} between ranks",
-            f"KV cache  {_size(1000 * plan.kv_bytes_per_token)} per 1,000 tokens on a rank"
+            "KV cache  the model's own, measured once it is loaded"
+            if topology.spec.general
+            else f"KV cache  {_size(1000 * plan.kv_bytes_per_token)} per 1,000 tokens on a rank"
             + (f", and {_size(state)} per sequence" if (state := plan.state_bytes_per_sequence) else ""),
         ]
     lines += ["", f"{'memory per rank':<32}{'least':>11}{'most':>11}"]

@@ -108,6 +108,11 @@ class Decoder(nn.Module):
     def head(self) -> Embedding:
         return self.model.embed_tokens if self.spec.config.tie_word_embeddings else self.lm_head
 
+    @property
+    def units(self) -> list[nn.Module]:
+        """What FSDP gathers one at a time."""
+        return list(self.model.layers.values())
+
     def allocate(self, device: torch.device, dtype: torch.dtype) -> None:
         """Gives the parameters storage of `dtype`, and the buffers theirs, to be filled by a load or a sync."""
         self.to(dtype).to_empty(device=device)

@@ -54,6 +54,7 @@ def adapter_placements(
 def adapters_off(model: nn.Module) -> Iterator[None]:
     """Meanwhile the model is its base."""
     layers = [module for module in model.modules() if isinstance(module, Adapted)]
+    layers += getattr(model, "adapters", [])  # on the general path
     for layer in layers:
         layer.is_on = False
     try:

@@ -1,30 +1,69 @@
 """The two paths that a model can take, tuned and general, behind one interface."""
 
+from typing import Any
+from weakref import WeakKeyDictionary
+
 import torch
 
+from syncline.errors import InputError
+from syncline.models import stages
 from syncline.models.decoder import Decoder
+from syncline.models.general.build import has_experts
+from syncline.models.general.decoder import GeneralDecoder
+from syncline.models.sizes import expert_layers
 from syncline.models.spec import ModelSpec
-from syncline.parallel.mesh import Mesh
+from syncline.parallel.mesh import Layout, Mesh
+
+AnyDecoder = Decoder | GeneralDecoder
+_outlines: WeakKeyDictionary[Any, dict[tuple[Any, ...], GeneralDecoder]] = WeakKeyDictionary()  # by skeleton
 
 
-def make_decoder(spec: ModelSpec, mesh: Mesh, dtype: torch.dtype, chunks: int = 1) -> Decoder:
-    return Decoder(spec, mesh, dtype, chunks)
+def make_decoder(spec: ModelSpec, mesh: Mesh, dtype: torch.dtype, chunks: int = 1) -> AnyDecoder:
+    return GeneralDecoder(spec, mesh, dtype) if spec.general else Decoder(spec, mesh, dtype, chunks)
+
+
+def outline(spec: ModelSpec) -> GeneralDecoder:
+    """A general decoder to read names and shapes from. Callers share it, so none may change it."""
+    known, key = _outlines.setdefault(spec.skeleton, {}), (spec.scores, spec.tied_in_files, repr(spec.lora))
+    if key not in known:
+        with torch.device("meta"):
+            known[key] = GeneralDecoder(spec, Mesh(), torch.float32)
+    return known[key]
 
 
 def tensor_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     """Every weight and stored buffer of the whole model. A tied head is listed only as the embedding."""
-    decoder = make_decoder(spec, Mesh(), torch.float32)
-    specs = [place.spec for places in decoder.placements.values() for place in places]
-    return {name: shape for name, shape, _ in specs + [shard.spec for shard in decoder.buffer_shards()]}
+    decoder = outline(spec) if spec.general else Decoder(spec, Mesh(), torch.float32)
+    places = [place for places in decoder.placements.values() for place in places]
+    return {each.spec.name: each.spec.shape for each in (*places, *decoder.buffer_shards())}
 
 
 def buffer_dtypes(spec: ModelSpec) -> dict[str, torch.dtype]:
     """The tensors that are stored and never trained. They keep these dtypes wherever they go."""
+    if spec.general:
+        return {each.spec.name: each.tensor.dtype for each in outline(spec).buffer_shards()}
     return {name: torch.float32 for name, _ in spec.skeleton.model.layers.named_buffers("model.layers")}
 
 
-def is_derived(spec: ModelSpec, name: str) -> bool:
-    """Whether a tensor that a file may hold follows from the others or is of no use, and so needn't be read."""
-    return name.endswith("rotary_emb.inv_freq") or (
-        name == "lm_head.weight" and (spec.config.tie_word_embeddings or spec.scores)
+def routes_tokens(spec: ModelSpec) -> bool:
+    """Whether the model has experts."""
+    return has_experts(spec.skeleton) if spec.general else bool(expert_layers(spec.config))
+
+
+def check_layout(spec: ModelSpec, layout: Layout, chunks: int, section: str) -> None:
+    if not spec.general:
+        return stages.check_layout(spec, layout, chunks, section)
+    fix = "Use trainer.dp, with trainer.sharding.stage=3 if the model is large."
+    sizes = {"tp": layout.tp, "pp": layout.pp, "ep": layout.ep, "pipeline.chunks": chunks}
+    for key, size in sizes.items():
+        if size > 1:
+            raise tuned_only(
+                spec, f"{section}.{key}={size}", fix if section == "trainer" else "Use rollout.dp."
+            )
+    return None
+
+
+def tuned_only(spec: ModelSpec, setting: str, fix: str) -> InputError:
+    return InputError(
+        f"{setting} needs the tuned path, and {spec.source.path} takes the general one, as {spec.general}. {fix}"
     )

@@ -8,9 +8,11 @@ from torch import nn
 
 from syncline.config.inputs import LoraConfig
 from syncline.errors import InputError
+from syncline.models.general.adapters import adaptable_names
+from syncline.models.paths import outline, tensor_shapes
 from syncline.models.sizes import all_blocks, expert_layers
 from syncline.models.skeleton import skeleton
-from syncline.models.spec import ModelSpec, classifier_name
+from syncline.models.spec import SCORE, ModelSpec, classifier_name
 
 
 def with_score_head(spec: ModelSpec) -> ModelSpec:
@@ -19,7 +21,21 @@ def with_score_head(spec: ModelSpec) -> ModelSpec:
             f"model: transformers has no sequence classifier for {spec.config.model_type}, so a reward model "
             "made from it couldn't be loaded. Use a model of another family."
         )
-    return with_value_head(spec)
+    scorer = with_value_head(spec)
+    if spec.general:
+        _require_plain_classifier(scorer)
+    return scorer
+
+
+def _require_plain_classifier(spec: ModelSpec) -> None:
+    config, ours = copy.deepcopy(spec.config), tensor_shapes(spec)
+    config.num_labels = 1
+    theirs = skeleton(config, kind="AutoModelForSequenceClassification").named_parameters()
+    if other := next((name for name, each in theirs if ours.get(name) != each.shape), None):
+        raise InputError(
+            f"model: transformers' sequence classifier for {config.model_type} has {other}, where a reward model "
+            f"has only {SCORE}, so it couldn't be loaded. Use a model of another family."
+        )
 
 
 def with_value_head(spec: ModelSpec) -> ModelSpec:
@@ -30,13 +46,20 @@ def with_value_head(spec: ModelSpec) -> ModelSpec:
 
 def with_adapters(spec: ModelSpec, lora: LoraConfig) -> ModelSpec:
     """The spec names its target modules, so `all-linear` is settled here."""
-    has_experts = bool(expert_layers(spec.config))
-    known = _linear_names(spec.config, mixers_only=has_experts)
+    if spec.general:
+        model = outline(replace(spec, lora=None)).model
+        known = adaptable_names(model, None if spec.scores else model.get_output_embeddings())
+        limit = "Only plain linear modules, outside the head and the experts,"
+    elif expert_layers(spec.config):
+        known, limit = _linear_names(spec.config, mixers_only=True), "In a model with experts, only attention"
+    else:
+        known, limit = _linear_names(spec.config, mixers_only=False), "Only the layers' linear modules"
+    if not known:
+        raise InputError(
+            f"lora: {spec.source.path} has no linear module that can have an adapter. Remove it."
+        )
     targets = known if lora.target_modules == "all-linear" else lora.target_modules
     if unknown := [name for name in targets if name not in known]:
-        limit = (
-            "In a model with experts, only attention" if has_experts else "Only the layers' linear modules"
-        )
         raise InputError(
             f"lora.target_modules has {unknown[0]!r}. {limit} can have adapters: use some of {', '.join(known)}."
         )

@@ -21,7 +21,7 @@ from syncline.driver.groups import sample_groups
 from syncline.errors import InputError
 from syncline.models.decoder import first_layers
 from syncline.models.original import Original
-from syncline.models.paths import tensor_shapes
+from syncline.models.paths import tensor_shapes, tuned_only
 from syncline.models.spec import SCORE, ModelSpec
 from syncline.pretrained.names import Names
 from syncline.recipes.comparisons import Finding, compare_gradients, compare_greedy, compare_outputs
@@ -109,6 +109,8 @@ def _own_weights(spec: ModelSpec, seed: int) -> Source:
 def _shortened(inputs: Inputs, layers: int) -> Inputs:
     if inputs.config.rollout.engine == "vllm":
         raise InputError("--layers can't shorten vLLM's model. Add rollout.engine=builtin rollout.vllm={}.")
+    if general := next((spec for spec in inputs.models.specs.values() if spec.general), None):
+        raise tuned_only(general, "--layers", "Check the model whole.")
     if not 1 <= layers <= (total := inputs.spec.config.num_hidden_layers):
         raise InputError(f"--layers={layers}, but the model has {total} layers. Use 1 to {total}.")
     models = inputs.models.changed(lambda spec: _first_layers(spec, layers))

@@ -18,7 +18,7 @@ from syncline.run.example import example_pieces
 from syncline.run.task import read_rows, tokenised
 from syncline.runtime.inputs import find_hardware, find_models, read_model
 from syncline.runtime.model import least_micro_batches
-from syncline.topology.memory import Footprint, RankPlan, plan_ranks
+from syncline.topology.memory import Footprint, RankPlan, footprint, plan_ranks
 from syncline.topology.resolve import resolve_topology
 from syncline.topology.topology import Role, SamplerRole, Topology, reward_role
 from syncline.trainer.memory import activation_bytes_per_token
@@ -99,7 +99,7 @@ def make_plan(config: Config) -> Plan:
         return int(slot * slots[rank // (trainer.dp * trainer.tp)])
 
     others = [
-        OtherModel(name, Footprint(role).parameters, str(role.layout), role.optimizer is not None)
+        OtherModel(name, footprint(role).parameters, str(role.layout), role.optimizer is not None)
         for name, role in topology.roles.items()
         if name != "policy"
     ] + [
@@ -108,16 +108,16 @@ def make_plan(config: Config) -> Plan:
         )
         for name, each in topology.whole_classifiers.items()
     ]
-    policy = Footprint(topology.roles["policy"])
+    policy = footprint(topology.roles["policy"])
     count, _ = _micro_batches(config, policy.role)
-    caches = _cache_shapes(sampler) if sampler else []
+    caches = _cache_shapes(sampler) if sampler and not sampler.spec.general else []
     return Plan(
         config,
         topology,
         policy.parameters,
         count,
         schedule_of(config.trainer.pipeline, config.trainer.pp, count),
-        max(each.token_bytes(sampler.dtype) for each in caches) if sampler else 0,
+        max(each.token_bytes(sampler.dtype) for each in caches) if sampler and caches else 0,
         max((each.sequence_bytes for each in caches), default=0),
         plan_ranks(topology, topology.ranks + vllm_ranks, activations),
         others,

@@ -51,7 +51,19 @@ def sample(
 ) -> Tensor:
     """Sample i draws from hidden[rows[i]]. Gives float64 [samples, 3]: token id, its log-prob, and the
     entropy, both before top-k and top-p. Every tp rank must call this, and all get the same result."""
-    logits, device = head_logits(hidden, head.weight, head.cap), hidden.device
+    return sample_logits(head_logits(hidden, head.weight, head.cap), head, rows, keys, positions, samplings)
+
+
+def sample_logits(
+    logits: Tensor,
+    head: Embedding,
+    rows: Sequence[int],
+    keys: Sequence[int],
+    positions: Sequence[int],
+    samplings: Sequence[Sampling],
+) -> Tensor:
+    """`sample`, from float32 `logits`, which it overwrites. `head` only says which tokens those are for."""
+    device = logits.device
     logits.sub_(head.tp.all_reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX))
     if samplings.count(samplings[0]) == len(samplings):
         return _draw(logits, head, upload(rows, device), keys, positions, samplings[0])

@@ -6,7 +6,7 @@ A checksum can't see a wrong list of shards or a stale copy of a weight, and thi
 import numpy as np
 
 from syncline.errors import RunError
-from syncline.models.sizes import expert_layers
+from syncline.models.paths import routes_tokens
 from syncline.packed import PackedBatch, joined
 from syncline.runtime.model import Model
 from syncline.samples import Prompt
@@ -28,7 +28,7 @@ class LogprobCheck:
         self._replicas = sampler.layout.dp if sampler else 0
         self._limit = _FLOAT32_MAX if topology.is_exact else _BFLOAT16_MEAN
         # A near-tie in a router can send one token to another expert, so there too only the mean says anything.
-        self._by_mean = not topology.is_exact or bool(expert_layers(topology.spec.config))
+        self._by_mean = not topology.is_exact or routes_tokens(topology.spec)
 
     def require(self, gaps: np.ndarray, temperature: float) -> None:
         """`gaps` are between log-probs from the same weights. Raises if rounding can't explain them."""

@@ -9,12 +9,12 @@ import numpy as np
 from syncline.cluster.group import WorkerGroup
 from syncline.cluster.pickling import dumps
 from syncline.errors import InputError
-from syncline.packed import PackedBatch, joined
+from syncline.packed import TOKEN, PackedBatch, joined
 from syncline.pipeline.timeline import Event
 from syncline.runtime.worker import Worker
 from syncline.shards.box import Shard
 from syncline.topology.topology import Role
-from syncline.trainer.partition import partition
+from syncline.trainer.partition import partition, partition_padded
 from syncline.trainer.trainer import Result
 from syncline.trainer.work import Job, Loss
 
@@ -84,8 +84,16 @@ class Model:
         return self._workers.call(Worker.gradients, self.name, scale)
 
     def _shares(self, batch: PackedBatch) -> Shares:
-        count, budget = least_micro_batches(self.role, len(batch))
-        return partition(batch, self.role.layout.dp, budget, count)
+        spec, (count, budget) = self.role.spec, least_micro_batches(self.role, len(batch))
+        if not spec.general:
+            return partition(batch, self.role.layout.dp, budget, count)
+        # Beyond it the model's own code would fail, or rotate the sample's whole micro-batch differently.
+        if (longest := max(map(len, batch.inputs())) // TOKEN.itemsize) > spec.context_length:
+            raise InputError(
+                f"A sample has {longest + 1} tokens, but the context of {spec.source.path} is "
+                f"{spec.context_length}. Shorten it, or set data.max_length to that or less."
+            )
+        return partition_padded(batch, self.role.layout.dp, budget, count)
 
     def _jobs(self, batch: PackedBatch, shares: Shares, job: Job) -> list[Job]:
         """For each rank."""

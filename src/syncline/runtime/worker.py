@@ -17,13 +17,14 @@ from syncline.checkpoint.writer import SaveJob, ShardWriter
 from syncline.cluster.group import Rank
 from syncline.errors import InputError, RunError, SynclineError
 from syncline.models.classifier import TransformersClassifier
-from syncline.models.decoder import Decoder
 from syncline.models.lora import adapters_off
-from syncline.models.paths import buffer_dtypes
+from syncline.models.paths import buffer_dtypes, make_decoder
 from syncline.parallel.allocator import keep_freed_memory
 from syncline.parallel.bridge import Bridge, MeetingPoint
 from syncline.parallel.mesh import make_mesh
-from syncline.rollout.engine import MB, Engine
+from syncline.rollout.base import MB, BaseEngine
+from syncline.rollout.engine import Engine
+from syncline.rollout.general import GeneralEngine
 from syncline.samples import Completion
 from syncline.sampling import Request
 from syncline.shards.assembly import Assembly
@@ -105,18 +106,17 @@ class Worker:
             if (mesh := meshes[r.layout]) is not None
         }
 
-    def _make_engine(self, sampler: SamplerRole) -> Engine | None:
+    def _make_engine(self, sampler: SamplerRole) -> BaseEngine[Any] | None:
         mesh, device = make_mesh(sampler.layout, self.rank.index), self.rank.device
         if mesh is None:
             return None
         if sampler.shares_weights:
             decoder = self.trainers["policy"].decoder
         else:
-            decoder = Decoder(sampler.spec, mesh, sampler.dtype)
+            decoder = make_decoder(sampler.spec, mesh, sampler.dtype)
             decoder.allocate(device, sampler.dtype)
-        return Engine(
-            decoder, device, sampler.spec.load_tokenizer, sampler.end_token_ids, sampler.kv_cache_mb
-        )
+        kind: Any = GeneralEngine if sampler.spec.general else Engine
+        return kind(decoder, device, sampler.spec.load_tokenizer, sampler.end_token_ids, sampler.kv_cache_mb)
 
     def _policy_shards(self) -> list[Shard]:
         policy = self.trainers.get("policy")
@@ -134,6 +134,9 @@ class Worker:
             source.read_into(self._sampler_shards)
         elif role in self.trainers:
             source.read_into(self.trainers[role].weights)
+
+    def examine(self, role: str) -> InputError | None:
+        return self.trainers[role].examine() if role in self.trainers else None
 
     def load_classifier(self, name: str) -> None:
         topology = self.topology

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,16 @@ class Restarts:
             ) from loss
         self.used += 1
         logger.warning("%s %s (restart %d of %d).", loss, remedy, self.used, self.limit)
+
+
+@cache
+def _announce_general(path: str, reason: str) -> None:
+    logger.warning(
+        "%s takes the general path, as %s. transformers' own code runs it, which is slower: batches are padded, "
+        "training computes a shared prompt for each sample, and there is no tp, pp or ep.",
+        path,
+        reason,
+    )
 
 
 def start_workers(cluster: Cluster, inputs: Inputs, restarts: Restarts, stack: ExitStack) -> "Workers":
@@ -84,9 +94,15 @@ class Workers:
         self._cluster.check_shared(self.trainers, folder, key)
 
     def load(self, weights: Weights) -> None:
+        for spec in (self._topology.spec, *(role.spec for role in self._topology.roles.values())):
+            if spec.general:
+                _announce_general(spec.source.path, spec.general)
         for role, sources in weights.sources.items():
             for source in sources:
                 self.trainers.call(Worker.load, role, source)
+            is_general = role in self._topology.roles and self._topology.roles[role].spec.general
+            if is_general and (refusal := self.trainers.call(Worker.examine, role)[0]):
+                raise refusal
             if role in weights.steps:
                 self.trainers.call(Worker.load_optimizer, role, sources[-1], weights.steps[role])
         if weights.published is not None:

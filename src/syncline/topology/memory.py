@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from syncline.models.decoder import Decoder
+from syncline.models.paths import outline
 from syncline.models.sizes import layer_kinds
 from syncline.models.spec import ModelSpec
 from syncline.models.stages import split_layers
@@ -159,11 +160,46 @@ class Footprint:
         return self.role.dtype.itemsize * (whole.in_flight if self._stage == 3 else whole.numel)
 
 
+class GeneralFootprint(Footprint):
+    """Of a model on the general path, which every rank computes with whole."""
+
+    def __init__(self, role: Role) -> None:
+        self.role, self.spec, self._chunks = role, role.spec, 1
+        decoder = outline(self.spec)
+        units = {each: index for index, unit in enumerate(decoder.units) for each in unit.parameters()}
+        self._places = [
+            (units.get(each), decoder.placements[path]) for path, each in decoder.named_parameters()
+        ]
+
+    def holding(
+        self, layout: Layout, chunks: int, rank: int, kept: bool = False, owned: bool = False
+    ) -> _Holding:
+        mesh, boxes = make_mesh(layout, rank, connect=False), dict[int | None, dict[str, list[Box]]]()
+        assert mesh is not None
+        for layer, places in self._places:
+            for place in [place for place, _ in kept_rows(places, mesh)] if kept else places:
+                boxes.setdefault(layer, {})[place.spec.name] = [place.spec.box]
+        return _Holding({layer: layer for layer in boxes if layer is not None}, boxes)
+
+    def chunk_share(self, rank: int) -> float:
+        return 1.0
+
+    def _gathered(self, whole: _Holding) -> int:
+        role = self.role
+        if role.trainer.dp == 1 and role.optimizer is not None and role.dtype.itemsize < 4:  # the casts
+            return role.dtype.itemsize * whole.numel
+        return super()._gathered(whole)
+
+
+def footprint(role: Role) -> Footprint:
+    return (GeneralFootprint if role.spec.general else Footprint)(role)
+
+
 def plan_ranks(
     topology: Topology, ranks: int, activations: Callable[[Footprint, int], int] = lambda *_: 0
 ) -> list[RankPlan]:
     """All the run's models together. `activations` gives a trained model's on one of its ranks."""
-    footprints = {name: Footprint(role) for name, role in topology.roles.items()}
+    footprints = {name: footprint(role) for name, role in topology.roles.items()}
     whole = topology.dtype.itemsize * sum(
         each.count_parameters() for each in topology.whole_classifiers.values()
     )

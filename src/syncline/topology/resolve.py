@@ -12,9 +12,9 @@ from syncline.config.trainer import OptimizerConfig, TrainerConfig
 from syncline.errors import InputError
 from syncline.models.classifier import Classifier
 from syncline.models.families import FAMILIES
+from syncline.models.paths import check_layout, tuned_only
 from syncline.models.sizes import expert_layers
 from syncline.models.spec import ModelSpec
-from syncline.models.stages import check_layout
 from syncline.parallel.mesh import Layout
 from syncline.pipeline.schedules import resolve_chunks
 from syncline.topology.memory import plan_ranks
@@ -89,6 +89,8 @@ def resolve_topology(config: Config, models: Models, hardware: Hardware, *, trai
 
 
 def _require_balance_loss(spec: ModelSpec) -> None:
+    if spec.general:
+        raise tuned_only(spec, "algorithm.router_aux_loss_coef", "Remove it.")
     if not expert_layers(spec.config):
         raise InputError("algorithm.router_aux_loss_coef has no effect: the model has no experts. Remove it.")
     if (family := FAMILIES[spec.config.model_type]).mixture and not family.mixture.has_balance_loss:
@@ -149,6 +151,8 @@ def _sampler(config: Config, trainers: Topology, end_token_ids: frozenset[int]) 
         pp=rollout.pp, replicate=max(1, fitting) if rollout.dp == "auto" else rollout.dp, tp=rollout.tp
     )
     check_layout(trainers.spec, layout, 1, "rollout")
+    if is_vllm and trainers.spec.general:
+        raise tuned_only(trainers.spec, "rollout.engine=vllm", "Use rollout.engine=builtin.")
     dtype, is_apart = resolve_dtype(rollout.dtype, trainers.dtype), is_vllm or (has_policy and not colocated)
     is_alone = has_policy and not is_apart and layout.ranks == trainers.ranks == 1
     return SamplerRole(

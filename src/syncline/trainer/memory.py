@@ -3,6 +3,8 @@
 import torch
 
 from syncline.config.trainer import TrainerConfig
+from syncline.models.general.sizes import activations_per_token
+from syncline.models.paths import outline
 from syncline.models.sizes import layer_size
 from syncline.models.spec import ModelSpec
 
@@ -13,6 +15,8 @@ _AUTO_TOKENS = (512, 16384)
 
 def activation_bytes_per_token(spec: ModelSpec, tp: int, dtype: torch.dtype, recompute: bool) -> int:
     """What all layers keep for the backward pass, on one tp rank."""
+    if spec.general:
+        return dtype.itemsize * activations_per_token(outline(spec), recompute)
     config = spec.config
     size = layer_size(config)
     layer = round(size.whole + size.split / tp)

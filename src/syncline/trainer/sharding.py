@@ -8,12 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
 from syncline.config.trainer import TrainerConfig
-from syncline.models.decoder import Decoder
 from syncline.models.experts import Experts
+from syncline.models.general.decoder import GeneralDecoder
+from syncline.models.paths import AnyDecoder
 from syncline.models.placement import Placement, View, in_rows, parameter_shape
 from syncline.parallel.mesh import Axis, Layout, Mesh
 from syncline.shards.box import Box
@@ -49,7 +50,7 @@ def kept_rows(placements: Sequence[Placement], mesh: Mesh) -> list[tuple[Placeme
 class Unsharded:
     """One data-parallel rank: nothing to gather or reduce."""
 
-    def __init__(self, decoder: Decoder, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, decoder: AnyDecoder, device: torch.device, dtype: torch.dtype) -> None:
         decoder.allocate(device, dtype)
 
     def local(self, tensor: Tensor) -> Tensor:
@@ -69,7 +70,12 @@ class Sharded:
     """FSDP2, with a unit for each layer and one for the rest. Every dp rank must make the same calls."""
 
     def __init__(
-        self, decoder: Decoder, config: TrainerConfig, device: torch.device, dtype: torch.dtype, trains: bool
+        self,
+        decoder: AnyDecoder,
+        config: TrainerConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+        trains: bool,
     ) -> None:
         mesh = decoder.mesh
         # A pipeline has many micro-batches in flight, so it gathers and reduces once a call at any stage.
@@ -81,9 +87,11 @@ class Sharded:
         }
         decoder.to(dtype)
         options["ignored_params"] = self._shard_experts(decoder, device, options["mp_policy"])
-        for layer in decoder.model.layers.values():
+        for layer in decoder.units:
             fully_shard(layer, reshard_after_forward=self._stage == 3, **options)
         fully_shard(decoder, reshard_after_forward=False, **options)  # the backward pass starts at the head
+        if isinstance(decoder, GeneralDecoder):
+            register_fsdp_forward_method(decoder, "call")
         decoder.to_empty(device=device)
         decoder.allocate_buffers(device)
         self._root: Any = decoder
@@ -93,7 +101,7 @@ class Sharded:
                 unit.set_force_sum_reduction_for_comms(True)  # FSDP then divides by dp itself, once
 
     def _shard_experts(
-        self, decoder: Decoder, device: torch.device, policy: MixedPrecisionPolicy
+        self, decoder: AnyDecoder, device: torch.device, policy: MixedPrecisionPolicy
     ) -> set[nn.Parameter]:
         """Under ep, a layer's experts are a unit over the ranks that hold the same ones. Gives the parameters
         that no other dp rank has, which FSDP would only make a second copy of."""

@@ -11,7 +11,11 @@ from torch import Tensor
 
 from syncline.checkpoint.stored import split_name
 from syncline.config.trainer import OptimizerConfig, TrainerConfig
-from syncline.models.decoder import EMBEDDING, Decoder
+from syncline.errors import InputError
+from syncline.models.decoder import EMBEDDING
+from syncline.models.general.decoder import GeneralDecoder
+from syncline.models.general.probe import examine
+from syncline.models.paths import make_decoder
 from syncline.models.placement import Placement, View
 from syncline.models.routing import Routing
 from syncline.models.spec import ModelSpec
@@ -70,7 +74,7 @@ class Trainer:
         router_aux_loss_coef: float = 0.0,
     ) -> None:
         self.mesh, self.config, self.device, self.token_budget = mesh, config, device, token_budget
-        self.decoder = Decoder(spec, mesh, dtype, resolve_chunks(config.pipeline, config.pp))
+        self.decoder = make_decoder(spec, mesh, dtype, resolve_chunks(config.pipeline, config.pp))
         storage = dtype if optimizer is None else torch.float32
         self._replicas = (
             Unsharded(self.decoder, device, storage)
@@ -105,6 +109,15 @@ class Trainer:
         specs = (shard.spec for shard in shards)
         boxes = (self._owned[split_name(name)[0], box].intersect(box) for name, _, box in specs)
         return [shard.narrow(box) for shard, box in zip(shards, boxes, strict=True) if box is not None]
+
+    def examine(self) -> InputError | None:
+        """Once the weights are loaded: why a model on the general path can't be trained, if it can't."""
+        if not isinstance(self.decoder, GeneralDecoder):
+            return None
+        with torch.no_grad():
+            refusal = self.decoder.call(examine)
+        self._replicas.release()
+        return refusal
 
     def forward(self, job: Job) -> Result:
         return self._result(job, self._execute(job, None, backward=False), None)
@@ -207,7 +220,7 @@ class Trainer:
                 partial, summed.split([tensor.numel() for tensor in partial]), strict=True
             ):
                 tensor.copy_(part.view_as(tensor))
-        if self.decoder.spec.config.tie_word_embeddings:
+        if self.decoder.spec.tied:
             for shard in gradients:
                 if shard.spec.name == f"{EMBEDDING}.weight":
                     self.mesh.ends.all_reduce(shard.tensor)

@@ -17,6 +17,7 @@ from syncline.packed import TOKEN, PackedBatch, joined, shared_tokens, starts
 from syncline.parallel.device import upload
 from syncline.trainer import flash
 from syncline.trainer.recurrence import TreeRecurrence
+from syncline.trainer.targets import BatchTargets
 
 TILE_TOKENS = 128
 _KEPT_MASK_ELEMENTS = 2**22  # beyond this, masks are rebuilt in every layer, so memory stays linear
@@ -54,31 +55,16 @@ class Tree:
         self._ends = ends[:size]
         self.copies = copies[:size]  # how many sequences each token is a part of
         targets = starts(batch.lengths).repeat(batch.target_counts) + batch.targets
-        self._predictors, self._labels = np.concatenate(predictors)[targets], batch.token_ids[targets]
-        # A head takes one temperature at a time.
-        temperatures = batch.temperatures.repeat(batch.target_counts)
-        self._by_temperature = {
-            each: np.flatnonzero(temperatures == each) for each in np.unique(batch.temperatures).tolist()
-        }
+        self._targets = BatchTargets(batch, np.concatenate(predictors)[targets])
+        self.in_order = self._targets.in_order
 
     def pack(
         self, device: torch.device, routing: Routing | None = None, entropies: bool = False
     ) -> tuple[Packed, list[Targets]]:
-        tensor, targets = partial(upload, device=device), []
-        for temperature, chosen in self._by_temperature.items():
-            scored, rows = map(tensor, np.unique(self._predictors[chosen], return_inverse=True))
-            targets.append(Targets(scored, rows, tensor(self._labels[chosen]), temperature, entropies))
+        tensor, targets = partial(upload, device=device), self._targets.on(device, entropies)
         attention = TreeAttention(self._ends, self.positions, self._runs, device)
         recurrence = TreeRecurrence(self._runs, device)
         return Packed(tensor(self.token_ids), tensor(self.positions), attention, recurrence, routing), targets
-
-    def in_order(self, outputs: Tensor) -> Tensor:
-        """From the order of `pack`'s targets to that of the batch's."""
-        if len(self._by_temperature) == 1:
-            return outputs
-        return outputs[
-            ..., upload(np.concatenate([*self._by_temperature.values()]).argsort(), outputs.device)
-        ]
 
 
 @dataclass

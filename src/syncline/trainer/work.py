@@ -7,9 +7,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from syncline.models.decoder import Decoder
+from syncline.models.paths import AnyDecoder
 from syncline.models.routing import Routing
 from syncline.packed import PackedBatch
+from syncline.trainer.padded import PaddedRows
 from syncline.trainer.sharding import Sharded, Unsharded
 from syncline.trainer.tree import Tree
 
@@ -73,7 +74,7 @@ class Work:
 
     def __init__(
         self,
-        decoder: Decoder,
+        decoder: AnyDecoder,
         replicas: Sharded | Unsharded,
         device: torch.device,
         wants_recompute: Callable[[int], bool],
@@ -88,7 +89,9 @@ class Work:
         self._decoder, self._replicas, self._device, self._gradients = decoder, replicas, device, gradients
         self._trains, self._splits_backward = backward, splits_backward
         self._needs_entropy = job.loss is not None and job.loss.needs_entropy
-        self._trees = [Tree(batch) for batch in job.micro_batches]
+        self._trees: list[Any] = [
+            (PaddedRows if decoder.spec.general else Tree)(batch) for batch in job.micro_batches
+        ]
         self.routings = {
             index: Routing(torch.as_tensor(tree.copies, device=device), prices)
             for index, tree in enumerate(self._trees)

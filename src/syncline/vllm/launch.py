@@ -13,7 +13,7 @@ import torch
 from syncline.config.secrets import remember
 from syncline.errors import InputError
 from syncline.processes.command import Command
-from syncline.rollout.engine import MB
+from syncline.rollout.base import MB
 from syncline.shards.box import dtype_name
 from syncline.stopping import STOP_SIGNALS
 from syncline.vllm.server import Server

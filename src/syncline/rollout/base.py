@@ -1,0 +1,163 @@
+"""What the built-in samplers of both paths share: the unfinished requests, and the loop that extends them."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import psutil
+import torch
+
+from syncline.data.tokens.detokenizer import Detokenizer
+from syncline.errors import InputError, RunError
+from syncline.models.paths import AnyDecoder
+from syncline.samples import Completion, FinishReason
+from syncline.sampling import Request
+
+MB = 2**20
+D = TypeVar("D", bound=AnyDecoder)
+
+
+@dataclass
+class Unfinished:
+    request: Request
+    token_ids: list[int] = field(default_factory=list)
+    figures: list[tuple[float, float, int]] = field(default_factory=list)  # log-prob, entropy and version
+
+    @property
+    def longest(self) -> int:
+        """The tokens that it may come to, with its prompt."""
+        return len(self.request.prompt_ids) + self.request.max_new_tokens
+
+    def completion(self, finish_reason: FinishReason) -> Completion:
+        logprobs, entropies, versions = np.array(self.figures).T
+        return Completion(np.array(self.token_ids), logprobs, entropies, versions, finish_reason)
+
+
+class BaseEngine(ABC, Generic[D]):
+    """Every rank of the replica must make the same calls.
+
+    The cache exists only while there is something to sample, so on a shared device its memory is the
+    trainer's in between.
+    """
+
+    def __init__(
+        self,
+        decoder: D,
+        device: torch.device,
+        load_tokenizer: Callable[[], Any],
+        end_token_ids: frozenset[int],
+        kv_cache_mb: float | None,
+    ) -> None:
+        self.decoder, self.device = decoder, device
+        self._detokenizer = cache(lambda: Detokenizer(load_tokenizer()))  # only stop strings need it
+        self.end_token_ids, self.kv_cache_mb = end_token_ids, kv_cache_mb
+        self.version = 0
+        self._samples: dict[Hashable, Unfinished] = {}  # by request id
+        self._held: list[Hashable] = []  # those that aren't scheduled: paused, or refused
+
+    def poll(
+        self, new: Mapping[Hashable, Request], cancelled: Set[Hashable], paused: Set[Hashable], passes: int
+    ) -> dict[Hashable, Completion] | InputError:
+        """Runs up to `passes` forward passes on all requests but the paused, and gives those that finish.
+
+        The error for a request that can never fit is returned, since raising it would end the group of ranks.
+        """
+        if cancelled or paused:
+            self._held += self._unschedule(cancelled | paused)
+            self._held = [each for each in self._held if each not in cancelled]
+            self._samples = {each: kept for each, kept in self._samples.items() if each not in cancelled}
+        self._free_if_idle()
+        self._samples |= {each: Unfinished(request) for each, request in new.items()}
+        self._held += new
+        if starting := [each for each in self._held if each not in paused]:
+            if refusal := self._schedule(starting):
+                return refusal
+            self._held = [each for each in self._held if each in paused]
+        finished: dict[Hashable, Completion] = {}
+        for _ in range(passes):
+            if len(self._held) < len(self._samples):
+                finished |= self._run_pass()
+        self._free_if_idle()
+        return finished
+
+    @abstractmethod
+    def set_version(self, version: int) -> None:
+        """Call this whenever the weights change. Unfinished samples keep their tokens, and fill the cache again."""
+
+    @abstractmethod
+    def _schedule(self, request_ids: Sequence[Hashable]) -> InputError | None:
+        """Queues them all, or gives the reason why one of them can't be sampled."""
+
+    @abstractmethod
+    def _unschedule(self, request_ids: Set[Hashable]) -> list[Hashable]:
+        """Takes out those that are scheduled, and gives them."""
+
+    @abstractmethod
+    def _run_pass(self) -> dict[Hashable, Completion]:
+        """Returns the completions that this pass finished."""
+
+    def _free_if_idle(self) -> None:
+        """For a cache that outlives its samples."""
+        return None
+
+    def _cache_room(self) -> float:
+        """In bytes."""
+        if self.kv_cache_mb is not None:
+            return self.kv_cache_mb * MB
+        if self.device.type == "cuda":
+            unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+            return 0.6 * (torch.cuda.mem_get_info(self.device)[0] + unused)
+        return psutil.virtual_memory().total / 4 / self.decoder.mesh.everyone.size
+
+    def _too_small(self, held_tokens: int, longest: int, needed_bytes: int) -> InputError:
+        return InputError(
+            f"rollout.kv_cache_mb={self.kv_cache_mb or 'auto'} holds {held_tokens} tokens, but one "
+            f"prompt and its completion may need {longest}. Set it to "
+            f"{math.ceil(100 * needed_bytes / MB) / 100} or more, or lower rollout.max_completion_length."
+        )
+
+    def _by_tokens(self, request_ids: Sequence[Hashable]) -> dict[tuple[int, ...], list[Hashable]]:
+        """Samples whose tokens are the same so far are computed once."""
+        groups: dict[tuple[int, ...], list[Hashable]] = {}
+        for request_id in request_ids:
+            each = self._samples[request_id]
+            groups.setdefault((*each.request.prompt_ids, *each.token_ids), []).append(request_id)
+        return groups
+
+    def _advance(
+        self,
+        request_ids: Sequence[Hashable],
+        picks: Iterator[list[float]],
+        finished: dict[Hashable, Completion],
+    ) -> list[tuple[int, list[Hashable]]]:
+        """Gives each sample the next of the `picks`. Returns (token, samples) for those that go on, and moves
+        the others to `finished`."""
+        going_on: dict[int, list[Hashable]] = {}
+        for request_id in request_ids:
+            current = self._samples[request_id]
+            if finish_reason := self._extend(current, next(picks)):
+                finished[request_id] = self._samples.pop(request_id).completion(finish_reason)
+            else:
+                going_on.setdefault(current.token_ids[-1], []).append(request_id)
+        return list(going_on.items())
+
+    def _extend(self, current: Unfinished, pick: list[float]) -> FinishReason | None:
+        """Adds a token, and says why the completion ends there, if it does."""
+        token, logprob, entropy = pick
+        if not math.isfinite(logprob):
+            raise RunError(
+                f"The sampler's logits are not finite with the weights of version {self.version}. If training "
+                "made them so, lower optimizer.learning_rate; at version 0, check the model's files."
+            )
+        current.token_ids.append(int(token))
+        current.figures.append((logprob, entropy, self.version))
+        request, stop = current.request, current.request.sampling.stop
+        if int(token) in self.end_token_ids or (
+            stop and self._detokenizer().reaches(stop, request.prompt_ids, current.token_ids)
+        ):
+            return "stop"
+        return None if len(current.token_ids) < request.max_new_tokens else "length"

@@ -1,0 +1,41 @@
+"""A micro-batch as rows of one width, for a model on the general path."""
+
+import numpy as np
+import torch
+
+from syncline.models.general.decoder import Padded
+from syncline.models.head import Targets
+from syncline.packed import TOKEN, PackedBatch
+from syncline.parallel.device import upload
+from syncline.trainer.targets import BatchTargets
+
+
+class PaddedRows:
+    """A row for each sequence that isn't the start of another. As in a `Tree`, no sequences give one token."""
+
+    def __init__(self, batch: PackedBatch) -> None:
+        batch = batch or PackedBatch.of([([0], [0], None)])
+        inputs, rows = batch.inputs(), list[bytes]()
+        row_of = np.empty(len(batch), dtype=np.int64)
+        for index in sorted(range(len(batch)), key=inputs.__getitem__, reverse=True):
+            if not (rows and rows[-1].startswith(inputs[index])):
+                rows.append(inputs[index])
+            row_of[index] = len(rows) - 1
+        self._width = width = max(1, max(map(len, rows)) // TOKEN.itemsize)
+        # With the last token again: some models make a mask of their own from a padding token.
+        self.token_ids = np.concatenate(
+            [
+                np.pad(
+                    own := np.frombuffer(row or bytes(TOKEN.itemsize), TOKEN), (0, width - len(own)), "edge"
+                )
+                for row in rows
+            ]
+        ).astype(np.int64)
+        firsts = row_of * width + np.array([len(each) // TOKEN.itemsize for each in batch.prompts]) - 1
+        self._targets = BatchTargets(batch, firsts.repeat(batch.target_counts) + batch.targets)
+        self.in_order = self._targets.in_order
+
+    def pack(
+        self, device: torch.device, routing: None = None, entropies: bool = False
+    ) -> tuple[Padded, list[Targets]]:
+        return Padded(upload(self.token_ids, device), self._width), self._targets.on(device, entropies)
