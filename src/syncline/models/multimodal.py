@@ -4,7 +4,10 @@ import copy
 from typing import Any
 
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from syncline.errors import InputError
 from syncline.models.hub import blame
@@ -16,8 +19,9 @@ MULTIMODAL = """
     apertus1p5 aria aya_vision cohere2_vision cosmos3_omni deepseek_vl deepseek_vl_hybrid exaone4_5 fast_vlm fuyu
     gemma3 gemma3n gemma4 gemma4_unified got_ocr2 idefics2 idefics3 internvl janus kimi_k25 lfm2_vl lfm3_vl
     lighton_ocr llama4 llava llava_next llava_next_video llava_onevision llava_onevision1_5 minicpm_ocr minicpmv4_6
-    minicpmv4_7 minimax_m3_vl mistral3 ovis2 ovis2_5 pp_chart2table qianfan_ocr qwen2_vl qwen2_5_vl qwen3_vl
-    qwen3_vl_moe qwen3_5 qwen3_5_moe qwen4 qwen4_exp qwen4_moe smolvlm video_llama_3 video_llava vipllava
+    minicpmv4_7 minimax_m3_vl mistral3 moss_transcribe_diarize ovis2 ovis2_5 pp_chart2table qianfan_ocr qwen2_vl
+    qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe qwen4 qwen4_exp qwen4_moe smolvlm video_llama_3
+    video_llava vipllava
 """.split()  # noqa: SIM905
 # These have no causal class. A text token's three positions are equal, so their rotation is the plain one.
 _SAME_ON_TEXT: dict[str, dict[str, Any]] = {
@@ -33,7 +37,8 @@ _CHANGES_LOGITS = ("aya_vision", "gemma3n", "gemma4", "gemma4_unified", "llama4"
 
 def whole_model(config: Any) -> Any:
     """The skeleton of a multimodal model."""
-    return skeleton(config, kind="AutoModelForImageTextToText")
+    sees = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return skeleton(config, kind="AutoModelForImageTextToText" if sees else "AutoModelForCausalLM")
 
 
 def text_config(place: str, whole: Any) -> Any:

@@ -5,7 +5,7 @@ import re
 from syncline.checkpoint.stored import Stored
 from syncline.models.paths import tensor_shapes
 from syncline.models.spec import ModelSpec
-from syncline.pretrained.names import Names
+from syncline.pretrained.names import Names, names_of
 from syncline.pretrained.weights import file_tensors, stored_tensors
 from syncline.shards.assembly import Assembly, reverse
 from syncline.shards.files import is_adapter
@@ -19,7 +19,7 @@ def file_assemblies(spec: ModelSpec) -> dict[str, Assembly]:
     """The tensors of an export that aren't the decoder's own, name and all, as put together from the decoder's."""
     if spec.scores and spec.multimodal:  # it leaves as a text model
         return {}
-    names, stored = Names(spec), {name: each.shape for name, each in file_tensors(spec).items()}
+    names, stored = names_of(spec), {name: each.shape for name, each in file_tensors(spec).items()}
     shapes = {name: shape for name, shape in tensor_shapes(spec).items() if not is_adapter(name)}
     found = {name: each for name, each in names.match(stored).found.items() if name in shapes}
     assemblies = reverse(found, stored)
@@ -42,7 +42,7 @@ def carried_tensors(spec: ModelSpec) -> dict[str, Stored]:
     """What the files have beside the text model, and an export keeps: other towers, MTP layers and the like."""
     if spec.scores:
         return {}
-    names, stored = Names(spec), file_tensors(spec)
+    names, stored = names_of(spec), file_tensors(spec)
     skipped = names.match({name: each.shape for name, each in stored.items()}).skipped
     kept = {name: new for name, new in skipped.items() if not is_dropped(spec, names, new)}
     merged = stored_tensors(spec) if kept and spec.adapters else {}  # an adapter may change a tower too

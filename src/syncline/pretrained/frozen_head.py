@@ -10,7 +10,7 @@ from syncline.checkpoint.stored import Stored
 from syncline.checkpoint.tensorfile import PIECE_NUMEL
 from syncline.models.skeleton import module_name
 from syncline.models.spec import ModelSpec
-from syncline.pretrained.names import Names
+from syncline.pretrained.names import names_of
 from syncline.shards.box import Box
 from syncline.shards.planner import cut
 
@@ -20,7 +20,7 @@ _LIKELY = 0.9
 
 def frozen_head(spec: ModelSpec, tensors: Mapping[str, Stored]) -> "FrozenHead | None":
     """None unless the logits are known to be one norm's output times one matrix."""
-    model, names = spec.skeleton, Names(spec)
+    model, names = spec.skeleton, names_of(spec)
     norms = [each for each in model.base_model.children() if type(each).__name__.endswith("RMSNorm")]
     head, is_plain = model.get_output_embeddings(), len(list(model.children())) == 2
     if len(norms) != 1 or not is_plain or type(head) is not nn.Linear or head.bias is not None:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -20,6 +20,8 @@ from syncline.models.spec import SCORE, ModelSpec
 from syncline.shards.assembly import Assembly, Shapes, compose, reverse
 
 _DERIVED = re.compile(r"rotary_emb\.inv_freq|(^|\.)position_ids$")
+_KEPT = 4
+_kept: dict[tuple[Any, ...], "Names"] = {}
 
 
 class Match(NamedTuple):
@@ -27,14 +29,25 @@ class Match(NamedTuple):
     skipped: dict[str, str]  # the other stored tensors, each with the name that the model would have for it
 
 
+def names_of(spec: ModelSpec) -> "Names":
+    """Kept, with its last match, since a large mixture of experts takes seconds."""
+    config = copy.deepcopy(spec.config)
+    if spec.tied_in_files:
+        config.tie_word_embeddings = True
+    spec = replace(spec, config=config, lora=None, scores=False)
+    key = (spec.source.path, spec.general, spec.skeleton, spec.multimodal and whole_model(spec.multimodal))
+    if key not in _kept:
+        if len(_kept) >= _KEPT:
+            _kept.clear()
+        _kept[key] = Names(spec)
+    return _kept[key]
+
+
 class Names:
     """Translates between a model's files, transformers' model and the decoder."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        config = copy.deepcopy(spec.config)
-        if spec.tied_in_files:
-            config.tie_word_embeddings = True
-        self._spec = replace(spec, config=config, lora=None, scores=False)
+        self._spec, self._last = spec, (dict[str, tuple[int, ...]](), Match({}, {}))
         self._text = Conversion(model := self._spec.skeleton)
         self._whole = Conversion(whole_model(spec.multimodal)) if spec.multimodal else None
         self._prefixes = text_prefixes(self._whole.model, model) if self._whole else {}
@@ -44,9 +57,11 @@ class Names:
     def match(self, shapes: Shapes) -> Match:
         """What from_pretrained makes of stored tensors of these shapes."""
         try:
-            return self._match(shapes)
+            if shapes != self._last[0]:
+                self._last = dict(shapes), self._match(shapes)
         except InputError as error:
             raise InputError(f"{self._spec.source.path}: {error}") from None
+        return self._last[1]
 
     def tensors(self, stored: Mapping[str, Stored]) -> dict[str, Stored]:
         """The skipped ones too. Where one of several tied tensors is stored, all are given."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from syncline.checkpoint.stored import Stored
 from syncline.models.spec import SCORE, ModelSpec
 from syncline.pretrained.adapters import LowRank, with_adapter
-from syncline.pretrained.names import Names
+from syncline.pretrained.names import names_of
 from syncline.pretrained.weights import file_tensors
 
 Factors = tuple[Tensor, Tensor]  # A [rank, columns], and B [rows, rank] times its scale
@@ -25,7 +25,7 @@ def stack_adapters(
     if not spec.adapters:
         return config, trained
     assert spec.lora is not None
-    names = Names(spec)
+    names = names_of(spec)
     base = merged = names.tensors(file_tensors(spec))
     trained = {names.in_text(name): tensor for name, tensor in trained.items()}
     pair = (names.embedding, names.head)

@@ -21,14 +21,14 @@ from syncline.models.hub import FETCH_AGAIN
 from syncline.models.spec import ModelSpec
 from syncline.pretrained.adapters import adapter_tensors, with_adapter
 from syncline.pretrained.dequantize import dequantized
-from syncline.pretrained.names import Names
+from syncline.pretrained.names import Names, names_of
 from syncline.shards.box import Box
 from syncline.shards.planner import cut
 
 
 def stored_tensors(spec: ModelSpec) -> dict[str, Stored]:
     """Under the decoder's names, and with adapters merged in. There may be more than the decoder has."""
-    names = Names(spec)
+    names = names_of(spec)
     tensors = names.tensors(file_tensors(spec))
     for each in reversed(spec.chain):
         if each.adapter:
@@ -68,7 +68,7 @@ def _explaining_damage(spec: ModelSpec) -> Iterator[None]:
 
 def with_head_as_stored(spec: ModelSpec) -> ModelSpec:
     """As in from_pretrained, a head with values of its own is not tied, whatever the config says."""
-    if not spec.tied or not has_own_head(stored_tensors(spec), Names(spec)):
+    if not spec.tied or not has_own_head(stored_tensors(spec), names_of(spec)):
         return spec
     config = copy.deepcopy(spec.config)
     config.tie_word_embeddings = False

@@ -24,7 +24,7 @@ from syncline.models.spec import SCORE, ModelSpec, classifier_name, find_model
 from syncline.models.variants import with_score_head
 from syncline.pretrained.adapters import LowRank
 from syncline.pretrained.form import carried_tensors, file_assemblies
-from syncline.pretrained.names import Names
+from syncline.pretrained.names import names_of
 from syncline.pretrained.stacked import stack_adapters
 from syncline.pretrained.weights import with_head_as_stored
 from syncline.runtime.loading import model_weights
@@ -44,7 +44,7 @@ def adapter_files(spec: ModelSpec, model_files: Mapping[str, bytes]) -> dict[str
 
 def adapter_assemblies(spec: ModelSpec) -> dict[str, Assembly]:
     """PEFT's names for the adapters, where they aren't the decoder's."""
-    names, shapes = Names(spec), tensor_shapes(spec)
+    names, shapes = names_of(spec), tensor_shapes(spec)
     renamed = {names.in_whole(name): name for name in shapes if is_adapter(name)}
     return {new: Assembly.copy_of(name, shapes[name]) for new, name in renamed.items() if new != name}
 
@@ -56,7 +56,7 @@ def _adapter_config(spec: ModelSpec) -> dict[str, Any]:
             f"lora: transformers has no sequence classifier for {spec.multimodal.model_type}, so a reward model's "
             "adapter couldn't be loaded on it. Train without lora."
         )
-    names = Names(spec)
+    names = names_of(spec)
     adapted = [
         name.removesuffix(_FIRST_FACTOR) for name in tensor_shapes(spec) if name.endswith(_FIRST_FACTOR)
     ]
@@ -109,7 +109,7 @@ def export_with_adapters(
     for shard in (shard for shards in workers.call(Worker.copy_trained) for shard in shards):
         name, shape, box = shard.spec
         trained.setdefault(name, torch.empty(shape))[box.within(Box.whole(shape))] = shard.tensor
-    names = Names(spec)
+    names = names_of(spec)
     for_peft = {names.in_whole(name): tensor for name, tensor in trained.items()}
     write_adapters(folder / "adapter", _adapter_config(spec), for_peft, partial(stack_adapters, spec))
     _write_merged(spec, trained, folder, dtype)
@@ -117,7 +117,7 @@ def export_with_adapters(
 
 def _write_merged(spec: ModelSpec, trained: Mapping[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
     assert spec.lora is not None
-    tensors, names, buffers = dict(model_weights(spec).tensors), Names(spec), buffer_dtypes(spec)
+    tensors, names, buffers = dict(model_weights(spec).tensors), names_of(spec), buffer_dtypes(spec)
     for name, base in tensors.items():
         layer = name.removesuffix(".weight")
         if layer + _FIRST_FACTOR in trained:

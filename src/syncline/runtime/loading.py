@@ -16,7 +16,7 @@ from syncline.models.paths import buffer_dtypes, tensor_shapes
 from syncline.models.spec import SCORE, ModelSpec
 from syncline.pretrained.dequantize import dequantized
 from syncline.pretrained.form import carried_tensors
-from syncline.pretrained.names import Names
+from syncline.pretrained.names import names_of
 from syncline.pretrained.weights import are_equal, has_own_head, stored_tensors
 from syncline.runtime.fresh import fresh_tensors, zero_head
 from syncline.runtime.inputs import Inputs
@@ -74,7 +74,7 @@ def require_trained(source: Source, spec: ModelSpec, optimizer: str | None = Non
     state. Gives it with the frozen weights added, from the model's own files."""
     every = tensor_shapes(spec)
     shapes = {name: shape for name, shape in every.items() if spec.trains(name)}
-    moments, names, buffers = MOMENTS[optimizer] if optimizer else (), Names(spec), buffer_dtypes(spec)
+    moments, names, buffers = MOMENTS[optimizer] if optimizer else (), names_of(spec), buffer_dtypes(spec)
     shapes |= {f"{name}@{each}": shapes[name] for name in shapes if name not in buffers for each in moments}
     if spec.untied and names.head not in source.tensors:  # the first release kept every such head tied
         shared = {name: t for name, t in source.tensors.items() if name.startswith(names.embedding)}
@@ -90,7 +90,7 @@ def model_weights(spec: ModelSpec) -> Source:
     if SCORE not in source.tensors:
         shapes.pop(SCORE, None)
 
-    names = Names(spec)
+    names = names_of(spec)
 
     def is_unused(name: str) -> bool:
         """Not a bias, a scale or an adapter of a weight that is used: without it, that would be another model."""
@@ -128,7 +128,7 @@ def open_load_from(inputs: Inputs) -> Source | None:
             f"checkpoint.load_from: {folder} holds an adapter in PEFT's format. Give it as `model`."
         )
     source = open_source(folder, config.load_format, config.remap)
-    names, source = Names(inputs.spec), _without_carried(_dequantized(source), inputs.spec)
+    names, source = names_of(inputs.spec), _without_carried(_dequantized(source), inputs.spec)
     is_model = source.run_state is None and not any(map(is_moment, source.tensors))  # in any format
     if is_model and (not config.remap or inputs.spec.multimodal):
         source = replace(source, tensors=names.tensors(source.tensors))
