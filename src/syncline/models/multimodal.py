@@ -44,6 +44,7 @@ def whole_model(config: Any) -> Any:
 def text_config(place: str, whole: Any) -> Any:
     """Of a causal model that gives the logits that the multimodal one gives for text."""
     config = copy.deepcopy(whole.get_text_config(decoder=True))
+    vars(config).pop("auto_map", None)  # the whole model is transformers' own, and so is its part
     if twin := _SAME_ON_TEXT.get(config.model_type):
         rope = {
             key: value for key, value in config.rope_parameters.items() if "mrope" not in f"{key} {value}"

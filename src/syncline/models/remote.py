@@ -59,6 +59,6 @@ def _imported(folder: Path, digest: str) -> RemoteCode:
     dynamic_module_utils.init_hf_modules()
     with FileLock(Path(dynamic_module_utils.HF_MODULES_CACHE, "syncline.lock")):
         for name in auto_classes(folder, [CONFIG, TOKENIZER_CONFIG]):
-            with suppress(ImportError, OSError):  # whoever needs this class will say so
+            with suppress(Exception):  # whoever needs this class will say so
                 dynamic_module_utils.get_class_from_dynamic_module(name, folder)
     return RemoteCode(folder, digest)

@@ -41,7 +41,8 @@ def exported_config(
     if spec.scores:
         if spec.multimodal:  # few have a classifier, and the other towers were never part of this one
             config = json.loads(spec.config.to_json_string(use_diff=False)) | {"dtype": "float32"}
-        if source.get("architectures") != (architectures := [classifier_name(spec.config)]):
+        architectures = [spec.classifier] if spec.classifier else None
+        if source.get("architectures") != architectures and not spec.own_classes:
             config.pop("auto_map", None)  # it has no class with the new head
         config |= {"architectures": architectures, "pad_token_id": pad_id}
         if len(source.get("id2label") or ()) != 1:

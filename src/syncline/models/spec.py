@@ -92,6 +92,19 @@ class ModelSpec:
             return skeleton(self.config, self.source.trust_remote_code)
 
     @property
+    def own_classes(self) -> dict[str, str]:
+        """Its `auto_map`, if the model that runs is its own code's."""
+        auto_map = getattr(self.config, "auto_map", None) or {}
+        return auto_map if self.code and "AutoModelForCausalLM" in auto_map else {}
+
+    @property
+    def classifier(self) -> str | None:
+        """The name of the class that would load a reward model made from it."""
+        if self.own_classes:
+            return self.own_classes.get("AutoModelForSequenceClassification", "").rpartition(".")[2] or None
+        return classifier_name(self.config)
+
+    @property
     def tied(self) -> bool:
         return bool(getattr(self.config, "tie_word_embeddings", False))
 

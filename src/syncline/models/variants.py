@@ -12,11 +12,11 @@ from syncline.models.general.adapters import adaptable_names
 from syncline.models.paths import outline, tensor_shapes
 from syncline.models.sizes import all_blocks, expert_layers
 from syncline.models.skeleton import skeleton
-from syncline.models.spec import SCORE, ModelSpec, classifier_name
+from syncline.models.spec import SCORE, ModelSpec
 
 
 def with_score_head(spec: ModelSpec) -> ModelSpec:
-    if classifier_name(spec.config) is None:
+    if spec.classifier is None:
         raise InputError(
             f"model: transformers has no sequence classifier for {spec.config.model_type}, so a reward model "
             "made from it couldn't be loaded. Use a model of another family."
@@ -30,8 +30,10 @@ def with_score_head(spec: ModelSpec) -> ModelSpec:
 def _require_plain_classifier(spec: ModelSpec) -> None:
     config, ours = copy.deepcopy(spec.config), tensor_shapes(spec)
     config.num_labels = 1
-    theirs = skeleton(config, kind="AutoModelForSequenceClassification").named_parameters()
-    if other := next((name for name, each in theirs if ours.get(name) != each.shape), None):
+    theirs = skeleton(config, spec.source.trust_remote_code, "AutoModelForSequenceClassification")
+    if other := next(
+        (name for name, each in theirs.named_parameters() if ours.get(name) != each.shape), None
+    ):
         raise InputError(
             f"model: transformers' sequence classifier for {config.model_type} has {other}, where a reward model "
             f"has only {SCORE}, so it couldn't be loaded. Use a model of another family."
