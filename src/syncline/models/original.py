@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from syncline.models.hub import blame
+from syncline.models.multimodal import whole_model
 from syncline.models.spec import SCORE, ModelSpec
 
 
@@ -30,7 +31,7 @@ class Original:
     ) -> None:
         self._added = {name: tensor.requires_grad_() for name, tensor in added.items()}
         is_whole = weights is None and spec.multimodal is not None
-        kind = transformers.AutoModelForImageTextToText if is_whole else type(spec.skeleton)
+        kind = type(whole_model(spec.multimodal) if is_whole else spec.skeleton)
         options: dict[str, Any] = {"attn_implementation": "eager", "experts_implementation": "eager"}
         options |= {
             "config": copy.deepcopy(spec.multimodal if is_whole else spec.config),
