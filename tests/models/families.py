@@ -24,6 +24,12 @@ _QWEN3_5 = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 10,
 }
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "logits_scaling": 1.7,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.2,
+}
 # On top of tests/tiny.py: 4 layers, 6 query heads and 2 KV heads.
 TINY = {
     "llama": {},
@@ -65,11 +71,14 @@ TINY = {
         "moe_intermediate_size": 20,
     },
     "olmo3": {"sliding_window": 9},
-    "granite": {
-        "embedding_multiplier": 3.0,
-        "logits_scaling": 1.7,
-        "residual_multiplier": 0.6,
-        "attention_multiplier": 0.2,
+    "granite": _GRANITE,
+    "granitemoehybrid": {
+        **_GRANITE,
+        "layer_types": ["attention"] * 4,
+        "num_local_experts": 0,
+        "shared_intermediate_size": 50,
+        "position_embedding_type": "rope",
+        "mamba_n_heads": 6,
     },
     "lfm2": {"full_attn_idxs": [2], "block_multiple_of": 5, "conv_bias": True},
     "gpt_oss": {

@@ -8,6 +8,7 @@ from transformers.models.llama import modeling_llama
 
 from syncline.models.families import FAMILIES
 from syncline.models.known import why_general
+from tests.models.families import TINY
 
 
 @pytest.fixture
@@ -16,9 +17,25 @@ def llama(request):
     return lambda **changes: transformers.LlamaConfig(num_hidden_layers=2, note=request.node.name, **changes)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "granitemoehybrid"])
 def test_a_familys_default_config_is_known(family):
     assert why_general(transformers.AutoConfig.for_model(family, num_hidden_layers=6)) is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "part"),
+    [
+        ({"layer_types": ["attention", "mamba"] * 2}, "model.layers.1.mamba"),
+        ({"num_local_experts": 2}, "model.layers.0.block_sparse_moe"),
+        ({"position_embedding_type": "nope"}, "attention without rotary embeddings"),
+    ],
+)
+def test_a_granite_4_is_known_only_with_plain_layers(changes, part):
+    settings = TINY["granitemoehybrid"] | changes
+    config = transformers.AutoConfig.for_model(
+        "granitemoehybrid", num_hidden_layers=4, hidden_size=192, **settings
+    )
+    assert why_general(config) == f"the tuned path doesn't know its {part}"
 
 
 @pytest.mark.parametrize(

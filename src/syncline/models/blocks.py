@@ -67,11 +67,10 @@ SHORT_CONVOLUTION = Block(
         "out_proj": columns("feature"),
     },
 )
-FUSED_MLP = Block(
-    "mlp",
-    {"gate_up_proj": rows("feature", "feature"), "down_proj": columns("feature")},
-    idle=("activation_fn",),
-)
+
+
+def fused_mlp(gate_up: str, down: str, activation: str) -> Block:
+    return Block("mlp", {gate_up: rows("feature", "feature"), down: columns("feature")}, idle=(activation,))
 
 
 def gated_mlp(gate: str, up: str, down: str) -> Block:

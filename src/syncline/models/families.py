@@ -9,7 +9,6 @@ from torch import nn
 from syncline.models.blocks import (
     ATTENTION,
     FUSED_ATTENTION,
-    FUSED_MLP,
     GATED_DELTA_NET,
     HEAD_NORM_ATTENTION,
     LATENT_ATTENTION,
@@ -19,6 +18,7 @@ from syncline.models.blocks import (
     WIDE_NORM_ATTENTION,
     Block,
     columns,
+    fused_mlp,
     gated_mlp,
     rows,
 )
@@ -83,6 +83,13 @@ _GLM4_MOE = _like(
     {"mlp.shared_experts": MLP},
     mixture=Mixture(router_parts=("e_score_correction_bias",), has_balance_loss=False),
 )
+_GRANITE = _like(
+    _LLAMA,
+    "Granite",
+    embedding_multiplier="embedding_multiplier",
+    logit_divisor="logits_scaling",
+    on_vllm=True,
+)
 _LFM2_ATTENTION = ATTENTION.having(q_layernorm=WHOLE, k_layernorm=WHOLE, out_proj=columns("query"))
 
 # By the text model's `model_type`.
@@ -127,15 +134,18 @@ FAMILIES = {
     ),
     "phi3": Family(
         "Phi-3",
-        {"self_attn": FUSED_ATTENTION, "mlp": FUSED_MLP},
+        {"self_attn": FUSED_ATTENTION, "mlp": fused_mlp("gate_up_proj", "down_proj", "activation_fn")},
         (*_LLAMA.others, "resid_attn_dropout", "resid_mlp_dropout"),
         on_vllm=True,
     ),
     "olmo2": _OLMO2,
-    "olmo3": _like(_OLMO2, "OLMo 3"),
+    "olmo3": replace(_OLMO2, name="OLMo 3"),
     "smollm3": replace(_LLAMA, name="SmolLM3"),
-    "granite": _like(
-        _LLAMA, "Granite", embedding_multiplier="embedding_multiplier", logit_divisor="logits_scaling"
+    "granite": _GRANITE,
+    "granitemoehybrid": _like(
+        _GRANITE,
+        "Granite 4 without Mamba or experts",
+        {"shared_mlp": fused_mlp("input_linear", "output_linear", "activation")},
     ),
     "lfm2": Family(
         "LFM2",

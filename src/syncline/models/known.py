@@ -59,6 +59,8 @@ def _unknown(model: Any, family: Family) -> Iterator[str]:
         for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             if f"{path}.{name}" not in known and name != "weight" and not (name == "bias" and takes_bias):
                 yield f"{path}.{name}".lstrip(".")
+    if model.model.rotary_emb is None:
+        yield "attention without rotary embeddings"
     yield from (f"attention argument {name}" for name in sorted(_arguments(model, family) - KNOWN_ARGUMENTS))
 
 
