@@ -33,7 +33,7 @@ SIZES = {
 Step = Callable[[], float]  # gives the loss
 
 
-def stock_step(folder: str, tokens: torch.Tensor, prompt: int, experts: str) -> Step:
+def stock_step(folder: str, tokens: torch.Tensor, prompt: int, experts: str | None) -> Step:
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, experts_implementation=experts
     ).train()
