@@ -96,7 +96,9 @@ def main() -> None:
         config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family])
         with tempfile.TemporaryDirectory() as folder:
             save_with_tokenizer(transformers.AutoModelForCausalLM.from_config(config), folder)
-            print(f"{family:<16}" + "".join(f"{each:>14.2f}" for each in compare(folder, options)), flush=True)
+            print(
+                f"{family:<16}" + "".join(f"{each:>14.2f}" for each in compare(folder, options)), flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ class OptimizerConfig(Section):
     warmup_steps: Whole = 0
     """Steps over which the rate rises from 0, as in transformers."""
     weight_decay: NonNegative = 0.0
-    """Decoupled from the gradient."""
+    """Decoupled from the gradient. Biases, norms and other vectors don't decay."""
     max_grad_norm: Positive | None = 1.0
     """`null` for no clipping."""
     offload: bool = False
