@@ -16,6 +16,7 @@ from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.models.classifier import find_classifier
 from syncline.models.spec import find_model
+from syncline.recipes.commands import evaluate
 from syncline.runtime.loading import model_weights
 from tests import stock, tiny
 from tests.models.folders import edit_json, read_all, weights_in
@@ -186,3 +187,11 @@ def test_a_reward_model_made_from_it_loads_with_its_own_classifier(folder, tmp_p
     edit_json(folder / "config.json", model_type="llama", auto_map=causal)
     with pytest.raises(InputError, match="no sequence classifier"):
         syncline.train(load_config(config, [f"output_dir={tmp_path / 'other'}"]))
+
+
+def test_a_dpo_runs_result_is_evaluated_against_its_source(folder, tmp_path):
+    config = offline_config(folder, tmp_path / "run", "dpo", TRUST, "max_steps=1")
+    syncline.train(config)
+    found = evaluate(load_config(config, [f"model.path={tmp_path / 'run/final'}"]), None)
+    logged = next(line for line in reversed(tiny.read_log(config, "metrics")) if "eval/loss" in line)
+    assert found["eval/loss"] == pytest.approx(logged["eval/loss"], rel=1e-5)

@@ -44,7 +44,7 @@ def names_of(spec: ModelSpec) -> "Names":
 
 
 class Names:
-    """Translates between a model's files, transformers' model and the decoder."""
+    """Translates between a model's files, transformers' model and the decoder. Get one from `names_of`."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self._spec, self._last = spec, (dict[str, tuple[int, ...]](), Match({}, {}))

@@ -23,7 +23,7 @@ from syncline.models.decoder import first_layers
 from syncline.models.original import Original
 from syncline.models.paths import tensor_shapes, tuned_only
 from syncline.models.spec import SCORE, ModelSpec
-from syncline.pretrained.names import Names
+from syncline.pretrained.names import Names, names_of
 from syncline.recipes.comparisons import Finding, compare_gradients, compare_greedy, compare_outputs
 from syncline.recipes.offline import prepare
 from syncline.rewards.entries import reward_models
@@ -221,7 +221,7 @@ def _against_transformers(
     with Runtime.open(_as_policy(inputs, role), Weights({"policy": [source]})) as runtime:
         found = runtime.forward_backward(samples, _loss) if role.optimizer else runtime.forward(samples)
         gradients = runtime.models["policy"].gradients(1) if role.optimizer else None
-    names = Names(role.spec)
+    names = names_of(role.spec)
     original, expected = _original(role.spec, source, names, is_cut=role.spec.config is not full.config), []
     with torch.set_grad_enabled(gradients is not None):
         for sample in samples:

@@ -68,11 +68,14 @@ def _run_config(model: Path) -> dict[str, Any]:
 
 
 def _find_reference(recorded: dict[str, Any], config: Config, written: Config | None) -> ModelConfig:
-    path = Path(recorded["path"])
+    path, trust = (
+        Path(recorded["path"]),
+        config.model.trust_remote_code,
+    )  # a folder can't ask for trust itself
     if not path.is_absolute() or path.is_dir():
-        return ModelConfig.model_validate(recorded)
+        return ModelConfig.model_validate(recorded | {"trust_remote_code": trust})
     if written is not None and written.model != config.model and Path(written.model.path).name == path.name:
-        return ModelConfig(path=written.model.path)  # the project has moved
+        return ModelConfig(path=written.model.path, trust_remote_code=trust)  # the project has moved
     raise InputError(
         f"model: {config.model.path} was trained against {path}, which is no longer there. "
         "Set roles.reference.model to where it is now."
