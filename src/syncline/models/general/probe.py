@@ -4,6 +4,7 @@ The passes compute in float32 where the model can, and their tokens are fixed. S
 run's dtype or layout. Every rank of the decoder's mesh must make the same calls.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,7 +20,6 @@ from syncline.models.general.build import refusal, summary
 from syncline.models.general.decoder import GeneralDecoder, score_width
 from syncline.models.general.decoding import CACHED_WAYS, UNCACHED, Way, start_decoding
 from syncline.models.general.logits import fit_head
-from syncline.models.spec import ModelSpec
 from syncline.shards.box import dtype_name
 
 _LENGTH = 24
@@ -30,6 +30,7 @@ _STEPS = ([2, 0, 0, 1], [0, 1, 2, 3], [3, 1, 0], [0, 1, 2], [0, 1, 2])  # each s
 _TOLERANCES = {torch.float32: 3e-4, torch.bfloat16: 0.1}
 # A near-tie in a router can tip with rounding, but hardly on two sets of tokens.
 _SEEDS = (0, 1)
+_NO_LIMIT = (0.0, math.inf)
 
 
 @dataclass(frozen=True)
@@ -63,19 +64,22 @@ def plan_sampling(decoder: GeneralDecoder) -> SamplingPlan:
     with _probing(decoder) as probe:
         for way in CACHED_WAYS:
             gap = partial(probe.decoding_gap, way)
-            if _holds_when_long(way, decoder.spec) and probe.passes(gap) and probe.runs_in_own_dtype(gap):
+            if not _fails_unseen(way, decoder) and probe.passes(gap) and probe.runs_in_own_dtype(gap):
                 short, long = (probe.cache_bytes(way, length) for length in (1, 5))
                 return SamplingPlan(way, short, -(-(long - short) // 4))
     return SamplingPlan(UNCACHED)
 
 
-def _holds_when_long(way: Way, spec: ModelSpec) -> bool:
-    """The faults that only show beyond a probe's length. benchmarks/model_types.py looks for them."""
-    config = spec.config
-    if getattr(config, "attn_temperature_tuning", False):  # Llama 4 counts padding among a query's position
-        return not (way.mixes_lengths and way.batches)
+def _fails_unseen(way: Way, decoder: GeneralDecoder) -> bool:
+    """The faults that a few short sequences needn't show. benchmarks/model_types.py looks for more."""
+    config = decoder.spec.config
+    limits = {tuple(getattr(each, "time_step_limit", None) or _NO_LIMIT) for each in decoder.modules()}
+    if limits != {_NO_LIMIT}:  # Mamba-2 limits its step in a scan, and not for a single token
+        return True
+    if getattr(config, "attn_temperature_tuning", False):  # Llama 4 counts padding into a query's position
+        return way.mixes_lengths and way.batches
     # Moshi's cache forgets what lies outside a window, and its whole passes don't.
-    return config.model_type != "moshi" or spec.context_length <= config.sliding_window
+    return config.model_type == "moshi" and decoder.spec.context_length > config.sliding_window
 
 
 @contextmanager
