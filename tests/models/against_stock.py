@@ -28,7 +28,11 @@ def logprobs(model, prompt_ids, completion_ids):
 
 def load(folder):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
     assert not report["missing_keys"], f"{folder} lacks {min(report['missing_keys'])}"
     with torch.device("meta"):  # from_pretrained forgets which weights a model fixes, such as sinusoids

@@ -28,7 +28,9 @@ def logprobs_and_entropies(model, sample, temperature):
 
 
 def values(critic, sample):
-    hidden = critic.model(torch.tensor([sample["prompt_ids"] + sample["completion_ids"]])).last_hidden_state
+    hidden = critic.base_model(
+        torch.tensor([sample["prompt_ids"] + sample["completion_ids"]])
+    ).last_hidden_state
     return critic.score(hidden[0, actions(sample)[0]])[:, 0]
 
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from syncline.packed import PackedBatch
-from syncline.trainer.partition import partition
+from syncline.trainer.partition import partition, partition_padded
 from tests import stock
 
 
@@ -56,3 +56,20 @@ def test_a_pair_stays_together_and_in_order(ranks):
     pairs = sorted(batch[start : start + 2] for batch in batches for start in range(0, len(batch), 2))
     assert pairs == [[index, index + 1] for index in range(0, 10, 2)]
     assert all(packed_tokens(examples, batch) <= 12 or len(batch) == 2 for batch in batches)
+
+
+@pytest.mark.parametrize(("ranks", "limit"), [(1, None), (1, 40), (3, 40), (3, 1), (50, None)])
+def test_padded_micro_batches_count_their_padding(ranks, limit):
+    lengths = [1 + 7 * index % 19 for index in range(24)]
+    batch = PackedBatch.of(
+        [([5], [6] * n, None) for n in lengths], bundles=[index // 2 for index in range(24)]
+    )
+    shares = partition_padded(batch, ranks, limit)
+    parts = [part for share in shares for part in share if part]
+    assert len(shares) == ranks
+    assert len({len(share) for share in shares}) == 1
+    assert sorted(index for part in parts for index in part) == list(range(24))
+    for part in parts:
+        assert [index ^ 1 for index in part[::2]] == part[1::2]
+        assert len(part) == 2 or len(part) * max(lengths[index] for index in part) <= (limit or 24 * 19)
+    assert limit or len(parts) == min(ranks, 12)

@@ -1,6 +1,5 @@
 """A model as transformers alone loads and runs it, for `syncline check` to compare with."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -10,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from syncline.models.general.build import as_run
 from syncline.models.hub import blame
 from syncline.models.multimodal import whole_model
 from syncline.models.spec import SCORE, ModelSpec
@@ -34,13 +34,17 @@ class Original:
         kind = type(whole_model(spec.multimodal) if is_whole else spec.skeleton)
         options: dict[str, Any] = {"attn_implementation": "eager", "experts_implementation": "eager"}
         options |= {
-            "config": copy.deepcopy(spec.multimodal if is_whole else spec.config),
+            "config": as_run(spec.multimodal if is_whole else spec.config),
             "dtype": torch.float32,
         }
         with blame(f"model: {spec.source.path}", "transformers can't load it"), _quiet():
             folder = spec.weights_folder if weights is None else None
             self._model: Any = kind.from_pretrained(folder, state_dict=weights, **options)
         self._model.requires_grad_(spec.lora is None)
+        fixed = {name for name, each in spec.skeleton.named_parameters() if not each.requires_grad}
+        for name, parameter in self._model.named_parameters():
+            if name in fixed:  # from_pretrained forgets that, as of Marian's sinusoids
+                parameter.requires_grad_(False)
         for name in (name.removesuffix(".lora_A.weight") for name in added if ".lora_A." in name):
             assert spec.lora is not None
             factors = added[f"{name}.lora_A.weight"], added[f"{name}.lora_B.weight"]

@@ -33,20 +33,29 @@ def refusal(spec: ModelSpec, reason: str) -> InputError:
     return InputError(f"model: {spec.source.path} ({spec.config.model_type}) can't be used: {reason}")
 
 
+def as_run(config: Any) -> Any:
+    """A copy of the config, with the settings that training needs."""
+    config = copy.deepcopy(config)
+    config.update({key: value for key, value in _SETTINGS.items() if hasattr(config, key)})
+    return config
+
+
 def build_model(spec: ModelSpec, dtype: torch.dtype) -> Any:
     """Parameters are on the meta device. Buffers and other tensors are on torch's default one, with their values."""
     if reason := _REFUSED.get(spec.config.model_type):
         raise refusal(spec, f"{reason}. Use another model.")
-    config = copy.deepcopy(spec.config)
-    config.update({key: value for key, value in _SETTINGS.items() if hasattr(config, key)})
+    config, options = (
+        as_run(spec.config),
+        {"dtype": dtype, "trust_remote_code": spec.source.trust_remote_code},
+    )
+    if getattr(config, "attn_logit_softcapping", None):  # torch's fused attention would leave the cap out
+        options["attn_implementation"] = "eager"
     if spec.scores:  # some families tie more than their head by this key
         config.tie_word_embeddings = spec.tied_in_files
     try:
         with _parameters_on_meta(), torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)  # so that a random buffer is the same on every rank
-            model = transformers.AutoModelForCausalLM.from_config(
-                config, dtype=dtype, trust_remote_code=spec.source.trust_remote_code
-            )
+            model = transformers.AutoModelForCausalLM.from_config(config, **options)
     except Exception as error:
         raise refusal(spec, f"transformers can't build it as a causal model ({summary(error)}).") from error
     _freeze(model)

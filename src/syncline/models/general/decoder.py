@@ -142,7 +142,9 @@ class GeneralDecoder(nn.Module):
 
     def logits(self, features: Tensor) -> Tensor:
         """[rows, ...] -> float32 [rows, vocabulary]"""
-        return self.head.logits(features) if self.head else own_logits(features)
+        if self.head is None:
+            return own_logits(features)
+        return self.head.logits(features if self._is_widened else features.to(self.dtype), self.dtype)
 
     def call(self, function: Callable[["GeneralDecoder"], Any]) -> Any:
         """For passes other than `forward`'s: FSDP gathers the weights around this method too."""
@@ -166,7 +168,7 @@ class GeneralDecoder(nn.Module):
         if self.spec.scores:
             return (rows.float() @ self.score.weight.to(self.dtype).float().T)[targets.rows, 0]
         if self.head:
-            return self.head.logprobs(rows, targets)
+            return self.head.logprobs(rows.to(self.dtype), targets)
         return chunked_logprobs(rows, targets, rows.shape[1], own_logits)
 
     def _wrapped(self, layer: nn.Module, casts: Casts) -> Callable[..., Any]:

@@ -37,12 +37,12 @@ class LinearHead:
         with self.layer.register_forward_pre_hook(take):
             yield taken
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """hidden [rows, width] -> float32 [rows, vocabulary]"""
-        weight, bias = self.layer.weight, self.layer.bias
+    def logits(self, hidden: Tensor, dtype: torch.dtype) -> Tensor:
+        """hidden [rows, width] -> float32 [rows, vocabulary], with the weights rounded to `dtype`."""
+        weight, bias = self.layer.weight.to(dtype), self.layer.bias
         if bias is None:
             return head_logits(self._scaled(hidden), weight, self.cap)
-        return self._with_bias(hidden, weight, bias)
+        return self._with_bias(hidden, weight, bias.to(dtype))
 
     def logprobs(self, hidden: Tensor, targets: Targets) -> Tensor:
         weight, bias = self.layer.weight, self.layer.bias

@@ -66,7 +66,8 @@ def plan_sampling(decoder: GeneralDecoder) -> SamplingPlan:
             gap = partial(probe.decoding_gap, way)
             if not _fails_unseen(way, decoder) and probe.passes(gap) and probe.runs_in_own_dtype(gap):
                 short, long = (probe.cache_bytes(way, length) for length in (1, 5))
-                return SamplingPlan(way, short, -(-(long - short) // 4))
+                token_bytes = -(-(long - short) // 4)
+                return SamplingPlan(way, short - token_bytes, token_bytes)
     return SamplingPlan(UNCACHED)
 
 
@@ -106,6 +107,7 @@ class _Probe:
         self._decoder, self._tolerance = decoder, tolerance
         self._device = next(decoder.parameters()).device
         self._length = min(_LENGTH, decoder.spec.context_length)
+        self._error: str | None = None  # that the last test raised
         self.plain = cache(self._plain)
 
     def _tokens(self, seed: int) -> Tensor:
@@ -129,19 +131,37 @@ class _Probe:
 
     def passes(self, gap: Callable[[int], float]) -> bool:
         """A pass that raises fails."""
-        return any(self._everywhere(_succeeds(lambda: gap(seed) <= self._tolerance)) for seed in _SEEDS)  # noqa: B023
+        return any(self._everywhere(self._succeeds(lambda: gap(seed) <= self._tolerance)) for seed in _SEEDS)  # noqa: B023
 
     def runs_in_own_dtype(self, gap: Callable[[int], float]) -> bool:
         """There rounding hides any gap, so all that counts is that nothing raises."""
         if self._decoder.dtype == torch.float32:
             return True
         with self._decoder.probed(widen=False):
-            return self._everywhere(_succeeds(lambda: gap(_SEEDS[0]) >= 0))
+            return self._everywhere(self._succeeds(lambda: gap(_SEEDS[0]) >= 0))
 
     def require_own_dtype(self) -> None:
         if not self.runs_in_own_dtype(lambda seed: _gap(self._outputs(self._tokens(seed)), self.plain(seed))):
             dtype = dtype_name(self._decoder.dtype)
             raise refusal(self._decoder.spec, f"its forward pass fails in {dtype}. Set dtype=float32.")
+
+    def _succeeds(self, test: Callable[[], bool]) -> bool:
+        self._error = None
+        try:
+            return test()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            self._error = summary(error)
+            return False
+
+    def _refusal(self, reason: str) -> InputError:
+        """For the test that has just failed."""
+        if self._error:
+            reason = (
+                f"its forward pass fails on a short sequence or a batch ({self._error}). Use another model."
+            )
+        return refusal(self._decoder.spec, reason)
 
     def _everywhere(self, holds: bool) -> bool:
         vote = torch.tensor([int(holds)], device=self._device)
@@ -159,10 +179,9 @@ class _Probe:
             fix = "Use a causal model."
             if getattr(spec.config, "is_decoder", None) is False:
                 fix = 'Use a causal model, or set "is_decoder": true in its config.json.'
-            raise refusal(spec, f"its output at a token depends on the tokens after it. {fix}")
+            raise self._refusal(f"its output at a token depends on the tokens after it. {fix}")
         if not self.passes(lambda seed: _gap(self._outputs(self._tokens(seed)), self.plain(seed))):
-            raise refusal(
-                spec,
+            raise self._refusal(
                 "its outputs for a sample depend on the other samples in the batch, as when experts have a "
                 "capacity. Turn that off in its config.json.",
             )
@@ -225,18 +244,9 @@ class _Probe:
         batch = start_decoding(
             self._decoder, way, self._tokens(_SEEDS[0])[:1, :length].tolist(), self._device
         )
-        batch.next_logits()
-        # In a float32 probe of a bfloat16 model, this is up to twice too much. Its `cat` takes as much.
+        with self._decoder.probed(widen=False):
+            batch.next_logits()
         return batch.cache_bytes()
-
-
-def _succeeds(test: Callable[[], bool]) -> bool:
-    try:
-        return test()
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:
-        return False
 
 
 def _gap(found: Tensor, expected: Tensor) -> float:
