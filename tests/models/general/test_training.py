@@ -1,6 +1,7 @@
 """Training on the general path, against stock transformers and PEFT. benchmarks/model_types.py takes every type."""
 
 import shutil
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -120,10 +121,10 @@ def test_bfloat16_is_near_stock_and_the_same_with_and_without_fsdp(any_model):
             run.generate([Request([1, 5, 9], 8, 0)], Sampling())
             assert all(run.trainers.call(lambda worker: worker.trainers["policy"].decoder.head is not None))
     (logprobs, gradients), (sharded_logprobs, sharded_gradients) = found
-    assert sum(logprobs, []) == pytest.approx(sum(sharded_logprobs, []), abs=1e-5)
+    assert [*chain(*logprobs)] == pytest.approx([*chain(*sharded_logprobs)], abs=1e-5)
     model = stock.load(folder)
     wanted = torch.cat([stock.logprobs(model, each.prompt_ids, each.completion_ids) for each in EXAMPLES])
-    assert 1e-4 < (torch.tensor(sum(logprobs, [])) - wanted).abs().mean() < 0.1
+    assert 1e-4 < (torch.tensor([*chain(*logprobs)]) - wanted).abs().mean() < 0.1
     for name, gradient in gradients.items():
         assert (sharded_gradients[name] - gradient).norm() <= 1e-2 * gradient.norm(), name
 
