@@ -18,7 +18,7 @@ from measure import ROOT
 
 MODEL = "openai-community/gpt2"
 NEW_TOKENS = 3
-GAIN = 0.3  # the least that each algorithm must add to the score
+TARGET = 0.95
 SETTINGS = {
     "sft": {"max_steps": 15, "batch_size": 8, "optimizer": {"learning_rate": 5e-5}},
     "grpo": {
@@ -77,7 +77,7 @@ def main() -> None:
     scores = {name: trained_score(name) for name in algorithms}
     for name, after in scores.items():
         print(f"{name}: {before:.1%} -> {after:.1%} in {SETTINGS[name]['max_steps']} steps")
-    sys.exit(0 if min(scores.values()) >= before + GAIN else 1)
+    sys.exit(0 if min(scores.values()) >= TARGET > before else 1)
 
 
 if __name__ == "__main__":

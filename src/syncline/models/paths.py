@@ -34,8 +34,8 @@ def outline(spec: ModelSpec) -> GeneralDecoder:
 def tensor_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     """Every weight and stored buffer of the whole model. A tied head is listed only as the embedding."""
     decoder = outline(spec) if spec.general else Decoder(spec, Mesh(), torch.float32)
-    places = [place for places in decoder.placements.values() for place in places]
-    return {each.spec.name: each.spec.shape for each in (*places, *decoder.buffer_shards())}
+    specs = [place.spec for places in decoder.placements.values() for place in places]
+    return {name: shape for name, shape, _ in specs + [shard.spec for shard in decoder.buffer_shards()]}
 
 
 def buffer_dtypes(spec: ModelSpec) -> dict[str, torch.dtype]:

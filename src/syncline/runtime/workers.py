@@ -82,7 +82,7 @@ class Workers:
     def _start(self, seats: range, on_one_host: int, side: str) -> WorkerGroup[Worker]:
         """`side` is "trainer", "sampler", or empty for both."""
         specs = [self._topology.spec, *(role.spec for role in self._topology.roles.values())]
-        families = {type(spec.config).__module__.replace(".configuration_", ".modeling_") for spec in specs}
+        families = {type(spec.skeleton).__module__ for spec in specs if spec.code is None}
         factory = partial(Worker, self._topology, trains=side != "sampler", samples=side != "trainer")
         return self._cluster.start(factory, seats, [Worker.__module__, *sorted(families)], on_one_host, side)
 

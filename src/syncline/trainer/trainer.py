@@ -12,7 +12,7 @@ from torch import Tensor
 from syncline.checkpoint.stored import split_name
 from syncline.config.trainer import OptimizerConfig, TrainerConfig
 from syncline.errors import InputError
-from syncline.models.decoder import EMBEDDING
+from syncline.models.decoder import EMBEDDING, Decoder
 from syncline.models.general.decoder import GeneralDecoder
 from syncline.models.general.probe import examine
 from syncline.models.paths import make_decoder
@@ -197,6 +197,7 @@ class Trainer:
     def _whole_gradient(self, scale: float) -> list[Shard]:
         """Adds the balance loss, which `scale` must leave as it is, and sums over the axes that FSDP doesn't."""
         if self._routings:
+            assert isinstance(self.decoder, Decoder)
             load = step_load(self.decoder, self._routings, self.device)
             self._report.metrics |= load.metrics() | (
                 {"aux_loss": load.balance_loss()} if self._aux_coef else {}

@@ -63,7 +63,7 @@ def adaptable_names(model: nn.Module, head: nn.Module | None) -> list[str]:
         is_bypassed = isinstance(parent, nn.MultiheadAttention) or (
             name in _READ_DIRECTLY and hasattr(parent, "A_log") and hasattr(parent, "D")
         )
-        is_plain = _is_linear(module) and owners.get(module.weight) == {module}  # type: ignore[call-overload]
+        is_plain = _is_linear(module) and owners.get(module.weight) == {module}
         fits[name] = (
             fits.get(name, True) and is_plain and module is not head and not (is_bypassed or "expert" in path)
         )

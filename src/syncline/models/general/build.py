@@ -78,7 +78,7 @@ def _parameters_on_meta() -> Iterator[None]:
     def moved(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with register_module_parameter_registration_hook(moved):
+    with register_module_parameter_registration_hook(moved):  # type: ignore[arg-type]
         yield
 
 

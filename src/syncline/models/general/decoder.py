@@ -38,7 +38,7 @@ class Padded:
 class GeneralDecoder(nn.Module):
     """Its weights start on the meta device. Its shards have the names of the model's `state_dict`."""
 
-    last_stage, stages, expert_layers = 0, (0,), ()
+    last_stage, stages, expert_layers, stage_width = 0, (0,), (), 0  # one stage, and no experts that we run
 
     def __init__(self, spec: ModelSpec, mesh: Mesh, dtype: torch.dtype) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class GeneralDecoder(nn.Module):
         layers = find_layers(model)
         self.layers, self.units = layers, self_contained(model, layers)
         for layer in layers:
-            layer.forward = self._wrapped(layer, Casts(layer.modules(), dtype))  # type: ignore[method-assign]
+            layer.forward = self._wrapped(layer, Casts(layer.modules(), dtype))
         inside = {module for layer in layers for module in layer.modules()}
         self._ends = [module for module in model.modules() if module not in inside]
         self._casts = Casts(self._ends, dtype)

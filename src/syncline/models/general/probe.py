@@ -113,7 +113,7 @@ class _Probe:
     def _tokens(self, seed: int) -> Tensor:
         config, generator = self._decoder.spec.config, torch.Generator().manual_seed(seed)
         tokens = torch.randint(config.vocab_size, (len(_PROMPTS), self._length), generator=generator)
-        if (pad := getattr(config, "pad_token_id", None)) in range(config.vocab_size):
+        if isinstance(pad := getattr(config, "pad_token_id", None), int) and 0 <= pad < config.vocab_size:
             tokens[1, 3:4] = pad  # it can be sampled, and some models take it for padding
         tokens[2, 2:] = tokens[2, -1].item()  # so that one expert gets more than any capacity
         return tokens.to(self._device)
@@ -188,7 +188,7 @@ class _Probe:
 
     def require_gradients(self) -> None:
         """Some remote code runs its experts under `no_grad` outside training mode, where we keep every model."""
-        decoder, cut_off = self._decoder, []
+        decoder, cut_off = self._decoder, list[str]()
         if not decoder.model.is_remote_code():
             return
         names = {module: name for name, module in decoder.model.named_modules()}
