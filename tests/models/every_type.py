@@ -89,6 +89,7 @@ CHANGES = {
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
+    "minicpm3": {"dim_model_base": 16, "scale_emb": 2},  # its own would make one token certain
     "phi3": {"original_max_position_embeddings": 64, "rope_parameters": _LONGROPE},
     "qwen4_exp_text": {"indexer_kv_heads": 1, "indexer_compress_ratio": 4},
     "reformer": {
@@ -99,6 +100,9 @@ CHANGES = {
     "roc_bert": {"shape_embed_dim": 8, "pronunciation_embed_dim": 8},
     "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
+    "youtu": {
+        "pad_token_id": None
+    },  # its default. With one, from_pretrained zeroes that row of the embedding
     "zamba": _MIXED | {"num_hidden_layers": 7, "attention_hidden_size": 64},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
     "zaya": {"num_experts_per_tok": 1},

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_map_only
 from transformers import Cache
 
 from syncline.models.general.adapters import add_adapters
@@ -120,8 +120,7 @@ class GeneralDecoder(nn.Module):
         """The targets' log-probs, or their scores. No token sees the padding after it, so that needs no mask."""
         features = self.run(packed.token_ids.view(-1, packed.width), recompute)[0].flatten(0, 1)
         outputs = torch.cat([self._outputs(features[each.positions], each) for each in targets], -1)
-        self._give_all_gradients(outputs, self._ends)
-        return outputs
+        return self._for_fsdp(outputs, self._ends)
 
     def run(self, token_ids: Tensor, recompute: bool = False, **arguments: Any) -> tuple[Tensor, Any]:
         """token_ids [rows, width] -> features [rows, width, ...], and all that the model returns. Features are
@@ -187,25 +186,28 @@ class GeneralDecoder(nn.Module):
                 )
             else:
                 outputs = cast(*args, **kwargs)
-            self._give_all_gradients(outputs, modules)
-            return outputs
+            return self._for_fsdp(outputs, modules)
 
         return forward
 
-    def _give_all_gradients(self, outputs: Any, modules: Sequence[nn.Module]) -> None:
-        """From the start of the modules' backward pass. FSDP reduces only the gradients that exist, and would mix
-        up those of ranks whose tokens went to different experts."""
+    def _for_fsdp(self, outputs: Any, modules: Sequence[nn.Module]) -> Any:
+        """The modules' outputs, whose backward pass first gives each of their weights a gradient. FSDP reduces only
+        those that exist, and would mix up those of ranks whose tokens went to different experts."""
         if self.mesh.dp_size == 1 or not torch.is_grad_enabled():
-            return
+            return outputs
         trained = [each for module in modules for each in module.parameters(False) if each.requires_grad]
 
         def give(_: Tensor) -> None:
             for parameter in trained:
                 gradient_of(parameter)
 
-        for output in tree_leaves(outputs):
-            if isinstance(output, Tensor) and output.requires_grad:
+        def hooked(output: Tensor) -> Tensor:
+            if output.requires_grad:
+                output = output if output._base is None else output.clone()  # a view can lose its hooks
                 output.register_hook(give)
+            return output
+
+        return tree_map_only(Tensor, hooked, outputs)
 
 
 def _input_embedding(model: Any) -> nn.Module | None:
