@@ -4,7 +4,8 @@ python benchmarks/model_types.py [--types gpt2 mamba] [--results FILE] [--set lo
 
 Each model is saved with save_pretrained and trained by `syncline.train`, in float32. It counts as equal if every
 sampled log-prob is within 1e-4 of the stock model's for that sample alone, and the export, as from_pretrained loads
-it, has each tensor's update to within 1e-3 of that update's norm. With --results, a second call runs only the
+it, has each tensor's update to within 1e-3 of that update's norm. Weights that a model's code fixes stay fixed.
+With --results, a second call runs only the
 types that the file lacks, or that --types names.
 """
 

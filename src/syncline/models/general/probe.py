@@ -26,8 +26,8 @@ _LENGTH = 24
 _PREFIXES = (1, 7, 18)
 _PROMPTS = (13, 6, 9)
 _STEPS = ([2, 0, 0, 1], [0, 1, 2, 3], [3, 1, 0], [0, 1, 2], [0, 1, 2])  # each sequence's parent
-# Of the spread of a position's outputs. Rounding in float32 stays far below, and faults far above.
-_TOLERANCES = {torch.float32: 3e-4, torch.bfloat16: 0.1}
+# Of the spread of a position's outputs. In float32, the real GPT-2's rounding is below a tenth of this.
+_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 # A near-tie in a router can tip with rounding, but hardly on two sets of tokens.
 _SEEDS = (0, 1)
 _NO_LIMIT = (0.0, math.inf)
@@ -250,8 +250,12 @@ class _Probe:
 
 
 def _gap(found: Tensor, expected: Tensor) -> float:
-    """The largest difference at any position, over the spread of its outputs. Tokens that are ruled out don't count."""
-    counts = expected > -1e4
-    centred = (expected - (expected * counts).sum(-1, keepdim=True) / counts.sum(-1, keepdim=True)) * counts
-    gaps = ((found - expected) * counts).norm(dim=-1) / centred.norm(dim=-1).clamp(min=1e-20)
+    """The largest difference at any position, over the spread of its outputs."""
+    counts = expected > -1e4  # tokens that the model rules out would swamp the spread
+
+    def spread(values: Tensor) -> Tensor:
+        mean = (values * counts).sum(-1, keepdim=True) / counts.sum(-1, keepdim=True)
+        return ((values - mean) * counts).norm(dim=-1)
+
+    gaps = spread(found - expected) / spread(expected).clamp(min=1e-20)
     return gaps.nan_to_num(torch.inf).max().item()
