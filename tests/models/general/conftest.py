@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -23,10 +24,11 @@ def any_model(tmp_path_factory):
 
 
 @pytest.fixture
-def own_model(tmp_path, monkeypatch):
+def own_model(tmp_path, monkeypatch, new_ranks):
     """own_model(fault) -> a folder with its own code, and the model in it."""
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
     def make(fault=None):
         torch.manual_seed(0)
@@ -42,4 +44,6 @@ def own_model(tmp_path, monkeypatch):
         (folder / "config.json").write_text(json.dumps(config | {"auto_map": classes}))
         return folder, model
 
-    return make
+    yield make
+    for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
+        del sys.modules[name]

@@ -97,7 +97,7 @@ def test_each_form_of_head_in_chunks_with_entropies(any_model, monkeypatch, mode
     assert (head and (head.scale, head.cap)) == (form and pytest.approx(form))
 
 
-@pytest.mark.parametrize("stage", [case(stage, always=stage in (1, 3)) for stage in range(4)])
+@pytest.mark.parametrize("stage", [case(stage, always=stage == 3) for stage in range(4)])
 def test_ranks_whose_tokens_go_to_different_experts(own_model, stage):
     folder, model = own_model()
     layout = ranks.trainer_keys(f"dp=2 stage={stage} micro_batch_tokens=40")
