@@ -34,8 +34,8 @@ def bad_inputs(tiny_model, tmp_path, monkeypatch):
     Path("rewards.py").write_text(REWARDS)
     Path("torn.jsonl").write_text('{"prompt": "a"}\n{"prompt": \n')
     Path("renamed.jsonl").write_text('{"question": "a"}\n')
-    Path("mamba").mkdir()
-    Path("mamba/config.json").write_text('{"model_type": "mamba"}')
+    Path("t5").mkdir()
+    Path("t5/config.json").write_text('{"model_type": "t5"}')
     shutil.copytree(tiny_model(), "weightless", ignore=shutil.ignore_patterns("*.safetensors"))
 
 
@@ -66,7 +66,7 @@ def bad_inputs(tiny_model, tmp_path, monkeypatch):
         ("train rewards=rewards.py:raises", ["raises", "ZeroDivisionError"]),
         ("train model=./missing", ["missing"]),
         ("train model=not/a/name", ["not/a/name"]),  # refused by its form, with no request made
-        ("train model=mamba", ["'mamba'", "Llama"]),
+        ("train model=t5", ["t5", "encoder-decoder", "causal"]),
         ("train model=weightless", ["weightless"]),
     ],
 )

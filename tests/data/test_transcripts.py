@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from syncline.config.inputs import ModelConfig
 from syncline.data.tokens.chat import Chat
 from syncline.data.tokens.encoder import Encoder
 from syncline.data.transcripts import Transcriber
@@ -121,7 +122,9 @@ def test_a_classifier_takes_its_max_length_and_no_more(family, pad):
     config = transformers.AutoConfig.for_model(
         family, vocab_size=9, max_position_embeddings=16, pad_token_id=pad, **sizes
     )
-    length = Classifier("here", None, None, config, 0, None).max_length(SimpleNamespace(model_max_length=512))
+    length = Classifier("here", ModelConfig(path="here"), None, config, 0, None).max_length(
+        SimpleNamespace(model_max_length=512)
+    )
     model = transformers.AutoModelForSequenceClassification.from_config(config)
     model(torch.full((1, length), 7))
     with pytest.raises((IndexError, RuntimeError)):

@@ -8,8 +8,8 @@ import torch
 
 from syncline import kernels
 from syncline.errors import RunError
-from syncline.models import head
 from syncline.models.families import FAMILIES
+from syncline.models.layers import head
 from syncline.rollout import cache
 from syncline.rollout.sampling import gumbel_noise
 from syncline.sampling import Request, Sampling, noise_key

@@ -12,8 +12,8 @@ from docs.make_models import PAGE, page
 from syncline.checkpoint.model_files import read_model_files, write_model_files
 from syncline.config.inputs import ModelConfig
 from syncline.errors import InputError
-from syncline.models import head
 from syncline.models.families import FAMILIES
+from syncline.models.layers import head
 from syncline.models.spec import find_model
 from syncline.recipes.plan import make_plan
 from syncline.runtime.worker import Worker

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from syncline.errors import RunError
-from syncline.models import head
+from syncline.models.layers import head
 from syncline.rollout import cache
 from syncline.sampling import Request, Sampling
 from tests import ranks, stock

@@ -9,7 +9,7 @@ import torch
 import syncline
 from syncline.config.load import load_config
 from syncline.errors import InputError
-from syncline.models import grouped
+from syncline.models.layers import grouped
 from syncline.recipes.plan import make_plan
 from syncline.runtime.inputs import read_model
 from tests import ranks, stock, tiny
@@ -36,7 +36,9 @@ def routed(model, examples):
     rows = [torch.tensor(e.prompt_ids + e.completion_ids)[:-1] for e in examples]
     pad = torch.nn.utils.rnn.pad_sequence
     mask = pad([torch.ones_like(row) for row in rows], batch_first=True)
-    return model(pad(rows, batch_first=True), attention_mask=mask, output_router_logits=True), mask
+    return model(
+        pad(rows, batch_first=True), attention_mask=mask, output_router_logits=True, use_cache=False
+    ), mask
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import pytest
 
-from syncline.models import head
+from syncline.models.layers import head
 from tests import ranks, stock, tiny
 
 EXAMPLES = stock.ragged_examples()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from syncline.models import products
+from syncline.models.layers import products
 
 
 @pytest.mark.parametrize("onednn", [False, True] if torch.backends.mkldnn.is_available() else [False])

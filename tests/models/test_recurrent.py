@@ -10,8 +10,8 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_d
 
 from syncline import Sample
 from syncline.errors import InputError
-from syncline.models import delta_rule
-from syncline.models.delta_rule import DeltaInputs, Scan
+from syncline.models.layers import delta_rule
+from syncline.models.layers.delta_rule import DeltaInputs, Scan
 from syncline.rollout import scheduler, states
 from syncline.sampling import Request, Sampling
 from tests import ranks, stock, tiny

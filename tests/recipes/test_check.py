@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from syncline.models import rotary
+from syncline.models.layers import rotary
 from syncline.recipes.comparisons import compare_gradients, compare_greedy
 from syncline.samples import Completion
 from syncline.shards.box import Box, Shard, ShardSpec

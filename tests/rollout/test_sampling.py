@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from syncline.models.head import Targets, target_logprobs
-from syncline.models.linear import Embedding
+from syncline.models.layers.head import Targets, target_logprobs
+from syncline.models.layers.linear import Embedding
 from syncline.parallel.mesh import Axis
 from syncline.rollout.sampling import sample
 from syncline.sampling import Sampling

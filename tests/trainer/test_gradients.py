@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from syncline.models import head
+from syncline.models.layers import head
 from syncline.trainer import tree
 from tests import faults, ranks, stock, tiny
 from tests.matrix import all_pairs, case

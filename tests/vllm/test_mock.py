@@ -154,8 +154,8 @@ def test_a_tensor_that_the_server_lacks_is_caught(config, serve):
 def test_files_that_differ_from_the_trainers_weights_are_caught(config, serve, monkeypatch):
     write = worker.write_weights
 
-    def spoiling(folder, *arguments):
-        write(folder, *arguments)
+    def spoiling(folder, *arguments, **options):
+        write(folder, *arguments, **options)
         path = folder / "model.safetensors"
         path.write_bytes(path.read_bytes()[:-4] + bytes(4))
 

@@ -1,4 +1,4 @@
-"""The rotation of `models/rotary.py` in one pass."""
+"""The rotation of `models/layers/rotary.py` in one pass."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""The passes of `models/softmax.py`, each with one read of the logits."""
+"""The passes of `models/layers/softmax.py`, each with one read of the logits."""
 
 import torch
 import triton

@@ -9,17 +9,17 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from syncline.models.attention import Attention
-from syncline.models.experts import Experts
 from syncline.models.families import FAMILIES
-from syncline.models.head import Targets, target_logprobs
 from syncline.models.layer_inputs import LayerInputs
-from syncline.models.linear import Embedding, Fused, Linear, WeightGradients
-from syncline.models.norm import fuse_norms
-from syncline.models.placement import Placement, in_rows, replicated, sliced
-from syncline.models.recurrent import Recurrence
-from syncline.models.rotary import RotaryTables
-from syncline.models.routing import Routing
+from syncline.models.layers.attention import Attention
+from syncline.models.layers.experts import Experts
+from syncline.models.layers.head import Targets, target_logprobs
+from syncline.models.layers.linear import Embedding, Fused, Linear, WeightGradients
+from syncline.models.layers.norm import fuse_norms
+from syncline.models.layers.placement import Placement, in_rows, replicated, sliced
+from syncline.models.layers.recurrent import Recurrence
+from syncline.models.layers.rotary import RotaryTables
+from syncline.models.layers.routing import Routing
 from syncline.models.sizes import expert_layers
 from syncline.models.skeleton import skeleton
 from syncline.models.spec import SCORE, ModelSpec

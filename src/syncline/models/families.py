@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 from torch import nn
 
-from syncline.models.blocks import (
+from syncline.models.layers.blocks import (
     ATTENTION,
     FUSED_ATTENTION,
     GATED_DELTA_NET,
@@ -17,26 +17,12 @@ from syncline.models.blocks import (
     WHOLE,
     WIDE_NORM_ATTENTION,
     Block,
+    Mixture,
     columns,
     fused_mlp,
     gated_mlp,
     rows,
 )
-
-
-@dataclass(frozen=True)
-class Mixture:
-    """A layer's experts and their router."""
-
-    # How the files hold the experts: a tensor for each matrix of each, or stacked. gpt-oss's are `clamped`.
-    form: Literal["apart", "stacked", "clamped"] = "apart"
-    experts: str = "mlp.experts"
-    router: str = "mlp.gate"
-    router_parts: tuple[str, ...] = ()  # beside its weight and bias
-    matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # in files that hold them apart
-    mlp_in_files: str = "mlp"
-    per_token: str = "num_experts_per_tok"  # the config's key
-    has_balance_loss: bool = True  # in transformers
 
 
 @dataclass(frozen=True)

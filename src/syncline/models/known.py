@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from transformers import AttentionInterface
 
-from syncline.models.attention import KNOWN_ARGUMENTS
-from syncline.models.experts import EXPERTS
 from syncline.models.families import FAMILIES, Family
 from syncline.models.layer_inputs import LayerInputs
-from syncline.models.rotary import RotaryTables
+from syncline.models.layers.attention import KNOWN_ARGUMENTS
+from syncline.models.layers.experts import EXPERTS
+from syncline.models.layers.rotary import RotaryTables
 from syncline.models.skeleton import skeleton
 
 _LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention", "conv"}

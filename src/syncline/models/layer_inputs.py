@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from syncline.models.linear import Embedding, Linear, WeightGradients
-from syncline.models.placement import Placement, replicated, sliced
+from syncline.models.layers.linear import Embedding, Linear, WeightGradients
+from syncline.models.layers.placement import Placement, replicated, sliced
 from syncline.models.sizes import all_blocks, head_split
 from syncline.parallel.mesh import Axis
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from syncline.models.blocks import Block
 from syncline.models.families import FAMILIES
+from syncline.models.layers.blocks import Block
 from syncline.models.skeleton import skeleton
 from syncline.parallel.mesh import Axis
 from syncline.parallel.tensor import HeadSplit

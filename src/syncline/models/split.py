@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from syncline.models.attention import IMPLEMENTATION
-from syncline.models.blocks import WHOLE, Block, Cut
-from syncline.models.experts import EXPERTS
-from syncline.models.families import FAMILIES, Mixture
-from syncline.models.latent import LatentAttention
-from syncline.models.linear import Linear, SharedRows, WeightGradients
-from syncline.models.lora import Adapted, adapter_placements
-from syncline.models.mlp import SwiGlu, is_swiglu
-from syncline.models.norm import SplitNorm
-from syncline.models.placement import Placement, parameter_shape, replicated, sliced
-from syncline.models.recurrent import Convolution, GatedDeltaNet, ShortConvolution
-from syncline.models.rotary import fuse_rotation
-from syncline.models.routing import RouterWatch
+from syncline.models.families import FAMILIES
+from syncline.models.layers.attention import IMPLEMENTATION
+from syncline.models.layers.blocks import WHOLE, Block, Cut, Mixture
+from syncline.models.layers.experts import EXPERTS
+from syncline.models.layers.latent import LatentAttention
+from syncline.models.layers.linear import Linear, SharedRows, WeightGradients
+from syncline.models.layers.lora import Adapted, adapter_placements
+from syncline.models.layers.mlp import SwiGlu, is_swiglu
+from syncline.models.layers.norm import SplitNorm
+from syncline.models.layers.placement import Placement, parameter_shape, replicated, sliced
+from syncline.models.layers.recurrent import Convolution, GatedDeltaNet, ShortConvolution
+from syncline.models.layers.rotary import fuse_rotation
+from syncline.models.layers.routing import RouterWatch
 from syncline.models.sizes import head_split, key_sources
 from syncline.models.spec import ModelSpec
 from syncline.parallel.mesh import Axis, Mesh

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from syncline.models.attention import attend, attend_masked
+from syncline.models.layers.attention import attend, attend_masked
 from syncline.models.sizes import CacheShapes
 from syncline.parallel.device import upload
 from syncline.rollout.pages import PAGE_TOKENS, pages_for

@@ -11,7 +11,7 @@ from syncline.errors import InputError
 from syncline.models.general.decoder import GeneralDecoder
 from syncline.models.general.decoding import Decoding, OneByOne, start_decoding
 from syncline.models.general.probe import SamplingPlan, examine, plan_sampling
-from syncline.models.linear import Embedding
+from syncline.models.layers.linear import Embedding
 from syncline.parallel.device import out_of_memory
 from syncline.parallel.mesh import Axis
 from syncline.rollout.base import BaseEngine

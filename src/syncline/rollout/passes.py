@@ -12,7 +12,7 @@ from torch import Tensor
 
 from syncline import kernels
 from syncline.models.decoder import Decoder, Packed
-from syncline.models.recurrent import Recurrence
+from syncline.models.layers.recurrent import Recurrence
 from syncline.models.sizes import CacheShapes
 from syncline.parallel.device import upload
 from syncline.rollout.cache import KVCache, PagedAttention

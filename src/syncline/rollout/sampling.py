@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from syncline import kernels
-from syncline.models.head import head_logits
-from syncline.models.linear import Embedding, locate
+from syncline.models.layers.head import head_logits
+from syncline.models.layers.linear import Embedding, locate
 from syncline.parallel.device import upload
 from syncline.parallel.mesh import Axis
 from syncline.sampling import Sampling

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from syncline.models.delta_rule import DeltaInputs, Scan, fla_kernels, step
+from syncline.models.layers.delta_rule import DeltaInputs, Scan, fla_kernels, step
 from syncline.models.sizes import CacheShapes
 from syncline.parallel.device import upload
 from syncline.rollout.scheduler import Pass, Span

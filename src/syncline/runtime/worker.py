@@ -17,7 +17,7 @@ from syncline.checkpoint.writer import SaveJob, ShardWriter
 from syncline.cluster.group import Rank
 from syncline.errors import InputError, RunError, SynclineError
 from syncline.models.classifier import TransformersClassifier
-from syncline.models.lora import adapters_off
+from syncline.models.layers.lora import adapters_off
 from syncline.models.paths import buffer_dtypes, make_decoder
 from syncline.parallel.allocator import keep_freed_memory
 from syncline.parallel.bridge import Bridge, MeetingPoint

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from syncline.models.decoder import Decoder
-from syncline.models.routing import Routing
+from syncline.models.layers.routing import Routing
 from syncline.models.sizes import expert_count, experts_per_token
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from syncline.models.general.decoder import Padded
-from syncline.models.head import Targets
+from syncline.models.layers.head import Targets
 from syncline.packed import TOKEN, PackedBatch
 from syncline.parallel.device import upload
 from syncline.trainer.targets import BatchTargets

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from syncline.models.delta_rule import DeltaInputs, Scan
+from syncline.models.layers.delta_rule import DeltaInputs, Scan
 from syncline.parallel.device import upload
 
 

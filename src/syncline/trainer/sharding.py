@@ -12,10 +12,10 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from syncline.config.trainer import TrainerConfig
-from syncline.models.experts import Experts
 from syncline.models.general.decoder import GeneralDecoder
+from syncline.models.layers.experts import Experts
+from syncline.models.layers.placement import Placement, View, in_rows, parameter_shape
 from syncline.models.paths import AnyDecoder
-from syncline.models.placement import Placement, View, in_rows, parameter_shape
 from syncline.parallel.mesh import Axis, Layout, Mesh
 from syncline.shards.box import Box
 

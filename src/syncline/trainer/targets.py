@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from syncline.models.head import Targets
+from syncline.models.layers.head import Targets
 from syncline.packed import PackedBatch, starts
 from syncline.parallel.device import upload
 

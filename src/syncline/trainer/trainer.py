@@ -15,9 +15,9 @@ from syncline.errors import InputError
 from syncline.models.decoder import EMBEDDING, Decoder
 from syncline.models.general.decoder import GeneralDecoder
 from syncline.models.general.probe import examine
+from syncline.models.layers.placement import Placement, View
+from syncline.models.layers.routing import Routing
 from syncline.models.paths import make_decoder
-from syncline.models.placement import Placement, View
-from syncline.models.routing import Routing
 from syncline.models.spec import ModelSpec
 from syncline.parallel.device import out_of_memory
 from syncline.parallel.mesh import Mesh

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from syncline.models.attention import attend_masked
 from syncline.models.decoder import Packed
-from syncline.models.head import Targets
-from syncline.models.routing import Routing
+from syncline.models.layers.attention import attend_masked
+from syncline.models.layers.head import Targets
+from syncline.models.layers.routing import Routing
 from syncline.packed import TOKEN, PackedBatch, joined, shared_tokens, starts
 from syncline.parallel.device import upload
 from syncline.trainer import flash

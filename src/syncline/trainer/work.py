@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from syncline.models.layers.routing import Routing
 from syncline.models.paths import AnyDecoder
-from syncline.models.routing import Routing
 from syncline.packed import PackedBatch
 from syncline.trainer.padded import PaddedRows
 from syncline.trainer.sharding import Sharded, Unsharded

@@ -18,10 +18,10 @@ from syncline.models.general.adapters import add_adapters
 from syncline.models.general.build import base_name, build_model, find_layers, self_contained, stored_names
 from syncline.models.general.casting import Casts
 from syncline.models.general.logits import LinearHead, chunked_logprobs, own_logits
-from syncline.models.head import Targets
-from syncline.models.linear import WeightGradients
-from syncline.models.placement import replicated
-from syncline.models.products import gradient_of
+from syncline.models.layers.head import Targets
+from syncline.models.layers.linear import WeightGradients
+from syncline.models.layers.placement import replicated
+from syncline.models.layers.products import gradient_of
 from syncline.models.spec import SCORE, ModelSpec
 from syncline.parallel.mesh import Mesh
 from syncline.shards.box import Shard

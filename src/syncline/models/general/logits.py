@@ -10,8 +10,8 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from syncline.models.head import CHUNK_LOGITS, Targets, head_logits, target_logprobs
-from syncline.models.linear import Embedding
+from syncline.models.layers.head import CHUNK_LOGITS, Targets, head_logits, target_logprobs
+from syncline.models.layers.linear import Embedding
 from syncline.parallel.mesh import Axis
 
 LOWEST_LOGIT = -1e9  # for a token that a model rules out. At -inf, the entropy would be NaN

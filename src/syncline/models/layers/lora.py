@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from syncline.config.inputs import LoraConfig
-from syncline.models.linear import Linear
-from syncline.models.placement import Placement, replicated, sliced
+from syncline.models.layers.linear import Linear
+from syncline.models.layers.placement import Placement, replicated, sliced
 from syncline.parallel.mesh import Axis
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from syncline.models.products import add_product, gradient_of, input_gradient, product
+from syncline.models.layers.products import add_product, gradient_of, input_gradient, product
 from syncline.parallel.mesh import Axis
 from syncline.parallel.tensor import leave_split
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from syncline.models.attention import Attention
-from syncline.models.rotary import rotate_both
+from syncline.models.layers.attention import Attention
+from syncline.models.layers.rotary import rotate_both
 from syncline.parallel.tensor import HeadSplit
 
 

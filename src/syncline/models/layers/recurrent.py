@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from syncline.models.delta_rule import DeltaInputs
-from syncline.models.linear import SharedRows
-from syncline.models.norm import Norm
+from syncline.models.layers.delta_rule import DeltaInputs
+from syncline.models.layers.linear import SharedRows
+from syncline.models.layers.norm import Norm
 from syncline.parallel.device import upload
 from syncline.parallel.tensor import HeadSplit
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from syncline.models.linear import WeightGradients
+from syncline.models.layers.linear import WeightGradients
 
 
 class Groups:

@@ -39,6 +39,21 @@ class Block:
         return replace(self, parts={**self.parts, **parts})
 
 
+@dataclass(frozen=True)
+class Mixture:
+    """A layer's experts and their router."""
+
+    # How the files hold the experts: a tensor for each matrix of each, or stacked. gpt-oss's are `clamped`.
+    form: Literal["apart", "stacked", "clamped"] = "apart"
+    experts: str = "mlp.experts"
+    router: str = "mlp.gate"
+    router_parts: tuple[str, ...] = ()  # beside its weight and bias
+    matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # in files that hold them apart
+    mlp_in_files: str = "mlp"
+    per_token: str = "num_experts_per_tok"  # the config's key
+    has_balance_loss: bool = True  # in transformers
+
+
 _QKV = {"q_proj": rows("query"), "k_proj": rows("kv"), "v_proj": rows("kv")}
 
 ATTENTION = Block("attention", {**_QKV, "o_proj": columns("query")}, tuple(_QKV))

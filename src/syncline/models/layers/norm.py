@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from syncline.models.linear import SharedRows
+from syncline.models.layers.linear import SharedRows
 from syncline.parallel.mesh import Axis
 from syncline.parallel.tensor import enter_split, leave_split
 

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from syncline.models.linear import Embedding, float32_gradient, locate
-from syncline.models.products import add_product, input_gradient, product
-from syncline.models.softmax import Picks, logits_gradient, row_statistics
+from syncline.models.layers.linear import Embedding, float32_gradient, locate
+from syncline.models.layers.products import add_product, input_gradient, product
+from syncline.models.layers.softmax import Picks, logits_gradient, row_statistics
 from syncline.parallel.tensor import enter_split
 
 CHUNK_LOGITS = 2**24

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from syncline.models.families import Mixture
-from syncline.models.grouped import Groups, grouped_product, in_one_call
-from syncline.models.linear import WeightGradients
-from syncline.models.placement import Placement, parameter_shape, sliced
+from syncline.models.layers.blocks import Mixture
+from syncline.models.layers.grouped import Groups, grouped_product, in_one_call
+from syncline.models.layers.linear import WeightGradients
+from syncline.models.layers.placement import Placement, parameter_shape, sliced
 from syncline.parallel.expert import Dispatch
 from syncline.parallel.mesh import Mesh
 from syncline.parallel.tensor import enter_split, leave_split
