@@ -97,6 +97,7 @@ def run_trl(workload: Workload, folder: str) -> dict[str, Any]:
         output_dir=folder,
         use_cpu=True,
         bf16=False,
+        disable_dropout=True,  # as in syncline. With GPT-2's on, TRL would do more work
         activation_checkpointing=False,
         model_init_kwargs={"dtype": "float32"},
         per_device_train_batch_size=GENERATIONS,
