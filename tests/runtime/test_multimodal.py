@@ -16,6 +16,8 @@ from syncline.config.checkpoint import Drop
 from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.models.multimodal import MULTIMODAL, text_config, text_prefixes, whole_model
+from syncline.models.saving import exported_config
+from syncline.models.variants import with_score_head
 from syncline.runtime.adapters import stack_on_named_base
 from syncline.runtime.inputs import read_model
 from syncline.runtime.loading import starting_weights
@@ -219,6 +221,14 @@ def test_lora(gemma, tmp_path, recwarn, start):
         assert_same_logits(text_model(adapter), final)
 
 
+def test_an_adapter_loads_whole_or_raises_where_the_causal_class_is_the_text_model(tmp_path):
+    source, adapter = save_whole(tmp_path / "source", "qwen3_5"), tmp_path / "run/final/adapter"
+    syncline.train(one_step(source, tmp_path / "run", LORA))
+    assert_same_logits(peft.AutoPeftModelForCausalLM.from_pretrained(adapter), load_whole(adapter.parent))
+    with pytest.raises(ValueError, match="Target modules .* not found"):
+        peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(source), adapter)
+
+
 def text_model(folder):
     model = transformers.AutoModelForCausalLM.from_config(spec_of(folder).config, dtype=torch.float32)
     model.load_state_dict(our_tensors(folder), strict=False)
@@ -235,6 +245,21 @@ def test_a_reward_model_leaves_as_a_text_model(gemma, tmp_path, lora):
     if lora:
         base = kind.from_pretrained(gemma, num_labels=1, dtype=torch.float32)
         assert_same_logits(peft.PeftModel.from_pretrained(base, tmp_path / "run/final/adapter"), final)
+
+
+def test_a_multimodal_classifier_keeps_its_one_label(gemma):
+    source = json.loads((gemma / "config.json").read_text()) | {"id2label": {"0": "LABEL_0"}}
+    assert len(exported_config(with_score_head(spec_of(gemma)), source, [], 0)["id2label"]) == 1
+
+
+def test_a_reward_model_can_load_from_a_folder_with_tensors_that_it_wouldnt_keep(gemma, tmp_path):
+    source = shutil.copytree(gemma, tmp_path / "source")
+    edit_weights(source, lambda tensors: tensors.update({"mtp.fc.weight": torch.ones(2, 2)}))
+    keys = [f"checkpoint.load_from={source}", "checkpoint.load_state=weights"]
+    weights = starting_weights(
+        read_model(one_step(source, tmp_path / "run", *keys, algorithm="reward_model"))
+    )
+    assert "mtp.fc.weight" not in weights.sources["policy"][0].tensors
 
 
 def test_a_reward_models_adapter_that_peft_couldnt_load_is_refused(tmp_path):

@@ -45,7 +45,7 @@ def exported_config(
         if source.get("architectures") != architectures and not spec.own_classes:
             config.pop("auto_map", None)  # it has no class with the new head
         config |= {"architectures": architectures, "pad_token_id": pad_id}
-        if len(source.get("id2label") or ()) != 1:
+        if len(config.get("id2label") or ()) != 1:
             config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
         if "num_labels" in source:
             config["num_labels"] = 1

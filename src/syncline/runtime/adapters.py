@@ -62,9 +62,14 @@ def _adapter_config(spec: ModelSpec) -> dict[str, Any]:
     ]
     is_transposed = any(names.is_transposed(f"{module}.weight") for module in adapted)
     marks = {SCORES_AFTER_EOS: spec.scores, BASE_IS_ADAPTER: bool(spec.adapters)}
+    auto_mapping: dict[str, Any] = {name: True for name, applies in marks.items() if applies}
+    task: str | None = "SEQ_CLS" if spec.scores else "CAUSAL_LM"
+    if spec.multimodal and not spec.scores:  # given a task, PEFT may build the text model alone, or nothing
+        task, whole = None, type(whole_model(spec.multimodal))
+        auto_mapping |= {"base_model_class": whole.__name__, "parent_library": "transformers"}
     return {
         "peft_type": "LORA",
-        "task_type": "SEQ_CLS" if spec.scores else "CAUSAL_LM",
+        "task_type": task,
         "base_model_name_or_path": spec.source.path,
         "revision": spec.commit,
         "r": spec.lora.rank,
@@ -74,21 +79,18 @@ def _adapter_config(spec: ModelSpec) -> dict[str, Any]:
         "target_modules": _target_modules(spec, set(map(names.in_whole, adapted))),
         **({"fan_in_fan_out": True} if is_transposed else {}),
         "modules_to_save": ["score"] if spec.scores else None,
-        "auto_mapping": {name: True for name, applies in marks.items() if applies} or None,
+        "auto_mapping": auto_mapping or None,
     }
 
 
 def _target_modules(spec: ModelSpec, adapted: set[str]) -> list[str]:
-    """PEFT takes every module whose name ends with one, so short names won't do if a tower has them too."""
+    """PEFT takes every module whose name ends with one, so a short name may take too many.
+
+    It would also match in a multimodal model's text class, whose tensors have other names, and load nothing."""
     assert spec.lora is not None
-    model, endings = (
-        whole_model(spec.multimodal) if spec.multimodal else spec.skeleton,
-        spec.lora.target_modules,
-    )
-    matched = {
-        name for name, _ in model.named_modules() if any(f".{name}".endswith(f".{end}") for end in endings)
-    }
-    return list(endings) if matched == adapted else sorted(adapted)
+    endings = tuple(f".{end}" for end in spec.lora.target_modules)
+    matched = {name for name, _ in spec.skeleton.named_modules() if f".{name}".endswith(endings)}
+    return list(spec.lora.target_modules) if matched == adapted and not spec.multimodal else sorted(adapted)
 
 
 def stack_on_named_base(

@@ -149,7 +149,8 @@ def _dequantized(source: Source) -> Source:
 
 
 def _without_carried(source: Source, spec: ModelSpec) -> Source:
-    ours, theirs = carried_tensors(spec), {**source.tensors, **carried_in(source)}
+    ours = carried_tensors(replace(spec, scores=False))
+    theirs = {} if spec.scores else {**source.tensors, **carried_in(source)}  # a reward model keeps none
     for name in sorted(ours.keys() & theirs.keys()):
         if not are_equal(ours[name], theirs[name], theirs[name].dtype):
             raise InputError(
