@@ -14,6 +14,7 @@ from syncline.config.inputs import ModelConfig
 from syncline.errors import InputError
 from syncline.models.paths import buffer_dtypes
 from syncline.models.spec import find_model
+from syncline.models.variants import with_score_head
 from syncline.pretrained.form import carried_tensors, file_assemblies
 from syncline.shards.assembly import Assembly
 from syncline.shards.box import Box, Shard, ShardSpec
@@ -72,6 +73,7 @@ def test_gpt2_as_it_was_released(tmp_path, caplog):
     torch.testing.assert_close(our_tensors(folder), expected, rtol=0, atol=0)
     assert "doesn't use" not in caplog.text
     assert_written_back(folder, tmp_path)
+    assert not file_assemblies(with_score_head(spec_of(folder)))  # a reward model leaves with the prefix
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "olmoe"])

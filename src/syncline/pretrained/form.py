@@ -26,15 +26,15 @@ def file_assemblies(spec: ModelSpec) -> dict[str, Assembly]:
     assemblies |= {
         names.in_whole(name): Assembly.copy_of(name, shapes[name]) for name in shapes if name not in found
     }
-    # Other readers of the tuned families want `model.` once, which transformers lets a file lack or repeat.
-    bare = (
-        (lambda name: name) if spec.general or spec.multimodal else (lambda name: name.replace("model.", ""))
-    )
+    # transformers lets a file lack or repeat the base model's prefix. Other readers of the tuned families want it
+    # once, and transformers 4 takes a file without it for a base model's, and would leave a score head random.
+    keeps_prefix = spec.multimodal or (spec.general and not spec.scores)
+    prefix = "" if keeps_prefix else f"{spec.skeleton.base_model_prefix}."
     return {
         name: each
         for name, each in assemblies.items()
         if each != Assembly.copy_of(source := each.parts[0].source, shapes[source])
-        or bare(source) != bare(name)
+        or source.replace(prefix, "") != name.replace(prefix, "")
     }
 
 
