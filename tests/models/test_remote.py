@@ -55,7 +55,13 @@ class OwnForSequenceClassification(transformers.LlamaForSequenceClassification):
         self.score = torch.nn.Linear(config.hidden_size, config.num_labels, bias=False)
         self.post_init()
 """,
-    "words.py": "import transformers\n\nclass OwnTokenizer(transformers.PreTrainedTokenizerFast):\n    pass\n",
+    "words.py": """
+import transformers
+
+class OwnTokenizer(transformers.PreTrainedTokenizerFast):
+    vocab_files_names = {"tokenizer_file": "tokenizer.json", "merges_file": "own_words.txt"}
+""",
+    "own_words.txt": "",
 }
 AUTO_MAP = {
     "AutoConfig": "settings.OwnConfig",
@@ -134,7 +140,8 @@ def test_it_trains_on_ranks_in_other_processes_and_leaves_with_its_code(folder, 
     torch.optim.SGD(model.parameters(), 0.02).step()
     convert(tmp_path / "run/checkpoints/step-000001", tmp_path / "converted", "hf")
     for written in (tmp_path / "run/final", tmp_path / "converted"):
-        assert {path.name: path.read_text() for path in written.glob("*.py")} == CODE
+        own = [*written.glob("*.py"), *written.glob("*.txt")]
+        assert {path.name: path.read_text() for path in own} == CODE
         exported = load(written)
         assert type(exported).__name__ == "OwnForCausalLM"
         torch.testing.assert_close(exported.state_dict(), model.state_dict())

@@ -39,6 +39,8 @@ TOKENIZER_FILES = (
     "tiktoken.model",
     "*.tiktoken",
     "tekken.json",
+    *("emoji.json", "normalizer.json", "prophetnet.tokenizer", "word_pronunciation.json", "word_shape.json"),
+    *("source.spm", "target.spm", "target_vocab.json"),
     "tokenization_*.py",
     "chat_template.json",
 )
@@ -48,6 +50,8 @@ PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_p
 MODEL_FILES = (*CONFIG_FILES, GENERATION_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES, *LICENCE_FILES)
 _NAMING_CODE = (CONFIG, TOKENIZER_CONFIG, *PROCESSOR_FILES)
 _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.([\w.]*)\s+import\s+(\([^)]*|.*)", re.MULTILINE)
+# An entry of a tokenizer's `vocab_files_names`.
+_VOCABULARY = re.compile(rb"""["'](?:vocab|merges)_file["']\s*:\s*["'](\w[\w.-]*)["']""")
 
 
 def weight_files(folder: Path) -> Sequence[str]:
@@ -70,14 +74,16 @@ def auto_classes(folder: Path, configs: Sequence[str] = _NAMING_CODE) -> list[st
 
 
 def code_files(folder: Path, configs: Sequence[str] = _NAMING_CODE) -> list[str]:
-    """The files of those classes, and all that they import from the folder."""
+    """The files of those classes, all that they import from the folder, and the vocabularies that they name."""
     modules = [name.partition(".")[0] for name in auto_classes(folder, configs)]
     waiting, found = [f"{module}.py" for module in modules if re.fullmatch(r"[\w-]+", module)], set()
     while waiting:
         if (file := waiting.pop()) in found or not (folder / file).is_file():
             continue
         found.add(file)
-        for module, names in _RELATIVE_IMPORT.findall((folder / file).read_bytes()):
+        code = (folder / file).read_bytes() if file.endswith(".py") else b""
+        waiting += [name.decode() for name in _VOCABULARY.findall(code)]
+        for module, names in _RELATIVE_IMPORT.findall(code):
             for each in [module] if module else re.findall(rb"\w+", names):
                 if not each.startswith(b"."):
                     waiting.append(posixpath.join(posixpath.dirname(file), *each.decode().split(".")) + ".py")
