@@ -125,7 +125,8 @@ class Work:
         self._replicas.before_backward(is_last=self._backwards_left == 0)
         if self._splits_backward:
             self._decoder.gradients.deferred = self._deferred[stage, micro_batch] = []
-        outputs.backward(loss_grad if grad is None else grad)
+        if outputs.requires_grad:  # with LoRA, a first stage may have nothing that trains
+            outputs.backward(loss_grad if grad is None else grad)
         self._decoder.gradients.deferred = None
         return None if inputs is None else inputs.grad
 
