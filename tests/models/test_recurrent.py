@@ -105,6 +105,12 @@ def test_few_slots_and_short_passes_change_nothing(tiny_model, family, monkeypat
     assert_stock_logprobs(folder, requests, completions)
 
 
+def test_states_take_no_room_from_pages_that_they_could_never_use(tiny_model):
+    refusal = pytest.raises(InputError, match=r"holds 7\d{4} tokens")  # 10 MB hold 81,920 of 128 bytes
+    with ranks.start(tiny_model("lfm2", **TINY["lfm2"]), "rollout.kv_cache_mb=10") as run, refusal:
+        run.generate([Request([5], 10**6, 0)], Sampling())
+
+
 def test_a_stage_with_no_attention_samples(tiny_model):
     folder = tiny_model("qwen3_5_text", **TINY["qwen3_5_text"] | {"layer_types": ["linear_attention"] * 4})
     requests = [Request(tokens(9), 5, key) for key in range(3)]

@@ -77,3 +77,15 @@ def test_every_sample_ends_reads_only_its_own_prefix_and_frees_its_pages(
     monkeypatch.setattr(scheduling, "MAX_PASS_TOKENS", pass_tokens)
     monkeypatch.setattr(scheduling, "MAX_RUNNING_SAMPLES", running)
     assert sum(simulate(random.Random(seed), recurrent) for seed in range(100)) > 20
+
+
+@pytest.mark.parametrize(("in_pairs", "own"), [(0, 600), (16, 20)])
+def test_recurrent_branches_fill_a_common_start_once(in_pairs, own):
+    """Even if one pass can't hold them all, or some stay alike a little longer, as a group's samples do."""
+    scheduler, start, tokens = Scheduler(PagePool(10_000), PagePool(8)), [0] * 2000, 0
+    scheduler.waiting.extend(Branch(start + [1 + i // 2] * in_pairs + [10 + i] * own, [i]) for i in range(8))
+    while scheduler:
+        planned = scheduler.next_pass()
+        tokens += planned.tokens
+        scheduler.advance({span.branch: [] for span in planned.spans if span.reaches_end})
+    assert tokens == len(start) + 8 * (in_pairs + own)

@@ -17,7 +17,7 @@ from syncline.rollout.cache import KVCache
 from syncline.rollout.pages import PAGE_TOKENS, PagePool, pages_for
 from syncline.rollout.passes import make_passes
 from syncline.rollout.sampling import sample
-from syncline.rollout.scheduler import Branch, Scheduler, Span
+from syncline.rollout.scheduler import Branch, Scheduler, Span, most_samples
 from syncline.rollout.states import CachedRecurrence, StateCache
 from syncline.samples import Completion
 
@@ -71,9 +71,10 @@ class Engine(BaseEngine[Decoder]):
             torch.tensor(sizes, device=self.device), dist.ReduceOp.MAX
         ).tolist()
         room, self._page_bytes, self._state_bytes = -agreed[0], max(1, agreed[1]), agreed[2]
-        slots = max(1, room // 2 // self._state_bytes) if self._state_bytes else 0
+        on_gpu = self.device.type == "cuda"
+        slots = min(max(1, room // 2 // self._state_bytes), most_samples(on_gpu)) if self._state_bytes else 0
         pages = max(0, room - slots * self._state_bytes) // self._page_bytes
-        return Scheduler(PagePool(pages), PagePool(slots), on_gpu=self.device.type == "cuda")
+        return Scheduler(PagePool(pages), PagePool(slots), on_gpu)
 
     @torch.inference_mode()
     @out_of_memory(

@@ -4,13 +4,19 @@ from array import array
 from collections import deque
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from syncline.rollout.pages import PAGE_TOKENS, PagePool, pages_for
 
 MAX_RUNNING_SAMPLES = 256
 MAX_PASS_TOKENS = 1024
 _LEAST_FORK_TOKENS = 32  # a shorter prefix is quicker to compute again than to wait a pass for
+_FORK_LOOKAHEAD = 32  # waiting branches that have a say in where one pauses
+
+
+def most_samples(on_gpu: bool) -> int:
+    """That run at a time. A GPU takes hardly longer over a larger pass."""
+    return MAX_RUNNING_SAMPLES * (4 if on_gpu else 1)
 
 
 @dataclass(eq=False, slots=True)
@@ -56,9 +62,7 @@ class Scheduler:
 
     def __init__(self, pool: PagePool, states: PagePool | None = None, on_gpu: bool = False) -> None:
         self.pool, self.states = pool, states or PagePool(0)
-        # A GPU takes hardly longer over a larger pass.
-        self._max_samples = MAX_RUNNING_SAMPLES * (4 if on_gpu else 1)
-        self._max_samples = min(self._max_samples, self.states.capacity or self._max_samples)
+        self._max_samples = min(most_samples(on_gpu), self.states.capacity or most_samples(on_gpu))
         self._max_tokens = MAX_PASS_TOKENS * (8 if on_gpu else 1)
         self.waiting: deque[Branch] = deque()
         self.running: list[Branch] = []
@@ -124,10 +128,14 @@ class Scheduler:
 
     def _admit(self, planned: Pass) -> None:
         samples = sum(len(branch.samples) for branch in self.running)
-        while self.waiting and planned.tokens < self._max_tokens:
+        while self.waiting:
             branch = self.waiting[0]
             source = self._source(branch, planned) if self.states.capacity else None
             if source is None:
+                if (
+                    planned.tokens >= self._max_tokens
+                ):  # with a source it starts anyway, or would miss the pause
+                    return
                 prefix = [] if self.states.capacity else self.pool.match(branch.tokens)
             elif source.start < source.branch.fork:
                 return
@@ -155,8 +163,15 @@ class Scheduler:
         branch.state = array("q", [self.states.take()])
         if source is not None:
             planned.state_copies.append((source.branch.state[0], branch.state[0]))
-        fork = _fork(branch, self.waiting[0]) if self.waiting else 0
-        branch.fork = fork if fork >= branch.filled + _LEAST_FORK_TOKENS else 0
+        branch.fork = self._pause(branch)
+
+    def _pause(self, branch: Branch) -> int:
+        """Where the next waiting branch parts from it, or up to a quarter earlier if those behind that one do."""
+        forks = (_fork(branch, other) for other in islice(self.waiting, _FORK_LOOKAHEAD))
+        if (first := next(forks, 0)) < branch.filled + _LEAST_FORK_TOKENS:
+            return 0
+        earliest = first - (first - branch.filled) // 4
+        return min([first, *takewhile(lambda fork: fork >= earliest, forks)])
 
     def _reserve(self, branch: Branch, planned: Pass) -> bool:
         """Gives the branch pages of its own for every token it has yet to write, if there are enough."""
