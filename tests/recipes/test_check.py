@@ -3,7 +3,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from syncline.config.inputs import ModelConfig
 from syncline.models.layers import rotary
+from syncline.models.original import Original
+from syncline.models.spec import find_model
 from syncline.recipes.comparisons import compare_gradients, compare_greedy
 from syncline.samples import Completion
 from syncline.shards.box import Box, Shard, ShardSpec
@@ -56,12 +59,22 @@ def test_a_fault_that_every_layout_shares_differs_from_transformers(config, monk
         ("mixtral", "--layers=1"),
         ("gemma4_text", ""),
         ("lfm2", "lora.rank=2 --layers=3"),
+        ("lfm2", "lora.target_modules=[q_proj] trainer.pp=2"),  # nothing on its first stage trains
         ("gpt_oss", "--layers=2"),
     ],
 )
 def test_families_agree_with_transformers(config, tiny_model, family, arguments):
     ended = syncline("check", config, f"model={tiny_model(family, **TINY[family])}", *arguments.split())
     assert ended.status == 0 and "ok      transformers: gradient" in ended.out, ended
+
+
+def test_a_large_vocabulary_leaves_transformers_own_gradient_exact(tiny_model):
+    """A softmax's gradient sums to zero, so the head's rows' gradients do."""
+    folder = tiny_model("mistral", vocab_size=100_000, hidden_size=12, initializer_range=1.0)
+    original = Original(find_model(ModelConfig(path=str(folder))), None, {}, str)
+    original.outputs([5, 6], [7]).sum().backward()
+    rows = original.gradients()[0]["lm_head.weight"].double()
+    assert rows.sum(0).norm() < 2e-6 * rows.norm()
 
 
 def test_layers_shortens_the_model(config, tiny_model):
@@ -74,6 +87,10 @@ def test_layers_shortens_the_model(config, tiny_model):
         (
             f"model={tiny_model('gemma4_text', **TINY['gemma4_text'])} --layers=2",
             "whose layers share tensors",
+        ),
+        (
+            f"model={tiny_model('lfm2', **TINY['lfm2'])} lora.target_modules=[q_proj] --layers=2",
+            "leaves none of lora.target_modules",
         ),
     ]:
         ended = syncline("check", config, *arguments.split())

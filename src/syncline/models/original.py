@@ -57,8 +57,9 @@ class Original:
         if SCORE in self._added:
             hidden = self._model.base_model(**inputs)[0][0, -len(completion_ids) :]
             return hidden @ self._added[SCORE][0]
-        logits = self._model(**inputs).logits[0, -len(completion_ids) :]
-        return logits.float().log_softmax(-1)[range(len(completion_ids)), completion_ids]
+        logits = self._model(**inputs).logits[0, -len(completion_ids) :].float()
+        # Over a real vocabulary, the rounding in `log_softmax`'s sum would use up the gradient's tolerance.
+        return logits[range(len(completion_ids)), completion_ids] - logits.logsumexp(-1)
 
     def gradients(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Of the model's own tensors, by transformers' names, and of the added ones."""

@@ -114,7 +114,10 @@ def _shortened(inputs: Inputs, layers: int) -> Inputs:
     if not 1 <= layers <= (total := inputs.spec.config.num_hidden_layers):
         raise InputError(f"--layers={layers}, but the model has {total} layers. Use 1 to {total}.")
     models = inputs.models.changed(lambda spec: _first_layers(spec, layers))
-    return replace(inputs, models=models, topology=resolve_topology(inputs.config, models, inputs.hardware))
+    topology = resolve_topology(inputs.config, models, inputs.hardware)
+    if not any(map(topology.spec.trains, tensor_shapes(topology.spec))):
+        raise InputError(f"--layers={layers} leaves none of lora.target_modules. Use more layers.")
+    return replace(inputs, models=models, topology=topology)
 
 
 def _first_layers(spec: ModelSpec, layers: int) -> ModelSpec:
