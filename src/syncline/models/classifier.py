@@ -59,6 +59,8 @@ class Classifier:
         return tokenizer
 
     def max_length(self, tokenizer: Any) -> int:
+        if self.decoder and self.decoder.general:
+            return self.decoder.context_length
         config = self.config.get_text_config()
         positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
         if positions is None or positions <= 0:

@@ -60,11 +60,15 @@ class Inputs:
 
     @property
     def max_length(self) -> int:
-        context = self.spec.context_length
+        # They read the policy's samples, and on the general path a model takes none beyond its own context.
+        specs = {f"{role.key}.model": role.spec for role in self.topology.companions.values()}
+        specs = {"the model": self.spec} | {key: spec for key, spec in specs.items() if spec.general}
+        name = min(specs, key=lambda key: specs[key].context_length)
+        context = specs[name].context_length
         max_length = self.config.data.max_length or context
         if max_length > context:
             raise InputError(
-                f"data.max_length={max_length}, but the model's context is {context}. Use that or less."
+                f"data.max_length={max_length}, but {name}'s context is {context}. Use that or less."
             )
         return max_length
 
@@ -171,7 +175,8 @@ def require_every_id(roles: Iterable[Role], policy: ModelSpec) -> None:
     """A policy can sample any row of its head, even one that pads it beyond the tokenizer's tokens."""
     needed = policy.config.vocab_size
     for role in roles:
-        if (size := role.spec.config.vocab_size) < needed and not role.spec.scores:
+        reads_zeros = role.spec.scores and not role.spec.general  # for an id beyond its embedding
+        if (size := role.spec.config.vocab_size) < needed and not reads_zeros:
             raise InputError(
                 f"{role.key}.model: {role.spec.source.path} has a vocab_size of {size}, and the policy can sample "
                 f"any of {needed} ids. Use a model with as many, or save this one after "

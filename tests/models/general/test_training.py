@@ -13,7 +13,9 @@ from syncline.errors import InputError
 from syncline.models.general import logits
 from syncline.packed import PackedBatch
 from syncline.recipes.plan import make_plan
+from syncline.runtime.inputs import read_model
 from syncline.sampling import Request, Sampling
+from syncline.trainer.memory import activation_bytes_per_token
 from tests import command, ranks, stock, tiny
 from tests.matrix import case
 from tests.models import against_stock
@@ -277,3 +279,33 @@ def test_longrope_takes_no_sample_that_would_change_its_batch(any_model):
         with pytest.raises(InputError, match="66 tokens, but the context of .* is 64"):
             run.forward([syncline.Sample(prompt_ids=[5] * 60, completion_ids=[6] * 6)])
         assert len(run.forward([syncline.Sample(prompt_ids=[5] * 60, completion_ids=[6] * 4)])[0]) == 4
+
+
+def test_a_critic_that_lacks_ids_which_the_policy_can_sample_is_refused(any_model, tiny_model, run_config):
+    keys = [f"model={tiny_model(vocab_size=270)}", f"roles.critic.model={any_model('gpt2')}"]
+    with pytest.raises(InputError, match="roles.critic.model: .* vocab_size of 259.* 270 ids"):
+        syncline.train(run_config("run", *keys, "algorithm.name=ppo"))
+
+
+def test_samples_fit_a_reference_with_a_shorter_context(any_model, run_config):
+    keys = [f"roles.reference.model={any_model('phi3')}", "algorithm.beta=0.1"]
+    assert read_model(run_config("run", *keys)).max_length == 64
+    with pytest.raises(InputError, match="roles.reference.model's context is 64"):
+        syncline.train(run_config("run", *keys, "data.max_length=65"))
+
+
+def test_short_rows_of_a_mamba_2_keep_about_what_their_budget_assumes(any_model):
+    folder = any_model("mamba2", chunk_size=256, state_size=64, num_hidden_layers=1)
+    token_ids, kept = torch.arange(200).view(5, 40), {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with ranks.start(folder, publish=False) as run:
+        (decoder,) = run.trainers.call(lambda worker: worker.trainers["policy"].decoder)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            found = decoder.logits(decoder.run(token_ids)[0].flatten(0, 1))
+    assert sum(kept.values()) < 2 * 200 * activation_bytes_per_token(decoder.spec, 1, torch.float32, False)
+    expected = stock.load(folder)(token_ids).logits.flatten(0, 1)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)

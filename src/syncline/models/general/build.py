@@ -22,6 +22,8 @@ _SETTINGS = {
     "output_router_logits": False,
     "return_dict": True,
 }
+# Mamba-2's scan pads each row to whole chunks, and keeps a chunk's square for each head. Any size gives one result.
+_MOST_SCAN_CHUNK = 64
 # For what a probe of forward passes can't find.
 _REFUSED = {
     "reformer": "it has no backward pass outside training mode, where its dropout and hashing are random"
@@ -59,6 +61,8 @@ def build_model(spec: ModelSpec, dtype: torch.dtype) -> Any:
     except Exception as error:
         raise refusal(spec, f"transformers can't build it as a causal model ({summary(error)}).") from error
     _freeze(model)
+    for scan in chunked_scans(model):
+        scan.chunk_size = min(scan.chunk_size, _MOST_SCAN_CHUNK)
     if spec.scores:
         base = base_name(model)
         for name, _ in [*model.named_children(), *model.named_parameters(recurse=False)]:
@@ -126,6 +130,12 @@ def stored_names(model: Any, embedding: nn.Module | None) -> dict[str, torch.Ten
         if tensor not in names or name == own:
             names[tensor] = name
     return {name: tensor for tensor, name in names.items()}
+
+
+def chunked_scans(model: nn.Module) -> list[Any]:
+    """Its Mamba-2 blocks."""
+    keys = ("A_log", "chunk_size", "ssm_state_size", "num_heads", "head_dim")
+    return [module for module in model.modules() if all(hasattr(module, key) for key in keys)]
 
 
 def has_experts(model: nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from syncline.models.general.build import chunked_scans
 from syncline.models.general.decoder import GeneralDecoder
 
 _KEPT_PER_FEATURE = 2  # norms and activation functions keep about as much again as the products do
@@ -19,6 +20,8 @@ def activations_per_token(decoder: GeneralDecoder, recompute: bool) -> int:
 
 def _of_layer(layer: nn.Module, experts_per_token: int) -> int:
     total = 1
+    for scan in chunked_scans(layer):
+        total += _KEPT_PER_STATE * scan.num_heads * (scan.chunk_size + scan.ssm_state_size + scan.head_dim)
     for name, weight in layer.named_parameters():
         if name.endswith("A_log"):
             total += _KEPT_PER_STATE * weight.numel()
