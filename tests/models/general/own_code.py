@@ -25,11 +25,15 @@ class Layer(nn.Module):
         self.experts = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(EXPERTS))
         self.register_buffer("signs", torch.tensor([1.0, -1.0]).repeat(WIDTH // 2), persistent=False)
         self.slopes = torch.linspace(0.5, 1.5, WIDTH)
+        self.near_ties = 3 * (fault == "near_ties")  # in that many batches, a token goes to another expert
 
     def forward(self, hidden, choices):
         query = (self.mix(hidden) * self.signs * self.slopes)[:, None]
         hidden = hidden + F.scaled_dot_product_attention(query, query, query, is_causal=True)[:, 0]
         outputs = hidden.clone()
+        if self.near_ties and len(hidden) > 1:
+            self.near_ties, choices = self.near_ties - 1, choices.clone()
+            choices[0, -1] = (choices[0, -1] + 1) % EXPERTS
         for index in choices.unique().tolist():
             chosen = choices == index
             if self.fault == "capacity":  # the last rows come first

@@ -9,7 +9,9 @@ import torch
 import transformers
 
 import syncline
+from syncline.config.inputs import ModelConfig
 from syncline.errors import InputError
+from syncline.models.classifier import find_classifier
 from syncline.models.general import logits
 from syncline.packed import PackedBatch
 from syncline.recipes.plan import make_plan
@@ -272,6 +274,27 @@ def test_refused_models(any_model, model_type, overrides, message):
 def test_refused_code(own_model, fault, message):
     with pytest.raises(InputError, match=message):
         ranks.start(own_model(fault)[0], TRUST)
+
+
+def test_a_few_near_ties_in_a_router_refuse_no_model(own_model):
+    folder, model = own_model("near_ties")
+    with ranks.start(folder, TRUST, publish=False) as run:
+        (found,) = run.logprobs(EXAMPLES[:1])
+    expected = stock.logprobs(model, EXAMPLES[0].prompt_ids, EXAMPLES[0].completion_ids)
+    assert found == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_code_with_no_base_model_is_no_critic(own_model):
+    with pytest.raises(InputError, match="a critic .* its 'layers' gives none"):
+        ranks.start(own_model()[0], f"{TRUST} algorithm.name=ppo")
+
+
+def test_a_reward_models_adapter_reads_no_more_than_its_context(any_model, tmp_path):
+    syncline.train(
+        offline_config(any_model("phi3"), tmp_path / "run", "reward_model", "lora.rank=1", "max_steps=1")
+    )
+    classifier = find_classifier("rewards[0]", ModelConfig(path=str(tmp_path / "run/final/adapter")), None)
+    assert classifier.transcriber("adapter").max_length == 64
 
 
 def test_longrope_takes_no_sample_that_would_change_its_batch(any_model):

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from syncline.errors import InputError
-from syncline.models.general.build import refusal, summary
+from syncline.models.general.build import base_name, refusal, summary
 from syncline.models.general.decoder import GeneralDecoder, score_width
 from syncline.models.general.decoding import CACHED_WAYS, UNCACHED, Way, start_decoding
 from syncline.models.general.logits import fit_head
@@ -28,8 +28,9 @@ _PROMPTS = (13, 6, 9)
 _STEPS = ([2, 0, 0, 1], [0, 1, 2, 3], [3, 1, 0], [0, 1, 2], [0, 1, 2])  # each sequence's parent
 # Of the spread of a position's outputs. In float32, the real GPT-2's rounding is below a tenth of this.
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
-# A near-tie in a router can tip with rounding, but hardly on two sets of tokens.
-_SEEDS = (0, 1)
+# A near-tie in a router can tip with rounding. A large model routes thousands of times in one test, so that isn't
+# rare, and a test passes if it does on any of these sets of tokens.
+_SEEDS = (0, 1, 2, 3)
 _NO_LIMIT = (0.0, math.inf)
 
 
@@ -98,8 +99,13 @@ def _probing(decoder: GeneralDecoder) -> Iterator["_Probe"]:
                 else:
                     yield probe
                     return
-    reason = f"its forward pass fails on token ids alone ({summary(fault)})."
-    raise refusal(decoder.spec, f"{reason} Use a model that continues text.") from fault
+    reason = f"its forward pass fails on token ids alone ({summary(fault)}). Use a model that continues text."
+    if decoder.spec.scores:
+        reason = (
+            f"a critic or reward model reads the hidden states of its base model, and its "
+            f"{base_name(decoder.model)!r} gives none ({summary(fault)}). Use another model for that role."
+        )
+    raise refusal(decoder.spec, reason) from fault
 
 
 class _Probe:
