@@ -8,6 +8,7 @@ from syncline.models.layers import rotary
 from syncline.models.original import Original
 from syncline.models.spec import find_model
 from syncline.recipes.comparisons import compare_gradients, compare_greedy
+from syncline.rollout.cache import KVCache
 from syncline.samples import Completion
 from syncline.shards.box import Box, Shard, ShardSpec
 from tests import faults
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("reused_ranks")
 
 
 def verdicts(ended):
-    return {line.split()[1].rstrip(":"): line.split()[0] for line in ended.out.splitlines()}
+    return {line.split()[1].rstrip(":,"): line.split()[0] for line in ended.out.splitlines()}
 
 
 @pytest.fixture
@@ -29,7 +30,8 @@ def config(run_config):
 def test_a_sound_layout_passes_in_float32_whatever_the_dtype(config):
     ended = syncline("check", config, "trainer.dp=2", "trainer.pp=2", "rollout.tp=3", "dtype=bfloat16")
     assert ended.status == 0
-    assert verdicts(ended) == dict.fromkeys(["layout", "gradient", "sync", "greedy", "transformers"], "ok")
+    subjects = ["layout", "gradient", "sync", "greedy", "sampler", "transformers"]
+    assert verdicts(ended) == dict.fromkeys(subjects, "ok")
     assert "trainer dp=2 tp=1 pp=2, sampler dp=1 tp=3 pp=1" in ended.out
     assert not Path(config.output_dir).exists()
 
@@ -51,6 +53,13 @@ def test_a_fault_that_every_layout_shares_differs_from_transformers(config, monk
     assert ended.status == 1
     differing = [line.split()[1:3] for line in ended.out.splitlines() if line.startswith("DIFFERS")]
     assert differing == [["transformers:", "log-probs"], ["transformers:", "gradient:"]]
+
+
+def test_a_fault_in_the_cache_of_every_layout_differs_from_the_trainer(config, monkeypatch):
+    monkeypatch.setattr(KVCache, "copy_pages", lambda *_: None)
+    ended = syncline("check", config)
+    assert ended.status == 1
+    assert [name for name, verdict in verdicts(ended).items() if verdict == "DIFFERS"] == ["sampler"]
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,7 @@ class _Trial:
     sequences: list[TokenSequence]
     gradients: list[list[Shard]]  # by rank
     greedy: list[Completion]
+    decoding: list[Finding]  # its own samples' log-probs against the trainer's, if it made any
 
 
 def check(config: Config, layers: int | None) -> list[Finding]:
@@ -85,10 +86,8 @@ def check(config: Config, layers: int | None) -> list[Finding]:
         compare_gradients(found.gradients, expected.gradients[0]),
     ]
     if is_online:
-        findings.append(
-            Finding(True, "sync: the sampler's checksums equal the trainer's")
-        )  # it would have raised
-        findings.append(compare_greedy(found.greedy, expected.greedy))
+        synced = Finding(True, "sync: the sampler's checksums equal the trainer's")  # it would have raised
+        findings += [synced, compare_greedy(found.greedy, expected.greedy), *expected.decoding]
     for name, role in list(split.topology.roles.items())[1:]:
         weights = Weights({"policy": [_own_weights(whole.topology.roles[name].spec, config.seed)]})
         (ours,), theirs = (_role_trial(each, name, weights, expected.sequences) for each in (alone, split))
@@ -152,7 +151,7 @@ def _offline_trial(
         samples, loss = prepare(runtime, [example for _, example in draws])
         runtime.forward_backward(samples, loss)
         gradients = runtime.models["policy"].gradients(loss.divisor(samples))
-    return _Trial([sequence for _, example in draws for sequence in example.sequences], gradients, [])
+    return _Trial([sequence for _, example in draws for sequence in example.sequences], gradients, [], [])
 
 
 def _online_trial(
@@ -163,6 +162,7 @@ def _online_trial(
     draws = [(draw, replace(p, max_new_tokens=min(p.max_new_tokens, _NEW_TOKENS))) for draw, p in draws]
     with Runtime.open(inputs, weights) as runtime:
         runtime.sync(0)
+        sampled: list[Tensor] = []
         if not sequences:
             groups = sample_groups(
                 runtime, runtime.detokenizer, draws, size, Sampling(temperature), ("check",)
@@ -170,15 +170,18 @@ def _online_trial(
             sequences = [
                 TokenSequence(g.prompt.token_ids, c.token_ids.tolist()) for g in groups for c in g.completions
             ]
+            sampled = [torch.tensor(c.logprobs) for g in groups for c in g.completions]
         # Made-up advantages, since real rewards could all be equal and leave no gradient to compare.
         advantages = [(index + 1) / size * (-1) ** index for index in range(size)] * len(draws)
         by_token = np.repeat(advantages, [len(each.completion_ids) for each in sequences])
-        runtime.forward_backward(
+        logprobs = runtime.forward_backward(
             PolicyBatch.of(sequences, temperature, advantages=by_token), PolicyLoss(0.2, 0.2)
         )
         gradients = runtime.models["policy"].gradients()
         greedy = sample_groups(runtime, runtime.detokenizer, draws, 1, Sampling(0), ("check",))
-    return _Trial(sequences, gradients, [group.completions[0] for group in greedy])
+    subject = "sampler, against the trainer: log-probs"
+    decoding = [compare_outputs(sampled, [torch.tensor(logprobs)], subject)] if sampled else []
+    return _Trial(sequences, gradients, [group.completions[0] for group in greedy], decoding)
 
 
 def _as_policy(inputs: Inputs, role: Role) -> Inputs:
