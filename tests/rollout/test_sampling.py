@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from syncline.models.layers.head import Targets, target_logprobs
+from syncline.models.layers.head import Targets, head_logits, target_logprobs
 from syncline.models.layers.linear import Embedding
 from syncline.parallel.mesh import Axis
 from syncline.rollout.sampling import sample
@@ -26,7 +26,8 @@ def test_both_sides_give_a_token_the_same_logprob(logits, sampling, drawn, expec
     head = Embedding(3, 1, None, Axis())
     head.weight = torch.nn.Parameter(torch.tensor(logits).float()[:, None], requires_grad=False)
     hidden, rows = torch.ones((1, 1)), torch.zeros(DRAWS, dtype=torch.long)
-    tokens, sampled, _ = sample(hidden, head, [0] * DRAWS, range(DRAWS), [0] * DRAWS, [sampling] * DRAWS).T
+    scores = head_logits(hidden, head.weight, head.cap)
+    tokens, sampled, _ = sample(scores, head, [0] * DRAWS, range(DRAWS), [0] * DRAWS, [sampling] * DRAWS).T
     tokens = tokens.long()
     trained = target_logprobs(hidden, head, Targets(rows[:1], rows, tokens, sampling.temperature))
     assert set(tokens.tolist()) == drawn

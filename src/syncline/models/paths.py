@@ -1,5 +1,6 @@
 """The two paths that a model can take, tuned and general, behind one interface."""
 
+from contextlib import nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,25 +16,26 @@ from syncline.models.spec import ModelSpec
 from syncline.parallel.mesh import Layout, Mesh
 
 AnyDecoder = Decoder | GeneralDecoder
-_outlines: WeakKeyDictionary[Any, dict[tuple[Any, ...], GeneralDecoder]] = WeakKeyDictionary()  # by skeleton
+_outlines: WeakKeyDictionary[Any, dict[tuple[Any, ...], AnyDecoder]] = WeakKeyDictionary()  # by skeleton
 
 
 def make_decoder(spec: ModelSpec, mesh: Mesh, dtype: torch.dtype, chunks: int = 1) -> AnyDecoder:
     return GeneralDecoder(spec, mesh, dtype) if spec.general else Decoder(spec, mesh, dtype, chunks)
 
 
-def outline(spec: ModelSpec) -> GeneralDecoder:
-    """A general decoder to read names and shapes from. Callers share it, so none may change it."""
-    known, key = _outlines.setdefault(spec.skeleton, {}), (spec.scores, spec.tied_in_files, repr(spec.lora))
-    if key not in known:
-        with torch.device("meta"):
-            known[key] = GeneralDecoder(spec, Mesh(), torch.float32)
+def outline(spec: ModelSpec) -> Any:
+    """The whole model's decoder, to read names and shapes from. Callers share it, so none may change it."""
+    known = _outlines.setdefault(spec.skeleton, {})
+    if (key := (spec.general, spec.scores, spec.tied_in_files, repr(spec.lora))) not in known:
+        # A general decoder would make its buffers for real.
+        with torch.device("meta") if spec.general else nullcontext():
+            known[key] = make_decoder(spec, Mesh(), torch.float32)
     return known[key]
 
 
 def tensor_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     """Every weight and stored buffer of the whole model. A tied head is listed only as the embedding."""
-    decoder = outline(spec) if spec.general else Decoder(spec, Mesh(), torch.float32)
+    decoder = outline(spec)
     specs = [place.spec for places in decoder.placements.values() for place in places]
     return {name: shape for name, shape, _ in specs + [shard.spec for shard in decoder.buffer_shards()]}
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from syncline.errors import InputError
 from syncline.models.decoder import Decoder
+from syncline.models.layers.head import head_logits
 from syncline.models.sizes import cache_shapes
 from syncline.parallel.device import out_of_memory, upload
 from syncline.rollout.base import BaseEngine
@@ -120,9 +121,10 @@ class Engine(BaseEngine[Decoder]):
         if pp.is_last:
             if len(ready) < len(hidden):
                 hidden = hidden[upload([last for last, _ in ready], self.device)]
+            head = self.decoder.head
             picks = sample(
-                self.decoder.head_inputs(hidden),
-                self.decoder.head,
+                head_logits(self.decoder.head_inputs(hidden), head.weight, head.cap),
+                head,
                 rows,
                 [each.request.noise_key for each in samples],
                 [len(each.token_ids) for each in samples],

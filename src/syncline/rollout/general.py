@@ -15,7 +15,7 @@ from syncline.models.layers.linear import Embedding
 from syncline.parallel.device import out_of_memory
 from syncline.parallel.mesh import Axis
 from syncline.rollout.base import BaseEngine
-from syncline.rollout.sampling import sample_logits
+from syncline.rollout.sampling import sample
 from syncline.rollout.scheduler import MAX_RUNNING_SAMPLES
 from syncline.samples import Completion
 from syncline.sampling import Request
@@ -132,7 +132,7 @@ class GeneralEngine(BaseEngine[GeneralDecoder]):
 
     def _extend_batch(self, batch: _Batch, finished: dict[Hashable, Completion]) -> None:
         logits, samples = batch.decoding.next_logits(), [self._samples[each] for each in batch.samples]
-        picks = sample_logits(
+        picks = sample(
             logits,
             Embedding(logits.shape[1], 0, None, Axis()),
             [index for index, row in enumerate(batch.rows) for _ in row],

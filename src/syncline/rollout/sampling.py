@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from syncline import kernels
-from syncline.models.layers.head import head_logits
 from syncline.models.layers.linear import Embedding, locate
 from syncline.parallel.device import upload
 from syncline.parallel.mesh import Axis
@@ -42,19 +41,6 @@ def _mix(values: np.ndarray) -> np.ndarray:
 
 
 def sample(
-    hidden: Tensor,
-    head: Embedding,
-    rows: Sequence[int],
-    keys: Sequence[int],
-    positions: Sequence[int],
-    samplings: Sequence[Sampling],
-) -> Tensor:
-    """Sample i draws from hidden[rows[i]]. Gives float64 [samples, 3]: token id, its log-prob, and the
-    entropy, both before top-k and top-p. Every tp rank must call this, and all get the same result."""
-    return sample_logits(head_logits(hidden, head.weight, head.cap), head, rows, keys, positions, samplings)
-
-
-def sample_logits(
     logits: Tensor,
     head: Embedding,
     rows: Sequence[int],
@@ -62,7 +48,9 @@ def sample_logits(
     positions: Sequence[int],
     samplings: Sequence[Sampling],
 ) -> Tensor:
-    """`sample`, from float32 `logits`, which it overwrites. `head` only says which tokens those are for."""
+    """Sample i draws from float32 logits[rows[i]], which are overwritten; `head` says which tokens they are for.
+    Gives float64 [samples, 3]: token id, its log-prob, and the entropy, both before top-k and top-p. Every tp rank
+    must call this, and all get the same result."""
     device = logits.device
     logits.sub_(head.tp.all_reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX))
     if samplings.count(samplings[0]) == len(samplings):
