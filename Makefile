@@ -17,6 +17,7 @@ test-all: install
 gpu: install
 	.venv/bin/pytest --numprocesses 4 -m gpu tests/gpu
 	.venv/bin/python benchmarks/gpu.py
+	.venv/bin/python benchmarks/gpu_grpo.py
 
 lint: install
 	.venv/bin/ruff check .
