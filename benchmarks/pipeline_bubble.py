@@ -21,6 +21,7 @@ from syncline.cluster.start import open_cluster
 from syncline.config.cluster import ClusterConfig
 from syncline.config.trainer import PipelineConfig
 from syncline.pipeline.executor import execute
+from syncline.pipeline.graph import Task
 from syncline.pipeline.schedules import make_schedule, resolve_chunks
 from syncline.pipeline.timeline import Event, write_timeline
 
@@ -45,7 +46,7 @@ class SleepingStages:
     def reduce_gradients(self) -> None:
         """There are no weights."""
 
-    def buffer(self, micro_batch: int) -> Tensor:
+    def buffer(self, producer: Task) -> Tensor:
         return torch.empty(64, 576)
 
 

@@ -91,8 +91,8 @@ class MlpWork:
                     dist.all_reduce(weight.grad, group=self.dp_group)
         self.gradients = {s: [w.grad.clone() for w in layer.parameters()] for s, layer in self.layers.items()}
 
-    def buffer(self, micro_batch):
-        return self.watch("buffer", torch.full_like(self.batches[micro_batch], torch.nan))
+    def buffer(self, producer):
+        return self.watch("buffer", torch.full_like(self.batches[producer.micro_batch], torch.nan))
 
 
 class Worker:

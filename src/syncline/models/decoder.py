@@ -1,7 +1,7 @@
 """One rank's part of a tuned model, made of transformers' own layers. Trainer and sampler both run it."""
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,6 +40,8 @@ class Packed:
     attention: Attention
     recurrence: Recurrence
     routing: Routing | None = None  # to have the routers' choices counted
+    # Puts the last hidden states of a prefix that ran apart before this pass's. Targets then index both.
+    with_prefix: Callable[[Tensor], Tensor] | None = None
 
 
 class Decoder(nn.Module):
@@ -179,7 +181,8 @@ class Decoder(nn.Module):
             return self._inputs.join(hidden[0], carried)
         if stage != self.last_stage or not targets:
             return hidden[0].clone() if hidden.requires_grad else hidden[0]  # FSDP can't hook a view
-        return torch.cat([self._outputs(hidden[0], each) for each in targets], -1)
+        hidden = packed.with_prefix(hidden[0]) if packed.with_prefix else hidden[0]
+        return torch.cat([self._outputs(hidden, each) for each in targets], -1)
 
     def _outputs(self, hidden: Tensor, targets: Targets) -> Tensor:
         rows = self.head_inputs(hidden[targets.positions])

@@ -41,8 +41,8 @@ class StageWork(Protocol):
     def reduce_gradients(self) -> None:
         """Called once, after this rank's last gradient and with none of its transfers in flight."""
 
-    def buffer(self, micro_batch: int) -> Tensor:
-        """A new, contiguous, empty tensor like those that cross stages for this micro-batch."""
+    def buffer(self, producer: Task) -> Tensor:
+        """A new, contiguous, empty tensor like the one that this task returns."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class _Transfers:
 
     def send(self, action: Send) -> None:
         output, self.output = self.output, None
-        expected = self._work.buffer(action.producer.micro_batch)
+        expected = self._work.buffer(action.producer)
         # The receiver would take too few bytes, or those of another dtype, without a word.
         if output is None or (output.shape, output.dtype) != (expected.shape, expected.dtype):
             raise RunError(
@@ -132,7 +132,7 @@ class _Transfers:
         self._sends.append((action, request, tensor))
 
     def receive(self, action: Receive) -> None:
-        tensor = self._work.buffer(action.consumer.micro_batch)
+        tensor = self._work.buffer(action.producer)
         with _naming(action):
             request = dist.irecv(tensor, group=self._group, group_src=action.peer)
         assert request is not None

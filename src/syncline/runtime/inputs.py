@@ -1,12 +1,14 @@
 """Everything that is read of the models before their weights are, so that a fault in any of it shows early."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from syncline.algorithms.off_policy import Correction, resolve_correction
@@ -125,7 +127,16 @@ def find_hardware(device: str, needs_device: bool) -> Hardware:
         raise InputError(
             "device=cuda, but torch finds no GPU. Use device=cpu, or install a CUDA build of torch."
         )
-    return Hardware(80 * 2**30 if device == "cuda" else None)
+    return Hardware(80 * 2**30 if device == "cuda" else None, _host_bytes())
+
+
+def _host_bytes() -> int:
+    """The machine's memory, or its container's limit."""
+    limits = [psutil.virtual_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # no such version of cgroups, or no limit
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text(encoding="ascii")))
+    return min(limits)
 
 
 def find_models(

@@ -14,11 +14,12 @@ from syncline.pipeline.timeline import Event
 from syncline.runtime.worker import Worker
 from syncline.shards.box import Shard
 from syncline.topology.topology import Role
-from syncline.trainer.partition import partition, partition_padded
+from syncline.trainer.partition import partition_padded
+from syncline.trainer.sharing import Budget, Share, share_out
 from syncline.trainer.trainer import Result
 from syncline.trainer.work import Job, Loss
 
-Shares = Sequence[Sequence[list[int]]]  # places in a batch, by dp rank and micro-batch
+Shares = Sequence[Share]  # by dp rank
 
 
 class Model:
@@ -86,19 +87,22 @@ class Model:
     def _shares(self, batch: PackedBatch) -> Shares:
         spec, (count, budget) = self.role.spec, least_micro_batches(self.role, len(batch))
         if not spec.general:
-            return partition(batch, self.role.layout.dp, budget, count)
+            return share_out(batch, self.role.layout.dp, Budget(budget, self.role.recomputes), count)
         # Beyond it the model's own code would fail, or rotate the sample's whole micro-batch differently.
         if (longest := max(map(len, batch.inputs())) // TOKEN.itemsize) > spec.context_length:
             raise InputError(
                 f"A sample has {longest + 1} tokens, but the context of {spec.source.path} is "
                 f"{spec.context_length}. Shorten it, or set data.max_length to that or less."
             )
-        return partition_padded(batch, self.role.layout.dp, budget, count)
+        return [Share(each) for each in partition_padded(batch, self.role.layout.dp, budget, count)]
 
     def _jobs(self, batch: PackedBatch, shares: Shares, job: Job) -> list[Job]:
         """For each rank."""
         layout = self.role.layout
-        jobs = [replace(job, micro_batches=[batch.take(each) for each in share]) for share in shares]
+        jobs = [
+            replace(job, micro_batches=list(map(batch.take, share.micro_batches)), prefixes=share.prefixes)
+            for share in shares
+        ]
         return [
             jobs[layout.dp_index(rank)] if rank < layout.ranks else job for rank in range(self._workers.size)
         ]
@@ -132,7 +136,7 @@ def least_micro_batches(role: Role, sequences: int) -> tuple[int, int | None]:
 
 
 def _in_order(batch: PackedBatch, shares: Shares, results: Sequence[Result]) -> np.ndarray:
-    order = joined([each for share in shares for each in share], np.int64)
+    order = joined([each for share in shares for each in share.micro_batches], np.int64)
     outputs = np.empty(len(batch.targets))
     outputs[batch.target_places(order)] = joined([result.outputs for result in results])
     return outputs

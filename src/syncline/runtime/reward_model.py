@@ -13,7 +13,7 @@ from syncline.runtime.model import Model
 from syncline.runtime.worker import Worker
 from syncline.samples import Group
 from syncline.topology.topology import reward_role
-from syncline.trainer.partition import partition
+from syncline.trainer.sharing import Budget, Part, in_step, parts_of, share_out
 
 logger = logging.getLogger(__name__)
 Sequences = Sequence[list[int]]
@@ -68,13 +68,14 @@ class RewardModelClient:
 
     def _decoder_scores(self, model: Model, groups: Sequence[Sequences]) -> list[float]:
         batch = PackedBatch.of((self._up_to_score(each), [0], None) for group in groups for each in group)
-        micro_batches, first, dp = list[list[int]](), 0, model.role.layout.dp
+        parts, first, role = list[Part](), 0, model.role
+        budget, dp = Budget(role.token_budget, role.recomputes), role.layout.dp
         for group in groups:
-            (share,) = partition(batch.take(range(first, first + len(group))), 1, model.role.token_budget)
-            micro_batches += [[first + index for index in each] for each in share]
+            (share,) = share_out(batch.take(range(first, first + len(group))), 1, budget)
+            moved = [[first + index for index in each] for each in share.micro_batches]
+            parts += parts_of(share._replace(micro_batches=moved))
             first += len(group)
-        micro_batches += [[]] * (-len(micro_batches) % dp)  # sharded ranks move in step
-        return model.forward(batch, [micro_batches[index::dp] for index in range(dp)]).tolist()
+        return model.forward(batch, in_step([parts[index::dp] for index in range(dp)])).tolist()
 
     def _up_to_score(self, token_ids: list[int]) -> list[int]:
         """transformers' classifiers score the last token that isn't padding."""

@@ -100,7 +100,15 @@ class Worker:
         meshes = {layout: make_mesh(layout, self.rank.index) for layout in layouts}
         return {
             name: Trainer(
-                r.spec, mesh, r.trainer, r.optimizer, device, r.dtype, r.token_budget, r.router_aux_loss_coef
+                r.spec,
+                mesh,
+                r.trainer,
+                r.optimizer,
+                device,
+                r.dtype,
+                r.token_budget,
+                r.router_aux_loss_coef,
+                r.kept_tokens,
             )
             for name, r in roles.items()
             if (mesh := meshes[r.layout]) is not None

@@ -19,13 +19,14 @@ from syncline.parallel.mesh import Layout
 from syncline.pipeline.schedules import resolve_chunks
 from syncline.topology.memory import plan_ranks
 from syncline.topology.topology import Role, SamplerRole, Topology, reward_role
-from syncline.trainer.memory import token_budget
+from syncline.trainer.memory import kept_tokens, token_budget
 from syncline.trainer.sharding import trainer_layout
 
 
 @dataclass(frozen=True)
 class Hardware:
     gpu_bytes: int | None = None  # of one GPU; None on CPUs
+    host_bytes: int = 0  # all of it, not what is free
 
 
 @dataclass(frozen=True)
@@ -77,15 +78,23 @@ def resolve_topology(config: Config, models: Models, hardware: Hardware, *, trai
     topology = Topology(policy, "cuda" if on_gpu else "cpu", dtype, roles, None, models.classifiers, replicas)
     if config.algorithm.is_online:
         topology = replace(topology, sampler=_sampler(config, topology, models.end_token_ids))
-    spare_bytes = hardware.gpu_bytes
-    if spare_bytes is not None and any(role.trainer.micro_batch_tokens == "auto" for role in roles.values()):
-        spare_bytes -= max(rank.peak for rank in plan_ranks(topology, topology.trainer_ranks))
-    budgets = {
-        name: token_budget(role.spec, role.trainer, dtype, spare_bytes) for name, role in roles.items()
-    }
-    return replace(
-        topology, roles={name: replace(roles[name], token_budget=n) for name, n in budgets.items()}
-    )
+    is_auto = any(role.trainer.micro_batch_tokens == "auto" for role in roles.values())
+    spare_bytes = _spare_bytes(topology, hardware) if is_auto else 0
+
+    def sized(role: Role) -> Role:
+        return replace(
+            role,
+            token_budget=token_budget(role.spec, role.trainer, dtype, spare_bytes if on_gpu else None),
+            kept_tokens=kept_tokens(role.spec, role.trainer, dtype, spare_bytes),
+        )
+
+    return replace(topology, roles={name: sized(role) for name, role in roles.items()})
+
+
+def _spare_bytes(topology: Topology, hardware: Hardware) -> int:
+    """What the models leave a trainer's rank. On CPUs, all ranks are taken to share one host."""
+    held = max(rank.peak for rank in plan_ranks(topology, topology.trainer_ranks))
+    return (hardware.gpu_bytes or hardware.host_bytes // topology.ranks) - held
 
 
 def _require_balance_loss(spec: ModelSpec) -> None:

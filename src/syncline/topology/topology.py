@@ -24,6 +24,12 @@ class Role:
     dtype: torch.dtype  # of compute
     router_aux_loss_coef: float
     token_budget: int = 0  # of a micro-batch
+    kept_tokens: int = 0  # the most whose activations fit in memory, so that none need be recomputed
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether only the passes that would hold too much are recomputed."""
+        return self.trainer.activation_checkpointing == "auto"
 
     @property
     def layout(self) -> Layout:

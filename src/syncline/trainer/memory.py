@@ -9,7 +9,7 @@ from syncline.models.sizes import layer_size
 from syncline.models.spec import ModelSpec
 
 _CPU_ACTIVATION_BYTES = 2**30  # a CPU gains no speed from larger micro-batches
-_GPU_ACTIVATION_SHARE = 0.5  # the rest is for logits, temporaries and the allocator's gaps
+_ACTIVATION_SHARE = 0.5  # the rest is for logits, temporaries and the allocator's gaps
 _AUTO_TOKENS = (512, 16384)
 
 
@@ -31,8 +31,15 @@ def token_budget(
     layers and about pp micro-batches in flight, so pp doesn't come into it."""
     if config.micro_batch_tokens != "auto":
         return config.micro_batch_tokens
-    room = _CPU_ACTIVATION_BYTES if spare_gpu_bytes is None else int(spare_gpu_bytes * _GPU_ACTIVATION_SHARE)
+    room = _CPU_ACTIVATION_BYTES if spare_gpu_bytes is None else int(spare_gpu_bytes * _ACTIVATION_SHARE)
     tokens = room // activation_bytes_per_token(
         spec, config.tp, dtype, config.activation_checkpointing is True
     )
     return min(max(tokens, _AUTO_TOKENS[0]), _AUTO_TOKENS[1])
+
+
+def kept_tokens(spec: ModelSpec, config: TrainerConfig, dtype: torch.dtype, spare_bytes: int) -> int:
+    """How many tokens' activations fit in what the models leave of a rank's memory, with none recomputed."""
+    if config.micro_batch_tokens != "auto":
+        return config.micro_batch_tokens
+    return int(spare_bytes * _ACTIVATION_SHARE) // activation_bytes_per_token(spec, config.tp, dtype, False)

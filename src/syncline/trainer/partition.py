@@ -12,14 +12,14 @@ _WHOLE_GROUP_SLACK = 1.1
 
 
 @dataclass(frozen=True)
-class _Cuts:
+class Cuts:
     """The places at which a batch's bundles, in sorted order, may be cut. The last is their end."""
 
     places: Sequence[int]
     before: Sequence[int]  # the tokens that the bundles before each place pack to
     shared: Sequence[int]  # of the tokens of the bundle after it, how many the one before has too
 
-    def only(self, kept: Sequence[int]) -> "_Cuts":
+    def only(self, kept: Sequence[int]) -> "Cuts":
         return type(self)(
             *([values[index] for index in kept] for values in (self.places, self.before, self.shared))
         )
@@ -38,20 +38,20 @@ class _Cuts:
         """The last cut up to which a piece from the cut `start` has at most `limit` tokens."""
         return bisect_right(self.before, self.before[start] - self.shared[start] + limit) - 1
 
-    def under(self, limit: int) -> "_Cuts":
+    def under(self, limit: int) -> "Cuts":
         """Joins neighbours for as long as they pack to at most `limit` tokens."""
         kept = [0]
         while (start := kept[-1]) < len(self.places) - 1:
             kept.append(max(start + 1, self.reach(start, limit)))
         return self.only(kept)
 
-    def into(self, count: int) -> "_Cuts":
+    def into(self, count: int) -> "Cuts":
         """At most `count` pieces, under the lowest limit that allows it."""
         limits = range(self.most + 1)
         return self.under(bisect_left(limits, True, key=lambda n: len(self.under(n).places) <= count + 1))
 
 
-class _PaddedCuts(_Cuts):
+class _PaddedCuts(Cuts):
     """Of bundles from the longest to the shortest, whose sequences are padded to the first of their piece.
 
     Here `before` counts sequences, and `shared` is the length of the bundle after each place."""
@@ -76,7 +76,7 @@ def partition(
     Every rank gets as many micro-batches, `at_least` or more, since sharded ranks move in step; some
     may be empty. None packs to more than `max_tokens`, except for a longer sequence or bundle, which runs alone.
     """
-    bundles, anywhere = _sorted_bundles(batch.inputs(), batch.bundles.tolist())
+    bundles, anywhere = sorted_bundles(batch.inputs(), batch.bundles.tolist())
     limit = max_tokens or anywhere.most
     per_rank = _per_rank(anywhere, ranks, limit, at_least)
     cuts = anywhere.into(ranks * per_rank)
@@ -102,11 +102,11 @@ def partition_padded(
     return _dealt(bundles, anywhere.into(ranks * per_rank), ranks, per_rank)
 
 
-def _per_rank(cuts: _Cuts, ranks: int, limit: int, at_least: int) -> int:
+def _per_rank(cuts: Cuts, ranks: int, limit: int, at_least: int) -> int:
     return max(at_least, -(-(len(cuts.under(limit).places) - 1) // ranks))
 
 
-def _dealt(bundles: list[list[int]], cuts: _Cuts, ranks: int, per_rank: int) -> list[list[list[int]]]:
+def _dealt(bundles: list[list[int]], cuts: Cuts, ranks: int, per_rank: int) -> list[list[list[int]]]:
     shares: list[list[list[int]]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for size, (start, stop) in sorted(
@@ -125,12 +125,12 @@ def _bundles(bundle_of: Sequence[int]) -> list[list[int]]:
     return list(members.values())
 
 
-def _sorted_bundles(inputs: Sequence[bytes], bundle_of: Sequence[int]) -> tuple[list[list[int]], _Cuts]:
+def sorted_bundles(inputs: Sequence[bytes], bundle_of: Sequence[int]) -> tuple[list[list[int]], Cuts]:
     ordered = [(sorted(map(inputs.__getitem__, bundle)), bundle) for bundle in _bundles(bundle_of)]
     ordered.sort(key=lambda each: each[0][0])
     flat = [sequence for own, _ in ordered for sequence in own]
     shared = [*map(shared_tokens, [b"", *flat], flat), 0]
     before = [0, *accumulate(len(each) // TOKEN.itemsize - n for each, n in zip(flat, shared, strict=False))]
     firsts = [0, *accumulate(len(own) for own, _ in ordered)]
-    cuts = _Cuts(range(len(firsts)), [before[i] for i in firsts], [shared[i] for i in firsts])
+    cuts = Cuts(range(len(firsts)), [before[i] for i in firsts], [shared[i] for i in firsts])
     return [bundle for _, bundle in ordered], cuts

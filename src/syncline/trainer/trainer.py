@@ -72,7 +72,9 @@ class Trainer:
         dtype: torch.dtype,
         token_budget: int,
         router_aux_loss_coef: float = 0.0,
+        kept_tokens: int = 0,
     ) -> None:
+        self._kept_tokens = max(kept_tokens, token_budget)
         self.mesh, self.config, self.device, self.token_budget = mesh, config, device, token_budget
         self.decoder = make_decoder(spec, mesh, dtype, resolve_chunks(config.pipeline, config.pp))
         storage = dtype if optimizer is None else torch.float32
@@ -192,7 +194,7 @@ class Trainer:
         if self.mesh.ep.size > 1:  # recomputing sends the tokens to the experts again, so all must or none
             most = self.mesh.ep.all_reduce(torch.tensor([tokens], device=self.device), dist.ReduceOp.MAX)
             tokens = int(most)
-        return tokens > self.token_budget
+        return tokens > self._kept_tokens
 
     def _whole_gradient(self, scale: float) -> list[Shard]:
         """Adds the balance loss, which `scale` must leave as it is, and sums over the axes that FSDP doesn't."""

@@ -28,10 +28,11 @@ class Tree:
     """The tokens in depth-first order.
 
     No sequences give one token with no weight on it, so that an idle rank still joins every collective.
+    With a `context`, that many first tokens are a prefix of every sequence that ran apart, and are left out.
     """
 
-    def __init__(self, batch: PackedBatch) -> None:
-        is_idle = not batch
+    def __init__(self, batch: PackedBatch, context: int = 0) -> None:
+        is_idle, self.context = not batch, context
         batch = batch or PackedBatch.of([([0], [0], None)])
         inputs = batch.inputs()
         ends = np.empty(sum(map(len, inputs)) // TOKEN.itemsize, dtype=np.int64)
@@ -51,9 +52,10 @@ class Tree:
             predictors[index] = np.append(0, path)[len(batch.prompts[index]) // TOKEN.itemsize :]
             if len(own):
                 self._runs.append((path, len(own)))
-        self.token_ids, self.positions = joined(token_ids, np.int64), joined(positions, np.int64)
-        self._ends = ends[:size]
-        self.copies = copies[:size]  # how many sequences each token is a part of
+        self._runs[0] = self._runs[0][0], self._runs[0][1] - context
+        self._ends, self._key_positions = ends[:size], joined(positions, np.int64)
+        self.token_ids, self.positions = joined(token_ids, np.int64)[context:], self._key_positions[context:]
+        self.copies = copies[context:size]  # how many sequences each token is a part of
         targets = starts(batch.lengths).repeat(batch.target_counts) + batch.targets
         self._targets = BatchTargets(batch, np.concatenate(predictors)[targets])
         self.in_order = self._targets.in_order
@@ -62,14 +64,14 @@ class Tree:
         self, device: torch.device, routing: Routing | None = None, entropies: bool = False
     ) -> tuple[Packed, list[Targets]]:
         tensor, targets = partial(upload, device=device), self._targets.on(device, entropies)
-        attention = TreeAttention(self._ends, self.positions, self._runs, device)
-        recurrence = TreeRecurrence(self._runs, device)
+        attention = TreeAttention(self._ends, self._key_positions, self._runs, device)
+        recurrence = TreeRecurrence(self._runs, device, self.context)
         return Packed(tensor(self.token_ids), tensor(self.positions), attention, recurrence, routing), targets
 
 
 @dataclass
 class _Tile:
-    queries: slice
+    queries: slice  # among the pass's tokens
     keys: Tensor
     window: int | None
     mask: Tensor | None = None
@@ -81,6 +83,9 @@ class TreeAttention:
     Where `flash` can't be used, it works a tile of consecutive tokens at a time. In depth-first order,
     whatever a tile sees before itself is an ancestor of its first token, so the cost follows each sample's
     length, not the tree's size.
+
+    The keys may start with `context` more than there are queries: those of a prefix that ran apart. `ends`,
+    `positions` and the runs' paths are the keys'.
     """
 
     caches = False
@@ -94,6 +99,7 @@ class TreeAttention:
     ) -> None:
         self._ends, self._positions, self._runs, self._device = ends, positions, runs, device
         self._device_ends, self._device_positions = upload(ends, device), upload(positions, device)
+        self.context = len(ends) - sum(new for _, new in runs)
         self._paths: flash.Paths | None = None
         self._tiles: dict[int | None, list[_Tile]] = {}
         self._mask_room = _KEPT_MASK_ELEMENTS
@@ -114,7 +120,7 @@ class TreeAttention:
             return self._paths.attend(query, key, value, scale, window, sinks)
         if window not in self._tiles:
             self._tiles[window] = [
-                self._tile(start, window) for start in range(0, len(self._ends), TILE_TOKENS)
+                self._tile(start, window) for start in range(self.context, len(self._ends), TILE_TOKENS)
             ]
         tiles = self._tiles[window]
         seen = [len(tile.keys) for tile in tiles]
@@ -137,12 +143,15 @@ class TreeAttention:
         seen = self._ends[:stop] > start
         if window is not None:
             seen &= self._positions[:stop] > self._positions[start:stop].min() - window
-        return _Tile(slice(start, stop), upload(np.flatnonzero(seen), self._device), window)
+        queries = slice(start - self.context, stop - self.context)
+        return _Tile(queries, upload(np.flatnonzero(seen), self._device), window)
 
     def mask(self, tile: _Tile, dtype: torch.dtype) -> Tensor:
         if tile.mask is not None:
             return tile.mask
-        queries = torch.arange(tile.queries.start, tile.queries.stop, device=self._device)[:, None]
+        queries = (
+            torch.arange(tile.queries.start, tile.queries.stop, device=self._device)[:, None] + self.context
+        )
         hidden = (tile.keys > queries) | (queries >= self._device_ends[tile.keys])
         if tile.window is not None:
             hidden |= self._device_positions[queries] - self._device_positions[tile.keys] >= tile.window

@@ -1,18 +1,24 @@
 """One call's micro-batches on one rank, as the tasks that the pipeline executor calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from syncline.models.layers.routing import Routing
 from syncline.models.paths import AnyDecoder
-from syncline.packed import PackedBatch
+from syncline.packed import TOKEN, PackedBatch
+from syncline.pipeline.graph import Kind, Task
 from syncline.trainer.padded import PaddedRows
+from syncline.trainer.prefix import PrefixState
 from syncline.trainer.sharding import Sharded, Unsharded
+from syncline.trainer.sharing import Prefix
 from syncline.trainer.tree import Tree
+
+_Pass = int | Prefix  # a call of the decoder: for a micro-batch, or for a prefix
 
 
 class Loss(Protocol):
@@ -33,6 +39,7 @@ class Job:
     loss: Loss | None = None  # None: forward only
     divisor: float = 1.0  # of the loss, and the same for every job of a step
     trace: bool = False
+    prefixes: Sequence[Prefix] = ()
 
 
 class LossGradients:
@@ -89,52 +96,115 @@ class Work:
         self._decoder, self._replicas, self._device, self._gradients = decoder, replicas, device, gradients
         self._trains, self._splits_backward = backward, splits_backward
         self._needs_entropy = job.loss is not None and job.loss.needs_entropy
-        self._trees: list[Any] = [
-            (PaddedRows if decoder.spec.general else Tree)(batch) for batch in job.micro_batches
-        ]
+        self._trees = _trees(job, is_general=bool(decoder.spec.general))
+        self._prefixes = {index: prefix for prefix in job.prefixes for index in prefix.micro_batches}
         self.routings = {
-            index: Routing(torch.as_tensor(tree.copies, device=device), prices)
-            for index, tree in enumerate(self._trees)
+            key: Routing(torch.as_tensor(tree.copies, device=device), prices)
+            for key, tree in self._trees.items()
             if decoder.expert_layers
         }
-        self._graphs: dict[tuple[int, int], tuple[Tensor | None, Tensor, Tensor | None]] = {}
+        self._states: dict[tuple[int, Prefix], PrefixState] = {}
+        self._graphs: dict[tuple[int, _Pass], tuple[Tensor | None, Tensor, Tensor | None]] = {}
         self._deferred: dict[tuple[int, int], list[Callable[[], None]]] = {}
-        self._backwards_left = len(job.micro_batches) * len(decoder.stages)
+        self._backwards_left = len(self._trees) * len(decoder.stages)
         self.outputs: dict[int, Tensor] = {}  # by micro-batch, on the last stage
 
     def forward(self, stage: int, micro_batch: int, inputs: Tensor | None) -> Tensor | None:
-        tree, grad = self._trees[micro_batch], None
-        packed, targets = tree.pack(self._device, self.routings.get(micro_batch), self._needs_entropy)
-        is_last = stage == self._decoder.last_stage
+        passes = self._passes("forward", micro_batch)
         with torch.set_grad_enabled(self._trains):
-            if inputs is not None:
-                inputs.requires_grad_(self._trains)
-            recompute = self._trains and self._wants_recompute(len(packed.token_ids))
-            outputs = self._decoder(stage, packed, inputs, targets, recompute)
-            if is_last:
-                outputs = tree.in_order(outputs)
-                self.outputs[micro_batch] = torch.atleast_2d(outputs.detach())[0]
-                grad = self._gradients.of(micro_batch, outputs) if self._gradients else None
-        if self._trains:
-            self._graphs[stage, micro_batch] = inputs, outputs, grad
-        return None if is_last else outputs.detach()
+            outputs = [self._forward(stage, *each) for each in self._split(passes, inputs)]
+        if (prefix := self._prefixes.get(micro_batch)) and micro_batch == prefix.micro_batches[-1]:
+            del self._states[stage, prefix]  # the graphs hold it for as long as they need it
+        return None if stage == self._decoder.last_stage else _joined(outputs)
 
     def backward(self, stage: int, micro_batch: int, grad: Tensor | None) -> Tensor | None:
-        inputs, outputs, loss_grad = self._graphs.pop((stage, micro_batch))
-        self._backwards_left -= 1
-        self._replicas.before_backward(is_last=self._backwards_left == 0)
+        passes = self._passes("backward", micro_batch)
         if self._splits_backward:
             self._decoder.gradients.deferred = self._deferred[stage, micro_batch] = []
-        if outputs.requires_grad:  # with LoRA, a first stage may have nothing that trains
-            outputs.backward(loss_grad if grad is None else grad)
+        grads = [self._backward(stage, *each) for each in self._split(passes, grad)]
         self._decoder.gradients.deferred = None
-        return None if inputs is None else inputs.grad
+        return None if stage == 0 else _joined(grads)
 
     @torch.no_grad()
     def weight_gradient(self, stage: int, micro_batch: int) -> None:
         for task in self._deferred.pop((stage, micro_batch)):
             task()
 
-    def buffer(self, micro_batch: int) -> Tensor:
-        shape = (len(self._trees[micro_batch].token_ids), self._decoder.stage_width)
-        return torch.empty(shape, device=self._device, dtype=self._decoder.dtype)
+    def buffer(self, producer: Task) -> Tensor:
+        tokens = sum(map(self._tokens, self._passes(producer.kind, producer.micro_batch)))
+        return torch.empty(
+            (tokens, self._decoder.stage_width), device=self._device, dtype=self._decoder.dtype
+        )
+
+    def _passes(self, kind: Kind, micro_batch: int) -> list[_Pass]:
+        """A prefix goes forward in its first micro-batch's task and backward in its last's, on any schedule."""
+        prefix = self._prefixes.get(micro_batch)
+        if prefix and kind == "forward" and micro_batch == prefix.micro_batches[0]:
+            return [prefix, micro_batch]
+        if prefix and kind == "backward" and micro_batch == prefix.micro_batches[-1]:
+            return [micro_batch, prefix]
+        return [micro_batch]
+
+    def _tokens(self, key: _Pass) -> int:
+        return len(self._trees[key].token_ids)
+
+    def _split(self, passes: list[_Pass], tensor: Tensor | None) -> Iterator[tuple[_Pass, Tensor | None]]:
+        parts = [None] * len(passes) if tensor is None else tensor.split(list(map(self._tokens, passes)))
+        return zip(passes, parts, strict=True)
+
+    def _forward(self, stage: int, key: _Pass, inputs: Tensor | None) -> Tensor:
+        tree, grad, is_last = self._trees[key], None, stage == self._decoder.last_stage
+        packed, targets = tree.pack(self._device, self.routings.get(key), self._needs_entropy)
+        if inputs is not None:
+            inputs = inputs.detach().requires_grad_(self._trains)
+        recompute = self._trains and self._wants_recompute(self._held_tokens(key))
+        if isinstance(key, Prefix):
+            state = self._states[stage, key] = PrefixState()
+            outputs = self._decoder(stage, state.writing(packed), inputs, (), recompute)
+            if is_last:
+                outputs, grad = state.keep_hidden(outputs), outputs.new_zeros(()).expand_as(outputs)
+        else:
+            if (prefix := self._prefixes.get(key)) and tree.context:
+                packed = self._states[stage, prefix].reading(packed)
+            outputs = self._decoder(stage, packed, inputs, targets, recompute)
+            if is_last:
+                outputs = tree.in_order(outputs)
+                self.outputs[key] = torch.atleast_2d(outputs.detach())[0]
+                grad = self._gradients.of(key, outputs) if self._gradients else None
+        if self._trains:
+            self._graphs[stage, key] = inputs, outputs, grad
+        return outputs.detach()
+
+    def _held_tokens(self, key: _Pass) -> int:
+        """A prefix's activations stay while each of its micro-batches runs."""
+        if isinstance(key, Prefix):
+            return key.tokens + max(map(self._tokens, key.micro_batches))
+        return self._tokens(key)
+
+    def _backward(self, stage: int, key: _Pass, grad: Tensor | None) -> Tensor | None:
+        inputs, outputs, loss_grad = self._graphs.pop((stage, key))
+        self._backwards_left -= 1
+        self._replicas.before_backward(is_last=self._backwards_left == 0)
+        if outputs.requires_grad:  # with LoRA, a first stage may have nothing that trains
+            outputs.backward(loss_grad if grad is None else grad)
+        return None if inputs is None else inputs.grad
+
+
+def _trees(job: Job, is_general: bool) -> dict[_Pass, Any]:
+    if is_general:
+        return dict(enumerate(map(PaddedRows, job.micro_batches)))
+    contexts = {index: tokens for span, tokens in job.prefixes for index in span}
+    trees: dict[_Pass, Any] = {
+        index: Tree(batch, contexts.get(index, 0) if batch else 0)
+        for index, batch in enumerate(job.micro_batches)
+    }
+    for prefix in job.prefixes:
+        batches = [job.micro_batches[index] for index in prefix.micro_batches]
+        token_ids = np.frombuffer(batches[0].inputs()[0], TOKEN, prefix.tokens) if prefix.tokens else None
+        trees[prefix] = tree = Tree(PackedBatch.of([] if token_ids is None else [(token_ids, [0], None)]))
+        tree.copies *= sum(map(len, batches))
+    return trees
+
+
+def _joined(parts: list[Any]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -97,13 +97,25 @@ class Scan:
 
     def __call__(self, inputs: DeltaInputs, states: Tensor | None = None) -> Tensor:
         """The outputs. With `states`, no run may have a parent: each starts from its own, and leaves its last there."""
+        return self._run(inputs, states, states)[0]
+
+    def after(self, inputs: DeltaInputs, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        """With every run that has no parent going on from `state`, [1, heads, key width, value width]: the outputs,
+        and if there is only one run, its last state. Both have gradients."""
+        roots = int((self._parents < 0).sum())
+        return self._run(inputs, None if state is None else state.expand(roots, -1, -1, -1), None)
+
+    def _run(self, inputs: DeltaInputs, firsts: Tensor | None, lasts: Tensor | None) -> tuple[Tensor, Tensor]:
         if fla := fla_kernels(self._device, inputs.value.dtype):
-            return self._by_kernel(fla, inputs, states)
+            return self._by_kernel(fla, inputs, firsts, lasts)
         if torch.is_grad_enabled():  # or a state would be kept for each chunk
             return torch.utils.checkpoint.checkpoint(
-                lambda *tensors: self._by_chunks(DeltaInputs(*tensors), None), *inputs, use_reentrant=False
+                lambda firsts, *tensors: self._by_chunks(DeltaInputs(*tensors), firsts, None),
+                firsts,
+                *inputs,
+                use_reentrant=False,
             )
-        return self._by_chunks(inputs, states)
+        return self._by_chunks(inputs, firsts, lasts)
 
     def _make_levels(self, size: int) -> _Levels:
         return _Levels(self._lengths, self._parents, size, self._device)
@@ -116,7 +128,9 @@ class Scan:
         places = np.flatnonzero(used)[tokens[used].argsort()]
         return upload(tokens, self._device), upload(used, self._device), upload(places, self._device)
 
-    def _by_chunks(self, inputs: DeltaInputs, states: Tensor | None) -> Tensor:
+    def _by_chunks(
+        self, inputs: DeltaInputs, firsts: Tensor | None, lasts: Tensor | None
+    ) -> tuple[Tensor, Any]:
         levels, (tokens, used, places) = self._levels(self.chunk_tokens), self._padding(self.chunk_tokens)
         query, key, value, log_decay, strength = inputs.normalised().map(
             lambda each: each.index_select(0, tokens.flatten()).unflatten(0, tokens.shape).transpose(1, 2)
@@ -125,7 +139,7 @@ class Scan:
         terms = _chunk_terms(
             DeltaInputs(query, key, value, log_decay * used[:, None], strength * used[:, None])
         )
-        state, outputs = states, []
+        state, outputs = firsts, []
         for level, (fresh, recall, read, mix, keep, write) in enumerate(
             zip(*(each.split(levels.counts) for each in terms), strict=True)
         ):
@@ -138,19 +152,22 @@ class Scan:
             update = fresh - recall @ state
             outputs.append(read @ state + mix @ update)
             state = keep * state + write @ update
-            if states is not None:
-                self._keep_last(levels, level, state, states)
-        return torch.cat(outputs).transpose(1, 2).flatten(0, 1).index_select(0, places).to(inputs.value.dtype)
+            if lasts is not None:
+                self._keep_last(levels, level, state, lasts)
+        padded = torch.cat(outputs).transpose(1, 2).flatten(0, 1)
+        return padded.index_select(0, places).to(inputs.value.dtype), state
 
     def _keep_last(self, levels: _Levels, level: int, state: Tensor, states: Tensor) -> None:
         places = levels.lasts - levels.edges[level]
         if len(ended := np.flatnonzero((places >= 0) & (places < len(state)))):
             states[upload(ended, self._device)] = state[upload(places[ended], self._device)]
 
-    def _by_kernel(self, fla: Any, inputs: DeltaInputs, states: Tensor | None) -> Tensor:
+    def _by_kernel(
+        self, fla: Any, inputs: DeltaInputs, firsts: Tensor | None, lasts: Tensor | None
+    ) -> tuple[Tensor, Any]:
         """One call for all the runs of each depth."""
         size = int(self._lengths.max())
-        levels, state, outputs = self._levels(size), states, []
+        levels, state, outputs = self._levels(size), None if firsts is None else firsts.contiguous(), []
         ends = np.cumsum([0, *levels.lengths])
         order = upload((levels.starts - ends[:-1]).repeat(levels.lengths) + np.arange(ends[-1]), self._device)
         for source, (first, last) in zip(levels.sources, pairwise(levels.edges), strict=True):
@@ -163,9 +180,9 @@ class Scan:
                 cu_seqlens=upload(bounds, self._device),
             )
             outputs.append(output.squeeze(0))
-        if states is not None and state is not None:
-            states.copy_(state)
-        return torch.cat(outputs).index_select(0, order.argsort())
+        if lasts is not None and state is not None:
+            lasts.copy_(state)
+        return torch.cat(outputs).index_select(0, order.argsort()), state
 
 
 def _chunk_terms(chunks: DeltaInputs) -> tuple[Tensor, ...]:
