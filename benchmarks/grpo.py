@@ -1,6 +1,10 @@
-"""GRPO in float32 on the CPU: TRL and syncline back to back, each in its own process.
+"""GRPO in float32 on the CPU: syncline beside TRL and beside its own first release, each in its own process.
 
-python benchmarks/grpo.py [--workloads records stories gpt2-records gpt2-stories] [--sides trl syncline]
+python benchmarks/grpo.py [--workloads records stories documents gpt2-records gpt2-stories]
+                          [--sides trl first-release syncline] [--steps N] [--model MODEL]
+
+The sides take turns on the same cores (see alternation.py), and floor.py says what the floor is. The first release
+is taken from this repository's history.
 
 The model is SmolLM2-135M-Instruct, on the tuned path, or GPT-2, on the general one. GPT-2 gets each prompt's last
 message as plain text, and a reward that gives nearly every sample an advantage, so that none is skipped.
@@ -8,21 +12,22 @@ message as plain text, and a reward that gives nearly every sample an advantage,
 
 import argparse
 import json
-import statistics
+import subprocess
 import sys
 import tempfile
-import time
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from measure import MODEL, ROOT, matmul_gflops, run_measured
+from alternation import Entrant, alternate, join_at_first_forward
+from floor import Rates, Sizes, floor_seconds
+from grpo_sides import GENERATIONS, PHASES, Job, mean_times, read_lines, run_syncline, run_trl
+from measure import MODEL, ROOT
 
-GENERATIONS = 8
 GPT2 = "openai-community/gpt2"
-PHASES = ("sample", "score", "update", "sync")
+FIRST_RELEASE = "ce8bcf8"
+SIDES = ("trl", "first-release", "syncline")
 
 
 def exact_match(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
@@ -46,170 +51,135 @@ class Workload:
     learning_rate: float
     reward: Callable[..., list[float]]
     steps: int
-    target: float  # times TRL's speed
+    targets: dict[str, float]  # times each peer's speed
     memory_target: float | None = 0.8  # times TRL's peak
     model: str = MODEL
+    trl_micro_batch: int = GENERATIONS
 
-    def read_rows(self) -> list[dict[str, Any]]:
-        rows = [json.loads(line) for line in self.data.read_text().splitlines()]
+    def job(self, model: str | None, steps: int | None) -> Job:
+        rows = read_lines(self.data)
         if self.model == GPT2:  # it has no chat template
-            return [row | {"prompt": row["prompt"][-1]["content"]} for row in rows]
-        return rows
+            rows = [row | {"prompt": row["prompt"][-1]["content"]} for row in rows]
+        settings = self.rows, self.new_tokens, self.learning_rate, self.reward
+        return Job(model or self.model, rows, *settings, steps or self.steps, self.trl_micro_batch)
 
 
+def beside(trl: float, first_release: float) -> dict[str, float]:
+    return {"trl": trl, "first-release": first_release}
+
+
+DATA = ROOT / "benchmarks/data"
 WORKLOADS = {
-    "records": Workload(ROOT / "examples/records/train.jsonl", 8, 16, 2e-5, exact_match, 5, 11.0),
-    "stories": Workload(ROOT / "benchmarks/data/stories.jsonl", 2, 128, 1e-6, distinct_words, 2, 2.0),
+    "records": Workload(ROOT / "examples/records/train.jsonl", 8, 16, 2e-5, exact_match, 5, beside(12, 1.25)),
+    "stories": Workload(DATA / "stories.jsonl", 2, 128, 1e-6, distinct_words, 2, beside(3, 1.5)),
+    # One sample of this length keeps the cores busy, and each further one costs TRL about 2 GB.
+    "documents": Workload(
+        DATA / "documents.jsonl", 1, 32, 1e-6, distinct_words, 2, beside(10, 6), trl_micro_batch=1
+    ),
 }
+TUNED = list(WORKLOADS)
 WORKLOADS |= {
     f"gpt2-{name}": replace(
-        each, model=GPT2, reward=distinct_characters, steps=2, target=1.0, memory_target=None
+        WORKLOADS[name],
+        model=GPT2,
+        reward=distinct_characters,
+        steps=2,
+        targets={"trl": 1},
+        memory_target=None,
     )
-    for name, each in WORKLOADS.items()
+    for name in ("records", "stories")
 }
 
 
-def run_trl(workload: Workload, folder: str) -> dict[str, Any]:
-    import datasets
-    import transformers
-    import trl
-
-    marks: list[float] = []
-    spent: dict[str, float] = defaultdict(float)
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-            marks.append(time.perf_counter())
-
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            spent["step"] += time.perf_counter() - marks[-1]
-
-    def timed(phase: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            started = time.perf_counter()
-            result = method(*args, **kwargs)
-            spent[phase] += time.perf_counter() - started
-            return result
-
-        return call
-
-    arguments = trl.GRPOConfig(
-        output_dir=folder,
-        use_cpu=True,
-        bf16=False,
-        disable_dropout=True,  # as in syncline. With GPT-2's on, TRL would do more work
-        activation_checkpointing=False,
-        model_init_kwargs={"dtype": "float32"},
-        per_device_train_batch_size=GENERATIONS,
-        gradient_accumulation_steps=workload.rows,
-        num_generations=GENERATIONS,
-        max_completion_length=workload.new_tokens,
-        learning_rate=workload.learning_rate,
-        lr_scheduler_type="constant",
-        shuffle_dataset=False,
-        max_steps=workload.steps,
-        save_strategy="no",
-        report_to=[],
-    )
-    rows = datasets.Dataset.from_list(workload.read_rows())
-    trainer = trl.GRPOTrainer(workload.model, workload.reward, arguments, rows, callbacks=[Clock()])
-    trainer._generate = timed("sample", trainer._generate)
-    trainer._calculate_rewards = timed("score", trainer._calculate_rewards)
-    trainer.train()
-    spent["update"] = spent["step"] - spent["sample"] - spent["score"]
-    return {phase: seconds / workload.steps for phase, seconds in spent.items()}
+def run_side(side: str, job: Job) -> dict[str, Any]:
+    join_at_first_forward()
+    with tempfile.TemporaryDirectory() as folder:
+        times = mean_times((run_trl if side == "trl" else run_syncline)(job, folder))
+        return times | {"samples": read_lines(Path(folder, "samples.jsonl")) if side == "syncline" else []}
 
 
-def run_syncline(workload: Workload, folder: str) -> dict[str, Any]:
-    import syncline
-
-    config = {
-        "model": workload.model,
-        "output_dir": folder,
-        "device": "cpu",
-        "max_steps": workload.steps,
-        "batch_size": workload.rows,
-        "data": {"shuffle": False},
-        "algorithm": {"num_generations": GENERATIONS},
-        "optimizer": {"learning_rate": workload.learning_rate},
-        "rollout": {"max_completion_length": workload.new_tokens},
-        "log": {"samples_per_step": "all"},
-    }
-    syncline.train(config, rewards=[workload.reward], dataset=workload.read_rows())
-    steps, samples = (
-        [json.loads(line) for line in Path(folder, f"{name}.jsonl").read_text().splitlines()]
-        for name in ("metrics", "samples")
-    )
-    times = {phase: statistics.fmean(step[f"time/{phase}"] for step in steps) for phase in PHASES}
-    return times | {
-        "step": statistics.fmean(step["step_time"] for step in steps),
-        "gflop": needed_gflop(samples) / len(steps) if workload.model == MODEL else None,
-    }
-
-
-def needed_gflop(samples: list[dict[str, Any]]) -> float:
-    """The weights' matrix products that the steps can't do without: a forward pass over each distinct prefix
-    to sample, and a forward and a backward over those with an advantage to train. Attention isn't counted."""
-    import transformers
-
-    config = transformers.AutoConfig.from_pretrained(MODEL)
-    heads = config.num_attention_heads + config.num_key_value_heads
-    body = (
-        config.num_hidden_layers
-        * config.hidden_size
-        * (2 * heads * config.head_dim + 3 * config.intermediate_size)
-    )
-    head = config.hidden_size * config.vocab_size
-
-    def forward(chosen: list[dict[str, Any]]) -> int:
-        prefixes: dict[tuple[int, ...], bool] = {}  # -> whether its next token is sampled
-        for sample in chosen:
-            ids = (sample["step"], *sample["prompt_ids"], *sample["completion_ids"])
-            prefixes |= {ids[:stop]: stop > len(sample["prompt_ids"]) for stop in range(2, len(ids))}
-        return 2 * (body * len(prefixes) + head * sum(prefixes.values()))
-
-    return (forward(samples) + 3 * forward([sample for sample in samples if sample["advantage"]])) / 1e9
-
-
-SIDES = {"trl": run_trl, "syncline": run_syncline}
-
-
-def compare(name: str, sides: list[str], peak_gflops: float) -> bool:
-    print(f"\n{name:<14}{'step s':>8}" + "".join(f"{phase:>8}" for phase in PHASES) + f"{'peak GiB':>10}")
-    results = {}
-    for side in sides:
-        result = results[side] = run_measured([__file__, "--one", name, side])
-        phases = "".join(f"{result.get(phase, 0):8.2f}" for phase in PHASES)
-        print(f"{side:<14}{result['step']:8.2f}{phases}{result['peak_bytes'] / 2**30:10.2f}", flush=True)
-    if (ours := results.get("syncline")) and ours["gflop"]:
-        rate = ours["gflop"] / ours["step"]
-        print(
-            f"syncline does {rate:.0f} GFLOP/s of needed products: {rate / peak_gflops:.0%} of the machine's rate"
+def first_release_source(folder: str) -> str:
+    archive = subprocess.run(["git", "-C", ROOT, "archive", FIRST_RELEASE, "src"], stdout=subprocess.PIPE)
+    if archive.returncode:
+        sys.exit(
+            f"The first release needs a clone with commit {FIRST_RELEASE}. Or pass --sides trl syncline."
         )
-    if len(results) < 2:
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return f"{folder}/src"
+
+
+def measure(name: str, sides: list[str]) -> dict[str, dict[str, Any]]:
+    """A peer is expected to take its target times syncline's time, so that near the target they end together."""
+    with tempfile.TemporaryDirectory() as folder:
+        entrants = {
+            side: Entrant(
+                [__file__, *sys.argv[1:], "--one", name, side],
+                WORKLOADS[name].targets.get(side, 1),
+                {"PYTHONPATH": first_release_source(folder)} if side == "first-release" else {},
+            )
+            for side in sides
+        }
+        return alternate(entrants)
+
+
+def report_floor(ours: dict[str, Any], job: Job, rates: Rates) -> None:
+    floor = floor_seconds(ours["samples"], Sizes.of(job.model), rates)
+    floor["step"] = sum(floor.values())
+    rows = {
+        "floor": {name: f"{seconds:.2f}" for name, seconds in floor.items()},
+        "reached": {name: f"{seconds / ours[name]:.0%}" for name, seconds in floor.items()},
+    }
+    for title, row in rows.items():
+        print(f"{title:<14}" + "".join(f"{row.get(column, ''):>8}" for column in ("step", *PHASES)))
+    print(f"The floor is at {rates.flops / 1e9:.0f} GFLOP/s and {rates.bandwidth / 1e9:.1f} GB/s.")
+
+
+def report_targets(workload: Workload, results: dict[str, dict[str, Any]]) -> bool:
+    ours, is_met = results["syncline"], True
+    for peer, target in workload.targets.items():
+        if theirs := results.get(peer):
+            speed, memory = theirs["step"] / ours["step"], ours["peak_bytes"] / theirs["peak_bytes"]
+            most = workload.memory_target if peer == "trl" else None
+            print(
+                f"Beside {peer}: {speed:.2f}x the speed (target {target}x), {memory:.2f}x the memory"
+                + (f" (target {most}x)" if most else "")
+            )
+            is_met &= speed >= target and memory <= (most or memory)
+    return is_met
+
+
+def compare(name: str, options: argparse.Namespace) -> bool:
+    workload = WORKLOADS[name]
+    sides = [side for side in options.sides if side == "syncline" or side in workload.targets]
+    before, results = Rates.measure(), measure(name, sides)
+    print(f"\n{name:<14}{'step s':>8}" + "".join(f"{phase:>8}" for phase in PHASES) + "  peak GiB  ended at")
+    for side, result in results.items():
+        times = "".join(f"{result[column]:8.2f}" for column in ("step", *PHASES))
+        print(f"{side:<14}{times}{result['peak_bytes'] / 2**30:10.2f}{result['ended_s']:8.0f} s")
+    if "syncline" not in results:
         return True
-    speed, memory = results["trl"]["step"] / ours["step"], ours["peak_bytes"] / results["trl"]["peak_bytes"]
-    target, most = WORKLOADS[name].target, WORKLOADS[name].memory_target
-    print(
-        f"{speed:.2f}x TRL's speed (target {target}x), {memory:.2f}x its memory"
-        + (f" (target {most}x)" if most else "")
-    )
-    return speed >= target and memory <= (most or memory)
+    if name in TUNED:
+        rates = Rates(*map(max, before, Rates.measure()))
+        report_floor(results["syncline"], workload.job(options.model, options.steps), rates)
+    return report_targets(workload, results)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=TUNED)
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument("--steps", type=int, help="for every side, in place of the workload's number")
+    parser.add_argument("--model", help="a model of Llama's form, in place of the workload's")
     parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.one:
-        with tempfile.TemporaryDirectory() as folder:
-            print("\n" + json.dumps(SIDES[options.one[1]](WORKLOADS[options.one[0]], folder)))
+        name, side = options.one
+        print("\n" + json.dumps(run_side(side, WORKLOADS[name].job(options.model, options.steps))))
         return
-    peak_gflops = matmul_gflops()
-    print(f"This machine's float32 matrix products reach {peak_gflops:.0f} GFLOP/s.")
-    met = [compare(name, options.sides, peak_gflops) for name in options.workloads]
+    sys.stdout.reconfigure(line_buffering=True)
+    met = [compare(name, options) for name in options.workloads]
     sys.exit(0 if all(met) else 1)
 
 

@@ -106,6 +106,9 @@ def run_syncline(job: Job, folder: str) -> list[Times]:
         "algorithm": {"num_generations": GENERATIONS},
         "optimizer": {"learning_rate": job.learning_rate},
         "rollout": {"max_completion_length": job.new_tokens},
+        "checkpoint": {
+            "every": job.steps
+        },  # by default a save would fall due while other sides have their turns
         "log": {"samples_per_step": "all"},
     }
     syncline.train(config, rewards=[job.reward], dataset=job.rows)

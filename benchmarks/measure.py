@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,25 +12,48 @@ import psutil
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).resolve().parents[1]
+POLL_S = 0.2
+
+
+class Script:
+    """A running Python script whose last line is a JSON object. Needs Linux."""
+
+    def __init__(self, arguments: list[str], folder: Path, **options: Any) -> None:
+        self._arguments, self._peaks = arguments, {}
+        self._output, self._errors = folder / "output", folder / "errors"
+        with self._output.open("w") as output, self._errors.open("w") as errors:
+            self.process = psutil.Popen([sys.executable, *arguments], stdout=output, stderr=errors, **options)
+
+    def tree(self) -> list[psutil.Process]:
+        """Parents come before their children."""
+        with suppress(psutil.Error):
+            return [self.process, *self.process.children(recursive=True)]
+        return []
+
+    def runs_for(self, seconds: float) -> bool:
+        """Notes the memory and waits. False as soon as the script has ended."""
+        for member in self.tree():
+            with suppress(psutil.Error, OSError):
+                peak = max(self._peaks.get(member.pid, 0), peak_bytes(member.pid))
+                self._peaks[member.pid] = 0 if is_reaper(member) else peak
+        with suppress(psutil.TimeoutExpired):
+            self.process.wait(seconds)
+        return self.process.returncode is None
+
+    def result(self) -> dict[str, Any]:
+        """With `peak_bytes`: the sum of the peak resident memory of it and of every process that it started."""
+        if self.process.returncode:
+            raise subprocess.SubprocessError(f"{self._arguments} failed:\n{self._errors.read_text()}")
+        last_line = self._output.read_text().splitlines()[-1]
+        return json.loads(last_line) | {"peak_bytes": sum(self._peaks.values())}
 
 
 def run_measured(arguments: list[str]) -> dict[str, Any]:
-    """Runs a Python script whose last line is a JSON object, and adds `peak_bytes`: the sum of the peak
-    resident memory of it and of every process that it starts, from start to exit. Needs Linux."""
-    peaks: dict[int, int] = {}
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        process = psutil.Popen([sys.executable, *arguments], stdout=output, stderr=errors)
-        while process.poll() is None:
-            with suppress(psutil.Error, OSError):
-                for member in (process, *process.children(recursive=True)):
-                    peak = max(peaks.get(member.pid, 0), peak_bytes(member.pid))
-                    peaks[member.pid] = 0 if is_reaper(member) else peak
-            time.sleep(0.2)
-        output.seek(0)
-        errors.seek(0)
-        if process.returncode:
-            raise subprocess.SubprocessError(f"{arguments} failed:\n{errors.read()}")
-        return json.loads(output.read().splitlines()[-1]) | {"peak_bytes": sum(peaks.values())}
+    with tempfile.TemporaryDirectory() as folder:
+        script = Script(arguments, Path(folder))
+        while script.runs_for(POLL_S):
+            pass
+        return script.result()
 
 
 def is_reaper(process: psutil.Process) -> bool:
@@ -53,22 +75,3 @@ def save_with_tokenizer(model: Any, folder: str) -> None:
     model.save_pretrained(folder)
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="a"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
-
-
-def matmul_gflops() -> float:
-    """The best rate of large float32 products, over both of torch's CPU back ends."""
-    import torch
-
-    best = 0.0
-    for size in (1024, 2048):
-        dense = torch.randn(size, size)
-        for operand in (dense, dense.to_mkldnn()) if torch.backends.mkldnn.is_available() else (dense,):
-            for _ in range(8):
-                started = time.perf_counter()
-                torch.nn.functional.linear(operand, dense)
-                best = max(best, 2 * size**3 / (time.perf_counter() - started) / 1e9)
-        for _ in range(8):
-            started = time.perf_counter()
-            dense.T @ dense.clone()
-            best = max(best, 2 * size**3 / (time.perf_counter() - started) / 1e9)
-    return best

@@ -1,8 +1,9 @@
-"""SFT and DPO on SmolLM2-135M-Instruct in float32 on the CPU: TRL and syncline back to back, each in its own process.
+"""SFT and DPO on SmolLM2-135M-Instruct in float32 on the CPU: TRL and syncline, each in its own process.
 
 python benchmarks/offline.py [--workloads sft dpo] [--sides trl syncline] [--trl-setting NAME] [--model MODEL]
 
 Both sides make the same steps on the same ragged rows, and their losses must agree. The first step isn't timed.
+They take turns on the same cores: see alternation.py.
 """
 
 import argparse
@@ -17,7 +18,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from measure import MODEL, ROOT, run_measured
+from alternation import Entrant, alternate, join_at_first_forward
+from measure import MODEL, ROOT
 
 STEPS = 3
 LEARNING_RATE = 1e-6
@@ -144,10 +146,12 @@ def setting_of(name: str, options: argparse.Namespace) -> str:
 
 def compare(name: str, options: argparse.Namespace) -> bool:
     print(f"\n{name:<20}{'step s':>8}{'peak GiB':>10}  losses")
-    results, setting = {}, setting_of(name, options)
-    for side in options.sides:
-        arguments = ["--one", name, side, "--model", options.model, "--trl-setting", setting]
-        result = results[side] = run_measured([__file__, *arguments])
+    setting, target = setting_of(name, options), WORKLOADS[name].target
+    arguments = [__file__, "--model", options.model, "--trl-setting", setting, "--one", name]
+    results = alternate(
+        {side: Entrant([*arguments, side], target if side == "trl" else 1) for side in options.sides}
+    )
+    for side, result in results.items():
         title, losses = (
             f"trl, {setting}" if side == "trl" else side,
             " ".join(f"{x:.4f}" for x in result["losses"]),
@@ -155,7 +159,7 @@ def compare(name: str, options: argparse.Namespace) -> bool:
         print(f"{title:<20}{result['step']:8.2f}{result['peak_bytes'] / 2**30:10.2f}  {losses}", flush=True)
     if len(results) < 2:
         return True
-    ours, theirs, target = results["syncline"], results["trl"], WORKLOADS[name].target
+    ours, theirs = results["syncline"], results["trl"]
     speed, memory = theirs["step"] / ours["step"], ours["peak_bytes"] / theirs["peak_bytes"]
     agree = all(
         math.isclose(a, b, rel_tol=1e-3) for a, b in zip(ours["losses"], theirs["losses"], strict=True)
@@ -174,6 +178,7 @@ def main() -> None:
     parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.one:
+        join_at_first_forward()
         with tempfile.TemporaryDirectory() as folder:
             print("\n" + json.dumps(SIDES[options.one[1]](options.one[0], options, folder)))
         return
