@@ -1,6 +1,7 @@
 """The interface of every sampler: requests go in by `submit`, and their completions come out of `poll`."""
 
 import hashlib
+import heapq
 import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,12 +27,18 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """One completion to sample."""
+    """One completion to sample.
+
+    Requests with one `session` key are turns of a conversation. They go to one replica, which keeps what it
+    computed for the last of them, and uses as much of that as the next prompt begins with. That changes no result
+    but for rounding. The session lasts until its key is cancelled.
+    """
 
     prompt_ids: list[int]
     max_new_tokens: int
     noise_key: int
     sampling: Sampling = Sampling()
+    session: Hashable | None = None
 
 
 class SamplerLost(WorkerLost):
@@ -51,10 +58,50 @@ class SamplerOf(Protocol[R_contra]):
         """
 
     def cancel(self, request_ids: Collection[Hashable]) -> None:
-        """Drops these requests, and frees what they hold. Unknown ids are ignored."""
+        """Drops the requests and ends the sessions of these keys, and frees what they hold. Others are ignored."""
 
 
 Sampler = SamplerOf[Request]
+
+
+class Router:
+    """Chooses replicas, so that each has as many sessions and other unfinished requests as the rest."""
+
+    def __init__(self, replicas: int) -> None:
+        self._loads = [0] * replicas
+        self.sessions: dict[Hashable, int] = {}  # the replica of each
+        self._requests: dict[Hashable, int] = {}  # and of those with no session
+
+    def route(self, requests: Mapping[Hashable, Request]) -> list[int]:
+        """A replica for each. Newcomers are dealt in stretches, which keeps those that share a prompt together."""
+        places = [
+            (self._requests, key) if each.session is None else (self.sessions, each.session)
+            for key, each in requests.items()
+        ]
+        new = {(id(table), key): (table, key) for table, key in places if key not in table}
+        for (table, key), replica in zip(new.values(), sorted(self._idlest(len(new))), strict=True):
+            table[key] = replica
+        return [table[key] for table, key in places]
+
+    def finish(self, request_ids: Collection[Hashable]) -> None:
+        self._drop(self._requests, request_ids)
+
+    def cancel(self, keys: Collection[Hashable]) -> None:
+        self._drop(self._requests, keys)
+        self._drop(self.sessions, keys)
+
+    def _idlest(self, count: int) -> list[int]:
+        """Adds one to the least load, that many times, and gives the replicas."""
+        levels = (zip(itertools.count(load), itertools.repeat(i)) for i, load in enumerate(self._loads))
+        chosen = [replica for _, replica in itertools.islice(heapq.merge(*levels), count)]
+        for replica in chosen:
+            self._loads[replica] += 1
+        return chosen
+
+    def _drop(self, table: dict[Hashable, int], keys: Collection[Hashable]) -> None:
+        for key in keys:
+            if key in table:
+                self._loads[table.pop(key)] -= 1
 
 
 def noise_key(*coordinates: int | str) -> int:

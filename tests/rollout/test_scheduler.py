@@ -79,6 +79,86 @@ def test_every_sample_ends_reads_only_its_own_prefix_and_frees_its_pages(
     assert sum(simulate(random.Random(seed), recurrent) for seed in range(100)) > 20
 
 
+def converse(rng, recurrent, spare_pages):
+    """Sessions of a few turns, some of which rewrite their past. Returns the tokens computed, and those needed."""
+    pool, slots = PagePool(pages_for(150) + spare_pages), PagePool((1 + spare_pages // 10) * recurrent)
+    scheduler, cache, states, computed, needed = Scheduler(pool, slots), {}, {}, 0, 0
+    talks = {key: [0] * 20 + rng.choices([0, 1], k=rng.randint(0, 2)) for key in range(rng.randint(1, 6))}
+    turns, due, left = dict.fromkeys(talks, 4), set(talks), {}
+    while turns:
+        starting = [key for key in sorted(due) if rng.random() < 0.5]
+        for key in starting:
+            before = scheduler.kept[key].tokens if key in scheduler.kept else []
+            talks[key] += rng.choices([0, 1], k=rng.randint(0, 20))
+            if spare_pages < 1000 and rng.random() < 0.3:
+                talks[key][rng.randrange(len(talks[key])) :] = rng.choices([0, 1], k=rng.randint(1, 5))
+            left[key] = rng.randint(1, 10)
+            needed += len(talks[key]) - len(before) + left[key] - 1
+        alike = {tuple(talks[key]): [k for k in starting if talks[k] == talks[key]] for key in starting}
+        scheduler.add(
+            (Branch(list(tokens), keys, prompt_tokens=len(tokens), longest=len(tokens) + 10), keys)
+            for tokens, keys in alike.items()
+        )
+        due -= set(starting)
+        if spare_pages < 1000 and rng.random() < 0.02:
+            scheduler.preempt_all()
+            assert (pool.available, slots.available) == (pool.capacity, slots.capacity)
+            cache, states = {}, {}
+        if not scheduler:
+            continue
+        planned, successors = scheduler.next_pass(), {}
+        run_pass(planned, cache)
+        if recurrent:
+            run_recurrence(planned, states)
+        computed += planned.tokens
+        for branch in (span.branch for span in planned.spans if span.reaches_end):
+            going_on = {}
+            for key in branch.samples:
+                assert branch.tokens == talks[key]
+                talks[key].append(rng.choices([0, 1], [6, 1])[0])
+                left[key] -= 1
+                if left[key]:
+                    going_on.setdefault(talks[key][-1], []).append(key)
+                elif turns[key] > 1:
+                    scheduler.keep(key, branch)
+                    turns[key] -= 1
+                    due.add(key)
+                else:
+                    del turns[key]
+            successors[branch] = list(going_on.items())
+        scheduler.advance(successors)
+    assert (pool.available, slots.available) == (pool.capacity, slots.capacity)
+    return computed, needed
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.parametrize("pass_tokens", [1024, 13])
+def test_a_turn_reads_only_its_own_prefix_whatever_its_session_kept(monkeypatch, pass_tokens, recurrent):
+    monkeypatch.setattr(scheduling, "_LEAST_FORK_TOKENS", PAGE_TOKENS)
+    monkeypatch.setattr(scheduling, "MAX_PASS_TOKENS", pass_tokens)
+    for seed in range(20):
+        for spare_pages in (0, 12, 40):
+            converse(random.Random(seed), recurrent, spare_pages)
+        computed, needed = converse(random.Random(seed), recurrent, 1000)
+        assert computed <= needed
+
+
+def test_sessions_give_way_before_a_running_sample_does():
+    scheduler = Scheduler(PagePool(10))
+    scheduler.add((Branch([key] * 3 * PAGE_TOKENS, [key]), []) for key in range(2))
+    for span in scheduler.next_pass().spans:
+        scheduler.keep(span.branch.samples[0], span.branch)
+    scheduler.advance({branch: [] for branch in scheduler.running})
+    scheduler.add([(branch := Branch([7], [7], prompt_tokens=1, longest=10 * PAGE_TOKENS), [])])
+    kept = []
+    while len(branch.tokens) < branch.longest:
+        scheduler.next_pass()
+        scheduler.advance({branch: [(7, [7])]})
+        kept.append(list(scheduler.kept))
+    assert kept == [[0, 1]] * 4 * PAGE_TOKENS + [[0]] * 3 * PAGE_TOKENS + [[]] * (3 * PAGE_TOKENS - 1)
+    assert scheduler.preemptions == 0
+
+
 @pytest.mark.parametrize(("in_pairs", "own"), [(0, 600), (16, 20)])
 def test_recurrent_branches_fill_a_common_start_once(in_pairs, own):
     """Even if one pass can't hold them all, or some stay alike a little longer, as a group's samples do."""

@@ -26,10 +26,10 @@ class _Running:
     episode: Episode
     acting: Future[bool] | None  # its tools or environment at work; None while the model takes a turn
 
-    def next_turn(self) -> Request:
+    def next_turn(self, session: Hashable) -> Request:
         episode = self.episode
         key = noise_key(*self.request.coordinates, *([len(episode.turns)] if episode.turns else []))
-        return Request([*episode.token_ids], episode.room, key, self.request.sampling)
+        return Request([*episode.token_ids], episode.room, key, self.request.sampling, session)
 
     def close(self) -> None:
         if self.acting is None:
@@ -40,7 +40,8 @@ class _Running:
 
 
 class EpisodeRunner:
-    """A `SamplerOf[EpisodeRequest]`: its completions are whole episodes. Turns use their episode's request id.
+    """A `SamplerOf[EpisodeRequest]`: its completions are whole episodes. An episode's request id is also that of
+    its turns, and their session key.
 
     Tools run while other turns are sampled. Unless it `overlaps`, the next turns wait for all of both
     and then start together, so that what is decoded together never depends on how long a tool took.
@@ -102,8 +103,10 @@ class EpisodeRunner:
         for request_id, state in running.items():
             if state.acting and state.acting.done():
                 if state.acting.result():
-                    state.acting, turns[request_id] = None, state.next_turn()
+                    state.acting, turns[request_id] = None, state.next_turn(request_id)
                 else:
                     finished[request_id] = self._running.pop(request_id).episode.completion()
+        if finished:
+            self._sampler.cancel(finished)
         self._sampler.submit(turns)
         return finished

@@ -40,8 +40,8 @@ class Unfinished:
 class BaseEngine(ABC, Generic[D]):
     """Every rank of the replica must make the same calls.
 
-    The cache exists only while there is something to sample, so on a shared device its memory is the
-    trainer's in between.
+    The cache exists only while there is something to sample or a session keeps part of it, so on a shared
+    device its memory is the trainer's in between.
     """
 
     def __init__(
@@ -58,6 +58,7 @@ class BaseEngine(ABC, Generic[D]):
         self.version = 0
         self._samples: dict[Hashable, Unfinished] = {}  # by request id
         self._held: list[Hashable] = []  # those that aren't scheduled: paused, or refused
+        self._sessions: set[Hashable] = set()  # that have had a request, and have not been ended
 
     def poll(
         self, new: Mapping[Hashable, Request], cancelled: Set[Hashable], paused: Set[Hashable], passes: int
@@ -70,23 +71,25 @@ class BaseEngine(ABC, Generic[D]):
             self._held += self._unschedule(cancelled | paused)
             self._held = [each for each in self._held if each not in cancelled]
             self._samples = {each: kept for each, kept in self._samples.items() if each not in cancelled}
+            self._end_sessions(cancelled)
         self._free_if_idle()
         self._samples |= {each: Unfinished(request) for each, request in new.items()}
+        self._sessions.update(each.session for each in new.values() if each.session is not None)
         self._held += new
         if starting := [each for each in self._held if each not in paused]:
             if refusal := self._schedule(starting):
                 return refusal
             self._held = [each for each in self._held if each in paused]
         finished: dict[Hashable, Completion] = {}
-        for _ in range(passes):
-            if len(self._held) < len(self._samples):
-                finished |= self._run_pass()
+        while passes > 0 and len(self._held) < len(self._samples):
+            passes -= self._run_passes(passes, finished)
         self._free_if_idle()
         return finished
 
     @abstractmethod
     def set_version(self, version: int) -> None:
-        """Call this whenever the weights change. Unfinished samples keep their tokens, and fill the cache again."""
+        """Call this whenever the weights change. Unfinished samples keep their tokens, and fill the cache again.
+        Sessions keep nothing."""
 
     @abstractmethod
     def _schedule(self, request_ids: Sequence[Hashable]) -> InputError | None:
@@ -97,8 +100,11 @@ class BaseEngine(ABC, Generic[D]):
         """Takes out those that are scheduled, and gives them."""
 
     @abstractmethod
-    def _run_pass(self) -> dict[Hashable, Completion]:
-        """Returns the completions that this pass finished."""
+    def _run_passes(self, most: int, finished: dict[Hashable, Completion]) -> int:
+        """Runs from one to `most` passes, and says how many. Adds the completions that they finish."""
+
+    def _end_sessions(self, sessions: Set[Hashable]) -> None:
+        self._sessions -= sessions
 
     def _free_if_idle(self) -> None:
         """For a cache that outlives its samples."""
@@ -123,9 +129,14 @@ class BaseEngine(ABC, Generic[D]):
     def _by_tokens(self, request_ids: Sequence[Hashable]) -> dict[tuple[int, ...], list[Hashable]]:
         """Samples whose tokens are the same so far are computed once."""
         groups: dict[tuple[int, ...], list[Hashable]] = {}
+        group: list[Hashable] = []
+        last = None
         for request_id in request_ids:
             each = self._samples[request_id]
-            groups.setdefault((*each.request.prompt_ids, *each.token_ids), []).append(request_id)
+            # A group's samples come in a row, and comparing is much quicker than hashing.
+            if (parts := (each.request.prompt_ids, each.token_ids)) != last:
+                group, last = groups.setdefault(tuple(parts[0] + parts[1]), []), parts
+            group.append(request_id)
         return groups
 
     def _advance(

@@ -1,6 +1,6 @@
 """The built-in sampler on the tuned path, as one rank of a replica sees it: pages, and the pass that fills them."""
 
-from collections.abc import Hashable, Sequence, Set
+from collections.abc import Hashable, Iterator, Sequence, Set
 from itertools import accumulate
 from typing import Any
 
@@ -39,7 +39,7 @@ class Engine(BaseEngine[Decoder]):
         self._scheduler.preempt_all()
 
     def _schedule(self, request_ids: Sequence[Hashable]) -> InputError | None:
-        if not self._scheduler:
+        if self._is_idle:
             self._scheduler = self._make_scheduler()
         pages, longest = (
             self._scheduler.pool.capacity,
@@ -50,14 +50,29 @@ class Engine(BaseEngine[Decoder]):
             needed += max(needed, self._state_bytes) if self._state_bytes else 0
             return self._too_small(pages * PAGE_TOKENS, longest, needed)
         groups = self._by_tokens(request_ids).items()
-        self._scheduler.waiting.extend(Branch(list(tokens), ids) for tokens, ids in groups)
+        self._scheduler.add(self._branch(list(tokens), ids) for tokens, ids in groups)
         return None
+
+    def _branch(self, tokens: list[int], request_ids: list[Hashable]) -> tuple[Branch, list[Hashable]]:
+        """With its samples' sessions."""
+        samples = [self._samples[each] for each in request_ids]
+        prompt_tokens, longest = len(samples[0].request.prompt_ids), max(each.longest for each in samples)
+        branch = Branch(tokens, request_ids, prompt_tokens=prompt_tokens, longest=longest)
+        return branch, [each.request.session for each in samples]
 
     def _unschedule(self, request_ids: Set[Hashable]) -> list[Hashable]:
         return self._scheduler.remove(request_ids)
 
+    def _end_sessions(self, sessions: Set[Hashable]) -> None:
+        super()._end_sessions(sessions)
+        self._scheduler.forget([each for each in self._scheduler.kept if each in sessions])
+
+    @property
+    def _is_idle(self) -> bool:
+        return not self._scheduler and not self._scheduler.kept
+
     def _free_if_idle(self) -> None:
-        if not self._scheduler:
+        if self._is_idle:
             self._cache = None
 
     def _make_scheduler(self) -> Scheduler:
@@ -73,7 +88,8 @@ class Engine(BaseEngine[Decoder]):
         ).tolist()
         room, self._page_bytes, self._state_bytes = -agreed[0], max(1, agreed[1]), agreed[2]
         on_gpu = self.device.type == "cuda"
-        slots = min(max(1, room // 2 // self._state_bytes), most_samples(on_gpu)) if self._state_bytes else 0
+        most_slots = 4 * most_samples(on_gpu)  # sessions hold some between their turns
+        slots = min(max(1, room // 2 // self._state_bytes), most_slots) if self._state_bytes else 0
         pages = max(0, room - slots * self._state_bytes) // self._page_bytes
         return Scheduler(PagePool(pages), PagePool(slots), on_gpu)
 
@@ -82,8 +98,7 @@ class Engine(BaseEngine[Decoder]):
         "while sampling",
         "Set rollout.kv_cache_mb, or lower it. If the weights leave no room, raise rollout.tp.",
     )
-    def _run_pass(self) -> dict[Hashable, Completion]:
-        """Returns the completions that this pass finished."""
+    def _run_passes(self, most: int, finished: dict[Hashable, Completion]) -> int:
         planned, pages, slots = self._scheduler.next_pass(), self._scheduler.pool, self._scheduler.states
         keys, states = self._cache = self._cache or (
             KVCache(self._shapes, pages.capacity, self.device, self.decoder.dtype),
@@ -93,10 +108,22 @@ class Engine(BaseEngine[Decoder]):
         keys.copy_pages(planned.copies)
         states.prepare(planned, slots.high_water)
         picks = iter(self._pick(self._forward(planned.spans, keys, states), planned.spans))
-        finished: dict[Hashable, Completion] = {}
         ready = (span.branch for span in planned.spans if span.reaches_end)
-        self._scheduler.advance({branch: self._advance(branch.samples, picks, finished) for branch in ready})
-        return finished
+        self._scheduler.advance({branch: self._successors(branch, picks, finished) for branch in ready})
+        return 1
+
+    def _successors(
+        self, branch: Branch, picks: Iterator[list[float]], finished: dict[Hashable, Completion]
+    ) -> list[tuple[int, list[Hashable]]]:
+        """`_advance` for a branch's samples. The session of one that ends keeps the branch's pages."""
+        if not self._sessions:
+            return self._advance(branch.samples, picks, finished)
+        sessions = [self._samples[each].request.session for each in branch.samples]
+        going_on = self._advance(branch.samples, picks, finished)
+        for request_id, session in zip(branch.samples, sessions, strict=True):
+            if request_id in finished and session in self._sessions:
+                self._scheduler.keep(session, branch)
+        return going_on
 
     def _forward(self, spans: Sequence[Span], keys: KVCache, states: StateCache) -> Tensor:
         pp, hidden = self.decoder.mesh.pp, None

@@ -84,14 +84,13 @@ class GeneralEngine(BaseEngine[GeneralDecoder]):
 
     @torch.no_grad()
     @out_of_memory("while sampling", "Set rollout.kv_cache_mb, or lower it.")
-    def _run_pass(self) -> dict[Hashable, Completion]:
+    def _run_passes(self, most: int, finished: dict[Hashable, Completion]) -> int:
         if self._waiting and len(self._batches) < MAX_BATCHES:
             self._admit()
-        finished: dict[Hashable, Completion] = {}
         for batch in self._batches:
             self._extend_batch(batch, finished)
         self._batches = [batch for batch in self._batches if batch.rows]
-        return finished
+        return 1
 
     def _admit(self) -> None:
         """Starts a batch with the sample that has waited longest, and all that fit in with it."""

@@ -59,14 +59,14 @@ class PagePool:
             if self._by_content.setdefault(content, pages[index]) == pages[index]:
                 self._content_of[pages[index]] = content
 
-    def match(self, tokens: Sequence[int]) -> list[int]:
-        """The pages that already hold a prefix of `tokens`. The last token is left, as its logits are needed."""
-        pages: list[int] = []
-        for index in range((len(tokens) - 1) // PAGE_TOKENS):
+    def match(self, tokens: Sequence[int], held: Sequence[int] = ()) -> list[int]:
+        """The pages after `held` that already hold more of `tokens`. The last token is left, for its logits."""
+        pages = list(held)
+        for index in range(len(held), (len(tokens) - 1) // PAGE_TOKENS):
             if (page := self._by_content.get(_content(pages, tokens, index))) is None:
                 break
             pages.append(page)
-        return pages
+        return pages[len(held) :]
 
 
 def _content(pages: Sequence[int], tokens: Sequence[int], index: int) -> _Content:

@@ -2,16 +2,19 @@
 
 from array import array
 from collections import deque
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 
+from syncline.rollout.forecast import Forecast, Progress
 from syncline.rollout.pages import PAGE_TOKENS, PagePool, pages_for
+from syncline.samples import common_prefix
 
 MAX_RUNNING_SAMPLES = 256
 MAX_PASS_TOKENS = 1024
 _LEAST_FORK_TOKENS = 32  # a shorter prefix is quicker to compute again than to wait a pass for
 _FORK_LOOKAHEAD = 32  # waiting branches that have a say in where one pauses
+_LENGTHS_KEPT = 2048  # of the latest samples to end, for the forecast
 
 
 def most_samples(on_gpu: bool) -> int:
@@ -30,6 +33,13 @@ class Branch:
     # In a model with recurrent layers: the slot of its state, and where it pauses for waiting branches to take that.
     state: array = field(default_factory=lambda: array("q"))
     fork: int = 0
+    prompt_tokens: int = 0
+    longest: int = 0  # the tokens that a sample may come to, with its prompt
+
+    @property
+    def progress(self) -> Progress:
+        start = self.prompt_tokens
+        return Progress(len(self.tokens) - start, self.longest - start, len(self.samples))
 
 
 @dataclass(slots=True)
@@ -54,7 +64,8 @@ class Pass:
 
 
 class Scheduler:
-    """Older branches come first. When pages run out, the youngest gives its pages up and is computed again.
+    """Older branches come first, and samples start when a forecast leaves room for them to grow. If pages run out
+    even so, those that sessions keep between turns go first. Then the youngest branch gives its own up.
 
     `states` are a recurrent model's slots, which are shared and copied as pages are. Its pages are of no use without
     the state at their end, so a branch takes another's only while that one pauses there.
@@ -64,12 +75,35 @@ class Scheduler:
         self.pool, self.states = pool, states or PagePool(0)
         self._max_samples = min(most_samples(on_gpu), self.states.capacity or most_samples(on_gpu))
         self._max_tokens = MAX_PASS_TOKENS * (8 if on_gpu else 1)
-        self.waiting: deque[Branch] = deque()
+        # A GPU computes tokens again far faster than it decodes them, so there a full batch is worth more risk.
+        self._horizon = 1 / 8 if on_gpu else 1 / 2
+        self.waiting: deque[Branch] = deque()  # one that goes on from a session holds its pages already
         self.running: list[Branch] = []
+        self.kept: dict[Hashable, Branch] = {}  # by session, as its last turn ended
+        self.is_full = False  # no waiting branch can start until a sample ends or leaves
+        self._ended: deque[int] = deque(maxlen=_LENGTHS_KEPT)
         self.preemptions = 0
 
     def __bool__(self) -> bool:
         return bool(self.waiting or self.running)
+
+    def add(self, branches: Iterable[tuple[Branch, Iterable[Hashable]]]) -> None:
+        """Queues each, with what its samples' sessions have kept. Those that hold pages go first, to use them."""
+        for branch, sessions in branches:
+            for kept in (self.kept.pop(session) for session in sessions if session in self.kept):
+                self._take_over(branch, kept)
+            self.waiting.append(branch)
+        self.waiting, self.is_full = deque(sorted(self.waiting, key=lambda branch: not branch.filled)), False
+
+    def keep(self, session: Hashable, branch: Branch) -> None:
+        """For a session whose turn ends with this branch. Call it before `advance`."""
+        self.forget([session])
+        self.kept[session] = self._twin(branch, branch.tokens[: branch.filled], [])
+
+    def forget(self, sessions: Iterable[Hashable]) -> None:
+        for session in sessions:
+            if kept := self.kept.pop(session, None):
+                self._release(kept)
 
     def next_pass(self) -> Pass:
         planned, preemptions, is_shared = Pass(), self.preemptions, self.pool.is_shared
@@ -87,9 +121,9 @@ class Scheduler:
                 planned.tokens += 1
             elif self._reserve(branch, planned):
                 self._include(branch, planned)
-            else:
+            elif not self._evict():
                 self._preempt(self.running.pop())
-        if self.preemptions == preemptions:
+        if self.waiting and not self.is_full and self.preemptions == preemptions:
             self._admit(planned)
         return planned
 
@@ -97,17 +131,19 @@ class Scheduler:
         """Replaces each branch with one for each (next token, samples that go on with it). None ends it."""
         running = []
         for branch in self.running:
-            if branch not in successors:
+            if (going_on := successors.get(branch)) is None:
                 running.append(branch)
-            elif not successors[branch]:
+                continue
+            if len(going_on) != len(branch.samples):
+                self._count_ended(branch, len(branch.samples) - sum(len(each) for _, each in going_on))
+            if not going_on:
                 self._release(branch)
-            else:
-                (first_token, branch.samples), *others = successors[branch]
-                running.append(branch)
-                for token, samples in others:
-                    pages, state = self.pool.share(branch.pages), self.states.share(branch.state)
-                    running.append(Branch([*branch.tokens, token], samples, pages, branch.filled, state))
-                branch.tokens.append(first_token)
+                continue
+            running.append(branch)
+            for token, samples in going_on[1:]:
+                running.append(self._twin(branch, [*branch.tokens, token], samples))
+            token, branch.samples = going_on[0]
+            branch.tokens.append(token)
         self.running = running
 
     def remove(self, samples: Container[Hashable]) -> list[Hashable]:
@@ -120,38 +156,93 @@ class Scheduler:
                 self._release(branch)
         self.running = [branch for branch in self.running if branch.samples]
         self.waiting = deque(branch for branch in self.waiting if branch.samples)
+        self.is_full &= not removed
         return removed
 
     def preempt_all(self) -> None:
+        """Afterwards nothing holds a page or a state."""
+        while self._evict():
+            pass
         while self.running:
             self._preempt(self.running.pop())
+        self.is_full = False
+
+    def _twin(self, branch: Branch, tokens: list[int], samples: list[Hashable]) -> Branch:
+        pages, state = self.pool.share(branch.pages), self.states.share(branch.state)
+        return Branch(tokens, samples, pages, branch.filled, state, 0, branch.prompt_tokens, branch.longest)
+
+    def _count_ended(self, branch: Branch, samples: int) -> None:
+        if samples:
+            self._ended += [len(branch.tokens) + 1 - branch.prompt_tokens] * samples
+            self.is_full = False
+
+    def _take_over(self, branch: Branch, kept: Branch) -> None:
+        """Gives the branch as much of what was kept as its tokens begin with."""
+        usable = min(common_prefix(kept.tokens, branch.tokens), len(branch.tokens) - 1)
+        if usable < kept.filled:  # a state can't be wound back, and a full page is never written again
+            usable = 0 if kept.state else usable - usable % PAGE_TOKENS
+        if usable > branch.filled:
+            self._release(branch)
+            cut = pages_for(usable)
+            branch.pages, branch.state, branch.filled = kept.pages[:cut], kept.state, usable
+            kept.pages, kept.state = kept.pages[cut:], array("q")
+        self._release(kept)
+
+    def _evict(self) -> bool:
+        """Frees the session whose next turn is likely the last to run, if any holds something."""
+        if self.kept:
+            self._release(self.kept.popitem()[1])
+        elif queued := next((branch for branch in reversed(self.waiting) if branch.filled), None):
+            self._release(queued)
+        else:
+            return False
+        return True
 
     def _admit(self, planned: Pass) -> None:
-        samples = sum(len(branch.samples) for branch in self.running)
-        while self.waiting:
-            branch = self.waiting[0]
-            source = self._source(branch, planned) if self.states.capacity else None
-            if source is None:
-                if (
-                    planned.tokens >= self._max_tokens
-                ):  # with a source it starts anyway, or would miss the pause
-                    return
-                prefix = [] if self.states.capacity else self.pool.match(branch.tokens)
-            elif source.start < source.branch.fork:
+        samples, room = sum(len(branch.samples) for branch in self.running), None
+        while self.waiting and (start := self._starting_point(branch := self.waiting[0], planned)):
+            (prefix, source), count = start, len(branch.samples)
+            if self.running and samples + count > self._max_samples:
+                self.is_full = True
                 return
-            else:
-                prefix = source.branch.pages[: source.start // PAGE_TOKENS].tolist()
-            samples += len(branch.samples)
-            # A spare page for each sample keeps a newcomer from being pre-empted straight away.
-            needed = pages_for(len(branch.tokens)) - len(prefix) + samples
-            if self.running and (samples > self._max_samples or needed > self.pool.available):
+            room = room or _Room(self, self._ended, self._horizon)
+            fitting = room.fitting(branch, prefix)
+            # Those of a recurrent model's group that start later would have to compute its prompt again.
+            if self.running and fitting < (count if self.states.capacity else 1):
+                self.is_full = True
                 return
-            branch.pages, branch.filled = self.pool.share(prefix), len(prefix) * PAGE_TOKENS
-            self.running.append(self.waiting.popleft())
-            if self.states.capacity:
-                self._start_state(branch, source, planned)
-            self._reserve(branch, planned)
-            self._include(branch, planned)
+            self.waiting.popleft()
+            branch.pages += self.pool.share(prefix)
+            branch.filled += len(prefix) * PAGE_TOKENS
+            if (fitting := max(1, fitting)) < count:
+                later = Branch([*branch.tokens], branch.samples[fitting:])
+                later.prompt_tokens, later.longest = branch.prompt_tokens, branch.longest
+                self.waiting.appendleft(later)
+                del branch.samples[fitting:]
+            self._start(branch, source, planned)
+            room.take(branch)
+            samples += fitting
+
+    def _starting_point(self, branch: Branch, planned: Pass) -> tuple[list[int], Span | None] | None:
+        """Others' pages that it can go on with, and the span whose state it takes. None: not in this pass."""
+        source = self._source(branch, planned) if self.states.capacity and not branch.filled else None
+        if source is not None:  # it starts even in a full pass, or would miss the pause
+            pages = source.branch.pages[: source.start // PAGE_TOKENS].tolist()
+            return None if source.start < source.branch.fork else (pages, source)
+        if planned.tokens >= self._max_tokens:
+            return None
+        if self.states.capacity or branch.filled % PAGE_TOKENS:
+            return [], None
+        return self.pool.match(branch.tokens, branch.pages), None
+
+    def _start(self, branch: Branch, source: Span | None, planned: Pass) -> None:
+        self.running.append(branch)
+        if self.states.capacity and not branch.state:
+            self._start_state(branch, source, planned)
+        while not self._reserve(branch, planned):
+            if not self._evict():
+                raise AssertionError("A branch was admitted that has no room.")
+        self._include(branch, planned)
 
     def _source(self, branch: Branch, planned: Pass) -> Span | None:
         """Of the spans that are at or before a pause that `branch` can start from, that of the latest pause."""
@@ -160,6 +251,8 @@ class Scheduler:
         return max(usable, key=lambda span: span.branch.fork, default=None)
 
     def _start_state(self, branch: Branch, source: Span | None, planned: Pass) -> None:
+        while not self.states.available and self._evict():
+            pass
         branch.state = array("q", [self.states.take()])
         if source is not None:
             planned.state_copies.append((source.branch.state[0], branch.state[0]))
@@ -205,6 +298,7 @@ class Scheduler:
         self._release(branch)
         self.waiting.appendleft(branch)
         self.preemptions += 1
+        self.is_full = bool(self.running)
 
     def _release(self, branch: Branch) -> None:
         self.pool.release(branch.pages)
@@ -212,7 +306,36 @@ class Scheduler:
         branch.pages, branch.state, branch.filled = array("q"), array("q"), 0
 
 
+class _Room:
+    """The pages that running branches leave for others, now and as they grow. Sessions' pages count as free."""
+
+    def __init__(self, scheduler: Scheduler, ended: Sequence[int], horizon: float) -> None:
+        self._pool, self._forecast, self._used = scheduler.pool, None, None
+        branches = chain(scheduler.running, scheduler.waiting)
+        most = sum(len(each.samples) * (pages_for(each.longest or len(each.tokens)) + 1) for each in branches)
+        if most > self._pool.capacity:
+            self._forecast = Forecast(ended, [branch.progress for branch in scheduler.running], horizon)
+            if scheduler.kept or any(branch.filled for branch in scheduler.waiting):
+                self._used = set(chain.from_iterable(branch.pages for branch in scheduler.running))
+
+    def fitting(self, branch: Branch, prefix: list[int]) -> int:
+        """How many of its samples may start."""
+        if self._forecast is None:
+            return len(branch.samples)
+        free = self._pool.available
+        if self._used is not None:
+            free = self._pool.capacity - len(self._used) - len({*branch.pages, *prefix} - self._used)
+        free -= pages_for(len(branch.tokens)) - len(branch.pages) - len(prefix)
+        return min(len(branch.samples), self._forecast.room_for(branch.progress, free * PAGE_TOKENS))
+
+    def take(self, branch: Branch) -> None:
+        if self._forecast is not None:
+            self._forecast.add(branch.progress)
+        if self._used is not None:
+            self._used.update(branch.pages)
+
+
 def _fork(one: Branch, other: Branch) -> int:
     """The whole pages' worth of tokens that they start with alike. A last token is left, for its logits."""
-    pairs = zip(one.tokens[:-1], other.tokens[:-1], strict=False)
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)) // PAGE_TOKENS * PAGE_TOKENS
+    alike = min(common_prefix(one.tokens, other.tokens), len(one.tokens) - 1, len(other.tokens) - 1)
+    return alike - alike % PAGE_TOKENS

@@ -15,8 +15,7 @@ import numpy as np
 
 from syncline.errors import InputError, RunError
 from syncline.samples import Completion
-from syncline.sampling import Request, Sampling
-from syncline.shards.box import split_evenly
+from syncline.sampling import Request, Router, Sampling
 from syncline.vllm.launch import open_servers
 from syncline.vllm.server import Refusal, Server
 from syncline.vllm.settings import VllmSettings
@@ -127,6 +126,7 @@ class VllmSampler:
         self._answered: set[Hashable] = set()
         self._changed = threading.Condition()
         self._start(is_restart=False)
+        self._router = Router(len(self.replicas))
 
     def restart(self) -> None:
         """As with any group of ranks, one lost replica ends them all. They are left in need of a sync."""
@@ -137,14 +137,11 @@ class VllmSampler:
         self._stack.close()
 
     def submit(self, requests: Mapping[Hashable, Request]) -> None:
-        """Each replica takes a stretch, which keeps a prompt's samples together. The idlest takes the first."""
-        request_ids = list(requests)
-        for place, replica in enumerate(sorted(self.replicas, key=lambda replica: len(replica.server.calls))):
-            for index in split_evenly(len(requests), len(self.replicas), place):
-                request_id = request_ids[index]
-                future = replica.submit(requests[request_id])
-                self._calls[request_id] = replica.server, future
-                future.add_done_callback(partial(self._note_answer, request_id))
+        """A session's turns go to one server, whose prefix cache has the earlier ones."""
+        for (request_id, request), index in zip(requests.items(), self._router.route(requests), strict=True):
+            future = self.replicas[index].submit(request)
+            self._calls[request_id] = self.replicas[index].server, future
+            future.add_done_callback(partial(self._note_answer, request_id))
 
     def poll(self, request_ids: Collection[Hashable], passes: int) -> dict[Hashable, Completion]:
         """Returns once one of these has finished, or after about as long as `passes` would take."""
@@ -153,10 +150,15 @@ class VllmSampler:
                 lambda: [each for each in self._answered if each in request_ids], passes * _PASS_S
             )
         finished = {each: Server.result(*self._calls[each]) for each in ready}
-        self.cancel(finished)
+        self._router.finish(finished)
+        self._drop(finished)
         return finished
 
     def cancel(self, request_ids: Collection[Hashable]) -> None:
+        self._router.cancel(request_ids)
+        self._drop(request_ids)
+
+    def _drop(self, request_ids: Collection[Hashable]) -> None:
         with self._changed:
             for request_id in request_ids:
                 self._answered.discard(request_id)
