@@ -1,11 +1,10 @@
 """Simulates the sampler's scheduler under a small KV cache, with no model, and counts its work.
 
-    python benchmarks/admission.py [--gpu]
+    python benchmarks/admission.py
 
 `Tokens` is the tokens computed, over those that a cache with room for everything needs.
 """
 
-import argparse
 import random
 
 from syncline.rollout.pages import PAGE_TOKENS, PagePool
@@ -21,14 +20,16 @@ CASES = {
 }
 
 
-def simulate(case: str, cache_tokens: int, on_gpu: bool) -> tuple[int, int, int]:
+def simulate(case: str, cache_tokens: int) -> tuple[int, int, int]:
     """Tokens computed, passes and pre-emptions."""
     prompt, limit, draw_length = CASES[case]
-    rng, scheduler = random.Random(0), Scheduler(PagePool(cache_tokens // PAGE_TOKENS), None, on_gpu)
+    rng, scheduler = random.Random(0), Scheduler(PagePool(cache_tokens // PAGE_TOKENS))
     ends = [prompt + min(limit, draw_length(rng)) for _ in range(GROUPS * GROUP_SIZE)]
     for group in range(GROUPS):
         samples = list(range(group * GROUP_SIZE, (group + 1) * GROUP_SIZE))
-        scheduler.waiting.append(Branch([-1 - group] * prompt, samples, prompt_tokens=prompt, longest=prompt + limit))
+        scheduler.waiting.append(
+            Branch([-1 - group] * prompt, samples, prompt_tokens=prompt, longest=prompt + limit)
+        )
     tokens = passes = 0
     while scheduler:
         planned = scheduler.next_pass()
@@ -41,12 +42,9 @@ def simulate(case: str, cache_tokens: int, on_gpu: bool) -> tuple[int, int, int]
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpu", action="store_true", help="schedule as on a GPU")
-    on_gpu = parser.parse_args().gpu
     print(f"| Completions | Cache | Tokens | Passes | Pre-emptions |\n{'|---' * 5}|")
     for name in CASES:
-        least = simulate(name, 10**7, on_gpu)[0]
+        least = simulate(name, 10**7)[0]
         for size in (2400, 8000, 24000):
-            tokens, passes, preemptions = simulate(name, size, on_gpu)
+            tokens, passes, preemptions = simulate(name, size)
             print(f"| {name} | {size:,} | {tokens / least:.2f}x | {passes:,} | {preemptions} |")

@@ -143,6 +143,27 @@ def test_a_turn_reads_only_its_own_prefix_whatever_its_session_kept(monkeypatch,
         assert computed <= needed
 
 
+def test_a_small_cache_is_kept_busy_with_few_tokens_computed_twice():
+    rng, scheduler, prompt, limit = random.Random(0), Scheduler(PagePool(500)), 40, 200
+    lengths = [min(limit, 2 + int(rng.lognormvariate(4.8, 0.5))) for _ in range(256)]
+    groups = ([*range(first, first + 8)] for first in range(0, 256, 8))
+    scheduler.add(
+        (Branch([-1 - each[0]] * prompt, each, prompt_tokens=prompt, longest=prompt + limit), [])
+        for each in groups
+    )
+    tokens, used = 0, []
+    while scheduler:
+        planned = scheduler.next_pass()
+        tokens += planned.tokens
+        used += [1 - scheduler.pool.available / 500] * bool(scheduler.waiting)
+        ready = [span.branch for span in planned.spans if span.reaches_end]
+        scheduler.advance(
+            {b: [(i, [i]) for i in b.samples if b.progress.sampled + 1 < lengths[i]] for b in ready}
+        )
+    assert tokens < 1.15 * (sum(lengths) + 32 * prompt)
+    assert sum(used) / len(used) > 0.75
+
+
 def test_sessions_give_way_before_a_running_sample_does():
     scheduler = Scheduler(PagePool(10))
     scheduler.add((Branch([key] * 3 * PAGE_TOKENS, [key]), []) for key in range(2))

@@ -75,8 +75,6 @@ class Scheduler:
         self.pool, self.states = pool, states or PagePool(0)
         self._max_samples = min(most_samples(on_gpu), self.states.capacity or most_samples(on_gpu))
         self._max_tokens = MAX_PASS_TOKENS * (8 if on_gpu else 1)
-        # A GPU computes tokens again far faster than it decodes them, so there a full batch is worth more risk.
-        self._horizon = 1 / 8 if on_gpu else 1 / 2
         self.waiting: deque[Branch] = deque()  # one that goes on from a session holds its pages already
         self.running: list[Branch] = []
         self.kept: dict[Hashable, Branch] = {}  # by session, as its last turn ended
@@ -205,23 +203,27 @@ class Scheduler:
             if self.running and samples + count > self._max_samples:
                 self.is_full = True
                 return
-            room = room or _Room(self, self._ended, self._horizon)
-            fitting = room.fitting(branch, prefix)
-            # Those of a recurrent model's group that start later would have to compute its prompt again.
-            if self.running and fitting < (count if self.states.capacity else 1):
+            room = room or _Room(self, self._ended)
+            if not (fitting := room.fitting(branch, prefix)) and self.running:
                 self.is_full = True
                 return
+            if not (due := room.due(branch, prefix)) and self.running:
+                return
             self.waiting.popleft()
+            self._split(branch, max(1, min(fitting or count, due)))
             branch.pages += self.pool.share(prefix)
             branch.filled += len(prefix) * PAGE_TOKENS
-            if (fitting := max(1, fitting)) < count:
-                later = Branch([*branch.tokens], branch.samples[fitting:])
-                later.prompt_tokens, later.longest = branch.prompt_tokens, branch.longest
-                self.waiting.appendleft(later)
-                del branch.samples[fitting:]
             self._start(branch, source, planned)
             room.take(branch)
-            samples += fitting
+            samples += len(branch.samples)
+
+    def _split(self, branch: Branch, count: int) -> None:
+        """Its samples after the first `count` go on waiting."""
+        if later := branch.samples[count:]:
+            del branch.samples[count:]
+            self.waiting.appendleft(
+                Branch([*branch.tokens], later, prompt_tokens=branch.prompt_tokens, longest=branch.longest)
+            )
 
     def _starting_point(self, branch: Branch, planned: Pass) -> tuple[list[int], Span | None] | None:
         """Others' pages that it can go on with, and the span whose state it takes. None: not in this pass."""
@@ -309,30 +311,57 @@ class Scheduler:
 class _Room:
     """The pages that running branches leave for others, now and as they grow. Sessions' pages count as free."""
 
-    def __init__(self, scheduler: Scheduler, ended: Sequence[int], horizon: float) -> None:
-        self._pool, self._forecast, self._used = scheduler.pool, None, None
-        branches = chain(scheduler.running, scheduler.waiting)
-        most = sum(len(each.samples) * (pages_for(each.longest or len(each.tokens)) + 1) for each in branches)
-        if most > self._pool.capacity:
-            self._forecast = Forecast(ended, [branch.progress for branch in scheduler.running], horizon)
-            if scheduler.kept or any(branch.filled for branch in scheduler.waiting):
-                self._used = set(chain.from_iterable(branch.pages for branch in scheduler.running))
+    def __init__(self, scheduler: Scheduler, ended: Sequence[int]) -> None:
+        self._pool, self._is_recurrent = scheduler.pool, bool(scheduler.states.capacity)
+        self._forecast: Forecast | None = None  # if they might not all fit
+        self._used: set[int] | None = None  # by running branches, if others hold pages too
+        self._started, self._is_paced = 0, False
+        running, waiting, capacity = scheduler.running, scheduler.waiting, scheduler.pool.capacity
+        if capacity < sum(
+            len(b.samples) * (pages_for(b.longest or len(b.tokens)) + 1) for b in chain(running, waiting)
+        ):
+            self._forecast = Forecast(ended, [branch.progress for branch in running])
+            backlog = sum(len(branch.samples) for branch in waiting) * self._forecast.mean_length
+            self._is_paced = backlog > 2 * capacity * PAGE_TOKENS  # with less, the slow start would not pay
+            if scheduler.kept or any(branch.filled for branch in waiting):
+                self._used = set(chain.from_iterable(branch.pages for branch in running))
 
     def fitting(self, branch: Branch, prefix: list[int]) -> int:
-        """How many of its samples may start."""
+        """How many of its samples there is room for."""
         if self._forecast is None:
             return len(branch.samples)
         free = self._pool.available
         if self._used is not None:
             free = self._pool.capacity - len(self._used) - len({*branch.pages, *prefix} - self._used)
-        free -= pages_for(len(branch.tokens)) - len(branch.pages) - len(prefix)
-        return min(len(branch.samples), self._forecast.room_for(branch.progress, free * PAGE_TOKENS))
+        count = self._forecast.room_for(branch.progress, (free - _missing(branch, prefix)) * PAGE_TOKENS)
+        return 0 if count < len(branch.samples) and self._starts_whole(branch, prefix) else count
+
+    def due(self, branch: Branch, prefix: list[int]) -> int:
+        """How many may start in this pass, so that the samples of a long queue don't all grow at once."""
+        if (
+            self._forecast
+            and self._is_paced
+            and not (branch.progress.sampled or self._starts_whole(branch, prefix))
+        ):
+            return max(
+                0, self._forecast.due(branch.progress, self._pool.capacity * PAGE_TOKENS) - self._started
+            )
+        return len(branch.samples)
 
     def take(self, branch: Branch) -> None:
+        self._started += len(branch.samples)
         if self._forecast is not None:
             self._forecast.add(branch.progress)
         if self._used is not None:
             self._used.update(branch.pages)
+
+    def _starts_whole(self, branch: Branch, prefix: list[int]) -> bool:
+        """Samples that start later compute a recurrent model's prompt again, and keep a long one's pages longer."""
+        return self._is_recurrent or 8 * _missing(branch, prefix) > self._pool.capacity
+
+
+def _missing(branch: Branch, prefix: list[int]) -> int:
+    return pages_for(len(branch.tokens)) - len(branch.pages) - len(prefix)
 
 
 def _fork(one: Branch, other: Branch) -> int:

@@ -59,7 +59,9 @@ class BuiltinSampler:
         for request_id in request_ids:
             self._unsent.pop(request_id, None)
             self._finished.pop(request_id, None)
-        self._cancelled.update(each for each in request_ids if each in self._sent or each in self._router.sessions)
+        self._cancelled.update(
+            each for each in request_ids if each in self._sent or each in self._router.sessions
+        )
         self._router.cancel(request_ids)
         self._sent.difference_update(request_ids)
         if self._cancelled and not self._sent and not self._router.sessions and not self._is_apart:
