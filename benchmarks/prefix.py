@@ -49,7 +49,10 @@ def main() -> int:
         for length in args.new_tokens:
             answers = [[first, *rng.choices(range(1000), k=length - 1)] for first in range(GENERATIONS)]
             samples = [Sample(prompt_ids=prompt, completion_ids=each) for each in answers]
-            tree, unshared = len(prompt) + GENERATIONS * (length - 1), GENERATIONS * (len(prompt) + length - 1)
+            tree, unshared = (
+                len(prompt) + GENERATIONS * (length - 1),
+                GENERATIONS * (len(prompt) + length - 1),
+            )
             forward = passes_of(runtime.forward, samples)
             update = passes_of(runtime.forward_backward, samples, lambda logprobs, _: -logprobs)
             runtime.optim_step(learning_rate=0.0)

@@ -103,7 +103,7 @@ def test_ranks_whose_experts_get_no_token_at_all(model_of, layout, tmp_path):
         ("mixtral", ""),
         ("gpt_oss", ""),
         ("qwen3_5_moe_text", ""),
-        ("qwen3_moe", "micro_batch_tokens=1"),  # no prefix is shared, and layers are recomputed
+        ("qwen3_moe", "micro_batch_tokens=1"),  # each sample runs alone, and layers are recomputed
         ("mixtral", "dp=2 ep=2 tp=2 stage=3 num_micro_batches=2"),  # some micro-batches are empty
         ("qwen3_moe", "dp=2 ep=2 pp=2 schedule=zero_bubble activation_checkpointing=true"),
     ],

@@ -5,8 +5,11 @@ import torch
 import transformers
 
 from syncline import Sample
+from syncline.config.load import load_config
 from syncline.errors import InputError
-from syncline.runtime.inputs import read_model
+from syncline.runtime.inputs import find_models, read_model
+from syncline.topology.resolve import Hardware, resolve_topology
+from syncline.trainer.memory import activation_bytes_per_token
 from tests import ranks
 
 pytestmark = pytest.mark.usefixtures("reused_ranks")
@@ -85,3 +88,18 @@ def test_an_evaluation_through_vllm_holds_no_critic_or_reference(run_config):
     config = run_config("run", "algorithm.name=ppo", "algorithm.beta=0.1", "rollout.engine=vllm")
     assert list(read_model(config).topology.roles) == ["policy", "reference", "critic"]
     assert list(read_model(config, trains=False).topology.roles) == ["policy"]
+
+
+def test_a_cpus_memory_decides_what_is_recomputed_and_held_but_not_the_token_budget(tiny_model):
+    def policy(host_bytes, keys=""):
+        config = load_config({"model": str(tiny_model()), "device": "cpu"}, keys.split())
+        return resolve_topology(config, find_models(config, []), Hardware(None, host_bytes)).roles["policy"]
+
+    small, large = policy(2**30), policy(2**34)
+    assert small.token_budget == large.token_budget
+    per_token = activation_bytes_per_token(large.spec, 1, torch.float32, False)
+    assert large.kept_tokens * per_token == pytest.approx(2**33, rel=0.01)
+    assert large.longest_prefix == pytest.approx(16 * small.longest_prefix, rel=0.01)
+    assert large.longest_prefix > large.kept_tokens
+    assert policy(2**34, "trainer.dp=2").kept_tokens == pytest.approx(large.kept_tokens / 2, rel=0.01)
+    assert policy(2**34, "trainer.micro_batch_tokens=100").kept_tokens == 0

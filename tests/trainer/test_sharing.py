@@ -93,6 +93,12 @@ def test_short_prompts_and_small_groups_take_no_pass_of_their_own(examples):
     assert [share.micro_batches] == partition(batch, 1, 763) and not share.prefixes
 
 
+def test_a_prefix_too_long_to_hold_is_computed_in_each_of_fewer_micro_batches():
+    examples = groups(1, 8, 5000, 90)
+    [share] = share_out(PackedBatch.of(examples), 1, Budget(763, recomputes=True, longest_prefix=4999))
+    assert passes(examples, share) == ([], [5000 + 4 * 90] * 2)
+
+
 def test_one_group_keeps_every_rank_busy():
     examples = groups(1, 16, 1000, 300)
     shares = share_out(PackedBatch.of(examples), 4, Budget(763, recomputes=True))

@@ -72,7 +72,7 @@ class TrainerConfig(Section):
     ep: Count = 1
     """Of the `dp` ranks, how many [share out the experts](models.md#expert-parallelism)."""
     micro_batch_tokens: Count | Auto = "auto"
-    """The most packed tokens in a micro-batch. A longer sample runs alone."""
+    """The most packed tokens in a micro-batch. A longer prompt runs once for all of its samples' micro-batches."""
     activation_checkpointing: bool | Auto = "auto"
     """Compute each layer again in the backward pass, to save memory."""
     sharding: ShardingConfig = ShardingConfig()

@@ -15,7 +15,7 @@ from syncline.runtime.worker import Worker
 from syncline.shards.box import Shard
 from syncline.topology.topology import Role
 from syncline.trainer.partition import partition_padded
-from syncline.trainer.sharing import Budget, Share, share_out
+from syncline.trainer.sharing import Share, share_out
 from syncline.trainer.trainer import Result
 from syncline.trainer.work import Job, Loss
 
@@ -87,7 +87,7 @@ class Model:
     def _shares(self, batch: PackedBatch) -> Shares:
         spec, (count, budget) = self.role.spec, least_micro_batches(self.role, len(batch))
         if not spec.general:
-            return share_out(batch, self.role.layout.dp, Budget(budget, self.role.recomputes), count)
+            return share_out(batch, self.role.layout.dp, replace(self.role.budget, tokens=budget), count)
         # Beyond it the model's own code would fail, or rotate the sample's whole micro-batch differently.
         if (longest := max(map(len, batch.inputs())) // TOKEN.itemsize) > spec.context_length:
             raise InputError(

@@ -13,7 +13,7 @@ from syncline.runtime.model import Model
 from syncline.runtime.worker import Worker
 from syncline.samples import Group
 from syncline.topology.topology import reward_role
-from syncline.trainer.sharing import Budget, Part, in_step, parts_of, share_out
+from syncline.trainer.sharing import Part, in_step, parts_of, share_out
 
 logger = logging.getLogger(__name__)
 Sequences = Sequence[list[int]]
@@ -68,10 +68,9 @@ class RewardModelClient:
 
     def _decoder_scores(self, model: Model, groups: Sequence[Sequences]) -> list[float]:
         batch = PackedBatch.of((self._up_to_score(each), [0], None) for group in groups for each in group)
-        parts, first, role = list[Part](), 0, model.role
-        budget, dp = Budget(role.token_budget, role.recomputes), role.layout.dp
+        parts, first, dp = list[Part](), 0, model.role.layout.dp
         for group in groups:
-            (share,) = share_out(batch.take(range(first, first + len(group))), 1, budget)
+            (share,) = share_out(batch.take(range(first, first + len(group))), 1, model.role.budget)
             moved = [[first + index for index in each] for each in share.micro_batches]
             parts += parts_of(share._replace(micro_batches=moved))
             first += len(group)

@@ -19,7 +19,7 @@ from syncline.parallel.mesh import Layout
 from syncline.pipeline.schedules import resolve_chunks
 from syncline.topology.memory import plan_ranks
 from syncline.topology.topology import Role, SamplerRole, Topology, reward_role
-from syncline.trainer.memory import kept_tokens, token_budget
+from syncline.trainer.memory import kept_tokens, longest_prefix, token_budget
 from syncline.trainer.sharding import trainer_layout
 
 
@@ -78,14 +78,14 @@ def resolve_topology(config: Config, models: Models, hardware: Hardware, *, trai
     topology = Topology(policy, "cuda" if on_gpu else "cpu", dtype, roles, None, models.classifiers, replicas)
     if config.algorithm.is_online:
         topology = replace(topology, sampler=_sampler(config, topology, models.end_token_ids))
-    is_auto = any(role.trainer.micro_batch_tokens == "auto" for role in roles.values())
-    spare_bytes = _spare_bytes(topology, hardware) if is_auto else 0
+    spare_bytes = _spare_bytes(topology, hardware) if roles else 0
 
     def sized(role: Role) -> Role:
         return replace(
             role,
             token_budget=token_budget(role.spec, role.trainer, dtype, spare_bytes if on_gpu else None),
             kept_tokens=kept_tokens(role.spec, role.trainer, dtype, spare_bytes),
+            longest_prefix=longest_prefix(role.spec, role.trainer, dtype, spare_bytes),
         )
 
     return replace(topology, roles={name: sized(role) for name, role in roles.items()})

@@ -11,6 +11,7 @@ from syncline.models.classifier import Classifier
 from syncline.models.spec import ModelSpec
 from syncline.parallel.mesh import Layout
 from syncline.trainer.sharding import trainer_layout
+from syncline.trainer.sharing import Budget
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,12 @@ class Role:
     router_aux_loss_coef: float
     token_budget: int = 0  # of a micro-batch
     kept_tokens: int = 0  # the most whose activations fit in memory, so that none need be recomputed
+    longest_prefix: int = 0  # the most tokens that fit in memory as a prefix that micro-batches share
 
     @property
-    def recomputes(self) -> bool:
-        """Whether only the passes that would hold too much are recomputed."""
-        return self.trainer.activation_checkpointing == "auto"
+    def budget(self) -> Budget:
+        recomputes = self.trainer.activation_checkpointing == "auto"
+        return Budget(self.token_budget, recomputes, max(self.token_budget, self.longest_prefix))
 
     @property
     def layout(self) -> Layout:

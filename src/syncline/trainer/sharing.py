@@ -1,5 +1,6 @@
 """Chooses the prefixes that are worth a pass of their own, and cuts the sequences behind them into micro-batches."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -36,8 +37,11 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Budget:
-    tokens: int | None
+    """What a rank has memory for."""
+
+    tokens: int | None  # of a micro-batch
     recomputes: bool  # whether a pass over more tokens than these is recomputed, where a smaller one isn't
+    longest_prefix: float = math.inf  # a longer one is computed in each of its micro-batches
 
     def behind(self, prefix: int) -> int | None:
         """A micro-batch's own tokens. A prefix that is recomputed keeps little, and leaves room for more."""
@@ -142,7 +146,7 @@ class _Cutter:
         for span in spans:
             cuts = self._behind(span).into(len(self._sizes(span, cap)))
             pieces = [self._places(*each) for each in pairwise(cuts.places)]
-            parts.append(Part(span.prefix * (len(pieces) > 1), pieces))
+            parts.append(Part(span.prefix if self._runs_apart(span, len(pieces)) else 0, pieces))
         if rest := [place for gap in _gaps(self._all, spans) for place in self._places(gap.start, gap.stop)]:
             wanted = max(1, at_least - sum(len(part.micro_batches) for part in parts))
             (pieces,) = partition(self._batch.take(rest), 1, self._room(0, cap), wanted)
@@ -165,9 +169,16 @@ class _Cutter:
         cost = 0.0
         for span in [*spans, *_gaps(within, spans)]:
             sizes = self._sizes(span, cap)
-            passes = len(sizes) + (span.prefix > 0 and len(sizes) > 1)
-            cost += span.prefix + sum(sizes) + passes * self._pass_tokens
+            cost += sum(sizes) + len(sizes) * self._pass_tokens
+            cost += (
+                span.prefix + self._pass_tokens
+                if self._runs_apart(span, len(sizes))
+                else span.prefix * len(sizes)
+            )
         return cost
+
+    def _runs_apart(self, span: _Span, micro_batches: int) -> bool:
+        return micro_batches > 1 and 0 < span.prefix <= self._budget.longest_prefix
 
     def _count(self, cap: int) -> int:
         spans = self._choose(self._all, cap)
