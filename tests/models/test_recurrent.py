@@ -118,7 +118,8 @@ def test_a_stage_with_no_attention_samples(tiny_model):
         assert_stock_logprobs(folder, requests, run.generate(requests, Sampling()))
 
 
-def test_the_calls_of_flas_kernels_give_the_same(tiny_model, monkeypatch):
+@pytest.mark.parametrize("keys", ["", "trainer.micro_batch_tokens=12"])  # with which prompts run apart
+def test_the_calls_of_flas_kernels_give_the_same(tiny_model, monkeypatch, keys):
     """transformers' own loop stands in for the kernels, which need a GPU."""
     calls = []
 
@@ -136,7 +137,7 @@ def test_the_calls_of_flas_kernels_give_the_same(tiny_model, monkeypatch):
         monkeypatch.setattr(module, "fla_kernels", lambda *_: fla)
     folder, examples = tiny_model("qwen3_5_text", **TINY["qwen3_5_text"]), stock.ragged_examples(groups=2)
     requests = [Request(tokens(3 + key % 3), 5, key) for key in range(6)]
-    with ranks.start(folder) as run:
+    with ranks.start(folder, keys) as run:
         gradients = run.gradients(examples)
         assert_stock_logprobs(folder, requests, run.generate(requests, Sampling()))
     stock.policy_loss(model := stock.load(folder), examples).backward()

@@ -92,13 +92,14 @@ def assert_rewards(config, expected):
         [],
         ["roles.reward_model.trainer={tp: 2, pp: 2}"],
         ["roles.reward_model.trainer.dp=2", "driver.mode=async"],
+        ["roles.reward_model.trainer={dp: 2, micro_batch_tokens: 8}"],  # prompts run apart
     ],
 )
 def test_a_trained_reward_model_and_an_encoder_score_as_in_transformers(
     overrides, trained, quick_config, tmp_path
 ):
     entries = [{"name": str(trained), "weight": 2}]
-    if not any("tp" in override for override in overrides):
+    if not any("tp" in override or "tokens" in override for override in overrides):
         entries.append(str(save_bert(tmp_path / "bert")))
     config = quick_config("run", *SHORT, f"rewards={json.dumps(entries)}", *overrides)
     metrics = syncline.train(config)

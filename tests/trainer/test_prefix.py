@@ -108,7 +108,7 @@ KINDS = ["mistral", "gpt_oss", "deepseek_v3", "gemma4_text", "qwen3_5_text", "lf
         case(
             family,
             layout,
-            always=family in KINDS and (not layout or family in ("gemma4_text", "qwen3_5_text")),
+            always=family in KINDS and (not layout or family == "gemma4_text"),
         )
         for family in TINY
         for layout in ["", "pp=2 tp=2 schedule=zero_bubble activation_checkpointing=false"]

@@ -93,6 +93,12 @@ def test_short_prompts_and_small_groups_take_no_pass_of_their_own(examples):
     assert [share.micro_batches] == partition(batch, 1, 763) and not share.prefixes
 
 
+def test_a_budget_that_is_only_for_speed_is_all_left_behind_a_long_prefix():
+    examples = groups(1, 8, 5000, 180)
+    [share] = share_out(PackedBatch.of(examples), 1, Budget(763, recomputes=True, is_for_speed=True))
+    assert passes(examples, share) == ([5000], [720] * 2)
+
+
 def test_a_prefix_too_long_to_hold_is_computed_in_each_of_fewer_micro_batches():
     examples = groups(1, 8, 5000, 90)
     [share] = share_out(PackedBatch.of(examples), 1, Budget(763, recomputes=True, longest_prefix=4999))

@@ -21,6 +21,7 @@ from syncline.topology.memory import plan_ranks
 from syncline.topology.topology import Role, SamplerRole, Topology, reward_role
 from syncline.trainer.memory import kept_tokens, longest_prefix, token_budget
 from syncline.trainer.sharding import trainer_layout
+from syncline.trainer.sharing import Budget
 
 
 @dataclass(frozen=True)
@@ -79,16 +80,19 @@ def resolve_topology(config: Config, models: Models, hardware: Hardware, *, trai
     if config.algorithm.is_online:
         topology = replace(topology, sampler=_sampler(config, topology, models.end_token_ids))
     spare_bytes = _spare_bytes(topology, hardware) if roles else 0
+    return replace(topology, roles={name: _sized(role, spare_bytes, on_gpu) for name, role in roles.items()})
 
-    def sized(role: Role) -> Role:
-        return replace(
-            role,
-            token_budget=token_budget(role.spec, role.trainer, dtype, spare_bytes if on_gpu else None),
-            kept_tokens=kept_tokens(role.spec, role.trainer, dtype, spare_bytes),
-            longest_prefix=longest_prefix(role.spec, role.trainer, dtype, spare_bytes),
-        )
 
-    return replace(topology, roles={name: sized(role) for name, role in roles.items()})
+def _sized(role: Role, spare_bytes: int, on_gpu: bool) -> Role:
+    model, config = (role.spec, role.trainer, role.dtype), role.trainer
+    tokens = token_budget(*model, spare_bytes if on_gpu else None)
+    budget = Budget(
+        tokens,
+        recomputes=config.activation_checkpointing == "auto",
+        longest_prefix=max(tokens, longest_prefix(*model, spare_bytes)),
+        is_for_speed=config.micro_batch_tokens == "auto" and not on_gpu,
+    )
+    return replace(role, token_budget=tokens, kept_tokens=kept_tokens(*model, spare_bytes), budget=budget)
 
 
 def _spare_bytes(topology: Topology, hardware: Hardware) -> int:

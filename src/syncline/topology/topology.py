@@ -1,7 +1,7 @@
 """What a config's `auto` values come to, for its models on some hardware. Every rank is sent this."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -26,12 +26,7 @@ class Role:
     router_aux_loss_coef: float
     token_budget: int = 0  # of a micro-batch
     kept_tokens: int = 0  # the most whose activations fit in memory, so that none need be recomputed
-    longest_prefix: int = 0  # the most tokens that fit in memory as a prefix that micro-batches share
-
-    @property
-    def budget(self) -> Budget:
-        recomputes = self.trainer.activation_checkpointing == "auto"
-        return Budget(self.token_budget, recomputes, max(self.token_budget, self.longest_prefix))
+    budget: Budget = field(default_factory=Budget)  # of its micro-batches and the prefixes that they share
 
     @property
     def layout(self) -> Layout:

@@ -39,16 +39,21 @@ class Part(NamedTuple):
 class Budget:
     """What a rank has memory for."""
 
-    tokens: int | None  # of a micro-batch
-    recomputes: bool  # whether a pass over more tokens than these is recomputed, where a smaller one isn't
+    tokens: int | None = None  # of a micro-batch
+    recomputes: bool = (
+        False  # whether a pass over more tokens than these is recomputed, where a smaller one isn't
+    )
     longest_prefix: float = math.inf  # a longer one is computed in each of its micro-batches
+    is_for_speed: bool = False  # whether `tokens` is only a size beyond which nothing gets faster
 
     def behind(self, prefix: int) -> int | None:
         """A micro-batch's own tokens. A prefix that is recomputed keeps little, and leaves room for more."""
         if self.tokens is None:
             return None
-        left = self.tokens - prefix
-        return max(left, self.tokens // 2) if self.recomputes or left <= 0 else left
+        left, half = self.tokens - prefix, self.tokens // 2
+        if left >= half or (left > 0 and not self.recomputes):
+            return left
+        return self.tokens if self.is_for_speed else half
 
 
 def share_out(batch: PackedBatch, ranks: int, budget: Budget, at_least: int = 1) -> list[Share]:
@@ -70,17 +75,11 @@ def share_out(batch: PackedBatch, ranks: int, budget: Budget, at_least: int = 1)
         for (places,) in partition(batch, ranks, None)
     ]
     shared = in_step(by_rank, at_least)
-
-    def cost(share: Share) -> float:
-        saved = sum(
-            tokens * (sum(bool(share.micro_batches[index]) for index in span) - 1)
-            for span, tokens in share.prefixes
-        )
-        passes = len(share.micro_batches) + len(share.prefixes)
-        return sum(_tree_tokens(inputs, each) for each in share.micro_batches) - saved + passes * pass_tokens
-
-    keeps_count = budget.tokens is not None or len(shared[0].micro_batches) == at_least
-    return shared if keeps_count and _WORTHWHILE * max(map(cost, shared)) < max(map(cost, plain)) else plain
+    if budget.tokens is None and len(shared[0].micro_batches) != at_least:  # the count is fixed
+        return plain
+    passes = len(shared[0].micro_batches) + len(shared[0].prefixes)
+    cost = max(_computed_tokens(inputs, share) for share in shared) + passes * pass_tokens
+    return shared if _WORTHWHILE * cost < max(map(sum, sizes)) + len(sizes[0]) * pass_tokens else plain
 
 
 def parts_of(share: Share) -> list[Part]:
@@ -117,6 +116,13 @@ def _padded(micro_batches: list[list[int]], count: int) -> list[list[int]]:
 def _tree_tokens(inputs: Sequence[bytes], places: Sequence[int]) -> int:
     ordered = sorted(inputs[place] for place in places)
     return sum(map(len, ordered)) // TOKEN.itemsize - sum(map(shared_tokens, ordered, ordered[1:]))
+
+
+def _computed_tokens(inputs: Sequence[bytes], share: Share) -> int:
+    repeats = (
+        tokens * (sum(bool(share.micro_batches[i]) for i in span) - 1) for span, tokens in share.prefixes
+    )
+    return sum(_tree_tokens(inputs, each) for each in share.micro_batches) - sum(repeats)
 
 
 class _Span(NamedTuple):
