@@ -11,7 +11,7 @@ from syncline.errors import RunError
 from syncline.models.families import FAMILIES
 from syncline.models.layers import head
 from syncline.rollout import cache
-from syncline.rollout.sampling import gumbel_noise
+from syncline.rollout.sampling import gumbel, noise_streams
 from syncline.sampling import Request, Sampling, noise_key
 from syncline.trainer import flash
 from tests import ranks, stock, tiny
@@ -50,9 +50,11 @@ def gaps(folder, asked, completions):
 def test_the_kernels_are_in_use_and_give_the_hosts_noise():
     assert kernels.run_on(CUDA)
     assert flash.fits(torch.empty((1, 128), device=CUDA, dtype=torch.bfloat16), None)
-    arguments = [noise_key(index) for index in range(9)], range(9), 700
+    arguments = [noise_key(index) for index in range(9)], range(9)
     torch.testing.assert_close(
-        gumbel_noise(*arguments, CUDA).cpu(), gumbel_noise(*arguments, torch.device("cpu")), rtol=0, atol=1e-6
+        *(gumbel(noise_streams(*arguments, device), 700).cpu() for device in (CUDA, torch.device("cpu"))),
+        rtol=0,
+        atol=1e-6,
     )
 
 

@@ -46,6 +46,7 @@ def backward(grad, query, key, value, outputs, log_totals, query_ends, key_ends,
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
 def test_sinks_windows_and_unequal_widths_have_stocks_gradient(tiny_model, family, monkeypatch):
     monkeypatch.setattr(flash, "fits", lambda query, cap: True)
+    monkeypatch.setattr(flash, "_kernels_for", flash._OnGpu)
     monkeypatch.setattr(aten, "_flash_attention_forward", forward)
     monkeypatch.setattr(aten, "_flash_attention_backward", backward)
     folder, examples = tiny_model(family, **TINY[family]), stock.ragged_examples(groups=2)

@@ -4,28 +4,16 @@ Whatever changes between passes, the cache's address included, is read from tens
 these launches stays valid while sequences come and go and the cache is grown, freed and made again.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from syncline.kernels import PagedBatch, dense_rows
+
 _BUSY_PROGRAMS = 256  # fewer leave a large GPU's cores idle, so the keys get split among more
 _MAX_SPLITS = 16
 _VARYING = ["address", "slots", "positions", "tables", "pages", "tiles"]
-
-
-class PagedBatch(NamedTuple):
-    """Where one forward pass's tokens lie in the cache, as int64 tensors. A tile is a run of one sequence's tokens."""
-
-    slots: Tensor  # [1] how many tokens the cache has room for
-    positions: Tensor  # [tokens] -1 for padding
-    tables: Tensor  # [tokens] where the pages of the token's sequence start in `pages`
-    tiles: Tensor  # [tiles * 2] each one's first token, and how many it has
-    pages: Tensor
-    page_tokens: int
-    tile_tokens: int  # the most in any tile
 
 
 def tile_tokens(group: int) -> int:
@@ -41,12 +29,12 @@ def attend(
     value: Tensor,
     scale: float,
     window: int | None,
-    cap: float | None,
-    sinks: Tensor | None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Writes the keys and values to the layer's cache at `address`, then attends. Shapes as in `Attention`."""
     heads, group, tokens, width = query.shape
-    query, key, value = (each if each.stride(-1) == 1 else each.contiguous() for each in (query, key, value))
+    query, key, value = map(dense_rows, (query, key, value))
     sizes = {"WIDTH": width, "PADDED": max(16, triton.next_power_of_2(width))}
     places = (address, batch.slots, batch.positions, batch.tables, batch.pages)
     _write[(tokens, heads)](

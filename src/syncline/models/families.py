@@ -38,6 +38,8 @@ class Family:
     # The config's keys for these, if it has them:
     embedding_multiplier: str = ""
     logit_divisor: str = ""
+    window: str = ""  # needed only by a fused layer whose attention block doesn't keep it
+    fuses_layers: bool = False  # they compute what `fused_layer.py` does
     has_layer_inputs: bool = False  # as `layer_inputs.py` makes them
     per_layer_keys: tuple[str, ...] = ()  # of the config, that may differ between layers
     on_vllm: bool = False  # vllm/checksums.py knows how vLLM holds its weights
@@ -54,11 +56,12 @@ class Family:
 
 
 def _like(family: Family, name: str, blocks: Mapping[str, Block] = {}, **changes: Any) -> Family:
-    return replace(family, name=name, blocks={**family.blocks, **blocks}, **{"on_vllm": False, **changes})
+    changes = {"on_vllm": False, "fuses_layers": False, **changes}
+    return replace(family, name=name, blocks={**family.blocks, **blocks}, **changes)
 
 
-_LLAMA = Family("Llama", {"self_attn": ATTENTION, "mlp": MLP}, on_vllm=True)
-_QWEN3 = _like(_LLAMA, "Qwen3", {"self_attn": HEAD_NORM_ATTENTION}, on_vllm=True)
+_LLAMA = Family("Llama", {"self_attn": ATTENTION, "mlp": MLP}, fuses_layers=True, on_vllm=True)
+_QWEN3 = _like(_LLAMA, "Qwen3", {"self_attn": HEAD_NORM_ATTENTION}, fuses_layers=True, on_vllm=True)
 _QWEN3_5 = _like(_QWEN3, "Qwen3.5", {"linear_attn": GATED_DELTA_NET}, norms_from_zero=True)
 _FOUR_NORMS = (*_LLAMA.others, "pre_feedforward_layernorm", "post_feedforward_layernorm")
 _GEMMA2 = _like(_LLAMA, "Gemma 2", others=_FOUR_NORMS, norms_from_zero=True, on_vllm=True)
@@ -74,6 +77,7 @@ _GRANITE = _like(
     "Granite",
     embedding_multiplier="embedding_multiplier",
     logit_divisor="logits_scaling",
+    fuses_layers=True,
     on_vllm=True,
 )
 _LFM2_ATTENTION = ATTENTION.having(q_layernorm=WHOLE, k_layernorm=WHOLE, out_proj=columns("query"))
@@ -81,7 +85,7 @@ _LFM2_ATTENTION = ATTENTION.having(q_layernorm=WHOLE, k_layernorm=WHOLE, out_pro
 # By the text model's `model_type`.
 FAMILIES = {
     "llama": _LLAMA,
-    "mistral": replace(_LLAMA, name="Mistral"),
+    "mistral": replace(_LLAMA, name="Mistral", window="sliding_window"),
     "ministral3": _like(_LLAMA, "Ministral 3"),
     "qwen2": replace(_LLAMA, name="Qwen2"),
     "qwen3": _QWEN3,

@@ -1,5 +1,6 @@
 """Runs the model on the tokens of a pass. On a GPU, passes that only decode are replayed from CUDA graphs."""
 
+import random
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from itertools import accumulate, chain
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from syncline import kernels
@@ -17,19 +19,23 @@ from syncline.models.sizes import CacheShapes
 from syncline.parallel.device import upload
 from syncline.rollout.cache import KVCache, PagedAttention
 from syncline.rollout.pages import PAGE_TOKENS
-from syncline.rollout.scheduler import Span
+from syncline.rollout.scheduler import Branch, Span
 
 # (spans, cache, states, the stage before's outputs) -> this stage's, valid until the next call
 Passes = Callable[[Sequence[Span], KVCache, Recurrence, Tensor | None], Tensor]
 _GRAPH_STEP = 32  # a graph for each power of two up to this many tokens, and for each multiple of it
-_WIDEST_HEAD = 256  # that the attention kernel's tiles have room for
+_WIDEST_HEAD = 256  # that Triton's tiles have room for
 
 
 def make_passes(decoder: Decoder, shapes: CacheShapes, device: torch.device) -> Passes:
+    kernel = kernels.find("paged", device, decoder.dtype)
     # Latents have one head, where keys and values have two or more.
     fits = all(heads > 1 and width <= _WIDEST_HEAD for heads, width in shapes.keys.values())
-    if fits and shapes.keys and kernels.run_on(device):
-        return _KernelPasses(decoder, shapes, device)
+    if kernel and shapes.keys and (fits or not kernels.run_on(device)):
+        blocks: list[Any] = [each for each in decoder.modules() if hasattr(each, "key_source")]
+        group = max((block.heads.kernel_group for block in blocks), default=1)
+        if _kernel_agrees(kernel, max(shapes.keys.values()), group, device, decoder.dtype):
+            return KernelPasses(decoder, shapes, _Description(kernel, group, device))
     return partial(_plain_pass, decoder)
 
 
@@ -39,6 +45,35 @@ def _plain_pass(
     token_ids, positions = upload(_tokens(spans), cache.device)
     packed = Packed(token_ids, positions, PagedAttention(cache, spans), recurrence)
     return decoder(decoder.mesh.pp.index, packed, hidden)
+
+
+def _kernel_agrees(
+    kernel: Any, shape: tuple[int, int], group: int, device: torch.device, dtype: torch.dtype
+) -> bool:
+    """On a prompt and then one more token, in scattered pages."""
+    branch = Branch([0] * 70, [], array("q", random.Random(0).sample(range(9), 9)))
+    heads, width = max(1, shape[0] // 2), shape[1]
+    query, key, value = (
+        kernels.noise_like(torch.empty((heads, *more, 70, width), device=device, dtype=dtype), seed)
+        for seed, more in enumerate([[group], [], []])
+    )
+
+    def attend(attention_for: Callable[[KVCache, Sequence[Span]], Any]) -> list[Tensor]:
+        cache, results = KVCache(CacheShapes({0: shape}), 9, device, dtype), []
+        cache.grow_to(9)
+        for span in (Span(branch, 0, 69), Span(branch, 69, 70)):
+            *inputs, values = (each[..., span.start : span.stop, :] for each in (query, key, value))
+            attention = attention_for(cache, [span])
+            results.append(attention(0, *inputs, values if shape[0] > 1 else None, width**-0.5, None))
+        return results
+
+    def described(cache: KVCache, spans: Sequence[Span]) -> _KernelAttention:
+        (description := _Description(kernel, group, device)).write(spans, cache, 0)
+        return description.attention
+
+    return kernels.agrees(
+        "The sampler's attention kernel", partial(attend, described), partial(attend, PagedAttention)
+    )
 
 
 def _tokens(spans: Sequence[Span]) -> tuple[list[int], list[int]]:
@@ -53,48 +88,28 @@ def _tokens(spans: Sequence[Span]) -> tuple[list[int], list[int]]:
 
 @dataclass(frozen=True)
 class _KernelAttention:
-    plan: Any
+    kernel: Any
+    batch: kernels.PagedBatch
     addresses: dict[int, Tensor]
     caches = True
 
     def __call__(self, layer: int, *arguments: Any, **options: Any) -> Tensor:
-        return kernels.load("paged").attend(self.plan, self.addresses[layer], *arguments, **options)
+        return self.kernel.attend(self.batch, self.addresses[layer], *arguments, **options)
 
 
-class _KernelPasses:
-    """A pass's whole description goes up in one copy, to a buffer that the graphs read."""
+class _Description:
+    """A pass as the kernels read it. It goes up in one copy, to a buffer whose address the graphs hold."""
 
-    def __init__(self, decoder: Decoder, shapes: CacheShapes, device: torch.device) -> None:
-        self._decoder, self._device, self._layers = decoder, device, list(shapes.keys)
-        blocks: list[Any] = [each for each in decoder.modules() if hasattr(each, "key_source")]
-        self._group = max(block.heads.kernel_group for block in blocks)
-        self._buffer = torch.empty(0, dtype=torch.int64, device=device)
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        # A graph would hold the addresses of recurrent states, which move.
-        is_fixed = decoder.mesh.model.size == 1 and not decoder.waits_for_host() and not shapes.tails
-        self._replays = device.type == "cuda" and is_fixed
-        self._stream: Any = torch.cuda.Stream(device) if self._replays else None
+    token_ids: Tensor
+    attention: _KernelAttention
 
-    def __call__(
-        self, spans: Sequence[Span], cache: KVCache, recurrence: Recurrence, hidden: Tensor | None
-    ) -> Tensor:
-        count = sum(span.stop - span.start for span in spans)
-        decodes = count == len(spans)
-        tile = 1 if decodes else kernels.load("paged").tile_tokens(self._group)
-        replays = decodes and self._replays
-        padded = min(1 << (count - 1).bit_length(), count + -count % _GRAPH_STEP) if replays else count
-        ends = self._describe(spans, cache, tile, padded - count)
-        if not replays:
-            return self._run(ends, tile, recurrence, hidden)
-        if padded not in self._graphs:
-            self._graphs[padded] = self._capture(partial(self._run, ends, tile, recurrence, None))
-        graph, outputs = self._graphs[padded]
-        graph.replay()
-        return outputs[:count]
+    def __init__(self, kernel: Any, group: int, device: torch.device) -> None:
+        self._kernel, self._tile = kernel, kernel.tile_tokens(group)
+        self.buffer = torch.empty(0, dtype=torch.int64, device=device)
 
-    def _describe(self, spans: Sequence[Span], cache: KVCache, tile: int, padding: int) -> list[int]:
-        """Fills the buffer, and gives the places where its parts end."""
+    def write(self, spans: Sequence[Span], cache: KVCache, padding: int) -> None:
         token_ids, positions = _tokens(spans)
+        tile = 1 if len(positions) == len(spans) else self._tile
         tables: list[int] = []
         tiles: list[int] = []
         pages = array("q")
@@ -115,33 +130,83 @@ class _KernelPasses:
             tiles + [each for token in range(len(tables), len(tables) + padding) for each in (token, 1)],
         ]
         whole = torch.frombuffer(array("q", list(chain(*parts))) + pages, dtype=torch.int64)
-        if len(whole) > len(self._buffer):
+        if len(whole) > len(self.buffer):
+            self.buffer = self.buffer.new_empty(max(2**20, 4 * len(whole)))
+        self.buffer[: len(whole)].copy_(
+            whole.pin_memory() if self.buffer.is_cuda else whole, non_blocking=True
+        )
+        addresses, self.token_ids, *rest = self.buffer.tensor_split(list(accumulate(map(len, parts))))
+        batch = kernels.PagedBatch._make([*rest, PAGE_TOKENS, tile])
+        self.attention = _KernelAttention(
+            self._kernel, batch, dict(zip(cache.layers, addresses.split(1), strict=True))
+        )
+
+
+class KernelPasses:
+    """Passes whose attention reads the pages in place."""
+
+    def __init__(self, decoder: Decoder, shapes: CacheShapes, description: _Description) -> None:
+        self._decoder, self._description, self._device = decoder, description, description.buffer.device
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        # A graph would hold the addresses of recurrent states, which move, and of another stage's outputs.
+        is_fixed = decoder.mesh.pp.size == 1 and not decoder.waits_for_host() and not shapes.tails
+        self._may_replay = self._device.type == "cuda" and is_fixed
+        self._stream: Any = torch.cuda.Stream(self._device) if self._may_replay else None
+        self._last: Callable[[], Tensor]
+
+    def __call__(
+        self, spans: Sequence[Span], cache: KVCache, recurrence: Recurrence, hidden: Tensor | None
+    ) -> Tensor:
+        count, buffer = sum(span.stop - span.start for span in spans), self._description.buffer
+        replays = count == len(spans) and self._may_replay
+        padded = min(1 << (count - 1).bit_length(), count + -count % _GRAPH_STEP) if replays else count
+        self._description.write(spans, cache, padded - count)
+        if self._description.buffer is not buffer:
             self._graphs.clear()
-            self._buffer = self._buffer.new_empty(max(2**20, 4 * len(whole)))
-        self._buffer[: len(whole)].copy_(
-            whole.pin_memory() if self._buffer.is_cuda else whole, non_blocking=True
-        )
-        return list(accumulate(map(len, parts)))
+        token_ids, attention = self._description.token_ids, self._description.attention
+        packed = Packed(token_ids, attention.batch.positions, attention, recurrence)
+        self._last = partial(self._decoder, self._decoder.mesh.pp.index, packed, hidden)
+        if replays and (padded in self._graphs or self._capture(padded)):
+            self._last = partial(self._replay, padded)
+        return self._last()[:count]
 
-    def _run(self, ends: list[int], tile: int, recurrence: Recurrence, hidden: Tensor | None) -> Tensor:
-        addresses, token_ids, *rest = self._buffer.tensor_split(ends)
-        plan = kernels.load("paged").PagedBatch(*rest, PAGE_TOKENS, tile)
-        attention = _KernelAttention(plan, dict(zip(self._layers, addresses.split(1), strict=True)))
-        return self._decoder(
-            self._decoder.mesh.pp.index, Packed(token_ids, plan.positions, attention, recurrence), hidden
-        )
+    def again(self, token_ids: Tensor) -> Tensor:
+        """After a pass that only decoded: the next, on these tokens, which needn't have reached the host. Each
+        branch must already have had a page for it."""
+        self._description.token_ids[: len(token_ids)] = token_ids
+        self._description.attention.batch.positions[: len(token_ids)] += 1
+        return self._last()[: len(token_ids)]
 
-    def _capture(self, run: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        """The graphs share their memory, as only one runs at a time."""
-        graph = torch.cuda.CUDAGraph()
+    def _replay(self, tokens: int) -> Tensor:
+        graph, outputs = self._graphs[tokens]
+        graph.replay()
+        return outputs
+
+    def _capture(self, tokens: int) -> bool:
+        """Whether the graph gives what the pass does. The graphs share their memory, as only one runs at a time."""
+        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
         pool = next((other.pool() for other, _ in self._graphs.values()), None)
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(self._stream):
-            run()  # compiles kernels and makes workspaces. Writing the same keys again does no harm
+
+        def capture() -> Tensor:
             graph.capture_begin(pool, capture_error_mode="thread_local")  # a save may be copying meanwhile
             try:
-                outputs = run()
+                self._graphs[tokens] = graph, self._last()
             finally:
                 graph.capture_end()
-        torch.cuda.current_stream(self._device).wait_stream(self._stream)
-        return graph, outputs
+            return expected
+
+        self._stream.wait_stream(current)
+        with torch.cuda.stream(self._stream):
+            expected = (
+                self._last()
+            )  # compiles kernels and makes workspaces. Writing the same keys again does no harm
+            captured = kernels.agrees("A CUDA graph", capture, lambda: expected)
+        current.wait_stream(self._stream)
+        self._may_replay = self._on_all_ranks(captured) and self._on_all_ranks(
+            kernels.agrees("A CUDA graph", partial(self._replay, tokens), lambda: expected)
+        )
+        return self._may_replay
+
+    def _on_all_ranks(self, holds: bool) -> bool:
+        """With tp, a graph holds collectives, so all ranks must replay or none."""
+        return bool(self._decoder.mesh.tp.all_reduce(upload([holds], self._device), dist.ReduceOp.MIN))

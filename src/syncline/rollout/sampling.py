@@ -6,6 +6,7 @@ cumulative distribution, changes its pick under rounding only when two candidate
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,14 +24,28 @@ _BLOCK = 256
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def gumbel_noise(keys: Sequence[int], positions: Sequence[int], count: int, device: torch.device) -> Tensor:
-    """[samples, count], a pure function of each sample's key and position."""
+class _Slice(NamedTuple):
+    """Which tokens a rank's logits are for."""
+
+    tp: Axis
+    vocabulary: range
+    vocab_size: int
+
+
+def noise_streams(keys: Sequence[int], positions: Sequence[int], device: torch.device) -> Tensor:
+    """64 bits for each sample, a pure function of its key and position."""
     streams = _mix(np.array(keys, dtype=np.uint64) + np.array(positions, dtype=np.uint64) * _GOLDEN)
-    if kernels.run_on(device):
-        return kernels.load("noise").gumbel(upload(streams.view(np.int64), device), count)
-    bits = _mix(streams[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN)
-    uniform = ((bits >> np.uint64(12)) + 0.5) * 2.0**-52
-    return torch.from_numpy(-np.log(-np.log(uniform))).to(device, torch.float32)
+    return upload(streams.view(np.int64), device)
+
+
+@kernels.fused("noise")
+def gumbel(streams: Tensor, count: int) -> Tensor:
+    """[samples, count]."""
+    steps = np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN
+    uniform = (
+        (_mix(streams.cpu().numpy().view(np.uint64)[:, None] + steps) >> np.uint64(12)) + 0.5
+    ) * 2.0**-52
+    return torch.from_numpy(-np.log(-np.log(uniform))).to(streams.device, torch.float32)
 
 
 def _mix(values: np.ndarray) -> np.ndarray:
@@ -48,34 +63,45 @@ def sample(
     positions: Sequence[int],
     samplings: Sequence[Sampling],
 ) -> Tensor:
-    """Sample i draws from float32 logits[rows[i]], which are overwritten; `head` says which tokens they are for.
+    """Sample i draws from float32 logits[rows[i]], which may be overwritten; `head` says which tokens they are for.
     Gives float64 [samples, 3]: token id, its log-prob, and the entropy, both before top-k and top-p. Every tp rank
     must call this, and all get the same result."""
-    device = logits.device
-    logits.sub_(head.tp.all_reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX))
+    indexes, streams = upload(rows, logits.device), noise_streams(keys, positions, logits.device)
     if samplings.count(samplings[0]) == len(samplings):
-        return _draw(logits, head, upload(rows, device), keys, positions, samplings[0])
+        return _pick(logits, head, indexes, streams, samplings[0])
     by_sampling: dict[Sampling, list[int]] = {}
     for index, sampling in enumerate(samplings):
         by_sampling.setdefault(sampling, []).append(index)
     picks = logits.new_empty((len(rows), 3), dtype=torch.float64)
-    for sampling, chosen in by_sampling.items():
-        used, among_used = upload([rows[i] for i in chosen], device).unique(return_inverse=True)
-        noise = [keys[i] for i in chosen], [positions[i] for i in chosen]
-        picks[upload(chosen, device)] = _draw(logits[used], head, among_used, *noise, sampling)
+    for sampling, members in by_sampling.items():
+        chosen = upload(members, logits.device)
+        used, among_used = indexes[chosen].unique(return_inverse=True)
+        picks[chosen] = _pick(logits[used], head, among_used, streams[chosen], sampling)
     return picks
 
 
-def _draw(
-    logits: Tensor,
-    head: Embedding,
-    rows: Tensor,
-    keys: Sequence[int],
-    positions: Sequence[int],
-    sampling: Sampling,
-) -> Tensor:
-    """`sample` for one setting. It overwrites `logits`, whose rows have a maximum of 0."""
+def _pick(logits: Tensor, head: Embedding, rows: Tensor, streams: Tensor, sampling: Sampling) -> Tensor:
+    """`sample` for one setting."""
+    if head.tp.size == 1 and (not sampling.temperature or (not sampling.top_k and sampling.top_p == 1)):
+        return torch.stack(_draw(logits, rows, streams, sampling.temperature), 1)
+    return torch.stack(
+        _draw_from_slice(logits, _Slice(head.tp, head.vocabulary, head.vocab_size), rows, streams, sampling),
+        1,
+    )
+
+
+@kernels.fused("softmax")
+def _draw(logits: Tensor, rows: Tensor, streams: Tensor, temperature: float) -> tuple[Tensor, ...]:
+    """From the whole vocabulary, with no token left out."""
+    whole = _Slice(Axis(), range(logits.shape[1]), logits.shape[1])
+    return _draw_from_slice(logits, whole, rows, streams, Sampling(temperature))
+
+
+def _draw_from_slice(
+    logits: Tensor, head: _Slice, rows: Tensor, streams: Tensor, sampling: Sampling
+) -> tuple[Tensor, ...]:
     tp, greedy = head.tp, sampling.temperature == 0
+    logits.sub_(tp.all_reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX))
     if sampling.temperature not in (0, 1):
         logits /= sampling.temperature
     odds = logits.exp()
@@ -86,9 +112,7 @@ def _draw(
     block_odds = _block_odds(odds, head, greedy)[rows]
     blocks = block_odds.shape[1]
     count = blocks + _BLOCK
-    noise = (
-        odds.new_zeros((len(rows), count)) if greedy else gumbel_noise(keys, positions, count, odds.device)
-    )
+    noise = odds.new_zeros((len(rows), count)) if greedy else gumbel(streams, count)
     block = (block_odds.log() + noise[:, :blocks]).argmax(1, keepdim=True)
     candidates = block * _BLOCK + torch.arange(_BLOCK, device=odds.device)
     columns, held = locate(candidates, head.vocabulary)
@@ -97,12 +121,10 @@ def _draw(
 
     logprobs = log_odds.gather(1, pick)[:, 0] - total.log()[rows]
     entropies = (total.log() - weighted / total)[rows]
-    return torch.stack(
-        [candidates.gather(1, pick)[:, 0].double(), logprobs.double(), entropies.double()], dim=1
-    )
+    return candidates.gather(1, pick)[:, 0].double(), logprobs.double(), entropies.double()
 
 
-def _block_odds(odds: Tensor, head: Embedding, greedy: bool) -> Tensor:
+def _block_odds(odds: Tensor, head: _Slice, greedy: bool) -> Tensor:
     """[rows, blocks of the whole vocabulary]: each block's sum, or if greedy its maximum."""
     first, left = divmod(head.vocabulary.start, _BLOCK)
     right = -head.vocabulary.stop % _BLOCK
@@ -114,7 +136,7 @@ def _block_odds(odds: Tensor, head: Embedding, greedy: bool) -> Tensor:
     )
 
 
-def _cutoff(odds: Tensor, total: Tensor, head: Embedding, sampling: Sampling) -> Tensor:
+def _cutoff(odds: Tensor, total: Tensor, head: _Slice, sampling: Sampling) -> Tensor:
     """[rows, 1]: the lowest odds that top-k, then top-p on what top-k left, let through."""
     count = sampling.top_k or _BLOCK
     while True:  # without top-k, look at more and more of the best tokens until they hold enough mass

@@ -1,42 +1,76 @@
-"""Tree attention through FlashAttention's kernels, for 16-bit training on a GPU.
+"""Tree attention that builds no mask: FlashAttention's kernels for 16-bit training on a GPU, and ours on a CPU.
 
 The tokens that an example adds to the tree are one sequence of queries, and its whole path is that
 sequence's keys. The kernels line a causal mask up with the last key, which is the mask that the tree needs.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from syncline import kernels
+from syncline.models.layers.attention import attend_masked
 from syncline.parallel.device import upload
+
+Runs = Sequence[
+    tuple[np.ndarray, int]
+]  # in packing order, each example's path, and how many of its tokens are new
+
+
+class _Scoring(NamedTuple):
+    scale: float
+    window: int | None
+    cap: float | None
 
 
 def fits(query: Tensor, cap: float | None) -> bool:
     width = query.shape[-1]
-    return (
-        query.is_cuda
-        and query.itemsize == 2
-        and cap is None
-        and width % 8 == 0
-        and width <= (256 if torch.cuda.get_device_capability(query.device) in ((8, 0), (9, 0)) else 128)
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
-        and torch.backends.cuda.is_flash_attention_available()
+    if query.is_cpu:
+        has_kernel = hasattr(kernels.find("paged", query.device, query.dtype), "attend_to_paths")
+    else:
+        has_kernel = (
+            query.is_cuda
+            and query.itemsize == 2
+            and cap is None
+            and width % 8 == 0
+            and width <= (256 if torch.cuda.get_device_capability(query.device) in ((8, 0), (9, 0)) else 128)
+            and torch.cuda.get_device_capability(query.device) >= (8, 0)
+            and torch.backends.cuda.is_flash_attention_available()
+        )
+    return has_kernel and _agrees(query.device, query.dtype, width)
+
+
+@cache
+def _agrees(device: torch.device, dtype: torch.dtype, width: int) -> bool:
+    """With plain torch, forward and backward, on a sequence and a branch of it."""
+    runs = [(np.arange(40), 40), (np.r_[:25, 40:60], 20)]
+    mask = torch.full((60, 60), -torch.inf, device=device, dtype=dtype).triu(1)
+    mask[40:, 25:40] = -torch.inf
+    *inputs, grad = (
+        kernels.noise_like(torch.empty((2, *group, 60, width), device=device, dtype=dtype), seed)
+        for seed, group in enumerate([[3], [], [], [3]])
+    )
+
+    def results(attend: Any, *more: Any) -> tuple[Tensor, ...]:
+        # A layer that will be recomputed must not count these tensors among those that it saves.
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):
+            outputs = attend(*(each.requires_grad_() for each in inputs), *more)
+            return outputs, *torch.autograd.grad(outputs, inputs, grad)
+
+    return kernels.agrees(
+        "The trainer's attention kernel",
+        lambda: results(Paths(runs, device).attend, width**-0.5, None, None, None),
+        partial(results, attend_masked, mask, width**-0.5, None, None),
     )
 
 
 class Paths:
-    """`runs` has, in packing order, each example's path through the tree and how many of its tokens are new."""
-
-    def __init__(self, runs: Sequence[tuple[np.ndarray, int]], device: torch.device) -> None:
-        counts = np.array([(0, 0), *((new, len(path)) for path, new in runs)])
-        self._query_ends, self._key_ends = upload(counts.cumsum(0).T.copy(), device).int()
-        # Told that every sequence has one query, the kernel takes a short cut that has no backward pass.
-        self._longest = max(2, int(counts[:, 0].max())), int(counts[:, 1].max())
-        shares = bool((counts[:, 0] < counts[:, 1]).any())
-        self.keys = upload(np.concatenate([path for path, _ in runs]), device) if shares else None
+    def __init__(self, runs: Runs, device: torch.device) -> None:
+        self._kernels = _kernels_for(runs, device)
 
     def attend(
         self,
@@ -45,35 +79,22 @@ class Paths:
         value: Tensor,
         scale: float,
         window: int | None,
+        cap: float | None,
         sinks: Tensor | None,
     ) -> Tensor:
-        """Shapes as in `Attention`."""
-        options: dict[str, Any] = {"scale": scale}
-        if window is not None:
-            options |= {"window_size_left": window - 1, "window_size_right": 0}
+        """As `Attention`."""
         inputs = (each.transpose(0, 1) for each in (query.flatten(0, 1), key, value))
-        outputs = _Flash.apply(*inputs, None if sinks is None else sinks.flatten(), self, options)
+        sinks = None if sinks is None else sinks.flatten()
+        outputs = _Attend.apply(*inputs, sinks, self._kernels, _Scoring(scale, window, cap))
         return outputs.transpose(0, 1).unflatten(0, query.shape[:2])
 
-    def gather(self, tensor: Tensor) -> Tensor:
-        return tensor if self.keys is None else tensor.index_select(0, self.keys)
 
-    def scatter(self, grad: Tensor, like: Tensor) -> Tensor:
-        if self.keys is None:
-            return grad
-        return (
-            grad.new_zeros(like.shape, dtype=torch.float32)
-            .index_add_(0, self.keys, grad.float())
-            .to(grad.dtype)
-        )
-
-    @property
-    def arguments(self) -> tuple[Any, ...]:
-        return self._query_ends, self._key_ends, *self._longest, 0.0, True  # no dropout; causal
+def _kernels_for(runs: Runs, device: torch.device) -> "_OnCpu | _OnGpu":
+    return _OnCpu(runs) if device.type == "cpu" else _OnGpu(runs, device)
 
 
-class _Flash(torch.autograd.Function):
-    """On [tokens, heads, head_dim]. The backward pass gathers the paths again, so no copy of a prompt is kept."""
+class _Attend(torch.autograd.Function):
+    """On [tokens, heads, head_dim]. No copy of a path is kept for the backward pass."""
 
     @staticmethod
     def forward(
@@ -82,42 +103,104 @@ class _Flash(torch.autograd.Function):
         key: Tensor,
         value: Tensor,
         sinks: Tensor | None,
-        paths: Paths,
-        options: dict[str, Any],
+        paths: Any,
+        scoring: _Scoring,
     ) -> Tensor:
-        outputs, log_totals, *random_state, _ = torch.ops.aten._flash_attention_forward(
-            query, paths.gather(key), paths.gather(value), *paths.arguments, False, **options
-        )
+        outputs, log_totals = paths.forward(query, key, value, scoring)
         if sinks is not None:
             # With these outputs and totals, [heads, tokens], the backward kernel gives the gradient with sinks.
             outputs = (outputs * (log_totals - sinks[:, None]).sigmoid().T[..., None]).to(outputs.dtype)
             log_totals = torch.logaddexp(log_totals, sinks[:, None])
-        ctx.save_for_backward(query, key, value, sinks, outputs, log_totals, *random_state)
-        ctx.paths, ctx.options = paths, options
+        ctx.save_for_backward(query, key, value, sinks, outputs, log_totals)
+        ctx.paths, ctx.scoring = paths, scoring
         return outputs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (query, key, value, sinks, outputs, log_totals, *random_state), paths = ctx.saved_tensors, ctx.paths
-        query_grad, key_grad, value_grad = torch.ops.aten._flash_attention_backward(
-            grad.contiguous(),
-            query,
-            paths.gather(key),
-            paths.gather(value),
-            outputs,
-            log_totals,
-            *paths.arguments,
-            *random_state,
-            **ctx.options,
-        )
+        query, key, value, sinks, outputs, log_totals = ctx.saved_tensors
+        grads = ctx.paths.backward(grad.contiguous(), query, key, value, outputs, log_totals, ctx.scoring)
         sinks_grad = None
         if sinks is not None:
             sinks_grad = -((sinks[:, None] - log_totals).exp() * (grad.float() * outputs).sum(2).T).sum(1)
+        return *grads, sinks_grad, None, None
+
+
+class _OnCpu:
+    """A path is a sequence's pages, of one token each."""
+
+    def __init__(self, runs: Runs) -> None:
+        self._kernel, tile = kernels.load("cpu.paged"), 32
+        lengths, counts = np.array([(len(path), new) for path, new in runs]).T
+        ends, last_tokens = lengths.cumsum(), counts.cumsum()
+        left = last_tokens.repeat(counts) - np.arange(last_tokens[-1])  # of each token's run, with itself
+        firsts = np.flatnonzero((counts.repeat(counts) - left) % tile == 0)
+        tiles = np.stack([firsts, np.minimum(left[firsts], tile)], 1).ravel()
+        parts = [[], lengths.repeat(counts) - left, (ends - lengths).repeat(counts), tiles]
+        parts.append(np.concatenate([path for path, _ in runs]))
+        self._batch = kernels.PagedBatch._make(
+            [*(upload(each, torch.device("cpu")) for each in parts), 1, tile]
+        )
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, scoring: _Scoring) -> tuple[Tensor, Tensor]:
+        return self._kernel.attend_to_paths(self._batch, query, key, value, *scoring)
+
+    def backward(self, *arguments: Any) -> tuple[Tensor, ...]:
+        *tensors, scoring = arguments
+        return self._kernel.paths_backward(self._batch, *tensors, *scoring)
+
+
+class _OnGpu:
+    """FlashAttention takes each sequence's keys in one run, so paths that share tokens are gathered."""
+
+    def __init__(self, runs: Runs, device: torch.device) -> None:
+        counts = np.array([(0, 0), *((new, len(path)) for path, new in runs)])
+        # Told that every sequence has one query, the kernel takes a short cut that has no backward pass.
+        longest = max(2, int(counts[:, 0].max())), int(counts[:, 1].max())
+        self._arguments = (
+            *upload(counts.cumsum(0).T.copy(), device).int(),
+            *longest,
+            0.0,
+            True,
+        )  # no dropout; causal
+        shares = bool((counts[:, 0] < counts[:, 1]).any())
+        self._keys = upload(np.concatenate([path for path, _ in runs]), device) if shares else None
+        self._random_state: list[Tensor] = []  # unused without dropout, but asked for
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, scoring: _Scoring) -> tuple[Tensor, Tensor]:
+        outputs, log_totals, *self._random_state, _ = torch.ops.aten._flash_attention_forward(
+            query, self._gather(key), self._gather(value), *self._arguments, False, **self._options(scoring)
+        )
+        return outputs, log_totals
+
+    def backward(
+        self,
+        grad: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        outputs: Tensor,
+        log_totals: Tensor,
+        scoring: _Scoring,
+    ) -> tuple[Tensor, ...]:
+        inputs = grad, query, self._gather(key), self._gather(value), outputs, log_totals
+        query_grad, key_grad, value_grad = torch.ops.aten._flash_attention_backward(
+            *inputs, *self._arguments, *self._random_state, **self._options(scoring)
+        )
+        return query_grad, self._scatter(key_grad, key), self._scatter(value_grad, value)
+
+    def _options(self, scoring: _Scoring) -> dict[str, Any]:
+        if scoring.window is None:
+            return {"scale": scoring.scale}
+        return {"scale": scoring.scale, "window_size_left": scoring.window - 1, "window_size_right": 0}
+
+    def _gather(self, tensor: Tensor) -> Tensor:
+        return tensor if self._keys is None else tensor.index_select(0, self._keys)
+
+    def _scatter(self, grad: Tensor, like: Tensor) -> Tensor:
+        if self._keys is None:
+            return grad
         return (
-            query_grad,
-            paths.scatter(key_grad, key),
-            paths.scatter(value_grad, value),
-            sinks_grad,
-            None,
-            None,
+            grad.new_zeros(like.shape, dtype=torch.float32)
+            .index_add_(0, self._keys, grad.float())
+            .to(grad.dtype)
         )

@@ -117,7 +117,7 @@ class TreeAttention:
     ) -> Tensor:
         if flash.fits(query, cap):
             self._paths = self._paths or flash.Paths(self._runs, self._device)
-            return self._paths.attend(query, key, value, scale, window, sinks)
+            return self._paths.attend(query, key, value, scale, window, cap, sinks)
         if window not in self._tiles:
             self._tiles[window] = [
                 self._tile(start, window) for start in range(self.context, len(self._ends), TILE_TOKENS)

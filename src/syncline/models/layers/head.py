@@ -9,7 +9,7 @@ from torch import Tensor
 
 from syncline.models.layers.linear import Embedding, float32_gradient, locate
 from syncline.models.layers.products import add_product, input_gradient, product
-from syncline.models.layers.softmax import Picks, logits_gradient, row_statistics
+from syncline.models.layers.softmax import logits_gradient, row_statistics
 from syncline.parallel.tensor import enter_split
 
 CHUNK_LOGITS = 2**24
@@ -96,7 +96,8 @@ class _Logprobs(torch.autograd.Function):
         grad = torch.atleast_2d(grad) / targets.temperature
         by_row = -grad.new_zeros((len(grad), len(hidden))).index_add_(1, targets.rows, grad) / totals
         # The entropy's derivative by z is -p (z - the mean of z).
-        bases = by_row[0] - by_row[1] * means if targets.entropies else by_row[0]
+        slopes = by_row[1] if targets.entropies else torch.zeros_like(means)
+        by_row = torch.stack([peaks, by_row[0] - slopes * means, slopes])
         rows, order = targets.rows.sort(stable=True)
         columns, held = locate(targets.token_ids[order], head.vocabulary)
         columns, amounts = torch.where(held, columns, -1), grad[0, order]
@@ -106,10 +107,10 @@ class _Logprobs(torch.autograd.Function):
                 logits = ctx.kept.pop(index, None)
                 logits_grad = logits_gradient(
                     head_logits(hidden[chunk], cast, head.cap) if logits is None else logits,
-                    peaks[chunk],
-                    bases[chunk],
-                    by_row[1, chunk] if targets.entropies else None,
-                    Picks(rows - chunk.start, columns, amounts),
+                    by_row[:, chunk].contiguous(),
+                    rows - chunk.start,
+                    columns,
+                    amounts,
                     targets.temperature,
                     head.cap,
                     hidden.dtype,

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from itertools import accumulate
+from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from syncline.models.layers.products import add_product, gradient_of, input_gradient, product
@@ -103,6 +105,9 @@ class Linear(nn.Module):
             return self.fused.outputs_of(self, rows)
         return product(rows, self.weight.to(self.dtype))
 
+    def adapt(self, outputs: Tensor, start: int, rows: Tensor) -> None:
+        """Adds what an adapter makes of `rows` to this layer's `outputs`, which begin at column `start`."""
+
     def add_gradient(self, weight: Tensor, grad: Tensor, inputs: Tensor) -> None:
         if self.shared is None:
             add_product(weight, grad, inputs)
@@ -125,6 +130,22 @@ class Fused:
         for member, rows in zip(members, self.weight.split(self.sizes), strict=True):
             member.weight = nn.Parameter(rows, member.weight.requires_grad)
             member.fused = self
+        self.bias: Tensor | None = None
+        if all(member.bias is not None for member in members):
+            self.bias = self.weight.new_empty(len(self.weight))
+            for member, rows in zip(members, self.bias.split(self.sizes), strict=True):
+                member.bias = nn.Parameter(rows, cast(Tensor, member.bias).requires_grad)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """All members' outputs, side by side, for inputs of the weights' dtype."""
+        if inputs.is_cuda:
+            outputs = F.linear(inputs, self.weight, self.bias)
+        else:
+            outputs = product(inputs, self.weight)
+            outputs = outputs if self.bias is None else outputs.add_(self.bias)
+        for member, start in zip(self.members, accumulate(self.sizes, initial=0), strict=False):
+            member.adapt(outputs, start, inputs)
+        return outputs
 
     def outputs_of(self, member: Linear, inputs: Tensor) -> Tensor:
         if member is self.members[0]:

@@ -26,9 +26,14 @@ class Adapted(Linear):
 
     def multiply(self, rows: Tensor) -> Tensor:
         outputs = super().multiply(rows)
-        if not self.is_on:
-            return outputs
-        return outputs + self.lora_B.multiply(self.lora_A.multiply(rows) * self.scale)
+        return outputs + self._update(rows) if self.is_on else outputs
+
+    def adapt(self, outputs: Tensor, start: int, rows: Tensor) -> None:
+        if self.is_on:
+            outputs.narrow(1, start, len(self.weight)).add_(self._update(rows))
+
+    def _update(self, rows: Tensor) -> Tensor:
+        return self.lora_B.multiply(self.lora_A.multiply(rows) * self.scale)
 
     def matrix(self) -> Tensor:
         base = super().matrix()

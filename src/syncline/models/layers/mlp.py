@@ -21,8 +21,8 @@ class SwiGlu(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         gate_proj, up_proj, down_proj = (getattr(self, name) for name in self._names)
-        gate, up = gate_proj(inputs), up_proj(inputs)
-        return down_proj(_Gated.apply(gate, up) if torch.is_grad_enabled() else _gated(gate, up))
+        rows, gated = inputs.flatten(0, -2), _Gated.apply if torch.is_grad_enabled() else swiglu
+        return down_proj(gated(gate_proj(rows), up_proj(rows))).view(inputs.shape)
 
 
 def is_swiglu(mlp: Any) -> bool:
@@ -30,24 +30,23 @@ def is_swiglu(mlp: Any) -> bool:
     return type(getattr(mlp, "act_fn", nn.SiLU())).__name__ in ("SiLU", "SiLUActivation")
 
 
-def _gated(gate: Tensor, up: Tensor) -> Tensor:
-    if kernels.run_on(gate.device):
-        return kernels.load("swiglu").forward(gate.flatten(0, -2), up.flatten(0, -2)).view(gate.shape)
+@kernels.fused("layers")
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """On [rows, width]."""
     return F.silu(gate).mul_(up)
+
+
+@kernels.fused("layers")
+def _swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)
 
 
 class _Gated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return _gated(gate, up)
+        return swiglu(gate, up)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        if kernels.run_on(gate.device):
-            gate_grad, up_grad = kernels.load("swiglu").backward(
-                *(each.flatten(0, -2) for each in (grad, gate, up))
-            )
-            return gate_grad.view(gate.shape), up_grad.view(up.shape)
-        return torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)
+        return _swiglu_backward(grad, *ctx.saved_tensors)

@@ -6,13 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from syncline import kernels
 from syncline.models.layers.linear import SharedRows
 from syncline.parallel.mesh import Axis
 from syncline.parallel.tensor import enter_split, leave_split
 
 
 class Norm(nn.Module):
-    """transformers' RMS norm as torch's own, which is one kernel on a GPU. It may have no weight."""
+    """transformers' RMS norm in one step. It may have no weight."""
 
     def __init__(self, original: Any, from_zero: bool) -> None:
         super().__init__()
@@ -22,10 +23,34 @@ class Norm(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         if self.weight is None:
             return F.rms_norm(inputs, inputs.shape[-1:], None, self.eps)
-        if self.from_zero:
-            scale = self.weight.float() + 1
-            return F.rms_norm(inputs.float(), scale.shape, scale, self.eps).to(inputs.dtype)
-        return F.rms_norm(inputs, self.weight.shape, self.weight.to(inputs.dtype), self.eps)
+        scale = self.weight.float() + 1 if self.from_zero else self.weight.to(inputs.dtype)
+        return (_Normed.apply if torch.is_grad_enabled() else norm)(inputs, scale, self.eps)
+
+
+@kernels.fused("layers")
+def norm(inputs: Tensor, scale: Tensor, eps: float) -> Tensor:
+    """`scale` is of the inputs' dtype, or float32."""
+    return F.rms_norm(inputs.to(scale.dtype), scale.shape, scale, eps).to(inputs.dtype)
+
+
+@kernels.fused("layers")
+def _norm_backward(grad: Tensor, inputs: Tensor, scale: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    shrink = inputs.float().square().mean(-1, keepdim=True).add_(eps).rsqrt_()
+    normed, scaled = inputs * shrink, grad * scale.float()
+    scaled.addcmul_(normed, (scaled * normed).mean(-1, keepdim=True), value=-1).mul_(shrink)
+    return scaled.to(inputs.dtype), normed.mul_(grad).flatten(0, -2).sum(0).to(scale.dtype)
+
+
+class _Normed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, scale: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(inputs, scale)
+        ctx.eps = eps
+        return norm(inputs, scale, eps)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        return *_norm_backward(grad, *ctx.saved_tensors, ctx.eps), None
 
 
 def fuse_norms(model: nn.Module, from_zero: bool) -> None:

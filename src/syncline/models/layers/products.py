@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from syncline import kernels
+
 _FEW_ROWS = 256
 _CAPABILITY = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else ""
 # torch's default, MKL, leaves AVX-512 unused on AMD's CPUs, where oneDNN is then twice as fast.
@@ -17,9 +19,14 @@ _SMALL_WEIGHT = 2**15  # oneDNN compiles a kernel for each shape, which below th
 
 def product(inputs: Tensor, weight: Tensor) -> Tensor:
     """inputs [rows, in] times weight [out, in] transposed. The result need not be contiguous."""
+    if inputs.shape[0] <= _FEW_ROWS and weight.is_cpu:
+        return _product_of_few(inputs, weight)
+    return _onednn(inputs, weight) if _prefers_onednn(inputs, weight) else F.linear(inputs, weight)
+
+
+@kernels.fused("layers")
+def _product_of_few(inputs: Tensor, weight: Tensor) -> Tensor:
     rows, prefers_onednn = inputs.shape[0], _prefers_onednn(inputs, weight)
-    if rows > _FEW_ROWS or not weight.is_cpu:
-        return _onednn(inputs, weight) if prefers_onednn else F.linear(inputs, weight)
     # A CPU kernel repacks its second operand on every call, which is most of the work when decoding. With
     # the operands swapped it repacks only the few rows, and it is quickest when they fill whole vectors.
     padding = -rows % (2 if rows <= 2 else 4 if rows <= 4 else 8 if rows <= 8 else 16)

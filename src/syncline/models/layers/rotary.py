@@ -48,30 +48,28 @@ def fuse_rotation(attention: nn.Module) -> None:
 
 
 def rotate_both(query: Tensor, key: Tensor, cosines: Tensor, sines: Tensor) -> tuple[Tensor, Tensor]:
-    rotate = _Rotation.apply if torch.is_grad_enabled() else _rotate
-    return rotate(query, cosines, sines, 1), rotate(key, cosines, sines, 1)
+    turn = _Rotation.apply if torch.is_grad_enabled() else rotate
+    return turn(query, cosines, sines, 1), turn(key, cosines, sines, 1)
 
 
-def _rotate(inputs: Tensor, cosines: Tensor, sines: Tensor, direction: int) -> Tensor:
+@kernels.fused("layers")
+def rotate(inputs: Tensor, cosines: Tensor, sines: Tensor, direction: int) -> Tensor:
     """Feature i of a head turns with feature i + half. Features past the tables' width stay."""
-    if kernels.run_on(inputs.device):
-        return kernels.load("rotary").rotate(inputs, cosines, sines, direction)
     width = sines.shape[2]
-    if width < inputs.shape[3]:
-        return torch.cat([_rotate(inputs[..., :width], cosines, sines, direction), inputs[..., width:]], 3)
-    outputs, sines = inputs * cosines, sines[..., : width // 2]
-    (first, second), (first_out, second_out) = inputs.chunk(2, 3), outputs.chunk(2, 3)
-    first_out.addcmul_(second, sines, value=-direction)
-    second_out.addcmul_(first, sines, value=direction)
-    return outputs.to(inputs.dtype)
+    turned, outputs = inputs[..., :width], inputs[..., :width] * cosines
+    (first, second), (first_out, second_out) = turned.chunk(2, 3), outputs.chunk(2, 3)
+    first_out.addcmul_(second, sines[..., : width // 2], value=-direction)
+    second_out.addcmul_(first, sines[..., width // 2 :], value=direction)
+    outputs = outputs.to(inputs.dtype)
+    return torch.cat([outputs, inputs[..., width:]], 3) if width < inputs.shape[3] else outputs
 
 
 class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, cosines: Tensor, sines: Tensor, direction: int) -> Tensor:
         ctx.back = cosines, sines, -direction
-        return _rotate(inputs, cosines, sines, direction)
+        return rotate(inputs, cosines, sines, direction)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return _rotate(grad, *ctx.back), None, None, None
+        return rotate(grad, *ctx.back), None, None, None
