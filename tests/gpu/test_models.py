@@ -133,11 +133,11 @@ def test_without_triton_the_numbers_are_the_same(tiny_model, monkeypatch):
 
 @contextmanager
 def no_waiting_in_layers():
-    """Any read from the GPU raises from a layer's first module until the final norm."""
+    """Any read from the GPU raises from the embedding until the decoder's end."""
     seen = []
 
     def watch(module, args):
-        if type(module).__name__.endswith("DecoderLayer"):
+        if type(module).__name__ == "Embedding":
             seen.append(module)
             torch.cuda.set_sync_debug_mode("error")
 
@@ -159,7 +159,7 @@ def test_no_layer_waits_for_the_gpu(tiny_model, family):
     if family == "mixtral" and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("experts are run one by one on this GPU")
     with ranks.start(tiny_model(family, **TINY[family] | WIDE), "device=cuda") as run:
-        kernels.run_on(CUDA)
+        run.step(EXAMPLES, 1e-3)  # each kernel's check waits, once
         with no_waiting_in_layers():
             run.step(EXAMPLES, 1e-3)
             run.generate(REQUESTS, Sampling())

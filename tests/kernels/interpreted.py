@@ -20,7 +20,6 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
 from syncline import kernels
-from syncline.models.layers.products import product
 from syncline.sampling import Request, Sampling, noise_key
 from tests import ranks, stock, tiny
 from tests.kernels.launches import Launch, Outcome, name_of
@@ -56,6 +55,10 @@ def bfloat16_arithmetic():
         yield
 
 
+def stepped_aside(message, *arguments):
+    raise AssertionError(message % arguments)
+
+
 @contextmanager
 def as_on_a_gpu(outcome):
     launch, call = InterpretedFunction.run, InterpretedFunction.__call__
@@ -69,16 +72,12 @@ def as_on_a_gpu(outcome):
         outcome.reached.add(name_of(self.fn))
         return call(self, *arguments, **options)
 
-    def contiguous_product(*arguments, **options):
-        return product(*arguments, **options).contiguous()  # a CPU's may be transposed, and a GPU's never is
-
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(InterpretedFunction, run=noted_launch, __call__=noted_call))
         stack.enter_context(mock.patch.object(kernels, "run_on", lambda device: True))
         stack.enter_context(bfloat16_arithmetic())
-        for name, module in list(sys.modules.items()):
-            if name.startswith("syncline.") and vars(module).get("product") is product:
-                stack.enter_context(mock.patch.object(module, "product", contiguous_product))
+        stack.enter_context(mock.patch("syncline.rollout.engine._RUNS_AHEAD_ON", ("cpu",)))
+        stack.enter_context(mock.patch.object(kernels.logger, "warning", stepped_aside))
         yield
 
 

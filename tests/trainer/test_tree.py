@@ -35,8 +35,16 @@ def test_each_prefix_is_packed_once_and_predicts_its_own_successor(seed):
     assert len(targets.positions) == len({tuple(ids[:-1]) for ids in expected})  # the head runs nowhere else
 
 
+@pytest.fixture
+def in_tiles(monkeypatch):
+    monkeypatch.setattr("syncline.trainer.flash.fits", lambda query, cap: False)
+
+
+@pytest.mark.parametrize("tiled", [False, True])
 @pytest.mark.parametrize("window", [None, 1, 7])
-def test_a_token_sees_its_ancestors_and_nothing_else(window):
+def test_a_token_sees_its_ancestors_and_nothing_else(window, tiled, request):
+    if tiled:
+        request.getfixturevalue("in_tiles")
     packed, _ = pack(stock.sequences(stock.ragged_examples(groups=8, longest=40)))
     prefixes = prefixes_of(packed)
     assert len(prefixes) > 2 * TILE_TOKENS
@@ -55,7 +63,7 @@ def test_a_token_sees_its_ancestors_and_nothing_else(window):
     )
 
 
-def test_attention_work_grows_with_the_batch_and_not_with_its_square(monkeypatch):
+def test_attention_work_grows_with_the_batch_and_not_with_its_square(monkeypatch, in_tiles):
     attend, pairs = F.scaled_dot_product_attention, []
 
     def counting(query, key, *args, **kwargs):
@@ -71,7 +79,7 @@ def test_attention_work_grows_with_the_batch_and_not_with_its_square(monkeypatch
     assert 0 < pairs[1] < 12 * pairs[0]
 
 
-def test_attention_over_4096_tokens_keeps_only_its_inputs_for_the_backward_pass():
+def test_attention_over_4096_tokens_keeps_only_its_inputs_for_the_backward_pass(in_tiles):
     packed, _ = pack([([0], [1] * 4096, None)])
     keys, kept = torch.zeros(1, 4096, 2, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.numel()), lambda _: None):

@@ -14,6 +14,7 @@ import torch
 from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.errors import InputError, RunError
 from syncline.models.paths import AnyDecoder
+from syncline.parallel.device import spare_gpu_bytes
 from syncline.samples import Completion, FinishReason
 from syncline.sampling import Request
 
@@ -115,8 +116,7 @@ class BaseEngine(ABC, Generic[D]):
         if self.kv_cache_mb is not None:
             return self.kv_cache_mb * MB
         if self.device.type == "cuda":
-            unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
-            return 0.6 * (torch.cuda.mem_get_info(self.device)[0] + unused)
+            return 0.6 * spare_gpu_bytes(self.device)
         return psutil.virtual_memory().total / 4 / self.decoder.mesh.everyone.size
 
     def _too_small(self, held_tokens: int, longest: int, needed_bytes: int) -> InputError:

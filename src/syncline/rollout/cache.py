@@ -20,7 +20,7 @@ _PREFILL_TILE_TOKENS = 256
 
 
 class KVCache:
-    """A tensor [K and V heads, pages, tokens, head_dim] a layer. It grows with use, up to `capacity` pages."""
+    """A tensor [K and V heads, pages, tokens, head_dim] a layer. It can grow to `capacity` pages."""
 
     def __init__(self, shapes: CacheShapes, capacity: int, device: torch.device, dtype: torch.dtype) -> None:
         self.capacity, self.device, self.dtype, self.pages = capacity, device, dtype, 0
@@ -30,8 +30,7 @@ class KVCache:
         }
 
     def grow_to(self, pages: int) -> None:
-        if pages > self.pages:
-            added = min(self.capacity, pages + pages // 2) - self.pages
+        if (added := min(self.capacity, pages) - self.pages) > 0:
             self.pages += added
             for layer, tensor in self.layers.items():
                 # Zeros, since attention reads unused slots before it masks them, and NaN would get through.

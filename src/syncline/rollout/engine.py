@@ -2,8 +2,9 @@
 
 from collections.abc import Hashable, Iterator, Sequence, Set
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -12,15 +13,36 @@ from syncline.errors import InputError
 from syncline.models.decoder import Decoder
 from syncline.models.layers.head import head_logits
 from syncline.models.sizes import cache_shapes
-from syncline.parallel.device import out_of_memory, upload
-from syncline.rollout.base import BaseEngine
+from syncline.parallel.device import download, out_of_memory, upload
+from syncline.rollout.base import BaseEngine, Unfinished
 from syncline.rollout.cache import KVCache
 from syncline.rollout.pages import PAGE_TOKENS, PagePool, pages_for
-from syncline.rollout.passes import make_passes
+from syncline.rollout.passes import KernelPasses, make_passes
 from syncline.rollout.sampling import sample
-from syncline.rollout.scheduler import Branch, Scheduler, Span, most_samples
+from syncline.rollout.scheduler import Branch, Pass, Scheduler, Span, most_samples
 from syncline.rollout.states import CachedRecurrence, StateCache
 from syncline.samples import Completion
+from syncline.sampling import Sampling
+
+_RUNS_AHEAD_ON = ("cuda",)  # a CPU has no second processor to keep busy
+
+
+class _Draws(NamedTuple):
+    """`sample`'s last arguments."""
+
+    rows: np.ndarray
+    keys: np.ndarray
+    positions: np.ndarray
+    samplings: list[Sampling]
+
+    @classmethod
+    def of(cls, rows: Sequence[int], samples: Sequence[Unfinished]) -> "_Draws":
+        return cls(
+            np.array(rows),
+            np.array([each.request.noise_key for each in samples], dtype=np.uint64),
+            np.array([len(each.token_ids) for each in samples]),
+            [each.request.sampling for each in samples],
+        )
 
 
 class Engine(BaseEngine[Decoder]):
@@ -30,6 +52,8 @@ class Engine(BaseEngine[Decoder]):
         super().__init__(decoder, device, *arguments)
         self._shapes = cache_shapes(decoder.spec.config, decoder.mesh.tp, map(int, decoder.model.layers))
         self._passes = make_passes(decoder, self._shapes, device)
+        repeats = isinstance(self._passes, KernelPasses) and self._passes.can_repeat
+        self._runs_ahead = repeats and device.type in _RUNS_AHEAD_ON
         self._scheduler = Scheduler(PagePool(0))
         self._cache: tuple[KVCache, StateCache] | None = None
         self._page_bytes = self._state_bytes = 0
@@ -99,18 +123,61 @@ class Engine(BaseEngine[Decoder]):
         "Set rollout.kv_cache_mb, or lower it. If the weights leave no room, raise rollout.tp.",
     )
     def _run_passes(self, most: int, finished: dict[Hashable, Completion]) -> int:
-        planned, pages, slots = self._scheduler.next_pass(), self._scheduler.pool, self._scheduler.states
+        scheduler, may_run_ahead = self._scheduler, most > 1 and self._runs_ahead
+        if may_run_ahead and scheduler.is_settled:
+            scheduler.part()
+        planned = scheduler.next_pass()
+        count = scheduler.reserve_ahead(most) if may_run_ahead and planned.tokens == len(planned.spans) else 1
+        keys, states = self._prepared_cache(planned)
+        hidden = self._forward(planned.spans, keys, states)
+        ready = [span.branch for span in planned.spans if span.reaches_end]
+        if count > 1:
+            return self._run_ahead(hidden, ready, count, finished)
+        picks = iter(self._pick(hidden, planned.spans))
+        scheduler.advance({branch: self._successors(branch, picks, finished) for branch in ready})
+        return 1
+
+    def _prepared_cache(self, planned: Pass) -> tuple[KVCache, StateCache]:
+        pages, slots = self._scheduler.pool, self._scheduler.states
         keys, states = self._cache = self._cache or (
             KVCache(self._shapes, pages.capacity, self.device, self.decoder.dtype),
             StateCache(self._shapes, slots.capacity, self.device),
         )
-        keys.grow_to(pages.high_water)
+        if pages.high_water > keys.pages:
+            # A GPU's is sized once, for all that is queued. A CPU's memory isn't only ours, so it grows with use.
+            on_gpu = self.device.type == "cuda"
+            keys.grow_to(max(pages.high_water * 3 // 2, self._scheduler.most_pages if on_gpu else 0))
         keys.copy_pages(planned.copies)
         states.prepare(planned, slots.high_water)
-        picks = iter(self._pick(self._forward(planned.spans, keys, states), planned.spans))
-        ready = (span.branch for span in planned.spans if span.reaches_end)
-        self._scheduler.advance({branch: self._successors(branch, picks, finished) for branch in ready})
-        return 1
+        return keys, states
+
+    def _run_ahead(
+        self, hidden: Tensor, branches: list[Branch], count: int, finished: dict[Hashable, Completion]
+    ) -> int:
+        """Each pass is queued on the device before the host has the last one's tokens, so neither waits for the
+        other. A sample that ends keeps its row until the last of these passes."""
+        assert isinstance(self._passes, KernelPasses)
+        scheduler, samples = self._scheduler, [self._samples[branch.samples[0]] for branch in branches]
+        draws = _Draws.of(range(len(samples)), samples)
+        for done in range(1, count + 1):
+            picks = self._sample(hidden, draws._replace(positions=draws.positions + (done - 1)))
+            arrival = download(picks)
+            if goes_on := done < count and scheduler.is_settled:
+                hidden = self._passes.again(picks[:, 0])
+            rows = (
+                (branch, pick)
+                for branch, pick in zip(branches, arrival().tolist(), strict=True)
+                if branch.filled
+            )
+            scheduler.advance(
+                {branch: self._successors(branch, iter([pick]), finished) for branch, pick in rows}
+            )
+            if not (goes_on and scheduler.running):
+                break
+            scheduler.fill_ahead()
+        for branch in scheduler.running:
+            scheduler.trim(branch)
+        return done
 
     def _successors(
         self, branch: Branch, picks: Iterator[list[float]], finished: dict[Hashable, Completion]
@@ -148,17 +215,13 @@ class Engine(BaseEngine[Decoder]):
         if pp.is_last:
             if len(ready) < len(hidden):
                 hidden = hidden[upload([last for last, _ in ready], self.device)]
-            head = self.decoder.head
-            picks = sample(
-                head_logits(self.decoder.head_inputs(hidden), head.weight, head.cap),
-                head,
-                rows,
-                [each.request.noise_key for each in samples],
-                [len(each.token_ids) for each in samples],
-                [each.request.sampling for each in samples],
-            )
+            picks = self._sample(hidden, _Draws.of(rows, samples))
         else:
             picks = torch.empty((len(samples), 3), device=self.device, dtype=torch.float64)
         if pp.size > 1:
             dist.broadcast(picks, pp.ranks[-1], pp.group)
         return picks.tolist()
+
+    def _sample(self, hidden: Tensor, draws: _Draws) -> Tensor:
+        head = self.decoder.head
+        return sample(head_logits(self.decoder.head_inputs(hidden), head.weight, head.cap), head, *draws)

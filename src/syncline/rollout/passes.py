@@ -149,8 +149,8 @@ class KernelPasses:
         self._decoder, self._description, self._device = decoder, description, description.buffer.device
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         # A graph would hold the addresses of recurrent states, which move, and of another stage's outputs.
-        is_fixed = decoder.mesh.pp.size == 1 and not decoder.waits_for_host() and not shapes.tails
-        self._may_replay = self._device.type == "cuda" and is_fixed
+        self.can_repeat = decoder.mesh.pp.size == 1 and not decoder.waits_for_host() and not shapes.tails
+        self._may_replay = self._device.type == "cuda" and self.can_repeat
         self._stream: Any = torch.cuda.Stream(self._device) if self._may_replay else None
         self._last: Callable[[], Tensor]
 

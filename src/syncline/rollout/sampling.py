@@ -20,6 +20,8 @@ from syncline.parallel.device import upload
 from syncline.parallel.mesh import Axis
 from syncline.sampling import Sampling
 
+Integers = Sequence[int] | np.ndarray
+
 _BLOCK = 256
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -32,7 +34,7 @@ class _Slice(NamedTuple):
     vocab_size: int
 
 
-def noise_streams(keys: Sequence[int], positions: Sequence[int], device: torch.device) -> Tensor:
+def noise_streams(keys: Integers, positions: Integers, device: torch.device) -> Tensor:
     """64 bits for each sample, a pure function of its key and position."""
     streams = _mix(np.array(keys, dtype=np.uint64) + np.array(positions, dtype=np.uint64) * _GOLDEN)
     return upload(streams.view(np.int64), device)
@@ -58,9 +60,9 @@ def _mix(values: np.ndarray) -> np.ndarray:
 def sample(
     logits: Tensor,
     head: Embedding,
-    rows: Sequence[int],
-    keys: Sequence[int],
-    positions: Sequence[int],
+    rows: Integers,
+    keys: Integers,
+    positions: Integers,
     samplings: Sequence[Sampling],
 ) -> Tensor:
     """Sample i draws from float32 logits[rows[i]], which may be overwritten; `head` says which tokens they are for.

@@ -96,6 +96,7 @@ class Scheduler:
     def keep(self, session: Hashable, branch: Branch) -> None:
         """For a session whose turn ends with this branch. Call it before `advance`."""
         self.forget([session])
+        self.trim(branch)
         self.kept[session] = self._twin(branch, branch.tokens[: branch.filled], [])
 
     def forget(self, sessions: Iterable[Hashable]) -> None:
@@ -124,6 +125,58 @@ class Scheduler:
         if self.waiting and not self.is_full and self.preemptions == preemptions:
             self._admit(planned)
         return planned
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the next pass would take in no other branch."""
+        return not self.waiting or self.is_full
+
+    @property
+    def most_pages(self) -> int:
+        """What its branches come to hold if they all run at once, and to their limits."""
+        return self.pool.high_water + sum(
+            pages_for(len(b.tokens))
+            - len(b.pages)
+            + len(b.samples) * (pages_for(b.longest - len(b.tokens)) + 1)
+            for b in chain(self.running, self.waiting)
+        )
+
+    def part(self) -> None:
+        """Gives each sample that only decodes its own branch, so that no token can change a pass's shape."""
+        running = []
+        for branch in self.running:
+            running.append(branch)
+            if len(branch.samples) > 1 and branch.filled + 1 == len(branch.tokens):
+                running += [self._twin(branch, [*branch.tokens], [each]) for each in branch.samples[1:]]
+                del branch.samples[1:]
+        self.running = running
+
+    def reserve_ahead(self, most: int) -> int:
+        """After `next_pass`: takes pages for up to `most` passes of the same shape, with that one. Says how many."""
+        running = self.running
+        if not self.is_settled or any(len(b.samples) > 1 or b.filled < len(b.tokens) for b in running):
+            return 1
+        count = min(most, max(branch.longest - branch.filled for branch in running))
+        while count > 1:
+            missing = [pages_for(branch.filled + count - 1) - len(branch.pages) for branch in running]
+            if sum(missing) <= self.pool.available:
+                for branch, pages in zip(running, missing, strict=True):
+                    branch.pages.extend(self.pool.take() for _ in range(pages))
+                return count
+            count //= 2
+        return 1
+
+    def fill_ahead(self) -> None:
+        """In place of `next_pass`, for the passes after the first."""
+        for branch in self.running:
+            branch.filled += 1
+            if not branch.filled % PAGE_TOKENS:
+                self.pool.publish(branch.pages, branch.tokens, branch.filled - 1, branch.filled)
+
+    def trim(self, branch: Branch) -> None:
+        """Gives back the pages that were taken ahead and not used."""
+        self.pool.release(branch.pages[(used := pages_for(branch.filled)) :])
+        del branch.pages[used:]
 
     def advance(self, successors: dict[Branch, Sequence[tuple[int, list[Hashable]]]]) -> None:
         """Replaces each branch with one for each (next token, samples that go on with it). None ends it."""

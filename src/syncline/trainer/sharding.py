@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from syncline.config.trainer import TrainerConfig
 from syncline.models.general.decoder import GeneralDecoder
 from syncline.models.layers.experts import Experts
 from syncline.models.layers.placement import Placement, View, in_rows, parameter_shape
+from syncline.models.layers.rounding import rounding_once
 from syncline.models.paths import AnyDecoder
 from syncline.parallel.mesh import Axis, Layout, Mesh
 from syncline.shards.box import Box
@@ -52,6 +54,11 @@ class Unsharded:
 
     def __init__(self, decoder: AnyDecoder, device: torch.device, dtype: torch.dtype) -> None:
         decoder.allocate(device, dtype)
+        self._decoder, self._device = decoder, device
+
+    def during_call(self) -> AbstractContextManager[None]:
+        decoder = self._decoder
+        return nullcontext() if decoder.spec.general else rounding_once(decoder, decoder.dtype, self._device)
 
     def local(self, tensor: Tensor) -> Tensor:
         return tensor.detach()
@@ -114,6 +121,9 @@ class Sharded:
             for block in blocks:
                 fully_shard(block, mesh=ranks, mp_policy=policy, reshard_after_forward=self._stage == 3)
         return set()
+
+    def during_call(self) -> AbstractContextManager[None]:
+        return nullcontext()  # FSDP gathers the weights in the compute dtype
 
     def local(self, tensor: Any) -> Tensor:
         tensor = tensor.detach()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from syncline.models.layers.linear import Embedding, float32_gradient, locate
 from syncline.models.layers.products import add_product, input_gradient, product
+from syncline.models.layers.rounding import rounded
 from syncline.models.layers.softmax import logits_gradient, row_statistics
 from syncline.parallel.tensor import enter_split
 
@@ -62,7 +63,7 @@ class _Logprobs(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, head: Embedding, targets: Targets, keep: bool
     ) -> Tensor:
         columns, held = locate(targets.token_ids, head.vocabulary)
-        cast, temperature = weight.to(hidden.dtype), targets.temperature
+        cast, temperature = rounded(weight, hidden.dtype), targets.temperature
         picked = hidden.new_zeros(len(columns), dtype=torch.float32)
         statistics = hidden.new_empty((3, len(hidden)), dtype=torch.float32)
         ctx.kept = {}
@@ -101,7 +102,7 @@ class _Logprobs(torch.autograd.Function):
         rows, order = targets.rows.sort(stable=True)
         columns, held = locate(targets.token_ids[order], head.vocabulary)
         columns, amounts = torch.where(held, columns, -1), grad[0, order]
-        cast, hidden_grad = ctx.weight.to(hidden.dtype), torch.empty_like(hidden)
+        cast, hidden_grad = rounded(ctx.weight, hidden.dtype), torch.empty_like(hidden)
         with float32_gradient(ctx.weight) as weight:
             for index, chunk in enumerate(_chunks(hidden, head)):
                 logits = ctx.kept.pop(index, None)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from syncline.models.layers.products import add_product, gradient_of, input_gradient, product
+from syncline.models.layers.rounding import rounded
 from syncline.parallel.mesh import Axis
 from syncline.parallel.tensor import leave_split
 
@@ -103,7 +104,7 @@ class Linear(nn.Module):
             return _Product.apply(rows, self.weight, self)
         if self.fused is not None:
             return self.fused.outputs_of(self, rows)
-        return product(rows, self.weight.to(self.dtype))
+        return product(rows, rounded(self.weight, self.dtype))
 
     def adapt(self, outputs: Tensor, start: int, rows: Tensor) -> None:
         """Adds what an adapter makes of `rows` to this layer's `outputs`, which begin at column `start`."""
@@ -185,14 +186,16 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, layer: Linear) -> Tensor:
         ctx.save_for_backward(inputs if weight.requires_grad else None)
         ctx.weight, ctx.layer = weight, layer
-        return product(inputs, weight.to(inputs.dtype)).contiguous()
+        return product(inputs, rounded(weight, inputs.dtype)).contiguous()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
         (inputs,) = ctx.saved_tensors
         if inputs is not None:
             ctx.layer.gradients.submit(partial(ctx.layer.add_gradient, ctx.weight, grad, inputs))
-        inputs_grad = input_gradient(grad, ctx.weight.to(grad.dtype)) if ctx.needs_input_grad[0] else None
+        inputs_grad = (
+            input_gradient(grad, rounded(ctx.weight, grad.dtype)) if ctx.needs_input_grad[0] else None
+        )
         return inputs_grad, None, None
 
 
