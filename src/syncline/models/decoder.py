@@ -81,7 +81,6 @@ class Decoder(nn.Module):
         self._embedding_scale = scale * getattr(config, self.family.embedding_multiplier, 1)
         self._logit_divisor = 1 if spec.scores else getattr(config, self.family.logit_divisor, 1)
         self._rotary = RotaryTables(original)
-        self._fused_layers: dict[int, FusedLayer] = {}
         self.allocate_buffers(torch.device("meta"))
         self.eval()  # dropout would make the trainer and the sampler disagree
 
@@ -121,15 +120,13 @@ class Decoder(nn.Module):
         """Gives the parameters storage of `dtype`, and the buffers theirs, to be filled by a load or a sync."""
         self.to(dtype).to_empty(device=device)
         self.allocate_buffers(device)
-        for index, layer in self.model.layers.items():
+        for layer in self.model.layers.values():
             for _, block, module in self.family.blocks_of(layer):
                 members = [each for name in block.fused if (each := getattr(module, name, None)) is not None]
                 if len(members) > 1:
                     Fused(members, device, dtype)
-            if self.family.fuses_layers and dtype == self.dtype and FusedLayer.fits(layer):
-                self._fused_layers[int(index)] = FusedLayer(
-                    layer, getattr(self.spec.config, self.family.window, None)
-                )
+            if self.family.fuses_layers and dtype == self.dtype and not layer.self_attn.heads.evened:
+                layer.forward = FusedLayer(layer, getattr(self.spec.config, self.family.window, None))
 
     def allocate_buffers(self, device: torch.device) -> None:
         """In float32, whatever the weights are: rounding a router's bias would change its choices."""
@@ -177,9 +174,6 @@ class Decoder(nn.Module):
         common = {"attention": packed.attention, "recurrence": packed.recurrence, "routing": packed.routing}
         positions = packed.positions[None]
         for index, table in zip(self.stages[stage], tables, strict=True):
-            if packed.attention.caches and index in self._fused_layers:
-                self._fused_layers[index](hidden[0], table, packed.attention)
-                continue
             layer, own = self.model.layers[str(index)], carried.arguments(index) if carried else {}
             arguments = {"position_embeddings": table, "position_ids": positions, **common, **own}
             if recompute:

@@ -13,7 +13,8 @@ from syncline.models.layers.rotary import rotate
 
 
 class FusedLayer:
-    """Computes what transformers' `layer` does, from the same weights, with no gradient."""
+    """Stands in for the `forward` of transformers' `layer`. It overwrites the hidden states, and has no gradient, so
+    it leaves a trainer's pass to the original."""
 
     def __init__(self, layer: Any, window: int | None) -> None:
         block, mlp = layer.self_attn, layer.mlp
@@ -28,14 +29,21 @@ class FusedLayer:
         norms += [block.q_norm, block.k_norm] if hasattr(block, "q_norm") else []
         self._first_norm, self._second_norm, *self._head_norms = ((each.weight, each.eps) for each in norms)
         self._qkv, self._o_proj = block.q_proj.fused, block.o_proj
-        self._gate_up, self._down_proj = mlp.gate_proj.fused, mlp.down_proj
+        self._mlp, self._original = mlp, layer.forward
+        self._gate_up = mlp.gate_proj.fused if isinstance(mlp, SwiGlu) else None
 
-    @staticmethod
-    def fits(layer: Any) -> bool:
-        return isinstance(layer.mlp, SwiGlu) and not layer.self_attn.heads.evened
+    def __call__(self, hidden: Tensor, **arguments: Any) -> Tensor:
+        if not arguments["attention"].caches:
+            return self._original(hidden, **arguments)
+        rows = hidden[0]
+        self._add_attention(rows, arguments["position_embeddings"], arguments["attention"])
+        normed = norm(rows, *self._second_norm)
+        if self._gate_up is None:
+            return hidden.add_(self._mlp(normed[None]), alpha=self._share)
+        self._add(rows, self._mlp.down_proj, swiglu(*self._gate_up(normed).chunk(2, 1)))
+        return hidden
 
-    def __call__(self, hidden: Tensor, tables: tuple[Tensor, Tensor], attention: Attention) -> None:
-        """Adds to `hidden`, [tokens, width]."""
+    def _add_attention(self, hidden: Tensor, tables: tuple[Tensor, Tensor], attention: Attention) -> None:
         tokens, counts = hidden.shape[0], [self._queries, self._kv]
         heads = self._qkv(norm(hidden, *self._first_norm)).view(1, tokens, -1, self._width).transpose(1, 2)
         turned, value = heads.split_with_sizes([sum(counts), self._kv], 1)
@@ -47,8 +55,6 @@ class FusedLayer:
         query = query.view(self._kv, -1, tokens, self._width)
         attended = attention(self._index, query, key[0], value[0], self._scale, self._window)
         self._add(hidden, self._o_proj, attended.permute(2, 0, 1, 3).reshape(tokens, -1))
-        gate, up = self._gate_up(norm(hidden, *self._second_norm)).chunk(2, 1)
-        self._add(hidden, self._down_proj, swiglu(gate, up))
 
     def _add(self, hidden: Tensor, last: Linear, inputs: Tensor) -> None:
         if type(last) is not Linear or last.summed_over is not None or last.bias is not None:
