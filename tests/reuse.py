@@ -26,7 +26,7 @@ class _LeasedChannel:
     """To the worker, the end of its lease looks like the end of its controller."""
 
     def __init__(self, channel):
-        self._channel, self.released = channel, False
+        self._channel, self.released, self.poll = channel, False, channel.poll
 
     def recv_bytes(self):
         if self.released or (message := self._channel.recv_bytes()) == RELEASE:

@@ -31,6 +31,13 @@ def run(request, tiny_model):
 
 
 @pytest.fixture
+def stepped(run, monkeypatch):
+    """Its ranks make just the passes that a poll asks for."""
+    monkeypatch.setattr(run.workers.sampler, "stepped", True)
+    return run
+
+
+@pytest.fixture
 def alone(tiny_model):
     with ranks.start(tiny_model()) as run:
         yield run
@@ -83,6 +90,7 @@ def test_order_company_and_layout_do_not_change_a_sample(run, alone):
 def test_replicas_change_no_sample_and_one_that_refuses_loses_nothing_of_the_others(tiny_model, alone):
     with ranks.start(tiny_model(), "rollout.dp=3 rollout.kv_cache_mb=0.04") as run:
         assert_order_and_company_change_nothing(run, alone)
+        run.workers.sampler.stepped = True
         run.submit({"fits": LONG, "too long": Request([7], 400, 0)})
         with pytest.raises(InputError, match="may need 401"):
             run.poll(["fits", "too long"], 10)
@@ -98,7 +106,8 @@ def test_different_settings_share_their_passes_and_their_prompt(alone):
     assert len(passes) == max(len(each.token_ids) for each in completions)
 
 
-def test_a_request_stands_still_while_another_caller_samples(run):
+def test_a_request_stands_still_while_another_caller_samples(stepped):
+    run = stepped
     expected = generate(run, [LONG, MIXED[0]])
     run.submit({"sent": LONG, "unsent": LONG})
     assert run.poll(["sent"], 3) == {}
@@ -108,7 +117,8 @@ def test_a_request_stands_still_while_another_caller_samples(run):
     assert all(run.trainers.call(is_empty))
 
 
-def test_cancelling_frees_pages_and_the_id_and_leaves_the_others_alone(run):
+def test_cancelling_frees_pages_and_the_id_and_leaves_the_others_alone(stepped):
+    run = stepped
     expected = generate(run, [LONG, MIXED[5]])
     run.submit({"kept": LONG, "twin": LONG, "other": Request([9] * 3, 20, 0, Sampling(0))})
     run.poll(["kept", "twin", "other"], 2)

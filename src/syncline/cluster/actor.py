@@ -46,7 +46,7 @@ class RankActor:
         threading.Thread(target=self._end_when_cut_off, args=(controller, timeout_s), daemon=True).start()
         return listener.getsockname()[:2]
 
-    def send(self, payload: bytes) -> None:
+    def send(self, payload: bytes, _after: None) -> None:
         self._rank.send(payload)
 
     def poll(self, timeout_s: float, peers: Sequence[Address]) -> News:

@@ -35,12 +35,14 @@ class RayLine:
         self.place = f" on {host}"
         self.address: Address = (host, 0)  # where its actor can be probed
         self.peers: Sequence[Address] = ()
+        self._sent: Any = None
         self._asked: Any = None
         self._stopping: Any = None
         self._silent = False
 
     def send(self, payload: bytes) -> None:
-        self.actor.send.remote(payload)
+        # The actor's threads take calls in any order, unless each waits for the result of the last.
+        self._sent = self.actor.send.remote(payload, self._sent)
 
     def poll(self, timeout_s: float) -> News:
         if self._asked is None:

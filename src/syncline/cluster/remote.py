@@ -4,14 +4,15 @@ import logging
 import pickle
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
 from syncline.cluster.group import R, W, WorkerGroup
 from syncline.cluster.pickling import dumps
 from syncline.cluster.process import News
-from syncline.cluster.worker import RankSettings, Reply
+from syncline.cluster.worker import UPDATE, Call, RankSettings, Reply
 from syncline.errors import WorkerLost
 from syncline.processes.deadline import Deadline
 
@@ -40,7 +41,9 @@ class RemoteGroup(WorkerGroup[W]):
         super().__init__(len(lines))
         self._lines, self._settings, self._timeout_s = lines, settings, timeout_s
         self._messages: SimpleQueue[tuple[int, bytes] | None] = SimpleQueue()
-        self._doing: dict[int, str] = {}  # of the ranks that owe a reply
+        self._updates: SimpleQueue[bytes | None] = SimpleQueue()  # None only ends a wait
+        self._is_streaming = False  # no call has come since the last `stream`
+        self._doing: dict[int, str] = {}  # of the ranks that owe a reply, or were last given a stream
         self._seen_alive = [0.0] * self.size
         self._watchers: list[threading.Thread] = []
 
@@ -54,16 +57,72 @@ class RemoteGroup(WorkerGroup[W]):
             self._watchers.append(watcher)
         self._collect()
 
+    def stream(
+        self,
+        fn: Callable[..., Iterator[Any]],
+        args_by_rank: Sequence[tuple[Any, ...]],
+        ranks: Collection[int],
+    ) -> None:
+        """Starts the generator `fn(worker, is_wanted, *args)` on these ranks, and waits for nothing. What it yields
+        comes out of `updates`. It must end soon after `is_wanted()` says that another stream or a call is waiting.
+
+        The other ranks go on with their last stream. If a call has ended that, they start this one too.
+        """
+        with self._calling:
+            self.check_open()
+            try:
+                self._send(fn, args_by_rank, ranks if self._is_streaming else range(self.size), True)
+            except BaseException:  # Ctrl-C may have come between two ranks that work together
+                self.close()
+                raise
+            self._is_streaming = True
+
+    def updates(self, timeout_s: float) -> list[Any]:
+        """What streams have yielded. Waits that long for the first, or until a call has ended them."""
+        payloads = []
+        with suppress(Empty):
+            payloads.append(self._updates.get(timeout=timeout_s))
+            while True:
+                payloads.append(self._updates.get_nowait())
+        if not self._messages.empty():
+            with self._calling:
+                self._read_unasked()
+        self.check_open()
+        return [pickle.loads(memoryview(payload)[len(UPDATE) :]) for payload in payloads if payload]
+
+    def _read_unasked(self) -> None:
+        """Outside a call, a message is a stream's warning or its error."""
+        self.check_open()
+        try:
+            while not self._messages.empty():
+                self._read(self._next_message()[1])
+        except BaseException:
+            self.close()
+            raise
+
     def _run(self, fn: Callable[..., R], args_by_rank: Sequence[tuple[Any, ...]]) -> list[R]:
-        distinct = {id(args): args for args in args_by_rank}
-        payloads = {key: dumps((fn, args)) for key, args in distinct.items()}
-        self._doing = dict.fromkeys(range(self.size), f"during {_name(fn)}")
-        for line, args in zip(self._lines, args_by_rank, strict=True):
-            line.send(payloads[id(args)])
+        if self._is_streaming:
+            self._is_streaming = False
+            self._updates.put(None)
+        self._send(fn, args_by_rank, range(self.size), False)
         return self._collect()
+
+    def _send(
+        self,
+        fn: Callable[..., Any],
+        args_by_rank: Sequence[tuple[Any, ...]],
+        ranks: Collection[int],
+        streams: bool,
+    ) -> None:
+        distinct = {id(args_by_rank[rank]): args_by_rank[rank] for rank in ranks}
+        payloads = {key: dumps(Call(fn, args, streams)) for key, args in distinct.items()}
+        self._doing = self._doing | dict.fromkeys(ranks, f"during {_name(fn)}")
+        for rank in ranks:
+            self._lines[rank].send(payloads[id(args_by_rank[rank])])
 
     def _end(self) -> None:
         self._messages.put(None)
+        self._updates.put(None)
         for line in self._lines:
             line.kill()
         for line in self._lines:
@@ -77,18 +136,23 @@ class RemoteGroup(WorkerGroup[W]):
         results: dict[int, Any] = {}
         while len(results) < self.size:
             index, payload = self._next_message()
-            message: Reply | logging.LogRecord = pickle.loads(payload)
-            if isinstance(message, logging.LogRecord):
-                if (origin := logging.getLogger(message.name)).isEnabledFor(message.levelno):
-                    origin.handle(message)
-            elif message.error is None:
-                results[index] = message.result
+            if reply := self._read(payload):
+                results[index] = reply.result
                 del self._doing[index]
-            else:
-                if message.unforeseen:
-                    self._rule_out_a_loss()
-                raise message.error
         return [results[index] for index in range(self.size)]
+
+    def _read(self, payload: bytes) -> Reply | None:
+        """Passes a log record on, and raises an error."""
+        message: Reply | logging.LogRecord = pickle.loads(payload)
+        if isinstance(message, logging.LogRecord):
+            if (origin := logging.getLogger(message.name)).isEnabledFor(message.levelno):
+                origin.handle(message)
+            return None
+        if message.error is not None:
+            if message.unforeseen:
+                self._rule_out_a_loss()
+            raise message.error
+        return message
 
     def _next_message(self) -> tuple[int, bytes]:
         while True:
@@ -116,7 +180,9 @@ class RemoteGroup(WorkerGroup[W]):
                 news = self._lines[index].poll(_TICK_S)
             except Exception as error:  # with its watcher gone, the rank's caller would wait for ever
                 news = News(end=f"could not be watched ({error!r})")
-            if news.message is not None:
+            if news.message is not None and news.message.startswith(UPDATE):
+                self._updates.put(news.message)
+            elif news.message is not None:
                 self._messages.put((index, news.message))
             if news.end is not None:
                 self._lose(index, news.end)

@@ -6,7 +6,7 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
@@ -42,13 +42,24 @@ class Reply(NamedTuple):
     unforeseen: bool = False  # the error may be no more than the echo of a peer's death
 
 
+class Call(NamedTuple):
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    is_stream: bool = False  # as `RemoteGroup.stream` says. It has updates, and no reply
+
+
+UPDATE = b"u"  # begins a message that a stream has yielded. No pickle begins so
+
+
 class _Outbox:
     def __init__(self, channel: Connection) -> None:
         self._channel = channel
         self._lock = threading.Lock()  # any thread may log
 
     def put_nowait(self, message: Reply | logging.LogRecord) -> None:
-        payload = dumps(message)
+        self.send(dumps(message))
+
+    def send(self, payload: bytes) -> None:
         with self._lock:
             self._channel.send_bytes(payload)
 
@@ -79,9 +90,17 @@ def _answer(settings: RankSettings, pickled_factory: bytes, channel: Connection,
     del factory
     outbox.put_nowait(Reply())
     while True:
-        fn, args = pickle.loads(channel.recv_bytes())
-        outbox.put_nowait(Reply(fn(worker, *args)))
-        del fn, args
+        call: Call = pickle.loads(channel.recv_bytes())
+        if call.is_stream:
+            _send_updates(call.fn(worker, channel.poll, *call.args), outbox)
+        else:
+            outbox.put_nowait(Reply(call.fn(worker, *call.args)))
+        del call
+
+
+def _send_updates(updates: Iterator[Any], outbox: _Outbox) -> None:
+    for update in updates:
+        outbox.send(UPDATE + dumps(update))
 
 
 def _join(settings: RankSettings, store: dist.Store) -> None:

@@ -36,10 +36,13 @@ class RolloutProducer:
         scorer: Scorer,
         detokenizer: Detokenizer,
         episodes: EpisodeSettings | None = None,
+        on_gpu: bool = False,
     ) -> None:
         self._config, self._scorer, self._detokenizer = config, scorer, detokenizer
         # Outside async one round is sampled at a time, so that what is decoded together never depends on timing.
         self._overlaps = config.driver.mode == "async"
+        # A publish or a stop waits for a poll to end. A GPU's passes are quick, and quicker still in a row.
+        self._passes = 2 if self._overlaps else 32 if on_gpu else 8
         self._runner = EpisodeRunner(episodes, sampler, overlaps=self._overlaps) if episodes else None
         self._sampler: SamplerOf[Any] = self._runner or sampler
         self._changed = threading.Condition()
@@ -165,8 +168,7 @@ class RolloutProducer:
             with self._changed:
                 requests = self._next_requests()
             self._sampler.submit(requests)
-            # A publish waits for the poll to end, so keep it short where one can come in mid-sample.
-            finished = self._sampler.poll(self._sampling, 2 if self._overlaps else 8)
+            finished = self._sampler.poll(self._sampling, self._passes)
             with self._changing():
                 for request_id, completion in finished.items():
                     draw, index = self._sampling.pop(request_id)

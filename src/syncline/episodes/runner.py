@@ -52,16 +52,18 @@ class EpisodeRunner:
         self._threads = ThreadPoolExecutor(settings.max_concurrency, "syncline_tools")
         self._waiting: dict[Hashable, EpisodeRequest] = {}  # for an environment
         self._running: dict[Hashable, _Running] = {}
+        self._ended: list[Hashable] = []  # they keep their sessions and places until the next turns start
 
     def submit(self, requests: Mapping[Hashable, EpisodeRequest]) -> None:
         self._waiting |= requests
 
     def poll(self, request_ids: Collection[Hashable], passes: int) -> dict[Hashable, Completion]:
         running = {each: state for each, state in self._running.items() if each in request_ids}
-        finished = {}
         if self._overlaps or all(state.acting for state in running.values()):
-            running |= self._start(request_ids, len(running))
+            running |= self._start(request_ids, len(running) + len(self._ended))
             finished = self._collect(running)
+        else:
+            finished = self._take_ended(running)  # to be scored while the others finish their turns
         if in_turn := {each for each, state in running.items() if state.acting is None}:
             for request_id, turn in self._sampler.poll(in_turn, passes).items():
                 state = running[request_id]
@@ -74,6 +76,8 @@ class EpisodeRunner:
             if state := self._running.pop(request_id, None):
                 state.close()
         self._sampler.cancel(request_ids)
+        if not self._running:
+            self._end_sessions()
 
     def close(self) -> None:
         self.cancel([*self._waiting, *self._running])
@@ -99,14 +103,25 @@ class EpisodeRunner:
                 return {}
         elif len(acting) == len(running):
             wait(acting, _WAIT_S, FIRST_COMPLETED)
-        finished, turns = {}, {}
-        for request_id, state in running.items():
-            if state.acting and state.acting.done():
-                if state.acting.result():
-                    state.acting, turns[request_id] = None, state.next_turn(request_id)
-                else:
-                    finished[request_id] = self._running.pop(request_id).episode.completion()
-        if finished:
-            self._sampler.cancel(finished)
+        done = {each: state for each, state in running.items() if state.acting and state.acting.done()}
+        finished, turns = self._take_ended(done), {}
+        for request_id, state in done.items():
+            if request_id not in finished:
+                state.acting, turns[request_id] = None, state.next_turn(request_id)
+        self._end_sessions()
         self._sampler.submit(turns)
         return finished
+
+    def _take_ended(self, running: Mapping[Hashable, _Running]) -> dict[Hashable, Completion]:
+        ended = [
+            each
+            for each, state in running.items()
+            if state.acting and state.acting.done() and not state.acting.result()
+        ]
+        self._ended += ended
+        return {each: self._running.pop(each).episode.completion() for each in ended}
+
+    def _end_sessions(self) -> None:
+        if self._ended:
+            self._sampler.cancel(self._ended)
+            self._ended = []

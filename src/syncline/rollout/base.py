@@ -19,6 +19,7 @@ from syncline.samples import Completion, FinishReason
 from syncline.sampling import Request
 
 MB = 2**20
+PASSES_AT_ONCE = 16  # the most between two looks at what the controller wants
 D = TypeVar("D", bound=AnyDecoder)
 
 
@@ -86,6 +87,23 @@ class BaseEngine(ABC, Generic[D]):
             passes -= self._run_passes(passes, finished)
         self._free_if_idle()
         return finished
+
+    def decode(self, is_wanted: Callable[[], bool]) -> Iterator[dict[Hashable, Completion]]:
+        """Goes on from a `poll` until nothing is left, or `is_wanted()` on any of the replica's ranks, and gives what
+        finishes as it goes. The passes are the same wherever it is interrupted."""
+        while len(self._held) < len(self._samples) and not self._on_any_rank(is_wanted()):
+            finished: dict[Hashable, Completion] = {}
+            self._run_passes(PASSES_AT_ONCE, finished)
+            self._free_if_idle()
+            yield finished
+
+    def _on_any_rank(self, is_true: bool) -> bool:
+        ranks = self.decoder.mesh.model
+        return (
+            is_true
+            if ranks.size == 1
+            else bool(ranks.all_reduce(torch.tensor([+is_true], device=self.device)))
+        )
 
     @abstractmethod
     def set_version(self, version: int) -> None:

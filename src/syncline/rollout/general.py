@@ -42,6 +42,7 @@ class GeneralEngine(BaseEngine[GeneralDecoder]):
     """Every replica must be polled at once the first time, when the model is probed."""
 
     _plan: SamplingPlan
+    _refusal: InputError | None = None
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -53,8 +54,9 @@ class GeneralEngine(BaseEngine[GeneralDecoder]):
         self, new: Mapping[Hashable, Request], cancelled: Set[Hashable], paused: Set[Hashable], passes: int
     ) -> dict[Hashable, Completion] | InputError:
         if not hasattr(self, "_plan"):
-            if refusal := examine(self.decoder):
-                return refusal
+            self._refusal = self._refusal or examine(self.decoder)
+            if self._refusal:
+                return self._refusal
             self._plan = plan_sampling(self.decoder)
             if (cost := self._plan.way.cost) and self.decoder.mesh.everyone.index == 0:
                 logger.warning("%s: %s.", self.decoder.spec.source.path, cost)

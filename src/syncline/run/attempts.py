@@ -157,7 +157,8 @@ class _Attempts:
         if task.scorer is None:
             return Driver(stream, budget, config.batch_size)
         task.score_with(runtime)
-        producer = RolloutProducer(config, runtime, task.scorer, runtime.detokenizer, task.toolbox.episodes)
+        episodes, on_gpu = task.toolbox.episodes, runtime.inputs.topology.device_type == "cuda"
+        producer = RolloutProducer(config, runtime, task.scorer, runtime.detokenizer, episodes, on_gpu)
         stack.callback(producer.close)
         driver = RolloutDriver(runtime, producer, stream, budget)
         sampled = read_lookahead(start.resumed, prompts, start.mended_rows) if start.resumed else {}

@@ -4,11 +4,15 @@ from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 
 from syncline.cluster.group import WorkerGroup
+from syncline.cluster.remote import RemoteGroup
 from syncline.errors import InputError, RunError, WorkerLost
+from syncline.runtime.replica import News, Update
 from syncline.runtime.worker import Worker
 from syncline.samples import Completion
 from syncline.sampling import Request, Router, SamplerLost
 from syncline.topology.topology import SamplerRole
+
+_PASS_S = 0.01  # what a poll waits for each of its passes, while replicas decode on their own
 
 
 @contextmanager
@@ -20,51 +24,85 @@ def losing_the_sampler() -> Iterator[None]:
 
 
 class BuiltinSampler:
-    """A `Sampler`. New and cancelled requests reach the ranks with the next poll, which is one round trip."""
+    """A `Sampler`. New and cancelled requests reach the ranks with the next poll.
+
+    Replicas in other processes decode on their own, between polls too. None waits for another, and each hears from
+    the controller only when there is news for it. Any call of their group, such as a sync, stops them between two
+    passes until the next poll. A rank in this process is `stepped`: it makes a poll's passes during the poll.
+    """
 
     def __init__(self, workers: WorkerGroup[Worker], role: SamplerRole) -> None:
-        self.workers, self._layout = workers, role.layout
-        self._replicas = [role.layout.dp_index(rank) for rank in range(workers.size)]
-        self._is_apart = role.is_apart
+        self.workers, self.stepped, self._is_apart = workers, workers.is_in_process, role.is_apart
+        self._replicas = [role.layout.dp_index(rank) for rank in range(workers.size)]  # of each rank
         self._router = Router(role.layout.dp)
         self._unsent: dict[Hashable, Request] = {}
-        self._sent: set[Hashable] = set()
+        self._sent: dict[Hashable, int] = {}  # with the number of that news, as an id may be used again
         self._cancelled: set[Hashable] = set()
-        self._finished: dict[Hashable, Completion] = {}  # outlives a poll that another replica refuses
+        self._paused: set[Hashable] | None = set()  # as the replicas know it. None: they must hear it again
+        self._finished: dict[Hashable, Completion] = {}  # until they are asked for
+        self._number = 0  # of the last news
+        self._told = [0] * role.layout.dp  # and of the last that was meant for each replica
 
     def submit(self, requests: Mapping[Hashable, Request]) -> None:
         self._unsent |= requests
 
     def poll(self, request_ids: Collection[Hashable], passes: int) -> dict[Hashable, Completion]:
-        paused, cancelled = self._sent.difference(request_ids), self._cancelled
-        new = {each: self._unsent.pop(each) for each in [*self._unsent] if each in request_ids}
-        self._sent.update(new)
-        self._cancelled = set()
-        shares: list[dict[Hashable, tuple]] = [{} for _ in range(self._layout.dp)]
-        for (request_id, request), replica in zip(new.items(), self._router.route(new), strict=True):
-            shares[replica][request_id] = (*vars(request).values(),)  # which pickles several times faster
-        calls = [(share, cancelled, paused, passes) for share in shares]
         with losing_the_sampler() if self._is_apart else nullcontext():
-            results = self.workers.call_each(Worker.poll, [calls[each] for each in self._replicas])
-        for result in results:
-            if not isinstance(result, InputError):
-                self._finished |= result
-                self._sent.difference_update(result)
-                self._router.finish(result)
-        if refusals := [result for result in results if isinstance(result, InputError)]:
+            updates = self._tell(request_ids, passes)
+            if isinstance(self.workers, RemoteGroup) and not self.stepped:
+                is_ready = any(each in request_ids for each in self._finished)
+                updates = self.workers.updates(0 if is_ready else passes * _PASS_S)
+        refusals = []
+        for rank, number, sampled in updates:
+            if not isinstance(sampled, InputError):
+                self._receive(number, sampled)
+            elif (
+                number >= self._told[self._replicas[rank]]
+            ):  # or else the request may have been cancelled since
+                refusals.append(sampled)
+        if refusals:
+            self._paused = None
             raise refusals[0]
         return {each: self._finished.pop(each) for each in list(self._finished) if each in request_ids}
 
     def cancel(self, request_ids: Collection[Hashable]) -> None:
-        for request_id in request_ids:
-            self._unsent.pop(request_id, None)
-            self._finished.pop(request_id, None)
-        self._cancelled.update(
-            each for each in request_ids if each in self._sent or each in self._router.sessions
-        )
+        for each in request_ids:
+            self._unsent.pop(each, None)
+            self._finished.pop(each, None)
+            if self._sent.pop(each, None) or each in self._router.sessions:
+                self._cancelled.add(each)
         self._router.cancel(request_ids)
-        self._sent.difference_update(request_ids)
-        if self._cancelled and not self._sent and not self._router.sessions and not self._is_apart:
-            # No poll may follow, and the trainer needs the cache's memory. A lost group is reported at its next use.
+        if self._cancelled and not self._sent and not self._router.sessions:
+            # No poll may follow, and the trainer may need the cache's memory. A lost group is reported at its next use.
             with suppress(RunError):
-                self.poll((), 0)
+                self._tell((), 0)
+
+    def _tell(self, request_ids: Collection[Hashable], passes: int) -> list[Update]:
+        """Gives the replicas their news. Returns the answers of stepped ones."""
+        paused = {each for each in self._sent if each not in request_ids}
+        new = {each: self._unsent.pop(each) for each in [*self._unsent] if each in request_ids}
+        self._number += 1
+        self._sent |= dict.fromkeys(new, self._number)
+        news = [News(self._number, {}, self._cancelled, paused) for _ in self._told]
+        for (request_id, request), replica in zip(new.items(), self._router.route(new), strict=True):
+            news[replica].new[request_id] = (*vars(request).values(),)
+        for replica, each in enumerate(news):
+            if each.new or self._cancelled or paused != self._paused:
+                self._told[replica] = self._number
+        self._cancelled, self._paused = set(), paused
+        if isinstance(self.workers, RemoteGroup) and not self.stepped:
+            ranks = [
+                rank for rank, replica in enumerate(self._replicas) if self._told[replica] == self._number
+            ]
+            arguments = [(each,) for each in news]
+            self.workers.stream(Worker.decode, [arguments[replica] for replica in self._replicas], ranks)
+            return []
+        results = self.workers.call_each(Worker.poll, [(news[replica], passes) for replica in self._replicas])
+        return [Update(rank, self._number, sampled) for rank, sampled in enumerate(results)]
+
+    def _receive(self, number: int, sampled: Mapping[Hashable, Completion]) -> None:
+        current = [each for each in sampled if self._sent.get(each, number + 1) <= number]
+        for request_id in current:
+            self._finished[request_id] = sampled[request_id]
+            del self._sent[request_id]
+        self._router.finish(current)

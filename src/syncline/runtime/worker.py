@@ -2,7 +2,7 @@
 
 import pickle
 import traceback
-from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -25,8 +25,7 @@ from syncline.parallel.mesh import make_mesh
 from syncline.rollout.base import MB, BaseEngine
 from syncline.rollout.engine import Engine
 from syncline.rollout.general import GeneralEngine
-from syncline.samples import Completion
-from syncline.sampling import Request
+from syncline.runtime.replica import News, Sampled, Update, decode
 from syncline.shards.assembly import Assembly
 from syncline.shards.box import Shard, ShardSpec
 from syncline.shards.planner import cut
@@ -161,16 +160,20 @@ class Worker:
             source.read_into([shard for shards in optimizer.moments.values() for shard in shards])
             optimizer.steps = steps
 
-    def poll(
-        self, new: Mapping[Hashable, tuple], cancelled: Set[Hashable], paused: Set[Hashable], passes: int
-    ) -> dict[Hashable, Completion] | InputError:
-        """`Engine.poll`, given each request's fields. Only the first rank of each replica gives its result."""
-        if self.engine is None:
-            return {}
-        result = self.engine.poll(
-            {key: Request(*each) for key, each in new.items()}, cancelled, paused, passes
-        )
-        return result if self.engine.decoder.mesh.model.index == 0 else {}
+    def poll(self, news: News, passes: int) -> Sampled:
+        """`Engine.poll`. Only the first rank of each replica gives its result."""
+        result = news.tell(self.engine, passes) if self.engine else {}
+        return result if self._speaks_for_replica else {}
+
+    def decode(self, is_wanted: Callable[[], bool], news: News) -> Iterator[Update]:
+        """A stream, which samples for as long as nothing else is asked of the replica."""
+        for sampled in decode(self.engine, is_wanted, news) if self.engine else ():
+            if self._speaks_for_replica:
+                yield Update(self.rank.index, news.number, sampled)
+
+    @property
+    def _speaks_for_replica(self) -> bool:
+        return self.engine is not None and self.engine.decoder.mesh.model.index == 0
 
     def forward(self, role: str, job: Job) -> Result:
         if role not in self.topology.roles and (policy := self.trainers.get("policy")):  # LoRA's reference
