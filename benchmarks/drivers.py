@@ -29,7 +29,6 @@ import syncline
 from syncline.config.load import load_config
 from syncline.driver import producer
 from syncline.runtime.model import Model
-from syncline.runtime.sampler import BuiltinSampler
 
 PASS_S, STEP_S = 0.01, 0.5
 MEDIAN_TOKENS, LOG_SIGMA, MAX_TOKENS = 16, 1.0, 256
@@ -69,14 +68,18 @@ def stories() -> bool:
     return share >= 0.85
 
 
-def at_least(method: Callable[..., Any], seconds: Callable[..., float]) -> Callable[..., Any]:
+def at_least(method: Callable[..., Any], seconds: float) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
-        end = time.perf_counter() + seconds(*args)
+        end = time.perf_counter() + seconds
         result = method(*args)
         time.sleep(max(0.0, end - time.perf_counter()))
         return result
 
     return call
+
+
+def slow_down(worker: Any) -> None:
+    worker.engine._run_passes = at_least(worker.engine._run_passes, PASS_S)
 
 
 def long_tail() -> bool:
@@ -88,12 +91,17 @@ def long_tail() -> bool:
         length = MEDIAN_TOKENS * random.Random(request.noise_key).lognormvariate(0, LOG_SIGMA)
         return replace(request, max_new_tokens=min(MAX_TOKENS, 1 + int(length)))
 
+    def sync_and_slow_down(runtime: Any, version: int, sync: Any = syncline.Runtime.sync) -> int:
+        if version == 0:
+            runtime.workers.sampler.workers.call(slow_down)
+        return sync(runtime, version)
+
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(tiny, "END_TOKENS", [2]),
         patch.object(producer, "request_for", scripted_length),
-        patch.object(BuiltinSampler, "poll", at_least(BuiltinSampler.poll, lambda *args: PASS_S * args[-1])),
-        patch.object(Model, "optim_step", at_least(Model.optim_step, lambda *args: STEP_S)),
+        patch.object(syncline.Runtime, "sync", sync_and_slow_down),
+        patch.object(Model, "optim_step", at_least(Model.optim_step, STEP_S)),
     ):
         tiny.save_model(folder, "llama", num_hidden_layers=1)
         Path(folder, "rows.jsonl").write_text(

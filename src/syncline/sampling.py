@@ -61,6 +61,9 @@ class SamplerOf(Protocol[R_contra]):
     def cancel(self, request_ids: Collection[Hashable]) -> None:
         """Drops the requests and ends the sessions of these keys, and frees what they hold. Others are ignored."""
 
+    def wake(self) -> None:
+        """Ends the wait of the poll under way, or else of the next. Any thread may call this at any time."""
+
 
 Sampler = SamplerOf[Request]
 

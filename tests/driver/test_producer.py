@@ -26,6 +26,7 @@ world = SimpleNamespace(
     submit=lambda requests: None,
     poll=lambda request_ids, passes: {each: Completion([1]) for each in request_ids},
     cancel=lambda request_ids: None,
+    wake=lambda: None,
     score=score,
     text=lambda *_: "",
     texts=lambda _, ids: [""] * len(ids),

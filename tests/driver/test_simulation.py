@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import threading
 import time
 from collections import Counter
 from contextlib import closing, contextmanager
@@ -64,6 +65,9 @@ class World:
                     [request.noise_key % 1000] * len(versions), versions=versions
                 )
         return finished
+
+    def wake(self):
+        pass
 
     def sync(self, version):
         self._maybe_die()
@@ -233,6 +237,27 @@ def test_nothing_is_sampled_from_the_weights_that_a_broken_sync_left(monkeypatch
     )
     simulate(Torn(0), ["driver.mode=async"], itertools.repeat(1), total=3)
     assert {0, 1} <= used and "torn" not in used
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_finished_group_is_scored_while_others_are_sampled(mode):
+    class Waiting(World):
+        """Samples nothing but the first row until that has been scored."""
+
+        def poll(self, request_ids, passes):
+            if scored.is_set():
+                return super().poll(request_ids, passes)
+            first = [each for each in self.running if each[0] == 0]
+            assert first or scored.wait(60)
+            self.cancel(first)
+            return {each: Completion([1], versions=[0]) for each in first}
+
+        def score(self, groups, state):
+            super().score(groups, state)
+            scored.set()
+
+    scored = threading.Event()
+    simulate(Waiting(0), [f"driver.mode={mode}"], itertools.repeat(1), total=1)
 
 
 def test_outside_async_an_evaluation_never_interrupts_a_batch():

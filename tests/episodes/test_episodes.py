@@ -57,6 +57,9 @@ class Theatre:
         asked = {each: self.unanswered.pop(each) for each in list(self.unanswered) if each in request_ids}
         return dict(zip(asked, self.answer(asked.values()), strict=True))
 
+    def wake(self):
+        pass
+
     def answer(self, requests):
         self.requests += requests
         line = next(self.lines)
@@ -362,6 +365,21 @@ def test_a_slow_tool_holds_up_neither_the_caller_nor_with_overlap_other_episodes
         while not (finished := runner.poll(["slow", "quick"], 1)):
             pass
     assert list(finished) == ["quick"]
+
+
+def test_an_episode_that_has_ended_is_given_while_others_take_their_turns_and_its_session_ends(theatre):
+    stage = theatre([kit.add])
+    stage.lines, stage.requests, answer, ended = iter(["Hi" + END] * 2), [], stage.poll, []
+    stage.poll, stage.cancel = lambda ids, passes: answer({0} & ids, passes) if 0 in ids else {}, ended.extend
+    with closing(EpisodeRunner(stage.toolbox.episodes, stage, overlaps=False)) as runner:
+        runner.submit({index: EpisodeRequest(stage.prompt, (0, index), Sampling()) for index in (0, 1)})
+        while not (finished := runner.poll([0, 1], 1)):
+            pass
+        assert (list(finished), list(stage.unanswered)) == ([0], [1])
+        stage.poll = answer
+        while not runner.poll([1], 1):
+            pass
+        assert ended == [each.session for each in stage.requests] == [0, 1]
 
 
 def test_cancelled_episodes_give_their_environments_and_their_turns_back(theatre):

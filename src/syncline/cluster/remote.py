@@ -78,7 +78,7 @@ class RemoteGroup(WorkerGroup[W]):
             self._is_streaming = True
 
     def updates(self, timeout_s: float) -> list[Any]:
-        """What streams have yielded. Waits that long for the first, or until a call has ended them."""
+        """What streams have yielded. Waits for the first that long, until `wake`, or until a call has ended them."""
         payloads = []
         with suppress(Empty):
             payloads.append(self._updates.get(timeout=timeout_s))
@@ -89,6 +89,9 @@ class RemoteGroup(WorkerGroup[W]):
                 self._read_unasked()
         self.check_open()
         return [pickle.loads(memoryview(payload)[len(UPDATE) :]) for payload in payloads if payload]
+
+    def wake(self) -> None:
+        self._updates.put(None)
 
     def _read_unasked(self) -> None:
         """Outside a call, a message is a stream's warning or its error."""
@@ -103,7 +106,7 @@ class RemoteGroup(WorkerGroup[W]):
     def _run(self, fn: Callable[..., R], args_by_rank: Sequence[tuple[Any, ...]]) -> list[R]:
         if self._is_streaming:
             self._is_streaming = False
-            self._updates.put(None)
+            self.wake()
         self._send(fn, args_by_rank, range(self.size), False)
         return self._collect()
 
@@ -122,7 +125,7 @@ class RemoteGroup(WorkerGroup[W]):
 
     def _end(self) -> None:
         self._messages.put(None)
-        self._updates.put(None)
+        self.wake()
         for line in self._lines:
             line.kill()
         for line in self._lines:

@@ -41,8 +41,6 @@ class RolloutProducer:
         self._config, self._scorer, self._detokenizer = config, scorer, detokenizer
         # Outside async one round is sampled at a time, so that what is decoded together never depends on timing.
         self._overlaps = config.driver.mode == "async"
-        # A publish or a stop waits for a poll to end. A GPU's passes are quick, and quicker still in a row.
-        self._passes = 2 if self._overlaps else 32 if on_gpu else 8
         self._runner = EpisodeRunner(episodes, sampler, overlaps=self._overlaps) if episodes else None
         self._sampler: SamplerOf[Any] = self._runner or sampler
         self._changed = threading.Condition()
@@ -53,6 +51,8 @@ class RolloutProducer:
         self._sampler_error: BaseException | None = None
         self._scorer_error: BaseException | None = None
         self._inline = config.driver.mode == "colocated"
+        # A stop waits for a colocated poll to end. A GPU's passes are quick, and quicker still in a row.
+        self._passes = 8 if self._inline and not on_gpu else 32
         self._scoring = _start(self._score_loop)
         if not self._inline:
             _start(self._sample_loop)
@@ -64,6 +64,7 @@ class RolloutProducer:
     def submit(self, draws: Sequence[Draw]) -> None:
         with self._changing():
             self._rounds.append(draws)
+        self._sampler.wake()
 
     def score(self, draws: Sequence[Draw]) -> None:
         """For draws that are already sampled."""
@@ -104,7 +105,7 @@ class RolloutProducer:
                 if drain and not self._inline:
                     self._changed.wait_for(lambda: self._sampler_error or not self._has_work())
                 self._paused = True
-                self._changed.wait_for(lambda: not self._in_call)
+                self._end_poll()
                 if self._sampler_error:
                     raise self._sampler_error
             yield
@@ -121,7 +122,7 @@ class RolloutProducer:
         """For a sampler that is about to be replaced. What it had not finished must be submitted again."""
         with self._changing():
             self._rounds.clear()
-            self._changed.wait_for(lambda: not self._in_call)
+            self._end_poll()
             self._sampler.cancel(self._sampling)
             self._sampling.clear()
             self._sampler_error = None
@@ -129,6 +130,7 @@ class RolloutProducer:
     def close(self) -> None:
         with self._changing():
             self._closed = True
+        self._sampler.wake()
         # A reward model may still be running in this process, and Python aborts if it exits under torch's feet.
         atexit.register(self._scoring.join, _EXIT_TIMEOUT_S)
         if self._inline:
@@ -139,6 +141,11 @@ class RolloutProducer:
         with self._changed:
             yield
             self._changed.notify_all()
+
+    def _end_poll(self) -> None:
+        """The caller holds the condition."""
+        self._sampler.wake()
+        self._changed.wait_for(lambda: not self._in_call)
 
     def _has_work(self) -> bool:
         return bool(self._rounds or self._sampling)

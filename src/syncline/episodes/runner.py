@@ -1,6 +1,6 @@
 """Runs episodes on any sampler, to which each turn is one more request."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
@@ -67,7 +67,7 @@ class EpisodeRunner:
         if in_turn := {each for each, state in running.items() if state.acting is None}:
             for request_id, turn in self._sampler.poll(in_turn, passes).items():
                 state = running[request_id]
-                state.acting = self._threads.submit(state.episode.add_turn, turn)
+                state.acting = self._act(state.episode.add_turn, turn)
         return finished
 
     def cancel(self, request_ids: Collection[Hashable]) -> None:
@@ -79,9 +79,18 @@ class EpisodeRunner:
         if not self._running:
             self._end_sessions()
 
+    def wake(self) -> None:
+        self._sampler.wake()
+
     def close(self) -> None:
         self.cancel([*self._waiting, *self._running])
         self._threads.shutdown(wait=False)
+
+    def _act(self, action: Callable[..., bool], *arguments: Completion) -> Future[bool]:
+        acting = self._threads.submit(action, *arguments)
+        if self._overlaps:  # its next turn needn't wait for another's to end
+            acting.add_done_callback(lambda _: self.wake())
+        return acting
 
     def _start(self, request_ids: Collection[Hashable], busy: int) -> dict[Hashable, _Running]:
         """Begins as many waiting episodes as there are environments for."""
@@ -91,7 +100,7 @@ class EpisodeRunner:
             request = self._waiting.pop(request_id)
             seeds = noise_key(*request.coordinates[:-1]), noise_key(*request.coordinates)
             episode = Episode(settings, request.prompt, *seeds)
-            state = _Running(request, episode, self._threads.submit(episode.begin))
+            state = _Running(request, episode, self._act(episode.begin))
             started[request_id] = self._running[request_id] = state
         return started
 

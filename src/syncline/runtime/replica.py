@@ -9,7 +9,7 @@ from syncline.rollout.base import BaseEngine
 from syncline.samples import Completion
 from syncline.sampling import Request
 
-_UPDATE_EVERY_S = 0.03  # a message costs the controller as much as many completions in it
+_UPDATE_EVERY_S = 0.05  # a message costs the controller as much as many completions in it
 
 Sampled = dict[Hashable, Completion] | InputError
 

@@ -186,6 +186,9 @@ class Runtime:
     def cancel(self, request_ids: Collection[Hashable]) -> None:
         self.workers.sampler.cancel(request_ids)
 
+    def wake(self) -> None:
+        self.workers.sampler.wake()
+
     @overload
     def forward(self, samples: PackedBatch, model: str = "policy") -> np.ndarray: ...
     @overload

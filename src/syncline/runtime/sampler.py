@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from itertools import filterfalse
 
 from syncline.cluster.group import WorkerGroup
 from syncline.cluster.remote import RemoteGroup
@@ -77,9 +78,13 @@ class BuiltinSampler:
             with suppress(RunError):
                 self._tell((), 0)
 
+    def wake(self) -> None:
+        if isinstance(self.workers, RemoteGroup):
+            self.workers.wake()
+
     def _tell(self, request_ids: Collection[Hashable], passes: int) -> list[Update]:
         """Gives the replicas their news. Returns the answers of stepped ones."""
-        paused = {each for each in self._sent if each not in request_ids}
+        paused = set(filterfalse(request_ids.__contains__, self._sent))
         new = {each: self._unsent.pop(each) for each in [*self._unsent] if each in request_ids}
         self._number += 1
         self._sent |= dict.fromkeys(new, self._number)

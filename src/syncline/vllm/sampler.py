@@ -124,7 +124,7 @@ class VllmSampler:
         self._settings = settings
         self._calls: dict[Hashable, tuple[Server, Future[Completion]]] = {}  # by request id
         self._answered: set[Hashable] = set()
-        self._changed = threading.Condition()
+        self._changed, self._is_woken = threading.Condition(), False
         self._start(is_restart=False)
         self._router = Router(len(self.replicas))
 
@@ -146,9 +146,11 @@ class VllmSampler:
     def poll(self, request_ids: Collection[Hashable], passes: int) -> dict[Hashable, Completion]:
         """Returns once one of these has finished, or after about as long as `passes` would take."""
         with self._changed:
-            ready = self._changed.wait_for(
-                lambda: [each for each in self._answered if each in request_ids], passes * _PASS_S
+            self._changed.wait_for(
+                lambda: self._is_woken or any(each in request_ids for each in self._answered),
+                passes * _PASS_S,
             )
+            ready, self._is_woken = [each for each in self._answered if each in request_ids], False
         finished = {each: Server.result(*self._calls[each]) for each in ready}
         self._router.finish(finished)
         self._drop(finished)
@@ -157,6 +159,11 @@ class VllmSampler:
     def cancel(self, request_ids: Collection[Hashable]) -> None:
         self._router.cancel(request_ids)
         self._drop(request_ids)
+
+    def wake(self) -> None:
+        with self._changed:
+            self._is_woken = True
+            self._changed.notify()
 
     def _drop(self, request_ids: Collection[Hashable]) -> None:
         with self._changed:
