@@ -91,11 +91,16 @@ class BaseEngine(ABC, Generic[D]):
     def decode(self, is_wanted: Callable[[], bool]) -> Iterator[dict[Hashable, Completion]]:
         """Goes on from a `poll` until nothing is left, or `is_wanted()` on any of the replica's ranks, and gives what
         finishes as it goes. The passes are the same wherever it is interrupted."""
-        while len(self._held) < len(self._samples) and not self._on_any_rank(is_wanted()):
+        while self.unfinished and not self._on_any_rank(is_wanted()):
             finished: dict[Hashable, Completion] = {}
             self._run_passes(PASSES_AT_ONCE, finished)
             self._free_if_idle()
             yield finished
+
+    @property
+    def unfinished(self) -> int:
+        """The samples that are scheduled."""
+        return len(self._samples) - len(self._held)
 
     def _on_any_rank(self, is_true: bool) -> bool:
         ranks = self.decoder.mesh.model

@@ -9,7 +9,9 @@ from syncline.rollout.base import BaseEngine
 from syncline.samples import Completion
 from syncline.sampling import Request
 
-_UPDATE_EVERY_S = 0.05  # a message costs the controller as much as many completions in it
+# A message costs the controller as much as many completions in it. So they gather, the longer the more work is left.
+_LEAST_WAIT_S, _MOST_WAIT_S = 0.02, 0.5
+_GATHERED = 1 / 32  # of the unfinished samples
 
 Sampled = dict[Hashable, Completion] | InputError
 
@@ -43,11 +45,12 @@ def decode(engine: BaseEngine[Any], is_wanted: Callable[[], bool], news: News) -
         yield refusal
         return
     unsent: dict[Hashable, Completion] = {}
-    due = 0.0
+    sent_at = time.monotonic()
     for finished in engine.decode(is_wanted):
         unsent |= finished
-        if unsent and (now := time.monotonic()) >= due:
+        wait_s = _LEAST_WAIT_S if len(unsent) >= _GATHERED * engine.unfinished else _MOST_WAIT_S
+        if unsent and time.monotonic() - sent_at >= wait_s:
             yield unsent
-            unsent, due = {}, now + _UPDATE_EVERY_S
+            unsent, sent_at = {}, time.monotonic()
     if unsent:
         yield unsent
