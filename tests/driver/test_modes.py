@@ -88,7 +88,17 @@ def test_a_slow_sampler_overlaps_training_and_each_token_has_its_own_versions_lo
 
         return call
 
-    monkeypatch.setattr(BuiltinSampler, "poll", slowed("poll", BuiltinSampler.poll, 0.03))
+    def slow_passes(worker):
+        run_passes = worker.engine._run_passes
+        worker.engine._run_passes = lambda *args: time.sleep(0.015) or run_passes(*args)
+
+    def sync(runtime, version, sync=syncline.Runtime.sync):
+        if version == 0:
+            runtime.workers.sampler.workers.call(slow_passes)
+        return sync(runtime, version)
+
+    monkeypatch.setattr(syncline.Runtime, "sync", sync)
+    monkeypatch.setattr(BuiltinSampler, "poll", slowed("poll", BuiltinSampler.poll, 0))
     monkeypatch.setattr(Model, "optim_step", slowed("step", Model.optim_step, 0.05))
     overrides = ["driver.mode=async", "max_steps=6", "batch_size=2", "rollout.max_completion_length=60"]
     saves = ["checkpoint.every=1", "checkpoint.keep=9", "checkpoint.save_formats=[flex,hf]"]
