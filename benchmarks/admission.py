@@ -7,8 +7,9 @@
 
 import random
 
+from syncline.rollout.branches import Branch
 from syncline.rollout.pages import PAGE_TOKENS, PagePool
-from syncline.rollout.scheduler import Branch, Scheduler
+from syncline.rollout.scheduler import Scheduler
 
 GROUPS, GROUP_SIZE = 32, 8
 # The tokens of a prompt, max_new_tokens, and how long a completion would be with no limit.

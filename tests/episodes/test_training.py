@@ -13,6 +13,7 @@ import transformers
 import syncline
 from syncline.config.load import load_config
 from syncline.recipes.commands import evaluate
+from syncline.runtime.model import Model
 from tests import stock, tiny
 from tests.driver import faults
 from tests.episodes import kit
@@ -71,6 +72,26 @@ def plain(configure):
 
 def own(sample, per_token):
     return [value for value, is_own in zip(per_token, sample["tool_mask"], strict=True) if is_own]
+
+
+def test_an_episodes_tokens_are_computed_once_and_the_trainer_gets_the_caches_memory(configure, monkeypatch):
+    computed, update = [], Model.forward_backward
+
+    def noting(model, *arguments):
+        computed.append(sum(passes))
+        assert not any(model.workers.call(lambda worker: worker.engine._cache))
+        return update(model, *arguments)
+
+    monkeypatch.setattr(Model, "forward_backward", noting)
+    config = configure("counted", "max_steps=1", "data.eval=null", "eval={}")
+    with stock.counted_tokens() as passes:
+        syncline.train(config)
+    samples = tiny.read_log(config, "samples")
+    assert tiny.step_metrics(config)[0]["episodes/mean_turns"] > 1
+    prompts = {tuple(each["prompt_ids"]) for each in samples}
+    assert computed[0] <= 1.2 * (
+        sum(map(len, prompts)) + sum(len(each["completion_ids"]) for each in samples)
+    )
 
 
 def test_the_update_is_stock_transformers_on_the_models_own_tokens(plain):

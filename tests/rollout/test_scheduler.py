@@ -5,8 +5,9 @@ import random
 import pytest
 
 from syncline.rollout import scheduler as scheduling
+from syncline.rollout.branches import Branch
 from syncline.rollout.pages import PAGE_TOKENS, PagePool, pages_for
-from syncline.rollout.scheduler import Branch, Scheduler
+from syncline.rollout.scheduler import Scheduler
 
 
 def run_pass(planned, cache):
@@ -77,6 +78,52 @@ def test_every_sample_ends_reads_only_its_own_prefix_and_frees_its_pages(
     monkeypatch.setattr(scheduling, "MAX_PASS_TOKENS", pass_tokens)
     monkeypatch.setattr(scheduling, "MAX_RUNNING_SAMPLES", running)
     assert sum(simulate(random.Random(seed), recurrent) for seed in range(100)) > 20
+
+
+def run_ahead(rng):
+    """As the engine does: the rows of samples that have ended go on writing. Returns the passes that were ahead."""
+    base, wanted = rng.choices([0, 1], k=20), []
+    scheduler, cache, ahead = Scheduler(pool := PagePool(pages_for(70) + rng.choice([0, 5, 20, 200]))), {}, 0
+    for _ in range(rng.randint(1, 5)):
+        prompt, first = base[: rng.randint(0, 20)] + rng.choices([0, 1], k=rng.randint(1, 9)), len(wanted)
+        wanted += [
+            prompt + rng.choices([0, 1], [6, 1], k=rng.randint(1, 40)) for _ in range(rng.randint(1, 4))
+        ]
+        samples = list(range(first, len(wanted)))
+        scheduler.add([(Branch(prompt, samples, prompt_tokens=len(prompt), longest=len(prompt) + 40), [])])
+    while scheduler:
+        if scheduler.is_settled:
+            scheduler.part()
+        planned = scheduler.next_pass()
+        count = scheduler.reserve_ahead(16) if planned.tokens == len(planned.spans) else 1
+        run_pass(planned, cache)
+        rows = [(span.branch, span.branch.pages[:], span.stop) for span in planned.spans if span.reaches_end]
+        for done in range(1, count + 1):
+            goes_on, successors = done < count and scheduler.is_settled, {}
+            for branch in (branch for branch, _, _ in rows if branch.filled):
+                going_on, length = {}, len(branch.tokens)
+                for sample in (each for each in branch.samples if len(wanted[each]) > length + 1):
+                    going_on.setdefault(wanted[sample][length], []).append(sample)
+                successors[branch] = list(going_on.items())
+            scheduler.advance(successors)
+            if not goes_on:
+                break
+            scheduler.fill_ahead()
+            for branch, pages, stop in rows:
+                index, offset = divmod(stop + done - 1, PAGE_TOKENS)
+                cache[pages[index], offset] = branch.tokens[:] if branch.filled else "left over"
+            ahead += 1
+        for branch in scheduler.running:
+            scheduler.trim(branch)
+            assert len(branch.pages) == pages_for(branch.filled)
+            for at in range(branch.filled):
+                assert cache[branch.pages[at // PAGE_TOKENS], at % PAGE_TOKENS] == branch.tokens[: at + 1]
+    assert pool.available == pool.capacity
+    return ahead
+
+
+def test_passes_that_run_ahead_write_only_to_their_own_pages_and_give_the_rest_back():
+    assert sum(run_ahead(random.Random(seed)) for seed in range(60)) > 1000
 
 
 def converse(rng, recurrent, spare_pages):

@@ -2,9 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -23,11 +24,11 @@ PASSES_AT_ONCE = 16  # the most between two looks at what the controller wants
 D = TypeVar("D", bound=AnyDecoder)
 
 
-@dataclass
+@dataclass(slots=True)
 class Unfinished:
     request: Request
     token_ids: list[int] = field(default_factory=list)
-    figures: list[tuple[float, float, int]] = field(default_factory=list)  # log-prob, entropy and version
+    figures: array = field(default_factory=partial(array, "d"))  # each token's log-prob, entropy and version
 
     @property
     def longest(self) -> int:
@@ -35,7 +36,7 @@ class Unfinished:
         return len(self.request.prompt_ids) + self.request.max_new_tokens
 
     def completion(self, finish_reason: FinishReason) -> Completion:
-        logprobs, entropies, versions = np.array(self.figures).T
+        logprobs, entropies, versions = np.array(self.figures).reshape(-1, 3).T
         return Completion(np.array(self.token_ids), logprobs, entropies, versions, finish_reason)
 
 
@@ -83,7 +84,7 @@ class BaseEngine(ABC, Generic[D]):
                 return refusal
             self._held = [each for each in self._held if each in paused]
         finished: dict[Hashable, Completion] = {}
-        while passes > 0 and len(self._held) < len(self._samples):
+        while passes > 0 and self.unfinished:
             passes -= self._run_passes(passes, finished)
         self._free_if_idle()
         return finished
@@ -187,10 +188,10 @@ class BaseEngine(ABC, Generic[D]):
                 f"The sampler's logits are not finite with the weights of version {self.version}. If training "
                 "made them so, lower optimizer.learning_rate; at version 0, check the model's files."
             )
-        current.token_ids.append(int(token))
-        current.figures.append((logprob, entropy, self.version))
+        current.token_ids.append(token := int(token))
+        current.figures.fromlist([logprob, entropy, self.version])
         request, stop = current.request, current.request.sampling.stop
-        if int(token) in self.end_token_ids or (
+        if token in self.end_token_ids or (
             stop and self._detokenizer().reaches(stop, request.prompt_ids, current.token_ids)
         ):
             return "stop"

@@ -12,8 +12,8 @@ from torch import Tensor
 from syncline.models.layers.attention import attend, attend_masked
 from syncline.models.sizes import CacheShapes
 from syncline.parallel.device import upload
+from syncline.rollout.branches import Span
 from syncline.rollout.pages import PAGE_TOKENS, pages_for
-from syncline.rollout.scheduler import Span
 
 _GATHER_PAGES = 2048  # the most that one attention call copies out of the cache, unless one sequence has more
 _PREFILL_TILE_TOKENS = 256

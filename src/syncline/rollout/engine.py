@@ -1,7 +1,7 @@
 """The built-in sampler on the tuned path, as one rank of a replica sees it: pages, and the pass that fills them."""
 
-from collections.abc import Hashable, Iterator, Sequence, Set
-from itertools import accumulate
+from collections.abc import Hashable, Iterable, Iterator, Sequence, Set
+from itertools import accumulate, compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +15,12 @@ from syncline.models.layers.head import head_logits
 from syncline.models.sizes import cache_shapes
 from syncline.parallel.device import download, out_of_memory, upload
 from syncline.rollout.base import BaseEngine, Unfinished
+from syncline.rollout.branches import Branch, Pass, Span
 from syncline.rollout.cache import KVCache
 from syncline.rollout.pages import PAGE_TOKENS, PagePool, pages_for
 from syncline.rollout.passes import KernelPasses, make_passes
 from syncline.rollout.sampling import sample
-from syncline.rollout.scheduler import Branch, Pass, Scheduler, Span, most_samples
+from syncline.rollout.scheduler import Scheduler, most_samples
 from syncline.rollout.states import CachedRecurrence, StateCache
 from syncline.samples import Completion
 from syncline.sampling import Sampling
@@ -36,9 +37,9 @@ class _Draws(NamedTuple):
     samplings: list[Sampling]
 
     @classmethod
-    def of(cls, rows: Sequence[int], samples: Sequence[Unfinished]) -> "_Draws":
+    def of(cls, rows: np.ndarray, samples: Sequence[Unfinished]) -> "_Draws":
         return cls(
-            np.array(rows),
+            rows,
             np.array([each.request.noise_key for each in samples], dtype=np.uint64),
             np.array([len(each.token_ids) for each in samples]),
             [each.request.sampling for each in samples],
@@ -130,11 +131,10 @@ class Engine(BaseEngine[Decoder]):
         count = scheduler.reserve_ahead(most) if may_run_ahead and planned.tokens == len(planned.spans) else 1
         keys, states = self._prepared_cache(planned)
         hidden = self._forward(planned.spans, keys, states)
-        ready = [span.branch for span in planned.spans if span.reaches_end]
+        ready = [span.branch for span in planned.spans if span.stop == len(span.branch.tokens)]
         if count > 1:
             return self._run_ahead(hidden, ready, count, finished)
-        picks = iter(self._pick(hidden, planned.spans))
-        scheduler.advance({branch: self._successors(branch, picks, finished) for branch in ready})
+        self._take(ready, iter(self._pick(hidden, planned, ready)), finished)
         return 1
 
     def _prepared_cache(self, planned: Pass) -> tuple[KVCache, StateCache]:
@@ -158,20 +158,14 @@ class Engine(BaseEngine[Decoder]):
         other. A sample that ends keeps its row until the last of these passes."""
         assert isinstance(self._passes, KernelPasses)
         scheduler, samples = self._scheduler, [self._samples[branch.samples[0]] for branch in branches]
-        draws = _Draws.of(range(len(samples)), samples)
+        draws = _Draws.of(np.arange(len(samples)), samples)
         for done in range(1, count + 1):
             picks = self._sample(hidden, draws._replace(positions=draws.positions + (done - 1)))
             arrival = download(picks)
             if goes_on := done < count and scheduler.is_settled:
                 hidden = self._passes.again(picks[:, 0])
-            rows = (
-                (branch, pick)
-                for branch, pick in zip(branches, arrival().tolist(), strict=True)
-                if branch.filled
-            )
-            scheduler.advance(
-                {branch: self._successors(branch, iter([pick]), finished) for branch, pick in rows}
-            )
+            is_running = [branch.filled for branch in branches]
+            self._take(compress(branches, is_running), compress(arrival().tolist(), is_running), finished)
             if not (goes_on and scheduler.running):
                 break
             scheduler.fill_ahead()
@@ -179,18 +173,25 @@ class Engine(BaseEngine[Decoder]):
             scheduler.trim(branch)
         return done
 
-    def _successors(
-        self, branch: Branch, picks: Iterator[list[float]], finished: dict[Hashable, Completion]
-    ) -> list[tuple[int, list[Hashable]]]:
-        """`_advance` for a branch's samples. The session of one that ends keeps the branch's pages."""
-        if not self._sessions:
-            return self._advance(branch.samples, picks, finished)
-        sessions = [self._samples[each].request.session for each in branch.samples]
-        going_on = self._advance(branch.samples, picks, finished)
-        for request_id, session in zip(branch.samples, sessions, strict=True):
-            if request_id in finished and session in self._sessions:
-                self._scheduler.keep(session, branch)
-        return going_on
+    def _take(
+        self, branches: Iterable[Branch], picks: Iterator[list[float]], finished: dict[Hashable, Completion]
+    ) -> None:
+        """Gives each sample of these branches the next of the `picks`. The session of one that ends keeps its pages."""
+        changed: dict[Branch, Sequence[tuple[int, list[Hashable]]]] = {}
+        for branch in branches:
+            if len(branch.samples) > 1:
+                samples = [self._samples[each] for each in branch.samples]
+                changed[branch] = self._advance(branch.samples, picks, finished)
+            elif finish_reason := self._extend(current := self._samples[branch.samples[0]], next(picks)):
+                samples, changed[branch] = [self._samples.pop(branch.samples[0])], []
+                finished[branch.samples[0]] = current.completion(finish_reason)
+            else:  # as most do, and then no books change
+                branch.tokens.append(current.token_ids[-1])
+                continue
+            for request_id, each in zip(branch.samples, samples, strict=True):
+                if each.request.session in self._sessions and request_id in finished:
+                    self._scheduler.keep(each.request.session, branch)
+        self._scheduler.advance(changed)
 
     def _forward(self, spans: Sequence[Span], keys: KVCache, states: StateCache) -> Tensor:
         pp, hidden = self.decoder.mesh.pp, None
@@ -203,18 +204,22 @@ class Engine(BaseEngine[Decoder]):
             dist.send(outputs.contiguous(), pp.ranks[pp.index + 1], pp.group)
         return outputs
 
-    def _pick(self, hidden: Tensor, spans: Sequence[Span]) -> list[list[float]]:
-        """(token, log-prob, entropy) for each sample of each span that reaches its branch's end."""
-        stops = accumulate(span.stop - span.start for span in spans)
-        ready = [(stop - 1, span.branch) for span, stop in zip(spans, stops, strict=True) if span.reaches_end]
-        rows = [row for row, (_, branch) in enumerate(ready) for _ in branch.samples]
-        samples = [self._samples[request_id] for _, branch in ready for request_id in branch.samples]
+    def _pick(self, hidden: Tensor, planned: Pass, ready: Sequence[Branch]) -> list[list[float]]:
+        """(token, log-prob, entropy) for each sample of the `ready` branches, whose ends the pass has reached."""
+        samples = [self._samples[request_id] for branch in ready for request_id in branch.samples]
         if not samples:
             return []
         pp = self.decoder.mesh.pp
         if pp.is_last:
             if len(ready) < len(hidden):
-                hidden = hidden[upload([last for last, _ in ready], self.device)]
+                stops = accumulate(span.stop - span.start for span in planned.spans)
+                lasts = [
+                    stop - 1 for span, stop in zip(planned.spans, stops, strict=True) if span.reaches_end
+                ]
+                hidden = hidden[upload(lasts, self.device)]
+            rows = np.arange(len(ready))
+            if len(samples) > len(ready):
+                rows = rows.repeat([len(branch.samples) for branch in ready])
             picks = self._sample(hidden, _Draws.of(rows, samples))
         else:
             picks = torch.empty((len(samples), 3), device=self.device, dtype=torch.float64)

@@ -36,28 +36,41 @@ class PagePool:
         self._holders[page := self._free.pop()] = 1
         return page
 
+    def take_many(self, count: int) -> list[int]:
+        pages = [self.take() for _ in range(min(count, len(self._free)))]
+        start = len(self._holders)
+        self._holders += [1] * (count - len(pages))
+        return [*pages, *range(start, len(self._holders))]
+
     def share(self, pages: Sequence[int]) -> array:
+        holders = self._holders
         for page in pages:
-            self._holders[page] += 1
+            holders[page] += 1
         return array("q", pages)
 
     def is_shared(self, page: int) -> bool:
         return self._holders[page] > 1
 
     def release(self, pages: Sequence[int]) -> None:
+        holders = self._holders
         for page in pages:
-            self._holders[page] -= 1
-            if not self._holders[page]:
+            holders[page] -= 1
+            if not holders[page]:
                 self._free.append(page)
                 if page in self._content_of:
                     del self._by_content[self._content_of.pop(page)]
 
     def publish(self, pages: Sequence[int], tokens: Sequence[int], start: int, stop: int) -> None:
         """Offers to other sequences the pages that are full once positions `start` to `stop` are written."""
-        for index in range(start // PAGE_TOKENS, stop // PAGE_TOKENS):
-            content = _content(pages, tokens, index)
-            if self._by_content.setdefault(content, pages[index]) == pages[index]:
-                self._content_of[pages[index]] = content
+        first, end = start // PAGE_TOKENS, stop // PAGE_TOKENS
+        if first == end:
+            return
+        before = pages[first - 1] if first else None
+        by_page = zip(*[iter(tokens[first * PAGE_TOKENS : end * PAGE_TOKENS])] * PAGE_TOKENS, strict=True)
+        for page, own in zip(pages[first:end], by_page, strict=True):
+            if self._by_content.setdefault(content := (before, own), page) == page:
+                self._content_of[page] = content
+            before = page
 
     def match(self, tokens: Sequence[int], held: Sequence[int] = ()) -> list[int]:
         """The pages after `held` that already hold more of `tokens`. The last token is left, for its logits."""

@@ -17,9 +17,9 @@ from syncline.models.decoder import Decoder, Packed
 from syncline.models.layers.recurrent import Recurrence
 from syncline.models.sizes import CacheShapes
 from syncline.parallel.device import upload
+from syncline.rollout.branches import Branch, Span
 from syncline.rollout.cache import KVCache, PagedAttention
 from syncline.rollout.pages import PAGE_TOKENS
-from syncline.rollout.scheduler import Branch, Span
 
 # (spans, cache, states, the stage before's outputs) -> this stage's, valid until the next call
 Passes = Callable[[Sequence[Span], KVCache, Recurrence, Tensor | None], Tensor]

@@ -3,10 +3,10 @@
 from array import array
 from collections import deque
 from collections.abc import Container, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
 from itertools import chain, islice, takewhile
 
-from syncline.rollout.forecast import Forecast, Progress
+from syncline.rollout.admission import Room
+from syncline.rollout.branches import Branch, Pass, Span
 from syncline.rollout.pages import PAGE_TOKENS, PagePool, pages_for
 from syncline.samples import common_prefix
 
@@ -20,47 +20,6 @@ _LENGTHS_KEPT = 2048  # of the latest samples to end, for the forecast
 def most_samples(on_gpu: bool) -> int:
     """That run at a time. A GPU takes hardly longer over a larger pass."""
     return MAX_RUNNING_SAMPLES * (4 if on_gpu else 1)
-
-
-@dataclass(eq=False, slots=True)
-class Branch:
-    """Samples whose tokens are the same so far, and so are computed once. A group starts as one branch."""
-
-    tokens: list[int]
-    samples: list[Hashable]  # request ids
-    pages: array = field(default_factory=lambda: array("q"))  # joined to others' at the speed of a copy
-    filled: int = 0  # tokens whose keys and values are in the cache
-    # In a model with recurrent layers: the slot of its state, and where it pauses for waiting branches to take that.
-    state: array = field(default_factory=lambda: array("q"))
-    fork: int = 0
-    prompt_tokens: int = 0
-    longest: int = 0  # the tokens that a sample may come to, with its prompt
-
-    @property
-    def progress(self) -> Progress:
-        start = self.prompt_tokens
-        return Progress(len(self.tokens) - start, self.longest - start, len(self.samples))
-
-
-@dataclass(slots=True)
-class Span:
-    """The tokens of a branch that one pass computes."""
-
-    branch: Branch
-    start: int
-    stop: int
-
-    @property
-    def reaches_end(self) -> bool:
-        return self.stop == len(self.branch.tokens)
-
-
-@dataclass
-class Pass:
-    spans: list[Span] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)  # (from page, to page), to be made first
-    state_copies: list[tuple[int, int]] = field(default_factory=list)  # and the same for slots
-    tokens: int = 0
 
 
 class Scheduler:
@@ -106,8 +65,7 @@ class Scheduler:
 
     def next_pass(self) -> Pass:
         planned, preemptions, is_shared = Pass(), self.preemptions, self.pool.is_shared
-        while len(planned.spans) < len(self.running):
-            branch = self.running[len(planned.spans)]
+        for branch in self.running:  # pre-emption takes branches off its end
             start = branch.filled
             if (
                 start + 1 == len(branch.tokens)
@@ -118,10 +76,8 @@ class Scheduler:
                 branch.filled += 1
                 planned.spans.append(Span(branch, start, start + 1))
                 planned.tokens += 1
-            elif self._reserve(branch, planned):
+            elif self._make_room(branch, planned):
                 self._include(branch, planned)
-            elif not self._evict():
-                self._preempt(self.running.pop())
         if self.waiting and not self.is_full and self.preemptions == preemptions:
             self._admit(planned)
         return planned
@@ -161,7 +117,7 @@ class Scheduler:
             missing = [pages_for(branch.filled + count - 1) - len(branch.pages) for branch in running]
             if sum(missing) <= self.pool.available:
                 for branch, pages in zip(running, missing, strict=True):
-                    branch.pages.extend(self.pool.take() for _ in range(pages))
+                    branch.pages.extend(self.pool.take_many(pages))
                 return count
             count //= 2
         return 1
@@ -175,11 +131,15 @@ class Scheduler:
 
     def trim(self, branch: Branch) -> None:
         """Gives back the pages that were taken ahead and not used."""
-        self.pool.release(branch.pages[(used := pages_for(branch.filled)) :])
-        del branch.pages[used:]
+        if (used := pages_for(branch.filled)) < len(branch.pages):
+            self.pool.release(branch.pages[used:])
+            del branch.pages[used:]
 
     def advance(self, successors: dict[Branch, Sequence[tuple[int, list[Hashable]]]]) -> None:
-        """Replaces each branch with one for each (next token, samples that go on with it). None ends it."""
+        """Replaces each branch with one for each (next token, samples that go on with it). None ends it.
+        A branch that is left out stays as it is."""
+        if not successors:
+            return
         running = []
         for branch in self.running:
             if (going_on := successors.get(branch)) is None:
@@ -239,6 +199,15 @@ class Scheduler:
             kept.pages, kept.state = kept.pages[cut:], array("q")
         self._release(kept)
 
+    def _make_room(self, branch: Branch, planned: Pass) -> bool:
+        """`_reserve`, at the cost of sessions and then of the youngest branches. False if that came to this one."""
+        while not self._reserve(branch, planned):
+            if not self._evict():
+                self._preempt(youngest := self.running.pop())
+                if youngest is branch:
+                    return False
+        return True
+
     def _evict(self) -> bool:
         """Frees the session whose next turn is likely the last to run, if any holds something."""
         if self.kept:
@@ -250,13 +219,20 @@ class Scheduler:
         return True
 
     def _admit(self, planned: Pass) -> None:
-        samples, room = sum(len(branch.samples) for branch in self.running), None
+        samples, room = sum([len(branch.samples) for branch in self.running]), None
         while self.waiting and (start := self._starting_point(branch := self.waiting[0], planned)):
             (prefix, source), count = start, len(branch.samples)
             if self.running and samples + count > self._max_samples:
                 self.is_full = True
                 return
-            room = room or _Room(self, self._ended)
+            room = room or Room(
+                self.pool,
+                self.running,
+                self.waiting,
+                self._ended,
+                is_recurrent=bool(self.states.capacity),
+                has_sessions=bool(self.kept),
+            )
             if not (fitting := room.fitting(branch, prefix)) and self.running:
                 self.is_full = True
                 return
@@ -294,15 +270,13 @@ class Scheduler:
         self.running.append(branch)
         if self.states.capacity and not branch.state:
             self._start_state(branch, source, planned)
-        while not self._reserve(branch, planned):
-            if not self._evict():
-                raise AssertionError("A branch was admitted that has no room.")
+        if not self._make_room(branch, planned):
+            raise AssertionError("A branch was admitted that has no room.")
         self._include(branch, planned)
 
     def _source(self, branch: Branch, planned: Pass) -> Span | None:
         """Of the spans that are at or before a pause that `branch` can start from, that of the latest pause."""
-        pausing = (span for span in planned.spans if span.start <= span.branch.fork > 0)
-        usable = (span for span in pausing if _fork(span.branch, branch) >= span.branch.fork)
+        usable = (span for span in planned.pausing if _fork(span.branch, branch) >= span.branch.fork)
         return max(usable, key=lambda span: span.branch.fork, default=None)
 
     def _start_state(self, branch: Branch, source: Span | None, planned: Pass) -> None:
@@ -337,7 +311,8 @@ class Scheduler:
             shared, branch.pages[index] = branch.pages[index], self.pool.take()
             planned.copies.append((shared, branch.pages[index]))
             self.pool.release([shared])
-        branch.pages.extend(self.pool.take() for _ in range(missing))
+        if missing:
+            branch.pages.extend(self.pool.take_many(missing))
         return True
 
     def _include(self, branch: Branch, planned: Pass) -> None:
@@ -347,6 +322,8 @@ class Scheduler:
         # Each layer writes a whole pass's keys before it reads any, so this very pass may share these pages.
         self.pool.publish(branch.pages, branch.tokens, start, branch.filled)
         planned.spans.append(Span(branch, start, branch.filled))
+        if start <= branch.fork > 0:
+            planned.pausing.append(planned.spans[-1])
         planned.tokens += branch.filled - start
 
     def _preempt(self, branch: Branch) -> None:
@@ -359,62 +336,6 @@ class Scheduler:
         self.pool.release(branch.pages)
         self.states.release(branch.state)
         branch.pages, branch.state, branch.filled = array("q"), array("q"), 0
-
-
-class _Room:
-    """The pages that running branches leave for others, now and as they grow. Sessions' pages count as free."""
-
-    def __init__(self, scheduler: Scheduler, ended: Sequence[int]) -> None:
-        self._pool, self._is_recurrent = scheduler.pool, bool(scheduler.states.capacity)
-        self._forecast: Forecast | None = None  # if they might not all fit
-        self._used: set[int] | None = None  # by running branches, if others hold pages too
-        self._started, self._is_paced = 0, False
-        running, waiting, capacity = scheduler.running, scheduler.waiting, scheduler.pool.capacity
-        if capacity < sum(
-            len(b.samples) * (pages_for(b.longest or len(b.tokens)) + 1) for b in chain(running, waiting)
-        ):
-            self._forecast = Forecast(ended, [branch.progress for branch in running])
-            backlog = sum(len(branch.samples) for branch in waiting) * self._forecast.mean_length
-            self._is_paced = backlog > 2 * capacity * PAGE_TOKENS  # with less, the slow start would not pay
-            if scheduler.kept or any(branch.filled for branch in waiting):
-                self._used = set(chain.from_iterable(branch.pages for branch in running))
-
-    def fitting(self, branch: Branch, prefix: list[int]) -> int:
-        """How many of its samples there is room for."""
-        if self._forecast is None:
-            return len(branch.samples)
-        free = self._pool.available
-        if self._used is not None:
-            free = self._pool.capacity - len(self._used) - len({*branch.pages, *prefix} - self._used)
-        count = self._forecast.room_for(branch.progress, (free - _missing(branch, prefix)) * PAGE_TOKENS)
-        return 0 if count < len(branch.samples) and self._starts_whole(branch, prefix) else count
-
-    def due(self, branch: Branch, prefix: list[int]) -> int:
-        """How many may start in this pass, so that the samples of a long queue don't all grow at once."""
-        if (
-            self._forecast
-            and self._is_paced
-            and not (branch.progress.sampled or self._starts_whole(branch, prefix))
-        ):
-            return max(
-                0, self._forecast.due(branch.progress, self._pool.capacity * PAGE_TOKENS) - self._started
-            )
-        return len(branch.samples)
-
-    def take(self, branch: Branch) -> None:
-        self._started += len(branch.samples)
-        if self._forecast is not None:
-            self._forecast.add(branch.progress)
-        if self._used is not None:
-            self._used.update(branch.pages)
-
-    def _starts_whole(self, branch: Branch, prefix: list[int]) -> bool:
-        """Samples that start later compute a recurrent model's prompt again, and keep a long one's pages longer."""
-        return self._is_recurrent or 8 * _missing(branch, prefix) > self._pool.capacity
-
-
-def _missing(branch: Branch, prefix: list[int]) -> int:
-    return pages_for(len(branch.tokens)) - len(branch.pages) - len(prefix)
 
 
 def _fork(one: Branch, other: Branch) -> int:

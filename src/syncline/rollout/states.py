@@ -10,7 +10,7 @@ from torch import Tensor
 from syncline.models.layers.delta_rule import DeltaInputs, Scan, fla_kernels, step
 from syncline.models.sizes import CacheShapes
 from syncline.parallel.device import upload
-from syncline.rollout.scheduler import Pass, Span
+from syncline.rollout.branches import Pass, Span
 
 
 class StateCache:
