@@ -12,6 +12,7 @@ import transformers
 
 import syncline
 from syncline.config.load import load_config
+from syncline.episodes.runner import EpisodeRunner
 from syncline.recipes.commands import evaluate
 from syncline.runtime.model import Model
 from tests import stock, tiny
@@ -79,18 +80,26 @@ def test_an_episodes_tokens_are_computed_once_and_the_trainer_gets_the_caches_me
 
     def noting(model, *arguments):
         computed.append(sum(passes))
-        assert not any(model.workers.call(lambda worker: worker.engine._cache))
+        assert not any(model._workers.call(lambda worker: worker.engine._cache))
         return update(model, *arguments)
 
+    def after_the_start_up_checks(runner, requests, submit=EpisodeRunner.submit):
+        if requests:
+            passes.clear()
+        submit(runner, requests)
+
     monkeypatch.setattr(Model, "forward_backward", noting)
+    monkeypatch.setattr(EpisodeRunner, "submit", after_the_start_up_checks)
     config = configure("counted", "max_steps=1", "data.eval=null", "eval={}")
     with stock.counted_tokens() as passes:
         syncline.train(config)
     samples = tiny.read_log(config, "samples")
     assert tiny.step_metrics(config)[0]["episodes/mean_turns"] > 1
     prompts = {tuple(each["prompt_ids"]) for each in samples}
-    assert computed[0] <= 1.2 * (
-        sum(map(len, prompts)) + sum(len(each["completion_ids"]) for each in samples)
+    assert (
+        0
+        < computed[0]
+        <= 1.2 * (sum(map(len, prompts)) + sum(len(each["completion_ids"]) for each in samples))
     )
 
 
