@@ -1,30 +1,25 @@
 // Attention over keys that are read where they lie: in the cache's pages, or along a path through a prefix tree,
 // which is pages of one token. Each lane of a vector is a query, so the softmax never sums across lanes.
 
-#include "vectors.h"
+#include "kernels.h"
 
 #define KEYS 48  // at a time: whole tiles of either width
 
+// Some queries of one KV head, and the keys that any of them sees. If they are of several sequences, the first
+// `shared` keys are the same for all.
 typedef struct {
-    const float *data;
-    i64 head_stride, token_stride;
-} Heads;
-
-// The last four are as in `PagedBatch`. Outputs are [tokens, query heads, width], log_totals [query heads, tokens].
-typedef struct {
-    Heads queries, keys, values;
-    float *outputs, *log_totals;
-    const float *sinks;
-    i64 tokens, heads, group, width, window, page_bits, tile_count;
-    const i64 *positions, *tables, *tiles, *pages;
-} Attention;
-
-// Some queries of one sequence and one KV head, and the keys that any of them sees.
-typedef struct {
-    i64 rows, token[2 * LANES], head[2 * LANES], low, high;
+    i64 rows, token[2 * LANES], head[2 * LANES], low, high, shared, is_decoding;
     const i64 *pages;
     ivec positions[2];
 } Panel;
+
+// How many keys the sequences of two tokens begin with alike.
+INLINE i64 shared_keys(const Attention *a, i64 one, i64 other) {
+    const i64 *ones = a->pages + a->tables[one], *others = a->pages + a->tables[other];
+    i64 count = 0, most = MIN(a->positions[one], a->positions[other]) >> a->page_bits;
+    while (count < most && ones[count] == others[count]) count++;
+    return count << a->page_bits;
+}
 
 INLINE Panel panel_at(const Attention *a, i64 head, i64 first_token, i64 first_row, i64 rows) {
     Panel p = {.rows = rows, .pages = a->pages + a->tables[first_token]};
@@ -34,8 +29,14 @@ INLINE Panel panel_at(const Attention *a, i64 head, i64 first_token, i64 first_r
         p.head[lane] = head * group + row % group;
         p.positions[lane / LANES][lane % LANES] = a->positions[p.token[lane]];
     }
+    p.is_decoding = p.token[0] == p.token[rows - 1] || a->tables[p.token[0]] != a->tables[p.token[rows - 1]];
     p.low = MAX(0, p.positions[0][0] - a->window + 1);
-    p.high = p.positions[1][LANES - 1] + 1;
+    p.high = p.shared = p.positions[1][LANES - 1] + 1;
+    for (i64 token = p.token[0]; token <= p.token[rows - 1]; token++)
+        if (a->tables[token] != a->tables[first_token]) {
+            p.low = MIN(p.low, MAX(0, a->positions[token] - a->window + 1));
+            p.shared = MIN(p.shared, shared_keys(a, first_token, token));
+        }
     return p;
 }
 
@@ -111,19 +112,17 @@ INLINE vec masked(const Attention *a, vec scores, ivec positions, i64 key) {
     return choose((distance >= 0) & (distance < (int32_t)a->window), scores, spread(-INFINITY));
 }
 
-INLINE void forward_panel(const Attention *a, const Panel *p, i64 head, float scale, float cap, int vectors) {
+// One more stretch of keys for a softmax that is under way.
+INLINE void attend_to_keys(
+    const Attention *a, const Panel *p, i64 head, const vec *query, float cap, int vectors, vec *result, vec *peaks,
+    vec *totals
+) {
     i64 width = a->width, slots[KEYS];
-    vec query[width * vectors], result[width * vectors], scores[KEYS * vectors], peaks[2], totals[2];
+    vec scores[KEYS * 2];
     const float *keys[KEYS], *values[KEYS];
-    to_lanes(p, a->queries, width, scale, vectors, query);
-    memset(result, 0, sizeof result);
-    for (int lane = 0; lane < 2 * LANES; lane++) {
-        ((float *)peaks)[lane] = a->sinks ? a->sinks[p->head[lane]] : -1e30f;
-        ((float *)totals)[lane] = a->sinks ? 1 : 0;
-    }
     for (i64 start = p->low; start < p->high; start += KEYS) {
         i64 count = next_keys(a, p, head, start, slots, keys, values);
-        if (vectors == 1)  // in decoding they come from memory
+        if (p->is_decoding)  // they then come from memory
             for (i64 j = 0; j < count; j++)
                 for (i64 d = 0; d < width; d += 16) __builtin_prefetch(keys[j] + d), __builtin_prefetch(values[j] + d);
         dots(keys, count, query, width, vectors, scores);
@@ -140,9 +139,31 @@ INLINE void forward_panel(const Attention *a, const Panel *p, i64 head, float sc
         }
         weigh(values, count, scores, width, vectors, result);
     }
+}
+
+INLINE void forward_panel(const Attention *a, const Panel *p, i64 head, float scale, float cap, int vectors) {
+    vec query[a->width * vectors], result[a->width * vectors], peaks[2], totals[2];
+    to_lanes(p, a->queries, a->width, scale, vectors, query);
+    memset(result, 0, sizeof result);
+    for (int lane = 0; lane < 2 * LANES; lane++) {
+        ((float *)peaks)[lane] = a->sinks ? a->sinks[p->head[lane]] : -1e30f;
+        ((float *)totals)[lane] = a->sinks ? 1 : 0;
+    }
+    // First what all see, then each sequence's own keys, with the others' lanes masked.
+    Panel part = *p;
+    part.high = p->shared;
+    for (i64 token = p->token[0];; token++) {
+        attend_to_keys(a, &part, head, query, cap, vectors, result, peaks, totals);
+        if (p->shared == p->high || token > p->token[p->rows - 1]) break;
+        part.pages = a->pages + a->tables[token];
+        part.low = MAX(p->shared, a->positions[token] - a->window + 1), part.high = a->positions[token] + 1;
+        for (int lane = 0; lane < 2 * LANES; lane++)
+            part.positions[lane / LANES][lane % LANES] = p->token[lane] == token ? a->positions[token] : -1;
+    }
     from_lanes(a, p, result, (vec[]){1 / totals[0], 1 / totals[1]}, vectors, a->outputs);
     for (i64 lane = 0; a->log_totals && lane < p->rows; lane++)
-        a->log_totals[p->head[lane] * a->tokens + p->token[lane]] = ((float *)peaks)[lane] + logf(((float *)totals)[lane]);
+        a->log_totals[p->head[lane] * a->tokens + p->token[lane]] =
+            ((float *)peaks)[lane] + logf(((float *)totals)[lane]);
 }
 
 void attend(i64 threads, const Attention *a, double scale, double cap) {
@@ -158,8 +179,21 @@ void attend(i64 threads, const Attention *a, double scale, double cap) {
         }
 }
 
+// Neighbours that decode, and whose keys are mostly the same, become one tile, which reads those keys once.
+static i64 join_tiles(const Attention *a, i64 threads, i64 *tiles) {
+    i64 count = 0, most = MIN(2 * LANES / a->group, a->tokens * a->heads / threads);
+    for (i64 first = 0, next = 1; first < a->tokens; first = next++) {
+        while (next < MIN(a->tokens, first + most) && 3 * shared_keys(a, first, next) > 2 * a->positions[next]) next++;
+        tiles[2 * count] = first, tiles[2 * count++ + 1] = next - first;
+    }
+    return count;
+}
+
 // Writes the pass's keys and values to the cache at `address`, and attends to that. Latents have no values.
-void attend_cached(i64 threads, Attention *a, float *const *address, const i64 *slots, double scale, double cap) {
+void attend_cached(
+    i64 threads, const Attention *pass, float *const *address, const i64 *slots, double scale, double cap
+) {
+    Attention cached = *pass, *a = &cached;
     Heads fresh[] = {a->keys, a->values};
     i64 head_stride = *slots * a->width, parts = a->values.data ? 2 : 1;
     for (i64 token = 0; token < a->tokens; token++) {
@@ -170,6 +204,8 @@ void attend_cached(i64 threads, Attention *a, float *const *address, const i64 *
     }
     a->keys = (Heads){*address, head_stride, a->width};
     a->values = (Heads){*address + (parts - 1) * a->heads * head_stride, head_stride, a->width};
+    i64 tiles[2 * a->tile_count];
+    if (a->tile_count == a->tokens) a->tile_count = join_tiles(a, threads, tiles), a->tiles = tiles;
     attend(threads, a, scale, cap);
 }
 

@@ -1,6 +1,6 @@
 // The steps between a layer's products, each in one pass over its rows.
 
-#include "vectors.h"
+#include "kernels.h"
 
 #define EACH_ROW _Pragma("omp parallel for schedule(static) num_threads(threads) if (rows * width >= WORTH_THREADS)")
 

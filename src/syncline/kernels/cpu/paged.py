@@ -78,6 +78,18 @@ def paths_backward(
     return query_grad, key_grad, value_grad
 
 
+def window_of(window: int | None) -> int:
+    return min(window or _NO_WINDOW, _NO_WINDOW)
+
+
+def attention_fields(batch: PagedBatch, tensors: list[int], sizes: list[int]) -> array:
+    """The struct `Attention`, from its fields up to the sinks, and from those up to the window."""
+    places = [each.data_ptr() for each in (batch.positions, batch.tables, batch.tiles, batch.pages)]
+    return array(
+        "q", [*tensors, *sizes, batch.page_tokens.bit_length() - 1, batch.tiles.shape[0] // 2, *places]
+    )
+
+
 class _Attention:
     """The struct of that name, with the tensors that it points to. The first three are [heads, tokens, head_dim]."""
 
@@ -99,8 +111,6 @@ class _Attention:
         for each in self._inputs:
             fields += (0, 0, 0) if each is None else (each.data_ptr(), *each.stride()[:2])
         fields += [0 if each is None else each.data_ptr() for each in self._others]
-        fields += tokens, heads, query_heads // heads, width, min(window or _NO_WINDOW, _NO_WINDOW)
-        fields += batch.page_tokens.bit_length() - 1, batch.tiles.shape[0] // 2
-        fields += [each.data_ptr() for each in (batch.positions, batch.tables, batch.tiles, batch.pages)]
-        self._fields = array("q", fields)
+        sizes = [tokens, heads, query_heads // heads, width, window_of(window)]
+        self._fields = attention_fields(batch, fields, sizes)
         self.address = self._fields.buffer_info()[0]

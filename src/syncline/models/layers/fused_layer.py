@@ -1,15 +1,19 @@
 """A sampler's pass through a layer of Llama's form, in ten kernels and with little Python between them."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from syncline import kernels
 from syncline.models.layers.attention import Attention
 from syncline.models.layers.linear import Linear
 from syncline.models.layers.mlp import SwiGlu, swiglu
 from syncline.models.layers.norm import norm
-from syncline.models.layers.products import product
+from syncline.models.layers.products import FEW_ROWS, product
 from syncline.models.layers.rotary import rotate
+
+_verdicts: dict[Any, bool] = {}  # whether a kernel for a whole layer agrees with the steps
 
 
 class FusedLayer:
@@ -31,12 +35,49 @@ class FusedLayer:
         self._qkv, self._o_proj = block.q_proj.fused, block.o_proj
         self._mlp, self._original = mlp, layer.forward
         self._gate_up = mlp.gate_proj.fused if isinstance(mlp, SwiGlu) else None
+        self._whole = self._whole_kernel(layer, norms)
 
     def __call__(self, hidden: Tensor, **arguments: Any) -> Tensor:
         if not arguments["attention"].caches:
             return self._original(hidden, **arguments)
+        tables, attention = arguments["position_embeddings"], arguments["attention"]
+        if self._whole and hidden.shape[1] <= FEW_ROWS and hasattr(attention, "batch"):
+            if (kernel := type(self._whole).__call__) not in _verdicts:
+                # The keys that this writes are written over at once.
+                noise = kernels.noise_like(hidden, 0)
+                both = (
+                    partial(run, noise.clone(), tables, attention) for run in (self._at_once, self._in_steps)
+                )
+                _verdicts[kernel] = kernels.agrees("The kernel for a whole layer", *both)
+            if _verdicts[kernel]:
+                return self._at_once(hidden, tables, attention)
+        return self._in_steps(hidden, tables, attention)
+
+    def _whole_kernel(self, layer: Any, norms: list[Any]) -> Any:
+        """A CPU's, for a layer with no adapter, no experts and no sum over ranks."""
+        weight, linears = self._qkv.weight, [each for each in layer.modules() if isinstance(each, Linear)]
+        if not weight.is_cpu or kernels.run_on(weight.device) or self._gate_up is None:
+            return None
+        is_bare = all(type(each) is Linear and not each.summed_over for each in linears)
+        has_biases = any(each.bias is not None for each in linears if each not in self._qkv.members)
+        if has_biases or not is_bare or not (module := kernels.find("decoding", weight.device, weight.dtype)):
+            return None
+        first, second, *of_heads = (each.weight for each in norms)
+        weights = [first, weight, self._qkv.bias, *(of_heads or [None, None]), self._o_proj.weight, second]
+        weights += self._gate_up.weight, self._mlp.down_proj.weight
+        heads = self._queries, self._kv, self._width
+        return module.Layer(weights, heads, self._window, norms[0].eps, self._scale, self._share)
+
+    def _at_once(self, hidden: Tensor, tables: tuple[Tensor, Tensor], attention: Any) -> Tensor:
+        hidden = hidden.contiguous()
+        self._whole(
+            hidden, tables if self._rotates else None, attention.batch, attention.addresses[self._index]
+        )
+        return hidden
+
+    def _in_steps(self, hidden: Tensor, tables: tuple[Tensor, Tensor], attention: Attention) -> Tensor:
         rows = hidden[0]
-        self._add_attention(rows, arguments["position_embeddings"], arguments["attention"])
+        self._add_attention(rows, tables, attention)
         normed = norm(rows, *self._second_norm)
         if self._gate_up is None:
             return hidden.add_(self._mlp(normed[None]), alpha=self._share)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from syncline import kernels
 
-_FEW_ROWS = 256
+FEW_ROWS = 256
 _CAPABILITY = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else ""
 # torch's default, MKL, leaves AVX-512 unused on AMD's CPUs, where oneDNN is then twice as fast.
 _PREFERS_ONEDNN = _CAPABILITY == "AVX512"
@@ -19,7 +19,7 @@ _SMALL_WEIGHT = 2**15  # oneDNN compiles a kernel for each shape, which below th
 
 def product(inputs: Tensor, weight: Tensor) -> Tensor:
     """inputs [rows, in] times weight [out, in] transposed. The result need not be contiguous."""
-    if inputs.shape[0] <= _FEW_ROWS and weight.is_cpu:
+    if inputs.shape[0] <= FEW_ROWS and weight.is_cpu:
         return _product_of_few(inputs, weight)
     return _onednn(inputs, weight) if _prefers_onednn(inputs, weight) else F.linear(inputs, weight)
 
