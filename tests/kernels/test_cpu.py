@@ -47,7 +47,10 @@ def test_each_step_of_a_layer_at_any_size(seed, threads):
     wide = [each.double().requires_grad_() for each in (gate, up, up[0])]
     close(module.swiglu(gate, up), gated := F.silu(wide[0]) * wide[1])
     close(module.norm(gate, up[0], 1e-5), normed := F.rms_norm(wide[0], (width,), wide[2], 1e-5))
-    found = *module.swiglu_backward(grad, gate, up), *module.norm_backward(grad, gate, up[0], 1e-5)
+    found = (
+        *module.swiglu_backward(grad, gate, up).chunk(2, 1),
+        *module.norm_backward(grad, gate, up[0], 1e-5),
+    )
     expected = *torch.autograd.grad(gated, wide[:2], grad), *torch.autograd.grad(normed, wide[::2], grad)
     for pair in zip(found, expected, strict=True):
         close(*pair, 1e-4)

@@ -44,12 +44,13 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return outputs
 
 
-def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    grad, gate, up = grad.contiguous(), gate.contiguous(), up.contiguous()
-    gate_grad, up_grad = torch.empty_like(gate), torch.empty_like(up)
-    rows, width = gate.shape
-    _swiglu_backward[(rows, triton.cdiv(width, _BLOCK))](grad, gate, up, gate_grad, up_grad, width, _BLOCK)
-    return gate_grad, up_grad
+def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    gate, up, (rows, width) = dense_rows(gate), dense_rows(up), gate.shape
+    results = gate.new_empty((rows, 2 * width))
+    _swiglu_backward[(rows, triton.cdiv(width, _BLOCK))](
+        grad.contiguous(), gate, up, results, gate.stride(0), up.stride(0), width, _BLOCK
+    )
+    return results
 
 
 def rotate(inputs: Tensor, cosines: Tensor, sines: Tensor, direction: int) -> Tensor:
@@ -116,15 +117,15 @@ def _swiglu(gates, ups, outputs, gate_stride, up_stride, width, BLOCK: tl.conste
 
 
 @triton.jit
-def _swiglu_backward(grads, gates, ups, gate_grads, up_grads, width, BLOCK: tl.constexpr):
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    places, inside = tl.program_id(0).to(tl.int64) * width + columns, columns < width
-    grad = tl.load(grads + places, inside).to(tl.float32)
-    gate = tl.load(gates + places, inside).to(tl.float32)
-    up = tl.load(ups + places, inside).to(tl.float32)
+def _swiglu_backward(grads, gates, ups, results, gate_stride, up_stride, width, BLOCK: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside, places = columns < width, results + 2 * row * width + columns
+    grad = tl.load(grads + row * width + columns, inside).to(tl.float32)
+    gate = tl.load(gates + row * gate_stride + columns, inside).to(tl.float32)
+    up = tl.load(ups + row * up_stride + columns, inside).to(tl.float32)
     share = tl.sigmoid(gate)
-    tl.store(gate_grads + places, grad * up * share * (1 + gate * (1 - share)), inside)
-    tl.store(up_grads + places, grad * gate * share, inside)
+    tl.store(places, grad * up * share * (1 + gate * (1 - share)), inside)
+    tl.store(places + width, grad * gate * share, inside)
 
 
 @triton.jit

@@ -15,7 +15,8 @@ from syncline.models.layers.attention import Attention
 from syncline.models.layers.experts import Experts
 from syncline.models.layers.fused_layer import FusedLayer
 from syncline.models.layers.head import Targets, target_logprobs
-from syncline.models.layers.linear import Embedding, Fused, Linear, WeightGradients
+from syncline.models.layers.joined import Joined
+from syncline.models.layers.linear import Embedding, Linear, WeightGradients
 from syncline.models.layers.norm import fuse_norms
 from syncline.models.layers.placement import Placement, in_rows, replicated, sliced
 from syncline.models.layers.recurrent import Recurrence
@@ -123,10 +124,17 @@ class Decoder(nn.Module):
         for layer in self.model.layers.values():
             for _, block, module in self.family.blocks_of(layer):
                 members = [each for name in block.fused if (each := getattr(module, name, None)) is not None]
-                if len(members) > 1:
-                    Fused(members, device, dtype)
+                if len(members) > 1 and len({each.bias is None for each in members}) == 1:
+                    Joined(members, device, dtype, trains=block.kind in ("attention", "mlp"))
             if self.family.fuses_layers and dtype == self.dtype and not layer.self_attn.heads.evened:
                 layer.forward = FusedLayer(layer, getattr(self.spec.config, self.family.window, None))
+
+    def matrices(self) -> list[Tensor]:
+        """Those that a pass multiplies by, but for experts', with gradients enabled or not as they are now."""
+        linears = (each for each in self.model.modules() if isinstance(each, Linear))
+        found = [each.joined.weight if each.joined and each.joined.runs else each.weight for each in linears]
+        heads = [self.head.weight] if self.mesh.pp.is_last and not self.spec.scores else []
+        return list({id(each): each for each in heads + found}.values())
 
     def allocate_buffers(self, device: torch.device) -> None:
         """In float32, whatever the weights are: rounding a router's bias would change its choices."""

@@ -18,10 +18,14 @@ from syncline.models.layers.experts import Experts
 from syncline.models.layers.placement import Placement, View, in_rows, parameter_shape
 from syncline.models.layers.rounding import rounding_once
 from syncline.models.paths import AnyDecoder
+from syncline.parallel.device import spare_gpu_bytes
 from syncline.parallel.mesh import Axis, Layout, Mesh
 from syncline.shards.box import Box
 
 logger = logging.getLogger(__name__)
+
+# For rounded weights. Activations may take half of a GPU's spare memory, and the head's temporaries some more.
+_SPARE_SHARE = 0.1
 
 
 def sharding_stage(config: TrainerConfig) -> int:
@@ -56,9 +60,13 @@ class Unsharded:
         decoder.allocate(device, dtype)
         self._decoder, self._device = decoder, device
 
-    def during_call(self) -> AbstractContextManager[None]:
-        decoder = self._decoder
-        return nullcontext() if decoder.spec.general else rounding_once(decoder, decoder.dtype, self._device)
+    def during_call(self, trains: bool) -> AbstractContextManager[None]:
+        if isinstance(decoder := self._decoder, GeneralDecoder) or self._device.type != "cuda":
+            return nullcontext()
+        with torch.set_grad_enabled(trains):
+            return rounding_once(
+                decoder.matrices(), decoder.dtype, _SPARE_SHARE * spare_gpu_bytes(self._device)
+            )
 
     def local(self, tensor: Tensor) -> Tensor:
         return tensor.detach()
@@ -122,7 +130,7 @@ class Sharded:
                 fully_shard(block, mesh=ranks, mp_policy=policy, reshard_after_forward=self._stage == 3)
         return set()
 
-    def during_call(self) -> AbstractContextManager[None]:
+    def during_call(self, trains: bool) -> AbstractContextManager[None]:
         return nullcontext()  # FSDP gathers the weights in the compute dtype
 
     def local(self, tensor: Any) -> Tensor:

@@ -172,7 +172,7 @@ class Trainer:
             f"Set trainer.micro_batch_tokens below its {self.token_budget}, or "
             f"trainer.activation_checkpointing=true. If that isn't enough, {_HOLD_LESS}."
         )
-        with out_of_memory("in a training step", advice), self._replicas.during_call():
+        with out_of_memory("in a training step", advice), self._replicas.during_call(backward):
             execution = execute(schedule, work, pp.index, pp.group, trace=job.trace and backward)
         if not backward:
             self._replicas.release()

@@ -50,15 +50,17 @@ void swiglu_forward(
         }
 }
 
+// `results` has the gate's gradient and the up projection's side by side.
 void swiglu_backward(
-    i64 threads, const float *grads, const float *gates, const float *ups, float *gate_grads, float *up_grads, i64 rows,
-    i64 width
+    i64 threads, const float *grads, const float *gates, i64 gate_stride, const float *ups, i64 up_stride,
+    float *results, i64 rows, i64 width
 ) {
     EACH_ROW for (i64 row = 0; row < rows; row++)
-        for (i64 at = row * width, left = width; left > 0; at += LANES, left -= LANES) {
-            vec grad = load(grads + at, left, 0), gate = load(gates + at, left, 0), share = sigmoid(gate);
-            store(gate_grads + at, left, grad * load(ups + at, left, 0) * share * (1 + gate * (1 - share)));
-            store(up_grads + at, left, grad * gate * share);
+        for (i64 d = 0, left = width; left > 0; d += LANES, left -= LANES) {
+            vec grad = load(grads + row * width + d, left, 0), gate = load(gates + row * gate_stride + d, left, 0);
+            vec up = load(ups + row * up_stride + d, left, 0), share = sigmoid(gate);
+            store(results + 2 * row * width + d, left, grad * up * share * (1 + gate * (1 - share)));
+            store(results + (2 * row + 1) * width + d, left, grad * gate * share);
         }
 }
 

@@ -38,9 +38,10 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return outputs
 
 
-def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    grads = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
-    call("swiglu_backward", grad.contiguous(), gate.contiguous(), up.contiguous(), *grads, *gate.shape)
+def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    gate, up, (rows, width) = dense_rows(gate), dense_rows(up), gate.shape
+    grads = gate.new_empty((rows, 2 * width))
+    call("swiglu_backward", grad.contiguous(), gate, gate.stride(0), up, up.stride(0), grads, rows, width)
     return grads
 
 

@@ -4,11 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
-from typing import Any, cast
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from syncline.models.layers.products import add_product, gradient_of, input_gradient, product
@@ -81,18 +79,25 @@ class Linear(nn.Module):
         self.weight = nn.Parameter(torch.empty(shape, device="meta"))
         self.bias = nn.Parameter(torch.empty(shape[0], device="meta")) if has_bias else None
         self.dtype, self.gradients, self.summed_over, self.shared = dtype, gradients, summed_over, shared
-        self.fused: Fused | None = None
+        self.joined: Any = None  # the `Joined` that it is one of
 
     def forward(self, inputs: Tensor) -> Tensor:
         # transformers' layers see one packed sequence: [1, tokens, width]. Indexing it would copy its gradient.
         is_batch = inputs.ndim == 3
-        outputs = self.multiply((inputs.squeeze(0) if is_batch else inputs).to(self.dtype))
+        rows = (inputs.squeeze(0) if is_batch else inputs).to(self.dtype)
+        outputs = (
+            self.joined.outputs_of(self, rows) if self.joined and self.joined.runs else self._alone(rows)
+        )
+        return outputs[None] if is_batch else outputs
+
+    def _alone(self, rows: Tensor) -> Tensor:
+        outputs = self.multiply(rows)
         if self.summed_over is not None:
             outputs = leave_split(outputs, self.summed_over)
         if self.bias is not None:
             bias = self.bias if self.shared is None else self.shared.track(self.bias)
             outputs = outputs + bias.to(self.dtype)
-        return outputs[None] if is_batch else outputs
+        return outputs
 
     def matrix(self) -> Tensor:
         """What `multiply` multiplies by."""
@@ -102,8 +107,6 @@ class Linear(nn.Module):
         """This rank's part of the outputs, before any sum over ranks and any bias."""
         if torch.is_grad_enabled():
             return _Product.apply(rows, self.weight, self)
-        if self.fused is not None:
-            return self.fused.outputs_of(self, rows)
         return product(rows, rounded(self.weight, self.dtype))
 
     def adapt(self, outputs: Tensor, start: int, rows: Tensor) -> None:
@@ -117,42 +120,6 @@ class Linear(nn.Module):
             update = (grad.T @ inputs).to(weight.dtype)
             self.shared.sum_over_owners(update)
             gradient_of(weight).add_(update)
-
-
-class Fused:
-    """Layers with one input (Q, K and V; gate and up), stored as one matrix and run as one product when no
-    gradient is wanted. The first member's call computes for all, so members must be called in order."""
-
-    def __init__(self, members: Sequence[Linear], device: torch.device, dtype: torch.dtype) -> None:
-        self.members = members
-        self.sizes = [len(member.weight) for member in members]
-        self.weight = torch.empty((sum(self.sizes), members[0].weight.shape[1]), device=device, dtype=dtype)
-        self._waiting: dict[Linear, Tensor] = {}
-        for member, rows in zip(members, self.weight.split(self.sizes), strict=True):
-            member.weight = nn.Parameter(rows, member.weight.requires_grad)
-            member.fused = self
-        self.bias: Tensor | None = None
-        if all(member.bias is not None for member in members):
-            self.bias = self.weight.new_empty(len(self.weight))
-            for member, rows in zip(members, self.bias.split(self.sizes), strict=True):
-                member.bias = nn.Parameter(rows, cast(Tensor, member.bias).requires_grad)
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        """All members' outputs, side by side, for inputs of the weights' dtype."""
-        if inputs.is_cuda:
-            outputs = F.linear(inputs, self.weight, self.bias)
-        else:
-            outputs = product(inputs, self.weight)
-            outputs = outputs if self.bias is None else outputs.add_(self.bias)
-        for member, start in zip(self.members, accumulate(self.sizes, initial=0), strict=False):
-            member.adapt(outputs, start, inputs)
-        return outputs
-
-    def outputs_of(self, member: Linear, inputs: Tensor) -> Tensor:
-        if member is self.members[0]:
-            parts = product(inputs, self.weight.to(inputs.dtype)).split(self.sizes, dim=1)
-            self._waiting.update(zip(self.members, parts, strict=True))
-        return self._waiting.pop(member)
 
 
 class Embedding(nn.Module):

@@ -21,8 +21,11 @@ class SwiGlu(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         gate_proj, up_proj, down_proj = (getattr(self, name) for name in self._names)
-        rows, gated = inputs.flatten(0, -2), _Gated.apply if torch.is_grad_enabled() else swiglu
-        return down_proj(gated(gate_proj(rows), up_proj(rows))).view(inputs.shape)
+        rows, joined = inputs.flatten(0, -2), gate_proj.joined
+        halves = (
+            [joined(rows.to(gate_proj.dtype))] if joined and joined.runs else [gate_proj(rows), up_proj(rows)]
+        )
+        return down_proj(_Gated.apply(*halves)).view(inputs.shape)
 
 
 def is_swiglu(mlp: Any) -> bool:
@@ -37,16 +40,28 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 @kernels.fused("layers")
-def _swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)
+def _swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    """The two gradients, side by side."""
+    grads = gate.new_empty((len(gate), 2 * gate.shape[1]))
+    gate_grad, up_grad = grads.chunk(2, 1)
+    torch.ops.aten.silu_backward.grad_input(grad * up, gate, grad_input=gate_grad)
+    torch.mul(F.silu(gate), grad, out=up_grad)
+    return grads
 
 
 class _Gated(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return swiglu(gate, up)
+    """Takes the gate's and the up projection's outputs as two tensors, or side by side in one."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return _swiglu_backward(grad, *ctx.saved_tensors)
+    def forward(ctx: Any, *parts: Tensor) -> Tensor:
+        ctx.save_for_backward(*parts)
+        return swiglu(*_halves(parts))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        parts = ctx.saved_tensors
+        return _swiglu_backward(grad, *_halves(parts)).chunk(len(parts), 1)
+
+
+def _halves(parts: Sequence[Tensor]) -> Sequence[Tensor]:
+    return parts[0].chunk(2, 1) if len(parts) == 1 else parts

@@ -1,14 +1,11 @@
-"""Master weights in the compute dtype, rounded once for all of a call's micro-batches if the GPU has room."""
+"""Master weights in the compute dtype, rounded once for all of a call's micro-batches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from syncline.parallel.device import spare_gpu_bytes
-
-_SPARE_SHARE = 0.1  # activations may take half of what is spare, and the head's temporaries some more
 _copies: dict[int, Tensor] = {}  # by the weight's id
 
 
@@ -18,16 +15,12 @@ def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @contextmanager
-def rounding_once(model: nn.Module, dtype: torch.dtype, device: torch.device) -> Iterator[None]:
-    """The weights must not change meanwhile. Those that there is no room for are rounded at each use."""
-    room, kept = _SPARE_SHARE * spare_gpu_bytes(device) if device.type == "cuda" else 0, []
+def rounding_once(weights: Iterable[Tensor], dtype: torch.dtype, room: float) -> Iterator[None]:
+    """The weights must not change meanwhile. Those beyond `room` bytes are rounded at each use."""
+    kept = []
     try:
-        for weight in model.parameters():
-            if (
-                weight.ndim == 2
-                and weight.dtype != dtype
-                and (size := weight.numel() * dtype.itemsize) <= room
-            ):
+        for weight in weights:
+            if weight.dtype != dtype and (size := weight.numel() * dtype.itemsize) <= room:
                 _copies[id(weight)], room = weight.detach().to(dtype), room - size
                 kept.append(weight)
         yield
