@@ -155,7 +155,8 @@ def counted_tokens():
     passes = []
 
     def count(module, args):
-        is_layer = type(module).__name__.endswith("DecoderLayer")
+        # A model's first reading probes a layer that has no weights.
+        is_layer = type(module).__name__.endswith("DecoderLayer") and not args[0].is_meta
         if is_layer and any(getattr(block, "layer_idx", None) == 0 for block in module.children()):
             passes.append(args[0].shape[:-1].numel())
 
