@@ -63,10 +63,11 @@ class Unsharded:
     def during_call(self, trains: bool) -> AbstractContextManager[None]:
         if isinstance(decoder := self._decoder, GeneralDecoder) or self._device.type != "cuda":
             return nullcontext()
+        # A step's gradients are only made in its first backward pass.
+        unmade = sum(each.nbytes for each in decoder.parameters() if each.requires_grad and each.grad is None)
+        room = _SPARE_SHARE * (spare_gpu_bytes(self._device) - unmade * trains)
         with torch.set_grad_enabled(trains):
-            return rounding_once(
-                decoder.matrices(), decoder.dtype, _SPARE_SHARE * spare_gpu_bytes(self._device)
-            )
+            return rounding_once(decoder.matrices(), decoder.dtype, room)
 
     def local(self, tensor: Tensor) -> Tensor:
         return tensor.detach()
