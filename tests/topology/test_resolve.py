@@ -101,5 +101,7 @@ def test_a_cpus_memory_decides_what_is_recomputed_and_held_but_not_the_token_bud
     assert large.kept_tokens * per_token == pytest.approx(2**33, rel=0.01)
     assert large.budget.longest_prefix == pytest.approx(16 * small.budget.longest_prefix, rel=0.01)
     assert large.budget.longest_prefix > large.kept_tokens
+    keeps_all = policy(2**34, "trainer.activation_checkpointing=false")
+    assert keeps_all.budget.longest_prefix == large.budget.longest_prefix
     assert policy(2**34, "trainer.dp=2").kept_tokens == pytest.approx(large.kept_tokens / 2, rel=0.01)
     assert policy(2**34, "trainer.micro_batch_tokens=100").kept_tokens == 0

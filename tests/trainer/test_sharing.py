@@ -99,10 +99,13 @@ def test_a_budget_that_is_only_for_speed_is_all_left_behind_a_long_prefix():
     assert passes(examples, share) == ([5000], [720] * 2)
 
 
-def test_a_prefix_too_long_to_hold_is_computed_in_each_of_fewer_micro_batches():
+def test_a_prefix_too_long_to_hold_is_computed_in_each_of_fewer_micro_batches(caplog):
     examples = groups(1, 8, 5000, 90)
-    [share] = share_out(PackedBatch.of(examples), 1, Budget(763, recomputes=True, longest_prefix=4999))
+    for longest in (5000, 4999, 4999):
+        [share] = share_out(PackedBatch.of(examples), 1, Budget(763, recomputes=True, longest_prefix=longest))
     assert passes(examples, share) == ([], [5000 + 4 * 90] * 2)
+    [warning] = caplog.messages
+    assert "a shared prompt of 4999 tokens" in warning
 
 
 def test_one_group_keeps_every_rank_busy():

@@ -59,7 +59,6 @@ def longest_prefix(spec: ModelSpec, config: TrainerConfig, dtype: torch.dtype, s
             heads = head_split(block, module, spec.config, tp)
             width = module.head_dim if block.kind == "attention" else module.qk_head_dim
             values += 2 * len(heads.kv) * width
-    activations = activation_bytes_per_token(
-        spec, config.tp, dtype, config.activation_checkpointing is not False
-    )
+    # Where nothing is recomputed, a micro-batch that repeated the prefix would keep all of its activations too.
+    activations = activation_bytes_per_token(spec, config.tp, dtype, recompute=True)
     return int(spare_bytes * _ACTIVATION_SHARE) // (activations + values * (2 * dtype.itemsize + 4))

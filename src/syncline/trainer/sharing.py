@@ -1,14 +1,18 @@
 """Chooses the prefixes that are worth a pass of their own, and cuts the sequences behind them into micro-batches."""
 
+import logging
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 from syncline.packed import TOKEN, PackedBatch, shared_tokens
 from syncline.trainer.partition import Cuts, partition, sorted_bundles
+
+logger = logging.getLogger(__name__)
 
 _WORTHWHILE = 1.1  # plain micro-batches stay unless they cost more than this many times as much
 _PASS_SHARE = 1 / 16  # beside its tokens, a pass costs about this share of a full micro-batch
@@ -40,9 +44,7 @@ class Budget:
     """What a rank has memory for."""
 
     tokens: int | None = None  # of a micro-batch
-    recomputes: bool = (
-        False  # whether a pass over more tokens than these is recomputed, where a smaller one isn't
-    )
+    recomputes: bool = False  # whether a pass over more tokens is recomputed, where a smaller one isn't
     longest_prefix: float = math.inf  # a longer one is computed in each of its micro-batches
     is_for_speed: bool = False  # whether `tokens` is only a size beyond which nothing gets faster
 
@@ -58,6 +60,30 @@ class Budget:
 
 def share_out(batch: PackedBatch, ranks: int, budget: Budget, at_least: int = 1) -> list[Share]:
     """`partition`'s micro-batches or, where they would repeat much, ones that share their prefixes."""
+    shares = _cheapest(batch, ranks, budget, at_least)
+    if math.isfinite(longest := budget.longest_prefix) and _repeats(batch.inputs(), shares, int(longest) + 1):
+        _warn_of_repeats(longest)
+    return shares
+
+
+def _repeats(inputs: Sequence[bytes], shares: Sequence[Share], tokens: int) -> bool:
+    """Whether two micro-batches of a rank start with the same `tokens`, and go on."""
+    size = tokens * TOKEN.itemsize
+    firsts = ([inputs[each[0]] for each in share.micro_batches if each] for share in shares)
+    starts = ([each[:size] for each in own if len(each) > size] for own in firsts)
+    return any(len(set(own)) < len(own) for own in starts)
+
+
+@cache
+def _warn_of_repeats(longest: float) -> None:
+    logger.warning(
+        "A rank has memory to hold a shared prompt of %d tokens. A longer one is computed again in each of its "
+        "micro-batches, with the same result. For more room, use trainer.tp, lora or optimizer.offload=true.",
+        longest,
+    )
+
+
+def _cheapest(batch: PackedBatch, ranks: int, budget: Budget, at_least: int) -> list[Share]:
     inputs, plain = batch.inputs(), [Share(each) for each in partition(batch, ranks, budget.tokens, at_least)]
     sizes = [[_tree_tokens(inputs, each) for each in share.micro_batches] for share in plain]
     if len(sizes[0]) == 1 or sum(map(sum, sizes)) <= _WORTHWHILE * _tree_tokens(inputs, range(len(batch))):
