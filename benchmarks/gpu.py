@@ -40,7 +40,7 @@ SEQUENCES, LENGTH, STOCK_MICRO_BATCH = (32, 2048, 4) if ON_GPU else (4, 32, 2)
 BATCHES, PROMPT, NEW = ((1, 16, 64, 256), 128, 128) if ON_GPU else ((1, 4), 8, 8)
 # Dense bfloat16, from NVIDIA's data sheets. For another device, MFU is taken against its measured rate.
 DATA_SHEET_TFLOPS = {"H100 80GB HBM3": 989, "H200": 989, "H100 PCIe": 756, "A100": 312}
-TARGET_MFU, TARGET_DECODING = 0.4, 5
+TARGET_MFU, TARGET_DECODING = 0.45, 0.4  # the second is a share of the bandwidth limit, at the largest batch
 
 
 @dataclass
@@ -162,7 +162,9 @@ def main() -> None:
             f"  {label:13}{figures.step_seconds:7.3f} s {rate:9,.0f} tokens/s   MFU {rate * token_flops / peak:.1%}"
             f"   peak {figures.step_bytes / 2**30:.1f} GiB"
         )
-    print(f"\nNew tokens a second, {NEW} after {PROMPT} of prompt (target {TARGET_DECODING}x)")
+    print(
+        f"\nNew tokens a second, {NEW} after {PROMPT} of prompt (target {TARGET_DECODING:.0%} at {BATCHES[-1]})"
+    )
     print("  batch  syncline  generate   ratio  bandwidth limit")
     head_dim = config.hidden_size // config.num_attention_heads
     cache_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * head_dim * (PROMPT + NEW / 2)

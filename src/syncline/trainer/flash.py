@@ -135,7 +135,7 @@ class _OnCpu:
         left = last_tokens.repeat(counts) - np.arange(last_tokens[-1])  # of each token's run, with itself
         firsts = np.flatnonzero((counts.repeat(counts) - left) % tile == 0)
         tiles = np.stack([firsts, np.minimum(left[firsts], tile)], 1).ravel()
-        parts = [[], lengths.repeat(counts) - left, (ends - lengths).repeat(counts), tiles]
+        parts: list[Any] = [[], lengths.repeat(counts) - left, (ends - lengths).repeat(counts), tiles]
         parts.append(np.concatenate([path for path, _ in runs]))
         self._batch = kernels.PagedBatch._make(
             [*(upload(each, torch.device("cpu")) for each in parts), 1, tile]

@@ -34,7 +34,7 @@ class FusedLayer:
         self._first_norm, self._second_norm, *self._head_norms = ((each.weight, each.eps) for each in norms)
         self._qkv, self._o_proj = block.q_proj.joined, block.o_proj
         self._mlp, self._original = mlp, layer.forward
-        self._gate_up = mlp.gate_proj.joined if isinstance(mlp, SwiGlu) else None
+        self._gate_up = layer.mlp.gate_proj.joined if isinstance(mlp, SwiGlu) else None
         self._whole = self._whole_kernel(layer, norms)
 
     def __call__(self, hidden: Tensor, **arguments: Any) -> Tensor:

@@ -50,7 +50,8 @@ class _Normed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        return *_norm_backward(grad, *ctx.saved_tensors, ctx.eps), None
+        inputs, scale = ctx.saved_tensors
+        return *_norm_backward(grad, inputs, scale, ctx.eps), None
 
 
 def fuse_norms(model: nn.Module, from_zero: bool) -> None:
