@@ -82,7 +82,9 @@ INLINE void dots(const float **rows, i64 count, const vec *panel, i64 width, int
         tile(rows + j, panel, vectors, width, vectors, 0, to + j * vectors);
 }
 
-INLINE void weigh_features(const float **rows, i64 count, const vec *weights, i64 d, int features, int vectors, vec *to) {
+INLINE void weigh_features(
+    const float **rows, i64 count, const vec *weights, i64 d, int features, int vectors, vec *to
+) {
     vec held[8][2];
     UNROLLED for (int f = 0; f < features; f++)
         UNROLLED for (int v = 0; v < vectors; v++) held[f][v] = to[(d + f) * vectors + v];
@@ -210,7 +212,9 @@ void attend_cached(
 }
 
 // to[slots[j]] += the sum over the panel's rows of weights[j][row] * rows[row]
-INLINE void add_to_keys(const vec *weights, i64 count, const i64 *slots, const vec *rows, i64 depth, i64 padded, vec *to) {
+INLINE void add_to_keys(
+    const vec *weights, i64 count, const i64 *slots, const vec *rows, i64 depth, i64 padded, vec *to
+) {
     for (i64 j = 0; j < count; j += WIDE_ROWS) {
         const float *own[WIDE_ROWS];
         vec sums[2 * WIDE_ROWS];

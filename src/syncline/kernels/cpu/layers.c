@@ -13,7 +13,9 @@ INLINE float inverse_rms(const float *row, i64 width, float eps) {
     return 1 / sqrtf(sum_of(squares) / width + eps);
 }
 
-void norm_forward(i64 threads, const float *inputs, const float *weight, float *outputs, i64 rows, i64 width, double eps) {
+void norm_forward(
+    i64 threads, const float *inputs, const float *weight, float *outputs, i64 rows, i64 width, double eps
+) {
     EACH_ROW for (i64 row = 0; row < rows; row++) {
         float scale = inverse_rms(inputs + row * width, width, eps);
         for (i64 d = 0; d < width; d++) outputs[row * width + d] = inputs[row * width + d] * scale * weight[d];
@@ -41,11 +43,13 @@ void norm_backward(
 }
 
 void swiglu_forward(
-    i64 threads, const float *gates, i64 gate_stride, const float *ups, i64 up_stride, float *outputs, i64 rows, i64 width
+    i64 threads, const float *gates, i64 gate_stride, const float *ups, i64 up_stride, float *outputs, i64 rows,
+    i64 width
 ) {
     EACH_ROW for (i64 row = 0; row < rows; row++)
         for (i64 d = 0; d < width; d += LANES) {
-            vec gate = load(gates + row * gate_stride + d, width - d, 0), up = load(ups + row * up_stride + d, width - d, 0);
+            vec gate = load(gates + row * gate_stride + d, width - d, 0);
+            vec up = load(ups + row * up_stride + d, width - d, 0);
             store(outputs + row * width + d, width - d, gate * sigmoid(gate) * up);
         }
 }

@@ -34,7 +34,9 @@ static Sums row_sums(const float *logits, i64 width, float temperature, Sums *bl
     return (Sums){peak, total, moment};
 }
 
-void row_statistics(i64 threads, const float *logits, float *statistics, i64 rows, i64 width, i64 with_moments, double temperature) {
+void row_statistics(
+    i64 threads, const float *logits, float *statistics, i64 rows, i64 width, i64 with_moments, double temperature
+) {
 #pragma omp parallel for schedule(static) num_threads(threads) if (rows * width >= WORTH_THREADS)
     for (i64 row = 0; row < rows; row++) {
         Sums blocks[width / BLOCK + 1], sums = row_sums(logits + row * width, width, temperature, blocks);
@@ -52,7 +54,8 @@ void logits_gradient(
 #pragma omp parallel for schedule(static) num_threads(threads) if (rows * width >= WORTH_THREADS)
     for (i64 row = 0; row < rows; row++) {
         const float *own = logits + row * width;
-        float *grad = grads + row * width, peak = by_row[row], base = by_row[rows + row], slope = by_row[2 * rows + row];
+        float *grad = grads + row * width;
+        float peak = by_row[row], base = by_row[rows + row], slope = by_row[2 * rows + row];
         for (i64 d = 0; d < width; d += LANES) {
             vec z = (load(own + d, width - d, peak) - peak) * coldness;
             store(grad + d, width - d, exponential(z) * (base + slope * z));
@@ -92,7 +95,8 @@ void draw(
         i64 token = first;
         best = -INFINITY;
         for (i64 each = first; each < MIN(first + BLOCK, width); each++) {
-            float score = (own[each] - sums.peak) / heat + (temperature ? gumbel(streams[sample], count + each - first) : 0);
+            float score = (own[each] - sums.peak) / heat;
+            if (temperature) score += gumbel(streams[sample], count + each - first);
             if (score > best) best = score, token = each;
         }
         picks[3 * sample] = token;
