@@ -1,6 +1,7 @@
 """The C kernels against float64 at awkward sizes, and what happens when a kernel is missing or wrong."""
 
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -126,11 +127,57 @@ def test_a_kernel_that_raises_steps_aside_with_a_warning(tiny_model, monkeypatch
     assert "The kernel for a whole layer fails here (division by zero)" in caplog.text
 
 
-@needs_kernels
-@pytest.mark.parametrize(("setting", "warns"), [("PATH", False), ("XDG_CACHE_HOME", True)])
-def test_no_compiler_and_no_cache_folder_stop_nothing(tmp_path, monkeypatch, caplog, setting, warns):
-    (tmp_path / "file").touch()
+@pytest.fixture
+def compiler(tmp_path, monkeypatch):
+    """Starts from an empty cache, with a gcc that copies the real build and then runs the given line."""
+    if not Path(real := build.library()._name).exists():
+        pytest.skip("needs a cache folder to write to")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv(setting, str(tmp_path / "file"))
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+
+    def install(line=""):
+        (tmp_path / "gcc").write_text(f'#!/bin/sh\nfor draft; do :; done\ncp "{real}" "$draft"\n{line}\n')
+        (tmp_path / "gcc").chmod(0o755)
+        return tmp_path / "syncline" / Path(real).name
+
+    return install
+
+
+@needs_kernels
+def test_no_compiler_stops_nothing_and_a_cached_build_needs_none(compiler, monkeypatch, caplog):
+    with monkeypatch.context() as without:
+        without.setenv("PATH", "/nowhere")
+        assert build.library.__wrapped__() is None
+    compiler()
+    build.library.__wrapped__()
+    monkeypatch.setenv("PATH", "/nowhere")
+    assert build.library.__wrapped__() is not None
+    assert not [each for each in caplog.records if each.levelname == "WARNING"]
+
+
+@needs_kernels
+def test_a_compiler_that_fails_stops_nothing_and_leaves_nothing(compiler, caplog):
+    cached = compiler("echo no omp.h >&2; exit 1")
     assert build.library.__wrapped__() is None
-    assert ("can't be built" in caplog.text) == warns
+    assert "can't be built (no omp.h)" in caplog.text
+    assert not list(cached.parent.iterdir())
+
+
+@needs_kernels
+def test_a_build_that_another_rank_finished_first_is_not_replaced(compiler, tmp_path):
+    cached, first = compiler(), tmp_path / "first"
+    compiler(f'cp "$draft" "{first}"; ln "{first}" "{cached}"')
+    assert build.library.__wrapped__() is not None
+    assert cached.samefile(first)
+    assert list(cached.parent.iterdir()) == [cached]
+
+
+@needs_kernels
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_cache_that_is_of_no_use_costs_only_a_build(compiler, caplog, is_damaged):
+    cached = compiler()
+    if is_damaged:
+        cached.parent.mkdir()
+    (cached if is_damaged else cached.parent).touch()
+    assert build.library.__wrapped__().draw.argtypes
+    assert "Set XDG_CACHE_HOME to another folder" in caplog.text
