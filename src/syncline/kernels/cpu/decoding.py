@@ -33,11 +33,11 @@ class Layer:
     ) -> None:
         """Adds to `hidden`, which is dense."""
         tokens = hidden.shape[-2]
-        room, places = (
-            (tokens + _MOST_LANES) * self._row,
-            attention_fields(batch, [0] * 12, [tokens, 0, 0, 0, 0]),
-        )
-        turns = (*(each.contiguous() for each in tables), tables[0].shape[2] // 2) if tables else (0, 0, 0)
+        room = (tokens + _MOST_LANES) * self._row
+        places = attention_fields(batch, [0] * 12, [tokens, 0, 0, 0, 0])
+        turns: Sequence[Tensor | int] = (0, 0, 0)
+        if tables:
+            turns = tables[0].contiguous(), tables[1].contiguous(), tables[0].shape[2] // 2
         structs = self._fields.buffer_info()[0], places.buffer_info()[0]
         call(
             "decode_layer",
