@@ -2,6 +2,7 @@
 
 import pytest
 
+from syncline.trainer import flash
 from tests import ranks
 from tests.gpu.test_models import WIDE
 from tests.models.families import TINY
@@ -17,7 +18,8 @@ from tests.trainer.test_prefix import EXAMPLES, assert_shares_prefixes, expected
         ("qwen3_5_text", {"linear_key_head_dim": 32, "linear_value_head_dim": 32}),
     ],
 )
-def test_bfloat16_stays_near_stock(tiny_model, family, changes, recompute):
+def test_bfloat16_stays_near_stock(tiny_model, family, changes, recompute, monkeypatch):
+    monkeypatch.setattr(flash, "_GATHERED_TOKENS", 200)
     folder = tiny_model(family, **TINY[family] | WIDE | changes)
     with start(folder, f"activation_checkpointing={recompute}", "device=cuda") as run:
         assert_shares_prefixes(run)

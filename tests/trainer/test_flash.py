@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 
@@ -43,8 +44,10 @@ def backward(grad, query, key, value, outputs, log_totals, query_ends, key_ends,
     return [torch.cat(each, 2)[0].transpose(0, 1) for each in zip(*parts, strict=True)]
 
 
+@pytest.mark.parametrize("gathered", [1, 50, 10**6])
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
-def test_sinks_windows_and_unequal_widths_have_stocks_gradient(tiny_model, family, monkeypatch):
+def test_sinks_windows_and_unequal_widths_have_stocks_gradient(tiny_model, family, gathered, monkeypatch):
+    monkeypatch.setattr(flash, "_GATHERED_TOKENS", gathered)
     monkeypatch.setattr(flash, "fits", lambda query, cap: True)
     monkeypatch.setattr(flash, "_kernels_for", flash._OnGpu)
     monkeypatch.setattr(aten, "_flash_attention_forward", forward)
@@ -54,3 +57,17 @@ def test_sinks_windows_and_unequal_widths_have_stocks_gradient(tiny_model, famil
         found = run.gradients(examples)
     stock.policy_loss(model := stock.load(folder), examples).backward()
     ranks.assert_shards_match(found, as_saved(model, lambda parameter: parameter.grad))
+
+
+def test_a_prompt_is_not_copied_for_all_its_answers_at_once(monkeypatch):
+    seen = []
+    monkeypatch.setattr(flash, "_GATHERED_TOKENS", 100)
+    monkeypatch.setattr(
+        aten,
+        "_flash_attention_forward",
+        lambda *given, **named: seen.append(len(given[1])) or forward(*given, **named),
+    )
+    runs = [(np.r_[:40, 40 + answer], 1) for answer in range(30)]
+    query, keys = torch.ones(30, 1, 8), torch.ones(70, 1, 8)
+    flash._OnGpu(runs, torch.device("cpu")).forward(query, keys, keys, flash._Scoring(1.0, None, None))
+    assert sum(seen) == 30 * 41 and max(seen) <= 100 + 41

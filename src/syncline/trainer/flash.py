@@ -6,6 +6,7 @@ sequence's keys. The kernels line a causal mask up with the last key, which is t
 
 from collections.abc import Sequence
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +17,9 @@ from syncline import kernels
 from syncline.models.layers.attention import attend_masked
 from syncline.parallel.device import upload
 
-Runs = Sequence[
-    tuple[np.ndarray, int]
-]  # in packing order, each example's path, and how many of its tokens are new
+# In packing order, each example's path, and how many of its tokens are new.
+Runs = Sequence[tuple[np.ndarray, int]]
+_GATHERED_TOKENS = 2**16  # at a time on a GPU, and one more path
 
 
 class _Scoring(NamedTuple):
@@ -150,20 +151,59 @@ class _OnCpu:
 
 
 class _OnGpu:
-    """FlashAttention takes each sequence's keys in one run, so paths that share tokens are gathered."""
+    """FlashAttention takes each sequence's keys in one run, so paths that share tokens are gathered, some at a time."""
 
     def __init__(self, runs: Runs, device: torch.device) -> None:
+        shares = any(new < len(path) for path, new in runs)
+        starts = np.cumsum([0, *(len(path) for path, _ in runs[:-1])])
+        cuts = [0, *np.flatnonzero(np.diff(starts // _GATHERED_TOKENS * shares)) + 1, len(runs)]
+        self._parts = [_Sequences(runs[first:stop], shares, device) for first, stop in pairwise(cuts)]
+        self._sizes = [part.tokens for part in self._parts]
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, scoring: _Scoring) -> tuple[Tensor, Tensor]:
+        parts = zip(self._parts, query.split(self._sizes), strict=True)
+        outputs, log_totals = zip(
+            *(part.forward(own, key, value, scoring) for part, own in parts), strict=True
+        )
+        return _joined(outputs, 0), _joined(log_totals, 1)
+
+    def backward(
+        self,
+        grad: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        outputs: Tensor,
+        log_totals: Tensor,
+        scoring: _Scoring,
+    ) -> tuple[Tensor, ...]:
+        if self._parts[0].keys is None:
+            return self._parts[0].backward(grad, query, outputs, log_totals.T, key, value, scoring)
+        sums, query_grads = [each.new_zeros(each.shape, dtype=torch.float32) for each in (key, value)], []
+        by_token = (each.split(self._sizes) for each in (grad, query, outputs, log_totals.T))
+        for part, *own in zip(self._parts, *by_token, strict=True):
+            query_grad, *gathered = part.backward(*own, key, value, scoring)
+            query_grads.append(query_grad)
+            for total, each in zip(sums, gathered, strict=True):
+                total.index_add_(0, part.keys, each.float())
+        return _joined(query_grads, 0), *(each.to(key.dtype) for each in sums)
+
+
+def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
+
+
+class _Sequences:
+    """One call of FlashAttention, on these runs' queries and all keys."""
+
+    def __init__(self, runs: Runs, gathers: bool, device: torch.device) -> None:
         counts = np.array([(0, 0), *((new, len(path)) for path, new in runs)])
         # Told that every sequence has one query, the kernel takes a short cut that has no backward pass.
         longest = max(2, int(counts[:, 0].max())), int(counts[:, 1].max())
-        self._arguments = (
-            *upload(counts.cumsum(0).T.copy(), device).int(),
-            *longest,
-            0.0,
-            True,
-        )  # no dropout; causal
-        shares = bool((counts[:, 0] < counts[:, 1]).any())
-        self._keys = upload(np.concatenate([path for path, _ in runs]), device) if shares else None
+        dropout, is_causal = 0.0, True
+        self._arguments = (*upload(counts.cumsum(0).T.copy(), device).int(), *longest, dropout, is_causal)
+        self.tokens = int(counts[:, 0].sum())
+        self.keys = upload(np.concatenate([path for path, _ in runs]), device) if gathers else None
         self._random_state: list[Tensor] = []  # unused without dropout, but asked for
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, scoring: _Scoring) -> tuple[Tensor, Tensor]:
@@ -176,17 +216,17 @@ class _OnGpu:
         self,
         grad: Tensor,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
         outputs: Tensor,
         log_totals: Tensor,
+        key: Tensor,
+        value: Tensor,
         scoring: _Scoring,
     ) -> tuple[Tensor, ...]:
-        inputs = grad, query, self._gather(key), self._gather(value), outputs, log_totals
-        query_grad, key_grad, value_grad = torch.ops.aten._flash_attention_backward(
+        """`log_totals` are [tokens, heads]. The keys' and values' gradients are of the gathered ones."""
+        inputs = grad, query, self._gather(key), self._gather(value), outputs, log_totals.T.contiguous()
+        return torch.ops.aten._flash_attention_backward(
             *inputs, *self._arguments, *self._random_state, **self._options(scoring)
         )
-        return query_grad, self._scatter(key_grad, key), self._scatter(value_grad, value)
 
     def _options(self, scoring: _Scoring) -> dict[str, Any]:
         if scoring.window is None:
@@ -194,13 +234,4 @@ class _OnGpu:
         return {"scale": scoring.scale, "window_size_left": scoring.window - 1, "window_size_right": 0}
 
     def _gather(self, tensor: Tensor) -> Tensor:
-        return tensor if self._keys is None else tensor.index_select(0, self._keys)
-
-    def _scatter(self, grad: Tensor, like: Tensor) -> Tensor:
-        if self._keys is None:
-            return grad
-        return (
-            grad.new_zeros(like.shape, dtype=torch.float32)
-            .index_add_(0, self._keys, grad.float())
-            .to(grad.dtype)
-        )
+        return tensor if self.keys is None else tensor.index_select(0, self.keys)
