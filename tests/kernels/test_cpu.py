@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from syncline import kernels
 from syncline.kernels.cpu import build
+from syncline.models.layers import softmax
 from syncline.rollout import sampling
 from syncline.sampling import Request, Sampling, noise_key
 from tests import ranks, stock, tiny
@@ -118,6 +119,17 @@ def test_a_wrong_kernel_steps_aside_with_a_warning(tiny_model, module, name, mon
     monkeypatch.setattr(kernels.load(module), name, lambda *arguments: right(*arguments) * 1.01)
     run_against_stock(tiny_model())
     assert caplog.text.count("gives other results here than plain torch") == 1
+
+
+@needs_kernels
+def test_a_low_temperature_fails_no_check(caplog):
+    call, none = (
+        kernels.fused("softmax")(softmax.logits_gradient.__wrapped__),
+        torch.zeros(0, dtype=torch.int64),
+    )
+    found = call(torch.zeros(9, 500), torch.ones(3, 9), none, none, torch.zeros(0), 0.02, None, torch.float32)
+    close(found, torch.zeros(9, 500))
+    assert not caplog.records
 
 
 @needs_kernels

@@ -70,6 +70,10 @@ def test_one_more_argument_of_attention_is_named(llama, monkeypatch):
     [
         ({"hidden_act": "xielu"}, "mlp.act_fn.alpha_p"),
         ({"layer_types": ["chunked_attention"] * 2}, "layers of the type chunked_attention"),
+        (
+            {"layer_types": ["sliding_attention"] * 2, "sliding_window": 4, "use_sliding_window": False},
+            "without use_sliding_window",
+        ),
         ({"per_layer_config": {1: {"rms_norm_eps": 0.1}}}, "rms_norm_eps differs between layers"),
     ],
 )

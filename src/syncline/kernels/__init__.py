@@ -91,7 +91,10 @@ def dense_rows(tensor: Tensor) -> Tensor:
 
 
 def noise_like(value: Any, seed: int) -> Any:
-    """Random floats in place of a tensor of floats. Anything else stays."""
+    """Random floats in place of a tensor of floats, and a mild setting in place of one such as a low temperature,
+    with which they would overflow. Anything else stays."""
+    if isinstance(value, float) and value:
+        return 0.7
     if not isinstance(value, Tensor) or not value.is_floating_point():
         return value
     return torch.empty_like(value).normal_(generator=torch.Generator(value.device).manual_seed(seed))

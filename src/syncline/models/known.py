@@ -30,8 +30,16 @@ def why_general(config: Any) -> str | None:
         return "it uses longrope"
     if varying := set(getattr(config, "per_layer_attributes", None) or ()) - set(family.per_layer_keys):
         return f"its {min(varying)} differs between layers"
-    if kinds := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-        return f"it has layers of the type {min(kinds)}"
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if kinds - _LAYER_TYPES:
+        return f"it has layers of the type {min(kinds - _LAYER_TYPES)}"
+    # transformers then masks by the type, and gives its attention function no window.
+    if (
+        "sliding_attention" in kinds
+        and not getattr(config, "use_sliding_window", True)
+        and config.sliding_window
+    ):
+        return "it has sliding_attention layers without use_sliding_window"
     if (model := skeleton(config)) not in _unknown_parts:
         _unknown_parts[model] = next(_unknown(model, family), None)
     return _unknown_parts[model] and f"the tuned path doesn't know its {_unknown_parts[model]}"
