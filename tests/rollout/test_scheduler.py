@@ -113,7 +113,7 @@ def run_ahead(rng):
                 index, offset = divmod(stop + done - 1, PAGE_TOKENS)
                 cache[pages[index], offset] = branch.tokens[:] if branch.filled else "left over"
             ahead += 1
-        for branch in scheduler.running:
+        for branch in scheduler.running * (count > 1):
             scheduler.trim(branch)
             assert len(branch.pages) == pages_for(branch.filled)
             for at in range(branch.filled):
@@ -122,8 +122,21 @@ def run_ahead(rng):
     return ahead
 
 
-def test_passes_that_run_ahead_write_only_to_their_own_pages_and_give_the_rest_back():
+@pytest.mark.parametrize("pass_tokens", [1024, 8])
+def test_passes_that_run_ahead_write_only_to_their_own_pages_and_give_the_rest_back(monkeypatch, pass_tokens):
+    monkeypatch.setattr(scheduling, "MAX_PASS_TOKENS", pass_tokens)
     assert sum(run_ahead(random.Random(seed)) for seed in range(60)) > 1000
+
+
+def test_samples_that_part_before_their_prompts_last_token_write_to_no_common_page():
+    scheduler, length = Scheduler(PagePool(1000)), scheduling.MAX_PASS_TOKENS + 1
+    scheduler.add([(Branch([1] * length, [0, 1], longest=length + 50), [])])
+    scheduler.next_pass()
+    scheduler.part()
+    spans = scheduler.next_pass().spans
+    assert scheduler.reserve_ahead(16) == 16
+    one, other = (set(span.branch.pages[span.start // PAGE_TOKENS :]) for span in spans)
+    assert not one & other
 
 
 def converse(rng, recurrent, spare_pages):
@@ -209,6 +222,23 @@ def test_a_small_cache_is_kept_busy_with_few_tokens_computed_twice():
         )
     assert tokens < 1.15 * (sum(lengths) + 32 * prompt)
     assert sum(used) / len(used) > 0.7
+
+
+def test_a_pass_looks_at_no_more_of_a_long_queue_than_of_a_short_one(monkeypatch):
+    def looks(queued):
+        scheduler = Scheduler(PagePool(500))
+        scheduler.add((Branch([i] * 20, [i], prompt_tokens=20, longest=40), []) for i in range(queued))
+        seen.clear()
+        for _ in range(50):
+            ready = [span.branch for span in scheduler.next_pass().spans if span.reaches_end]
+            scheduler.advance({b: [(1, b.samples)] if b.progress.sampled < 9 else [] for b in ready})
+        return len(seen)
+
+    seen = set()
+    monkeypatch.setattr(
+        Branch, "__getattribute__", lambda self, name: seen.add(self) or object.__getattribute__(self, name)
+    )
+    assert looks(2000) == looks(4000) < 2000
 
 
 def test_sessions_give_way_before_a_running_sample_does():

@@ -1,7 +1,7 @@
 """How many waiting samples may start, so that the KV cache is full and seldom runs out."""
 
-from collections.abc import Collection, Sequence
-from itertools import chain
+from collections.abc import Collection, Iterable, Sequence
+from itertools import accumulate, chain
 
 from syncline.rollout.branches import Branch
 from syncline.rollout.forecast import Forecast
@@ -21,18 +21,19 @@ class Room:
         is_recurrent: bool,
         has_sessions: bool,
     ) -> None:
-        """`ended` are the lengths of samples that have ended."""
+        """`ended` are the lengths of samples that have ended. `has_sessions`: any hold pages, also in the queue."""
         self._pool, self._is_recurrent, capacity = pool, is_recurrent, pool.capacity
         self._forecast: Forecast | None = None  # if they might not all fit
         self._used: set[int] | None = None  # by running branches, if others hold pages too
         self._started, self._is_paced = 0, False
-        if capacity < sum(
-            len(b.samples) * (pages_for(b.longest or len(b.tokens)) + 1) for b in chain(running, waiting)
-        ):
+        most = (len(b.samples) * (pages_for(b.longest or len(b.tokens)) + 1) for b in chain(running, waiting))
+        if _exceeds(most, capacity):
             self._forecast = Forecast(ended, [branch.progress for branch in running])
-            backlog = sum(len(branch.samples) for branch in waiting) * self._forecast.mean_length
-            self._is_paced = backlog > 2 * capacity * PAGE_TOKENS  # with less, the slow start would not pay
-            if has_sessions or any(branch.filled for branch in waiting):
+            if length := self._forecast.mean_length:  # with less of a backlog, the slow start would not pay
+                self._is_paced = _exceeds(
+                    (len(b.samples) * length for b in waiting), 2 * capacity * PAGE_TOKENS
+                )
+            if has_sessions:
                 self._used = set(chain.from_iterable(branch.pages for branch in running))
 
     def fitting(self, branch: Branch, prefix: list[int]) -> int:
@@ -67,6 +68,11 @@ class Room:
     def _starts_whole(self, branch: Branch, prefix: list[int]) -> bool:
         """Samples that start later compute a recurrent model's prompt again, and keep a long one's pages longer."""
         return self._is_recurrent or 8 * _missing(branch, prefix) > self._pool.capacity
+
+
+def _exceeds(parts: Iterable[int], limit: int) -> bool:
+    """Reads no more of them than it must, as a queue may be far longer than the cache."""
+    return any(total > limit for total in accumulate(parts))
 
 
 def _missing(branch: Branch, prefix: list[int]) -> int:

@@ -35,6 +35,7 @@ class Scheduler:
         self._max_samples = min(most_samples(on_gpu), self.states.capacity or most_samples(on_gpu))
         self._max_tokens = MAX_PASS_TOKENS * (8 if on_gpu else 1)
         self.waiting: deque[Branch] = deque()  # one that goes on from a session holds its pages already
+        self._resuming: dict[Branch, None] = {}  # those, in their order
         self.running: list[Branch] = []
         self.kept: dict[Hashable, Branch] = {}  # by session, as its last turn ended
         self.is_full = False  # no waiting branch can start until a sample ends or leaves
@@ -50,6 +51,8 @@ class Scheduler:
             for kept in (self.kept.pop(session) for session in sessions if session in self.kept):
                 self._take_over(branch, kept)
             self.waiting.append(branch)
+            if branch.filled:
+                self._resuming[branch] = None
         self.waiting, self.is_full = deque(sorted(self.waiting, key=lambda branch: not branch.filled)), False
 
     def keep(self, session: Hashable, branch: Branch) -> None:
@@ -103,6 +106,7 @@ class Scheduler:
         for branch in self.running:
             running.append(branch)
             if len(branch.samples) > 1 and branch.filled + 1 == len(branch.tokens):
+                self.trim(branch)  # or they would share the empty page of a prompt's last token
                 running += [self._twin(branch, [*branch.tokens], [each]) for each in branch.samples[1:]]
                 del branch.samples[1:]
         self.running = running
@@ -212,8 +216,8 @@ class Scheduler:
         """Frees the session whose next turn is likely the last to run, if any holds something."""
         if self.kept:
             self._release(self.kept.popitem()[1])
-        elif queued := next((branch for branch in reversed(self.waiting) if branch.filled), None):
-            self._release(queued)
+        elif self._resuming:
+            self._release(next(reversed(self._resuming)))
         else:
             return False
         return True
@@ -231,14 +235,14 @@ class Scheduler:
                 self.waiting,
                 self._ended,
                 is_recurrent=bool(self.states.capacity),
-                has_sessions=bool(self.kept),
+                has_sessions=bool(self.kept or self._resuming),
             )
             if not (fitting := room.fitting(branch, prefix)) and self.running:
                 self.is_full = True
                 return
             if not (due := room.due(branch, prefix)) and self.running:
                 return
-            self.waiting.popleft()
+            self._resuming.pop(self.waiting.popleft(), None)
             self._split(branch, max(1, min(fitting or count, due)))
             branch.pages += self.pool.share(prefix)
             branch.filled += len(prefix) * PAGE_TOKENS
@@ -333,6 +337,7 @@ class Scheduler:
         self.is_full = bool(self.running)
 
     def _release(self, branch: Branch) -> None:
+        self._resuming.pop(branch, None)
         self.pool.release(branch.pages)
         self.states.release(branch.state)
         branch.pages, branch.state, branch.filled = array("q"), array("q"), 0
