@@ -52,7 +52,7 @@ class SamplerOf(Protocol[R_contra]):
         """Queues requests, by ids that the caller chooses: strings, numbers or tuples that are not in use."""
 
     def poll(self, request_ids: Collection[Hashable], passes: int) -> dict[Hashable, Completion]:
-        """Works on these requests for up to `passes` forward passes, and gives the completions that are ready.
+        """Works on these requests for about `passes` forward passes, and gives the completions that are ready.
 
         A sampler that decodes on its own goes on between polls, and waits about that long for a first completion.
         Each is given once. Other requests are kept for whoever polls them, and may stand still meanwhile.

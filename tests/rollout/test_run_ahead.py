@@ -39,3 +39,24 @@ def test_the_samples_are_those_of_one_pass_at_a_time(tiny_model, monkeypatch, fa
     monkeypatch.setattr(KernelPasses, "again", lambda *arguments: repeats.append(1) or again(*arguments))
     assert_same(sample_all(tiny_model(family), overrides), expected)
     assert len(repeats) > 10
+
+
+def test_polls_make_the_passes_of_a_replica_that_decodes_on_its_own(tiny_model, monkeypatch):
+    """A pass's rows decide its rounding, and `disaggregated` must give `colocated`'s samples."""
+
+    def batches(worker, passes):
+        sampler, sizes = worker.engine, []
+        requests = {key: Request(PROMPTS[0], 20 + 7 * key, noise_key(key)) for key in range(8)}
+        sampler._sample = lambda rows, draws: sizes.append(len(rows)) or sample(sampler, rows, draws)
+        sampler.poll(requests, set(), set(), 0)
+        while passes and sampler.unfinished:
+            sampler.poll({}, set(), set(), passes)
+        list(sampler.decode(lambda: False))
+        return sizes
+
+    sample = engine.Engine._sample
+    monkeypatch.setattr(engine, "_RUNS_AHEAD_ON", ("cpu",))
+    with ranks.start(tiny_model()) as run:
+        assert (
+            run.trainers.call(batches, 0) == run.trainers.call(batches, 16) == run.trainers.call(batches, 32)
+        )

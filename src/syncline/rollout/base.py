@@ -66,7 +66,7 @@ class BaseEngine(ABC, Generic[D]):
     def poll(
         self, new: Mapping[Hashable, Request], cancelled: Set[Hashable], paused: Set[Hashable], passes: int
     ) -> dict[Hashable, Completion] | InputError:
-        """Runs up to `passes` forward passes on all requests but the paused, and gives those that finish.
+        """Runs about `passes` forward passes on all requests but the paused, and gives those that finish.
 
         The error for a request that can never fit is returned, since raising it would end the group of ranks.
         """
@@ -84,8 +84,10 @@ class BaseEngine(ABC, Generic[D]):
                 return refusal
             self._held = [each for each in self._held if each in paused]
         finished: dict[Hashable, Completion] = {}
+        # Ended rows stay until their run of passes ends, which affects rounding. So long polls make `decode`'s runs.
+        is_long = passes >= PASSES_AT_ONCE
         while passes > 0 and self.unfinished:
-            passes -= self._run_passes(passes, finished)
+            passes -= self._run_passes(PASSES_AT_ONCE if is_long else passes, finished)
         self._free_if_idle()
         return finished
 
