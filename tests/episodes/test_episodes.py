@@ -382,6 +382,22 @@ def test_an_episode_that_has_ended_is_given_while_others_take_their_turns_and_it
         assert ended == [each.session for each in stage.requests] == [0, 1]
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_an_episode_that_has_ended_waits_for_no_pass_of_the_others(theatre, overlaps):
+    def poll(request_ids, passes):
+        asked.append(passes)
+        return answer({0}, passes) if 0 in request_ids and 1 in request_ids else {}
+
+    stage = theatre([kit.add])
+    stage.lines, stage.requests, answer, asked = iter(["Hi" + END]), [], stage.poll, []
+    stage.poll = poll
+    with closing(EpisodeRunner(stage.toolbox.episodes, stage, overlaps=overlaps)) as runner:
+        runner.submit({index: EpisodeRequest(stage.prompt, (0, index), Sampling()) for index in (0, 1)})
+        while not runner.poll([0, 1], 32):
+            pass
+    assert (asked[0], asked[-1]) == (32, 0)
+
+
 def test_cancelled_episodes_give_their_environments_and_their_turns_back(theatre):
     stage = theatre(factory=kit.Counter, max_concurrency=2)
     stage.poll, left = lambda *_: {}, {0, 1, 2, 3, 4}

@@ -65,7 +65,8 @@ class EpisodeRunner:
         else:
             finished = self._take_ended(running)  # to be scored while the others finish their turns
         if in_turn := {each for each, state in running.items() if state.acting is None}:
-            for request_id, turn in self._sampler.poll(in_turn, passes).items():
+            # A poll may wait long, while ended episodes could be scored and their environments used again.
+            for request_id, turn in self._sampler.poll(in_turn, 0 if finished else passes).items():
                 state = running[request_id]
                 state.acting = self._act(state.episode.add_turn, turn)
         return finished
