@@ -48,7 +48,12 @@ def test_a_planted_fault_fails(config, monkeypatch, fault, finding):
 
 
 def test_a_fault_that_every_layout_shares_differs_from_transformers(config, monkeypatch):
-    monkeypatch.setattr(rotary, "rotate_both", lambda query, key, *tables: (query, key))
+    forward = rotary.RotaryTables.__call__
+    monkeypatch.setattr(
+        rotary.RotaryTables,
+        "__call__",
+        lambda own, like, positions, layers: forward(own, like, 2 * positions, layers),
+    )
     ended = syncline("check", config)
     assert ended.status == 1
     differing = [line.split()[1:3] for line in ended.out.splitlines() if line.startswith("DIFFERS")]

@@ -12,6 +12,7 @@ from syncline.trainer.memory import activation_bytes_per_token
 from syncline.trainer.tree import Tree
 from tests import ranks, stock
 from tests.command import syncline
+from tests.models.families import TINY
 
 pytestmark = pytest.mark.usefixtures("reused_ranks")
 
@@ -81,10 +82,11 @@ def bytes_kept_for_backward(worker, length):
         ("llama", {}, "trainer.tp=2"),
         ("qwen3", {"head_dim": 32}, ""),
         ("mixtral", {"num_local_experts": 4}, ""),
+        ("gpt_oss", TINY["gpt_oss"], ""),
     ],
 )
 def test_activations_are_what_autograd_really_keeps(tiny_model, family, changes, layout):
-    folder = tiny_model(family, hidden_size=192, intermediate_size=640, **changes)
+    folder = tiny_model(family, **changes | {"hidden_size": 192, "intermediate_size": 640})
     with ranks.start(folder, f"{layout} rollout.dp=1", publish=False) as run:
         kept = max(run.trainers.call(bytes_kept_for_backward, 16)) / (16 * 16)
     planned = activation_bytes_per_token(run.inputs.spec, run.config.trainer.tp, torch.float32, False)
