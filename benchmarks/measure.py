@@ -1,9 +1,11 @@
 """What the benchmarks measure with."""
 
 import json
+import math
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ import psutil
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).resolve().parents[1]
-POLL_S = 0.2
+POLL_S, SEARCH_S = 0.2, 1.0
 
 
 class Script:
@@ -20,6 +22,7 @@ class Script:
 
     def __init__(self, arguments: list[str], folder: Path, **options: Any) -> None:
         self._arguments, self._peaks = arguments, {}
+        self._members, self._reapers, self._searched_at = [], set(), -math.inf
         self._output, self._errors = folder / "output", folder / "errors"
         with self._output.open("w") as output, self._errors.open("w") as errors:
             self.process = psutil.Popen([sys.executable, *arguments], stdout=output, stderr=errors, **options)
@@ -32,10 +35,13 @@ class Script:
 
     def runs_for(self, seconds: float) -> bool:
         """Notes the memory and waits. False as soon as the script has ended."""
-        for member in self.tree():
-            with suppress(psutil.Error, OSError):
-                peak = max(self._peaks.get(member.pid, 0), peak_bytes(member.pid))
-                self._peaks[member.pid] = 0 if is_reaper(member) else peak
+        # A search for processes takes milliseconds, in which all of the script's threads wait for one of them.
+        if time.monotonic() - self._searched_at > SEARCH_S:
+            self._members, self._searched_at = self.tree(), time.monotonic()
+            self._reapers |= reapers(self._members)
+        for member in self._members:
+            with suppress(OSError):
+                self._peaks[member] = max(self._peaks.get(member, 0), peak_bytes(member.pid))
         with suppress(psutil.TimeoutExpired):
             self.process.wait(seconds)
         return self.process.returncode is None
@@ -45,7 +51,8 @@ class Script:
         if self.process.returncode:
             raise subprocess.SubprocessError(f"{self._arguments} failed:\n{self._errors.read_text()}")
         last_line = self._output.read_text().splitlines()[-1]
-        return json.loads(last_line) | {"peak_bytes": sum(self._peaks.values())}
+        peaks = (peak for member, peak in self._peaks.items() if member not in self._reapers)
+        return json.loads(last_line) | {"peak_bytes": sum(peaks)}
 
 
 def run_measured(arguments: list[str]) -> dict[str, Any]:
@@ -56,10 +63,19 @@ def run_measured(arguments: list[str]) -> dict[str, Any]:
         return script.result()
 
 
-def is_reaper(process: psutil.Process) -> bool:
-    """A fork that only waits for a fork of its own. All its pages are its parent's, which are counted there."""
-    children, parent = process.children(), process.parent()
-    return len(children) == 1 and process.cmdline() == children[0].cmdline() == parent.cmdline()
+def reapers(tree: list[psutil.Process]) -> set[psutil.Process]:
+    """Forks that only wait for a fork of their own. All their pages are their parents', which are counted there."""
+    facts = {}
+    for member in tree:
+        with suppress(psutil.Error):
+            facts[member] = member.ppid(), member.cmdline()
+    commands = {member.pid: command for member, (_, command) in facts.items()}
+    return {
+        member
+        for member, (parent, command) in facts.items()
+        if commands.get(parent) == command
+        and [own for above, own in facts.values() if above == member.pid] == [command]
+    }
 
 
 def peak_bytes(pid: int) -> int:
