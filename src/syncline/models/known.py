@@ -14,6 +14,7 @@ from syncline.models.families import FAMILIES, Family
 from syncline.models.layer_inputs import LayerInputs
 from syncline.models.layers.attention import KNOWN_ARGUMENTS
 from syncline.models.layers.experts import EXPERTS
+from syncline.models.layers.norm import is_norm
 from syncline.models.layers.rotary import RotaryTables
 from syncline.models.skeleton import skeleton
 
@@ -63,7 +64,7 @@ def _unknown(model: Any, family: Family) -> Iterator[str]:
             continue
         if path and path not in known:
             yield path
-        takes_bias = path != "lm_head" and not type(module).__name__.endswith("Norm")
+        takes_bias = path != "lm_head" and not is_norm(module)
         for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             if f"{path}.{name}" not in known and name != "weight" and not (name == "bias" and takes_bias):
                 yield f"{path}.{name}".lstrip(".")

@@ -11,6 +11,7 @@ from torch import nn
 from syncline.models.families import FAMILIES
 from syncline.models.layers.blocks import Block
 from syncline.models.layers.mlp import is_swiglu
+from syncline.models.layers.norm import is_norm
 from syncline.models.skeleton import skeleton
 from syncline.parallel.mesh import Axis
 from syncline.parallel.tensor import HeadSplit
@@ -71,11 +72,11 @@ class LayerSize:
 
 def layer_size(config: Any) -> LayerSize:
     width, share, chosen = config.hidden_size, 1 / config.num_hidden_layers, experts_per_token(config)
-    norms = sum(_is_norm(each) for layer in skeleton(config).model.layers for each in layer.children())
+    norms = sum(is_norm(each) for layer in skeleton(config).model.layers for each in layer.children())
     size = LayerSize(whole=(share * norms + 2) * width)  # the inputs of each norm, and of the two blocks
     for _, block, module in all_blocks(config):
         # A step between two products keeps its input too, unless it is fused with the next.
-        outputs = 2 if block.kind == "attention" and any(map(_is_norm, module.children())) else 1
+        outputs = 2 if block.kind == "attention" and any(map(is_norm, module.children())) else 1
         is_fused = block.kind == "mlp" and block.fused and is_swiglu(module)
         inputs = 1 if is_fused or block.kind == "attention" else 2
         for name, cut in block.parts.items():
@@ -90,10 +91,6 @@ def layer_size(config: Any) -> LayerSize:
         size.split += share * (7 if hasattr(experts, "limit") else 4) * features  # gpt-oss clamps them
         size.whole += share * 2 * chosen * width  # each chosen expert's input and output
     return size
-
-
-def _is_norm(module: nn.Module) -> bool:
-    return type(module).__name__.endswith("Norm")
 
 
 def key_sources(config: Any) -> dict[int, int]:

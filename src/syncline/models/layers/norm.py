@@ -54,6 +54,10 @@ class _Normed(torch.autograd.Function):
         return *_norm_backward(grad, inputs, scale, ctx.eps), None
 
 
+def is_norm(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Norm")
+
+
 def fuse_norms(model: nn.Module, from_zero: bool) -> None:
     """`from_zero`: their weights are the scale less 1."""
     for path, module in list(model.named_modules()):
