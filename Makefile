@@ -12,6 +12,7 @@ test: install
 	$(PYTEST) -m 'not exhaustive'
 
 test-all: install
+	.venv/bin/pip install --quiet --constraint constraints.txt --editable '.[clients]'
 	$(PYTEST)
 
 gpu: install

@@ -36,12 +36,13 @@ def train(
     *,
     tools: Sequence[Callable[..., Any] | str] | None = None,
     environment_factory: Callable[[], Any] | str | None = None,
+    agent: Callable[..., Any] | str | None = None,
     flow: Callable[[list[list[Sample]], FlowContext], None] | None = None,
 ) -> dict[str, Any]:
     """Trains as `syncline train` does, resuming if `output_dir` has a checkpoint.
 
     `rewards` takes the place of the config's, and may hold functions. `dataset` takes the place of
-    data.train, and `tools` and `environment_factory` that of the same keys in `episodes`.
+    data.train, and `tools`, `environment_factory` and `agent` that of the same keys in `episodes`.
     `flow` makes each batch's steps under algorithm.name=flow; see docs/extending.md.
     Returns the latest value of each metric, or an empty dict if the run was already finished.
     """
@@ -57,7 +58,13 @@ def train(
         entries: Any = loaded.rewards if rewards is None else rewards
         entries = entries if isinstance(entries, list | tuple) else [entries]
         return commands.train(
-            loaded, entries, dataset, tools=tools, environment_factory=environment_factory, flow=flow
+            loaded,
+            entries,
+            dataset,
+            tools=tools,
+            environment_factory=environment_factory,
+            agent=agent,
+            flow=flow,
         )
 
 

@@ -27,7 +27,9 @@ class PackedBatch:
     target_counts: np.ndarray
     temperatures: np.ndarray
     bundles: np.ndarray  # sequences with the same one stay in one micro-batch, and in their order
-    indices: np.ndarray  # where each stood in the batch that this was first taken from
+    indices: (
+        np.ndarray
+    )  # where each stood in the batch that this was first taken from. An episode's share one
 
     @classmethod
     def of(
@@ -94,6 +96,26 @@ class PackedBatch:
     def sums(self, values: np.ndarray) -> np.ndarray:
         """[targets] -> [sequences]"""
         return np.bincount(np.arange(len(self)).repeat(self.target_counts), values, len(self))
+
+    @property
+    def opens_sample(self) -> np.ndarray:
+        """[sequences]: False for an episode's further ones, which make one sample with its first."""
+        return np.diff(self.indices, prepend=-1) != 0
+
+    @property
+    def sample_indices(self) -> np.ndarray:
+        """[samples]"""
+        return self.indices[self.opens_sample]
+
+    @property
+    def sample_counts(self) -> np.ndarray:
+        """[samples]: their targets."""
+        return np.add.reduceat(self.target_counts, np.flatnonzero(self.opens_sample))
+
+    def sample_sums(self, values: np.ndarray) -> np.ndarray:
+        """[targets] -> [samples]"""
+        counts = self.sample_counts
+        return np.bincount(np.arange(len(counts)).repeat(counts), values, len(counts))
 
     def inputs(self) -> list[bytes]:
         """Each sequence's `TOKEN`s less the last, which is only predicted."""

@@ -27,20 +27,26 @@ class Prompt:
 
 @dataclass
 class EpisodeRecord:
-    """What happened in a completion of several turns."""
+    """What happened in a completion of several turns. Of an episode's earlier sequences, only their messages."""
 
-    prompt: Messages  # with what the environment's reset added
+    prompt: Messages  # with what the environment's reset added, or as an agent sent it
     messages: Messages = field(default_factory=list)  # all that followed it
     tool_calls: int = 0
     tool_failures: int = 0
     environment: dict[str, Any] | None = None  # its public attributes at the end
-    environment_reward: float | None = None
-    fault: str | None = None  # why the environment could not finish it, which fails it with every reward
+    environment_reward: float | None = None  # or the agent's
+    fault: str | None = (
+        None  # why its environment or agent could not finish it, which fails it with every reward
+    )
+    turns: int = 0  # the model's, in all its sequences
 
 
 @dataclass(eq=False)
 class Completion:
-    """One sampled answer. The arrays have an entry for each token, the end token included. Lists become arrays."""
+    """One sampled answer. The arrays have an entry for each token, the end token included. Lists become arrays.
+
+    An agent's episode may be several sequences. It is then the one with the last reply, and holds the `earlier` ones.
+    """
 
     token_ids: np.ndarray = field(default_factory=_NO_TOKENS.copy)
     logprobs: np.ndarray = field(default_factory=_NO_TOKENS.copy)  # after temperature, before top-k and top-p
@@ -57,11 +63,14 @@ class Completion:
     # The model's last, with a reasoning mark that its prompt opened. None: `text`.
     last_turn: str | None = None
     message: dict[str, Any] | None = None  # `text` as the tokenizer's response_template parses it
+    prompt_ids: np.ndarray | None = None  # an episode's own; None: its group's
+    earlier: Sequence["Completion"] = ()
 
     def __post_init__(self) -> None:
         self.token_ids, self.versions = _array(self.token_ids, np.int32), _array(self.versions, np.int32)
         self.logprobs, self.entropies = _array(self.logprobs, float), _array(self.entropies, float)
         self.sampled = None if self.sampled is None else _array(self.sampled, np.int32)
+        self.prompt_ids = None if self.prompt_ids is None else _array(self.prompt_ids, np.int32)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Bytes pickle several times faster than short arrays do.
@@ -69,6 +78,28 @@ class Completion:
 
     def of_sampled(self, per_token: np.ndarray) -> np.ndarray:
         return per_token if self.sampled is None else per_token[self.sampled]
+
+    @property
+    def sequences(self) -> list["Completion"]:
+        return [*self.earlier, self]
+
+    @property
+    def sampled_logprobs(self) -> np.ndarray:
+        """Of the model's own tokens, in all its sequences."""
+        if not self.earlier:
+            return self.of_sampled(self.logprobs)
+        return np.concatenate([each.of_sampled(each.logprobs) for each in self.sequences])
+
+    @property
+    def version_range(self) -> range:
+        """From the oldest weights that sampled it to the newest. Empty for an agent that never called the model."""
+        found = [each.versions for each in self.sequences if len(each.versions)]
+        oldest = min((each.item(0) for each in found), default=0)
+        return range(oldest, max((each.item(-1) + 1 for each in found), default=0))
+
+    def after(self, prompt: Prompt) -> list[int]:
+        """The ids that it follows, given its group's prompt."""
+        return prompt.token_ids if self.prompt_ids is None else self.prompt_ids.tolist()
 
 
 def _array(given: Any, dtype: type) -> np.ndarray:

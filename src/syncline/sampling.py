@@ -15,6 +15,7 @@ R_contra = TypeVar("R_contra", contravariant=True)
 
 _PASSES = 16  # between two looks at a request to stop
 _calls = itertools.count()
+NOISE_STRIDE = 0x9E3779B97F4A7C15  # from one token's noise to the next's
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,11 @@ class Router:
 def noise_key(*coordinates: int | str) -> int:
     """A sample's 64-bit key, from whatever names it: (seed, purpose, draw, sample)."""
     return int.from_bytes(hashlib.blake2b(repr(coordinates).encode(), digest_size=8).digest(), "little")
+
+
+def noise_key_after(key: int, tokens: int) -> int:
+    """For a request that goes on from that many tokens of one with this key, as if it had never ended."""
+    return (key + tokens * NOISE_STRIDE) % 2**64
 
 
 def generate(sampler: SamplerOf[R_contra], requests: Sequence[R_contra]) -> list[Completion]:

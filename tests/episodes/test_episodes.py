@@ -302,7 +302,7 @@ def test_episodes_of_a_group_may_get_different_prompts_and_one_that_cannot_be_re
     stage, instance = theatre(factory=kit.Fickle), kit.Fickle()
     sound = stage.play("Hi" + END, size=2)
     for each in sound.completions:
-        assert sound.prompt.token_ids + each.token_ids.tolist() == rendered(
+        assert each.after(sound.prompt) + each.token_ids.tolist() == rendered(
             stage, each.episode, [instance.add, instance.jam]
         )
         assert stage.tokenizer.decode(each.of_sampled(each.token_ids)) == "Hi" + END

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import pytest
 from transformers.utils import get_json_schema
 
+from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.data.tokens.markers import find_markers
 from syncline.episodes.call_format import ToolCallFormat
 from syncline.episodes.formats import FORMATS
@@ -14,7 +15,7 @@ from syncline.episodes.function import Tool
 from syncline.episodes.parsing import read_turn, reasoning_tags
 from syncline.errors import InputError
 from syncline.models.end_tokens import closing_token_ids
-from syncline.samples import Prompt, common_prefix
+from syncline.samples import common_prefix
 from tests import templates
 from tests.episodes import kit
 
@@ -101,7 +102,7 @@ class Model:
         )
         self.ends = frozenset(self.tokenizer.convert_tokens_to_ids(ends)) | closing_token_ids(self.tokenizer)
         self.call_format = ToolCallFormat(self.tokenizer, self.ends, SCHEMAS)
-        self.chat = self.call_format.chat(Prompt(0, "here", [], {}, [], 1))
+        self.chat = self.call_format.chat({})
         self.asked = self.render(QUESTION)
 
     def render(self, messages):
@@ -163,6 +164,19 @@ def made(turn):
 
 def meant(*calls):
     return [json.dumps([*call, None], sort_keys=True) for call in calls]
+
+
+@pytest.mark.parametrize(("name", "kind"), WORKING)
+def test_a_forced_opening_is_how_the_template_begins_a_call(name, kind):
+    it = model(name, kind)
+    decode = Detokenizer(it.tokenizer).text
+    written = decode(*it.says(("add", {"a": 1})))
+    any_call, this_call = (it.call_format.call_opening(it.chat, names) for names in (PARAMETERS, ["add"]))
+    assert "add" not in decode(it.asked, any_call) and any_call == this_call[: len(any_call)]
+    before, found, after = decode(it.asked, this_call).rpartition("add")
+    rest = written.partition("add")[2]
+    assert found and rest.startswith(after) and "Hm." not in before
+    assert made(it.read(before + found + rest)) == meant(("add", {"a": 1}))
 
 
 @pytest.mark.parametrize(("name", "kind"), WORKING)

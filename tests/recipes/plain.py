@@ -21,6 +21,9 @@ def actions(sample):
 
 
 def logprobs_and_entropies(model, sample, temperature):
+    if "sequences" in sample:  # an agent's episode
+        parts = [logprobs_and_entropies(model, each, temperature) for each in sample["sequences"]]
+        return tuple(map(torch.cat, zip(*parts, strict=True)))
     positions, tokens = actions(sample)
     logits = model(torch.tensor([sample["prompt_ids"] + sample["completion_ids"]])).logits[0, positions]
     distribution = torch.distributions.Categorical(logits=logits / temperature)
@@ -28,6 +31,8 @@ def logprobs_and_entropies(model, sample, temperature):
 
 
 def values(critic, sample):
+    if "sequences" in sample:
+        return torch.cat([values(critic, each) for each in sample["sequences"]])
     hidden = critic.base_model(
         torch.tensor([sample["prompt_ids"] + sample["completion_ids"]])
     ).last_hidden_state

@@ -112,7 +112,7 @@ def test_samples_are_spread_over_the_steps_that_have_any(tmp_path):
     lines = [{"step": step, "n": n, "text": "x" * step} for step in (3, 4, 5, 9, 10, 11) for n in range(3)]
     with (write_run(tmp_path, [], lines) / "samples.jsonl").open("a") as file:
         file.write('{"step": 12, "n"')
-    found = spread_samples(tmp_path, steps=3, per_step=2)
+    found = spread_samples(tmp_path, steps=3, per_step=2, shown=next)
     assert {step: [r["n"] for r in own] for step, own in found.items()} == {3: [0, 1], 9: [0, 1], 11: [0, 1]}
 
 

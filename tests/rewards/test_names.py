@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from syncline.errors import InputError
-from syncline.report.metrics import group_metrics, pass_metrics, sample_record
+from syncline.report.metrics import group_metrics, pass_metrics, sample_records
 from syncline.rewards.names import field_name, is_own_metric
 from syncline.rewards.outcome import Collector
 from syncline.samples import EpisodeRecord
@@ -46,15 +46,17 @@ def test_what_a_function_logs_is_kept_apart_from_the_runs_own(scoring):
         **{"logged/verl/mean": 4, "logged/verl/failed": 5, "rewards/verl/acc": 6},
         **{"rewards/trl/failed": 0, "rewards/verl/failed": 0},
     }
-    record = sample_record(1, score.groups[0], score.completions[0], 0.0)
+    record = sample_records(1, score.groups[0], 0, 0.0)[0]
     assert (record["reward"], record["trl/reward"], record["trl/messages"]) == (2, "trl", "trl")
     assert (record["note"], record["verl/note"], record["verl/tool_mask"]) == ("trl", "verl", "verl")
 
     [completion] = score.completions
-    completion = replace(completion, extras={}, episode=EpisodeRecord([]), entropies=[1.0], sampled=[0])
+    completion = replace(
+        completion, extras={}, episode=EpisodeRecord([], fault="x"), entropies=[1.0], sampled=[0]
+    )
     score.groups[0].completions = [completion]
     assert all(map(is_own_metric, group_metrics(score.groups) | pass_metrics([[1]])))
-    assert all(field_name("f", name, ()) != name for name in sample_record(1, score.groups[0], completion, 0))
+    assert all(field_name("f", name, ()) != name for name in sample_records(1, score.groups[0], 0, 0)[0])
 
 
 def test_every_metric_in_the_manual_is_the_runs_own():

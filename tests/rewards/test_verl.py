@@ -5,7 +5,7 @@ import pytest
 
 from syncline.errors import InputError
 from syncline.report.excerpts import sample_excerpts
-from syncline.report.metrics import sample_record
+from syncline.report.metrics import sample_records
 from syncline.rewards.scorer import TrainerState
 from syncline.samples import EpisodeRecord
 
@@ -13,8 +13,7 @@ from syncline.samples import EpisodeRecord
 def test_extra_info_is_a_dict_with_the_number_of_turns(scoring):
     score = scoring(lambda solution_str, extra_info: {"score": 0, "got": extra_info})
     score({"texts": ["a"]}, {"texts": ["a"], "extra_info": {"index": 3, "note": None}}, ["a"])
-    roles = ["assistant", "tool", "tool", "assistant", "user", "assistant"]
-    score.completions[2].episode = EpisodeRecord([], [{"role": role} for role in roles])
+    score.completions[2].episode = EpisodeRecord([], turns=3)
     score.scorer.score(score.groups, TrainerState(0, 0, 0))
     assert [each.extras["got"] for each in score.completions] == [
         {"num_turns": 2},
@@ -27,7 +26,7 @@ def test_extra_info_is_a_dict_with_the_number_of_turns(scoring):
 def test_keys_named_as_a_samples_fields_overwrite_nothing(scoring, tmp_path):
     score = scoring(lambda solution_str: {"score": 1, "messages": [{"role": "judge"}], "tool_mask": 7})
     score(["said"])
-    record = sample_record(1, score.groups[0], score.completions[0], 0.0)
+    record = sample_records(1, score.groups[0], 0, 0.0)[0]
     assert (record["lambda/messages"], record["lambda/tool_mask"]) == ([{"role": "judge"}], 7)
     (tmp_path / "samples.jsonl").write_text(json.dumps(record) + "\n")
     [[(shown, _)]] = sample_excerpts(tmp_path)[1]

@@ -37,6 +37,8 @@ class Sample:
     scores: dict[str, float | None] = field(default_factory=dict)
     advantage: Any = 0.0  # a number, or one for each token
     data: dict[str, Any] = field(default_factory=dict)
+    # An agent's other sequences, as (prompt_ids, completion_ids, sampled). Their tokens count as the sample's first.
+    earlier: list[tuple[list[int], list[int], list[int] | None]] = field(default_factory=list)
 
 
 Item = Sample | tuple[Sample, ...]
@@ -44,30 +46,43 @@ Item = Sample | tuple[Sample, ...]
 
 def make_sample(prompt: Prompt, completion: Completion, temperature: float) -> Sample:
     """A copy, since the user may change it and a row's prompt is used again."""
+    *earlier, (prompt_ids, completion_ids, sampled) = [
+        (
+            list(each.after(prompt)),
+            each.token_ids.tolist(),
+            None if each.sampled is None else each.sampled.tolist(),
+        )
+        for each in completion.sequences
+    ]
     return Sample(
         prompt=deepcopy(prompt.content),
         columns=deepcopy(prompt.columns),
-        prompt_ids=list(prompt.token_ids),
+        prompt_ids=prompt_ids,
         completion=completion.text,
-        completion_ids=completion.token_ids.tolist(),
-        sampled=None if completion.sampled is None else completion.sampled.tolist(),
+        completion_ids=completion_ids,
+        sampled=sampled,
         temperature=temperature,
         finish_reason=completion.finish_reason,
-        logprobs=torch.tensor(completion.of_sampled(completion.logprobs), dtype=torch.float32),
+        logprobs=torch.tensor(completion.sampled_logprobs, dtype=torch.float32),
         reward=completion.reward,
         scores=dict(completion.scores),
+        earlier=earlier,
     )
 
 
 def model_inputs(sample: Sample) -> tuple[Any, ...]:
     """A copy of all that a model reads of a sample."""
-    sampled = None if sample.sampled is None else list(sample.sampled)
-    return list(sample.prompt_ids), list(sample.completion_ids), sampled, sample.temperature
+    parts = [None if part is None else list(part) for each in _sequences(sample) for part in each]
+    return *parts, sample.temperature
+
+
+def _sequences(sample: Sample) -> list[tuple[list[int], list[int], list[int] | None]]:
+    return [*sample.earlier, (sample.prompt_ids, sample.completion_ids, sample.sampled)]
 
 
 @dataclass
 class SampleBatch(PackedBatch):
-    samples: list[Sample]
+    samples: list[Sample]  # of each sequence
     in_tuple: list[bool]
 
 
@@ -75,7 +90,7 @@ def pack_samples(items: Iterable[Item], vocab_size: int, temperature: float) -> 
     """The samples of a tuple share a bundle, so that one rank has them all at once."""
     if not isinstance(items, Iterable):
         raise InputError(f"Got one {type(items).__name__} where a list of samples belongs. Put it in a list.")
-    samples, bundles, in_tuple = [], [], []
+    sequences, samples, bundles, in_tuple, counts = [], [], [], [], []
     for index, item in enumerate(items):
         for sample in item if isinstance(item, tuple) else [item]:
             if not isinstance(sample, Sample):
@@ -85,26 +100,32 @@ def pack_samples(items: Iterable[Item], vocab_size: int, temperature: float) -> 
                 )
             if fault := _fault(sample, vocab_size):
                 raise InputError(f"In item {index}, {fault}.")
-            samples.append(sample)
-            bundles.append(index)
-            in_tuple.append(isinstance(item, tuple))
+            # An agent that never called the model has no completion. A last token is only predicted, so any will do.
+            own = [(prompt_ids, ids or [0], sampled) for prompt_ids, ids, sampled in _sequences(sample)]
+            sequences += own
+            samples += [sample] * len(own)
+            bundles += [index] * len(own)
+            in_tuple += [isinstance(item, tuple)] * len(own)
+            counts.append(len(own))
     # A greedy sample's log-probs are those at temperature 1.
     temperatures = [temperature if each.temperature is None else each.temperature or 1.0 for each in samples]
-    sequences = ((sample.prompt_ids, sample.completion_ids, sample.sampled) for sample in samples)
-    return SampleBatch.of(sequences, temperatures, bundles, samples=samples, in_tuple=in_tuple)
+    batch = SampleBatch.of(sequences, temperatures, bundles, samples=samples, in_tuple=in_tuple)
+    batch.indices = np.arange(len(counts)).repeat(np.array(counts, np.int64))
+    return batch
 
 
 def _fault(sample: Sample, vocab_size: int) -> str | None:
     """A model would read an id that it lacks as zeros, without a word."""
-    for name in ("prompt_ids", "completion_ids"):
-        token_ids = getattr(sample, name)
-        if not _are_indices(token_ids, vocab_size) or not token_ids:
-            return (
-                f"{name} is {token_ids!r:.60}. Make it a list of one or more ints from 0 to {vocab_size - 1}"
-            )
-    length, temperature = len(sample.completion_ids), sample.temperature
-    if sample.sampled is not None and not _are_indices(sample.sampled, length):
-        return f"sampled is {sample.sampled!r:.60}. Make it None, or a list of ints from 0 to {length - 1}"
+    earlier, temperature = sample.earlier, sample.temperature
+    if not isinstance(earlier, list) or not all(isinstance(s, tuple | list) and len(s) == 3 for s in earlier):
+        return f"earlier is {earlier!r:.60}. Make it a list of (prompt_ids, completion_ids, sampled)"
+    for prompt_ids, completion_ids, sampled in _sequences(sample):
+        for name, ids in {"prompt_ids": prompt_ids, "completion_ids": completion_ids}.items():
+            may_be_empty = name == "completion_ids" and isinstance(sampled, list)
+            if not _are_indices(ids, vocab_size) or not (ids or may_be_empty):
+                return f"{name} is {ids!r:.60}. Make it a list of one or more ints from 0 to {vocab_size - 1}"
+        if sampled is not None and not _are_indices(sampled, length := len(completion_ids)):
+            return f"sampled is {sampled!r:.60}. Make it None, or a list of ints from 0 to {length - 1}"
     if temperature is not None and not (isinstance(temperature, Real) and 0 <= temperature < math.inf):
         return f"temperature is {temperature!r:.60}. Make it None, or a number of 0 or more"
     return None
@@ -112,7 +133,7 @@ def _fault(sample: Sample, vocab_size: int) -> str | None:
 
 def _are_indices(values: Any, limit: int) -> bool:
     are_ints = isinstance(values, list) and set(map(type, values)) <= {int}
-    return are_ints and min(values, default=0) >= 0 and max(values, default=0) < limit
+    return are_ints and min(values, default=0) >= 0 and max(values, default=-1) < limit
 
 
 @dataclass(frozen=True)
@@ -130,12 +151,12 @@ class OwnLoss:
 
     def __call__(self, outputs: Tensor, batch: SampleBatch, entropies: Tensor | None = None) -> Tensor:
         # On the CPU, where the tensors that a sample carries are.
-        lengths = batch.target_counts.tolist()
-        columns: list[Sequence[Any]] = [outputs.cpu().split(lengths), batch.samples]
+        lengths, firsts = batch.sample_counts.tolist(), np.flatnonzero(batch.opens_sample).tolist()
+        columns: list[Sequence[Any]] = [outputs.cpu().split(lengths), [batch.samples[i] for i in firsts]]
         if entropies is not None:
             columns.append(entropies.cpu().split(lengths))
         total = outputs.new_zeros((), device="cpu")
-        for _, run in groupby(range(len(batch)), batch.bundles.__getitem__):
+        for _, run in groupby(range(len(firsts)), batch.bundles[firsts].__getitem__):
             indices = list(run)
             parts = [tuple(_copied(column[i]) for i in indices) for column in columns]
             # What it does to a sample is undone, or that would last only where the rank is the user's own process.
@@ -143,7 +164,7 @@ class OwnLoss:
                 for sample in parts[1]:
                     undo.callback(setattr, sample, "__dict__", vars(sample))
                     sample.__dict__ = _copied(vars(sample))
-                arguments = parts if batch.in_tuple[indices[0]] else [part[0] for part in parts]
+                arguments = parts if batch.in_tuple[firsts[indices[0]]] else [part[0] for part in parts]
                 total = total + self._call(*arguments).sum()
         return total.to(outputs.device)
 

@@ -18,6 +18,8 @@ class PolicyBatch(PackedBatch):
     sampler_logprobs: np.ndarray | None = None  # for the off-policy correction
     old_logprobs: np.ndarray | None = None  # None: the weights haven't changed since the batch began
     ref_logprobs: np.ndarray | None = None
+    # The targets of each one's whole episode, if its sequences may lie in several micro-batches.
+    episode_lengths: np.ndarray | None = None
     # Of the whole step, with the samples that have no gradient and so aren't here. Masked ones have no tokens.
     step_tokens: int = 1
     step_samples: int = 1
@@ -64,6 +66,11 @@ class PolicyLoss:
     def needs_entropy(self) -> bool:
         return bool(self.entropy_coef)
 
+    @property
+    def pools(self) -> bool:
+        """Whether a token's loss depends on the rest of its sample, whose sequences must then be computed together."""
+        return self.ratio != "token" or bool(self.correction and self.correction.per_sequence)
+
     def divisor(self, batch: PolicyBatch) -> int:
         """What the step's summed loss is divided by."""
         if self.loss_type == "dapo":
@@ -79,7 +86,9 @@ class PolicyLoss:
                 logprobs, logprobs.new_tensor(batch.ref_logprobs), log_ratio
             )
         if self.loss_type == "grpo":
-            losses = losses * logprobs.new_tensor(1 / batch.target_counts.repeat(batch.target_counts))
+            own = batch.target_counts.repeat(batch.target_counts)
+            lengths = own if batch.episode_lengths is None else batch.episode_lengths
+            losses = losses * logprobs.new_tensor(1 / lengths)
         if entropies is None:
             return losses.sum()
         # The bonus is a mean over tokens, whatever the rest is divided by.
@@ -89,13 +98,13 @@ class PolicyLoss:
         weights: Tensor | float = 1.0
         if self.correction:
             gaps = old_logprobs - log_ratio.new_tensor(batch.sampler_logprobs)
-            weights = self.correction.weights(gaps, batch.target_counts)
+            weights = self.correction.weights(gaps, batch.sample_counts)
         if self.ratio == "product":
             # The tokens share one loss, so a token's weight can only act on its part of the gradient.
             log_ratio, weights = log_ratio.detach() + weights * (log_ratio - log_ratio.detach()), 1.0
         if self.ratio != "token":
             log_ratio = pooled(
-                log_ratio, batch.target_counts, torch.sum if self.ratio == "product" else torch.mean
+                log_ratio, batch.sample_counts, torch.sum if self.ratio == "product" else torch.mean
             )
         advantages = log_ratio.new_tensor(batch.advantages)
         return clipped_objective(log_ratio, advantages, self.epsilon_low, self.epsilon_high) * weights
@@ -103,11 +112,13 @@ class PolicyLoss:
     @np.errstate(all="ignore")
     def metrics(self, logprobs: np.ndarray, batch: PolicyBatch) -> dict[str, float]:
         """Of a whole step, from the log-probs that it computed. In numpy: torch's threads would spin afterwards."""
-        tokens, counts = max(1, batch.step_tokens), batch.target_counts
+        tokens, counts = max(1, batch.step_tokens), batch.sample_counts
         log_ratio = logprobs - (logprobs if batch.old_logprobs is None else batch.old_logprobs)
         clipped, shares = log_ratio, np.array(1 / tokens)
         if self.ratio != "token":
-            clipped = (batch.sums(log_ratio) / (1 if self.ratio == "product" else counts)).repeat(counts)
+            clipped = (batch.sample_sums(log_ratio) / (1 if self.ratio == "product" else counts)).repeat(
+                counts
+            )
             shares = 1 / (batch.step_samples * counts.repeat(counts))
         ratio = np.exp(clipped)
         low = float((shares * ((ratio < 1 - self.epsilon_low) & (batch.advantages < 0))).sum())

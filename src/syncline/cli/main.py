@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
@@ -117,6 +117,42 @@ def evaluate(
     metrics = commands.evaluate(loaded, show)
     if as_json:
         say_json(metrics)
+
+
+@app.command()
+def serve(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL_OR_CONFIG", help="A hub id, a model's or a run's folder, or a YAML file."
+        ),
+    ],
+    overrides: Overrides = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+) -> None:
+    """Serve a model through an OpenAI-compatible endpoint."""
+    loaded = load_config(_config_of(source), overrides or (), runs_algorithm=False)
+    require_room(loaded)
+    with _importing_torch():
+        from syncline.recipes import serve
+
+    with suppress(KeyboardInterrupt):
+        serve.serve(loaded, host, port, say)
+
+
+def _config_of(source: str) -> Path | dict[str, str]:
+    path = Path(os.path.expanduser(source))
+    if os.path.isfile(path) or path.suffix.lower() in (".yaml", ".yml"):
+        return path
+    if os.path.isdir(path / "final"):
+        return {"model": str(path / "final")}
+    if os.path.isdir(path / "checkpoints"):
+        raise InputError(
+            f"{source} is a run that has not finished. Finish it, or serve its config with "
+            f"checkpoint.load_from={path / 'checkpoints'}/step-NNNNNN."
+        )
+    return {"model": source}
 
 
 @app.command()

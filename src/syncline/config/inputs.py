@@ -131,9 +131,16 @@ class EpisodesConfig(Section):
     """Functions that the model may call, each `FILE.py:FUNCTION` or `MODULE:FUNCTION`."""
     environment_factory: _Function | None = None
     """A class, or a function that returns an environment, named like a tool. Its public methods are tools."""
+    agent: _Function | None = None
+    """In place of those, a function that calls the model through [an OpenAI-compatible endpoint](agents.md)."""
+    host: Text = "127.0.0.1"
+    """The address on which the agent's endpoint listens."""
     max_tool_calling_iterations: Count | None = None
-    """How many of the model's turns get an answer. Without it, `rollout.max_completion_length` is the limit."""
+    """How many of the model's turns get an answer. Without it, `rollout.max_completion_length` is the limit, and
+    an agent may make 1,000 calls."""
     timeout_s: Positive = 60.0
-    """The deadline of one call of a tool, or of an environment's method."""
+    """The deadline of one call of a tool, or of an environment's method. For an agent, the longest between two calls
+    of the model."""
     max_concurrency: Count | Auto = "auto"
-    """Tool calls at once, or with an environment, episodes at once. `auto` is 16 calls, or 64 episodes."""
+    """Tool calls at once, or with an environment or an agent, episodes at once. `auto` is 16 calls, 64 environments,
+    or up to 256 agents."""

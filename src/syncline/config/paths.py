@@ -72,6 +72,7 @@ _RULES: dict[tuple[str, ...], Callable[[str, Path], str]] = {
     ("rewards", "name"): _reward,
     ("episodes", "tools"): _function,
     ("episodes", "environment_factory"): _function,
+    ("episodes", "agent"): _function,
     ("checkpoint", "load_from"): _absolute,
     ("vllm", "executable"): lambda text, folder: _absolute(text, folder) if "/" in text else text,
     ("vllm", "weights_dir"): _absolute,

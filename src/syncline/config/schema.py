@@ -50,7 +50,7 @@ class Config(Section):
     rewards: Annotated[tuple[RewardConfig, ...], BeforeValidator(listed)] = ()
     """A list of reward functions, whose weighted scores are added. See [rewards](rewards.md)."""
     episodes: EpisodesConfig = EpisodesConfig()
-    """Completions of several turns, with tools or an environment. See [tools](tools.md)."""
+    """Completions of several turns, with [tools or an environment](tools.md), or [an agent](agents.md)."""
     algorithm: AlgorithmConfig = AlgorithmConfig()
     """The loss, and how a batch becomes optimizer steps."""
     optimizer: OptimizerConfig = OptimizerConfig()

@@ -41,7 +41,7 @@ class Tokenised(ABC, Generic[T]):
 
     def __init__(self, rows: Rows, tokenizer: Any, max_length: int, vocab_size: int | None) -> None:
         self.rows, self.tokenizer, self.max_length = rows, tokenizer, max_length
-        self._vocab_size, self._encoder = vocab_size or math.inf, Encoder(tokenizer)
+        self.vocab_size, self._encoder = vocab_size or math.inf, Encoder(tokenizer)
         self._trials = self._check_rows()
 
     def __len__(self) -> int:
@@ -73,7 +73,7 @@ class Tokenised(ABC, Generic[T]):
             except RowError as error:
                 raise rows.fault(index, error) from None
         added = self.tokenizer.get_added_vocab().items()
-        unknown = [text for text, token in added if token >= self._vocab_size]
+        unknown = [text for text, token in added if token >= self.vocab_size]
         spelling = islice(rows.matching(any_of(unknown)), MAX_TRIALS) if unknown else ()
         return sorted({*shapes.first, *rows.large, *spelling})
 
@@ -84,10 +84,10 @@ class Tokenised(ABC, Generic[T]):
 
     def _check_vocabulary(self, token_ids: list[int]) -> None:
         """Refuses a token that only the tokenizer has, which the model would embed as zeros."""
-        if (token := max(token_ids)) >= self._vocab_size:
+        if (token := max(token_ids)) >= self.vocab_size:
             raise RowError(
                 f"the row has the token {self.tokenizer.decode([token])!r} (id {token}), but the model has "
-                f"embeddings for {self._vocab_size} tokens. Use the model's own tokenizer, or call "
+                f"embeddings for {self.vocab_size} tokens. Use the model's own tokenizer, or call "
                 "resize_token_embeddings and save the model again."
             )
 

@@ -3,14 +3,14 @@
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from syncline.packed import TOKEN, PackedBatch, joined, spans, starts
-from syncline.report.metrics import group_metrics, sample_record
+from syncline.report.metrics import group_metrics, sample_records
 from syncline.runtime.logprob_check import mean_and_largest
 from syncline.runtime.runtime import NOT_FINITE, Runtime
 from syncline.samples import Group, OfflineExample, all_failed
@@ -22,6 +22,7 @@ Record = dict[str, Any]
 
 NOT_SCORED = "no reward function gave any completion a score. Check `rewards`"
 ALL_FAILED = "scoring failed on every completion. See the warnings above, and mend the reward"
+ALL_BROKEN = "every episode failed. See the warnings above, and mend the agent or the environment"
 _PHASES = ("time/sample", "time/score", "time/update", "time/sync")
 
 
@@ -78,10 +79,10 @@ class RolloutBatch(Batch):
         self.trainer_version = trainer_version  # samples of this version must have the trainer's log-probs
         self._config = config = runtime.config
         self._check, self._correction = runtime.logprob_check, runtime.inputs.correction
-        self.members = [(group, completion) for group in groups for completion in group.completions]
-        self.completions = completions = [completion for _, completion in self.members]
+        self._members = [(group, index) for group in groups for index in range(len(group.completions))]
+        self.completions = completions = [completion for group in groups for completion in group.completions]
         self.group_ends = list(accumulate(len(group.completions) for group in groups))
-        logprobs = [each.of_sampled(each.logprobs) for each in completions]
+        logprobs = [each.sampled_logprobs for each in completions]
         self.lengths = np.array([len(each) for each in logprobs])  # without a tool's tokens
         is_cut = np.array([each.finish_reason == "length" for each in completions])
         self.counts = (self.lengths > 0) & ~(
@@ -95,7 +96,8 @@ class RolloutBatch(Batch):
         )
         self._spans: list[range] = []  # of the completions that each step was the first to train on
         if all_failed(groups):
-            self.can_train, self.idle_reason = False, ALL_FAILED
+            are_broken = all(each.episode and each.episode.fault for each in completions)
+            self.can_train, self.idle_reason = False, ALL_BROKEN if are_broken else ALL_FAILED
         elif config.algorithm.name != "flow" and all(each.reward is None for each in completions):
             self.can_train, self.idle_reason, self.is_fault = False, NOT_SCORED, False
 
@@ -104,13 +106,16 @@ class RolloutBatch(Batch):
         return [[completion.reward for completion in group.completions] for group in self.groups]
 
     def pack(self, chosen: ArrayLike, kind: type[P], **fields: Any) -> P:
-        """The completions at these places. They become its `indices`."""
-        indices = np.asarray(chosen, dtype=np.int64)
+        """The sequences of the completions at these places. The places become its `indices`."""
         prompts = {id(group): np.array(group.prompt.token_ids, TOKEN) for group in self.groups}
-        members = map(self.members.__getitem__, indices.tolist())
-        sequences = ((prompts[id(group)], each.token_ids, each.sampled) for group, each in members)
+        sequences, indices = [], []
+        for index in np.asarray(chosen, dtype=np.int64).tolist():
+            for each in self.completions[index].sequences:
+                prompt = prompts[id(self._members[index][0])] if each.prompt_ids is None else each.prompt_ids
+                sequences.append((prompt, each.token_ids, each.sampled))
+                indices.append(index)
         packed = kind.of(sequences, self._config.rollout.temperature, **fields)
-        packed.indices = indices
+        packed.indices = np.array(indices, dtype=np.int64)
         return packed
 
     def cut(self, *, by_group: bool = False) -> list[range]:
@@ -138,7 +143,7 @@ class RolloutBatch(Batch):
             return
         self._old_logprobs[self._tokens(indices)], self._has_old[indices] = logprobs, True
         on_policy = [
-            self.completions[index].versions.item(0) == self.trainer_version for index in indices.tolist()
+            self.completions[index].version_range.start == self.trainer_version for index in indices.tolist()
         ]
         self._check.require(self._gaps(indices[on_policy]), self._config.rollout.temperature)
 
@@ -161,10 +166,10 @@ class RolloutBatch(Batch):
             line["step_time"] = sum(line[phase] for phase in _PHASES)
             shared |= {"time/sample": 0.0, "time/score": 0.0}
             shown = span if limit == "all" else span[:limit]
-            yield (
-                line,
-                [sample_record(step["step"], *self.members[i], float(self.advantages[i])) for i in shown],
+            records = (
+                sample_records(step["step"], *self._members[i], float(self.advantages[i])) for i in shown
             )
+            yield line, [*chain.from_iterable(records)]
 
     def _logprob_metrics(self) -> Record:
         """How far the sampler was from the trainer."""

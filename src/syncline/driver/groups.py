@@ -8,8 +8,8 @@ import numpy as np
 
 from syncline.config.schema import Config
 from syncline.data.tokens.detokenizer import Detokenizer
-from syncline.episodes.episode import EpisodeSettings
-from syncline.episodes.runner import EpisodeRequest, EpisodeRunner
+from syncline.episodes.runner import EpisodeRequest
+from syncline.episodes.toolbox import Episodes, open_runner
 from syncline.rewards.reasoning import open_reasoning
 from syncline.samples import Completion, Group, Prompt
 from syncline.sampling import Request, Sampler, Sampling, generate, noise_key
@@ -29,22 +29,33 @@ def request_for(prompt: Prompt, coordinates: tuple[int | str, ...], sampling: Sa
 
 def make_group(draw: int, prompt: Prompt, completions: list[Completion], detokenizer: Detokenizer) -> Group:
     if completions[0].episode:
-        prompt, completions = _split_off_prompt(prompt, completions)
-    texts = detokenizer.texts(prompt.token_ids, [_shown_ids(each, detokenizer) for each in completions])
+        return _group_of_episodes(draw, prompt, completions, detokenizer)
+    texts = detokenizer.texts(prompt.token_ids, [each.token_ids.tolist() for each in completions])
+    ends_in_turn = isinstance(prompt.content, str) or prompt.continues
+    mark = _open_mark(prompt.token_ids, detokenizer, ends_in_turn=ends_in_turn)
     for completion, text in zip(completions, texts, strict=True):
-        completion.text = text
-        if completion.sampled is not None:
-            completion.last_turn = _last_turn(
-                prompt, completion.token_ids.tolist(), completion.sampled, detokenizer
-            )
-    if not completions[0].episode:
-        ends_in_turn = isinstance(prompt.content, str) or prompt.continues
-        mark = _open_mark(prompt.token_ids, detokenizer, ends_in_turn=ends_in_turn)
-        for completion in completions:
-            completion.last_turn = mark + completion.text if mark else None
-            if not ends_in_turn and detokenizer.has_parser:
-                completion.message = detokenizer.message(prompt.token_ids, completion.token_ids.tolist())
+        completion.text, completion.last_turn = text, mark + text if mark else None
+        if not ends_in_turn and detokenizer.has_parser:
+            completion.message = detokenizer.message(prompt.token_ids, completion.token_ids.tolist())
     return Group(draw, prompt, completions)
+
+
+def _group_of_episodes(
+    draw: int, prompt: Prompt, episodes: list[Completion], detokenizer: Detokenizer
+) -> Group:
+    """If they all have one prompt, it becomes the group's."""
+    episodes = [replace(each, earlier=[*map(replace, each.earlier)]) for each in episodes]
+    sequences = [sequence for each in episodes for sequence in each.sequences]
+    for each in sequences:
+        before = each.after(prompt)
+        each.text = detokenizer.text(before, _shown_ids(each, detokenizer))
+        if each.last_turn is None and len(each.token_ids):
+            each.last_turn = _last_turn(before, each, prompt.continues, detokenizer)
+    if all(each.after(prompt) == before for each in sequences):
+        prompt = replace(prompt, token_ids=before)
+        for each in sequences:
+            each.prompt_ids = None
+    return Group(draw, prompt, episodes)
 
 
 def _open_mark(before: list[int], detokenizer: Detokenizer, *, ends_in_turn: bool) -> str:
@@ -52,41 +63,20 @@ def _open_mark(before: list[int], detokenizer: Detokenizer, *, ends_in_turn: boo
     return open_reasoning(text, ends_in_turn=ends_in_turn)
 
 
-def _last_turn(prompt: Prompt, token_ids: list[int], sampled: np.ndarray, detokenizer: Detokenizer) -> str:
+def _last_turn(prompt_ids: list[int], episode: Completion, continues: bool, detokenizer: Detokenizer) -> str:
+    token_ids, sampled = episode.token_ids.tolist(), np.asarray(episode.sampled)
     *earlier, start = sampled[np.diff(sampled, prepend=-2) > 1].tolist()  # where each turn begins
-    before = prompt.token_ids + token_ids[:start]
-    mark = _open_mark(before, detokenizer, ends_in_turn=prompt.continues and not earlier)
-    return mark + detokenizer.text(before, token_ids[start : sampled[-1] + 1])
+    before = prompt_ids + token_ids[:start]
+    mark = _open_mark(before, detokenizer, ends_in_turn=continues and not earlier)
+    return mark + detokenizer.text(before, token_ids[start:])
 
 
-def _shown_ids(completion: Completion, detokenizer: Detokenizer) -> list[int]:
+def _shown_ids(episode: Completion, detokenizer: Detokenizer) -> list[int]:
     """As in verl, an episode's text has the tools' results, and none of the template's special tokens."""
-    token_ids, sampled = completion.token_ids, completion.sampled
-    if sampled is None:
-        return token_ids.tolist()
+    token_ids, sampled = episode.token_ids, episode.sampled
     is_hidden = np.isin(token_ids, [*detokenizer.special_token_ids])
     is_hidden[sampled] = np.isin(token_ids[sampled], [*detokenizer.end_token_ids])
     return token_ids[~is_hidden].tolist()
-
-
-def _split_off_prompt(prompt: Prompt, episodes: list[Completion]) -> tuple[Prompt, list[Completion]]:
-    """Where an environment gave a group's episodes different prompts, each keeps its own part, as unsampled."""
-    sampled = [np.asarray(each.sampled) for each in episodes]
-    size = min(indices[0] for indices in sampled)
-    heads = np.stack([each.token_ids[:size] for each in episodes])
-    size = np.flatnonzero((heads != heads[0]).any(0)).min(initial=size)
-    completions = [
-        replace(
-            each,
-            token_ids=each.token_ids[size:],
-            logprobs=each.logprobs[size:],
-            entropies=each.entropies[size:],
-            versions=each.versions[size:],
-            sampled=indices - size,
-        )
-        for each, indices in zip(episodes, sampled, strict=True)
-    ]
-    return replace(prompt, token_ids=heads[0, :size].tolist()), completions
 
 
 def sample_groups(
@@ -96,14 +86,14 @@ def sample_groups(
     size: int,
     sampling: Sampling,
     stream: tuple[int | str, ...],
-    episodes: EpisodeSettings | None = None,
+    episodes: Episodes | None = None,
 ) -> list[Group]:
     """`size` completions for each (draw, prompt), or with `episodes` as many episodes."""
     samples = [(prompt, (*stream, draw, index), sampling) for draw, prompt in draws for index in range(size)]
     if episodes is None:
         completions = generate(sampler, [request_for(*each) for each in samples])
     else:
-        with closing(EpisodeRunner(episodes, sampler, overlaps=False)) as runner:
+        with closing(open_runner(episodes, sampler, overlaps=False)) as runner:
             completions = generate(runner, [EpisodeRequest(*each) for each in samples])
     return [
         make_group(draw, prompt, completions[index * size : (index + 1) * size], detokenizer)

@@ -65,5 +65,10 @@ def _unscored(completion: Completion) -> dict[str, Any]:
     return fields
 
 
-def _completion(episode: dict[str, Any] | None = None, **fields: Any) -> Completion:
-    return Completion(**fields, episode=EpisodeRecord(**episode) if episode else None)
+def _completion(
+    episode: dict[str, Any] | None = None, earlier: Sequence[dict[str, Any]] = (), **fields: Any
+) -> Completion:
+    record = EpisodeRecord(**episode) if episode else None
+    if record and episode and "turns" not in episode:  # version 1 has no count
+        record.turns = sum(message["role"] == "assistant" for message in record.messages)
+    return Completion(**fields, episode=record, earlier=[_completion(**each) for each in earlier])

@@ -13,8 +13,8 @@ from syncline.config.schema import Config
 from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.driver.buffer import Draw
 from syncline.driver.groups import make_group, request_for, training_sampling
-from syncline.episodes.episode import EpisodeSettings
-from syncline.episodes.runner import EpisodeRequest, EpisodeRunner
+from syncline.episodes.runner import EpisodeRequest
+from syncline.episodes.toolbox import Episodes, open_runner
 from syncline.rewards.scorer import Scorer
 from syncline.samples import Group
 from syncline.sampling import Sampler, SamplerOf
@@ -35,13 +35,13 @@ class RolloutProducer:
         sampler: Sampler,
         scorer: Scorer,
         detokenizer: Detokenizer,
-        episodes: EpisodeSettings | None = None,
+        episodes: Episodes | None = None,
         on_gpu: bool = False,
     ) -> None:
         self._config, self._scorer, self._detokenizer = config, scorer, detokenizer
         # Outside async one round is sampled at a time, so that what is decoded together never depends on timing.
         self._overlaps = config.driver.mode == "async"
-        self._runner = EpisodeRunner(episodes, sampler, overlaps=self._overlaps) if episodes else None
+        self._runner = open_runner(episodes, sampler, overlaps=self._overlaps) if episodes else None
         self._sampler: SamplerOf[Any] = self._runner or sampler
         self._changed = threading.Condition()
         self._rounds: deque[Sequence[Draw]] = deque()

@@ -16,7 +16,7 @@ from syncline.driver.producer import RolloutProducer
 from syncline.errors import InputError, Stopped, SynclineError
 from syncline.rewards.scorer import TrainerState, logged_metrics
 from syncline.runtime.runtime import Runtime
-from syncline.samples import Completion, Group, Prompt, all_failed
+from syncline.samples import Group, Prompt, all_failed
 from syncline.sampling import SamplerLost
 from syncline.stopping import stop_signal
 
@@ -104,7 +104,7 @@ class RolloutDriver(Driver):
             self._batch = [draw.group for draw in draws if draw.group]
             self._waited_s = now - self._batch_started
             scoring_s = min(self._waited_s, now - max(draw.sampled_at for draw in draws))
-            spans = [c.versions.item(-1) - c.versions.item(0) for c in self._completions()]
+            spans = [len(versions) - 1 for versions in self._versions()] or [0]
             metrics = logged_metrics(self._batch) | {
                 "time/sample": self._waited_s - scoring_s,
                 "time/score": scoring_s,
@@ -126,7 +126,7 @@ class RolloutDriver(Driver):
         started, moved = time.perf_counter(), 0
         if steps:
             self.unpublished += 1
-            self._off_policy_consumed += sum(c.versions.item(0) < self.version for c in self._completions())
+            self._off_policy_consumed += sum(each.start < self.version for each in self._versions())
         blocked_s = 0.0
         try:
             if self._is_time_to_publish():
@@ -188,8 +188,9 @@ class RolloutDriver(Driver):
     def _is_time_to_publish(self) -> bool:
         return bool(self.unpublished) and (self.unpublished >= self._config.sync.every or self.is_done)
 
-    def _completions(self) -> list[Completion]:
-        return [completion for group in self._batch for completion in group.completions]
+    def _versions(self) -> list[range]:
+        """Of each of the batch's completions that has tokens."""
+        return [found for group in self._batch for each in group.completions if (found := each.version_range)]
 
     def _assemble(self) -> tuple[list[Draw], int]:
         """A batch, and how many groups dynamic sampling dropped on the way."""

@@ -1,1 +1,1 @@
-"""Episodes of several turns: the user's tools and environments, and how a chat template speaks of them."""
+"""Episodes of several turns: the user's tools, environments and agents, and how a chat template speaks of them."""

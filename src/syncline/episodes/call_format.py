@@ -1,9 +1,12 @@
 """How a chat template writes tools, calls and results. It is found out by rendering made-up conversations."""
 
+import copy
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import partial, reduce
+from itertools import product, takewhile
+from typing import Any, Self
 
 from syncline.data.forms.arguments import template_arguments
 from syncline.data.table import MAX_TEXT_BYTES, RowError
@@ -14,7 +17,7 @@ from syncline.data.tokens.fitting import SHORT_ID, template_of
 from syncline.episodes.formats import FORMATS, NO_CALLS, Format
 from syncline.episodes.parsing import Call, Parameters, Turn, read_parsed, read_turn, reasoning_tags
 from syncline.errors import InputError
-from syncline.samples import Messages, Prompt, common_prefix
+from syncline.samples import Messages, common_prefix
 
 _MARK, _RESULT = "Zq7probe", "Zq7result"
 _QUESTION = [{"role": "user", "content": "Hello"}]
@@ -45,41 +48,56 @@ class ToolCallFormat:
             )
         self._tokenizer, self._ends, self._schemas = tokenizer, end_token_ids, schemas
         self._encoder, self._detokenizer = Encoder(tokenizer), Detokenizer(tokenizer, end_token_ids)
-        self._parameters = {
-            each["function"]["name"]: each["function"].get("parameters", {}).get("properties", {})
-            for each in schemas
-        }
+        self._parameters = _parameters(schemas)
         self._format: Format | None = NO_CALLS  # None: the tokenizer's response_template reads it
         self._has_ids, self._is_parallel = False, False
         chat = Chat(self._encoder, end_token_ids, {"tools": schemas or None})
         try:
             self._template = template_of(tokenizer, chat.arguments)
             self._tags = reasoning_tags(self._template.source)
+            self._names_reasoning = any(tag in self._template.source for tag in self._tags.values())
             if schemas:
                 self._learn_calls(chat)
-            if has_replies or not schemas:
+            if has_replies:
                 self._try_reply(chat, {"role": "user", "content": _RESULT})
         except RowError as error:
             raise InputError(f"episodes: {str(error).replace('this row', 'a trial episode')}") from None
 
-    def chat(self, prompt: Prompt) -> Chat:
-        arguments = template_arguments(prompt.columns) | {"tools": self._schemas or None}
-        return Chat(self._encoder, self._ends, arguments)
+    def with_tools(self, schemas: list[dict[str, Any]]) -> Self:
+        """For other tools, which the template writes in the same way."""
+        other = copy.copy(self)
+        other._schemas, other._parameters = schemas, _parameters(schemas)
+        return other
+
+    def chat(self, columns: dict[str, Any]) -> Chat:
+        """For a row with these columns."""
+        return Chat(self._encoder, self._ends, template_arguments(columns) | {"tools": self._schemas or None})
 
     def is_closed(self, turn_ids: list[int]) -> bool:
         """False for a turn that its length or `rollout.stop` ended."""
         return turn_ids[-1] in self._ends
 
-    def read(self, before: list[int], turn_ids: list[int], begun: str = "") -> Turn:
-        """`begun` is the turn's text that the prompt ends with.
+    def read(
+        self,
+        before: list[int],
+        turn_ids: list[int],
+        begun: str = "",
+        cut: int = 0,
+        new_id: Callable[[int], str] | None = None,
+    ) -> Turn:
+        """`begun` is the turn's text that the prompt ends with. The last `cut` characters of its text are left out.
 
-        Where the template writes ids, a call that has none gets one that no other in its episode has.
+        With `new_id`, or where the template writes ids, a call that has none gets one.
         """
-        turn = self._read(self._format, self._parameters, before, turn_ids, begun)
+        turn = self._read(self._format, self._parameters, before, turn_ids, begun, cut)
+        if self._detokenizer.has_parser and not (self._schemas or self._names_reasoning or begun):
+            parsed = self._read(None, {}, before, turn_ids, "", cut)  # it may know other marks of reasoning
+            turn = parsed if parsed.reasoning and not parsed.calls else turn
         calls = []
         for position, call in enumerate(turn.calls, len(before)):
             own = call.id if isinstance(call.id, str) and SHORT_ID.fullmatch(call.id) else None
-            calls.append(replace(call, id=(own or f"c{position:08d}") if self._has_ids else None))
+            made = new_id(position) if new_id else f"c{position:08d}"
+            calls.append(replace(call, id=(own or made) if self._has_ids or new_id else None))
         return replace(turn, calls=calls)
 
     def fault(self, call: Call) -> str | None:
@@ -97,9 +115,12 @@ class ToolCallFormat:
         The real conversation is never rendered again: a template may rewrite its earlier turns.
         """
         said = Turn(_MARK, [])
-        if replies[0]["role"] == "tool":
-            replies = [reply | {"name": reply["name"] or "tool"} for reply in replies]
-            calls = [Call(each["name"], {"text": _MARK}, id=each.get("tool_call_id")) for each in replies]
+        replies = [
+            each | {"name": each.get("name") or "tool"} if each["role"] == "tool" else each
+            for each in replies
+        ]
+        if results := list(takewhile(lambda reply: reply["role"] == "tool", replies)):
+            calls = [Call(each["name"], {"text": _MARK}, id=each.get("tool_call_id")) for each in results]
             said = Turn("", calls if self._is_parallel else calls[:1])
         rendered = _asked(chat, [*_QUESTION, said.message, *_shortened(replies)])
         _, mark, rest = rendered.text.partition(_MARK)
@@ -109,13 +130,44 @@ class ToolCallFormat:
             raise RowError(f"the chat template doesn't close the model's turn with an end token. {_FIX}")
         return token_ids[end + is_closed :]
 
+    def shows_in_order(self, chat: Chat, replies: Messages) -> bool:
+        """Whether `between_turns` has the text of each. A template may move a system message up, or drop a role."""
+        numbered = [
+            each if each.get("tool_calls") else each | {"content": f"{_RESULT}{index}x"}
+            for index, each in enumerate(replies)
+        ]
+        try:
+            text = self._detokenizer.text([], self.between_turns(chat, numbered, is_closed=True))
+        except RowError:
+            return False
+        return all(f"{_RESULT}{i}x" in text for i, each in enumerate(numbered) if not each.get("tool_calls"))
+
+    def call_opening(self, chat: Chat, names: Collection[str]) -> list[int]:
+        """The tokens with which a call of any of these tools begins a turn."""
+        openings = []
+        for name, (arguments, letter) in product({min(names), max(names)}, [({}, "a"), ({"z": 1}, "z")]):
+            talk = chat.conversation([*_QUESTION, Turn("", [Call(name, arguments, id=9 * letter)]).message])
+            *history, last = talk.arrange(talk.messages)
+            asked, turn = talk.turns.asked(history), talk.turns.written(history, last)
+            opened = next(filter(asked.rstrip().endswith, self._tags), None) if turn.prompt != asked else None
+            text = Rendered(self._tags.get(opened or "", "") + turn.answer, talk.rendered.is_escaped)
+            openings.append(self._encoder.tokens(text, after=asked[-64:]))
+        return reduce(lambda one, other: one[: common_prefix(one, other)], openings)
+
     def _read(
-        self, form: Format | None, parameters: Parameters, before: list[int], ids: list[int], begun: str = ""
+        self,
+        form: Format | None,
+        parameters: Parameters,
+        before: list[int],
+        ids: list[int],
+        begun: str = "",
+        cut: int = 0,
     ) -> Turn:
         text = self._detokenizer.text(before, ids)
+        text = text[: len(text) - cut]
         if form is None:
             tools = [{"name": name, "parameters": {"properties": each}} for name, each in parameters.items()]
-            parse = partial(self._tokenizer.parse_response, ids, prefix=before, tools=tools)
+            parse = partial(self._tokenizer.parse_response, text if cut else ids, prefix=before, tools=tools)
             return read_parsed(parse, self._written, begun + text)
         ending = self._detokenizer.text([], before[-32:])
         if ending == ending.rstrip():  # some templates trim it
@@ -176,6 +228,11 @@ class ToolCallFormat:
                 f"turn. {_FIX}"
             )
         return token_ids
+
+
+def _parameters(schemas: list[dict[str, Any]]) -> Parameters:
+    functions = (each["function"] for each in schemas)
+    return {each["name"]: (each.get("parameters") or {}).get("properties") or {} for each in functions}
 
 
 def _asked(chat: Chat, messages: Messages) -> Rendered:

@@ -1,7 +1,7 @@
 """One episode, from its prompt to its last turn. Its methods block while the user's code runs."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,9 @@ from syncline.config.inputs import EpisodesConfig
 from syncline.data.table import RowError
 from syncline.episodes.call_format import ToolCallFormat
 from syncline.episodes.parsing import Call, Turn
+from syncline.episodes.record import Exchange, as_completion
 from syncline.episodes.session import EnvironmentLost, Session, ToolPool
 from syncline.errors import InputError, RunError
-from syncline.packed import joined
 from syncline.samples import Completion, EpisodeRecord, FinishReason, Messages, Prompt
 
 logger = logging.getLogger(__name__)
@@ -44,14 +44,14 @@ class Episode:
     def __init__(self, settings: EpisodeSettings, prompt: Prompt, group_seed: int, seed: int) -> None:
         assert not isinstance(prompt.content, str)
         self._settings, self._prompt, self._group_seed, self._seed = settings, prompt, group_seed, seed
-        self._chat, self._hooks = settings.call_format.chat(prompt), settings.pool.contents.hooks
+        self._chat, self._hooks = settings.call_format.chat(prompt.columns), settings.pool.contents.hooks
         self._session = Session(settings.pool, settings.config.timeout_s, prompt.place)
         # A message that the model goes on from belongs to its first turn, which may be in the middle of a call.
         self._begun = prompt.content[-1:] if prompt.continues else []
         self._record = EpisodeRecord(prompt.content[: len(prompt.content) - len(self._begun)])
         self.token_ids: list[int] = []
-        self.turns: list[Completion] = []  # the model's
-        self._sampled: list[np.ndarray] = []  # for each, its indices in `token_ids`
+        self.turns: list[Exchange] = []
+        self._given: tuple[list[int], Messages] = [], []  # since the last turn
         self._finish_reason: FinishReason = "length"
         self._limit = 0  # of the whole sequence's tokens
 
@@ -75,7 +75,7 @@ class Episode:
                 f"{len(token_ids)} tokens, and data.max_length={settings.max_length} leaves no room to answer. "
                 "Raise that, or return less."
             )
-        self.token_ids += token_ids
+        self._give(token_ids, self._record.prompt)
         return True
 
     def add_turn(self, sampled: Completion) -> bool:
@@ -83,11 +83,12 @@ class Episode:
         begun = self._begun.pop() if self._begun else {}
         turn_ids = sampled.token_ids.tolist()
         turn = self._settings.call_format.read(self.token_ids, turn_ids, begun.get("content") or "")
-        self.turns.append(sampled)
-        self._sampled.append(len(self.token_ids) + np.arange(len(turn_ids)))
+        (given_ids, asked), parent = self._given, self.turns[-1] if self.turns else None
+        self.turns.append(
+            Exchange(parent, np.array(given_ids, np.int32), asked, sampled, begun | turn.message)
+        )
         self.token_ids += turn_ids
         self._finish_reason = sampled.finish_reason
-        self._record.messages.append(begun | turn.message)
         try:
             if sampled.finish_reason == "stop" and self._answer(turn, turn_ids):
                 return True
@@ -104,19 +105,8 @@ class Episode:
         return False
 
     def completion(self) -> Completion:
-        """Once it has ended. A token that was given has a log-prob of 0, and the version of the next sampled one."""
-        size, sampled, turns = len(self.token_ids), np.concatenate(self._sampled), self.turns
-        logprobs = np.bincount(sampled, joined([turn.logprobs for turn in turns]), size)
-        entropies = joined([turn.entropies for turn in turns])
-        return Completion(
-            np.array(self.token_ids),
-            logprobs,
-            np.bincount(sampled, entropies, size) if len(entropies) else entropies,
-            joined([turn.versions for turn in turns])[sampled.searchsorted(np.arange(size))],
-            self._finish_reason,
-            sampled=sampled,
-            episode=self._record,
-        )
+        """Once it has ended."""
+        return replace(as_completion(self.turns, self._record), finish_reason=self._finish_reason)
 
     def close(self) -> None:
         self._session.close()
@@ -149,9 +139,12 @@ class Episode:
         if len(token_ids) >= self.room:
             self._finish_reason = "length"
             return False
-        self.token_ids += token_ids
-        self._record.messages += replies
+        self._give(token_ids, replies)
         return True
+
+    def _give(self, token_ids: list[int], messages: Messages) -> None:
+        self.token_ids += token_ids
+        self._given = token_ids, messages
 
     def _result(self, call: Call) -> dict[str, str]:
         worked, text = False, self._settings.call_format.fault(call)

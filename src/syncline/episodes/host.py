@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import inspect
-import random
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +12,7 @@ from typing import Any
 from syncline.config.secrets import scrub_keys
 from syncline.episodes.function import Description, Tool
 from syncline.errors import InputError
-from syncline.processes.user_code import ending_forks, explain, find_function, loading
+from syncline.processes.user_code import ending_forks, explain, find_function, loading, seed_globals
 from syncline.processes.values import TooDeep, encodable, measure, shown
 
 Source = str | Callable[..., Any]
@@ -49,19 +47,17 @@ class ToolHost:
 
     def seeded(self, method: str, seed: int, *arguments: Any) -> Any:
         """Calls another method."""
-        random.seed(seed)
-        if numpy := sys.modules.get("numpy"):
-            numpy.random.seed(seed % 2**32)
+        seed_globals(seed)
         return getattr(self, method)(*arguments)
 
     def load(self) -> Contents:
         sources = self._sources
         with loading():
             for index, source in enumerate(sources.tools):
-                with _blaming(f"episodes.tools[{index}]", source):
+                with blaming(f"episodes.tools[{index}]", source):
                     self._add(Tool(find_function(source)))
             if sources.environment_factory is not None:
-                with _blaming("episodes.environment_factory", sources.environment_factory):
+                with blaming("episodes.environment_factory", sources.environment_factory):
                     self._adopt(find_function(sources.environment_factory)())
         return Contents(
             [tool.description for tool in self._tools.values()],
@@ -90,10 +86,7 @@ class ToolHost:
         return _words(self._run(self._environment.get_reply, text))
 
     def get_reward(self) -> float | None:
-        reward = self._run(self._environment.get_reward)
-        if reward is not None and not hasattr(reward, "__float__"):
-            raise InputError(f"it returned {shown(reward)}. Return a number, or None.")
-        return None if reward is None else float(reward)
+        return as_reward(self._run(self._environment.get_reward))
 
     def attributes(self) -> dict[str, Any]:
         """The environment's public attributes that are plain data."""
@@ -130,8 +123,14 @@ class ToolHost:
             return self._loop.run_until_complete(returned) if inspect.isawaitable(returned) else returned
 
 
+def as_reward(returned: Any) -> float | None:
+    if returned is not None and not hasattr(returned, "__float__"):
+        raise InputError(f"it returned {shown(returned)}. Return a number, or None.")
+    return None if returned is None else float(returned)
+
+
 @contextlib.contextmanager
-def _blaming(key: str, source: Source) -> Any:
+def blaming(key: str, source: Source) -> Any:
     try:
         yield
     except BaseException as error:

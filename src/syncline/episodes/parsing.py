@@ -42,6 +42,13 @@ class Turn:
     calls: list[Call]
     reasoning: str | None = None
 
+    def beyond(self, sent: "Turn | None") -> "Turn":
+        """Without the text and the reasoning that it begins with."""
+        if sent is None:
+            return self
+        reasoning = (self.reasoning or "").removeprefix(sent.reasoning or "")
+        return Turn(self.content.removeprefix(sent.content), self.calls, reasoning)
+
     @property
     def message(self) -> dict[str, Any]:
         """In transformers' form."""

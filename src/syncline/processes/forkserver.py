@@ -144,10 +144,12 @@ def _adopt(request: ForkRequest) -> str:
     os.environ.update(request.environment)
     sys.path[:] = request.path
     importlib.invalidate_caches()
-    with suppress(Exception):  # the child imports them again, and has a channel to report on
+    with suppress(OSError):
         os.chdir(request.folder)
-        for name in (request.entry.partition(":")[0], *request.preload):
-            importlib.import_module(name)
+    for name in (request.entry.partition(":")[0], *request.preload):
+        if name not in sys.modules:
+            with suppress(Exception):  # the child imports it again, and has a channel to report on
+                importlib.import_module(name)
     gc.freeze()  # or a child's collections would copy every page that holds an object
     return request.entry
 

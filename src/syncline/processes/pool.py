@@ -107,12 +107,14 @@ class Pool(Generic[T]):
     """Starts a process whenever none is idle. Only they import the user's files. Any thread may use it.
 
     Each process makes a `host(code, channel)`, whose methods the controller calls. `load(pool, process)` makes
-    the first calls to each, and `contents` is what it returned for the first.
+    the first calls to each, and `contents` is what it returned for the first. `preloads` allows `preload`.
     """
 
-    def __init__(self, host: type, code: Any, load: Callable[["Pool[T]", UserProcess], T]) -> None:
+    def __init__(
+        self, host: type, code: Any, load: Callable[["Pool[T]", UserProcess], T], *, preloads: bool = False
+    ) -> None:
         user_code.refuse_while_loading()
-        self._host, self._code, self._load = host, code, load
+        self._host, self._code, self._load, self._preloads = host, code, load, preloads
         self._lock, self._closed = threading.Lock(), False
         self._idle: list[UserProcess] = []
         self._all = weakref.WeakSet[UserProcess]()
@@ -125,6 +127,14 @@ class Pool(Generic[T]):
             self.close()
             raise
         self.give_back(process)
+
+    def preload(self, like: ForkRequest) -> None:
+        """Later processes start with those modules imported, in that environment, and share their memory."""
+        assert self._preloads
+        ours = self._request
+        self._request = like._replace(
+            entry=ours.entry, preload=ours.preload + like.preload, folder=ours.folder
+        )
 
     def take(self) -> UserProcess:
         self.check_stop()
@@ -203,7 +213,8 @@ class Pool(Generic[T]):
         """Code that has no pickle reaches its processes in a fork of this one."""
         changed = os.environ.items() ^ _FIRST_ENVIRONMENT.items()
         self._pickled, inherited = pickled, () if pickled else (self._host, self._code)
-        self._is_shared = not inherited and not any(name.startswith(_READ_AT_START) for name, _ in changed)
+        is_own = self._preloads or any(name.startswith(_READ_AT_START) for name, _ in changed)
+        self._is_shared = not inherited and not is_own
         self._supervisor = shared_supervisor(__name__) if self._is_shared else Supervisor(inherited=inherited)
         self._earlier_signals = self._supervisor.count_stop_signals() - self._signals
 

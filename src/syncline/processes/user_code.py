@@ -9,6 +9,7 @@ import io
 import marshal
 import os
 import pickle
+import random
 import resource
 import sys
 import traceback
@@ -120,6 +121,13 @@ class Programs:
         except ChildProcessError:
             return False
         return True
+
+
+def seed_globals(seed: int) -> None:
+    """The generators that the user's code draws from unless it makes its own."""
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)
 
 
 def is_crash(error: BaseException) -> bool:

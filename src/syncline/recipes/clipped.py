@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from syncline.algorithms.policy_loss import PolicyBatch
+from syncline.algorithms.policy_loss import PolicyBatch, PolicyLoss
 from syncline.config.algorithm import AlgorithmConfig
 from syncline.driver.batch import RolloutBatch
 from syncline.packed import PackedBatch
@@ -19,19 +19,23 @@ def with_gradient(batch: RolloutBatch, config: AlgorithmConfig) -> PolicyBatch:
 
 
 def minibatches(
-    runtime: Runtime, batch: RolloutBatch, samples: PolicyBatch
+    runtime: Runtime, batch: RolloutBatch, samples: PolicyBatch, loss: PolicyLoss
 ) -> Iterator[tuple[range, PolicyBatch]]:
     """For each step, its span of the batch's completions, and those of `samples` that lie in it."""
     spans = batch.cut()
+    if loss.pools:
+        samples.bundles = samples.indices
+    if not samples.opens_sample.all():
+        samples.episode_lengths = samples.sample_counts.repeat(samples.sample_counts)
     # The first minibatch gets its old log-probs from its own step.
     later = samples.within(range(spans[0].stop, spans[-1].stop))
-    if batch.old_logprobs(later.indices) is None:
-        batch.note_logprobs(later.indices, runtime.forward(later))
+    if batch.old_logprobs(later.sample_indices) is None:
+        batch.note_logprobs(later.sample_indices, runtime.forward(later))
     for span in batch.passes(spans):
         minibatch = samples.within(span)
-        minibatch.old_logprobs = batch.old_logprobs(minibatch.indices)
+        minibatch.old_logprobs = batch.old_logprobs(minibatch.sample_indices)
         if runtime.inputs.correction:
-            minibatch.sampler_logprobs = batch.sampler_logprobs(minibatch.indices)
+            minibatch.sampler_logprobs = batch.sampler_logprobs(minibatch.sample_indices)
         minibatch.step_tokens, minibatch.step_samples = (
             int(batch.lengths[span] @ batch.counts[span]),
             len(span),
@@ -46,5 +50,5 @@ def kl_penalties(
     if not (beta := runtime.config.algorithm.beta):
         return np.zeros(len(samples.targets)), None
     reference, old = runtime.forward(samples, model="reference"), runtime.forward(samples)
-    batch.note_logprobs(samples.indices, old)
+    batch.note_logprobs(samples.sample_indices, old)
     return beta * (old - reference), reference

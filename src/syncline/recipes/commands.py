@@ -38,6 +38,7 @@ def train(
     *,
     tools: Sequence[Source] | Source | None = None,
     environment_factory: Source | None = None,
+    agent: Source | None = None,
     flow: Flow | None = None,
 ) -> dict[str, Any]:
     """Starts the run, or resumes it. Returns the latest value of each metric that this call logged."""
@@ -45,7 +46,7 @@ def train(
     require_flow(config, flow)
     require_output_dir(config)
     name, state = config.algorithm.name, stored_run_state(config)
-    given = {"rewards": rewards, "tools": tools, "environment_factory": environment_factory}
+    given = {"rewards": rewards, "tools": tools, "environment_factory": environment_factory, "agent": agent}
     if not config.algorithm.is_online and (idle := [key for key, value in given.items() if value]):
         raise InputError(f"{idle[0]} has no effect with algorithm.name={name}. Remove it.")
     written, config = config, with_stored_switches(config, state)
@@ -54,10 +55,11 @@ def train(
         "rewards": rewards,
         "episodes.tools": config.episodes.tools if tools is None else tools,
         "episodes.environment_factory": environment_factory or config.episodes.environment_factory,
+        "episodes.agent": agent or config.episodes.agent,
         "flow": flow,
     }
     provenance = recall(config, code, state)
-    with Task(config, rewards, tools, environment_factory) as task, ending_its_processes(flow) as flow:
+    with Task(config, rewards, tools, environment_factory, agent) as task, ending_its_processes(flow) as flow:
         inputs = _read_inputs(provenance, task, dataset, state)
         recipe = RECIPES[name] if flow is None else partial(run_flow, flow)
         return run_recipe(recipe, evaluate_held_out, inputs, task, provenance)

@@ -124,14 +124,15 @@ class FlowContext:
         found = {
             drawn[0]: logprobs.numpy()
             for sample, logprobs in zip(samples, outputs, strict=True)
-            if (drawn := self._as_sampled.get(sample)) and drawn[1] == model_inputs(sample)
+            if (drawn := self._as_sampled.get(sample)) and drawn[1] == model_inputs(sample) and len(logprobs)
         }
         self._batch.note_logprobs(np.array([*found], np.int64), joined([*found.values()]))
 
 
 def _mean_advantage(sample: Sample) -> float:
     try:
-        return torch.as_tensor(sample.advantage, dtype=torch.float64).mean().item()
+        advantages = torch.as_tensor(sample.advantage, dtype=torch.float64)
+        return advantages.mean().item() if advantages.numel() else 0.0
     except (TypeError, ValueError, RuntimeError):
         raise InputError(
             f"flow: a sample's advantage is {sample.advantage!r:.60}. Make it a number, or one for each token."

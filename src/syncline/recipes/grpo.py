@@ -18,9 +18,9 @@ def grpo(runtime: Runtime, run: Run) -> None:
         samples = with_gradient(batch, config)
         if config.beta:
             samples.ref_logprobs = runtime.forward(samples, model="reference")
-        for span, minibatch in minibatches(runtime, batch, samples):
+        for span, minibatch in minibatches(runtime, batch, samples, loss):
             logprobs = runtime.forward_backward(minibatch, loss)
             # The first step's are the old log-probs of later passes, and are checked against the sampler's.
-            batch.note_logprobs(minibatch.indices, logprobs)
+            batch.note_logprobs(minibatch.sample_indices, logprobs)
             metrics = runtime.optim_step(divisor=loss.divisor(minibatch))
             batch.log_minibatch(metrics | loss.metrics(logprobs, minibatch), span)

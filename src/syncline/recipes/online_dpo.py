@@ -1,7 +1,5 @@
 """Online DPO: each group's best completion is preferred to its worst."""
 
-import numpy as np
-
 from syncline.algorithms.offline_losses import PairBatch, PairLoss
 from syncline.driver.batch import RolloutBatch
 from syncline.packed import PackedBatch
@@ -14,14 +12,16 @@ def online_dpo(runtime: Runtime, run: Run) -> None:
     for batch in run.batches():
         sides = _pairs(batch)
         batch.advantages[sides[::2]], batch.advantages[sides[1::2]] = 1, -1
-        packed = batch.pack(sides, PackedBatch, bundles=np.arange(len(sides)) // 2)
+        packed = batch.pack(sides, PackedBatch)
+        packed.bundles = (packed.opens_sample.cumsum() - 1) // 2
         baselines = packed.sums(runtime.forward(packed, model="reference")).tolist()
-        pairs = PairBatch(**vars(packed), baselines=baselines, opens_side=[True] * len(sides))
+        pairs = PairBatch(**vars(packed), baselines=baselines, opens_side=packed.opens_sample.tolist())
         for span in batch.passes(batch.cut(by_group=True)):
             minibatch = pairs.within(span)
             logprobs = runtime.forward_backward(minibatch, loss)
-            batch.note_logprobs(minibatch.indices, logprobs)
-            metrics = runtime.optim_step(divisor=loss.divisor(minibatch)) | {"pairs": len(minibatch) // 2}
+            batch.note_logprobs(minibatch.sample_indices, logprobs)
+            metrics = runtime.optim_step(divisor=loss.divisor(minibatch))
+            metrics["pairs"] = sum(minibatch.opens_side) // 2
             if minibatch:
                 metrics |= loss.metrics(logprobs, minibatch)
                 metrics["kl"] = float(logprobs.sum() - sum(minibatch.baselines)) / len(logprobs)

@@ -18,9 +18,9 @@ def ppo(runtime: Runtime, run: Run) -> None:
     loss = PolicyLoss.of(run.config, runtime.inputs.correction)
     for batch in run.batches():
         samples, returns = _estimate(runtime, batch)
-        for span, minibatch in minibatches(runtime, batch, samples):
+        for span, minibatch in minibatches(runtime, batch, samples, loss):
             logprobs = runtime.forward_backward(minibatch, loss)
-            batch.note_logprobs(minibatch.indices, logprobs)
+            batch.note_logprobs(minibatch.sample_indices, logprobs)
             metrics = runtime.optim_step(divisor=loss.divisor(minibatch)) | loss.metrics(logprobs, minibatch)
             if math.isfinite(metrics["grad_norm"]):
                 metrics |= _step_critic(runtime, returns.within(span))
@@ -34,13 +34,13 @@ def _estimate(runtime: Runtime, batch: RolloutBatch) -> tuple[PolicyBatch, Value
         each.reward is not None for each in batch.completions
     ]  # with no score, there is no return
     kept = batch.pack(np.flatnonzero(batch.counts), PackedBatch)
-    values, lengths = runtime.forward(kept, model="critic"), kept.target_counts
+    values, lengths = runtime.forward(kept, model="critic"), kept.sample_counts
     penalties, reference = kl_penalties(runtime, batch, kept)
     rewards = -penalties
-    rewards[lengths.cumsum() - 1] += _scores(batch, kept.indices)
+    rewards[lengths.cumsum() - 1] += _scores(batch, kept.sample_indices)
     estimates = generalized_advantages(rewards, values, lengths, config.gamma, config.lam)
     samples = PolicyBatch(**vars(kept), advantages=whiten(estimates), ref_logprobs=reference)
-    batch.advantages[kept.indices] = kept.sums(samples.advantages) / lengths
+    batch.advantages[kept.sample_indices] = kept.sample_sums(samples.advantages) / lengths
     return samples, ValueBatch(**vars(kept), returns=values + estimates, old_values=values)
 
 

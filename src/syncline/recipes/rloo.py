@@ -16,7 +16,7 @@ def rloo(runtime: Runtime, run: Run) -> None:
     for batch in run.batches():
         counted, totals = batch.pack(np.flatnonzero(batch.counts), PackedBatch), np.zeros(len(batch.counts))
         penalties, reference = kl_penalties(runtime, batch, counted)
-        totals[counted.indices] = counted.sums(penalties)
+        totals[counted.sample_indices] = counted.sample_sums(penalties)
         rewards = [
             [
                 None if reward is None else reward - total
@@ -27,8 +27,8 @@ def rloo(runtime: Runtime, run: Run) -> None:
         batch.advantages = np.concatenate(leave_one_out_advantages(rewards, config.normalize_advantages))
         samples = with_gradient(batch, config)
         samples.ref_logprobs = reference  # with one, all that count have a gradient
-        for span, minibatch in minibatches(runtime, batch, samples):
+        for span, minibatch in minibatches(runtime, batch, samples, loss):
             logprobs = runtime.forward_backward(minibatch, loss)
-            batch.note_logprobs(minibatch.indices, logprobs)
+            batch.note_logprobs(minibatch.sample_indices, logprobs)
             metrics = runtime.optim_step(divisor=loss.divisor(minibatch))
             batch.log_minibatch(metrics | loss.metrics(logprobs, minibatch), span)

@@ -15,60 +15,84 @@ from syncline.report.history import is_figure, spread_samples
 logger = logging.getLogger(__name__)
 
 _SAMPLE_STEPS, _SAMPLES_PER_STEP, _MOST_CHARACTERS, _MOST_EXTRAS = 6, 16, 1200, 6
-_MOST_TURNS = 8
+_MOST_TURNS, _MOST_PROMPT_TURNS, _MOST_SEQUENCES = 8, 2, 3
 _SHOWN_APART = {"step", "row", "group", "prompt", "completion", "finish_reason", "reward", "advantage"}
-_TOO_LONG = {"prompt_ids", "completion_ids", "logprobs", "versions", "tool_mask", "messages"}
+_SHOWN_APART |= {"episode", "episode_error"}
+_TOO_LONG = {
+    "prompt_ids",
+    "completion_ids",
+    "logprobs",
+    "versions",
+    "tool_mask",
+    "messages",
+    "prompt_messages",
+}
 
+Turn = tuple[str, str]  # the speaker, and what was said
 Counted = list[tuple[dict[str, Any], int]]
 
 
 def sample_excerpts(run_dir: Path) -> dict[int, list[Counted]]:
     """By step, then by group."""
     try:
-        samples = spread_samples(run_dir, _SAMPLE_STEPS, _SAMPLES_PER_STEP)
+        samples = spread_samples(run_dir, _SAMPLE_STEPS, _SAMPLES_PER_STEP, _sample)
     except InputError as error:
         logger.warning("The report shows no samples. %s", error)
         return {}
     return {
-        step: [_counted(group) for _, group in groupby(records, lambda record: record.get("group"))]
+        step: [_counted(group) for _, group in groupby(records, lambda sample: sample["group"])]
         for step, records in samples.items()
     }
 
 
-def _counted(group: Iterable[Record]) -> Counted:
+def _counted(group: Iterable[dict[str, Any]]) -> Counted:
     """Each different sample, and how often it came."""
-    samples = list(map(_sample, group))
+    samples = list(group)
     return [(sample, samples.count(sample)) for i, sample in enumerate(samples) if sample not in samples[:i]]
 
 
-def _sample(record: Record) -> dict[str, Any]:
+def _sample(lines: Iterable[Record]) -> dict[str, Any]:
+    """Of an episode's sequences, the first few and the last."""
+    sequences, tokens = list[tuple[int, list[Turn]]](), 0
+    for number, record in enumerate(lines, 1):
+        sequences[_MOST_SEQUENCES - 1 :] = [(number, _turns(record))]
+        tokens += len(_listed(record.get("completion_ids"), int))
     extras = [(name, value) for name, value in record.items() if name not in _SHOWN_APART | _TOO_LONG]
     return {
         "row": clipped(str(record.get("row")), 100),
+        "group": clipped(str(record.get("group")), 100),
         "prompt": clipped(str(record.get("prompt", ""))),
-        "turns": _turns(record),
+        "sequences": sequences,
+        "error": clipped(str(record.get("episode_error") or "")),
         "reward": record["reward"] if is_figure(record.get("reward")) else None,
         "advantage": record["advantage"] if is_figure(record.get("advantage")) else None,
-        "tokens": len(_listed(record.get("completion_ids"), int)),
+        "tokens": tokens,
         "is_cut_off": record.get("finish_reason") == "length",
         "extras": {clipped(name, 100): clipped(as_text(value), 100) for name, value in extras[:_MOST_EXTRAS]},
     }
 
 
-def _turns(record: Record) -> list[tuple[str, str]]:
+def _turns(record: Record) -> list[Turn]:
     """Who said what. A completion of one turn needs no speaker."""
     messages = _listed(record.get("messages"), dict)
     if "tool_mask" not in record or not messages:
         return [("", clipped(str(record.get("completion", ""))))]
-    if (left_out := len(messages) - _MOST_TURNS) <= 0:
+    return _ends(_listed(record.get("prompt_messages"), dict), _MOST_PROMPT_TURNS) + _ends(
+        messages, _MOST_TURNS
+    )
+
+
+def _ends(messages: list[dict[str, Any]], most: int) -> list[Turn]:
+    if (left_out := len(messages) - most) <= 0:
         return list(map(_turn, messages))
-    first, last = messages[: _MOST_TURNS // 2], messages[-_MOST_TURNS // 2 :]
+    first, last = messages[: most // 2], messages[-most // 2 :]
     return [*map(_turn, first), ("", f"[… {left_out} more …]"), *map(_turn, last)]
 
 
-def _turn(message: dict[str, Any]) -> tuple[str, str]:
+def _turn(message: dict[str, Any]) -> Turn:
     calls = [as_text(call.get("function", call)) for call in _listed(message.get("tool_calls"), dict)]
-    text = "\n".join(filter(None, [str(message.get("content") or ""), *calls]))
+    reasoning = f"(reasoning: {message['reasoning_content']})" if message.get("reasoning_content") else ""
+    text = "\n".join(filter(None, [reasoning, str(message.get("content") or ""), *calls]))
     return clipped(str(message.get("role")), 100), clipped(text, _MOST_CHARACTERS // 3)
 
 

@@ -3,12 +3,12 @@
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from pydantic import ValidationError
 
@@ -19,9 +19,11 @@ from syncline.errors import InputError
 from syncline.report.diagnosis import Diagnosis
 from syncline.report.folder import CONFIG, METRICS, SAMPLES, Record, parse_line
 
+T = TypeVar("T")
 Curve = list[tuple[int, float]]  # step, value
 
 _MOST_METRICS_GIB, _MOST_LINE_MIB = 1, 16
+_MOST_SEQUENCES = 2_000  # of an episode, that are read
 _MOST_NAMES, _MOST_TORN_LINES, _LAST_STEP = 100_000, 1000, 10**15
 
 
@@ -88,11 +90,16 @@ def is_figure(value: Any) -> bool:
     return isinstance(value, int | float) and abs(value) <= sys.float_info.max
 
 
-def spread_samples(path: Path, steps: int, per_step: int) -> dict[int, list[Record]]:
-    """The first samples of steps spread from the first to the last. It seeks, since the file may be huge."""
+def spread_samples(
+    path: Path, steps: int, per_step: int, shown: Callable[[Iterator[Record]], T]
+) -> dict[int, list[T]]:
+    """The first samples of steps spread from the first to the last, each as `shown` gives it from its lines.
+
+    It seeks, since the file may be huge.
+    """
     if not (path / SAMPLES).is_file():
         return {}
-    found: dict[int, list[Record]] = {}
+    found: dict[int, list[T]] = {}
     with (path / SAMPLES).open("rb") as file:
         if (first := next(_records(file), None)) is None:
             return {}
@@ -100,9 +107,14 @@ def spread_samples(path: Path, steps: int, per_step: int) -> dict[int, list[Reco
         last = next(_records(file), first)["step"]
         for index in range(steps):
             _seek_line(file, _offset_of(file, first["step"] + (last - first["step"]) * index // (steps - 1)))
-            records = list(islice(_records(file), per_step))
-            if records:
-                found[records[0]["step"]] = [r for r in records if r["step"] == records[0]["step"]]
+            for step, records in islice(groupby(_records(file), lambda record: record["step"]), 1):
+                # An agent's episode has a line for each sequence.
+                samples = groupby(
+                    records, lambda each: each.get("episode") if "prompt_messages" in each else object()
+                )
+                found[step] = [
+                    shown(islice(lines, _MOST_SEQUENCES)) for _, lines in islice(samples, per_step)
+                ]
     return found
 
 

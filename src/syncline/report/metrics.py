@@ -14,14 +14,15 @@ from syncline.samples import Completion, EpisodeRecord, Group, Prompt
 def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
     """A figure that no completion has a value for is left out."""
     completions = [completion for group in groups for completion in group.completions]
-    lengths = [len(completion.of_sampled(completion.token_ids)) for completion in completions]
+    lengths = [len(completion.sampled_logprobs) for completion in completions]
+    sequences = [each for completion in completions for each in completion.sequences]
     metrics = _mean_and_std([completion.reward for completion in completions], "reward", "reward_std")
     for name in dict.fromkeys(name for completion in completions for name in completion.scores):
         scores = [completion.scores.get(name) for completion in completions]
         metrics |= _mean_and_std(scores, f"rewards/{name}/mean", f"rewards/{name}/std")
     if episodes := [completion.episode for completion in completions if completion.episode]:
-        metrics |= _episode_metrics(episodes)
-    if entropies := [each.of_sampled(each.entropies) for each in completions if len(each.entropies)]:
+        metrics |= _episode_metrics(episodes) | {"episodes/mean_sequences": len(sequences) / len(episodes)}
+    if entropies := [each.of_sampled(each.entropies) for each in sequences if len(each.entropies)]:
         metrics["entropy"] = float(np.concatenate(entropies).mean())
     return metrics | {
         "frac_reward_zero_std": statistics.fmean([group.is_uniform for group in groups]),
@@ -34,7 +35,7 @@ def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
 
 def _episode_metrics(episodes: Sequence[EpisodeRecord]) -> dict[str, float]:
     calls = sum(episode.tool_calls for episode in episodes)
-    turns = sum(message["role"] == "assistant" for episode in episodes for message in episode.messages)
+    turns = sum(episode.turns for episode in episodes)
     return {
         "tools/call_frequency": calls / len(episodes),
         "tools/failure_frequency": sum(episode.tool_failures for episode in episodes) / max(1, calls),
@@ -79,22 +80,29 @@ def prompt_text(prompt: Prompt) -> str:
     return prompt.content if isinstance(prompt.content, str) else str(prompt.content[-1].get("content"))
 
 
-def sample_record(step: int, group: Group, completion: Completion, advantage: float) -> dict[str, Any]:
-    record = {
-        "step": step,
-        "row": group.prompt.row,
-        "group": group.draw,
-        "prompt": prompt_text(group.prompt),
-        "prompt_ids": group.prompt.token_ids,
-        "completion_ids": completion.token_ids.tolist(),
-        "completion": completion.text,
-        "finish_reason": completion.finish_reason,
-        "logprobs": completion.logprobs.tolist(),
-        "versions": completion.versions.tolist(),
-        "reward": completion.reward,
-        "advantage": advantage,
+def sample_records(step: int, group: Group, index: int, advantage: float) -> list[dict[str, Any]]:
+    """One for each sequence of the group's completion at that index."""
+    completion, number = group.completions[index], group.draw * len(group.completions) + index
+    head = {"step": step, "row": group.prompt.row, "group": group.draw, "episode": number}
+    tail: dict[str, Any] = {"reward": completion.reward, "advantage": advantage}
+    if completion.episode and completion.episode.fault:
+        tail["episode_error"] = completion.episode.fault
+    records = [head | _sequence_fields(group.prompt, each) | tail for each in completion.sequences]
+    extras = completion.extras.items()
+    return [record | {key: value for key, value in extras if key not in record} for record in records]
+
+
+def _sequence_fields(prompt: Prompt, sequence: Completion) -> dict[str, Any]:
+    fields = {
+        "prompt": prompt_text(prompt),
+        "prompt_ids": sequence.after(prompt),
+        "completion_ids": sequence.token_ids.tolist(),
+        "completion": sequence.text,
+        "finish_reason": sequence.finish_reason,
+        "logprobs": sequence.logprobs.tolist(),
+        "versions": sequence.versions.tolist(),
     }
-    if completion.episode and completion.sampled is not None:
-        record["messages"] = completion.episode.messages
-        record["tool_mask"] = np.bincount(completion.sampled, minlength=len(completion.token_ids)).tolist()
-    return record | {key: value for key, value in completion.extras.items() if key not in record}
+    if sequence.episode and sequence.sampled is not None:
+        fields["prompt_messages"], fields["messages"] = sequence.episode.prompt, sequence.episode.messages
+        fields["tool_mask"] = np.bincount(sequence.sampled, minlength=len(sequence.token_ids)).tolist()
+    return fields

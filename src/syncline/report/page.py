@@ -60,6 +60,7 @@ _SECTIONS = {
         "tools/call_frequency": "Calls an episode",
         "tools/failure_frequency": "Calls that failed",
         "episodes/mean_turns": "Turns an episode",
+        "episodes/mean_sequences": "Sequences an episode",
         "episodes/failed": "Episodes that failed",
     },
     "Time": {"step_time": "Seconds a step", "trainer_idle_ratio": "Trainer waiting"},

@@ -83,8 +83,7 @@ def _verl_sample(reward: Reward, prompt: Prompt, completion: Completion) -> dict
     extra_info, episode = prompt.columns.get("extra_info"), completion.episode
     if extra_info is None or isinstance(extra_info, Mapping):
         # verl counts the prompt, each of the model's turns, and each round of replies between those.
-        turns = sum(each["role"] == "assistant" for each in episode.messages) if episode else 1
-        extra_info = {**(extra_info or {}), "num_turns": 2 * turns}
+        extra_info = {**(extra_info or {}), "num_turns": 2 * (episode.turns if episode else 1)}
     return {
         "data_source": prompt.columns.get("data_source"),
         "solution_str": _last_turn(completion) if reward.is_built_in else completion.text,

@@ -18,6 +18,9 @@ def find_verdicts(
     """`signatures` are by name, and a reward model has none. With `is_asked_for`, any function will do."""
     allowed = [reward for reward in rewards if reward.accuracy is not False]
     functions = [reward for reward in allowed if reward.name in signatures]
+    sound = [each for group in groups for each in group.completions if not each.failed]
+    # An agent that returns None leaves the scoring to the others.
+    functions = [r for r in functions if any(each.scores[r.name] is not None for each in sound)] or functions
     graders = [reward for reward in functions if signatures[reward.name].reads_answer]
     others = [
         reward for reward in functions if reward.source != "regex" and not _A_LENGTH.search(reward.name)

@@ -18,12 +18,12 @@ from syncline import kernels
 from syncline.models.layers.linear import Embedding, locate
 from syncline.parallel.device import upload
 from syncline.parallel.mesh import Axis
-from syncline.sampling import Sampling
+from syncline.sampling import NOISE_STRIDE, Sampling
 
 Integers = Sequence[int] | np.ndarray
 
 _BLOCK = 256
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_GOLDEN = np.uint64(NOISE_STRIDE)
 
 
 class _Slice(NamedTuple):

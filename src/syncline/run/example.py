@@ -1,7 +1,8 @@
 """The first row that a run can use, decoded from the very ids that the model is given."""
 
+import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -15,9 +16,14 @@ from syncline.samples import OfflineExample, Prompt
 _MOST_SEQUENCES = 3  # of a row, or of each side of a pair
 
 
-def example_pieces(data: Tokenised[Any], config: Config) -> list[Piece]:
+def example_pieces(data: Tokenised[Any], config: Config, has_agent: bool = False) -> list[Piece]:
     index, item = next((index, item) for index in range(len(data)) if (item := data[index]) is not None)
-    if isinstance(item, Prompt):
+    if has_agent:
+        said = json.dumps(item.content, ensure_ascii=False, indent=2, default=str)
+        pieces: Iterable[Piece] = [
+            (f"\n--- The agent's prompt. The model is shown what the agent sends\n{said}\n", False)
+        ]
+    elif isinstance(item, Prompt):
         pieces = _prompt(item, data.tokenizer, config)
     else:
         pieces = _offline(item, data.tokenizer, config.algorithm.name)

@@ -19,6 +19,7 @@ from syncline.run.provenance import pins_of, stored_run_state
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.reward_model import RewardModelClient
 from syncline.runtime.runtime import Runtime
+from syncline.sampling import Sampling
 
 Dataset = Iterable[Mapping[str, Any]]
 _READERS: dict[str, Any] = {"sft": Demonstrations, "dpo": Preferences, "reward_model": Rankings}
@@ -36,9 +37,11 @@ class Task:
         rewards: Sequence[RewardEntry],
         tools: Sequence[Source] | Source | None = None,
         environment_factory: Source | None = None,
+        agent: Source | None = None,
     ) -> None:
         with ExitStack() as stack:
-            self.toolbox, self.scorer = stack.enter_context(Toolbox(config, tools, environment_factory)), None
+            self.toolbox = stack.enter_context(Toolbox(config, tools, environment_factory, agent))
+            self.scorer = None
             if config.algorithm.is_online:
                 self.scorer = stack.enter_context(
                     Scorer([*rewards, *self.toolbox.rewards], config.rollout.stop)
@@ -57,6 +60,8 @@ class Task:
 
     def score_with(self, runtime: Runtime) -> None:
         """The reward models on that runtime's ranks score from now on."""
+        if self.toolbox.has_agent:  # any of its requests may have stop strings
+            runtime.workers.require_support(Sampling(stop=("any",)))
         for name in runtime.inputs.transcribers:
             assert self.scorer is not None
             self.scorer.reward_models[name] = RewardModelClient(

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from itertools import compress
 from numbers import Real
 from pathlib import Path
 from typing import Any, NoReturn, Self, overload
@@ -328,7 +329,7 @@ class Runtime:
     def _check_logprobs(self, batch: SampleBatch, outputs: Sequence[Tensor]) -> None:
         gaps = [
             logprobs.numpy() - drawn[1]
-            for sample, logprobs in zip(batch.samples, outputs, strict=True)
+            for sample, logprobs in zip(compress(batch.samples, batch.opens_sample), outputs, strict=True)
             if (drawn := self._on_policy.get(sample)) and drawn[0] == model_inputs(sample)
         ]
         self.logprob_check.require(joined(gaps), batch.temperatures.min(initial=1.0))
@@ -347,5 +348,5 @@ def require_number(name: str, value: Any, *, may_be_zero: bool = False) -> float
 def _by_sample(batch: PackedBatch, outputs: np.ndarray) -> list[Tensor]:
     return [
         torch.tensor(part, dtype=torch.float32)
-        for part in np.split(outputs, batch.target_counts.cumsum())[:-1]
+        for part in np.split(outputs, batch.sample_counts.cumsum())[:-1]
     ]

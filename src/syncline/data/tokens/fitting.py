@@ -30,7 +30,7 @@ _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _MOST_SHAPES = 1024
 _QUESTION = {"role": "user", "content": "Hi"}
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}}
-_TOOL = {"type": "function", "function": {"name": "f", "description": "F.", "parameters": _PARAMETERS}}
+TRIAL_TOOL = {"type": "function", "function": {"name": "f", "description": "F.", "parameters": _PARAMETERS}}
 
 
 def check_can_be_shown(content: str | Messages, arguments: Arguments, has_template: bool) -> None:
@@ -94,6 +94,12 @@ class Template:
                     f'"chat_template_kwargs" sets {excerpt(key)}, which the chat template never reads. '
                     "Check its spelling, remove it, or set model.chat_template."
                 )
+
+    def for_effort(self, effort: str) -> dict[str, Any]:
+        """The arguments that ask for so much reasoning: that level if it has levels, or else its switch."""
+        if self._reads("reasoning_effort"):
+            return {"reasoning_effort": effort}
+        return {next(filter(self._reads, _THINKING_SWITCHES), _THINKING_SWITCHES[0]): effort != "none"}
 
     def with_its_fields(self, messages: Messages) -> Messages:
         """Reasoning under the template's key, and calls with the ids and the arguments that it takes."""
@@ -160,7 +166,7 @@ class Template:
 
     @cached_property
     def _shows_tools(self) -> bool:
-        return not (text := self._try([], tools=[_TOOL])) or text != self._try([], tools=None)
+        return not (text := self._try([], tools=[TRIAL_TOOL])) or text != self._try([], tools=None)
 
     def _reads(self, name: str) -> bool:
         return self._variables is None or name in self._variables
@@ -200,7 +206,7 @@ class Template:
     @cached_property
     def _call_form(self) -> Callable[[Message], Message]:
         for form in (dict, _with_arguments_as_text):
-            text = self._try([form(_call("a" * 9))], tools=[_TOOL])
+            text = self._try([form(_call("a" * 9))], tools=[TRIAL_TOOL])
             if _stand_in(0) in text and str({"a": _stand_in(0)}) not in text:
                 return form
         return dict
@@ -208,7 +214,8 @@ class Template:
     @cached_property
     def _needs_short_ids(self) -> bool:
         short, long, none = (
-            self._try([self._call_form(_call(name))], tools=[_TOOL]) for name in ("a" * 9, "call_a", None)
+            self._try([self._call_form(_call(name))], tools=[TRIAL_TOOL])
+            for name in ("a" * 9, "call_a", None)
         )
         return bool(short) and not (long and none)
 

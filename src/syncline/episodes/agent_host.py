@@ -1,0 +1,151 @@
+"""What holds the user's agent, in a pool's process. It runs one episode at a time."""
+
+import asyncio
+import inspect
+import os
+import signal
+import sys
+import sysconfig
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+from multiprocessing.connection import Connection
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import psutil
+
+from syncline.episodes.host import Source, as_reward, blaming
+from syncline.errors import InputError
+from syncline.processes.forkserver import ForkRequest
+from syncline.processes.pool import report
+from syncline.processes.tree import adopt_orphans
+from syncline.processes.user_code import Programs, ending_forks, find_function, loading, seed_globals
+from syncline.processes.values import encodable
+
+STACK_SIGNAL = signal.SIGQUIT  # asks where the agent is
+GIVEN = ("base_url", "api_key", "prompt")
+# The usual clients all build on openai, which would import these at each process's first call.
+_OPENAI = ("openai", "openai.resources.chat", "openai.resources.responses", "httpcore2", "truststore")
+_OURS = (f"{Path(__file__).parents[1]}/", f"{Path(asyncio.__file__).parent}/")
+_MOST_CHARACTERS = 2**16  # of a traceback
+
+
+@dataclass(frozen=True)
+class AgentContents:
+    """What loading found."""
+
+    name: str
+    named: frozenset[str]  # its parameters
+    required: frozenset[str]
+    takes_any: bool
+    imports: ForkRequest | None  # the libraries that other processes can start with
+
+
+@dataclass(frozen=True)
+class Ending:
+    reward: float | None = None
+    fault: str | None = None
+    left_programs: bool = False  # running, or not waited for
+
+
+class AgentHost:
+    def __init__(self, source: Source, parent: Connection) -> None:
+        self._source, self._parent = source, parent
+        self._loop = asyncio.new_event_loop()  # one for the whole run, since clients bind themselves to it
+        self._task: asyncio.Future[Any] | None = None
+
+    def load(self, is_first: bool) -> AgentContents:
+        adopt_orphans()
+        asyncio.set_event_loop(self._loop)
+        with loading(), blaming("episodes.agent", self._source):
+            self._function = function = find_function(self._source)
+            parameters = inspect.signature(function).parameters.values()
+            named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+            takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+            if not takes_any and (missing := [name for name in GIVEN[:2] if name not in named]):
+                raise InputError(
+                    f'it has no parameter "{missing[0]}". Write run(base_url, api_key, prompt, **row).'
+                )
+        self._programs = Programs()
+        self._own_children = self._children()
+        while isinstance(function, partial):
+            function = function.func
+        return AgentContents(
+            getattr(function, "__name__", type(function).__name__).strip("<>"),
+            frozenset(named),
+            frozenset(name for name, each in named.items() if each.default is each.empty),
+            takes_any,
+            _libraries(function) if is_first else None,
+        )
+
+    def run(self, seed: int, host: str, arguments: dict[str, Any]) -> Ending:
+        """`host` is the endpoint's."""
+        _bypass_proxy(host)
+        seed_globals(seed)
+        signal.signal(STACK_SIGNAL, self._report_stack)
+        returned = fault = self._task = None
+        try:
+            with ending_forks():
+                if inspect.isawaitable(returned := self._function(**arguments)):
+                    self._task = asyncio.ensure_future(returned, loop=self._loop)
+                    returned = self._loop.run_until_complete(self._task)
+        except BaseException as error:  # sys.exit() in an agent is a mistake like any other
+            summary = traceback.TracebackException.from_exception(error)
+            summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(_OURS)]
+            returned, fault = None, _shortened("raised:\n" + "".join(summary.format()))
+        return Ending(as_reward(returned), fault, not self._children() <= self._own_children)
+
+    def _children(self) -> set[psutil.Process]:
+        return (
+            set(psutil.Process().children()) if self._programs.have_run() else set()
+        )  # that reads all of /proc
+
+    def _report_stack(self, number: int, frame: FrameType | None) -> None:
+        outwards = (each for each, _ in traceback.walk_stack(frame))
+        frames = [*takewhile(lambda each: each.f_code.co_filename != __file__, outwards)][::-1]
+        if isinstance(self._task, asyncio.Task) and asyncio.current_task(self._loop) is None:
+            frames = list(_awaiting(self._task.get_coro()))
+        theirs = [(each, each.f_lineno) for each in frames if not each.f_code.co_filename.startswith(_OURS)]
+        report(self._parent, _shortened("".join(traceback.StackSummary.extract(theirs).format())))
+
+
+def _bypass_proxy(host: str) -> None:
+    """Clients send even loopback's requests to HTTP_PROXY."""
+    names = ("no_proxy", "NO_PROXY")
+    direct = next(filter(None, map(os.environ.get, names)), "")
+    if direct != "*" and host not in direct.split(","):
+        os.environ.update(dict.fromkeys(names, f"{direct},{host}".lstrip(",")))
+
+
+def _awaiting(coroutine: Any) -> Iterator[FrameType]:
+    while frame := getattr(coroutine, "cr_frame", None):
+        yield frame
+        coroutine = coroutine.cr_await
+
+
+def _shortened(text: str) -> str:
+    half = _MOST_CHARACTERS // 2
+    return encodable(text if len(text) <= 2 * half else f"{text[:half]} [...] {text[-half:]}").rstrip()
+
+
+def _libraries(function: Callable[..., Any]) -> ForkRequest | None:
+    """None if importing has started a thread or opened a connection, which forks can't share."""
+    if threading.active_count() > 1 or psutil.Process().net_connections():
+        return None
+    folders = (sysconfig.get_path("stdlib"), "/site-packages/", "/dist-packages/")
+    own = str(getattr(function, "__module__", "")).partition(".")[0]
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in [*sys.modules.items()]}
+    names = [
+        name
+        for name, file in files.items()
+        if name.partition(".")[0] not in (own, "__main__") and any(folder in str(file) for folder in folders)
+    ]
+    uses_openai = "openai" in names or "openai" in getattr(
+        getattr(function, "__code__", None), "co_names", ()
+    )
+    return ForkRequest.here("", *names, *_OPENAI * uses_openai)

@@ -1,0 +1,68 @@
+"""`syncline serve`: a model behind the agents' endpoint, with no training."""
+
+import os
+import secrets
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import NoReturn
+
+from syncline.config.algorithm import AlgorithmConfig
+from syncline.config.roles import RolesConfig
+from syncline.config.schema import Config
+from syncline.driver.groups import training_sampling
+from syncline.episodes.endpoint.callers import OpenCaller
+from syncline.episodes.endpoint.queue import SamplerQueue
+from syncline.episodes.endpoint.server import Endpoint, is_loopback, listen
+from syncline.episodes.endpoint.tokens import ServedModel
+from syncline.errors import InputError
+from syncline.run.results import for_evaluation
+from syncline.runtime.inputs import read_model
+from syncline.runtime.loading import starting_weights
+from syncline.runtime.runtime import Runtime
+
+KEY_VARIABLE = "SYNCLINE_API_KEY"
+_PASSES = {"cpu": 2, "cuda": 16}  # between two looks at new requests
+
+
+def serve(config: Config, host: str, port: int, say: Callable[[str], None]) -> NoReturn:
+    """Until it is interrupted. Of the config it takes the model, with any starting weights, and the sampler."""
+    config = for_evaluation(config).model_copy(
+        update={"algorithm": AlgorithmConfig(), "roles": RolesConfig()}
+    )
+    try:
+        listening = listen(host, port)
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"Can't listen on {host}, port {port} ({error}). Choose another --host or --port."
+        ) from None
+    with listening:
+        key = os.environ.get(KEY_VARIABLE, "")
+        if not key and not is_loopback(listening.getsockname()[0]):
+            key = secrets.token_hex(16)
+            say(f"Other machines can reach {host}, so clients need this key (or set {KEY_VARIABLE}): {key}")
+        inputs = read_model(config, trains=False)
+        name, size = Path(config.model.path).name, inputs.spec.config.vocab_size
+        model = ServedModel(name, inputs.tokenizer, inputs.end_token_ids, inputs.max_length, size)
+        with Runtime.open(inputs, starting_weights(inputs)) as runtime:
+            runtime.sync(0)
+            queue, sampling = SamplerQueue(runtime), training_sampling(config)
+            caller = OpenCaller(
+                model,
+                queue,
+                sampling,
+                config.rollout.max_completion_length,
+                check=runtime.workers.require_support,
+                streams_live=not inputs.spec.general,  # which would compute its prompt again for each piece
+            )
+
+            def find(given: str) -> OpenCaller | None:
+                return caller if not key or secrets.compare_digest(ascii(given), ascii(key)) else None
+
+            with closing(Endpoint(listening, find, is_keyless=not key)) as endpoint:
+                say(f"Serving {config.model.path} at {endpoint.url}")
+                while True:
+                    try:
+                        queue.work(_PASSES[inputs.topology.device_type])
+                    except InputError as error:
+                        queue.refuse_longest(error)
