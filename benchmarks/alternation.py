@@ -32,6 +32,7 @@ class Entrant:
     arguments: list[str]  # of a `Script` that calls `join` or `join_at_first_forward`
     expected: float  # its time, in any unit that the others share
     environment: dict[str, str] = field(default_factory=dict)
+    notes_memory: bool = True  # which takes a tenth of a core, for a script with hundreds of processes
 
 
 def join() -> Callable[[], None]:
@@ -79,6 +80,7 @@ class _Side(Script):
         (path := folder / "clock").write_bytes(bytes(16))
         self._shared, self._stopped, self._stopped_at = _numbers(path), [], 0.0
         self._expected, self.progress = entrant.expected, 0.0
+        self._wait = self.runs_for if entrant.notes_memory else self.waits_for
         environment = os.environ | entrant.environment | {_SHARED_FILE: str(path), "TMPDIR": str(folder)}
         # Should this process be killed, the kernel hangs up on a stopped process group that it leaves behind.
         super().__init__(
@@ -95,7 +97,7 @@ class _Side(Script):
         self._shared[_STOPPED_S] += time.perf_counter() - self._stopped_at
         _send(signal.SIGCONT, reversed(self._stopped))  # so that no parent finds its child stopped
         polls = max(1, round(seconds / POLL_S))
-        is_running = all(self.runs_for(seconds / polls) for _ in range(polls))
+        is_running = all(self._wait(seconds / polls) for _ in range(polls))
         self._stopped, self.progress = [], self.progress + 1 / self._expected
         self._stop()
         return is_running

@@ -42,6 +42,9 @@ class Script:
         for member in self._members:
             with suppress(OSError):
                 self._peaks[member] = max(self._peaks.get(member, 0), peak_bytes(member.pid))
+        return self.waits_for(seconds)
+
+    def waits_for(self, seconds: float) -> bool:
         with suppress(psutil.TimeoutExpired):
             self.process.wait(seconds)
         return self.process.returncode is None

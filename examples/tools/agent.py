@@ -4,8 +4,9 @@ import json
 from typing import Any
 
 from directory import find_room
-from openai import OpenAI
+from openai import DefaultHttpxClient, OpenAI
 
+HTTP = DefaultHttpxClient()  # each new one reads all the system's certificates
 TOOL: Any = {
     "type": "function",
     "function": {
@@ -18,7 +19,7 @@ TOOL: Any = {
 
 def run(base_url: str, api_key: str, prompt: list[Any], answer: str) -> float:
     """1 for the right answer, and a half for only looking the right person up."""
-    client, messages, found = OpenAI(base_url=base_url, api_key=api_key), list(prompt), []
+    client, messages, found = OpenAI(base_url=base_url, api_key=api_key, http_client=HTTP), list(prompt), []
     for _ in range(2):
         message = (
             client.chat.completions.create(model="any", messages=messages, tools=[TOOL]).choices[0].message

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -37,6 +38,9 @@ logger = logging.getLogger(__name__)
 _MOST_AGENTS, _AGENT_BYTES = 256, 64 * 2**20  # for `auto`: one for so much of the machine's memory
 _LOOK_S = 0.5  # between two looks at an episode's deadline
 _STACK_WAIT_S = 1.0
+_QUIET_S = (
+    0.2  # after so long with no news, the agents that are still at work are taken to wait for something
+)
 _SHOWN_CHARACTERS = 8_000  # of a fault
 _NO_CALL = "never called the model, or had no reply from it. Give its client the base_url and the api_key."
 
@@ -53,6 +57,9 @@ class Agent:
         self._callers: dict[str, EpisodeCaller] = {}  # by key
         self._model: ServedModel | None = None
         self._warned: set[str] = set()
+        self._acting: set[EpisodeCaller] = set()  # the episodes that don't wait for the model
+        self._changed_at = 0.0
+        self.shares_cores = False  # with the sampler
         remember_bound(source)
         with ExitStack() as stack:
             # Before there is any socket or thread: an agent that has no pickle gets there by a fork.
@@ -99,6 +106,12 @@ class Agent:
             self._name, prompts.tokenizer, end_token_ids, prompts.max_length, prompts.vocab_size
         )
 
+    @property
+    def needs_cores(self) -> bool:
+        """Whether the sampler should wait, as agents are at work and keep arriving at their next calls. On a CPU,
+        all the threads of a pass stall whenever one of them has to make way."""
+        return self.shares_cores and bool(self._acting) and time.monotonic() - self._changed_at < _QUIET_S
+
     def check_stop(self) -> None:
         self._pool.check_stop()
 
@@ -110,7 +123,7 @@ class Agent:
 
     async def _play(self, request: EpisodeRequest, queue: SamplerQueue, *, is_last_try: bool) -> Completion:
         caller, key, prompt = self._caller(request, queue), f"sk-{secrets.token_hex(16)}", request.prompt
-        process = await self._take()
+        process = await self._take(caller)
         try:
             self._callers[key] = caller
             try:
@@ -171,7 +184,8 @@ class Agent:
             name: value for name, value in offered.items() if contents.takes_any or name in contents.named
         }
 
-    async def _take(self) -> UserProcess:
+    async def _take(self, caller: EpisodeCaller) -> UserProcess:
+        self._note(caller, is_acting=True)
         taking = self._starters.submit(self._pool.take)
         try:
             return await asyncio.wrap_future(taking)
@@ -182,6 +196,8 @@ class Agent:
             raise RunError(
                 f"Another process for the agent can't be started ({error}). Lower episodes.max_concurrency."
             ) from None
+        finally:
+            self._note(caller, is_acting=False)
 
     def _give_back(self, taking: Future[UserProcess]) -> None:
         if not taking.cancelled() and not taking.exception():
@@ -189,17 +205,29 @@ class Agent:
 
     async def _await_end(self, process: UserProcess, caller: EpisodeCaller) -> Answer:
         """The deadline starts again at each reply, and doesn't run while the agent waits for one."""
-        timeout_s, answered = self._config.timeout_s, caller.answered
-        deadline = Deadline(timeout_s, _LOOK_S)
-        while not (
-            answers := [m for m in await _receive(process, min(_LOOK_S, timeout_s)) if isinstance(m, Answer)]
-        ):
-            if caller.waiting or caller.answered != answered:
-                deadline, answered = Deadline(timeout_s, _LOOK_S), caller.answered
-            elif deadline.has_passed():
-                late = f"neither called the model nor ended in {timeout_s:g} s (episodes.timeout_s)."
-                return Answer("crashed", late + await _whereabouts(process))
-        return answers[0]
+        timeout_s, answered, woken = self._config.timeout_s, caller.answered, asyncio.Event()
+        deadline, caller.on_change = Deadline(timeout_s, _LOOK_S), woken.set
+        try:
+            while True:
+                self._note(caller, is_acting=not caller.waiting)
+                wait_s = None if caller.waiting else min(_LOOK_S, timeout_s)
+                for message in await _receive(process, wait_s, woken):
+                    if isinstance(message, Answer):
+                        return message
+                if caller.answered != answered:
+                    deadline, answered = Deadline(timeout_s, _LOOK_S), caller.answered
+                elif wait_s is None:
+                    deadline.skip()
+                elif deadline.has_passed() and not caller.waiting:
+                    late = f"neither called the model nor ended in {timeout_s:g} s (episodes.timeout_s)."
+                    return Answer("crashed", late + await _whereabouts(process))
+        finally:
+            self._note(caller, is_acting=False)
+
+    def _note(self, caller: EpisodeCaller, *, is_acting: bool) -> None:
+        if is_acting != (caller in self._acting):
+            self._acting ^= {caller}
+            self._changed_at = time.monotonic()
 
     def _completion(self, prompt: Prompt, caller: EpisodeCaller, ending: Ending) -> Completion:
         choices = caller.delivered
@@ -228,16 +256,17 @@ class Agent:
         logger.warning('The agent "%s" on %s failed. It %s', self.name, prompt.place, fault)
 
 
-async def _receive(process: UserProcess, wait_s: float) -> list[Any]:
+async def _receive(process: UserProcess, wait_s: float | None, woken: asyncio.Event) -> list[Any]:
+    """Waits no longer once `woken` is set."""
     loop, channel = asyncio.get_running_loop(), process.child.channel.fileno()
-    readable = asyncio.Event()
-    loop.add_reader(channel, readable.set)
-    timer = loop.call_later(wait_s, readable.set)
+    loop.add_reader(channel, woken.set)
     try:
-        await readable.wait()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(wait_s):
+                await woken.wait()
     finally:
-        timer.cancel()
         loop.remove_reader(channel)
+    woken.clear()
     return process.receive(0)
 
 
@@ -247,7 +276,9 @@ async def _whereabouts(process: UserProcess) -> str:
         if not process.child.has_ended() and process.child.process:
             process.child.process.send_signal(STACK_SIGNAL)
             return "".join(
-                f" It was at:\n{m}" for m in await _receive(process, _STACK_WAIT_S) if isinstance(m, str)
+                f" It was at:\n{m}"
+                for m in await _receive(process, _STACK_WAIT_S, asyncio.Event())
+                if isinstance(m, str)
             )
     return ""
 

@@ -30,7 +30,13 @@ from syncline.processes.values import encodable
 STACK_SIGNAL = signal.SIGQUIT  # asks where the agent is
 GIVEN = ("base_url", "api_key", "prompt")
 # The usual clients all build on openai, which would import these at each process's first call.
-_OPENAI = ("openai", "openai.resources.chat", "openai.resources.responses", "httpcore2", "truststore")
+_OPENAI = (
+    *(
+        f"openai.resources.{name}"
+        for name in ("chat.chat", "chat.completions.completions", "responses.responses")
+    ),
+    *("httpcore2", "anyio._backends._asyncio", "encodings.idna"),
+)
 _OURS = (f"{Path(__file__).parents[1]}/", f"{Path(asyncio.__file__).parent}/")
 _MOST_CHARACTERS = 2**16  # of a traceback
 

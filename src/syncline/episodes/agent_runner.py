@@ -1,6 +1,7 @@
 """Runs an agent's episodes on any sampler, to which each of its calls is one more request."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Collection, Hashable, Mapping
 from functools import partial
@@ -11,6 +12,8 @@ from syncline.episodes.runner import EpisodeRequest
 from syncline.samples import Completion
 from syncline.sampling import Sampler
 from syncline.stopping import raise_if_overdue
+
+_PAUSE_S = 0.005
 
 
 class AgentRunner:
@@ -33,7 +36,10 @@ class AgentRunner:
     def poll(self, request_ids: Collection[Hashable], passes: int) -> dict[Hashable, Completion]:
         self._agent.check_stop()
         raise_if_overdue()  # an episode may take far longer than a stop can wait
-        self._queue.work(0 if self._ended else passes)
+        if self._agent.needs_cores:
+            time.sleep(_PAUSE_S)
+        else:
+            self._queue.work(0 if self._ended else passes)
         self._collect()
         given = [each for each in self._finished if each in request_ids]
         self._unfinished.difference_update(given)

@@ -20,6 +20,7 @@ from syncline.errors import InputError
 from syncline.samples import Messages, common_prefix
 
 _MARK, _RESULT = "Zq7probe", "Zq7result"
+_MOST_SHAPES = 256
 _QUESTION = [{"role": "user", "content": "Hello"}]
 _FIX = "Use a model that was trained to call tools, or set model.chat_template to a template like Qwen's."
 _TRIAL_ARGUMENTS = {"text": f" {_MARK} \"'\\n\n", "digits": "12", "number": 3, "items": ["a", True]}
@@ -51,6 +52,7 @@ class ToolCallFormat:
         self._parameters = _parameters(schemas)
         self._format: Format | None = NO_CALLS  # None: the tokenizer's response_template reads it
         self._has_ids, self._is_parallel = False, False
+        self._shapes: dict[Any, bool] = {}  # what `shows_in_order` has found
         chat = Chat(self._encoder, end_token_ids, {"tools": schemas or None})
         try:
             self._template = template_of(tokenizer, chat.arguments)
@@ -132,6 +134,14 @@ class ToolCallFormat:
 
     def shows_in_order(self, chat: Chat, replies: Messages) -> bool:
         """Whether `between_turns` has the text of each. A template may move a system message up, or drop a role."""
+        shape = *chat.arguments, *((each["role"], len(each.get("tool_calls", ()))) for each in replies)
+        if shape not in self._shapes:
+            if len(self._shapes) == _MOST_SHAPES:
+                self._shapes.clear()
+            self._shapes[shape] = self._shows_in_order(chat, replies)
+        return self._shapes[shape]
+
+    def _shows_in_order(self, chat: Chat, replies: Messages) -> bool:
         numbered = [
             each if each.get("tool_calls") else each | {"content": f"{_RESULT}{index}x"}
             for index, each in enumerate(replies)

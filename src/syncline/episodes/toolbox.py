@@ -37,7 +37,7 @@ class Toolbox(AbstractContextManager["Toolbox"]):
         environment_factory: Source | None = None,
         agent: Source | None = None,
     ) -> None:
-        self._config, self._pool, self._agent = config.episodes, None, None
+        self._config, self._pool, self.agent = config.episodes, None, None
         agent = config.episodes.agent if agent is None else agent
         sources = _sources(config, tools, environment_factory, agent)
         if agent is None and config.episodes.changed("host"):
@@ -45,7 +45,7 @@ class Toolbox(AbstractContextManager["Toolbox"]):
                 "episodes.host has no effect without an agent. Set episodes.agent, or remove it."
             )
         if agent is not None:
-            self._agent = Agent(agent, config)
+            self.agent = Agent(agent, config)
         elif sources.tools or sources.environment_factory is not None:
             self._pool = open_pool(sources)
         elif idle := config.episodes.changed("max_tool_calling_iterations", "timeout_s", "max_concurrency"):
@@ -57,18 +57,14 @@ class Toolbox(AbstractContextManager["Toolbox"]):
         self._schemas: list[dict[str, Any]] = []
 
     def __exit__(self, *_: object) -> None:
-        for each in filter(None, [self._pool, self._agent]):
+        for each in filter(None, [self._pool, self.agent]):
             each.close()
-
-    @property
-    def has_agent(self) -> bool:
-        return self._agent is not None
 
     @property
     def rewards(self) -> list[Callable[..., Any]]:
         """The environment's own reward, under its class's name, if it has one. Or the agent's, under its name."""
-        if self._agent is not None:
-            name = self._agent.name
+        if self.agent is not None:
+            name = self.agent.name
         elif self._pool is not None and "get_reward" in self._pool.contents.hooks:
             name = self._pool.contents.environment or ""
         else:
@@ -82,9 +78,9 @@ class Toolbox(AbstractContextManager["Toolbox"]):
 
     def offer(self, prompts: Prompts, end_token_ids: frozenset[int]) -> Prompts:
         """The same rows, with the tools in their prompts. An agent gets them as they are."""
-        if self._agent is not None:
-            self._agent.prepare(prompts, end_token_ids)
-            self.episodes = self._agent
+        if self.agent is not None:
+            self.agent.prepare(prompts, end_token_ids)
+            self.episodes = self.agent
         if self._pool is None:
             return prompts
         if self.episodes is None:

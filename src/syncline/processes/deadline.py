@@ -22,6 +22,10 @@ class Deadline:
         self.advance()
         return self._left_s <= 0
 
+    def skip(self) -> None:
+        """The time since the last look doesn't count."""
+        self._last = time.monotonic()
+
     def advance(self) -> float:
         """Counts the seconds since the last look, and returns them."""
         now = time.monotonic()

@@ -33,7 +33,8 @@ from syncline.stopping import STOP_SIGNALS
 # An order is FORK, or else any number, which comes back with the count of stop signals.
 FORK, ORDER, REPLY = 0, struct.Struct("q"), struct.Struct("qq")
 
-_PARENT_POLL_MS = 1000  # only Linux signals a parent's death
+# Only Linux signals a parent's death. There, hundreds of reapers that woke each second would slow the sampler.
+_PARENT_POLL_MS = 20_000 if sys.platform == "linux" else 1000
 _WAKERS = (signal.SIGCHLD, signal.SIGCONT)
 
 

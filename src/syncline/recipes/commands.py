@@ -96,7 +96,7 @@ def evaluate(config: Config, shown_samples: int | None) -> dict[str, float]:
         inputs = read_model(config, task.reward_models, trains=False)
         task.held_out = tokenised(inputs, rows, task.toolbox)
         with Runtime.open(inputs, starting_weights(inputs)) as runtime:
-            task.score_with(runtime)
+            task.use(runtime)
             if task.scorer:
                 runtime.sync(0)
             progress.doing("evaluating")

@@ -139,7 +139,7 @@ class _Attempts:
             driver = self._start_driver(stack, runtime, stream, budget, start)
             claim(folder, config, to_yaml(asked.config))
             folder.write(
-                EXAMPLE, [example_text(example_pieces(data, config, self.task.toolbox.has_agent)).encode()]
+                EXAMPLE, [example_text(example_pieces(data, config, bool(self.task.toolbox.agent))).encode()]
             )
             state = rewind_logs(folder, start, finished)
             stack.enter_context(stop_requests())
@@ -158,7 +158,7 @@ class _Attempts:
         config, task, prompts = runtime.config, self.task, self.task.train
         if task.scorer is None:
             return Driver(stream, budget, config.batch_size)
-        task.score_with(runtime)
+        task.use(runtime)
         episodes, on_gpu = task.toolbox.episodes, runtime.inputs.topology.device_type == "cuda"
         producer = RolloutProducer(config, runtime, task.scorer, runtime.detokenizer, episodes, on_gpu)
         stack.callback(producer.close)

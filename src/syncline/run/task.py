@@ -58,10 +58,11 @@ class Task:
     def reward_models(self) -> list[Reward]:
         return self.scorer.models if self.scorer else []
 
-    def score_with(self, runtime: Runtime) -> None:
-        """The reward models on that runtime's ranks score from now on."""
-        if self.toolbox.has_agent:  # any of its requests may have stop strings
-            runtime.workers.require_support(Sampling(stop=("any",)))
+    def use(self, runtime: Runtime) -> None:
+        """The reward models on that runtime's ranks score from now on, and its sampler answers the agent."""
+        if agent := self.toolbox.agent:
+            runtime.workers.require_support(Sampling(stop=("any",)))  # as any of its requests may have
+            agent.shares_cores = runtime.inputs.topology.device_type == "cpu"
         for name in runtime.inputs.transcribers:
             assert self.scorer is not None
             self.scorer.reward_models[name] = RewardModelClient(

@@ -134,6 +134,7 @@ class EpisodeCaller(Caller):
         self._is_closed = False
         self.waiting: set[Attempt] = set()
         self.answered = 0
+        self.on_change: Callable[[], None] = lambda: None  # of `waiting`
 
     @property
     def delivered(self) -> list[Choice]:
@@ -174,6 +175,7 @@ class EpisodeCaller(Caller):
         self._calls_left -= count
         self._note(attempt)
         self.waiting.add(attempt)
+        self.on_change()
         try:
             # The tokens are written to the run's folder.
             prompts, tools = scrubbed([question.prompts, question.tools], scrub_keys)
@@ -193,6 +195,7 @@ class EpisodeCaller(Caller):
             raise
         finally:
             self.waiting.remove(attempt)
+            self.on_change()
 
     def _note(self, attempt: Attempt) -> None:
         """A retry says that an earlier try is lost, even one that seemed to arrive, as behind a proxy."""
