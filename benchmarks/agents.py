@@ -5,7 +5,7 @@
 Both play examples/tools greedily, on rows that all differ, so they must sample the very same tokens for each row,
 unless a call fails, which each tells the model in its own way.
 The two take turns on the same cores. Nothing is trained. The first batch also starts the processes.
-Target: over all batches, 0.9x or more of the tool loop's tokens a second.
+Target: 0.9x or more of the tool loop's tokens a second, once they have started.
 """
 
 import argparse
@@ -89,7 +89,7 @@ def main() -> int:
     }
     tools, agent = alternation.alternate(sides).values()
     print(f"| Batches | Tool loop, tokens/s | Agent | Ratio |\n{'|---' * 4}|")
-    for name, part in {"The first": slice(1), "Later": slice(1, None), "All": slice(None)}.items():
+    for name, part in {"All": slice(None), "The first": slice(1), "Later": slice(1, None)}.items():
         if tools["seconds"][part]:
             theirs, ours = (sum(each["tokens"][part]) / sum(each["seconds"][part]) for each in (tools, agent))
             print(f"| {name} | {theirs:.0f} | {ours:.0f} | {ours / theirs:.2f}x |")

@@ -32,6 +32,7 @@ from tests.manual import PAGES, QUOTES_SOURCE, ROOT, blocks, commands
 UNCHECKED = r"(vllm serve|python -m venv|pip install vllm==|mkdir|chgrp|chmod)"
 ONLY_PARSED = {
     r"^(srun|until) ": "needs Slurm",
+    r"^syncline serve": "never ends",
     r"^ray |backend=ray": "needs a cluster",
     r"^syncline train.*vllm": "needs vLLM",
     r"^(pip|make (?!quickstart))": "installs or tests the project",
@@ -53,6 +54,11 @@ AFTER = {
 import syncline
 rewards = [{"name": brevity, "args": {"limit": 2}}, compute_score]
 syncline.train({"model": MODEL, "output_dir": "runs/use"}, rewards, rows)
+""",
+    "agents.md": """
+import syncline
+metrics = syncline.train({"model": MODEL, "output_dir": "runs/use"}, dataset=rows, agent=run)
+assert metrics["episodes/mean_turns"] == 1 and not metrics["episodes/failed"]
 """,
     "tools.md": """
 import syncline
@@ -197,7 +203,8 @@ def parse_syncline(arguments):
     command = typer.main.get_command(cli.app).commands[arguments[0]]
     values = command.make_context(arguments[0], arguments[1:]).params
     # A cluster's shared folder isn't here.
-    load_config(str(values["config"]).removeprefix("/shared/"), values["overrides"] or ())
+    if "config" in values:
+        load_config(str(values["config"]).removeprefix("/shared/"), values["overrides"] or ())
 
 
 def parse_ray(arguments):

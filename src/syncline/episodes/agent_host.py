@@ -65,7 +65,9 @@ class AgentHost:
         self._loop = asyncio.new_event_loop()  # one for the whole run, since clients bind themselves to it
         self._task: asyncio.Future[Any] | None = None
 
-    def load(self, is_first: bool) -> AgentContents:
+    def load(self, host: str, is_first: bool) -> AgentContents:
+        """`host` is the endpoint's."""
+        _bypass_proxy(host)
         adopt_orphans()
         asyncio.set_event_loop(self._loop)
         with loading(), blaming("episodes.agent", self._source):
@@ -89,9 +91,7 @@ class AgentHost:
             _libraries(function) if is_first else None,
         )
 
-    def run(self, seed: int, host: str, arguments: dict[str, Any]) -> Ending:
-        """`host` is the endpoint's."""
-        _bypass_proxy(host)
+    def run(self, seed: int, arguments: dict[str, Any]) -> Ending:
         seed_globals(seed)
         signal.signal(STACK_SIGNAL, self._report_stack)
         returned = fault = self._task = None

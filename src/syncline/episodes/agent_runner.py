@@ -34,10 +34,10 @@ class AgentRunner:
             self._agent.endpoint.start(self._start(dict(requests)))
 
     def poll(self, request_ids: Collection[Hashable], passes: int) -> dict[Hashable, Completion]:
-        self._agent.check_stop()
+        self._agent.pool.check_stop()
         raise_if_overdue()  # an episode may take far longer than a stop can wait
-        if self._agent.needs_cores:
-            time.sleep(_PAUSE_S)
+        if self._agent.shares_cores and self._agent.pool.is_busy:
+            time.sleep(_PAUSE_S)  # all the threads of a pass would stall whenever one of them had to make way
         else:
             self._queue.work(0 if self._ended else passes)
         self._collect()

@@ -14,7 +14,7 @@ from syncline.samples import Completion, EpisodeRecord, Group, Prompt
 def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
     """A figure that no completion has a value for is left out."""
     completions = [completion for group in groups for completion in group.completions]
-    lengths = [len(completion.sampled_logprobs) for completion in completions]
+    lengths = [sum(len(each.of_sampled(each.token_ids)) for each in c.sequences) for c in completions]
     sequences = [each for completion in completions for each in completion.sequences]
     metrics = _mean_and_std([completion.reward for completion in completions], "reward", "reward_std")
     for name in dict.fromkeys(name for completion in completions for name in completion.scores):

@@ -12,6 +12,8 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+OPENER = urllib.request.build_opener()  # which reads the proxies now
+
 
 def user(text):
     return {"role": "user", "content": text}
@@ -22,7 +24,7 @@ def post(base_url, api_key, messages, **fields):
     request = urllib.request.Request(
         f"{base_url}/chat/completions", body, {"Authorization": f"Bearer {api_key}"}
     )
-    with urllib.request.urlopen(request) as response:
+    with OPENER.open(request) as response:
         return json.load(response)
 
 

@@ -60,6 +60,12 @@ def listen(host: str, port: int) -> socket.socket:
     return socket.create_server(address[:2], family=family, backlog=_BACKLOG)
 
 
+def local_host(listening: socket.socket) -> str:
+    """At which this machine reaches it."""
+    host = listening.getsockname()[0]
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
 def is_loopback(host: str | None) -> bool:
     with suppress(ValueError):
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
@@ -76,9 +82,8 @@ class Endpoint:
         self, listening: socket.socket, find: Callable[[str], Caller | None], *, is_keyless: bool = False
     ) -> None:
         self._find, self._is_keyless, self._started = find, is_keyless, int(time.time())
-        host, port = listening.getsockname()[:2]
-        self.host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        self.url = f"http://{f'[{self.host}]' if ':' in self.host else self.host}:{port}/v1"
+        host, port = local_host(listening), listening.getsockname()[1]
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="syncline_endpoint", daemon=True)
         self._thread.start()
