@@ -1,13 +1,18 @@
 """A run's agent: its processes, its endpoint, and one episode from its key's birth to its death."""
 
 import logging
+import re
 import secrets
+import threading
+from collections import Counter
+from collections.abc import Coroutine
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from syncline.config.machine import raise_open_files
 from syncline.config.schema import Config
 from syncline.config.secrets import scrub
 from syncline.data.forms.arguments import template_arguments
@@ -28,8 +33,10 @@ from syncline.sampling import noise_key
 logger = logging.getLogger(__name__)
 
 _MOST_AGENTS, _AGENT_BYTES = 256, 64 * 2**20  # for `auto`: one for so much of the machine's memory
+_FILES_EACH, _OTHER_FILES = 4, 128  # an episode's are to its process, from its client and to vLLM
 _SHOWN_CHARACTERS = 8_000  # of a fault
-_NO_CALL = "never called the model, or had no reply from it. Give its client the base_url and the api_key."
+_NO_CALL = "never called the model, or had no reply from it."
+_NO_CLIENT = " Give its client the base_url and the api_key."
 
 
 class Agent:
@@ -45,7 +52,9 @@ class Agent:
         self._config, self._model_name = config.episodes, Path(config.model.path).name
         self._callers: dict[str, EpisodeCaller] = {}  # by key
         self._model: ServedModel | None = None
-        self._warned: set[str] = set()
+        self._faults: Counter[str] = Counter()  # by kind
+        self._closing, self._is_closed = threading.Lock(), False
+        self.max_concurrency = _max_concurrency(config)
         self.shares_cores = False  # with the sampler
         with ExitStack() as stack:
             try:
@@ -59,13 +68,21 @@ class Agent:
                 closing(AgentPool(source, local_host(listening), self._config.timeout_s))
             )
             self.endpoint = stack.enter_context(closing(Endpoint(listening, self._callers.get)))
-            self.close = stack.pop_all().close
+            self._stack = stack.pop_all()
         self.name = self.pool.contents.name
 
-    @property
-    def max_concurrency(self) -> int:
-        given = self._config.max_concurrency
-        return min(_MOST_AGENTS, psutil.virtual_memory().total // _AGENT_BYTES) if given == "auto" else given
+    def close(self) -> None:
+        with self._closing:
+            self._is_closed = True
+        self._stack.close()
+
+    def finish(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs it on the endpoint's loop, unless that has ended: the sampler's thread may outlast the run."""
+        with self._closing:
+            if self._is_closed:
+                work.close()
+            else:
+                self.endpoint.start(work).result()
 
     def prepare(self, prompts: Prompts, end_token_ids: frozenset[int]) -> None:
         """Refuses rows that it can't be called with, and learns of the model from the first that it is shown."""
@@ -135,18 +152,36 @@ class Agent:
         record = EpisodeRecord(asked, environment={}, environment_reward=ending.reward)
         record.tool_failures = sum(each.malformed_calls for each in choices)
         record.tool_calls = record.tool_failures + sum(len(each.turn.calls) for each in choices)
-        if fault := ending.fault or (None if choices else _NO_CALL):
+        if fault := ending.fault or (None if choices else _NO_CALL + (caller.refusal or _NO_CLIENT)):
             text, half = scrub(fault), _SHOWN_CHARACTERS // 2
             record.fault = text if len(text) <= 2 * half else f"{text[:half]} [...] {text[-half:]}"
             self._warn(prompt, record.fault)
         return as_completion([each.exchange for each in choices], record)
 
     def _warn(self, prompt: Prompt, fault: str) -> None:
-        """A traceback is shown once for the lines that it passes through."""
+        """Faults that pass through the same lines are shown once, and then briefly the 10th, the 100th and so on."""
         lines = fault.splitlines()
         places = "\n".join(line for line in lines if line.startswith('  File "'))
-        if places and places in self._warned:
+        self._faults[kind := places or re.sub(r"\d+", "", fault)] += 1
+        if (count := self._faults[kind]) == 1:
+            logger.warning('The agent "%s" on %s failed. It %s', self.name, prompt.place, fault)
+        elif str(count).rstrip("0") == "1":
             last = next(line for line in reversed(lines) if not line.startswith(" "))
             fault = (lines[0] if last == lines[0] else f"{lines[0]} {last}")[:300].removesuffix(" It was at:")
-        self._warned.add(places)
-        logger.warning('The agent "%s" on %s failed. It %s', self.name, prompt.place, fault)
+            message = 'The agent "%s" has failed like this %d times, last on %s. It %s'
+            logger.warning(message, self.name, count, prompt.place, fault)
+
+
+def _max_concurrency(config: Config) -> int:
+    given, allowed = config.episodes.max_concurrency, raise_open_files()
+    # Under async, the episodes of training keep their processes during an evaluation.
+    each = _FILES_EACH * (2 if config.driver.mode == "async" and config.data.eval else 1)
+    room = max(1, (allowed - _OTHER_FILES) // each)
+    if given == "auto":
+        return min(_MOST_AGENTS, psutil.virtual_memory().total // _AGENT_BYTES, room)
+    if given > room:
+        raise InputError(
+            f"episodes.max_concurrency={given}, but the limit on open files (ulimit -n) is {allowed}. "
+            f"Raise the limit, or use {room} or fewer."
+        )
+    return given

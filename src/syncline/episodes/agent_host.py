@@ -9,6 +9,7 @@ import sysconfig
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
@@ -19,6 +20,7 @@ from typing import Any
 
 import psutil
 
+from syncline.config.secrets import scrub
 from syncline.episodes.host import Source, as_reward, blaming
 from syncline.errors import InputError
 from syncline.processes.forkserver import ForkRequest
@@ -38,7 +40,9 @@ _OPENAI = (
     *("httpcore2", "anyio._backends._asyncio", "encodings.idna"),
 )
 _OURS = (f"{Path(__file__).parents[1]}/", f"{Path(asyncio.__file__).parent}/")
+_LIBRARIES = (sysconfig.get_path("stdlib"), "/site-packages/", "/dist-packages/")
 _MOST_CHARACTERS = 2**16  # of a traceback
+_LAST_TASKS_S = 0.05  # for such as close a client
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class AgentContents:
 class Ending:
     reward: float | None = None
     fault: str | None = None
-    left_programs: bool = False  # running, or not waited for
+    left_work: bool = False  # programs, threads or tasks, which would run on in the next episode
 
 
 class AgentHost:
@@ -65,8 +69,9 @@ class AgentHost:
         self._loop = asyncio.new_event_loop()  # one for the whole run, since clients bind themselves to it
         self._task: asyncio.Future[Any] | None = None
 
-    def load(self, host: str, is_first: bool) -> AgentContents:
-        """`host` is the endpoint's."""
+    def load(self, host: str, is_first: bool, environment: dict[str, str]) -> AgentContents:
+        """`host` is the endpoint's. `environment` undoes what the first loading changed before the preload."""
+        os.environ.update(environment)
         _bypass_proxy(host)
         adopt_orphans()
         asyncio.set_event_loop(self._loop)
@@ -83,18 +88,23 @@ class AgentHost:
         self._own_children = self._children()
         while isinstance(function, partial):
             function = function.func
+        self._package = str(getattr(function, "__module__", "")).partition(".")[0]
         return AgentContents(
             getattr(function, "__name__", type(function).__name__).strip("<>"),
             frozenset(named),
             frozenset(name for name, each in named.items() if each.default is each.empty),
             takes_any,
-            _libraries(function) if is_first else None,
+            _libraries(function, self._package) if is_first else None,
         )
 
     def run(self, seed: int, arguments: dict[str, Any]) -> Ending:
         seed_globals(seed)
         signal.signal(STACK_SIGNAL, self._report_stack)
         returned = fault = self._task = None
+        if self._loop.is_closed():
+            self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)  # which asyncio.run() unsets
+        threads, tasks = set(sys._current_frames()), asyncio.all_tasks(self._loop)
         try:
             with ending_forks():
                 if inspect.isawaitable(returned := self._function(**arguments)):
@@ -104,7 +114,26 @@ class AgentHost:
             summary = traceback.TracebackException.from_exception(error)
             summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(_OURS)]
             returned, fault = None, _shortened("raised:\n" + "".join(summary.format()))
-        return Ending(as_reward(returned), fault, not self._children() <= self._own_children)
+        signal.alarm(0)
+        left_work = self._has_tasks(tasks) or self._has_threads(threads)
+        return Ending(as_reward(returned), fault, left_work or not self._children() <= self._own_children)
+
+    def _has_tasks(self, known: set[asyncio.Task[Any]]) -> bool:
+        with suppress(BaseException):  # the loop may be closed, or a task may exit
+            if tasks := asyncio.all_tasks(self._loop) - known:
+                self._loop.run_until_complete(asyncio.wait(tasks, timeout=_LAST_TASKS_S))
+        return not asyncio.all_tasks(self._loop) <= known
+
+    def _has_threads(self, known: set[int]) -> bool:
+        """Timers, and those in the agent's own code. Libraries keep idle ones for good."""
+        return any(
+            each.f_code is threading.Timer.run.__code__
+            or str(each.f_globals.get("__name__")).partition(".")[0] == self._package
+            or not _is_library(each.f_code.co_filename)
+            for thread, frame in sys._current_frames().items()
+            if thread not in known
+            for each, _ in traceback.walk_stack(frame)
+        )
 
     def _children(self) -> set[psutil.Process]:
         return (
@@ -135,21 +164,24 @@ def _awaiting(coroutine: Any) -> Iterator[FrameType]:
 
 
 def _shortened(text: str) -> str:
-    half = _MOST_CHARACTERS // 2
+    """Only this process knows the credentials that the agent has put in its environment, as from a .env file."""
+    text, half = scrub(text), _MOST_CHARACTERS // 2
     return encodable(text if len(text) <= 2 * half else f"{text[:half]} [...] {text[-half:]}").rstrip()
 
 
-def _libraries(function: Callable[..., Any]) -> ForkRequest | None:
+def _is_library(file: object) -> bool:
+    return any(folder in str(file) for folder in _LIBRARIES)
+
+
+def _libraries(function: Callable[..., Any], own: str) -> ForkRequest | None:
     """None if importing has started a thread or opened a connection, which forks can't share."""
     if threading.active_count() > 1 or psutil.Process().net_connections():
         return None
-    folders = (sysconfig.get_path("stdlib"), "/site-packages/", "/dist-packages/")
-    own = str(getattr(function, "__module__", "")).partition(".")[0]
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in [*sys.modules.items()]}
     names = [
         name
         for name, file in files.items()
-        if name.partition(".")[0] not in (own, "__main__") and any(folder in str(file) for folder in folders)
+        if name.partition(".")[0] not in (own, "__main__") and _is_library(file)
     ]
     uses_openai = "openai" in names or "openai" in getattr(
         getattr(function, "__code__", None), "co_names", ()

@@ -1,6 +1,7 @@
 """The agent's processes, as the endpoint's event loop uses them: no thread waits for each of hundreds."""
 
 import asyncio
+import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -34,11 +35,16 @@ class AgentPool:
         self._host, self._timeout_s, self._is_first = host, timeout_s, True
         self._acting: set[EpisodeCaller] = set()  # the episodes that don't wait for the model
         self._changed_at = 0.0
+        self._environment = dict(os.environ)
         remember_bound(source)
         self._pool = Pool(AgentHost, source, self._load, preloads=True)
         self.contents, self.check_stop = self._pool.contents, self._pool.check_stop
-        if self.contents.imports:
-            self._pool.preload(self.contents.imports)
+        try:
+            if self.contents.imports:
+                self._pool.preload(self.contents.imports)
+        except BaseException:
+            self._pool.close()
+            raise
         self._starters = ThreadPoolExecutor(psutil.cpu_count() or 1, "syncline_agents")
 
     def close(self) -> None:
@@ -64,13 +70,13 @@ class AgentPool:
             finally:
                 self._note(caller, is_acting=False)
                 await caller.close()
-            ending = answer.value if answer.kind == "done" else Ending(fault=answer.value, left_programs=True)
+            ending = answer.value if answer.kind == "done" else Ending(fault=answer.value, left_work=True)
             verify = partial(self._pool.verify, failed=bool(ending.fault), ran_programs=answer.ran_programs)
             await asyncio.to_thread(verify, process)
         except BaseException:
             _discard(process)
             raise
-        if ending.left_programs:
+        if ending.left_work:
             await asyncio.to_thread(process.kill)
         else:
             self._pool.give_back(process)
@@ -79,7 +85,7 @@ class AgentPool:
         return ending
 
     def _load(self, pool: Pool[AgentContents], process: UserProcess) -> AgentContents:
-        answer = pool.call(process, LOAD_TIMEOUT_S, "load", self._host, self._is_first)
+        answer = pool.call(process, LOAD_TIMEOUT_S, "load", self._host, self._is_first, self._environment)
         self._is_first = False
         try:
             return answer.result()
@@ -117,7 +123,7 @@ class AgentPool:
             elif wait_s is None:
                 deadline.skip()
             elif deadline.has_passed() and not caller.waiting:
-                late = f"neither called the model nor ended in {timeout_s:g} s (episodes.timeout_s)."
+                late = f"neither called the model nor ended in {timeout_s:g} s (episodes.timeout_s).{caller.refusal}"
                 return Answer("crashed", late + await _whereabouts(process))
 
     def _note(self, caller: EpisodeCaller, *, is_acting: bool) -> None:

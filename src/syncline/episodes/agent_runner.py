@@ -48,7 +48,7 @@ class AgentRunner:
     def cancel(self, request_ids: Collection[Hashable]) -> None:
         if keys := self._unfinished.intersection(request_ids):
             self._unfinished -= keys
-            self._agent.endpoint.start(self._cancel(keys)).result()
+            self._agent.finish(self._cancel(keys))
             self._collect()
             self._finished = {each: task for each, task in self._finished.items() if each not in keys}
 

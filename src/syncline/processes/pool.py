@@ -129,12 +129,23 @@ class Pool(Generic[T]):
         self.give_back(process)
 
     def preload(self, like: ForkRequest) -> None:
-        """Later processes start with those modules imported, in that environment, and share their memory."""
+        """Later processes start with those modules imported, in that environment, and share their memory.
+
+        Unless the code then fails to load, or they would share a file. Call it before the pool is used: a
+        supervisor that is importing answers no questions, and would be taken for dead.
+        """
         assert self._preloads
-        ours = self._request
+        ours, files = self._request, self._supervisor.open_files()
         self._request = like._replace(
             entry=ours.entry, preload=ours.preload + like.preload, folder=ours.folder
         )
+        with suppress(InputError):
+            self.give_back(self._start()[0])
+            if self._supervisor.open_files() <= files:
+                return
+        self._supervisor.close()
+        self._request = ours
+        self._use(self._pickled)
 
     def take(self) -> UserProcess:
         self.check_stop()

@@ -119,6 +119,12 @@ class Supervisor:
             raise
         return Child(channel, status)
 
+    def open_files(self) -> set[str]:
+        """The regular files that its children inherit."""
+        with suppress(psutil.Error):
+            return {each.path for each in self.process.open_files()}
+        return set()
+
     def count_stop_signals(self) -> int:
         """How many have reached it. One that has may have reached its children too."""
         with self._lock, suppress(OSError, EOFError):

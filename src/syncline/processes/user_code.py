@@ -128,6 +128,8 @@ def seed_globals(seed: int) -> None:
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed % 2**32)
+    if torch := sys.modules.get("torch"):  # forks of a process that imported it would all draw alike
+        torch.default_generator.manual_seed(seed % 2**64)
 
 
 def is_crash(error: BaseException) -> bool:

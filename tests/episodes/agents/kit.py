@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -117,3 +118,32 @@ async def through_a_program(base_url, api_key, prompt, folder, index):
     code = f"import os, kit; kit.ask({base_url!r}, os.environ['MY_KEY'], {prompt!r})"
     subprocess.run([sys.executable, "-S", "-c", code], cwd=Path(__file__).parent, check=True)
     return index
+
+
+LATEST = []  # a global client, as openai-agents has
+
+
+def untidy(base_url, api_key, prompt):
+    """Leaves something behind, or lasts long enough to meet what the episode before it left."""
+    LATEST[:] = base_url, api_key
+    ask(*LATEST, "Hi")
+
+    def stray():
+        time.sleep(0.15)
+        ask(*LATEST, "Not yours")
+
+    async def stray_task():
+        await asyncio.sleep(0.15)
+        ask(*LATEST, "Not yours")
+
+    loop = asyncio.get_event_loop()
+    ways = {
+        "thread": threading.Thread(target=stray).start,
+        "task": lambda: loop.create_task(stray_task()),
+        "alarm": lambda: signal.setitimer(signal.ITIMER_REAL, 0.15),
+        "closed": loop.close,
+        "unset": lambda: asyncio.run(asyncio.sleep(0)),
+        "next": lambda: loop.run_until_complete(asyncio.sleep(0.2)),
+    }
+    ways[prompt]()
+    return os.getpid()

@@ -3,7 +3,7 @@
 import json
 import os
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import httpx
 import pytest
@@ -143,6 +143,55 @@ def test_each_episode_has_its_own_process_and_key_and_both_end_with_it(troupe, t
         assert has_ended(int(path.name)) and url.startswith("http://127.0.0.1:")
         response = httpx.get(f"{url}/models", headers={"Authorization": f"Bearer {key}"}, trust_env=False)
         assert response.status_code == 401
+
+
+def test_what_an_episode_leaves_behind_does_not_reach_the_next(troupe):
+    ways = ["thread", "next", "task", "next", "closed", "unset", "alarm", "next"]
+    played = troupe(kit.untidy, [{"prompt": way} for way in ways], max_concurrency=1).play()
+    assert [(each.episode.fault, each.episode.turns) for each in played] == [(None, 1)] * len(ways)
+    assert len({each.reward for each in played}) == 3  # processes
+
+
+@pytest.mark.parametrize(
+    "library", ["", "import os; FILE = open(f'{__file__}.{os.getpid()}', 'w')", "import os; os.getpid = None"]
+)
+def test_every_process_loads_the_agent_as_the_first_did(troupe, tmp_path, monkeypatch, library):
+    """Libraries are imported once for all, unless they then share a file or break."""
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "library.py").write_text(f"import os\nPID = os.getpid()\n{library}")
+    (tmp_path / "agent.py").write_text(
+        "import os\nGETPID, TAKEN = os.getpid, os.environ.pop('TAKEN')\nimport library\nos.getpid = GETPID\n"
+        "os.getpid()\ndef run(**_): raise ValueError(library.PID == os.getpid())"
+    )
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setenv("TAKEN", "1")
+    [each] = troupe(f"{tmp_path}/agent.py:run", [{"prompt": "Go"}]).play()
+    assert each.episode.fault.endswith(f"ValueError: {bool(library)}")
+
+
+def test_a_fault_that_repeats_is_no_flood_and_hides_the_agents_own_credentials(troupe, caplog):
+    def agent(base_url, api_key, prompt):
+        if prompt == "long":
+            with suppress(OSError):
+                kit.ask(base_url, api_key, "Hi " * 9000)
+            return
+        os.environ["OWN_API_KEY"] = secret = "7hQ2mZ9xL4pK8wT1vB6nR5"
+        raise ValueError(secret)
+
+    played = troupe(agent, [{"prompt": "long"}, *[{"prompt": "Go"}] * 11], max_concurrency=4).play()
+    assert len(caplog.records) == 3 and "10 times" in caplog.text and "7hQ2mZ9" not in caplog.text
+    assert "Its last request was refused" in played[0].episode.fault
+
+
+def test_episodes_fit_the_limit_on_open_files_and_a_runner_may_close_after_the_run(troupe, monkeypatch):
+    monkeypatch.setattr("syncline.episodes.agent.raise_open_files", lambda: 140)
+    with pytest.raises(InputError, match=r"ulimit -n.* use 3 or fewer"):
+        troupe(kit.failing, [{"prompt": "sound"}], max_concurrency=4)
+    it = troupe(kit.failing, [{"prompt": "sound"}])
+    assert it.toolbox.agent.max_concurrency == 3
+    with closing(open_runner(it.toolbox.episodes, it.script, overlaps=False)) as runner:
+        runner.submit({0: EpisodeRequest(it.prompts[0], (), Sampling())})
+        it.toolbox.agent.close()
 
 
 def test_the_order_in_which_calls_arrive_does_not_change_their_noise(troupe):

@@ -30,6 +30,7 @@ _HISTORY_BYTES = 2**28
 _LEAST_TEMPERATURE = 1e-4  # below it, a request is greedy: logits divided by it would overflow
 _LEAST_PIECE = 4  # tokens of a live stream. Later pieces are longer, as each sends all that came before
 _HELD_BACK = 24  # characters at the end of a live stream, which may yet turn out to be a tag
+_REFUSED = " Its last request was refused: "
 
 OnText = Callable[[int, Turn], Awaitable[None]]
 
@@ -134,6 +135,7 @@ class EpisodeCaller(Caller):
         self._is_closed = False
         self.waiting: set[Attempt] = set()
         self.answered = 0
+        self.refusal = ""  # a sentence on why its last request was refused, if it was
         self.on_change: Callable[[], None] = lambda: None  # of `waiting`
 
     @property
@@ -149,11 +151,11 @@ class EpisodeCaller(Caller):
 
     async def close(self) -> None:
         self._is_closed = True
+        self._sessions.close()  # first, as the wait may be cancelled
         if tasks := [attempt.task for attempt in self.waiting]:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-        self._sessions.close()
 
     def lose(self, attempt: Attempt) -> None:
         had = {each.exchange for each in attempt.choices}
@@ -167,11 +169,12 @@ class EpisodeCaller(Caller):
         if self._is_closed:
             raise ApiError("The episode of this API key has ended.", code="invalid_api_key", status=401)
         if (count := question.n * len(question.prompts)) > self._calls_left:
-            raise ApiError(
+            message = (
                 f"An episode may call the model {self._most_calls:,} times, counting each choice. Make fewer calls, "
-                "or raise episodes.max_tool_calling_iterations.",
-                code="episode_limit_exceeded",
+                "or raise episodes.max_tool_calling_iterations."
             )
+            self.refusal = _REFUSED + message
+            raise ApiError(message, code="episode_limit_exceeded")
         self._calls_left -= count
         self._note(attempt)
         self.waiting.add(attempt)
@@ -187,8 +190,9 @@ class EpisodeCaller(Caller):
                 max_tokens=min(question.max_tokens or self._max_tokens, self._max_tokens),
                 template_arguments=self._template_arguments | question.template_arguments,
             )
-            self.answered += 1
-        except ApiError:
+            self.answered, self.refusal = self.answered + 1, ""
+        except ApiError as error:
+            self.refusal = _REFUSED + str(error)
             self._calls_left += count
             self._attempts.remove(attempt)
             self._unretried.pop(attempt.digest, None)

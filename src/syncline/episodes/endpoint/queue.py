@@ -113,5 +113,7 @@ class Sessions:
                 self._queue.end([oldest])
 
     def close(self) -> None:
+        """Those that are taken end as they are given back."""
+        self._most_idle = 0
         self._queue.end([*self._idle])
         self._idle.clear()
