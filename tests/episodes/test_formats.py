@@ -330,6 +330,7 @@ def test_calls_are_told_from_reasoning_and_text(name, text, calls, content):
         ("Hermes", ADD.replace("1", "[" * 100_000), "not valid JSON"),
         ("Hermes", ADD.replace("arguments", "args"), "and no more"),
         ("Hermes", ADD.replace("}}", '}, "b": 2}'), "and no more"),
+        ("Hermes", ADD.replace("add", ""), "the tool's name"),
         ("Hermes", ADD.replace("}}", "}}}"), "not valid JSON"),
         ("Hermes", ADD.replace("1", f'"{ADD} and {ADD}"'), "not valid JSON"),
         ("Qwen3-Coder", XML_ADD.replace("</function>", "<parameter=a>2</parameter></function>"), "'a' twice"),

@@ -1,6 +1,8 @@
 """How a chat template writes tools, calls and results. It is found out by rendering made-up conversations."""
 
 import copy
+import math
+import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
@@ -60,6 +62,10 @@ class ToolCallFormat:
             self._names_reasoning = any(tag in self._template.source for tag in self._tags.values())
             if schemas:
                 self._learn_calls(chat)
+            else:
+                framings = (each.framing for each in FORMATS.values())
+                if framing := next((each for each in framings if re.search(each, self._template.source)), ""):
+                    self._format = replace(NO_CALLS, framing=framing)
             if has_replies:
                 self._try_reply(chat, {"role": "user", "content": _RESULT})
         except RowError as error:
@@ -115,6 +121,7 @@ class ToolCallFormat:
         """The tokens from the end of a turn of the model's to the start of its next.
 
         The real conversation is never rendered again: a template may rewrite its earlier turns.
+        If they are over the chat's `max_length`, so is the result, and it is good for nothing else.
         """
         said = Turn(_MARK, [])
         replies = [
@@ -124,9 +131,12 @@ class ToolCallFormat:
         if results := list(takewhile(lambda reply: reply["role"] == "tool", replies)):
             calls = [Call(each["name"], {"text": _MARK}, id=each.get("tool_call_id")) for each in results]
             said = Turn("", calls if self._is_parallel else calls[:1])
-        rendered = _asked(chat, [*_QUESTION, said.message, *_shortened(replies)])
+        replies = _shortened(replies) if chat.max_length == math.inf else replies
+        rendered = _asked(chat, [*_QUESTION, said.message, *replies])
         _, mark, rest = rendered.text.partition(_MARK)
-        token_ids = self._encoder.encode(replace(rendered, text=mark + rest))
+        token_ids = self._encoder.tokens(replace(rendered, text=mark + rest), chat.max_length)
+        if len(token_ids) > chat.max_length:
+            return token_ids
         end = next((index for index, token in enumerate(token_ids) if token in self._ends), None)
         if end is None:
             raise RowError(f"the chat template doesn't close the model's turn with an end token. {_FIX}")
@@ -138,7 +148,7 @@ class ToolCallFormat:
         if shape not in self._shapes:
             if len(self._shapes) == _MOST_SHAPES:
                 self._shapes.clear()
-            self._shapes[shape] = self._shows_in_order(chat, replies)
+            self._shapes[shape] = self._shows_in_order(replace(chat, max_length=math.inf), replies)
         return self._shapes[shape]
 
     def _shows_in_order(self, chat: Chat, replies: Messages) -> bool:

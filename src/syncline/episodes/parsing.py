@@ -16,6 +16,7 @@ from typing import Any
 from syncline.episodes.formats import Format, Tags
 from syncline.episodes.values import Schema, Unreadable, read_json, read_literal, read_typed, unique
 from syncline.reasoning_tags import TAGS
+from syncline.samples import common_prefix
 
 Parameters = Mapping[str, Mapping[str, Schema]]  # by tool, and then by name
 
@@ -46,8 +47,11 @@ class Turn:
         """Without the text and the reasoning that it begins with."""
         if sent is None:
             return self
-        reasoning = (self.reasoning or "").removeprefix(sent.reasoning or "")
-        return Turn(self.content.removeprefix(sent.content), self.calls, reasoning)
+        content, reasoning = (
+            whole[common_prefix(whole, start) :]  # a stray byte may spoil the characters before it
+            for whole, start in [(self.content, sent.content), (self.reasoning or "", sent.reasoning or "")]
+        )
+        return Turn(content, self.calls, reasoning)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -188,7 +192,7 @@ def _match(pattern: str, text: str, at: int) -> re.Match[str] | None:
 
 def _from_object(found: Any) -> Call:
     keys = found.keys() - {"name", "id", "type"} if isinstance(found, dict) else {"none"}
-    if len(keys) > 1 or keys - _ARGUMENT_KEYS or not isinstance(found.get("name"), str):
+    if len(keys) > 1 or keys - _ARGUMENT_KEYS or not (isinstance(found.get("name"), str) and found["name"]):
         raise Unreadable("A call must be an object with the tool's name and its arguments, and no more.")
     arguments = found[keys.pop()] if keys else None
     if isinstance(arguments, str) and (text := arguments.strip()):  # as OpenAI's API has them

@@ -4,6 +4,7 @@ import json
 import socket
 import threading
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import cache
 
 import httpx
@@ -19,6 +20,7 @@ from syncline.episodes.endpoint.history import History
 from syncline.episodes.endpoint.queue import SamplerQueue
 from syncline.episodes.endpoint.server import MOST_BODY_BYTES, Endpoint, listen
 from syncline.episodes.endpoint.tokens import ServedModel
+from syncline.episodes.parsing import Turn
 from syncline.episodes.record import Exchange, as_completion
 from syncline.samples import EpisodeRecord
 from syncline.sampling import Sampling
@@ -193,6 +195,35 @@ def test_a_message_that_the_template_would_move_is_not_lost(stage):
     )
 
 
+@pytest.mark.parametrize("options", [{}, {"tools": TOOLS, "tool_choice": "none"}])
+def test_a_reply_has_no_framing_even_where_no_calls_are_read(stage, options):
+    line = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>So<|return|>"
+    message = stage("gptoss").chat(QUESTION, line, **options).choices[0].message
+    assert (message.reasoning, message.content) == ("Hm", "So")
+
+
+def test_a_users_message_does_not_follow_an_end_token_that_opens_a_result(stage):
+    it = stage("glm4moe")
+    for end, sequences in [("<|user|>", 1), ("<|observation|>", 3)]:
+        messages = [user(str(sequences)), {"role": "assistant", "content": "So"}, user("Next")]
+        it.chat(messages[:1], "So" + end, "Yes" + end, tools=TOOLS)
+        ids = it.chat(messages, tools=TOOLS, extra_body=IDS).prompt_token_ids
+        assert "So<|user|>\nNext" in it.tokenizer.decode(ids) and len(it.learnt()) == sequences
+
+
+def test_no_more_of_a_long_message_is_tokenised_than_shows_that_it_is_too_long(stage):
+    family = model("qwen2_5")
+    chat, long = replace(family.chat, max_length=6000), user("ab c" * 200_000)
+    assert 6000 < len(family.call_format.between_turns(chat, [long], is_closed=True)) < 100_000
+    it = stage()
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        it.chat([*QUESTION, it.chat(QUESTION).choices[0].message, long])
+
+
+def test_a_stream_does_not_start_again_when_a_stray_byte_changes_what_was_sent():
+    assert Turn("Caf\ufffd\ufffd\ufffd!", []).beyond(Turn("Café", [])).content == "\ufffd\ufffd\ufffd!"
+
+
 def test_the_runs_settings_hold_and_no_two_replies_share_their_noise(stage):
     it = stage()
     it.chat(QUESTION, n=2, temperature=0, top_p=0.1, seed=1, max_tokens=9999, extra_body={"top_k": 1})
@@ -363,6 +394,11 @@ REFUSED = {
     "tool_choice ": {"tool_choice": "required"},
     "tools": {"tools": [{"type": "web_search"}]},
     "tools ": {"tools": [{"type": "function", "function": {"name": "a", "parameters": [1]}}]},
+    **{
+        "tools" + " " * index: {"tools": [{"name": "a", "parameters": {"properties": {"a": schema}}}]}
+        for index, schema in enumerate([{"enum": 1}, {"anyOf": "x"}, {"anyOf": [{"type": None}]}], 2)
+    },
+    "messages    ": {"tools": [{"name": "a", "parameters": '{"a": "\\ud800"}'}]},
     "chat_template_kwargs": {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
     "messages": {"messages": []},
     "messages ": {"messages": [{"role": "wizard", "content": "a"}]},
@@ -390,6 +426,9 @@ def test_what_cannot_be_honoured_is_refused_by_name_and_costs_the_episode_nothin
         ("completions", {"prompt": [-1]}),
         ("completions", {"prompt": ""}),
     ]
+    for prompt, message in [([1.5] * 100_000, "valid"), (["a" * 5000] * 1000, "4 MiB")]:
+        assert message in it.post({"prompt": prompt}, "completions").text
+    assert "at most 10000" in it.post({"input": [{}] * 10_001}, "responses").text
     for path, body in others:
         assert it.post(body, path).json()["error"]["param"] == list(body)[-1]
     for body in [

@@ -4,10 +4,11 @@ import json
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, Field
 
+from syncline.data.table import MAX_TEXT_BYTES
 from syncline.episodes.endpoint.question import (
     MOST_CHOICES,
     MOST_MESSAGES,
@@ -25,6 +26,9 @@ from syncline.episodes.endpoint.question import (
     usage,
 )
 from syncline.episodes.parsing import Turn
+
+T = TypeVar("T")
+_List = Annotated[list[T], Field(fail_fast=True)]  # or each of millions of items gets an error
 
 _IDLE: dict[str, tuple[Any, ...]] = {
     "frequency_penalty": (0,),
@@ -178,7 +182,7 @@ class TextBody(_ChoicesBody):
     objects = "cmpl-", "text_completion", "text_completion"
     idle = _IDLE | {"best_of": (1,), "echo": (False,), "suffix": ("",)}
 
-    prompt: str | list[str] | list[int] | list[list[int]]
+    prompt: str | _List[str] | _List[int] | _List[_List[int]]
     logprobs: int | None = None
 
     def question(self) -> Question:
@@ -191,6 +195,8 @@ class TextBody(_ChoicesBody):
         prompts: Any = [self.prompt] if is_one else self.prompt
         if len(prompts) > MOST_CHOICES * 8 // self.n:
             raise ApiError(f"prompt and n ask for over {MOST_CHOICES * 8:,} choices, the limit.", "prompt")
+        if not is_one and sum(len(each) for each in prompts) > MAX_TEXT_BYTES:
+            raise ApiError(f"prompt has over {MAX_TEXT_BYTES >> 20} MiB in all, the limit.", "prompt")
         wants_logprobs = self.logprobs is not None
         return Question(
             prompts, "prompt", max_tokens=self.max_tokens, wants_logprobs=wants_logprobs, **self._shared()

@@ -14,13 +14,16 @@ _TOKEN_BYTES = 16  # as an exchange holds it, with its text
 
 def chat_keys(context: Any, messages: Messages) -> Iterator[bytes]:
     """One for each of the conversation's beginnings, by what it says. Clients change call ids and drop reasoning."""
-    digest = hashlib.blake2b(json.dumps(context, sort_keys=True).encode(), digest_size=16)
+    digest = hashlib.blake2b(_as_json(context), digest_size=16)
     for each in messages:
         calls = [call["function"] for call in each.get("tool_calls", ())]
-        digest.update(
-            json.dumps([each["role"], each["content"], calls], sort_keys=True, ensure_ascii=False).encode()
-        )
+        digest.update(_as_json([each["role"], each["content"], calls]))
         yield digest.digest()
+
+
+def _as_json(value: Any) -> bytes:
+    """Raises UnicodeError for text that no tokenizer would take."""
+    return json.dumps(value, sort_keys=True, ensure_ascii=False).encode()
 
 
 class History:

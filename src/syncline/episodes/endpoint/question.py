@@ -116,7 +116,9 @@ class Body(BaseModel, ABC):
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
-            fault = error.errors(include_url=False, include_input=False)[0]
+            faults = error.errors(include_url=False, include_input=False)
+        # A field that has several forms fails as each. The one that was meant got furthest.
+        fault = max(faults, key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
         key = str(fault["loc"][0])[:100]
         if fault["type"] == "extra_forbidden":
             name = ".".join(map(str, fault["loc"]))[:100]
@@ -174,6 +176,18 @@ def _plain_call(call: Json) -> Json:
     return plain | ({"id": call["id"]} if isinstance(call.get("id"), str) else {})
 
 
+def _is_schema(schema: Any, depth: int = 0) -> bool:
+    """As far as calls are read by it."""
+    if not isinstance(schema, dict) or depth > 32:
+        return False
+    kinds, options = listed(schema.get("type", [])), schema.get("anyOf", [])
+    return (
+        all(isinstance(each, list) for each in (kinds, options, schema.get("enum", [])))
+        and all(isinstance(each, str) for each in kinds)
+        and all(_is_schema(each, depth + 1) for each in options)
+    )
+
+
 class ToolsBody(Body):
     tools: Annotated[list[Json], Field(max_length=MOST_TOOLS)] = []
     tool_choice: Literal["auto", "none", "required"] | Json = "auto"
@@ -189,7 +203,7 @@ class ToolsBody(Body):
         for function in (each["function"] for each in tools):
             parameters = function.get("parameters") or {}
             properties = (parameters.get("properties") or {}) if isinstance(parameters, dict) else None
-            if not isinstance(properties, dict) or not all(isinstance(v, dict) for v in properties.values()):
+            if not isinstance(properties, dict) or not all(map(_is_schema, properties.values())):
                 raise ApiError(
                     f"tools: give {excerpt(function['name'])} a JSON schema as parameters.", "tools"
                 )

@@ -140,7 +140,7 @@ class Endpoint:
                 "The API key is wrong, or its episode has ended. Send it as `Authorization: Bearer KEY`."
             )
             raise ApiError(message, code="invalid_api_key", status=401)
-        if self._is_keyless and (hdrs.ORIGIN in request.headers or not is_loopback(request.url.host)):
+        if self._is_keyless and not _is_from_a_local_program(request):
             raise ApiError("A web page, or another host name, needs a key. Set SYNCLINE_API_KEY.", status=403)
         path = request.path.rstrip("/")
         if request.method == "GET" and (path + "/").startswith(_MODELS + "/"):
@@ -211,6 +211,12 @@ class Endpoint:
         }
         found["max_model_len"] = model.max_length
         return found if name else {"object": "list", "data": [found]}
+
+
+def _is_from_a_local_program(request: web.BaseRequest) -> bool:
+    with suppress(ValueError):  # its Host is no address
+        return hdrs.ORIGIN not in request.headers and is_loopback(request.url.host)
+    return False
 
 
 async def _read(request: web.BaseRequest) -> bytes:

@@ -122,12 +122,10 @@ class ServedModel:
                 writer = self._with_tools.with_tools(question.tools)
             reader = reader if question.most_calls == 0 else writer
         chat = self._chat(writer, question, messages)
-        context = owner, chat.arguments
+        context = ascii(owner), chat.arguments
         parent, asked = history.extended_by_chat(list(chat_keys(context, messages)), messages)
-        if parent and writer.shows_in_order(chat, asked):
-            known = parent.token_ids()
-            given = writer.between_turns(chat, asked, is_closed=writer.is_closed(known))
-        else:
+        known = parent.token_ids() if parent else []
+        if not known or (given := _going_on(writer, chat, known, asked)) is None:
             parent, asked, known, given = None, messages, [], chat.prompt(messages)
         forced = writer.call_opening(chat, question.must_call) if question.must_call else []
         return Opening(
@@ -154,9 +152,8 @@ class ServedModel:
 
     def _of_plain(self, prompt: str | list[int], history: History, owner: str) -> Opening:
         """The caller has templated it, so its markers are meant."""
-        if not isinstance(prompt, str) and not all(
-            0 <= token < min(self._vocab_size, 2**31) for token in prompt
-        ):
+        size = min(self._vocab_size, 2**31)
+        if not isinstance(prompt, str) and prompt and not 0 <= min(prompt) <= max(prompt) < size:
             raise RowError("it has a token that the model has no embedding for.")
         kind = b"text" if isinstance(prompt, str) else b"ids "
         key = kind + hashlib.blake2b(ascii(owner).encode()).digest() + _as_bytes(prompt)
@@ -179,6 +176,18 @@ class ServedModel:
             self._verbatim.text(whole[max(0, at - _CONTEXT_TOKENS) : at], whole[at : at + 1])
             for at in range(len(before), len(whole))
         ]
+
+
+def _going_on(writer: ToolCallFormat, chat: Chat, known: list[int], asked: Messages) -> list[int] | None:
+    """The tokens of the messages that follow a reply. None if they can't be put after its ids."""
+    if not writer.shows_in_order(chat, asked):
+        return None
+    # An end token may say who is to speak next, as GLM's do, and the model may have expected a tool.
+    is_result = bool(asked) and asked[0]["role"] == "tool"
+    given = writer.between_turns(chat, asked, is_closed=False)
+    if not writer.is_closed(known) or len(given) > chat.max_length:
+        return given
+    return given[1:] if is_result or given[0] == known[-1] else None
 
 
 @contextmanager
