@@ -39,7 +39,7 @@ def serving(folder, *arguments, key=""):
         assert process.is_alive(), log.read_text()
         url = re.search(r"http://127.0.0.1:\d+/v1", log.read_text())[0]
         yield openai.OpenAI(base_url=url, api_key=key or "any", max_retries=0)
-        os.kill(process.pid, signal.SIGINT)
+        os.kill(process.pid, signal.SIGTERM if key else signal.SIGINT)
         process.join(runs.DEADLINE_S)
         assert process.exitcode == 0 and "Traceback" not in log.read_text()
     finally:
@@ -104,7 +104,7 @@ def test_a_stream_comes_as_it_is_sampled_and_says_what_its_seed_says_unstreamed(
 def test_it_outlives_what_it_refuses(client):
     with pytest.raises(openai.BadRequestError, match="rollout.kv_cache_mb=0.1 holds"):
         client.chat.completions.create(model="a", messages=QUESTION, max_tokens=8000)
-    for header in ({"Origin": "http://localhost:1"}, {"Host": "rebound.invalid"}):
+    for header in ({"Origin": "http://localhost:1"}, {"Host": "rebound.invalid"}, {"Host": "localhost:x"}):
         with pytest.raises(openai.PermissionDeniedError, match="SYNCLINE_API_KEY"):
             client.models.list(extra_headers=header)
     assert client.responses.create(model="a", input="Hi", temperature=1e-40).usage.output_tokens > 0
@@ -124,8 +124,12 @@ def test_what_cannot_be_served_is_refused(tiny_model, tmp_path, monkeypatch, cap
     (tmp_path / "checkpoints").mkdir()
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
-        for source, message in [(tmp_path, "has not finished"), (tiny_model(), "another --host or --port")]:
-            monkeypatch.setattr(sys, "argv", ["syncline", "serve", str(source), "--port", port])
+        for *arguments, message in [
+            (tmp_path, "has not finished"),
+            (tiny_model(), "data.max_length=99", "another --host or --port"),
+            (tiny_model(), "eval.temperature=0.5", "eval.temperature has no effect on serving"),
+        ]:
+            monkeypatch.setattr(sys, "argv", ["syncline", "serve", *map(str, arguments), "--port", port])
             with pytest.raises(SystemExit):
                 main()
             assert message in capsys.readouterr().err

@@ -72,6 +72,11 @@ Overrides = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="End with the figures as one line of JSON.")]
 
+_SERVING_KEY = re.compile(
+    r"(model|lora|device|dtype|rollout|trainer|driver|sync|cluster|data\.max_length)\b|(data|checkpoint)$"
+    r"|checkpoint\.(?!every|keep|save)"
+)
+
 
 def _print_version(wanted: bool) -> None:
     if wanted:
@@ -133,6 +138,12 @@ def serve(
 ) -> None:
     """Serve a model through an OpenAI-compatible endpoint."""
     loaded = load_config(_config_of(source), overrides or (), runs_algorithm=False)
+    for key in (each.partition("=")[0].strip() for each in overrides or ()):
+        if not _SERVING_KEY.match(key):
+            raise InputError(
+                f"{key} has no effect on serving. Remove it. The sampler's settings are under rollout, and a "
+                "request may give its own."
+            )
     require_room(loaded)
     with _importing_torch():
         from syncline.recipes import serve

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -36,6 +37,7 @@ def serve(config: Config, host: str, port: int, say: Callable[[str], None]) -> N
         raise InputError(
             f"Can't listen on {host}, port {port} ({error}). Choose another --host or --port."
         ) from None
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or a container's first process ignores it
     with listening:
         key = os.environ.get(KEY_VARIABLE, "")
         if not key and not is_loopback(listening.getsockname()[0]):
@@ -60,7 +62,7 @@ def serve(config: Config, host: str, port: int, say: Callable[[str], None]) -> N
                 return caller if not key or secrets.compare_digest(ascii(given), ascii(key)) else None
 
             with closing(Endpoint(listening, find, is_keyless=not key)) as endpoint:
-                say(f"Serving {config.model.path} at {endpoint.url}")
+                say(f"Serving {config.checkpoint.load_from or config.model.path} at {endpoint.url}")
                 while True:
                     try:
                         queue.work(_PASSES[inputs.topology.device_type])
