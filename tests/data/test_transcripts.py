@@ -87,11 +87,12 @@ def test_calls_that_its_template_drops_or_refuses_are_read_as_text(name):
     assert read(tokenizer, QUESTION, episode=episode) == tokenizer.apply_chat_template(as_text)["input_ids"]
 
 
-def test_a_template_of_one_turn_is_refused_for_episodes():
+@pytest.mark.parametrize("asked", [QUESTION, "An agent's row may be text."])
+def test_a_template_of_one_turn_is_refused_for_episodes(asked):
     tokenizer = templates.new_tokenizer(
         "qwen3", template="{{ messages[0].content }} {{ messages[-1].content }}"
     )
-    transcriber, prompt = Transcriber("judge", tokenizer, 99, False), Prompt(0, "row", QUESTION, {}, [], 1)
+    transcriber, prompt = Transcriber("judge", tokenizer, 99, False), Prompt(0, "row", asked, {}, [], 1)
     transcriber.check(prompt, has_replies=False)
     with pytest.raises(InputError, match='"judge" on row: its chat template leaves out'):
         transcriber.check(prompt, has_replies=True)

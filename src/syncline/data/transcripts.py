@@ -41,9 +41,9 @@ class Transcriber:
         """Its template may refuse a row that the policy's takes, or a conversation of several turns."""
         trial = Completion(text="An answer.")
         if has_replies:
-            assert not isinstance(prompt.content, str)
+            asked = [turn("user", prompt.content)] if isinstance(prompt.content, str) else prompt.content
             said = [turn("assistant", "An answer."), turn("user", "Go on."), turn("assistant", "Done.")]
-            trial.episode = EpisodeRecord(prompt.content[:-1] if prompt.continues else prompt.content, said)
+            trial.episode = EpisodeRecord(asked[:-1] if prompt.continues else asked, said)
         try:
             self._all_tokens(prompt, trial)
         except RowError as error:
