@@ -58,6 +58,10 @@ CASES = {
         ],
         None,
     ),
+    "a grader that scores none": (
+        [lambda completions, answer: [None] * 3, named("format_reward", lambda completions: [1, 1, 1])],
+        [None] * 3,
+    ),
     "as the config says": (
         [
             {"name": "exact_match", "accuracy": False},

@@ -18,9 +18,7 @@ def find_verdicts(
     """`signatures` are by name, and a reward model has none. With `is_asked_for`, any function will do."""
     allowed = [reward for reward in rewards if reward.accuracy is not False]
     functions = [reward for reward in allowed if reward.name in signatures]
-    sound = [each for group in groups for each in group.completions if not each.failed]
-    # An agent that returns None leaves the scoring to the others.
-    functions = [r for r in functions if any(each.scores[r.name] is not None for each in sound)] or functions
+    functions = [r for r in functions if not _abstains(groups, r, signatures[r.name])] or functions
     graders = [reward for reward in functions if signatures[reward.name].reads_answer]
     others = [
         reward for reward in functions if reward.source != "regex" and not _A_LENGTH.search(reward.name)
@@ -36,6 +34,12 @@ def find_verdicts(
         return None
     gives_acc = _gives_acc(groups, found[0])
     return [[_verdict(each, found[0].name, gives_acc) for each in group.completions] for group in groups]
+
+
+def _abstains(groups: Sequence[Group], reward: Reward, signature: Signature) -> bool:
+    """An episode's own reward that is always None leaves the scoring to the others. A grader's None is no verdict."""
+    sound = (each for group in groups for each in group.completions if not each.failed)
+    return signature.named == {"environments"} and all(each.scores[reward.name] is None for each in sound)
 
 
 def _gives_acc(groups: Sequence[Group], reward: Reward) -> bool:
