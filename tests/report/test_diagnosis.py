@@ -62,6 +62,13 @@ def test_ppo_learns_from_groups_of_one():
             5,
             "the tools answer",
         ),
+        ([CUT_OFF | {"tools/call_frequency": 0}] * 9, ["episodes.agent=a:b"], 5, "request's max_tokens"),
+        (
+            [{"episodes/failed": 12}] * 9,
+            ["batch_size=2", "algorithm.num_generations=8"],
+            5,
+            "75% of episodes",
+        ),
         ([CUT_OFF] * 9, [], 5, "95% of completions were cut off"),
         ([CUT_OFF] * 9, ["algorithm.mask_truncated_completions=true"], 5, "left out of the loss"),
         ([CUT_OFF | {"completions/max_length": 40}] * 9, [], 5, "data.max_length"),

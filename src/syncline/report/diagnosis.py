@@ -11,7 +11,7 @@ _GAP, _EFFECTIVE_SHARE = "sampling/sampling_logp_difference/mean", "sampling/eff
 
 # One odd batch says nothing. Uniform groups are also how success looks, so later on they must last longer.
 _BATCHES, _LATE_UNIFORM_BATCHES = 5, 20
-_CUT_OFF_SHARE = 0.9
+_CUT_OFF_SHARE, _FAILED_SHARE = 0.9, 0.5
 _LARGEST_GAP = 0.5  # per token; an async run that learns fast comes near it for a batch or two
 _LEAST_EFFECTIVE_SHARE = 0.3
 
@@ -25,7 +25,12 @@ class Diagnosis:
         self._config = config
         self._recent: deque[Record] = deque(maxlen=_LATE_UNIFORM_BATCHES)
         self._steps = 0
-        self._checks: list[Callable[[Config, Batches, int], str | None]] = [_uniform, _cut_off, _drifting]
+        self._checks: list[Callable[[Config, Batches, int], str | None]] = [
+            _failing,
+            _uniform,
+            _cut_off,
+            _drifting,
+        ]
 
     def note(self, record: Record) -> bool:
         """Takes any line of metrics.jsonl. Returns whether it began a batch of samples."""
@@ -46,6 +51,17 @@ class Diagnosis:
             if warning := check(self._config, list(self._recent), needed):
                 self._checks.remove(check)
                 yield warning
+
+
+def _failing(config: Config, batches: Batches, needed: int) -> str | None:
+    batches, size = batches[-needed:], config.batch_size * config.algorithm.num_generations
+    if (share := mean(batch.get("episodes/failed") or 0 for batch in batches) / size) < _FAILED_SHARE:
+        return None
+    return (
+        f"{_span(batches)}, {share:.0%} of episodes failed, and got the failure score whatever the model wrote. "
+        "Read episode_error in samples.jsonl. Mend the agent or the environment, or if it is only slow, raise "
+        "episodes.timeout_s."
+    )
 
 
 def _uniform(config: Config, batches: Batches, needed: int) -> str | None:
@@ -75,6 +91,10 @@ def _cut_off(config: Config, batches: Batches, needed: int) -> str | None:
     # The lengths of episodes count only the model's tokens.
     if any("tools/call_frequency" in batch for batch in batches):
         advice = f"Raise rollout.max_completion_length from {limit}, or have the tools answer more briefly"
+        if not (config.episodes.tools or config.episodes.environment_factory):  # it may come from Python
+            advice += (
+                ". An agent's last reply is also cut by its request's max_tokens, and by data.max_length"
+            )
     elif max(batch.get("completions/max_length") or limit for batch in batches) < limit:
         advice = "The prompts leave too little room: raise data.max_length, or shorten them"
     else:
