@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Iterable
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -52,11 +53,14 @@ def _counted(group: Iterable[dict[str, Any]]) -> Counted:
 
 
 def _sample(lines: Iterable[Record]) -> dict[str, Any]:
-    """Of an episode's sequences, the first few and the last."""
-    sequences, tokens = list[tuple[int, list[Turn]]](), 0
+    """Of an episode's sequences, the first few and the last: each one's number, its prompt and what followed."""
+    sequences, tokens = list[tuple[int, list[Turn], list[Turn]]](), 0
     for number, record in enumerate(lines, 1):
-        sequences[_MOST_SEQUENCES - 1 :] = [(number, _turns(record))]
-        tokens += len(_listed(record.get("completion_ids"), int))
+        opening = _ends(_listed(record.get("prompt_messages"), dict), _MOST_PROMPT_TURNS, _MOST_CHARACTERS)
+        sequences[_MOST_SEQUENCES - 1 :] = [(number, opening, _turns(record))]
+        # The model's own, as in the metrics: branches repeat the rest.
+        own = _listed(record.get("tool_mask"), int).count(1)
+        tokens += own or len(_listed(record.get("completion_ids"), int))
     extras = [(name, value) for name, value in record.items() if name not in _SHOWN_APART | _TOO_LONG]
     return {
         "row": clipped(str(record.get("row")), 100),
@@ -77,23 +81,22 @@ def _turns(record: Record) -> list[Turn]:
     messages = _listed(record.get("messages"), dict)
     if "tool_mask" not in record or not messages:
         return [("", clipped(str(record.get("completion", ""))))]
-    return _ends(_listed(record.get("prompt_messages"), dict), _MOST_PROMPT_TURNS) + _ends(
-        messages, _MOST_TURNS
-    )
+    return _ends(messages, _MOST_TURNS, _MOST_CHARACTERS // 3)
 
 
-def _ends(messages: list[dict[str, Any]], most: int) -> list[Turn]:
+def _ends(messages: list[dict[str, Any]], most: int, characters: int) -> list[Turn]:
+    turn = partial(_turn, characters=characters)
     if (left_out := len(messages) - most) <= 0:
-        return list(map(_turn, messages))
+        return list(map(turn, messages))
     first, last = messages[: most // 2], messages[-most // 2 :]
-    return [*map(_turn, first), ("", f"[… {left_out} more …]"), *map(_turn, last)]
+    return [*map(turn, first), ("", f"[… {left_out} more …]"), *map(turn, last)]
 
 
-def _turn(message: dict[str, Any]) -> Turn:
+def _turn(message: dict[str, Any], characters: int) -> Turn:
     calls = [as_text(call.get("function", call)) for call in _listed(message.get("tool_calls"), dict)]
     reasoning = f"(reasoning: {message['reasoning_content']})" if message.get("reasoning_content") else ""
     text = "\n".join(filter(None, [reasoning, str(message.get("content") or ""), *calls]))
-    return clipped(str(message.get("role")), 100), clipped(text, _MOST_CHARACTERS // 3)
+    return clipped(str(message.get("role")), 100), clipped(text, characters)
 
 
 def _listed(value: Any, kind: type) -> list[Any]:
