@@ -11,7 +11,10 @@ from safetensors.torch import load_file, save_file
 
 import syncline
 from syncline.run import provenance
+from syncline.run.changes import Changes, add_content_changes
+from syncline.run.code_digest import code_digest
 from syncline.run.run import Run
+from syncline.runtime.saved_state import Identity
 from tests import tiny
 from tests.recipes import runs
 from tests.recipes.lessons import ROWS, offline_config
@@ -250,3 +253,13 @@ def test_a_resume_uses_the_hub_commits_that_the_run_began_with(hub, tiny_model, 
     runs.assert_same_run(
         resumed, train("pinned", 2, f"model.revision={commits[0]}", f"data.revision={commits[1]}")
     )
+
+
+@pytest.mark.parametrize("agent", [None, edit_json])
+def test_a_checkpoint_from_before_agents_had_none(agent):
+    was = Identity(models={}, reward_models={}, code={"rewards": []})
+    now = was.model_copy(
+        update={"code": was.code | {"episodes.agent": [code_digest(agent, runs_here=False)]}}
+    )
+    add_content_changes(changes := Changes(), was, now)
+    assert list(changes.steering) == ["episodes.agent"] * bool(agent)

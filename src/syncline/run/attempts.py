@@ -163,7 +163,10 @@ class _Attempts:
         producer = RolloutProducer(config, runtime, task.scorer, runtime.detokenizer, episodes, on_gpu)
         stack.callback(producer.close)
         driver = RolloutDriver(runtime, producer, stream, budget)
-        sampled = read_lookahead(start.resumed, prompts, start.mended_rows) if start.resumed else {}
+        # An episode holds what its code answered and scored, so other code plays it again.
+        is_stale = any(key.startswith("episodes.") for key in start.changes.steering)
+        stored = None if is_stale else start.resumed
+        sampled = read_lookahead(stored, prompts, start.mended_rows) if stored else {}
         prompt = next(prompt for row in range(len(prompts)) if (prompt := prompts[row]) is not None)
         policy, temperature = runtime.models["policy"], config.rollout.temperature
         driver.start(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from syncline.config.credentials import HIDDEN, REFERENCE
+from syncline.run.code_digest import code_digest
 from syncline.runtime.identity import changed_models, flattened, model_changes
 from syncline.runtime.saved_state import Identity, ModelIdentity
 
@@ -61,8 +62,10 @@ def add_content_changes(changes: Changes, was: Identity, now: Identity) -> None:
     for old_name, name in zip(gone, new, strict=False):
         found = list(model_changes(was.reward_models[old_name], now.reward_models[name]))
         changes.refused += [f'the reward model "{name}": {change}' for change in found]
+    # A run from before there were agents had none.
+    code = was.code and {"episodes.agent": [code_digest(None, runs_here=False)]} | was.code
     for key, digests in now.code.items():
-        if was.code.get(key, digests) != digests:
+        if code.get(key, digests) != digests:
             changes.steering.setdefault(key, f"the code or the arguments of {key} have changed")
 
 

@@ -128,6 +128,7 @@ def test_failed_episodes_count_in_their_groups_and_the_report_shows_each_episode
     assert all(
         text in page.read_text() for text in ("ZeroDivisionError", "More.", "Be brief.", "sequence 2 of 2")
     )
+    assert page.read_text().count("system:</small> Be brief.") == 4  # once for each group
 
 
 @pytest.mark.parametrize("level", ["token", "sequence"])
@@ -202,6 +203,16 @@ def test_a_resume_trains_on_the_episodes_that_the_checkpoint_holds(configure):
     assert tiny.read_log(resumed, "samples") == tiny.read_log(unbroken, "samples")
     runs.assert_same_bits(tiny.final_weights(resumed), tiny.final_weights(unbroken))
 
+    def mended(base_url, api_key):
+        return 10 + len(kit.ask(base_url, api_key, "Hi"))
+
+    changed = configure("changed", "driver.mode=one_step_off")
+    shutil.copytree(
+        unbroken.output_dir, changed.output_dir, ignore=shutil.ignore_patterns("final", "step-*2")
+    )
+    syncline.train(changed, agent=mended)
+    assert [each["reward"] >= 10 for each in episodes(changed)] == [False] * 8 + [True] * 8
+
 
 @pytest.mark.parametrize("to_all", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 def test_a_stop_in_the_middle_of_episodes_loses_no_row(configure, tmp_path, to_all):
@@ -228,11 +239,11 @@ def test_async_with_evaluations_and_a_reward_beside_an_agent_that_gives_none(con
     def agent(base_url, api_key, prompt):
         kit.ask(base_url, api_key, kit.ask(base_url, api_key, prompt[-1]["content"]) or "Nothing")
 
-    def even(prompts, completions, **_):
+    def every_other(prompts, completions, **_):
         assert all(len(each) == 1 for each in prompts + completions)
-        return [len(each[0]["content"]) % 2 for each in completions]
+        return [index % 2 == 0 for index in range(len(completions))]
 
     config = configure("async", "driver.mode=async", f"data.eval={configure('a').data.train}", "eval.every=1")
-    metrics = syncline.train(config, even, tiny.ROWS, agent=agent)
+    metrics = syncline.train(config, every_other, tiny.ROWS, agent=agent)
     assert metrics["eval/pass@1"] == metrics["eval/reward"] > 0 == metrics["episodes/failed"]
     assert len(episodes(config)) == 16
