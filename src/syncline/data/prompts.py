@@ -98,3 +98,30 @@ class Prompts(Tokenised[Prompt]):
         except RowError as error:
             raise self.rows.fault(index, error) from None
         return token_ids
+
+
+class AgentPrompts(Prompts):
+    """The agent decides what the model is shown, so no row is templated or too long, and `tools` is the agent's.
+
+    All have the same few token ids, for what needs some: the check of the sampler, and an episode with no call.
+    """
+
+    def _check_rows(self) -> list[int]:
+        for index, row in enumerate(self.rows):
+            try:
+                self._contents(row)
+                agent_template_arguments(row)
+            except RowError as error:
+                raise self.rows.fault(index, error) from None
+        return []
+
+    def _tokenise(self, row: Row, index: int) -> list[int]:
+        return self._chat("", {}).prompt("Hello")
+
+
+def agent_template_arguments(columns: Row) -> dict[str, Any]:
+    """Those that a row gives each of its episode's requests, which bring their own tools."""
+    arguments = template_arguments(columns | {"tools": None})
+    if arguments.pop("tools"):
+        raise RowError('"chat_template_kwargs" has "tools", but an agent sends its own. Remove them.')
+    return arguments

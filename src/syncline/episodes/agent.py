@@ -15,8 +15,7 @@ import psutil
 from syncline.config.machine import raise_open_files
 from syncline.config.schema import Config
 from syncline.config.secrets import scrub
-from syncline.data.forms.arguments import template_arguments
-from syncline.data.prompts import Prompts
+from syncline.data.prompts import Prompts, agent_template_arguments
 from syncline.episodes.agent_host import GIVEN, Ending
 from syncline.episodes.agent_pool import AgentPool
 from syncline.episodes.endpoint.callers import MOST_CALLS, EpisodeCaller
@@ -43,11 +42,8 @@ class Agent:
     """Holds processes and a listening socket until `close()`."""
 
     def __init__(self, source: Source, config: Config) -> None:
-        from syncline.episodes.endpoint.server import (  # aiohttp is slow to import
-            Endpoint,
-            listen,
-            local_host,
-        )
+        # Not before it is needed, as aiohttp is slow to import.
+        from syncline.episodes.endpoint.server import Endpoint, listen, local_host
 
         self._config, self._model_name = config.episodes, Path(config.model.path).name
         self._callers: dict[str, EpisodeCaller] = {}  # by key
@@ -119,18 +115,14 @@ class Agent:
 
     def _caller(self, request: EpisodeRequest, queue: SamplerQueue) -> EpisodeCaller:
         assert self._model is not None
-        arguments, answered = (
-            template_arguments(request.prompt.columns),
-            self._config.max_tool_calling_iterations,
-        )
-        del arguments["tools"]
+        answered = self._config.max_tool_calling_iterations
         return EpisodeCaller(
             self._model,
             queue,
             request.sampling,
             self._max_tokens,
             coordinates=request.coordinates,
-            template_arguments=arguments,
+            template_arguments=agent_template_arguments(request.prompt.columns),
             most_calls=MOST_CALLS if answered is None else answered + 1,
         )
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from syncline.config.schema import Config
 from syncline.data.offline_examples import Demonstrations, Preferences, Rankings
+from syncline.data.prompts import AgentPrompts, Prompts
 from syncline.data.rows import Rows, load_rows
 from syncline.data.sources.reading import has_text_files
 from syncline.data.table import Reading
@@ -117,7 +118,8 @@ def tokenised(inputs: Inputs, rows: Rows, toolbox: Toolbox | None = None) -> Tok
         return examples
     if toolbox is None:
         return inputs.prompts(rows)
-    prompts = toolbox.offer(inputs.prompts(rows), inputs.end_token_ids)
+    prompts = inputs.prompts(rows, kind=AgentPrompts if toolbox.agent else Prompts)
+    prompts = toolbox.offer(prompts, inputs.end_token_ids)
     if toolbox.episodes is None:  # episodes are always chats
         inputs.suggest_chat(rows)
     for transcriber in inputs.transcribers.values():

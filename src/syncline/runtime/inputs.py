@@ -74,9 +74,11 @@ class Inputs:
             )
         return max_length
 
-    def prompts(self, rows: Rows, max_new_tokens: int | None = None) -> Prompts:
+    def prompts(
+        self, rows: Rows, max_new_tokens: int | None = None, kind: type[Prompts] = Prompts
+    ) -> Prompts:
         room = max_new_tokens or self.config.rollout.max_completion_length
-        return Prompts(rows, self.tokenizer, self.max_length, room, self.spec.config.vocab_size)
+        return kind(rows, self.tokenizer, self.max_length, room, self.spec.config.vocab_size)
 
     def suggest_chat(self, rows: Rows) -> None:
         if self.config.data.chat is None and not self._suggested_chat:

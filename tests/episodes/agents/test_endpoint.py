@@ -370,12 +370,13 @@ def test_a_reply_that_the_client_never_had_is_not_learnt(stage):
     it.script.lines("Three" + END, "Four" + END)
     it.post({"model": "any", "messages": [user("Proxy")]})
     it.post({"model": "any", "messages": [user("Proxy")]}, headers={"x-stainless-retry-count": "1"})
-    it.script.lines("Unread" + END)
-    body = json.dumps({"messages": QUESTION})
-    with socket.create_connection(("127.0.0.1", httpx.URL(it.endpoint.url).port)) as unread:
-        head = "POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer key"
-        unread.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-        unread.recv(1, socket.MSG_PEEK)
+    for streams in (False, True):
+        it.script.lines("Unread" + END)
+        body = json.dumps({"messages": QUESTION, "stream": streams})
+        with socket.create_connection(("127.0.0.1", httpx.URL(it.endpoint.url).port)) as unread:
+            head = "POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer key"
+            unread.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+            unread.recv(1, socket.MSG_PEEK)
     wait_until(lambda: it.learnt() == ["One" + END, "Two" + END, "Four" + END])
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import syncline
 from syncline.config.load import load_config
@@ -233,6 +234,19 @@ def test_a_stop_in_the_middle_of_episodes_loses_no_row(configure, tmp_path, to_a
         syncline.train(config)
     assert tiny.sampled_tokens(stopped) == tiny.sampled_tokens(unbroken)
     runs.assert_same_bits(tiny.final_weights(stopped), tiny.final_weights(unbroken))
+
+
+def test_rows_are_the_agents_to_read_and_only_their_template_arguments_reach_the_model(configure):
+    def agent(base_url, api_key, prompt, tools):
+        return len(kit.ask(base_url, api_key, prompt[:2] + tools[0]))
+
+    rows = [{"prompt": "long " * 50, "tools": ["search"], "chat_template_kwargs": {"mood": "Calm"}}] * 2
+    config = configure("rows", "data.max_length=60", "max_steps=1")
+    config = load_config(config, [f"model.chat_template={json.dumps('{{ mood }}' + tiny.CHAT_TEMPLATE)}"])
+    assert syncline.train(config, dataset=rows, agent=agent)["episodes/failed"] == 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained(config.model.path)
+    for line in tiny.read_log(config, "samples"):
+        assert tokenizer.decode(line["prompt_ids"]).startswith("Calm<|im_start|>user\nlosearch<|im_end|>")
 
 
 def test_async_with_evaluations_and_a_reward_beside_an_agent_that_gives_none(configure):

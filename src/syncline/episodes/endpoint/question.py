@@ -113,6 +113,8 @@ class Body(BaseModel, ABC):
             if (value := fields.pop(key, allowed[0])) not in allowed:
                 message = f"{key}={excerpt(value)} is not supported. Leave it out."
                 raise ApiError(message, key, "unsupported_value")
+        if unknown := next((key[:100] for key in fields if key not in cls.model_fields), None):
+            raise ApiError(f"{unknown} is not supported. Leave it out.", unknown, "unsupported_parameter")
         try:
             return cls.model_validate(fields)
         except ValidationError as error:

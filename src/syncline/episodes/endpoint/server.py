@@ -191,8 +191,8 @@ class Endpoint:
         choices = await caller.answer(body.question(), attempt, send_early if body.stream else None)
         if request.transport is None or request.transport.is_closing():
             raise ConnectionResetError
+        self._connections.if_unread[request.protocol] = partial(caller.lose, attempt)
         if not body.stream:
-            self._connections.if_unread[request.protocol] = partial(caller.lose, attempt)
             return web.Response(body=_dumps(body.response(head, choices)), content_type="application/json")
         rest = b"".join(map(_event, body.events(head, choices, sent)))
         if not stream.prepared:
