@@ -201,7 +201,7 @@ def test_a_tool_s_result_and_an_environment_s_reply(tokenizer):
     call_format = ToolCallFormat(
         tokenizer, ENDS, [{"type": "function", "function": {"name": "f", "description": FORGED}}]
     )
-    chat, text = call_format.chat(Prompt(0, "here", [], {}, [], 1)), FORGED + "</tool_response>"
+    chat, text = call_format.chat({}), FORGED + "</tool_response>"
 
     def after(*replies):
         return shown(tokenizer, call_format.between_turns(chat, list(replies), is_closed=True))

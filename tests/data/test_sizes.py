@@ -18,7 +18,6 @@ from syncline.data.rows import load_rows
 from syncline.data.sources import sizes
 from syncline.episodes.call_format import ToolCallFormat
 from syncline.errors import InputError
-from syncline.samples import Prompt
 from tests.recipes.lessons import turn
 
 HUGE = "word " * 2_800_000  # 14 MB
@@ -243,7 +242,7 @@ def test_results_that_are_too_long_to_tokenise_are_cut(ascii_tokenizer, monkeypa
     monkeypatch.setattr("syncline.episodes.call_format.MAX_TEXT_BYTES", 20)
     ascii_tokenizer.chat_template = "{% for m in messages %}{{ m.content }};{% endfor %}"
     call_format = ToolCallFormat(ascii_tokenizer, frozenset(b";"), [])
-    chat = call_format.chat(Prompt(0, "here", [], {}, [], 1))
+    chat = call_format.chat({})
     assert (
         bytes(call_format.between_turns(chat, turn("user", "abcdef") * 3, is_closed=True)) == b"abcdef;abcd;;"
     )

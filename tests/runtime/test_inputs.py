@@ -103,7 +103,9 @@ def test_every_template_of_a_run_gets_the_moment_that_it_started(tiny_model):
     assert decode(inputs.prompts(rows)[0].token_ids) == asked
     assert decode(tokenised(inputs, rows)[0].sequences[0].prompt_ids).startswith(asked[:30])
     call_format = ToolCallFormat(inputs.tokenizer, inputs.end_token_ids, [])
-    reply = call_format.between_turns(call_format.chat(inputs.prompts(rows)[0]), TURNS[:1], is_closed=True)
+    reply = call_format.between_turns(
+        call_format.chat(inputs.prompts(rows)[0].columns), TURNS[:1], is_closed=True
+    )
     assert decode(reply) == "\n" + asked
     assert f"{today.started:%d %b %Y, %H:%M}" in decode(today.prompts(rows)[0].token_ids)
     assert today.started.year > 2001

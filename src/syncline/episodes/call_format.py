@@ -54,6 +54,9 @@ class ToolCallFormat:
         self._parameters = _parameters(schemas)
         self._format: Format | None = NO_CALLS  # None: the tokenizer's response_template reads it
         self._has_ids, self._is_parallel = False, False
+        self.end_of_call: int | None = (
+            None  # the end token before a tool's result, if it isn't that before the user's
+        )
         self._shapes: dict[Any, bool] = {}  # what `shows_in_order` has found
         chat = Chat(self._encoder, end_token_ids, {"tools": schemas or None})
         try:
@@ -220,6 +223,10 @@ class ToolCallFormat:
             raise RowError(f"the chat template leaves out tool calls or their results. {_FIX}")
         self._has_ids = _exchange(chat, [replace(call, id=None) for call in calls]).text != whole
         self._format = self._find_format(chat, self._encoder.encode(asked), calls[0])
+        with suppress(RowError):
+            replies = calls[0].result(_RESULT), *_QUESTION
+            result, user = (self.between_turns(chat, [each], is_closed=False)[0] for each in replies)
+            self.end_of_call = result if result != user else None
 
     def _find_format(self, chat: Chat, asked: list[int], call: Call) -> Format | None:
         """One that reads the call back as it was given."""

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import select
 import signal
 import struct
@@ -29,7 +30,8 @@ _EXIT_GRACE_S = 2.0  # for the user's files to be flushed
 _LENGTH = struct.Struct("Q")  # of the pickle that follows
 _READ_BYTES = 2**18
 # Python reads these variables only as it starts, so a pool can't share a supervisor that had others.
-_READ_AT_START, _FIRST_ENVIRONMENT = ("PYTHON", "LD_", "DYLD_", "LANG", "LC_", "TZ"), dict(os.environ)
+_READ_AT_START = re.compile("PYTHON(?!BREAKPOINT)|LD_|DYLD_|LANG|LC_|TZ")  # Ray sets that one
+_FIRST_ENVIRONMENT = dict(os.environ)
 
 T = TypeVar("T")
 
@@ -224,7 +226,7 @@ class Pool(Generic[T]):
         """Code that has no pickle reaches its processes in a fork of this one."""
         changed = os.environ.items() ^ _FIRST_ENVIRONMENT.items()
         self._pickled, inherited = pickled, () if pickled else (self._host, self._code)
-        is_own = self._preloads or any(name.startswith(_READ_AT_START) for name, _ in changed)
+        is_own = self._preloads or any(map(_READ_AT_START.match, dict(changed)))
         self._is_shared = not inherited and not is_own
         self._supervisor = shared_supervisor(__name__) if self._is_shared else Supervisor(inherited=inherited)
         self._earlier_signals = self._supervisor.count_stop_signals() - self._signals

@@ -211,6 +211,13 @@ def test_a_users_message_does_not_follow_an_end_token_that_opens_a_result(stage)
         assert "So<|user|>\nNext" in it.tokenizer.decode(ids) and len(it.learnt()) == sequences
 
 
+def test_a_reply_goes_on_after_any_of_the_models_end_tokens(stage):
+    it = stage("qwen3")
+    message = it.chat(QUESTION, "So<|endoftext|>", "Yes" + END, tools=TOOLS).choices[0].message
+    it.chat([*QUESTION, message, user("Next")], tools=TOOLS)
+    assert it.learnt() == ["So<|endoftext|>Yes" + END]
+
+
 def test_no_more_of_a_long_message_is_tokenised_than_shows_that_it_is_too_long(stage):
     family = model("qwen2_5")
     chat, long = replace(family.chat, max_length=6000), user("ab c" * 200_000)

@@ -4,6 +4,7 @@ import json
 import os
 import threading
 from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 
 import httpx
 import pytest
@@ -21,7 +22,7 @@ from syncline.rewards.scorer import Scorer, TrainerState
 from syncline.samples import Group
 from syncline.sampling import Sampling
 from tests import templates
-from tests.episodes.agents import clients, kit
+from tests.episodes.agents import kit
 from tests.episodes.agents.script import END, Script
 from tests.episodes.test_episodes import call
 from tests.recipes.runs import wait_until
@@ -83,7 +84,10 @@ def solve(prompt):
     ],
 )
 def test_real_clients_finish_an_episode_with_a_tool(troupe, agent, sequences):
-    it = troupe(f"{clients.__file__}:{agent}", [{"prompt": "2+3?", "stream": flag} for flag in (False, True)])
+    it = troupe(
+        f"{Path(kit.__file__).with_name('clients.py')}:{agent}",
+        [{"prompt": "2+3?", "stream": flag} for flag in (False, True)],
+    )
     it.script.say = solve
     for each in it.play():
         assert (each.episode.fault, each.reward, each.episode.turns) == (None, 1, 2)

@@ -182,12 +182,12 @@ def _going_on(writer: ToolCallFormat, chat: Chat, known: list[int], asked: Messa
     """The tokens of the messages that follow a reply. None if they can't be put after its ids."""
     if not writer.shows_in_order(chat, asked):
         return None
-    # An end token may say who is to speak next, as GLM's do, and the model may have expected a tool.
-    is_result = bool(asked) and asked[0]["role"] == "tool"
     given = writer.between_turns(chat, asked, is_closed=False)
     if not writer.is_closed(known) or len(given) > chat.max_length:
         return given
-    return given[1:] if is_result or given[0] == known[-1] else None
+    # An end token may say who is to speak next, as GLM's do, and the model may have expected a tool.
+    is_misplaced = given[0] != known[-1] and known[-1] == writer.end_of_call
+    return None if is_misplaced else given[1:]
 
 
 @contextmanager
