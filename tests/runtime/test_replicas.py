@@ -78,7 +78,8 @@ def test_a_call_stops_all_ranks_of_a_replica_at_one_token_until_the_next_poll(ru
     run.submit({0: ENDLESS, 1: ENDLESS})
     seen = [0]
     while min(seen) < 5:
-        assert run.poll([0, 1], 30) == {}  # long enough for a busy machine to start a pass
+        assert run.poll([0, 1], 0) == {}
+        time.sleep(0.2)  # long enough for a busy machine to start a pass
         seen = run.trainers.call(progress)
         assert seen[0] == seen[1] and seen[2] == seen[3]
         assert run.trainers.call(progress) == seen
