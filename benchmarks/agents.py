@@ -23,6 +23,7 @@ import alternation
 from measure import MODEL, ROOT
 
 TARGET = 0.9
+TURN_S = 8.0  # each turn begins by waking all of a side's processes, and is charged for that
 EXAMPLE = ROOT / "examples" / "tools"
 GREETINGS = ["", "Hi. ", "Hello. ", "Good day. ", "Sorry. ", "Quick: ", "Please: ", "Help. "]
 
@@ -87,7 +88,7 @@ def main() -> int:
         side: alternation.Entrant([__file__, *sys.argv[1:], "--side", side], 1, notes_memory=False)
         for side in ("tools", "agent")
     }
-    tools, agent = alternation.alternate(sides).values()
+    tools, agent = alternation.alternate(sides, TURN_S).values()
     print(f"| Batches | Tool loop, tokens/s | Agent | Ratio |\n{'|---' * 4}|")
     for name, part in {"All": slice(None), "The first": slice(1), "Later": slice(1, None)}.items():
         if tools["seconds"][part]:

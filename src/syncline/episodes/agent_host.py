@@ -136,9 +136,8 @@ class AgentHost:
         )
 
     def _children(self) -> set[psutil.Process]:
-        return (
-            set(psutil.Process().children()) if self._programs.have_run() else set()
-        )  # that reads all of /proc
+        # Listing them reads all of /proc.
+        return set(psutil.Process().children()) if self._programs.have_run() else set()
 
     def _report_stack(self, number: int, frame: FrameType | None) -> None:
         outwards = (each for each, _ in traceback.walk_stack(frame))
