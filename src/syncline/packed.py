@@ -27,9 +27,8 @@ class PackedBatch:
     target_counts: np.ndarray
     temperatures: np.ndarray
     bundles: np.ndarray  # sequences with the same one stay in one micro-batch, and in their order
-    indices: (
-        np.ndarray
-    )  # where each stood in the batch that this was first taken from. An episode's share one
+    # Where each stood in the batch that this was first taken from. An episode's sequences share one.
+    indices: np.ndarray
 
     @classmethod
     def of(
@@ -95,7 +94,7 @@ class PackedBatch:
 
     def sums(self, values: np.ndarray) -> np.ndarray:
         """[targets] -> [sequences]"""
-        return np.bincount(np.arange(len(self)).repeat(self.target_counts), values, len(self))
+        return _sums(values, self.target_counts)
 
     @property
     def opens_sample(self) -> np.ndarray:
@@ -114,8 +113,7 @@ class PackedBatch:
 
     def sample_sums(self, values: np.ndarray) -> np.ndarray:
         """[targets] -> [samples]"""
-        counts = self.sample_counts
-        return np.bincount(np.arange(len(counts)).repeat(counts), values, len(counts))
+        return _sums(values, self.sample_counts)
 
     def inputs(self) -> list[bytes]:
         """Each sequence's `TOKEN`s less the last, which is only predicted."""
@@ -149,6 +147,10 @@ def spans(firsts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 def joined(parts: Sequence[Any], dtype: Any = float) -> np.ndarray:
     return np.concatenate(parts, dtype=dtype, casting="unsafe") if len(parts) else np.empty(0, dtype)
+
+
+def _sums(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    return np.bincount(np.arange(len(sizes)).repeat(sizes), values, len(sizes))
 
 
 def _sizes(parts: Sequence[Any]) -> np.ndarray:

@@ -35,9 +35,8 @@ class EpisodeRecord:
     tool_failures: int = 0
     environment: dict[str, Any] | None = None  # its public attributes at the end
     environment_reward: float | None = None  # or the agent's
-    fault: str | None = (
-        None  # why its environment or agent could not finish it, which fails it with every reward
-    )
+    # Why its environment or agent could not finish it, which fails it with every reward.
+    fault: str | None = None
     turns: int = 0  # the model's, in all its sequences
 
 

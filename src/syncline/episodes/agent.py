@@ -14,7 +14,6 @@ import psutil
 
 from syncline.config.machine import raise_open_files
 from syncline.config.schema import Config
-from syncline.config.secrets import scrub
 from syncline.data.prompts import Prompts, agent_template_arguments
 from syncline.episodes.agent_host import GIVEN, Ending
 from syncline.episodes.agent_pool import AgentPool
@@ -26,6 +25,7 @@ from syncline.episodes.record import as_completion
 from syncline.episodes.runner import EpisodeRequest
 from syncline.errors import InputError
 from syncline.processes.pool import Signalled
+from syncline.processes.values import without_middle
 from syncline.samples import Completion, EpisodeRecord, Prompt
 from syncline.sampling import noise_key
 
@@ -145,8 +145,7 @@ class Agent:
         record.tool_failures = sum(each.malformed_calls for each in choices)
         record.tool_calls = record.tool_failures + sum(len(each.turn.calls) for each in choices)
         if fault := ending.fault or (None if choices else _NO_CALL + (caller.refusal or _NO_CLIENT)):
-            text, half = scrub(fault), _SHOWN_CHARACTERS // 2
-            record.fault = text if len(text) <= 2 * half else f"{text[:half]} [...] {text[-half:]}"
+            record.fault = without_middle(fault, _SHOWN_CHARACTERS)
             self._warn(prompt, record.fault)
         return as_completion([each.exchange for each in choices], record)
 

@@ -20,14 +20,20 @@ from typing import Any
 
 import psutil
 
-from syncline.config.secrets import scrub
 from syncline.episodes.host import Source, as_reward, blaming
 from syncline.errors import InputError
 from syncline.processes.forkserver import ForkRequest
 from syncline.processes.pool import report
 from syncline.processes.tree import adopt_orphans
-from syncline.processes.user_code import Programs, ending_forks, find_function, loading, seed_globals
-from syncline.processes.values import encodable
+from syncline.processes.user_code import (
+    Programs,
+    ending_forks,
+    find_function,
+    function_name,
+    loading,
+    seed_globals,
+)
+from syncline.processes.values import encodable, without_middle
 
 STACK_SIGNAL = signal.SIGQUIT  # asks where the agent is
 GIVEN = ("base_url", "api_key", "prompt")
@@ -90,7 +96,7 @@ class AgentHost:
             function = function.func
         self._package = str(getattr(function, "__module__", "")).partition(".")[0]
         return AgentContents(
-            getattr(function, "__name__", type(function).__name__).strip("<>"),
+            function_name(function),
             frozenset(named),
             frozenset(name for name, each in named.items() if each.default is each.empty),
             takes_any,
@@ -164,8 +170,7 @@ def _awaiting(coroutine: Any) -> Iterator[FrameType]:
 
 def _shortened(text: str) -> str:
     """Only this process knows the credentials that the agent has put in its environment, as from a .env file."""
-    text, half = scrub(text), _MOST_CHARACTERS // 2
-    return encodable(text if len(text) <= 2 * half else f"{text[:half]} [...] {text[-half:]}").rstrip()
+    return encodable(without_middle(text, _MOST_CHARACTERS)).rstrip()
 
 
 def _is_library(file: object) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Mapping
 from functools import partial
 
 from syncline.episodes.agent import Agent
-from syncline.episodes.endpoint.queue import SamplerQueue
+from syncline.episodes.endpoint.queue import SamplerQueue, cancel_all
 from syncline.episodes.runner import EpisodeRequest
 from syncline.samples import Completion
 from syncline.sampling import Sampler
@@ -80,7 +80,4 @@ class AgentRunner:
             self.wake()
 
     async def _cancel(self, keys: Collection[Hashable]) -> None:
-        if tasks := [self._tasks[key] for key in keys if key in self._tasks]:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+        await cancel_all([self._tasks[key] for key in keys if key in self._tasks])

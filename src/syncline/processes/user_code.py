@@ -184,6 +184,12 @@ def find_function(source: str | Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def function_name(function: Callable[..., Any]) -> str:
+    while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
 def remember_bound(function: Any) -> None:
     """Notes the credentials among a partial's keyword arguments."""
     if isinstance(function, functools.partial):

@@ -63,6 +63,12 @@ def clipped(text: str, most: int) -> str:
     return scrub(text[: most + _LONGEST_CREDENTIAL])[:most]
 
 
+def without_middle(text: str, most: int) -> str:
+    """As for a traceback, whose ends say the most. Credentials go first here too."""
+    text, half = scrub(text), most // 2
+    return text if len(text) <= most else f"{text[:half]} [...] {text[-half:]}"
+
+
 def shown(value: Any) -> str:
     """The start of a value, for a message."""
     try:

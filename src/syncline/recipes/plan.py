@@ -136,4 +136,4 @@ def plan_example(config: Config) -> list[Piece]:
     rows = read_rows(config, "train", None, first=EXAMPLE_ROWS)
     inputs = read_model(config, reward_models(config.rewards), needs_device=False)
     with Toolbox(config) as toolbox:
-        return example_pieces(tokenised(inputs, rows, toolbox), config, bool(toolbox.agent))
+        return example_pieces(tokenised(inputs, rows, toolbox), config)

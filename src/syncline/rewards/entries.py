@@ -1,6 +1,5 @@
 """Reads the entries of `rewards`, as a config or a script gives them."""
 
-import functools
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +11,7 @@ from pydantic import ValidationError
 from syncline.config.inputs import RewardConfig, names_model
 from syncline.config.secrets import expand
 from syncline.errors import InputError
-from syncline.processes.user_code import remember_bound
+from syncline.processes.user_code import function_name, remember_bound
 from syncline.processes.values import shown
 from syncline.rewards.builtin import BUILT_IN
 from syncline.rewards.loading import Reward
@@ -45,7 +44,7 @@ def _read_entry(entry: RewardEntry, earlier: list[Reward]) -> Reward:
     if isinstance(source, os.PathLike):
         fields["name"] = os.path.abspath(source)
     if callable(source):
-        fields["name"] = _function_name(source)
+        fields["name"] = function_name(source)
     try:
         config = RewardConfig.model_validate(fields)
     except ValidationError as error:
@@ -88,9 +87,3 @@ def _model_entry(config: RewardConfig, place: str) -> RewardConfig:
         raise InputError(f"{place}.timeout_s has no effect on a reward model. Remove it.")
     path = os.path.expanduser(config.name)
     return config.model_copy(update={"name": os.path.abspath(path)}) if os.path.isdir(path) else config
-
-
-def _function_name(function: Callable[..., Any]) -> str:
-    while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
-        function = function.func
-    return getattr(function, "__name__", type(function).__name__).strip("<>")

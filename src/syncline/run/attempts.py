@@ -138,9 +138,7 @@ class _Attempts:
             runtime.total_steps = total
             driver = self._start_driver(stack, runtime, stream, budget, start)
             claim(folder, config, to_yaml(asked.config))
-            folder.write(
-                EXAMPLE, [example_text(example_pieces(data, config, bool(self.task.toolbox.agent))).encode()]
-            )
+            folder.write(EXAMPLE, [example_text(example_pieces(data, config)).encode()])
             state = rewind_logs(folder, start, finished)
             stack.enter_context(stop_requests())
             if not gc.get_freeze_count():  # or every few steps, a collection would go through all of torch

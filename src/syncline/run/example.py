@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from syncline.config.schema import Config
+from syncline.data.prompts import AgentPrompts
 from syncline.data.tokenised import Tokenised
 from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.data.tokens.markers import any_of
@@ -16,9 +17,9 @@ from syncline.samples import OfflineExample, Prompt
 _MOST_SEQUENCES = 3  # of a row, or of each side of a pair
 
 
-def example_pieces(data: Tokenised[Any], config: Config, has_agent: bool = False) -> list[Piece]:
+def example_pieces(data: Tokenised[Any], config: Config) -> list[Piece]:
     index, item = next((index, item) for index in range(len(data)) if (item := data[index]) is not None)
-    if has_agent:
+    if isinstance(data, AgentPrompts):
         said = json.dumps(item.content, ensure_ascii=False, indent=2, default=str)
         pieces: Iterable[Piece] = [
             (f"\n--- The agent's prompt. The model is shown what the agent sends\n{said}\n", False)

@@ -54,6 +54,11 @@ def has_text(message: Message) -> bool:
     return bool(str(message["content"] or "").strip())
 
 
+def short_id(text: str) -> str:
+    """A call id that any template takes, and that follows from the text."""
+    return base64.b32encode(hashlib.sha256(text.encode()).digest()).decode()[:9]
+
+
 def template_of(tokenizer: Any, arguments: Arguments) -> "Template":
     try:
         return _template(tokenizer, tokenizer.get_chat_template(tools=arguments.get("tools")))
@@ -272,7 +277,7 @@ def _with_ids(messages: Messages, must_be_short: bool) -> Messages:
     def new_id(given: Any, *place: Any) -> str:
         if given and (not must_be_short or SHORT_ID.fullmatch(str(given))):
             return str(given)
-        return base64.b32encode(hashlib.sha256(ascii(place).encode()).digest()).decode()[:9]
+        return short_id(ascii(place))
 
     for index, message in enumerate(messages):
         if calls := message.get("tool_calls"):

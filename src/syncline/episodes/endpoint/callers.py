@@ -15,7 +15,7 @@ from typing import Any
 from syncline.config.secrets import scrub_keys
 from syncline.episodes.endpoint.history import History
 from syncline.episodes.endpoint.question import ApiError, Choice, Json, Question
-from syncline.episodes.endpoint.queue import SamplerQueue, Sessions
+from syncline.episodes.endpoint.queue import SamplerQueue, Sessions, cancel_all
 from syncline.episodes.endpoint.tokens import Opening, ServedModel
 from syncline.episodes.parsing import Turn
 from syncline.errors import InputError
@@ -33,6 +33,7 @@ _HELD_BACK = 24  # characters at the end of a live stream, which may yet turn ou
 _REFUSED = " Its last request was refused: "
 
 OnText = Callable[[int, Turn], Awaitable[None]]
+_Tell = Callable[[Turn], Awaitable[None]] | None  # the same, for one choice
 
 
 @dataclass(eq=False)
@@ -79,9 +80,7 @@ class Caller(ABC):
             try:
                 attempt.choices = await asyncio.gather(*tasks)
             except BaseException:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.wait(tasks)  # their requests must end before their sessions may
+                await cancel_all(tasks)  # their requests must end before their sessions may
                 raise
         for each in attempt.choices:
             if each.key is not None:
@@ -94,13 +93,7 @@ class Caller(ABC):
         for each in attempt.choices:
             self._history.remove(each.exchange)
 
-    async def _choice(
-        self,
-        opening: Opening,
-        question: Question,
-        request: Request,
-        tell: Callable[[Turn], Awaitable[None]] | None,
-    ) -> Choice:
+    async def _choice(self, opening: Opening, question: Question, request: Request, tell: _Tell) -> Choice:
         return self.model.choice(opening, question, await self._queue.sample(request), request.noise_key)
 
     @abstractmethod
@@ -152,10 +145,7 @@ class EpisodeCaller(Caller):
     async def close(self) -> None:
         self._is_closed = True
         self._sessions.close()  # first, as the wait may be cancelled
-        if tasks := [attempt.task for attempt in self.waiting]:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+        await cancel_all([attempt.task for attempt in self.waiting])
 
     def lose(self, attempt: Attempt) -> None:
         had = {each.exchange for each in attempt.choices}
@@ -262,13 +252,7 @@ class OpenCaller(Caller):
     def _noise(self, opening: Opening, question: Question, index: int) -> int:
         return secrets.randbits(64) if question.seed is None else noise_key("serve", question.seed, index)
 
-    async def _choice(
-        self,
-        opening: Opening,
-        question: Question,
-        request: Request,
-        tell: Callable[[Turn], Awaitable[None]] | None,
-    ) -> Choice:
+    async def _choice(self, opening: Opening, question: Question, request: Request, tell: _Tell) -> Choice:
         """A live one is sampled in pieces. Calls can't be told from text until they end, so those are sent whole."""
         if tell is None or not self._streams_live or (question.tools and question.most_calls != 0):
             return await super()._choice(opening, question, request, tell)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 from syncline.episodes.record import Exchange
@@ -12,13 +12,16 @@ from syncline.samples import Messages
 _TOKEN_BYTES = 16  # as an exchange holds it, with its text
 
 
-def chat_keys(context: Any, messages: Messages) -> Iterator[bytes]:
-    """One for each of the conversation's beginnings, by what it says. Clients change call ids and drop reasoning."""
-    digest = hashlib.blake2b(_as_json(context), digest_size=16)
-    for each in messages:
-        calls = [call["function"] for call in each.get("tool_calls", ())]
-        digest.update(_as_json([each["role"], each["content"], calls]))
-        yield digest.digest()
+def chat_keys(context: Any, messages: Messages) -> list[bytes]:
+    """One for each of the conversation's beginnings."""
+    return [*accumulate(messages, key_after, initial=hashlib.blake2b(_as_json(context)).digest())][1:]
+
+
+def key_after(key: bytes, message: dict[str, Any]) -> bytes:
+    """By what the message says. Clients change call ids and drop reasoning."""
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    said = _as_json([message["role"], message["content"], calls])
+    return hashlib.blake2b(key + said, digest_size=16).digest()
 
 
 def _as_json(value: Any) -> bytes:

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Collection, Hashable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from syncline.samples import Completion, common_prefix
 from syncline.sampling import Request, Sampler
@@ -76,6 +77,14 @@ class SamplerQueue:
         if lengths:
             _settle(waiting.pop(max(lengths, key=lengths.__getitem__))[1], error)
         self._news.extendleft(waiting.items())
+
+
+async def cancel_all(tasks: Collection[asyncio.Task[Any]]) -> None:
+    """Returns once they have ended."""
+    for task in tasks:
+        task.cancel()
+    if tasks:
+        await asyncio.wait(tasks)
 
 
 def _settle(future: asyncio.Future[Completion], result: Completion | Exception) -> None:

@@ -21,6 +21,7 @@ from pydantic_core import from_json
 from syncline.episodes.endpoint.callers import Attempt, Caller
 from syncline.episodes.endpoint.completions import ChatBody, TextBody
 from syncline.episodes.endpoint.question import ApiError, Body, Json
+from syncline.episodes.endpoint.queue import cancel_all
 from syncline.episodes.endpoint.responses import ResponsesBody
 from syncline.episodes.parsing import Turn
 
@@ -109,10 +110,7 @@ class Endpoint:
         await web.SockSite(self._runner, listening, backlog=_BACKLOG).start()
 
     async def _close(self) -> None:
-        if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+        await cancel_all([task for task in asyncio.all_tasks() if task is not asyncio.current_task()])
         await self._runner.cleanup()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:

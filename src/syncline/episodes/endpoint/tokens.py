@@ -1,6 +1,5 @@
 """From a request's prompt to the ids that the model is given, and from the ids that it samples to a reply."""
 
-import base64
 import hashlib
 from array import array
 from collections.abc import Iterator
@@ -15,9 +14,9 @@ from syncline.data.table import RowError, excerpt
 from syncline.data.tokens.chat import Chat
 from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.data.tokens.encoder import Encoder, Rendered
-from syncline.data.tokens.fitting import TRIAL_TOOL, template_of
+from syncline.data.tokens.fitting import TRIAL_TOOL, short_id, template_of
 from syncline.episodes.call_format import ToolCallFormat
-from syncline.episodes.endpoint.history import History, chat_keys
+from syncline.episodes.endpoint.history import History, chat_keys, key_after
 from syncline.episodes.endpoint.question import ApiError, Choice, Question
 from syncline.episodes.parsing import Turn
 from syncline.episodes.record import Exchange
@@ -35,8 +34,7 @@ class Opening:
     token_ids: list[int]
     known: int  # how many of them are the parent's
     asked: Messages  # what the rest say
-    # A chat's context and messages, or a plain prompt's key: what the reply's key is made from.
-    source: tuple[Any, Messages] | bytes
+    key: bytes  # in the history, from which the reply's is made
     forced: int = 0  # how many of them begin the reply
     reader: ToolCallFormat | None = field(default=None, repr=False)  # None for a plain prompt
 
@@ -91,12 +89,12 @@ class ServedModel:
         given_ids = np.array(opening.token_ids[opening.known :], np.int32)
         sampled.last_turn = turn.content if cut else None
         exchange = Exchange(opening.parent, given_ids, opening.asked, sampled, turn.message)
-        if isinstance(source := opening.source, bytes):
-            is_text = source.startswith(b"text")
+        if opening.reader is None:
+            is_text = opening.key.startswith(b"text")
             said = self._verbatim.text(opening.token_ids, token_ids) if is_text else token_ids
-            key: bytes | None = source + _as_bytes(said)
+            key = opening.key + _as_bytes(said)
         else:
-            *_, key = chat_keys(source[0], [*source[1], turn.message])
+            key = key_after(opening.key, exchange.message)
         tokens = self._token_texts(opening.token_ids, token_ids) if question.wants_logprobs else []
         # Where a call was held back, the tokens say more than the client will send again.
         return Choice(exchange, opening.token_ids, turn, tokens, key if turn.calls == calls else None, faults)
@@ -122,15 +120,13 @@ class ServedModel:
                 writer = self._with_tools.with_tools(question.tools)
             reader = reader if question.most_calls == 0 else writer
         chat = self._chat(writer, question, messages)
-        context = ascii(owner), chat.arguments
-        parent, asked = history.extended_by_chat(list(chat_keys(context, messages)), messages)
+        keys = chat_keys((ascii(owner), chat.arguments), messages)
+        parent, asked = history.extended_by_chat(keys, messages)
         known = parent.token_ids() if parent else []
         if not known or (given := _going_on(writer, chat, known, asked)) is None:
             parent, asked, known, given = None, messages, [], chat.prompt(messages)
         forced = writer.call_opening(chat, question.must_call) if question.must_call else []
-        return Opening(
-            parent, known + given + forced, len(known), asked, (context, messages), len(forced), reader
-        )
+        return Opening(parent, known + given + forced, len(known), asked, keys[-1], len(forced), reader)
 
     def _chat(self, writer: ToolCallFormat, question: Question, messages: Messages) -> Chat:
         with _blaming("chat_template_kwargs"):
@@ -205,5 +201,5 @@ def _as_bytes(prompt: str | list[int]) -> bytes:
 
 
 def _call_id(noise: int, position: int) -> str:
-    """Nine letters and digits, as Mistral's templates want. A repeated run gives the same."""
-    return base64.b32encode(hashlib.sha256(f"{noise} {position}".encode()).digest()).decode()[:9]
+    """A repeated run gives the same."""
+    return short_id(f"{noise} {position}")
