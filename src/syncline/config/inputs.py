@@ -49,6 +49,19 @@ class LoraConfig(Section):
         return self.alpha / self.rank
 
 
+class PassRateConfig(Section):
+    min: Annotated[Number, Field(ge=0, le=1)] = 0.0
+    """A row is passed over if less than this share of its last group was right."""
+    max: Annotated[Number, Field(ge=0, le=1)] = 1.0
+    """And if more than this share was."""
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"data.pass_rate.min={self.min:g} is above its max, {self.max:g}. Swap them.")
+        return self
+
+
 class DataConfig(Section):
     train: Text | None = None
     """A file, a glob, a folder or a hub dataset. See [data](data.md)."""
@@ -70,6 +83,8 @@ class DataConfig(Section):
     """Shuffle the rows anew in each epoch."""
     max_length: Count | None = None
     """Tokens of prompt and completion together. By default, and at most, the model's context."""
+    pass_rate: PassRateConfig | None = None
+    """In RL, draw only the rows [last seen in this range](training.md#pass-rates), and those not yet seen."""
 
     @field_validator("encoding")
     @classmethod
@@ -105,7 +120,9 @@ class RewardConfig(Section):
     """The function's keyword arguments, with `${NAME}` from the environment. A model takes `label`, `revision`
     and `trust_remote_code`."""
     timeout_s: Positive = 60.0
-    """The deadline of one call."""
+    """The deadline of one call. `code` has none by default, as each test has its own."""
+    workers: Count | Auto = "auto"
+    """Processes that make its calls [side by side](rewards.md#workers). `auto` is 1, or for `code` one a core."""
     failure_score: Number | None = None
     """For a sample that it [fails on](rewards.md#failures). Without it, the worst of 0 and the group's scores."""
     accuracy: bool | None = None

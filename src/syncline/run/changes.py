@@ -80,8 +80,8 @@ def _is_same(before: Any, after: Any) -> bool:
     if isinstance(before, list) and isinstance(after, list):
         return len(before) == len(after) and all(map(_is_same, before, after))
     if isinstance(before, dict) and isinstance(after, dict):
-        if "args" in before and "timeout_s" in before:  # a reward, whose deadline is like the machine's speed
-            keys = (before.keys() & after.keys()) - {"timeout_s"}
+        if "args" in before and "timeout_s" in before:  # a reward. These two are like the machine's speed
+            keys = (before.keys() & after.keys()) - {"timeout_s", "workers"}
             if all(os.path.isabs(each["name"]) and ":" not in each["name"] for each in (before, after)):
                 keys.remove("name")  # a model's folder, which counts by its contents
             return all(_is_same(before[key], after[key]) for key in keys)
