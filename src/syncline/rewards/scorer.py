@@ -22,7 +22,7 @@ from syncline.rewards.names import field_name, metric_name
 from syncline.rewards.outcome import MAX_SCORE, Outcome
 from syncline.rewards.retries import try_again
 from syncline.rewards.runner import CallError, Lost, Runner
-from syncline.rewards.verdicts import find_verdicts
+from syncline.rewards.verdicts import find_grader, verdicts_of
 from syncline.rewards.worker import RewardCall
 from syncline.samples import Completion, Group
 
@@ -105,7 +105,14 @@ class Scorer(AbstractContextManager["Scorer"]):
         self, groups: Sequence[Group], is_asked_for: bool = False
     ) -> list[list[float | None]] | None:
         """For scored groups, how right each completion is, from 0 to 1. None if no reward tells."""
-        return find_verdicts(groups, self._rewards, self._signatures, is_asked_for)
+        grader = self.grader(groups, is_asked_for=is_asked_for)
+        return None if grader is None else verdicts_of(groups, grader)
+
+    def grader(
+        self, groups: Sequence[Group], earlier: str | None = None, is_asked_for: bool = False
+    ) -> str | None:
+        """The name of the reward that tells right from wrong in these scored groups, if one does."""
+        return find_grader(groups, self._rewards, self._signatures, is_asked_for, earlier)
 
     def _ask_functions(self, whole: list[_Request], state: TrainerState) -> list[_Answer]:
         """All the calls together, and then a call for each sample of those that gave no answer."""

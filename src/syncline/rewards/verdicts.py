@@ -1,7 +1,8 @@
-"""Finds the reward that says whether an answer is right, for an evaluation's accuracy."""
+"""Finds the reward that says whether an answer is right, for an evaluation's accuracy and for pass rates."""
 
 import re
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 
 from syncline.rewards.loading import Reward, Signature
 from syncline.samples import Completion, Group
@@ -9,31 +10,46 @@ from syncline.samples import Completion, Group
 _A_LENGTH = re.compile(r"(?:^|_)len(?:_|$)|length", re.IGNORECASE)
 
 
-def find_verdicts(
+def find_grader(
     groups: Sequence[Group],
     rewards: Sequence[Reward],
     signatures: Mapping[str, Signature],
     is_asked_for: bool,
-) -> list[list[float | None]] | None:
-    """`signatures` are by name, and a reward model has none. With `is_asked_for`, any function will do."""
+    earlier: str | None = None,
+) -> str | None:
+    """Its name. `signatures` are by name, and a reward model has none. With `is_asked_for`, any function will do.
+
+    The one that was found `earlier` stays unless the config says otherwise, so that batches can be compared.
+    """
     allowed = [reward for reward in rewards if reward.accuracy is not False]
     functions = [reward for reward in allowed if reward.name in signatures]
     functions = [r for r in functions if not _abstains(groups, r, signatures[r.name])] or functions
-    graders = [reward for reward in functions if signatures[reward.name].reads_answer]
+    graders = [
+        reward for reward in functions if signatures[reward.name].reads_answer or reward.source == "code"
+    ]
     others = [
         reward for reward in functions if reward.source != "regex" and not _A_LENGTH.search(reward.name)
     ]
     candidates = sorted(graders or others, key=lambda reward: "format" in reward.name.lower())
     found = [
         *(reward for reward in allowed if reward.accuracy),
-        *(reward for reward in allowed if _gives_acc(groups, reward)),
+        *(reward for reward in allowed if reward.name == earlier),
+        *(reward for reward in allowed if _gives_acc(groups, reward.name)),
         *(reward for reward in candidates if _gives_verdicts(groups, reward, bool(graders))),
         *(candidates + functions if is_asked_for else ()),
     ]
-    if not found:
-        return None
-    gives_acc = _gives_acc(groups, found[0])
-    return [[_verdict(each, found[0].name, gives_acc) for each in group.completions] for group in groups]
+    return found[0].name if found else None
+
+
+def verdicts_of(groups: Sequence[Group], grader: str) -> list[list[float | None]]:
+    """How right each completion is by the reward of that name, from 0 to 1."""
+    gives_acc = _gives_acc(groups, grader)
+    return [[_verdict(each, grader, gives_acc) for each in group.completions] for group in groups]
+
+
+def pass_rate(verdicts: Sequence[float | None]) -> float | None:
+    known = [each for each in verdicts if each is not None]
+    return fmean(known) if known else None
 
 
 def _abstains(groups: Sequence[Group], reward: Reward, signature: Signature) -> bool:
@@ -42,8 +58,8 @@ def _abstains(groups: Sequence[Group], reward: Reward, signature: Signature) -> 
     return signature.named == {"environments"} and all(each.scores[reward.name] is None for each in sound)
 
 
-def _gives_acc(groups: Sequence[Group], reward: Reward) -> bool:
-    return any(f"rewards/{reward.name}/acc" in group.logged for group in groups)
+def _gives_acc(groups: Sequence[Group], name: str) -> bool:
+    return any(f"rewards/{name}/acc" in group.logged for group in groups)
 
 
 def _gives_verdicts(groups: Sequence[Group], reward: Reward, reads_answer: bool) -> bool:

@@ -107,7 +107,7 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """By dotted key."""
     found: dict[str, Any] = {}
     for key, value in values.items():
-        is_section = isinstance(value, dict) and key not in ("columns", "lora")
+        is_section = isinstance(value, dict) and key not in ("columns", "lora", "pass_rate")
         found |= flattened(value, f"{prefix}{key}.") if is_section else {prefix + key: value}
     return found
 
