@@ -1,6 +1,6 @@
 """The records that travel between data, sampler, rewards and trainer. Token ids are never re-tokenised."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -38,6 +38,8 @@ class EpisodeRecord:
     # Why its environment or agent could not finish it, which fails it with every reward.
     fault: str | None = None
     turns: int = 0  # the model's, in all its sequences
+    # What the chat template was given beside the messages, such as `tools`. None if it wasn't used.
+    template_arguments: Mapping[str, Any] | None = field(default=None, compare=False)
 
 
 @dataclass(eq=False)

@@ -62,6 +62,8 @@ def _unscored(completion: Completion) -> dict[str, Any]:
     fields = asdict(replace(completion, reward=None, scores={}, extras={}, failed=False))
     if episode := fields["episode"]:
         episode["environment"] = scrubbed(episode["environment"], scrub_keys)
+        for sequence in (fields, *fields["earlier"]):
+            del sequence["episode"]["template_arguments"]  # training has the tokens
     return fields
 
 

@@ -85,7 +85,14 @@ class Episode:
         turn = self._settings.call_format.read(self.token_ids, turn_ids, begun.get("content") or "")
         (given_ids, asked), parent = self._given, self.turns[-1] if self.turns else None
         self.turns.append(
-            Exchange(parent, np.array(given_ids, np.int32), asked, sampled, begun | turn.message)
+            Exchange(
+                parent,
+                np.array(given_ids, np.int32),
+                asked,
+                sampled,
+                begun | turn.message,
+                self._chat.arguments,
+            )
         )
         self.token_ids += turn_ids
         self._finish_reason = sampled.finish_reason

@@ -3,7 +3,7 @@
 The tool loop and environments make one chain. An agent may branch off from any turn, or begin again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +22,7 @@ class Exchange:
     asked: Messages  # what those tokens say
     sampled: Completion
     message: dict[str, Any]  # and what those say
+    template_arguments: Mapping[str, Any] | None = None  # None for a plain prompt
 
     def path(self) -> list["Exchange"]:
         """From the first turn of its sequence to itself."""
@@ -50,12 +51,20 @@ def as_completion(exchanges: Sequence[Exchange], outcome: EpisodeRecord) -> Comp
         learnt.update(path)
         # A history that was rewritten still answers the episode's first request, if it begins with that.
         size = len(first if messages[:-1][: len(first)] == first else path[0].asked)
-        records.append(EpisodeRecord(messages[:size], messages[size:]))
+        records.append(
+            EpisodeRecord(messages[:size], messages[size:], template_arguments=leaf.template_arguments)
+        )
     last = records.pop() if records else outcome
     earlier = [
         replace(sequence, episode=record) for sequence, record in zip(sequences, records, strict=False)
     ]
-    outcome = replace(outcome, prompt=last.prompt, messages=last.messages, turns=len(exchanges))
+    outcome = replace(
+        outcome,
+        prompt=last.prompt,
+        messages=last.messages,
+        turns=len(exchanges),
+        template_arguments=last.template_arguments,
+    )
     nothing = Completion(finish_reason="stop", sampled=np.empty(0))
     return replace(sequences[-1] if sequences else nothing, episode=outcome, earlier=earlier)
 

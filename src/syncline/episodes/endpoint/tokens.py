@@ -13,7 +13,7 @@ import numpy as np
 from syncline.data.table import RowError, excerpt
 from syncline.data.tokens.chat import Chat
 from syncline.data.tokens.detokenizer import Detokenizer
-from syncline.data.tokens.encoder import Encoder, Rendered
+from syncline.data.tokens.encoder import Arguments, Encoder, Rendered
 from syncline.data.tokens.fitting import TRIAL_TOOL, short_id, template_of
 from syncline.episodes.call_format import ToolCallFormat
 from syncline.episodes.endpoint.history import History, chat_keys, key_after
@@ -37,6 +37,7 @@ class Opening:
     key: bytes  # in the history, from which the reply's is made
     forced: int = 0  # how many of them begin the reply
     reader: ToolCallFormat | None = field(default=None, repr=False)  # None for a plain prompt
+    template_arguments: Arguments | None = None
 
 
 class ServedModel:
@@ -88,7 +89,9 @@ class ServedModel:
         faults, turn = len(turn.calls) - len(calls), replace(turn, calls=calls[: question.most_calls])
         given_ids = np.array(opening.token_ids[opening.known :], np.int32)
         sampled.last_turn = turn.content if cut else None
-        exchange = Exchange(opening.parent, given_ids, opening.asked, sampled, turn.message)
+        exchange = Exchange(
+            opening.parent, given_ids, opening.asked, sampled, turn.message, opening.template_arguments
+        )
         if opening.reader is None:
             is_text = opening.key.startswith(b"text")
             said = self._verbatim.text(opening.token_ids, token_ids) if is_text else token_ids
@@ -126,7 +129,9 @@ class ServedModel:
         if not known or (given := _going_on(writer, chat, known, asked)) is None:
             parent, asked, known, given = None, messages, [], chat.prompt(messages)
         forced = writer.call_opening(chat, question.must_call) if question.must_call else []
-        return Opening(parent, known + given + forced, len(known), asked, keys[-1], len(forced), reader)
+        return Opening(
+            parent, known + given + forced, len(known), asked, keys[-1], len(forced), reader, chat.arguments
+        )
 
     def _chat(self, writer: ToolCallFormat, question: Question, messages: Messages) -> Chat:
         with _blaming("chat_template_kwargs"):
