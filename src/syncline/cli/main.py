@@ -78,6 +78,21 @@ _SERVING_KEY = re.compile(
 )
 
 
+_SAMPLING_KEY = re.compile(
+    r"(model|lora|device|dtype|seed|batch_size|rewards|episodes|rollout|trainer|cluster|roles\.reward_model)\b"
+    r"|(data|checkpoint|roles|driver(\.mode)?|algorithm\.name)$|data\.(?!shuffle|pass_rate)"
+    r"|checkpoint\.(load_from|load_format|remap)"
+)
+
+
+def _refuse_idle(overrides: list[str] | None, used: re.Pattern[str], activity: str, advice: str) -> None:
+    for key in (each.partition("=")[0].strip() for each in overrides or ()):
+        if not used.match(key):
+            raise InputError(
+                f"{key} has no effect on {activity}. Remove it. The sampler's settings are under rollout, and {advice}."
+            )
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         say(f"syncline {metadata.version('syncline')}")
@@ -125,6 +140,25 @@ def evaluate(
 
 
 @app.command()
+def sample(
+    config: ConfigFile,
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")],
+    overrides: Overrides = None,
+    n: Annotated[int, typer.Option("--n", min=1, help="Completions for each row.")] = 8,
+) -> None:
+    """Sample and score each row of data.train, and write pass rates and the best answers. Resumes."""
+    if re.match(r"[\w.]+=", str(out)):
+        raise InputError(f"{out} is where the folder to write belongs. Use: syncline sample CONFIG OUT {out}")
+    loaded = load_config(config, overrides or ())
+    _refuse_idle(overrides, _SAMPLING_KEY, "sampling", "--n is the number of completions")
+    require_room(loaded)
+    with _importing_torch():
+        from syncline.recipes import sample
+
+    sample.sample(loaded, Path(os.path.expanduser(out)).absolute(), n)
+
+
+@app.command()
 def serve(
     source: Annotated[
         str,
@@ -138,12 +172,7 @@ def serve(
 ) -> None:
     """Serve a model through an OpenAI-compatible endpoint."""
     loaded = load_config(_config_of(source), overrides or (), runs_algorithm=False)
-    for key in (each.partition("=")[0].strip() for each in overrides or ()):
-        if not _SERVING_KEY.match(key):
-            raise InputError(
-                f"{key} has no effect on serving. Remove it. The sampler's settings are under rollout, and a "
-                "request may give its own."
-            )
+    _refuse_idle(overrides, _SERVING_KEY, "serving", "a request may give its own")
     require_room(loaded)
     with _importing_torch():
         from syncline.recipes import serve

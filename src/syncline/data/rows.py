@@ -76,7 +76,7 @@ class Rows:
             yield view[start:end].tobytes()
 
     def _pack(
-        self, tables: Iterator[Table], rename: Renamer, chat: bool | None
+        self, tables: Iterator[Table], standard: Callable[[Any], Row]
     ) -> Iterator[tuple[bytes, int, int]]:
         """Each row, its digest and its number in its table."""
         count = 0
@@ -87,7 +87,7 @@ class Rows:
             self.revision = table.revision
             for number, record in table.records:
                 try:
-                    row = standard_row(record, rename, chat)
+                    row = standard(record)
                     packed, digest, json_bytes = pack(row, table.is_json)
                 except RowError as error:
                     raise InputError(f"{label} {number}: {error}") from None
@@ -107,11 +107,13 @@ def load_rows(
     *,
     chat: bool | None = None,
     first: int | None = None,
+    as_written: bool = False,
     **options: Any,
 ) -> Rows:
     """Read a file, a glob, a folder, a hub dataset or rows in memory, or only the `first` few rows of it.
 
-    `columns` maps our names to the source's. `options` are fields of `Reading`.
+    `columns` maps our names to the source's. `options` are fields of `Reading`. With `as_written`, the rows keep
+    the source's names and forms, and aren't checked.
     """
     rename = Renamer(columns)
     reading = Reading(key, rename.expected, is_glance=first is not None, **options)
@@ -122,15 +124,16 @@ def load_rows(
 
     rows = Rows(key, partial(fingerprint, read_again, columns, bool(chat)))
     name = f"{key}={os.fspath(source)}" if isinstance(source, str | os.PathLike) else key
+    standard = dict if as_written else partial(standard_row, rename=rename, chat=chat)
     try:
-        rows._batch = mapped_rows(islice(rows._pack(read_tables(source, reading), rename, chat), first))
+        rows._batch = mapped_rows(islice(rows._pack(read_tables(source, reading), standard), first))
     except MemoryError:
         raise InputError(
             f"{name} takes more memory than this process may have, the limit. Use less."
         ) from None
     if not rows:
         raise InputError(f"{name} has no rows. Add some, or name other data.")
-    if len(rows) != first:  # or a later row may have the column
+    if len(rows) != first and not as_written:  # or a later row may have the column
         _check_mapping(rename, rows, name)
     return rows
 

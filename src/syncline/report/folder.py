@@ -21,27 +21,26 @@ Record = Mapping[str, Any]
 class RunFolder(AbstractContextManager["RunFolder"]):
     """Holds the lock until it is closed. The system drops the lock with the process, so none goes stale."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, key: str = "output_dir") -> None:
+        """`key` is what the user knows the folder as."""
+        self.path, self._key = path, key
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._lock = (path / LOCK).open("a")
         except OSError as error:
-            raise InputError(
-                f"output_dir: can't write to {path} ({error.strerror}). Choose another."
-            ) from error
+            raise InputError(f"{key}: can't write to {path} ({error.strerror}). Choose another.") from error
         try:
             # Not a FileLock, which doesn't tell when its file is removed, and falls back to locks that go stale.
             is_ours = filelock.lock_descriptor(self._lock.fileno(), blocking=False)
         except OSError as error:
             self._lock.close()
             raise InputError(
-                f"output_dir: the disk of {path} has no file locks (flock: {error.strerror}), so two runs could "
+                f"{key}: the disk of {path} has no file locks (flock: {error.strerror}), so two runs could "
                 "write there at once. Choose a folder on another disk, or mount it with flock."
             ) from error
         if not is_ours:
             self._lock.close()
-            raise InputError(f"output_dir: another run is using {path}. Stop it, or choose another.")
+            raise InputError(f"{key}: another run is using {path}. Stop it, or choose another.")
 
     def __exit__(self, *exception: object) -> None:
         self._lock.close()
@@ -57,35 +56,33 @@ class RunFolder(AbstractContextManager["RunFolder"]):
     def require_held(self) -> None:
         if not self.is_held:
             raise RunError(
-                f"output_dir: {self.path} was deleted or moved while this run was using it. The run has stopped, "
+                f"{self._key}: {self.path} was deleted or moved while this run was using it. The run has stopped, "
                 "and writes nothing more there."
             )
 
     def write(self, name: str, lines: Iterable[bytes]) -> None:
-        with self._writing(name):
+        with self.writing(name):
             replace_file(self.path / name, lines)
 
     def append(self, name: str, records: Iterable[Record]) -> None:
-        with self._writing(name), (self.path / name).open("a", encoding="utf-8") as file:
-            file.writelines(
-                json.dumps({k: _finite(v) for k, v in record.items()}) + "\n" for record in records
-            )
+        with self.writing(name), (self.path / name).open("a", encoding="utf-8") as file:
+            file.writelines(map(as_line, records))
 
     def flush(self) -> None:
         """Puts the logs on the disk. Call it before a save, as a checkpoint must never be ahead of them."""
         for name in (METRICS, SAMPLES):
-            with self._writing(name), (self.path / name).open("ab") as file:
+            with self.writing(name), (self.path / name).open("ab") as file:
                 os.fsync(file.fileno())
 
     def rewind(self, keep: Callable[[Record], bool]) -> None:
         """Drops from both logs what `keep` doesn't want, and any line that a kill tore."""
         for name in (METRICS, SAMPLES):
-            with self._writing(name), (self.path / name).open("a+b") as file:
+            with self.writing(name), (self.path / name).open("a+b") as file:
                 file.seek(0)
                 self.write(name, (line for line in file if (record := parse_line(line)) and keep(record)))
 
     @contextmanager
-    def _writing(self, name: str) -> Iterator[None]:
+    def writing(self, name: str) -> Iterator[None]:
         try:
             self.require_held()
             yield
@@ -102,6 +99,10 @@ def start_of(path: Path, size: int) -> bytes:
             return file.read(size)
     except OSError:
         return b""
+
+
+def as_line(record: Record) -> str:
+    return json.dumps({name: _finite(value) for name, value in record.items()}) + "\n"
 
 
 def parse_line(line: bytes) -> Record | None:

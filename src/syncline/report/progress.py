@@ -78,7 +78,10 @@ class Progress:
     def step(self, metrics: Mapping[str, Any], total: int) -> None:
         figures = [form.format(metrics[name]) for name, form in _STEP_COLUMNS.items() if name in metrics]
         self.say("  ".join([f"step {metrics['step']:>{len(str(total))}}/{total}", *figures]))
-        self._bar.update(self._task, completed=metrics["step"], total=total)
+        self.reached(metrics["step"], total)
+
+    def reached(self, done: int, total: int) -> None:
+        self._bar.update(self._task, completed=done, total=total)
 
     def evaluation(self, title: str, metrics: Mapping[str, float]) -> None:
         figures = [f"accuracy (pass@1) {metrics['eval/pass@1']:.1%}"] if "eval/pass@1" in metrics else []

@@ -79,6 +79,7 @@ def read_rows(
     *,
     first: int | None = None,
     state: Mapping[str, Any] | None = None,
+    as_written: bool = False,
 ) -> Rows:
     """The rows of `dataset` if one is given, and otherwise of data.train or data.eval. With `first`, only so many."""
     data = config.data
@@ -99,6 +100,7 @@ def read_rows(
         encoding=data.encoding,
         held_out=None if split == "eval" else data.eval,
         first=first,
+        as_written=as_written,
         keeps_every_row=pins_of(state).first_release,
     )
     if scorer is not None and "prompt" in rows.column_names:  # a missing prompt gets its own message

@@ -16,7 +16,7 @@ from syncline.samples import Messages, common_prefix
 _PROMPT_PARTS = ("instruction", "input")
 _MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask")
 _OPENING_ROLES = ("system", "developer", "user")
-_LEARNING_COLUMNS = frozenset(
+LEARNING_COLUMNS = frozenset(
     ("label", "kto_tag", "weight", "labels", "input_ids", "completions", *_MASK_COLUMNS)
 )
 
@@ -28,7 +28,7 @@ def has_classes(rows: Iterable[Row]) -> bool:
 
 def demonstration_of(row: Row, label_is_class: bool = False) -> tuple[Any, Any] | None:
     """For SFT: the prompt, or None, and the whole text or conversation. None if the row says not to learn it."""
-    if not _LEARNING_COLUMNS.isdisjoint(row):
+    if not LEARNING_COLUMNS.isdisjoint(row):
         _refuse_token_ids(row)
         if not _is_wanted(row, label_is_class):
             return None

@@ -1,0 +1,271 @@
+"""`syncline sample`: scored completions for every row, each row's pass rate, and the best answers."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import xxhash
+from pydantic_core import to_json
+
+from syncline.checkpoint.digest import weights_digest
+from syncline.config.algorithm import AlgorithmConfig
+from syncline.config.limits import MOST_COMPLETIONS, require_product
+from syncline.config.roles import RolesConfig
+from syncline.config.schema import Config
+from syncline.data.demonstrations import demonstrations
+from syncline.data.rows import Rows
+from syncline.data.table import Row
+from syncline.driver.batch import ALL_BROKEN, ALL_FAILED
+from syncline.driver.groups import sample_groups, training_sampling
+from syncline.errors import InputError, RunError, Stopped, WorkerLost
+from syncline.report.folder import SAMPLES, RunFolder, as_line
+from syncline.report.metrics import sample_records
+from syncline.report.progress import Progress
+from syncline.rewards.scorer import TrainerState
+from syncline.rewards.verdicts import pass_rate, verdicts_of
+from syncline.run.provenance import Provenance, recall
+from syncline.run.results import for_evaluation
+from syncline.run.sample_folder import (
+    BEST,
+    ROWS,
+    Job,
+    SampleFiles,
+    SampleState,
+    Tally,
+    differences,
+    read_state,
+)
+from syncline.run.task import Task, read_rows, tokenised
+from syncline.runtime.identity import identify_models
+from syncline.runtime.inputs import Inputs, read_model
+from syncline.runtime.loading import open_load_from, starting_weights
+from syncline.runtime.runtime import Runtime
+from syncline.runtime.workers import Restarts
+from syncline.samples import Group, all_failed
+from syncline.shards.box import dtype_name
+from syncline.stopping import exit_as_asked, stop_requests, stop_signal
+
+logger = logging.getLogger(__name__)
+
+_ROLLOUT_KEYS = ("engine", "max_completion_length", "temperature", "top_p", "top_k", "stop")
+
+
+def sample(config: Config, out: Path, n: int) -> None:
+    """Starts the job in `out`, or resumes it."""
+    config, saved = _for_sampling(config, out, n), read_state(out)
+    code = {
+        f"episodes.{key}": getattr(config.episodes, key) for key in ("tools", "environment_factory", "agent")
+    }
+    pins = {"pins": saved.job.pins} if saved else {}
+    provenance = recall(config, {"rewards": config.rewards, **code}, pins)
+    with Task(config, config.rewards) as task, Progress() as progress:
+        rows = read_rows(provenance.pinned_config(), "train", task.scorer, state={})
+        provenance.note_rows(rows)
+        config, models = provenance.pinned_config(), provenance.pinned_rewards(task.reward_models)
+        written = read_rows(config, "train", None, state={}, as_written=True)
+        if len(written) != len(rows):
+            raise InputError("data.train changed while it was read. Run the command again once it is whole.")
+        inputs = read_model(config, models, trains=False, started=provenance.recorded.started)
+        task.train = tokenised(inputs, rows, task.toolbox)
+        job = _job(inputs, rows, n, provenance)
+        with RunFolder(out, "OUT") as folder:
+            state = _resumed(read_state(out), job, rows, out)  # again, now that no other job can write it
+            if state.tally.rows < len(rows):
+                sampler = _Batches(inputs, task, written, n, SampleFiles(folder, state), progress)
+                state = sampler.run()
+            elif missing := [name for name in state.files if not (out / name).exists()]:
+                raise InputError(f"{out} is finished, but {missing[0]} is gone. Choose another OUT.")
+        progress.say(_summary(state.tally, out))
+
+
+def _for_sampling(config: Config, out: Path, n: int) -> Config:
+    if not config.algorithm.is_online:
+        raise InputError(
+            f"A config with algorithm.name={config.algorithm.name} has no rewards to score samples with. "
+            "Give one for RL, with `model` as the model to sample."
+        )
+    try:
+        require_product({"batch_size": config.batch_size, "--n": n}, MOST_COMPLETIONS, "completions at once")
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    roles = RolesConfig(reward_model=config.roles.reward_model)
+    changed = {"algorithm": AlgorithmConfig(), "roles": roles, "output_dir": str(out)}
+    return for_evaluation(config).model_copy(update=changed)
+
+
+def _job(inputs: Inputs, rows: Rows, n: int, provenance: Provenance) -> Job:
+    stored, source, sampler = inputs.config.stored(), open_load_from(inputs), inputs.topology.sampler
+    assert sampler is not None
+    settings = {f"rollout.{key}": stored["rollout"][key] for key in _ROLLOUT_KEYS} | {
+        "--n": n,
+        "seed": stored["seed"],
+        "rollout.dtype": dtype_name(sampler.dtype),
+        "data.max_length": inputs.max_length,
+        "episodes.max_tool_calling_iterations": stored["episodes"]["max_tool_calling_iterations"],
+        "the number of rewards": len(stored["rewards"]),
+    }
+    for index, reward in enumerate(stored["rewards"]):
+        settings |= {
+            f"rewards[{index}].{key}": reward[key] for key in ("weight", "failure_score", "accuracy")
+        }
+    load_from = None if source is None else weights_digest(source)
+    more = {"rows": _digest(rows, len(rows)), "code": provenance.code_digests, "load_from": load_from}
+    provenance.note_models(inputs.topology)
+    return Job(
+        identity=identify_models(inputs).model_copy(update=more), settings=settings, pins=provenance.pins
+    )
+
+
+def _digest(rows: Rows, count: int) -> str:
+    return xxhash.xxh3_128_hexdigest(rows.digests[:count].data)
+
+
+def _resumed(saved: SampleState | None, job: Job, rows: Rows, out: Path) -> SampleState:
+    if saved is None:
+        return SampleState(job=job)
+    done = saved.tally.rows
+    if done and (found := differences(saved.job, job, saved.rows_before_fault == _digest(rows, done))):
+        raise InputError(
+            f"{out} holds other samples:\n  " + "\n  ".join(found) + "\nUndo that, or choose another OUT."
+        )
+    return saved.model_copy(update={"job": job, "rows_before_fault": None})
+
+
+@dataclass
+class _Batches:
+    """Goes through the rows in order, `batch_size` at a time."""
+
+    inputs: Inputs
+    task: Task
+    written: Rows  # as the source has them
+    n: int
+    files: SampleFiles
+    progress: Progress
+
+    def run(self) -> SampleState:
+        restarts = Restarts(self.inputs.config.cluster.max_restarts)
+        if done := self.files.state.tally.rows:
+            self.progress.say(f"Resuming after {done} rows")
+        while self.files.state.tally.rows < len(self.written):
+            try:
+                with Runtime.open(self.inputs, starting_weights(self.inputs)) as runtime, stop_requests():
+                    self._until_stopped(runtime)
+            except WorkerLost as loss:
+                restarts.spend(loss, "Going on from the last batch")
+            except InputError:
+                self.files.note(rows_before_fault=_digest(self.task.train.rows, self.files.state.tally.rows))
+                raise
+        return self.files.state
+
+    def _until_stopped(self, runtime: Runtime) -> None:
+        total = len(self.written)
+        try:
+            self.task.use(runtime)
+            runtime.sync(0)
+            self.progress.doing("sampling")
+            while (start := self.files.state.tally.rows) < total and not stop_signal():
+                self._add(runtime, range(start, min(total, start + runtime.config.batch_size)))
+        except (Stopped, WorkerLost):
+            if not stop_signal():
+                raise
+        if (done := self.files.state.tally.rows) < total:
+            self.progress.say(f"Stopped after {done} of {total} rows. The same command resumes.")
+            exit_as_asked()
+
+    def _add(self, runtime: Runtime, rows: range) -> None:
+        tally, groups = self.files.state.tally.model_copy(), self._scored(runtime, rows)
+        verdicts, rates, best = self._verdicts(groups, tally), dict[int, float | None](), []
+        for group, own in zip(groups, verdicts, strict=True):
+            rates[group.draw] = rate = pass_rate(own)
+            found = _best(group, own if tally.grader else None, runtime.config)
+            best += [row | {"pass_rate": rate} for row in found]
+            tally.best += bool(found)
+            tally.failed += sum(each.failed for each in group.completions)
+            if rate is not None:
+                tally.rated += 1
+                tally.rate_sum += rate
+                tally.mixed += 0 < rate < 1
+        skipped = [row for row in rows if row not in rates]
+        if skipped and not tally.skipped:
+            logger.warning("%s: %s", self.written.place(skipped[0]), self.task.train.why_skipped(skipped[0]))
+        tally.rows, tally.skipped = rows.stop, tally.skipped + len(skipped)
+        lines = {
+            SAMPLES: (line for group in groups for line in _sample_lines(group)),
+            ROWS: [_row_line(self.written[row] | {"pass_rate": rates.get(row)}) for row in rows],
+            BEST: [*map(_row_line, best)],
+        }
+        self.files.add(lines, tally)
+        rate_so_far = f"  pass rate {tally.rate_sum / tally.rated:.1%}" if tally.rated else ""
+        self.progress.say(f"row {rows.stop}/{len(self.written)}{rate_so_far}  best answers {tally.best}")
+        self.progress.reached(rows.stop, len(self.written))
+
+    def _scored(self, runtime: Runtime, rows: range) -> list[Group]:
+        task, config = self.task, runtime.config
+        assert task.scorer is not None
+        draws = [(row, prompt) for row in rows if (prompt := task.train[row]) is not None]
+        sampling, stream = training_sampling(config), (config.seed, "sample")
+        groups = sample_groups(
+            runtime, runtime.detokenizer, draws, self.n, sampling, stream, task.toolbox.episodes
+        )
+        task.scorer.score(groups, TrainerState(0, 0, 0.0))
+        return groups
+
+    def _verdicts(self, groups: list[Group], tally: Tally) -> list[list[float | None]]:
+        """The first batch settles which reward gives them."""
+        assert self.task.scorer is not None
+        if tally.rows == tally.skipped and all_failed(groups):
+            are_broken = all(each.episode and each.episode.fault for g in groups for each in g.completions)
+            raise RunError(f"In the first batch, {ALL_BROKEN if are_broken else ALL_FAILED}.")
+        if groups:
+            tally.grader = self.task.scorer.grader(groups, tally.grader, is_asked_for=True)
+        return verdicts_of(groups, tally.grader) if tally.grader else [[None] * self.n for _ in groups]
+
+
+def _best(group: Group, verdicts: list[float | None] | None, config: Config) -> list[Row]:
+    """The first right answer with the highest reward. With no verdicts, any answer may be that."""
+    ranked = sorted(
+        (-each.reward, index)
+        for index, each in enumerate(group.completions)
+        if each.reward is not None and (verdicts is None or verdicts[index] == 1)
+    )
+    found = (
+        demonstrations(group.prompt, group.completions[index], config.data.columns) for _, index in ranked
+    )
+    return next(filter(None, found), [])
+
+
+def _sample_lines(group: Group) -> Iterator[bytes]:
+    mean = fmean([each.reward for each in group.completions if each.reward is not None] or [0])
+    for index, each in enumerate(group.completions):
+        for record in sample_records(0, group, index, 0.0 if each.reward is None else each.reward - mean):
+            yield as_line(record | {"scores": each.scores}).encode()
+
+
+def _row_line(row: dict[str, Any]) -> bytes:
+    """Parquet may hold what JSON lacks, such as dates."""
+    options: dict[str, Any] = {"inf_nan_mode": "null", "serialize_unknown": True}
+    try:
+        return to_json(row, **options) + b"\n"
+    except ValueError:  # bytes that aren't text
+        return to_json(row, bytes_mode="base64", **options) + b"\n"
+
+
+def _summary(tally: Tally, out: Path) -> str:
+    lines = [f"{tally.rows} rows" + f" ({tally.skipped} skipped)" * bool(tally.skipped) + f" are in {out}"]
+    if tally.rated:
+        lines.append(
+            f'By the reward "{tally.grader}", {tally.rate_sum / tally.rated:.1%} of the answers are right, and '
+            f"{tally.mixed} rows have both right and wrong ones. {BEST} has a whole right answer to {tally.best}."
+        )
+    if tally.grader is None:
+        lines.append(
+            f"No reward tells right from wrong, so {BEST} has each row's highest score, and no row a pass rate."
+        )
+    elif unrated := tally.rows - tally.skipped - tally.rated:
+        lines.append(f'{unrated} rows have no pass rate, as "{tally.grader}" gave them no score.')
+    if tally.failed:
+        lines.append(f"Scoring failed on {tally.failed} completions, which count as wrong.")
+    return "\n".join(lines)
