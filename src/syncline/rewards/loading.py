@@ -35,6 +35,7 @@ class Reward:
     is_model: bool = False
     failure_score: float | None = None
     accuracy: bool | None = None
+    workers: int = 1
 
     @property
     def is_built_in(self) -> bool:
