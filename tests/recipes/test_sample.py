@@ -134,10 +134,10 @@ def test_it_resumes_after_a_stop_a_fault_and_a_torn_write(config, whole, tmp_pat
             "RIGHT_TRAP", json.dumps({"prompt": [{"role": "user", "content": question}], **more})
         )
 
-    def killed(files, **changes):
+    def killed(self, **changes):
         if changes.get("tally") and changes["tally"].rows == 6:
             raise SystemExit(137)
-        note(files, **changes)
+        note(self, **changes)
 
     trap("a", signal="SIGTERM", pid=os.getpid())
     assert sample(config, tmp_path).status == 143 and len(read(tmp_path, "rows")) == 2

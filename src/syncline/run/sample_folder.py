@@ -48,13 +48,12 @@ class SampleState(BaseModel):
 
 def read_state(path: Path) -> SampleState | None:
     """None if no job has begun there. Refuses a folder in which one would replace a file."""
-    if not os.path.lexists(path / STATE):
-        for name in _NAMES:
-            if os.path.lexists(path / name):
-                raise InputError(
-                    f"{path / name} is not a file that `syncline sample` wrote. Move it, or choose another OUT."
-                )
+    if not (found := [path / name for name in _NAMES if os.path.lexists(path / name)]):
         return None
+    if not os.path.lexists(path / STATE):
+        raise InputError(
+            f"{found[0]} is not a file that `syncline sample` wrote. Move it, or choose another OUT."
+        )
     try:
         return SampleState.model_validate_json((path / STATE).read_bytes())
     except (OSError, ValidationError):
