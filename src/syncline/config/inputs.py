@@ -16,6 +16,10 @@ class ModelConfig(Section):
     """A hub branch, tag or commit."""
     chat_template: Text | None = None
     """Jinja text or a file, in place of the tokenizer's."""
+    add_tokens: Annotated[tuple[Text, ...], BeforeValidator(listed)] = ()
+    """Texts to make [tokens of their own](tokens.md#adding-tokens), such as `["<think>", "</think>"]`."""
+    eos_token: Text | None = None
+    """The token that ends a text, in place of the tokenizer's. It is added if it is new."""
     trust_remote_code: bool = False
     """Run the [model's own code](models.md#remote-code), from its folder. Read that code first."""
 
@@ -23,6 +27,11 @@ class ModelConfig(Section):
     @classmethod
     def _from_name(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str) else value
+
+    @property
+    def tokens(self) -> tuple[str, ...]:
+        """In the order in which new ones get their ids."""
+        return tuple(dict.fromkeys(filter(None, (*self.add_tokens, self.eos_token))))
 
 
 def _sorted_names(value: Any) -> Any:

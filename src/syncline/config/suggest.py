@@ -11,6 +11,7 @@ _OTHER_NAMES = {
     "model": "model_name_or_path model_name model_id actor_rollout_ref",
     "model.revision": "model_revision",
     "model.chat_template": "chat_template_path custom_chat_template",
+    "model.add_tokens": "additional_special_tokens special_tokens new_tokens added_tokens",
     "output_dir": "default_local_dir",
     "max_steps": "total_training_steps steps",
     "epochs": "num_train_epochs total_epochs num_epochs",

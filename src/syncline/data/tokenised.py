@@ -87,8 +87,8 @@ class Tokenised(ABC, Generic[T]):
         if (token := max(token_ids)) >= self.vocab_size:
             raise RowError(
                 f"the row has the token {self.tokenizer.decode([token])!r} (id {token}), but the model has "
-                f"embeddings for {self.vocab_size} tokens. Use the model's own tokenizer, or call "
-                "resize_token_embeddings and save the model again."
+                f"embeddings for {self.vocab_size} tokens. Use the model's own tokenizer, or list it in "
+                "model.add_tokens."
             )
 
 

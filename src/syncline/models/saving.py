@@ -10,6 +10,7 @@ import transformers
 from syncline.config.rollout import RolloutConfig
 from syncline.models.multimodal import whole_model
 from syncline.models.spec import STOP_TOKEN_IDS, ModelSpec, classifier_name, token_ids
+from syncline.models.vocabulary import SIZE_KEYS
 
 Settings = Mapping[str, Any]
 
@@ -34,9 +35,9 @@ _SERVERS_KEYS = {"presence_penalty", "frequency_penalty"}  # transformers doesn'
 
 
 def exported_config(
-    spec: ModelSpec, source: Settings, files: Collection[str], pad_id: int | None
+    spec: ModelSpec, source: Settings, files: Collection[str], pad_id: int | None, eos_id: int | None = None
 ) -> Settings:
-    """`files` are the names of those that go with it."""
+    """`files` are the names of those that go with it. `eos_id` is that of `model.eos_token`."""
     config = _without_quantization(source) if spec.quantization else dict(source)
     if spec.scores:
         if spec.multimodal:  # few have a classifier, and the other towers were never part of this one
@@ -57,10 +58,22 @@ def exported_config(
         config["tie_word_embeddings"] = False
         if spec.multimodal and "text_config" in config:
             config["text_config"] = config["text_config"] | {"tie_word_embeddings": False}
+    for key in SIZE_KEYS if spec.is_resized else ():
+        if hasattr(spec.config, key):
+            config = _with_text_setting(config, key, spec.config.vocab_size)
+    if eos_id is not None:
+        config = _with_text_setting(config, "eos_token_id", eos_id)
     classes = [name for name in (config.get("auto_map") or {}).values() if isinstance(name, str)]
     if any("--" not in name and f"{name.split('.')[0]}.py" not in files for name in classes):
         del config["auto_map"]  # readers then use transformers' own classes, as training did
     return config
+
+
+def _with_text_setting(config: dict[str, Any], key: str, value: int) -> dict[str, Any]:
+    """A multimodal model's config may have it twice."""
+    if not isinstance(text := config.get("text_config"), dict):
+        return config | {key: value}
+    return config | {"text_config": text | {key: value}} | ({key: value} if key in config else {})
 
 
 def _without_quantization(source: Settings) -> dict[str, Any]:
@@ -92,6 +105,8 @@ def exported_generation_config(
     listed = token_ids(source.get("eos_token_id"))
     ends = [token for token in listed if token not in outdated]  # first, as the first one pads by default
     ends += [*sorted(end_token_ids.difference(ends)), *sorted(stops)]
+    if spec.source.eos_token:  # as in TRL
+        ends.sort(key=lambda token: token != tokenizer.eos_token_id)
     if ends != listed:
         settings["eos_token_id"] = ends
         # With this, transformers 4 may discard the file for the keys in config.json.

@@ -20,6 +20,7 @@ from syncline.models.known import rope_settings, why_general
 from syncline.models.peft import Adapter, read_adapter
 from syncline.models.remote import RemoteCode, find_code, needs_trust
 from syncline.models.skeleton import skeleton
+from syncline.models.vocabulary import SIZE_KEYS, AddedTokens, add_tokens, find_added, resized
 from syncline.shards.files import (
     ADAPTER_FILES,
     TOKENIZER_CONFIG,
@@ -61,6 +62,8 @@ class ModelSpec:
     general: str | None = None  # why it takes the general path; None on the tuned one
     multimodal: Any = None  # the config of the model around the text model, if there is one
     quantization: dict[str, Any] | None = None  # its files' `quantization_config`
+    added: AddedTokens | None = None  # what `source` adds, after any adapter
+    is_resized: bool = False  # whether its vocabulary is larger than config.json says
 
     def trains(self, name: str) -> bool:
         """Whether training changes the tensor of that name."""
@@ -90,6 +93,34 @@ class ModelSpec:
         """transformers' causal model, with no weights."""
         with blame(self._place, "transformers can't build it"):
             return skeleton(self.config, self.source.trust_remote_code)
+
+    @property
+    def token_tensors(self) -> list[str]:
+        """Those with a row for each token: the embedding, and the head's weight and bias."""
+        size = self.config.vocab_size
+        ours, larger = (
+            each.skeleton.state_dict()
+            for each in (self, replace(self, config=resized(self.config, size + 1)))
+        )
+        names = [name for name, tensor in ours.items() if tensor.shape != larger[name].shape]
+        if not names or any(larger[name].shape != (size + 1, *ours[name].shape[1:]) for name in names):
+            raise InputError(
+                f"model.add_tokens: {self.source.path} has no table with just one row for each token, so it can't "
+                "take new ones. Remove it, and any new model.eos_token."
+            )
+        return names
+
+    def with_vocab_size(self, size: int) -> "ModelSpec":
+        """With at least that many rows."""
+        if size <= self.config.vocab_size:
+            return self
+        if len({getattr(self.config, key) for key in SIZE_KEYS if hasattr(self.config, key)}) > 1:
+            raise InputError(
+                f"model.add_tokens: the tables of {self.source.path} differ in size, so it can't take new tokens. "
+                "Remove it, and any new model.eos_token."
+            )
+        multimodal = self.multimodal and resized(self.multimodal, size)
+        return replace(self, config=resized(self.config, size), multimodal=multimodal, is_resized=True)
 
     @property
     def own_classes(self) -> dict[str, str]:
@@ -160,14 +191,20 @@ class ModelSpec:
         return f"model: {self.source.path}"
 
     def load_tokenizer(self) -> Any:
-        config = self.multimodal or self.config
-        tokenizer = load_tokenizer(self._place, self.tokenizer_folder, config, self.source.trust_remote_code)
+        tokenizer = self.tokenizer_in(self.tokenizer_folder)
+        if self.source.tokens:
+            add_tokens(tokenizer, self.source)
         if (template := self.source.chat_template) is not None:
             is_text = "{{" in template or "{%" in template
             tokenizer.chat_template = template if is_text else read_text(Path(template), template)
         elif self.multimodal and not tokenizer.chat_template:
             tokenizer.chat_template = self._processors_template()
         return tokenizer
+
+    def tokenizer_in(self, folder: Path) -> Any:
+        """As the files there have it."""
+        config = self.multimodal or self.config
+        return load_tokenizer(self._place, folder, config, self.source.trust_remote_code)
 
     def _processors_template(self) -> str | None:
         if not (path := self.tokenizer_folder / "chat_template.json").exists():
@@ -230,9 +267,14 @@ def find_model(source: ModelConfig, above: Sequence[Path] = ()) -> ModelSpec:
     # from_pretrained takes the weights beside an adapter only in a local folder.
     has_weights = is_local and (folder / "config.json").exists() and first_file(folder, weight_files(folder))
     if adapter is None or has_weights:
-        return replace(_read_model(place, source, folder), adapter=adapter)
-    base = _find_base(place, adapter, above, source.trust_remote_code)
-    return replace(base, source=source, folder=folder, adapter=adapter, base=base)
+        spec = replace(_read_model(place, source, folder), adapter=adapter)
+    else:
+        base = _find_base(place, adapter, above, source.trust_remote_code)
+        spec = replace(base, source=source, folder=folder, adapter=adapter, base=base)
+    if not source.tokens:
+        return spec
+    added = find_added(spec.tokenizer_in(spec.tokenizer_folder), source, spec.config.vocab_size)
+    return replace(spec.with_vocab_size(added.named[-1] + 1), added=added)
 
 
 def _find_base(place: str, adapter: Adapter, above: Sequence[Path], trust_remote_code: bool) -> ModelSpec:

@@ -16,6 +16,7 @@ from syncline.errors import InputError
 from syncline.models.peft import MERGE, Adapter
 from syncline.models.spec import SCORE
 from syncline.pretrained.names import Names
+from syncline.pretrained.rows import with_rows
 from syncline.shards.box import Box
 from syncline.shards.files import ADAPTER_FILES, first_file, is_adapter
 from syncline.shards.planner import cut
@@ -45,20 +46,6 @@ class LowRank:
             values = self.base.read(part, torch.float64)
             values.addmm_(left[rows], right[:, columns], alpha=self.scale)
             out[part.within(box)].copy_(values.float())
-
-
-@dataclass(frozen=True)
-class _WithRows:
-    base: Stored
-    tokens: list[int]
-    rows: Stored
-
-    def __call__(self, box: Box, out: Tensor) -> None:
-        self.base.read_into(box, out)
-        (top, left), (bottom, right) = box
-        for token, row in zip(self.tokens, self.rows.read(), strict=True):
-            if top <= token < bottom:
-                out[token - top].copy_(row[left:right])
 
 
 def adapter_tensors(adapter: Adapter) -> dict[str, Stored]:
@@ -97,7 +84,7 @@ def with_adapter(base: Mapping[str, Stored], adapter: Adapter, names: Names) -> 
     for match in filter(None, map(_TOKEN_ROWS.fullmatch, list(stored))):
         old, rows, tokens = weight(match[1]), stored[match[0]], adapter.trained_tokens(match[1])
         if rows.shape == (len(tokens), old.shape[1]) and max(tokens) < old.shape[0]:
-            new = Stored.whole(old.shape, torch.float32, _WithRows(old, tokens, stored.pop(match[0])))
+            new = with_rows(old, tokens, stored.pop(match[0]).read)
             change(f"{match[1]}.weight", new, in_both=True)
     for match in filter(None, map(_FIRST_FACTOR.fullmatch, list(stored))):
         module, a = match[1], stored[match[0]]

@@ -21,6 +21,9 @@ def file_assemblies(spec: ModelSpec) -> dict[str, Assembly]:
         return {}
     names, stored = names_of(spec), {name: each.shape for name, each in file_tensors(spec).items()}
     shapes = {name: shape for name, shape in tensor_shapes(spec).items() if not is_adapter(name)}
+    if spec.is_resized:
+        tables = filter(None, map(names.match(stored).found.get, spec.token_tensors))
+        stored |= {each.parts[0].source: (spec.config.vocab_size, *each.shape[1:]) for each in tables}
     found = {name: each for name, each in names.match(stored).found.items() if name in shapes}
     assemblies = reverse(found, stored)
     assemblies |= {

@@ -22,18 +22,21 @@ from syncline.models.spec import ModelSpec
 from syncline.pretrained.adapters import adapter_tensors, with_adapter
 from syncline.pretrained.dequantize import dequantized
 from syncline.pretrained.names import Names, names_of
+from syncline.pretrained.rows import with_mean_rows
 from syncline.shards.box import Box
 from syncline.shards.planner import cut
 
 
 def stored_tensors(spec: ModelSpec) -> dict[str, Stored]:
-    """Under the decoder's names, and with adapters merged in. There may be more than the decoder has."""
+    """Under the decoder's names, with adapters merged in and tokens added. There may be more than the decoder has."""
     names = names_of(spec)
     tensors = names.tensors(file_tensors(spec))
     for each in reversed(spec.chain):
         if each.adapter:
             with _explaining_damage(each):
                 tensors = with_adapter(tensors, each.adapter, names)
+        if each.added:
+            tensors = with_mean_rows(tensors, spec, each.added.new, each.added.old_rows)
     return tensors
 
 

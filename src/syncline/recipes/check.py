@@ -249,11 +249,11 @@ def _against_transformers(
 
 
 def _original(spec: ModelSpec, source: Source, names: Names, is_cut: bool) -> Original:
-    """transformers reads the files itself, unless they need merging, dequantising or cutting short."""
+    """transformers reads the files itself, unless they need merging, new rows, dequantising or cutting short."""
     held = list(tensor_shapes(spec))
     added = {name: source.tensors[name].read() for name in held if name == SCORE or is_adapter(name)}
     weights = None
-    if spec.adapters or spec.quantization or (spec.multimodal and is_cut):
+    if spec.adapters or spec.added or spec.quantization or (spec.multimodal and is_cut):
         ours = {name: source.tensors[name] for name in held if name not in added}
         weights = {name: each.read(dtype=each.dtype) for name, each in ours.items()}
     return Original(spec, weights, added, names.in_whole)

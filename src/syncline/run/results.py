@@ -27,7 +27,9 @@ def reference_of(stored_config: dict[str, Any]) -> dict[str, Any] | None:
     if stored_config.get("algorithm", {}).get("name") != "dpo":
         return None
     model = (stored_config["roles"]["reference"] or {}).get("model") or stored_config["model"]
-    return {"path": model["path"], "revision": model["revision"]}
+    named = (ModelConfig.model_validate(each).tokens for each in (model, stored_config["model"]))
+    added = {"add_tokens": list(tokens)} if (tokens := next(filter(None, named), ())) else {}
+    return {"path": model["path"], "revision": model["revision"], **added}
 
 
 def for_evaluation(config: Config) -> Config:
@@ -75,7 +77,8 @@ def _find_reference(recorded: dict[str, Any], config: Config, written: Config | 
     if not path.is_absolute() or path.is_dir():
         return ModelConfig.model_validate(recorded | {"trust_remote_code": trust})
     if written is not None and written.model != config.model and Path(written.model.path).name == path.name:
-        return ModelConfig(path=written.model.path, trust_remote_code=trust)  # the project has moved
+        moved = {"path": written.model.path, "revision": None}  # with the project
+        return ModelConfig.model_validate(recorded | moved | {"trust_remote_code": trust})
     raise InputError(
         f"model: {config.model.path} was trained against {path}, which is no longer there. "
         "Set roles.reference.model to where it is now."

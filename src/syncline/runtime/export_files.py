@@ -21,6 +21,7 @@ from syncline.models.spec import ModelSpec
 from syncline.pretrained.form import carried_tensors, file_assemblies
 from syncline.runtime.adapters import adapter_assemblies, adapter_files
 from syncline.runtime.inputs import Inputs
+from syncline.runtime.tokenizer_files import Files, padding_with, with_template, with_tokens
 from syncline.shards.assembly import Assembly
 from syncline.shards.files import (
     ADAPTER_CONFIG,
@@ -34,7 +35,6 @@ from syncline.shards.files import (
     code_files,
 )
 
-Files = dict[str, bytes]
 # These change with the dtype, the releases of transformers and syncline, and the way in which the tokenizer was loaded.
 _INCIDENTAL_KEYS = {
     "auto_mapping",
@@ -97,37 +97,17 @@ def _files(spec: ModelSpec, inputs: Inputs) -> Files:
         policy.tokenizer_folder, TOKENIZER_FILES
     )
     if policy.source.chat_template is not None:
-        files = _with_template(files, tokenizer.chat_template)
+        files = with_template(files, tokenizer.chat_template)
+    if policy.source.tokens:
+        files = with_tokens(files, tokenizer, policy.source)
     pad_id = tokenizer.pad_token_id
     if spec.scores and pad_id is None:  # a classifier can't take a batch without one
-        files, pad_id = _padding_with(files, tokenizer.eos_token), tokenizer.eos_token_id
+        files, pad_id = padding_with(files, tokenizer.eos_token), tokenizer.eos_token_id
     if not spec.scores:
         files = _with_generation_config(files, inputs)
-    return with_settings(files, CONFIG, exported_config(spec, settings_in(files, CONFIG), files, pad_id))
-
-
-def _with_template(files: Files, template: str) -> Files:
-    """It takes the place of every template that the source has. Any reader finds one in the tokenizer's config."""
-    files = {name: data for name, data in files.items() if not name.startswith("additional_chat_templates/")}
-    places = [
-        name
-        for name in (TOKENIZER_CONFIG, "chat_template.json")
-        if "chat_template" in settings_in(files, name)
-    ]
-    if "chat_template.jinja" in files:
-        files["chat_template.jinja"] = template.encode()
-    else:
-        places.append(TOKENIZER_CONFIG)
-    for name in places:
-        files = with_settings(files, name, settings_in(files, name) | {"chat_template": template})
-    return files
-
-
-def _padding_with(files: Files, eos_token: str) -> Files:
-    for name in {TOKENIZER_CONFIG} | ({"special_tokens_map.json"} & files.keys()):
-        settings = settings_in(files, name)
-        files = with_settings(files, name, settings | {"pad_token": settings.get("eos_token") or eos_token})
-    return files
+    eos_id = tokenizer.eos_token_id if policy.source.eos_token else None
+    config = exported_config(spec, settings_in(files, CONFIG), files, pad_id, eos_id)
+    return with_settings(files, CONFIG, config)
 
 
 def _with_generation_config(files: Files, inputs: Inputs) -> Files:

@@ -164,9 +164,11 @@ def find_models(
 
 def _companion_model(companion: Companion, policy: ModelSpec) -> ModelSpec:
     spec = policy
-    if companion.section.model is not None:
+    if (source := companion.section.model) is not None:
+        if not source.tokens:
+            source = source.model_copy(update={"add_tokens": policy.source.tokens})
         try:
-            spec = find_model(companion.section.model)
+            spec = find_model(source)
             _require_same_tokens(spec, policy)
         except InputError as error:
             raise InputError(f"{companion.key}.{error}") from None
@@ -180,7 +182,7 @@ def _require_same_tokens(spec: ModelSpec, policy: ModelSpec) -> None:
         if theirs.get(token) != index or spec.config.vocab_size <= index < policy.config.vocab_size:
             raise InputError(
                 f"model: {spec.source.path} doesn't have the policy's token {token!r} as id {index}. "
-                "Use a model with the policy's tokenizer."
+                "Use a model with the policy's tokenizer, or if that only has more, list those in its add_tokens."
             )
 
 

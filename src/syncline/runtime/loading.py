@@ -8,8 +8,10 @@ from pathlib import Path
 
 from syncline.checkpoint.convert import carried_in
 from syncline.checkpoint.manifest import has_manifest
+from syncline.checkpoint.model_files import read_model_files, settings_in
 from syncline.checkpoint.source import Source, open_source
-from syncline.checkpoint.stored import Stored, is_moment
+from syncline.checkpoint.stored import Stored, is_moment, role_prefix
+from syncline.data.tokens.markers import OWN_TOKENS
 from syncline.errors import InputError
 from syncline.models.configs import find_quantization, read_settings
 from syncline.models.paths import buffer_dtypes, tensor_shapes
@@ -17,11 +19,12 @@ from syncline.models.spec import SCORE, ModelSpec
 from syncline.pretrained.dequantize import dequantized
 from syncline.pretrained.form import carried_tensors
 from syncline.pretrained.names import names_of
+from syncline.pretrained.rows import with_mean_rows
 from syncline.pretrained.weights import are_equal, has_own_head, stored_tensors
 from syncline.runtime.fresh import fresh_tensors, zero_head
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.saved_state import SavedState
-from syncline.shards.files import ADAPTER_CONFIG, CONFIG, is_adapter
+from syncline.shards.files import ADAPTER_CONFIG, CONFIG, TOKENIZER_CONFIG, is_adapter
 from syncline.topology.topology import Role, Topology, reward_role
 from syncline.trainer.optimizer import MOMENTS
 
@@ -132,12 +135,35 @@ def open_load_from(inputs: Inputs) -> Source | None:
     is_model = source.run_state is None and not any(map(is_moment, source.tensors))  # in any format
     if is_model and (not config.remap or inputs.spec.multimodal):
         source = replace(source, tensors=names.tensors(source.tensors))
+    source = _with_our_tokens(source, inputs)
     if inputs.spec.tied and has_own_head(source.tensors, names):
         raise InputError(
             f"checkpoint.load_from: {folder} has an lm_head of its own, and `model` ties its head to the "
             "embedding. Give it as `model`, or drop that tensor with a checkpoint.remap rule."
         )
     return source
+
+
+def _with_our_tokens(source: Source, inputs: Inputs) -> Source:
+    """Rows must mean what they meant in the source. New tokens that it lacks start from the mean of its own."""
+    spec, ours = inputs.spec, inputs.tokenizer
+    settings = settings_in(read_model_files(source.path, [TOKENIZER_CONFIG]), TOKENIZER_CONFIG)
+    if not settings or not (spec.added or OWN_TOKENS in settings):
+        return source
+    theirs = spec.tokenizer_in(source.path).get_vocab()
+    known, new = ours.get_vocab(), spec.added.new if spec.added else ()
+    for text, token in sorted(theirs.items(), key=lambda item: item[1]):
+        if (token in new or text in settings.get(OWN_TOKENS, ())) and known.get(text) != token:
+            raise InputError(
+                f"checkpoint.load_from: {source.path} has the token {text!r} as id {token}, and this run doesn't. "
+                "Set model.add_tokens and model.eos_token as that run did, with any more tokens after those."
+            )
+    ids, tensors = set(theirs.values()), dict(source.tensors)
+    lacking = [token for token in new if token not in ids]
+    for role in source.roles if lacking else ():
+        own = with_mean_rows(source.of_role(role).tensors, spec, lacking, min(lacking[0], max(ids) + 1))
+        tensors |= {role_prefix(role) + name: each for name, each in own.items()}
+    return replace(source, tensors=tensors)
 
 
 def _dequantized(source: Source) -> Source:

@@ -22,7 +22,8 @@ from syncline.runtime.saved_state import Pins, SavedState
 
 logger = logging.getLogger(__name__)
 
-_FIXED = ("seed", "lora", "optimizer.name")  # a change to these makes it another run
+# A change to these makes it another run.
+_FIXED = ("seed", "lora", "model.add_tokens", "model.eos_token", "optimizer.name")
 
 
 def read_start(

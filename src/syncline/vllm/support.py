@@ -55,6 +55,13 @@ def require_support(settings: VllmSettings) -> None:
             f"rollout.engine=vllm doesn't take {kind}: vLLM's copy of its weights can't be checked. "
             "Use rollout.engine=builtin."
         )
+    spec = settings.sampler.spec
+    if spec.is_resized or (spec.added and spec.added.new):
+        raise InputError(
+            "rollout.engine=vllm starts from the model's files, which lack the tokens that model.add_tokens, "
+            "model.eos_token or an adapter adds. Use rollout.engine=builtin, or start from the final/ of a run "
+            "that added them."
+        )
     if settings.sampler.spec.untied:
         raise InputError(
             "rollout.engine=vllm would tie the model's head to its embedding, as config.json says, but their "

@@ -5,6 +5,8 @@ from collections.abc import Collection
 from itertools import groupby
 from typing import Any
 
+# In a tokenizer's config: the tokens that `model.add_tokens` made, which rows may use whatever they look like.
+OWN_TOKENS = "syncline_added_tokens"
 # Many markers are not flagged as special: DeepSeek's roles, Mistral's [INST], Qwen's <tool_response>.
 _SHAPED_AS_MARKER = re.compile(
     r"<[|\uff5c].*>|<.*[|\uff5c]>|\[/?[A-Z_]{3,}\]|<</?SYS>>|</?(\w+_of_\w+|tool\w*|system|user|assistant)>"
@@ -21,13 +23,15 @@ _TOOL_CALL = re.compile(
 def find_markers(tokenizer: Any) -> dict[int, Any]:
     """Each `AddedToken` by its id. Reasoning tags are not among them, nor words and spaces added as tokens."""
     templates, named = str(tokenizer.chat_template), getattr(tokenizer, "chat_control_tokens", None) or ()
+    own = set(getattr(tokenizer, "init_kwargs", {}).get(OWN_TOKENS, ()))
 
     def is_marker(token: Any) -> bool:
         text = token.content
         if len(text.strip()) < 2 or _REASONING.search(text):  # a single character has no other spelling
             return False
         is_written = text in templates and is_tag(text)
-        return bool(token.special or text in named or is_written or _SHAPED_AS_MARKER.fullmatch(text))
+        is_shaped = text not in own and _SHAPED_AS_MARKER.fullmatch(text)
+        return bool(token.special or text in named or is_written or is_shaped)
 
     return {index: token for index, token in tokenizer.added_tokens_decoder.items() if is_marker(token)}
 
