@@ -19,13 +19,28 @@ if TYPE_CHECKING:
     from syncline.recipes.flow import FlowContext
     from syncline.rewards.scorer import RewardEntry
     from syncline.runtime.runtime import Runtime
+    from syncline.sandbox.client import run_python
+    from syncline.sandbox.testing import run_tests
 
-__all__ = ["Config", "FlowContext", "InputError", "RunError", "Runtime", "Sample", "SynclineError", "train"]
+__all__ = [
+    "Config",
+    "FlowContext",
+    "InputError",
+    "RunError",
+    "Runtime",
+    "Sample",
+    "SynclineError",
+    "run_python",
+    "run_tests",
+    "train",
+]
 _IMPORTED_ON_USE = {
     "Config": "config.schema",
     "FlowContext": "recipes.flow",
     "Runtime": "runtime.runtime",
     "Sample": "algorithms.own_loss",
+    "run_python": "sandbox.client",
+    "run_tests": "sandbox.testing",
 }
 
 

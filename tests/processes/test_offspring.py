@@ -10,7 +10,7 @@ import multiprocessing, subprocess, time, psutil
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import resource_tracker
 from syncline.processes.offspring import Offspring
-from syncline.processes.tree import adopt_orphans
+from syncline.processes.parents import adopt_orphans
 
 def sleeper():
     return subprocess.Popen(["sleep", "100"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)

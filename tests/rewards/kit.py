@@ -68,3 +68,15 @@ def hurry_alarms(solution_str):
 def right_wrong_crash(completion_ids, log_metric):
     log_metric("accuracy", 123)
     return [sys.exit() if ids[0] % 3 == 2 else ids[0] % 3 for ids in completion_ids]
+
+
+def meets(solution_str, folder, count):
+    """Answers only once `count` processes have been called."""
+    open(f"{folder}/{os.getpid()}", "w").close()
+    while len(os.listdir(folder)) < count:
+        time.sleep(0.01)
+    return len(solution_str)
+
+
+async def meets_later(solution_str, folder, count):
+    return meets(solution_str, folder, count)

@@ -125,7 +125,7 @@ def test_a_later_scorer_shares_the_supervisor_and_gets_the_surroundings_of_its_o
     assert score(["a"]) == first and score.completions[0].extras["seen"] == ["2", str(tmp_path)]
     monkeypatch.setenv("NEW", "3")
     monkeypatch.chdir("/")
-    score.scorer._runner._pool.take().kill()
+    next(iter(score.scorer._places.values()))[0]._pool.take().kill()
     assert score(["a"]) == first and score.completions[0].extras["seen"] == ["2", str(tmp_path)]
 
 

@@ -23,8 +23,8 @@ import psutil
 from syncline.episodes.host import Source, as_reward, blaming
 from syncline.errors import InputError
 from syncline.processes.forkserver import ForkRequest
+from syncline.processes.parents import adopt_orphans
 from syncline.processes.pool import report
-from syncline.processes.tree import adopt_orphans
 from syncline.processes.user_code import (
     Programs,
     ending_forks,

@@ -27,7 +27,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from syncline.processes.tree import adopt_orphans, end_descendants, signal_on_parents_death
+from syncline.processes.parents import adopt_orphans, signal_on_parents_death
+from syncline.processes.tree import end_descendants
 from syncline.stopping import STOP_SIGNALS
 
 # An order is FORK, or else any number, which comes back with the count of stop signals.

@@ -15,7 +15,8 @@ from pathlib import Path
 import psutil
 
 from syncline.processes.deadline import Deadline
-from syncline.processes.tree import EXIT_TIMEOUT_S, adopt_orphans, is_alive, kill_all, runs, with_descendants
+from syncline.processes.parents import adopt_orphans
+from syncline.processes.tree import EXIT_TIMEOUT_S, is_alive, kill_all, runs, with_descendants
 
 
 class Offspring:

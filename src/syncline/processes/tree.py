@@ -1,8 +1,6 @@
 """Finds and kills a process's descendants. Only Linux can keep a daemon among them."""
 
-import ctypes
 import os
-import sys
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -12,8 +10,6 @@ import psutil
 from syncline.processes.deadline import Deadline
 
 EXIT_TIMEOUT_S = 5.0
-
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 1, 36, 37
 
 
 def end_descendants(parent: psutil.Process, spared: Collection[int] = ()) -> None:
@@ -66,23 +62,6 @@ def runs(process: psutil.Process, module: str) -> bool:
     with suppress(psutil.Error):
         return f"{module} import main" in " ".join(process.cmdline())
     return False
-
-
-def adopt_orphans(adopt: bool = True) -> bool:
-    """Makes orphans among this process's descendants its children. Returns whether that was so before."""
-    before = ctypes.c_int()
-    _prctl(_PR_GET_CHILD_SUBREAPER, ctypes.addressof(before))
-    _prctl(_PR_SET_CHILD_SUBREAPER, adopt)
-    return bool(before.value)
-
-
-def signal_on_parents_death(number: int) -> None:
-    _prctl(_PR_SET_PDEATHSIG, number)
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
 def _kill(process: psutil.Process) -> bool:

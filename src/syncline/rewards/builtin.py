@@ -8,6 +8,7 @@ from typing import Any
 
 from syncline.errors import InputError
 from syncline.processes.values import shown
+from syncline.rewards.code import code_reward
 from syncline.rewards.reasoning import final_answer, names_reasoning
 
 _CLOSES = re.compile(r"[})\]$]|</|\\[)\]]")  # a stop string that is the end of the answer itself
@@ -78,8 +79,9 @@ def _math() -> Callable[..., float | None]:
 
 
 # name -> a function that takes the entry's `args` and returns the reward function
-BUILT_IN: dict[str, Callable[..., Callable[..., float | None]]] = {
+BUILT_IN: dict[str, Callable[..., Callable[..., Any]]] = {
     "exact_match": _exact_match,
     "regex": _regex,
     "math": _math,
+    "code": code_reward,
 }

@@ -1,6 +1,7 @@
 """Reads the entries of `rewards`, as a config or a script gives them."""
 
 import itertools
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,8 @@ from syncline.rewards.loading import Reward
 from syncline.rewards.outcome import MAX_SCORE
 
 RewardEntry = RewardConfig | str | os.PathLike[str] | Callable[..., Any] | Mapping[str, Any]
+
+_MOST_AUTO_WORKERS = 32
 
 
 def read_entries(entries: Sequence[RewardEntry]) -> list[Reward]:
@@ -63,7 +66,15 @@ def _read_entry(entry: RewardEntry, earlier: list[Reward]) -> Reward:
     candidates = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
     name = next(name for name in candidates if all(name != reward.name for reward in earlier))
     fields = dict(config) | {"name": name, "source": source if callable(source) else config.name}
+    if config.workers == "auto":
+        fields["workers"] = min(_cores(), _MOST_AUTO_WORKERS) if source == "code" else 1
+    if source == "code" and not config.changed("timeout_s"):
+        fields["timeout_s"] = math.inf
     return Reward(**fields, position=len(earlier), is_model=is_model)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _check_sizes(config: RewardConfig, place: str) -> None:
@@ -85,5 +96,10 @@ def _model_entry(config: RewardConfig, place: str) -> RewardConfig:
         raise InputError(f"{place}.args.revision is {revision!r}. Give text, in quotes.")
     if config.changed("timeout_s"):
         raise InputError(f"{place}.timeout_s has no effect on a reward model. Remove it.")
+    if config.workers not in ("auto", 1):
+        raise InputError(
+            f"{place}.workers has no effect on a reward model, which runs on the trainer's ranks. Remove it. "
+            "roles.reward_model.trainer.dp has more of them score side by side."
+        )
     path = os.path.expanduser(config.name)
     return config.model_copy(update={"name": os.path.abspath(path)}) if os.path.isdir(path) else config

@@ -50,6 +50,7 @@ class Signature:
     required: frozenset[str]
     takes_any: bool  # it has **kwargs
     reads_answer: bool = False
+    is_async: bool = False
 
     @property
     def per_sample(self) -> bool:
@@ -88,7 +89,8 @@ def load(reward: Reward) -> tuple[Callable[..., Any], Signature]:
         )
     function = find_function(source)
     signature = _signature(function, args)
-    signature = replace(signature, reads_answer=_reads_answer(function, signature))
+    is_async = any(map(inspect.iscoroutinefunction, (inspect.unwrap(function), type(function).__call__)))
+    signature = replace(signature, reads_answer=_reads_answer(function, signature), is_async=is_async)
     return functools.partial(function, **_with_switches(function, args)), signature
 
 

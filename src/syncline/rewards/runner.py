@@ -1,10 +1,14 @@
-"""Runs calls in the worker, each under its deadline, and replaces a worker that hangs or crashes."""
+"""Runs calls in workers, each under its deadline, and replaces a worker that hangs or crashes."""
 
 import itertools
 import math
 import time
-from collections.abc import Hashable, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from syncline.config.secrets import scrub
 from syncline.errors import InputError
@@ -17,6 +21,8 @@ from syncline.rewards.worker import RewardCall, RewardHost
 _STACKS_TIMEOUT_S = 2.0
 # A nap before each read, so that quick calls don't each wake the controller.
 _NAP_PER_CALL_S, _MAX_NAP_S = 50e-6, 0.002
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -87,12 +93,22 @@ class _Clocks:
 
 
 class Runner:
-    """`signatures` tells what each function takes. Only the worker imports the functions' files."""
+    """Functions that share their processes, of which there are `workers`. Only those import the functions' files.
 
-    def __init__(self, rewards: Sequence[Reward]) -> None:
-        self._rewards = rewards
+    `signatures` tells what each function takes.
+    """
+
+    def __init__(self, rewards: Sequence[Reward], workers: int = 1) -> None:
+        self._rewards, self._workers = rewards, workers
+        self._threads = ThreadPoolExecutor(workers, "syncline_rewards")
         self._pool = Pool(RewardHost, rewards, self._load)
         self.signatures = self._pool.contents
+        try:  # all now, so that too many for the machine's memory show before any sampling
+            for process in self._side_by_side(self._pool.take, workers):
+                self._pool.give_back(process)
+        except BaseException:
+            self.close()
+            raise
 
     def run(self, calls: Sequence[RewardCall]) -> Results:
         """A result for every call. Raises `Stopped` if a stop may have changed any."""
@@ -109,6 +125,7 @@ class Runner:
 
     def close(self) -> None:
         self._pool.close()
+        self._threads.shutdown(wait=False)
 
     def _load(self, pool: Pool[list[Signature]], process: UserProcess) -> list[Signature]:
         signatures = []
@@ -124,16 +141,48 @@ class Runner:
             signatures.append(value)
         return signatures
 
+    def _side_by_side(self, work: Callable[[], T], count: int) -> list[T]:
+        if count == 1:
+            return [work()]
+        futures = [self._threads.submit(work) for _ in range(count)]
+        wait(futures)
+        return [future.result() for future in futures]
+
     def _try(self, calls: list[RewardCall]) -> Results:
-        """Results for at least one call."""
+        """Results for at least one call. A free worker takes the next plain call, and async ones are shared out."""
+        is_queued = self._workers > 1 and not self.signatures[0].is_async
+        count = len(calls) if is_queued else min(self._workers, len(calls))
+        shares = deque(calls[start::count] for start in range(count))
+
+        def work() -> Results:
+            results: Results = {}
+            try:
+                while shares:
+                    results |= self._try_in_one(_taking(shares))
+            finally:
+                shares.clear()
+            return results
+
+        try:
+            found = self._side_by_side(work, min(self._workers, count))
+        finally:
+            shares.clear()
+        return {call_id: result for results in found for call_id, result in results.items()}
+
+    def _try_in_one(self, shares: Iterator[list[RewardCall]]) -> Results:
+        """For as long as one process lasts."""
         process = self._pool.take()
         results: Results = {}
         try:
-            answer = self._watch(process, calls, results)
-            if answer is None or answer.kind != "done":
-                process.kill()
+            ran_programs = False
+            for calls in shares:
+                answer = self._watch(process, calls, results)
+                ran_programs |= answer is None or answer.ran_programs
+                if answer is None or answer.kind != "done":
+                    process.kill()
+                    break
             failed = any(map(_has_failed, results.values()))
-            self._pool.verify(process, failed=failed, ran_programs=answer is None or answer.ran_programs)
+            self._pool.verify(process, failed=failed, ran_programs=ran_programs)
         except BaseException:
             process.kill()  # it may still be busy with the other calls
             raise
@@ -187,6 +236,13 @@ class Runner:
             for call in calls
             if isinstance(lost := results[call.id], Lost) and stacks.get(call.id)
         }
+
+
+def _taking(queue: deque[T]) -> Iterator[T]:
+    """From a queue that other threads take from too."""
+    with suppress(IndexError):
+        while True:
+            yield queue.popleft()
 
 
 def _has_failed(result: Outcome | Lost) -> bool:

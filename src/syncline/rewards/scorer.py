@@ -7,7 +7,7 @@ import statistics
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -21,7 +21,7 @@ from syncline.rewards.loading import Reward, TrainerState
 from syncline.rewards.names import field_name, metric_name
 from syncline.rewards.outcome import MAX_SCORE, Outcome
 from syncline.rewards.retries import try_again
-from syncline.rewards.runner import CallError, Lost, Runner
+from syncline.rewards.runner import CallError, Lost, Results, Runner
 from syncline.rewards.verdicts import find_grader, verdicts_of
 from syncline.rewards.worker import RewardCall
 from syncline.samples import Completion, Group
@@ -43,7 +43,7 @@ _Answer = tuple[_Request, Outcome | Lost]
 
 
 class Scorer(AbstractContextManager["Scorer"]):
-    """Calls a run's rewards, from any thread. It holds a child process until `close()`. `stop` is `rollout.stop`."""
+    """Calls a run's rewards, from any thread. It holds child processes until `close()`. `stop` is `rollout.stop`."""
 
     def __init__(self, entries: Sequence[RewardEntry], stop: Sequence[str] = ()) -> None:
         if not entries:
@@ -54,23 +54,29 @@ class Scorer(AbstractContextManager["Scorer"]):
         # The function that scores with each of those, by name. The run adds them once its workers hold the models.
         self.reward_models: dict[str, Callable[[Sequence[Group]], list[Outcome]]] = {}
         self._functions = [reward for reward in self._rewards if not reward.is_model]
-        self._indices = {reward.name: index for index, reward in enumerate(self._functions)}
         self._columns: set[str] = set()
         self._call_ids = itertools.count()
         self._lock = threading.Lock()
-        self._runner = Runner(self._functions)
-        self._signatures = dict(zip(self._indices, self._runner.signatures, strict=True))
+        # Each function's runner, and its index there. Those with one worker share it.
+        self._places: dict[str, tuple[Runner, int]] = {}
+        shared = [reward for reward in self._functions if reward.workers == 1]
+        with ExitStack() as stack:
+            for rewards in filter(None, [shared, *([r] for r in self._functions if r.workers > 1)]):
+                runner = stack.enter_context(closing(Runner(rewards, rewards[0].workers)))
+                self._places |= {reward.name: (runner, index) for index, reward in enumerate(rewards)}
+            self._stack = stack.pop_all()
+        self._signatures = {name: runner.signatures[index] for name, (runner, index) in self._places.items()}
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
     def close(self) -> None:
-        self._runner.close()
+        self._stack.close()
 
     def check_columns(self, columns: set[str], key: str) -> None:
         """Refuses data that lacks a column some function needs. `key` names the data, as in the config."""
-        for reward, signature in zip(self._functions, self._runner.signatures, strict=True):
-            check_columns(reward, signature, columns, key)
+        for reward in self._functions:
+            check_columns(reward, self._signatures[reward.name], columns, key)
         self._columns |= columns  # so that a batch whose rows all lack a column still passes it, as None
 
     def score(self, groups: Sequence[Group], state: TrainerState) -> dict[str, float]:
@@ -137,8 +143,13 @@ class Scorer(AbstractContextManager["Scorer"]):
 
     def _run(self, requests: list[_Request], columns: set[str], state: TrainerState) -> list[Outcome | Lost]:
         calls = [self._call(request, columns, state) for request in requests]
+        by_runner: dict[Runner, list[RewardCall]] = defaultdict(list)
+        for request, call in zip(requests, calls, strict=True):
+            by_runner[self._places[request.reward.name][0]].append(call)
+        results: Results = {}
         try:
-            results = self._runner.run(calls)
+            for runner, its_calls in by_runner.items():
+                results |= runner.run(its_calls)
         except CallError as error:
             request = requests[calls.index(error.call)]
             alone = ", given one completion after its group's call failed" if request.is_split else ""
@@ -160,7 +171,7 @@ class Scorer(AbstractContextManager["Scorer"]):
                 f'{prompt.place}: a column can\'t be sent to reward "{reward.name}" ({error}). '
                 "Keep plain data in rows."
             ) from None
-        return RewardCall(next(self._call_ids), self._indices[reward.name], len(completions), pickled)
+        return RewardCall(next(self._call_ids), self._places[reward.name][1], len(completions), pickled)
 
 
 def _is_finished(completion: Completion) -> bool:

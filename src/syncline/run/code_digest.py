@@ -56,7 +56,7 @@ class _Description:
 
     def of_entry(self, entry: Any) -> Any:
         if isinstance(entry, RewardConfig | Mapping):
-            fields = dict(entry)
+            fields = {key: value for key, value in dict(entry).items() if key != "workers"}
             name, args = fields.pop("name", None), self._value(fields.get("args"))
             variables = {found[2:-1]: os.environ.get(found[2:-1]) for found in REFERENCE.findall(repr(args))}
             # The fields of a RewardConfig are compared with the rest of the run's config.

@@ -1,0 +1,151 @@
+"""Reads a row's tests, and runs a program against them."""
+
+import ast
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from syncline.errors import InputError
+from syncline.processes.values import shown
+from syncline.sandbox.client import ProgramResult, read_limits, run
+from syncline.sandbox.programs import BEGUN
+from syncline.sandbox.usage import Limits
+
+MOST_TESTS = 10_000
+_SHOWN_CHARACTERS = 200
+_FORMS = "Give a list of Python statements, such as `assert add(1, 2) == 3`, or of {input, output}."
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_SET_UP = (*_DEFINITIONS, ast.Import, ast.ImportFrom, ast.Assign, ast.AnnAssign)
+
+
+class Exchange(NamedTuple):
+    """A test of a program that reads standard input."""
+
+    input: str
+    output: str
+
+
+Test = str | Exchange
+
+
+def run_tests(
+    code: str, tests: Any, *, seconds: float = 5, memory_mb: float = 512, isolation: str = "auto"
+) -> list[bool]:
+    """Whether a Python program passes each of the tests, which are as in the `code` reward's rows."""
+    limits = read_limits(seconds, memory_mb, isolation)
+    return [failure is None for failure in failures(code, read_tests(tests), limits)]
+
+
+def failures(code: str, tests: Sequence[Test], limits: Limits) -> Iterator[str | None]:
+    """For each test, why the program fails it, or None."""
+    unloadable = None  # then it would fail every statement alike
+    for test in tests:
+        if isinstance(test, Exchange):
+            (result,) = run(limits, code, test.input)
+            is_right = _lines(result.stdout) == _lines(test.output)
+            yield _fault(result) if result.returncode else None if is_right else "wrong output"
+        elif unloadable:
+            yield unloadable
+        else:
+            program, verdict = run(limits, code, test=test)
+            has_begun = verdict.stderr.startswith(BEGUN)
+            fault = _fault(verdict if has_begun else program) if verdict.returncode else None
+            unloadable = None if has_begun else fault
+            yield fault
+
+
+def _lines(output: str) -> list[str]:
+    return [line.rstrip() for line in output.rstrip().split("\n")]
+
+
+def _fault(result: ProgramResult) -> str:
+    if result.limit:
+        return f"over the {result.limit} limit"
+    last = result.stderr.removeprefix(BEGUN).strip().rpartition("\n")[2]
+    return last[:_SHOWN_CHARACTERS] or "it exited early"
+
+
+def read_tests(given: Any) -> list[Test]:
+    """An entry that only imports, defines or assigns is no test, and goes before each later one."""
+    tests: list[Test] = []
+    set_up = ""
+    for number, entry in enumerate(entries := _entries(given)):
+        place = f"tests[{number}]"
+        if isinstance(entry, Mapping):
+            tests.append(_exchange(entry, place))
+        elif not isinstance(entry, str):
+            raise InputError(f"{place} is {shown(entry)}. {_FORMS}")
+        elif source := _statements(entry, place):
+            tests.append(set_up + source)
+        else:
+            set_up += entry + "\n"
+    if set_up.strip() and not tests:
+        raise InputError(
+            f"its tests only define things, so any program would pass: {shown(entries[-1])}. "
+            "Add the call that runs them, such as check(add) or unittest.main()."
+        )
+    return tests
+
+
+def _entries(given: Any) -> Sequence[Any]:
+    if isinstance(given, str):  # a CSV file's cell, or one test
+        for read in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                if isinstance(found := read(given), list | dict):
+                    return _entries(found)
+    if isinstance(given, Mapping) and _keys(given) == {"inputs", "outputs"}:  # as APPS and TACO have them
+        inputs, outputs = given["inputs"], given["outputs"]
+        if not (isinstance(inputs, list) and isinstance(outputs, list) and len(inputs) == len(outputs)):
+            raise InputError("the tests' inputs and outputs must be two lists of one length.")
+        given = [{"input": each, "output": output} for each, output in zip(inputs, outputs, strict=True)]
+    if given is None or given != given:  # tables mark a missing value with NaN
+        return []
+    entries = given if isinstance(given, list | tuple) else [given]
+    if len(entries) > MOST_TESTS:
+        raise InputError(f"it has {len(entries):,} tests, and the limit is {MOST_TESTS:,}. Keep fewer.")
+    return entries
+
+
+def _keys(entry: Mapping[str, Any]) -> set[str]:
+    """Parquet gives each entry every key that any has."""
+    return {key for key, value in entry.items() if value is not None}
+
+
+def _exchange(entry: Mapping[str, Any], place: str) -> Exchange:
+    keys = _keys(entry)
+    if "output" not in keys or keys - {"input", "output"}:
+        raise InputError(f"{place} has the keys {shown(sorted(keys))}. {_FORMS}")
+    values = [entry[key] if key in keys else "" for key in Exchange._fields]
+    if wrong := [each for each in values if not isinstance(each, str | int | float)]:
+        raise InputError(
+            f"{place} has {shown(wrong[0])}, and its input and output must be text. Join the lines."
+        )
+    return Exchange(*map(str, values))
+
+
+def _statements(source: str, place: str) -> str | None:
+    """With calls of its `test_` functions, as pytest would make. None if it checks nothing."""
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise InputError(f"{place} is not Python ({error}): {shown(source)}. {_FORMS}") from None
+    body = [
+        node
+        for node in tree.body
+        if not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
+    ]
+    if any(isinstance(node, ast.Expr) and isinstance(node.value, ast.Compare) for node in body):
+        raise InputError(f"{place} compares and ignores the result: {shown(source)}. Put `assert` before it.")
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    uncalled = [
+        node
+        for node in body
+        if isinstance(node, ast.FunctionDef) and node.name.startswith("test") and node.name not in used
+    ]
+    for function in uncalled:
+        if function.args.args:
+            raise InputError(f"{place}: {function.name} takes arguments, and nothing calls it. Add the call.")
+    if not uncalled and all(isinstance(node, _SET_UP) for node in body):
+        return None
+    return source + "".join(f"\n{function.name}()" for function in uncalled)
