@@ -1,0 +1,13 @@
+# Part 1 of docs/reasoning.md: a base model learns two new tags, and to answer with a program.
+model:
+  path: HuggingFaceTB/SmolLM2-135M
+  add_tokens: ["<think>", "</think>"]
+output_dir: runs/reasoning/sft
+batch_size: 4
+data:
+  train: demonstrations.jsonl
+algorithm:
+  name: sft
+optimizer:
+  learning_rate: 2e-4
+  schedule: linear
