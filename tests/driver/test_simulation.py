@@ -94,11 +94,15 @@ class World:
     def texts(self, before, sequences):
         return [""] * len(sequences)
 
+    def grader(self, groups, earlier):
+        return "scripted"
+
     def score(self, groups, state):
         time.sleep(self.rng.random() * 2e-4)
         for group in groups:
             for index, completion in enumerate(group.completions):
                 completion.reward = 0 if group.prompt.row in self.uniform_rows else index
+                completion.scores = {"scripted": completion.reward}
 
 
 def simulate(world, overrides, steps, rows=23, epochs=2, total=10**6, resume=None, stop_after=None):

@@ -12,8 +12,11 @@ import transformers
 
 import syncline
 from syncline.config.load import load_config
+from syncline.data.offline_examples import Demonstrations
+from syncline.data.rows import load_rows
 from syncline.episodes.runner import EpisodeRunner
 from syncline.recipes.commands import evaluate
+from syncline.recipes.sample import sample as sample_rows
 from syncline.runtime.model import Model
 from tests import stock, tiny
 from tests.driver import faults
@@ -217,3 +220,15 @@ def test_an_offline_algorithm_refuses_tools(tmp_path):
         syncline.train(config, tools=[kit.add])
     with pytest.raises(syncline.InputError, match="episodes.tools has no effect"):
         load_config(config, ["episodes.tools=tools.py:add"])
+
+
+def test_the_best_episodes_of_sample_are_learnt_after_the_prompts_with_their_tools(configure):
+    config = configure("sampled")
+    sample_rows(config, out := Path(config.output_dir), 4)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(config.model.path)
+    rows = load_rows(str(out / "best.jsonl"), {}, "data.train")
+    examples = Demonstrations(rows, tokenizer, 9999, frozenset([2]), len(tokenizer))
+    lines = [line for line in tiny.read_log(config, "samples") if line["reward"] >= 1]
+    for index, row in enumerate(rows):
+        assert "tool" in [message["role"] for message in row["completion"]]
+        assert examples[index].sequences[0].prompt_ids in [line["prompt_ids"] for line in lines]

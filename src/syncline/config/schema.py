@@ -100,6 +100,7 @@ class Config(Section):
     def _no_idle_keys(self) -> Self:
         unread = {
             "algorithm": self.algorithm.unread_keys,
+            "data": ["pass_rate"],
             "episodes": list(EpisodesConfig.model_fields),
             "rollout": list(RolloutConfig.model_fields),
             "driver": list(DriverConfig.model_fields),
@@ -154,6 +155,12 @@ class Config(Section):
             )
         if self.driver.dynamic_sampling and self.algorithm.num_generations == 1:
             raise ValueError("driver.dynamic_sampling needs algorithm.num_generations of 2 or more.")
+        wanted = self.data.pass_rate
+        if wanted and self.algorithm.num_generations == 1 and wanted.min > 0 and wanted.max < 1:
+            raise ValueError(
+                "With algorithm.num_generations=1 a row is all right or all wrong, so none would be within "
+                "data.pass_rate. Use 2 or more, or let the range include 0 or 1."
+            )
         if self.lora is not None and "hf" in self.checkpoint.save_formats:
             raise ValueError(
                 "checkpoint.save_formats has hf, but with lora a checkpoint holds only the adapters. "

@@ -1,4 +1,4 @@
-"""The order in which rows are drawn. It depends on the seed alone, so a resume needs only its counters."""
+"""The order in which rows are drawn. It depends on the seed, so a resume needs only its counters and any pass rates."""
 
 import logging
 import math
@@ -8,7 +8,9 @@ from typing import Generic
 
 import numpy as np
 
+from syncline.config.inputs import PassRateConfig
 from syncline.data.mapped import shuffled
+from syncline.data.pass_rates import PassRates
 from syncline.data.tokenised import T, Tokenised
 from syncline.errors import InputError
 from syncline.samples import OfflineExample
@@ -20,24 +22,39 @@ _SPLIT = (
     "the row is longer than data.max_length={}. Such rows are split, or ended at a turn, "
     "and counted in split_rows; raise data.max_length to keep them whole."
 )
+_NONE_IN_RANGE = (
+    "No row was last seen within data.pass_rate, so rows are drawn only as they fall due to be tried again. "
+    "Widen the range, or use rows that the model gets right some of the time."
+)
 
 
 class PromptStream(Generic[T]):
     """Goes through the prompts `epochs` times, or without end if that is None."""
 
-    def __init__(self, prompts: Tokenised[T], *, shuffle: bool, seed: int, epochs: float | None) -> None:
+    def __init__(
+        self,
+        prompts: Tokenised[T],
+        *,
+        shuffle: bool,
+        seed: int,
+        epochs: float | None,
+        pass_rate: PassRateConfig | None = None,
+    ) -> None:
         self.prompts = prompts
         self.shuffle = shuffle
         self.seed = seed
-        self.skipped = 0  # times that a row was passed over, in all epochs
+        self.rates = PassRates(len(prompts), pass_rate)
+        self.passed_over = 0  # times that a row was left out for its pass rate, in all epochs
+        self.skipped = 0  # times that a row could not be used
         self.split = 0  # times that a row was drawn which is too long for one sequence
-        self._position = 0  # rows drawn or passed over, in all epochs
+        self._position = 0  # rows drawn, skipped or passed over, in all epochs
         # In floating point, 1.1 epochs of 100 rows would be 111 rows.
         self.end = math.inf if epochs is None else math.ceil(Fraction(str(epochs)) * len(prompts))
         self._order_epoch = -1
         self._order = np.arange(0)
         self._reasons: set[str] = set()
         self._next_alarm = 10  # skipped rows
+        self._out_of_range = 0  # rows since the last that was drawn for being in range
 
     @property
     def epoch(self) -> float:
@@ -57,23 +74,31 @@ class PromptStream(Generic[T]):
         taken: list[tuple[int, T]] = []
         while len(taken) < count and self._position < self.end:
             index = self.row_at(self._position)
+            if self._passes_over(index):
+                self.passed_over, self._position = self.passed_over + 1, self._position + 1
+                continue
             prompt = self.prompts[index]
             if prompt is None:
                 self._skip(index)
             else:
-                taken.append((self._position - self.skipped, prompt))
+                taken.append((self._position - self.skipped - self.passed_over, prompt))
+                self._out_of_range *= self.rates.is_out_of_range(index)
             if isinstance(prompt, OfflineExample) and prompt.is_split:
                 self.split += 1
                 self._warn_once(index, _SPLIT.format(self.prompts.max_length))
             self._position += 1
         return taken
 
+    def note_pass_rate(self, row: int, rate: float | None) -> None:
+        self.rates.note(row, rate, (self._position - 1) // len(self.prompts))
+
     def state(self) -> dict[str, int]:
-        return {"position": self._position, "skipped": self.skipped, "split": self.split}
+        counts = {"position": self._position, "skipped": self.skipped, "split": self.split}
+        return counts | ({"passed_over": self.passed_over} if self.passed_over else {})
 
     def restore(self, state: Mapping[str, int]) -> None:
         self._position, self.skipped = state["position"], state["skipped"]
-        self.split = state.get("split", 0)
+        self.split, self.passed_over = state.get("split", 0), state.get("passed_over", 0)
 
     def row_at(self, position: int) -> int:
         epoch, offset = divmod(position, len(self.prompts))
@@ -82,6 +107,19 @@ class PromptStream(Generic[T]):
         if epoch != self._order_epoch:
             self._order_epoch, self._order = epoch, shuffled(self.seed, epoch, len(self.prompts))
         return int(self._order[offset])
+
+    def _passes_over(self, index: int) -> bool:
+        """Every row falls due within a few epochs, so a draw passes over only a few, on average."""
+        if not self.rates.is_out_of_range(index):
+            return False
+        self._out_of_range += 1
+        if (
+            self._out_of_range > len(self.prompts) * (1 + self.shuffle)
+            and _NONE_IN_RANGE not in self._reasons
+        ):
+            self._reasons.add(_NONE_IN_RANGE)
+            logger.warning(_NONE_IN_RANGE)
+        return not self.rates.is_due(index, self._position // len(self.prompts))
 
     def _skip(self, index: int) -> None:
         self.skipped += 1

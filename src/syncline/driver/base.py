@@ -10,7 +10,6 @@ from syncline.data.stream import PromptStream
 from syncline.driver.batch import Batch, OfflineBatch
 from syncline.driver.budget import Budget
 from syncline.rewards.scorer import TrainerState
-from syncline.samples import Group
 
 T = TypeVar("T")
 
@@ -26,7 +25,7 @@ class Pending(BaseModel):
 
 
 class DriverState(BaseModel):
-    """What a checkpoint holds of the driver, beside the sampled groups of `pending`."""
+    """What a checkpoint holds of the driver, beside the sampled groups of `pending` and the pass rates."""
 
     version: int = 0
     unpublished: int = 0  # above 0, the checkpoint also holds the weights of `version`
@@ -34,6 +33,7 @@ class DriverState(BaseModel):
     pending: list[Pending] = []
     off_policy_consumed: int = 0
     dropped_stale: int = 0
+    grader: str | None = None  # the reward by which the rows' pass rates were found
 
 
 class Driver:
@@ -75,8 +75,8 @@ class Driver:
         return use()
 
     def mark(self) -> DriverState:
-        """Between batches: the state from which a resume goes on. `lookahead` has the groups that go with it."""
+        """Between batches: the state from which a resume goes on. `files` has what goes with it."""
         return DriverState(stream=self.stream.state())
 
-    def lookahead(self) -> list[Group]:
-        return []
+    def files(self) -> dict[str, bytes]:
+        return {}

@@ -71,6 +71,9 @@ class RolloutProducer:
         with self._changing():
             self._unscored += draws
 
+    def grader(self, groups: Sequence[Group], earlier: str | None) -> str | None:
+        return self._scorer.grader(groups, earlier)
+
     def group_of(self, draw: Draw) -> Group:
         """The group of a draw that is sampled, whether or not it is scored."""
         completions = [each for each in draw.completions if each]

@@ -12,9 +12,12 @@ from syncline.driver.base import Driver, DriverState, Pending
 from syncline.driver.batch import RolloutBatch
 from syncline.driver.budget import Budget
 from syncline.driver.buffer import Draw, StalenessBound
+from syncline.driver.lookahead import dump_lookahead
 from syncline.driver.producer import RolloutProducer
 from syncline.errors import InputError, Stopped, SynclineError
+from syncline.report.metrics import unfiltered_metrics
 from syncline.rewards.scorer import TrainerState, logged_metrics
+from syncline.rewards.verdicts import pass_rate, verdicts_of
 from syncline.runtime.runtime import Runtime
 from syncline.samples import Group, Prompt, all_failed
 from syncline.sampling import SamplerLost
@@ -37,6 +40,7 @@ class RolloutDriver(Driver):
         self._owed: deque[tuple[int, Prompt]] = deque()  # drawn before a resume, and waiting for room
         self.version = 0
         self._off_policy_consumed = self._dropped_stale = 0
+        self._grader: str | None = None
         self._batch: list[Group] = []
         self._marked: list[Draw] = []  # in flight at the last `mark`
         self._interruption: SynclineError | None = None  # of the last publish
@@ -58,6 +62,7 @@ class RolloutDriver(Driver):
         If `state.unpublished`, the trainer must have loaded the checkpoint's published weights as its copy.
         """
         self._off_policy_consumed, self._dropped_stale = state.off_policy_consumed, state.dropped_stale
+        self._grader = state.grader
         lags = bool(state.unpublished) and self._keeps_published
         self.version = state.version + bool(state.unpublished and not lags)
 
@@ -114,7 +119,9 @@ class RolloutDriver(Driver):
                 "partial_ratio": fmean(span > 0 for span in spans),
             }
             if self._config.driver.dynamic_sampling:
-                metrics["dropped_uniform"] = dropped
+                metrics |= {"dropped_uniform": len(dropped), **unfiltered_metrics(self._batch + dropped)}
+            if self._config.data.pass_rate:
+                metrics["passed_over_rows"] = self.stream.passed_over
             comparable = not self.unpublished and not any(draw.restored for draw in draws)
             yield RolloutBatch(
                 self._runtime, self._batch, metrics, self.version if comparable else None, self.budget.left
@@ -154,6 +161,7 @@ class RolloutDriver(Driver):
 
     def mark(self) -> DriverState:
         self._marked = list(self._draws)
+        self.stream.rates.mark()
         pending = [
             Pending(
                 draw=draw.draw,
@@ -176,7 +184,11 @@ class RolloutDriver(Driver):
             pending=pending,
             off_policy_consumed=self._off_policy_consumed,
             dropped_stale=self._dropped_stale,
+            grader=self._grader,
         )
+
+    def files(self) -> dict[str, bytes]:
+        return dump_lookahead(self.lookahead()) | self.stream.rates.dump()
 
     def lookahead(self) -> list[Group]:
         """The sampled groups of the last `mark`. Outside `async` it waits for them all, if the sampler lives."""
@@ -192,22 +204,42 @@ class RolloutDriver(Driver):
         """Of each of the batch's completions that has tokens."""
         return [found for group in self._batch for each in group.completions if (found := each.version_range)]
 
-    def _assemble(self) -> tuple[list[Draw], int]:
-        """A batch, and how many groups dynamic sampling dropped on the way."""
+    def _assemble(self) -> tuple[list[Draw], list[Group]]:
+        """A batch, and the groups that dynamic sampling dropped on the way."""
         driver = self._config.driver
         limit = (driver.max_draw_batches - 1) * self._config.batch_size if driver.dynamic_sampling else 0
-        dropped = 0
+        dropped: list[Group] = []
         while True:
             self._admit()
             chosen = self._wait_for(lambda: self._bound.choose(self._draws, self.version))
-            uniform = [draw for draw in chosen if draw.group and draw.group.is_uniform][: limit - dropped]
-            if all_failed([draw.group for draw in chosen if draw.group]):
+            uniform = [draw for draw in chosen if draw.group and draw.group.is_uniform][
+                : limit - len(dropped)
+            ]
+            if all_failed(groups := [draw.group for draw in chosen if draw.group]):
                 uniform = []  # a fault, which dropping would hide
+            else:
+                self._note_pass_rates(groups)
             leaving = set(uniform or chosen)
             self._draws = [draw for draw in self._draws if draw not in leaving]
             if not uniform:
                 return chosen, dropped
-            dropped += len(uniform)
+            dropped += [draw.group for draw in uniform if draw.group]
+
+    def _note_pass_rates(self, groups: list[Group]) -> None:
+        """Here, and not as they are scored, so that the rows that are drawn next never depend on timing."""
+        if not any(each.reward is not None for group in groups for each in group.completions):
+            return
+        grader = self._producer.grader(groups, self._grader)
+        if grader is None and self._config.data.pass_rate:
+            raise InputError(
+                "data.pass_rate needs a reward that tells right from wrong, and none here does. Set accuracy: true "
+                "on the one whose score of 1 or more means a right answer, or remove data.pass_rate."
+            )
+        if self._grader not in (None, grader):
+            self.stream.rates.forget()
+        self._grader = grader
+        for group, verdicts in zip(groups, verdicts_of(groups, grader) if grader else (), strict=False):
+            self.stream.note_pass_rate(group.prompt.row, pass_rate(verdicts))
 
     def _wait_for(self, find: Callable[[], T | None]) -> T:
         return self._recovering(lambda: self._producer.wait_for(find))

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -10,27 +10,47 @@ import numpy as np
 
 from syncline.samples import Completion, EpisodeRecord, Group, Prompt
 
+UNFILTERED = "unfiltered/"
+
 
 def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
     """A figure that no completion has a value for is left out."""
     completions = [completion for group in groups for completion in group.completions]
     lengths = [sum(len(each.of_sampled(each.token_ids)) for each in c.sequences) for c in completions]
     sequences = [each for completion in completions for each in completion.sequences]
-    metrics = _mean_and_std([completion.reward for completion in completions], "reward", "reward_std")
-    for name in dict.fromkeys(name for completion in completions for name in completion.scores):
-        scores = [completion.scores.get(name) for completion in completions]
-        metrics |= _mean_and_std(scores, f"rewards/{name}/mean", f"rewards/{name}/std")
+    metrics = _reward_metrics(groups)
     if episodes := [completion.episode for completion in completions if completion.episode]:
         metrics |= _episode_metrics(episodes) | {"episodes/mean_sequences": len(sequences) / len(episodes)}
     if entropies := [each.of_sampled(each.entropies) for each in sequences if len(each.entropies)]:
         metrics["entropy"] = float(np.concatenate(entropies).mean())
     return metrics | {
-        "frac_reward_zero_std": statistics.fmean([group.is_uniform for group in groups]),
         "completions/mean_length": statistics.fmean(lengths),
         "completions/min_length": min(lengths),
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": statistics.fmean(c.finish_reason == "length" for c in completions),
     }
+
+
+def unfiltered_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """Of a batch together with the groups that dynamic sampling dropped from it."""
+    return {UNFILTERED + name: value for name, value in _reward_metrics(groups).items()}
+
+
+def before_filter(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The line with those figures in place of the batch's own, which say little of how well the model does."""
+    return {
+        **record,
+        **{k.removeprefix(UNFILTERED): v for k, v in record.items() if k.startswith(UNFILTERED)},
+    }
+
+
+def _reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    completions = [completion for group in groups for completion in group.completions]
+    metrics = _mean_and_std([completion.reward for completion in completions], "reward", "reward_std")
+    for name in dict.fromkeys(name for completion in completions for name in completion.scores):
+        scores = [completion.scores.get(name) for completion in completions]
+        metrics |= _mean_and_std(scores, f"rewards/{name}/mean", f"rewards/{name}/std")
+    return metrics | {"frac_reward_zero_std": statistics.fmean([group.is_uniform for group in groups])}
 
 
 def _episode_metrics(episodes: Sequence[EpisodeRecord]) -> dict[str, float]:

@@ -30,7 +30,16 @@ from syncline.run.example import example_pieces
 from syncline.run.ownership import claim, files_to_read, refuse_foreign_files
 from syncline.run.provenance import Provenance
 from syncline.run.results import describe_export
-from syncline.run.resume import ROWS, RunState, Start, asked_state, find_start, rewind_logs, row_digests
+from syncline.run.resume import (
+    ROWS,
+    RunState,
+    Start,
+    asked_state,
+    find_start,
+    restore_stream,
+    rewind_logs,
+    row_digests,
+)
 from syncline.run.run import Outputs, Run
 from syncline.run.task import Task
 from syncline.runtime.export import export_folder
@@ -108,9 +117,15 @@ class _Attempts:
         store = CheckpointStore(
             folder.path / "checkpoints", config.checkpoint, files, spared=spared, carried=outputs.form.carried
         )
-        stream = PromptStream(data, shuffle=config.data.shuffle, seed=config.seed, epochs=_epochs(config))
+        stream = PromptStream(
+            data,
+            shuffle=config.data.shuffle,
+            seed=config.seed,
+            epochs=_epochs(config),
+            pass_rate=config.data.pass_rate,
+        )
         start = find_start(inputs, stream, asked, store.newest())
-        stream.restore(start.state.stream)
+        restore_stream(stream, start)
         total = _total_steps(config, stream.end, start.state)
         budget = Budget(total, start.state.step, failed_batches=start.state.failed_batches)
         finished = not budget.left or (stream.ended and not start.state.pending)
@@ -243,7 +258,7 @@ def _total_steps(config: Config, draws: float, state: RunState) -> int:
     # Before a resume, batches may have been smaller: the last of an epoch, or under another batch_size.
     left = draws - state.stream["position"] + len(state.pending)
     return max(
-        math.ceil(draws / config.batch_size) * per_batch,
+        state.stage_step + math.ceil(draws / config.batch_size) * per_batch,
         state.step + math.ceil(left / config.batch_size) * per_batch,
     )
 

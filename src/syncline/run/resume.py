@@ -12,6 +12,7 @@ import xxhash
 from syncline.checkpoint.digest import weights_digest
 from syncline.checkpoint.source import Source
 from syncline.checkpoint.stored import PUBLISHED
+from syncline.config.algorithm import ALGORITHMS
 from syncline.data.rows import Rows
 from syncline.data.stream import PromptStream
 from syncline.driver.base import DriverState
@@ -33,6 +34,7 @@ _ROW_KEYS = ("data.train", "data.revision", "data.eval", "data.encoding", "data.
 class RunState(SavedState, DriverState):
     """All of a run that isn't a tensor, as of the end of a batch. Checkpoints hold it as JSON."""
 
+    stage_step: int = 0  # at which its data began, if it goes on from a run on other data
     failed_batches: int = 0
     evaluated_step: int | None = None
     evaluated_to_close: bool = False  # that evaluation was only made because the run ended
@@ -129,12 +131,28 @@ def _new_run(inputs: Inputs, rows: Rows, asked: RunState, identity: Identity) ->
         "role_steps": {name: weights.steps.get(name, 0) for name in inputs.topology.trained_roles[1:]},
         "version": saved.version + bool(saved.unpublished),  # the first sync is a publish
         "unpublished": 0,
-        "pending": saved.pending if saved.pending and _has_rows(saved, rows, identity) else [],
         "failed_batches": 0,
         "evaluated_step": None,
         "fault_position": None,
     }
+    if not (saved.stream["position"] and _reads_alike(saved, asked) and _has_rows(saved, rows, identity)):
+        changed |= {"stream": asked.stream, "pending": [], "grader": None, "stage_step": saved.step}
     return Start(saved.model_copy(update=changed), weights)
+
+
+def _reads_alike(saved: RunState, asked: RunState) -> bool:
+    """Whether both take the same of a row. SFT learns its answer, and every kind of RL only asks its prompt."""
+    names = {each.config.get("algorithm", {}).get("name") for each in (saved, asked)}
+    return len(names) == 1 or all(name in ALGORITHMS and ALGORITHMS[name].is_online for name in names)
+
+
+def restore_stream(stream: PromptStream[Any], start: Start) -> None:
+    stream.restore(start.state.stream)
+    stream.rates.read_column(rows := stream.prompts.rows)
+    if start.weights.checkpoint is not None and start.state.stream["position"]:
+        stream.rates.read_checkpoint(start.weights.checkpoint.path, start.mended_rows)
+    else:
+        stream.rates.require_some_in_range(rows.key)
 
 
 def _has_rows(saved: RunState, rows: Rows, identity: Identity) -> bool:

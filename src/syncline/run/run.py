@@ -9,7 +9,6 @@ from syncline.checkpoint.store import CheckpointStore, step_folder
 from syncline.config.schema import Config
 from syncline.driver.base import Driver
 from syncline.driver.batch import Batch
-from syncline.driver.lookahead import dump_lookahead
 from syncline.errors import InputError, RunError, SynclineError
 from syncline.pipeline.timeline import write_timeline
 from syncline.report.folder import METRICS, SAMPLES, TIMELINE, RunFolder
@@ -85,7 +84,10 @@ class Run:
         batch.close()
         self._log(batch, driver.commit(len(batch.steps), batch.idle_reason, batch.is_fault))
         if has_effect := bool(batch.steps) or batch.has_effect:
+            grader = self.state.grader
             self._note_batch()
+            if self.config.data.pass_rate and self.state.grader != grader:
+                self.outputs.progress.say(f'data.pass_rate goes by the reward "{self.state.grader}"')
             # Between publishes the sampler's weights aren't the trainer's, so evaluations wait for one.
             if self.state.evaluation_due and not driver.unpublished and not stop_signal():
                 evaluation = self._evaluate()
@@ -185,7 +187,7 @@ class Run:
         runtime, state = self.runtime, self.state
         kept = f"The checkpoint of step {self.saved.step} stays. " if self.saved else ""
         require_sound_weights(runtime.workers, runtime.models["policy"], kept)
-        files = dump_lookahead(self.driver.lookahead()) | dump_state(runtime.state)
+        files = self.driver.files() | dump_state(runtime.state)
         self.outputs.folder.flush()
         options = {"with_published": state.unpublished > 0, "is_awaited": is_last}
         begin_save(runtime.workers, self.store, state, files, evaluation, **options)

@@ -12,6 +12,7 @@ import transformers
 
 import syncline
 from syncline.config.load import load_config
+from syncline.recipes.sample import sample as sample_rows
 from syncline.report.page import write_report
 from tests import stock, tiny
 from tests.driver import faults
@@ -261,3 +262,19 @@ def test_async_with_evaluations_and_a_reward_beside_an_agent_that_gives_none(con
     metrics = syncline.train(config, every_other, tiny.ROWS, agent=agent)
     assert metrics["eval/pass@1"] == metrics["eval/reward"] > 0 == metrics["episodes/failed"]
     assert len(episodes(config)) == 16
+
+
+def test_sample_gives_each_sequence_of_the_best_episode_for_sft(configure):
+    config = configure("sampled", "rollout.max_completion_length=30")
+    sample_rows(config, Path(config.output_dir), 4)
+    right = [
+        each["sequences"] for each in episodes(config) if each["reward"] >= 1 and "episode_error" not in each
+    ]
+    expected = []
+    for _, found in groupby(right, lambda lines: lines[0]["row"]):
+        whole = [lines for lines in found if all(line["finish_reason"] == "stop" for line in lines)]
+        expected += max(whole, key=lambda lines: lines[0]["reward"], default=[])
+    assert [row["prompt"] + row["completion"] for row in tiny.read_log(config, "best")] == [
+        line["prompt_messages"] + line["messages"] for line in expected
+    ]
+    assert len(expected) > len({line["row"] for line in expected})
