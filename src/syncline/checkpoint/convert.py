@@ -130,7 +130,7 @@ def carried_in(source: Source) -> dict[str, Stored]:
 def _model_files(source: Source, with_state: bool) -> dict[str, bytes]:
     config = ADAPTER_CONFIG if has_adapters(source.of_role("policy").tensors) else CONFIG
     root = "" if source.role == PUBLISHED else role_folder(source.role)  # those weights are the policy's
-    others = [*[ASSEMBLIES] * (source.format != "hf"), *["flow.json"] * with_state]
+    others = [*[ASSEMBLIES] * (source.format != "hf"), *["flow.json", "pass_rates.npy"] * with_state]
     files = read_model_files(
         source.path / root, [config, *MODEL_FILES, *code_files(source.path / root), *others]
     )
