@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from syncline.config.load import load_config
@@ -80,4 +82,74 @@ def test_ppo_learns_from_groups_of_one():
 )
 def test_a_run_that_cannot_learn_is_told_once(changes, overrides, when, words):
     [(step, warning)] = warnings(changes, *overrides)
+    assert step == when and words in warning
+
+
+def curves(count, **shapes):
+    """Batches in which each reward, or the entropy, is a function of the step. All but the constant ones are noisy."""
+    rng, batches = random.Random(0), []
+    for step in range(count):
+        batch, total = {"entropy": shapes.get("entropy", lambda _: 1.0)(step)}, 0
+        for name in sorted(shapes.keys() - {"entropy"}):
+            shape = shapes[name]
+            value = min(1, shape(step) + rng.gauss(0, 0.03)) if callable(shape) else shape
+            batch |= {f"rewards/{name}/mean": value, f"rewards/{name}/std": 0.3 * callable(shape)}
+            total += value
+        batches.append(batch | {"reward": total})
+    return batches
+
+
+def rising(step):
+    return min(1, 0.1 + step / 10)
+
+
+def flat(step):
+    return 0.2
+
+
+def falling(step):
+    return 2 * 0.7**step
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        curves(200, code=lambda step: 0.1 + step / 400, format=rising),
+        curves(60, code=lambda step: 0.1 + max(0, step - 25) / 100, format=rising),  # the format comes first
+        curves(40, code=flat, format=1, overlong_penalty=0),  # mastered before the run, and never incurred
+        curves(40, exact_match=rising, entropy=falling),  # as in the quick start
+        curves(40, exact_match=rising, judge=flat),
+        curves(40, distance=lambda step: -20 * 0.7**step, entropy=falling),
+        curves(40, code=lambda step: step / 60, entropy=falling),  # it is still learning
+        curves(7, code=0, format=rising) + curves(30, code=rising, format=1),
+    ],
+)
+def test_healthy_curves_get_no_warning(changes):
+    assert warnings(changes) == []
+
+
+def behind_a_filter(batch):
+    kept = {"rewards/code/mean": 0.5, "rewards/code/std": 0.5, "frac_reward_zero_std": 0}
+    return batch | kept | {f"unfiltered/{name}": value for name, value in batch.items() if name != "entropy"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "when", "words"),
+    [
+        (
+            curves(40, code=0, format=rising),
+            10,
+            '"code" gave every completion 0, so the model learns only from "format"',
+        ),
+        (curves(4, code=0, format=rising), "end", "partial credit"),
+        (curves(40, code=flat, format=0), 10, '"format" gave every completion 0'),
+        (curves(40, code=1, length=flat), 10, "harder rows"),
+        (curves(40, code=flat, format=rising), "end", 'learnt only the reward "format": "code" went'),
+        (curves(300, code=flat, format=rising), 128, 'learnt only the reward "format"'),
+        (curves(40, code=flat, entropy=falling), 13, "entropy has collapsed from 1.5"),
+        ([*map(behind_a_filter, curves(40, code=flat, format=rising))], "end", '"code" went from 0.2'),
+    ],
+)
+def test_each_reward_and_the_entropy_are_judged_by_themselves(changes, when, words):
+    [(step, warning)] = warnings(changes)
     assert step == when and words in warning

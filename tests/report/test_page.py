@@ -49,6 +49,15 @@ def test_curves_phases_and_samples_worked_by_hand(tmp_path):
     assert "Which?" in page.texts and "3 0.625 0 That note: odd" in page.text
 
 
+def test_under_dynamic_sampling_the_reward_is_the_one_before_the_filter(tmp_path):
+    filtered = [{"step": n, "reward": 0.5, "unfiltered/reward": n / 4} for n in (1, 2)]
+    page = report(
+        write_run(tmp_path / "a", filtered),
+        write_run(tmp_path / "b", [{"step": 1, "reward": 1}, {"step": 2, "reward": 0}]),
+    )
+    assert page.curves("unfiltered/reward") == [{1: 0.25, 2: 0.5}, {1: 1, 2: 0}]
+
+
 def test_runs_are_overlaid_with_the_settings_that_differ(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first = write_run(tmp_path / "a/run", [{"step": 1, "loss": 2, "reward": 1}], seed=1, batch_size=5)

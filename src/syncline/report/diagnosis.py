@@ -6,6 +6,8 @@ from statistics import mean  # exact, so that no value in a file can overflow it
 
 from syncline.config.schema import Config
 from syncline.report.folder import Record
+from syncline.report.metrics import before_filter
+from syncline.report.trends import Trends
 
 _GAP, _EFFECTIVE_SHARE = "sampling/sampling_logp_difference/mean", "sampling/effective_sample_size"
 
@@ -24,7 +26,7 @@ class Diagnosis:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._recent: deque[Record] = deque(maxlen=_LATE_UNIFORM_BATCHES)
-        self._steps = 0
+        self._steps, self._trends = 0, Trends(config)
         self._checks: list[Callable[[Config, Batches, int], str | None]] = [
             _failing,
             _uniform,
@@ -40,6 +42,7 @@ class Diagnosis:
         if (self._steps - 1) % self._config.algorithm.steps_per_batch:
             return False
         self._recent.append(record)
+        self._trends.note(before_filter(record))
         return True
 
     def warnings(self, has_ended: bool = False) -> Iterator[str]:
@@ -51,6 +54,7 @@ class Diagnosis:
             if warning := check(self._config, list(self._recent), needed):
                 self._checks.remove(check)
                 yield warning
+        yield from self._trends.warnings(has_ended)
 
 
 def _failing(config: Config, batches: Batches, needed: int) -> str | None:
@@ -66,8 +70,9 @@ def _failing(config: Config, batches: Batches, needed: int) -> str | None:
 
 def _uniform(config: Config, batches: Batches, needed: int) -> str | None:
     """Looks at all of `batches`, which at first is the whole run."""
-    rewards = {batch.get("reward") for batch in batches}
-    reward = rewards.pop() if len(rewards) == 1 and not any(b.get("reward_std") for b in batches) else None
+    drawn = list(map(before_filter, batches))
+    rewards = {batch.get("reward") for batch in drawn}
+    reward = rewards.pop() if len(rewards) == 1 and not any(b.get("reward_std") for b in drawn) else None
     # A flow may learn from something else, and PPO compares with its critic, so also across groups.
     if config.algorithm.name == "flow" or (config.algorithm.name == "ppo" and reward is None):
         return None

@@ -21,7 +21,8 @@ from syncline.report import charts
 from syncline.report.example import read_example, shortened
 from syncline.report.excerpts import as_text, clipped, sample_excerpts
 from syncline.report.folder import EXAMPLE, start_of
-from syncline.report.history import History, by_dotted_key, read_history
+from syncline.report.history import Curve, History, by_dotted_key, read_history
+from syncline.report.metrics import UNFILTERED
 from syncline.report.scrubbing import inert
 
 # The charts that are shown first, if the run has the metric. Every other metric follows under its own name.
@@ -111,6 +112,12 @@ def _render(runs: Sequence[History], ending: str | None) -> str:
     def panel(title: str, name: str) -> charts.Chart:
         return charts.chart(title, name, [run.curves.get(name, []) for run in runs], last_step)
 
+    def plotted(name: str) -> str:
+        return UNFILTERED + name if UNFILTERED + name in metrics else name
+
+    def main_panel(title: str, name: str) -> charts.Chart:
+        return charts.chart(title, plotted(name), [_main_curve(run, name) for run in runs], last_step)
+
     def values(name: str) -> set[float]:
         return {value for run in runs for _, value in run.curves.get(name, [])}
 
@@ -122,14 +129,15 @@ def _render(runs: Sequence[History], ending: str | None) -> str:
     titles["Training"] |= {name: f"Reward: {name[8:-5]}" for name in parts if len(parts) > 1}
     titles["Training"] |= {name: name[5:] for name in metrics if name.startswith("flow/")}
     titles = {section: dict(islice(named.items(), _MOST_METRICS)) for section, named in titles.items()}
-    others = sorted(set(metrics).difference(*titles.values()))
+    shown = {plotted(name) for named in titles.values() for name in named}
+    others = sorted(set(metrics) - shown)
     varying = [name for name in others[:_MOST_METRICS] if len(values(name)) > 1]
     settings = [by_dotted_key(run.config) for run in runs]
     return _template().render(
         runs=[_summary(*run) for run in zip(runs, _labels(runs), settings, strict=True)],
         ending=ending and clipped(ending),
         sections={
-            section: [panel(title, name) for name, title in named.items() if name in metrics]
+            section: [main_panel(title, name) for name, title in named.items() if name in metrics]
             for section, named in titles.items()
         },
         others=[panel(name, name) for name in varying],
@@ -167,6 +175,12 @@ def _labels(runs: Sequence[History]) -> list[str]:
     return [str(Path(*path[-length:])) for path in paths]
 
 
+def _main_curve(run: History, name: str) -> Curve:
+    """From before dynamic sampling's filter, at the steps that had one."""
+    curve, unfiltered = run.curves.get(name, []), dict(run.curves.get(UNFILTERED + name, []))
+    return sorted((dict(curve) | unfiltered).items()) if unfiltered else curve
+
+
 def _last_step(run: History) -> int:
     return max((curve[-1][0] for curve in run.curves.values()), default=0)
 
@@ -195,7 +209,7 @@ def _changes(run: History) -> list[tuple[str, float, float]]:
     changes = []
     for section, prefix in (("Evaluation", "Held-out"), ("Training", "Training")):
         if name := next((name for name in _SECTIONS[section] if name in run.curves), None):
-            values = [value for _, value in run.curves[name]]
+            values = [value for _, value in _main_curve(run, name)]
             count = max(1, len(values) // 10) if section == "Training" else 1
             title = f"{prefix} {_SECTIONS[section][name].lower()}"
             changes.append((title, mean(values[:count]), mean(values[-count:])))

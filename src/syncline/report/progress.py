@@ -7,7 +7,7 @@ from typing import Any, Self
 from rich import progress
 from rich.console import Console
 
-from syncline.report.metrics import prompt_text
+from syncline.report.metrics import before_filter, prompt_text
 from syncline.report.scrubbing import inert
 from syncline.samples import Group
 
@@ -76,6 +76,7 @@ class Progress:
         self._bar.update(self._task, description=activity)
 
     def step(self, metrics: Mapping[str, Any], total: int) -> None:
+        metrics = before_filter(metrics)
         figures = [form.format(metrics[name]) for name, form in _STEP_COLUMNS.items() if name in metrics]
         self.say("  ".join([f"step {metrics['step']:>{len(str(total))}}/{total}", *figures]))
         self.reached(metrics["step"], total)
