@@ -4,7 +4,14 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from syncline.config.fields import Auto, Count, Number, Positive, Section, Text, listed
 
@@ -52,6 +59,22 @@ class LoraConfig(Section):
         BeforeValidator(_sorted_names),
     ] = "all-linear"
     """Every linear module in the layers, or some by name, such as `[q_proj, v_proj]`."""
+    modules_to_save: Annotated[tuple[Text, ...], BeforeValidator(_sorted_names)] = ()
+    """Modules that [train whole](lora.md#whole-modules), by the ends of their names, such as `[lm_head]`."""
+    adapter: Text | None = None
+    """A PEFT adapter's folder or hub id, to [go on training](lora.md#going-on-from-an-adapter). It sets `rank`,
+    `alpha` and `target_modules`."""
+
+    @model_serializer(mode="wrap")
+    def _without_defaults_that_an_adapter_replaces(self, dump: Any) -> Any:
+        return {k: v for k, v in dump(self).items() if self.adapter is None or k in self.model_fields_set}
+
+    def saves(self, name: str) -> bool:
+        """Whether the module or tensor of that name is, or is in, one of `modules_to_save`."""
+        return any(f".{module}." in f".{name}." for module in self.modules_to_save)
+
+    def adapts(self, module: str) -> bool:
+        return module.rpartition(".")[2] in self.target_modules and not self.saves(module)
 
     @property
     def scale(self) -> float:

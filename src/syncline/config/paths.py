@@ -67,6 +67,7 @@ _RULES: dict[tuple[str, ...], Callable[[str, Path], str]] = {
     ("output_dir",): lambda text, _: _absolute(text, Path.cwd()),
     ("model", "path"): _model,
     ("model", "chat_template"): _template,
+    ("lora", "adapter"): _model,
     ("data", "train"): _data,
     ("data", "eval"): _data,
     ("rewards", "name"): _reward,

@@ -106,6 +106,10 @@ class Decoder(nn.Module):
             elif not config.tie_word_embeddings:
                 self.lm_head = Embedding(*shape, None, tp, cap)
                 placements.append(sliced("lm_head.weight", shape, 0, rows, rows))
+        for name, table in [*self.named_modules()] if self.spec.token_rows else ():
+            if name in self.spec.token_rows:
+                is_owner = pp.index == 0 or name != EMBEDDING
+                placements.append(table.train_rows(name, self.spec.token_rows[name], is_owner))
         return placements
 
     @property

@@ -40,11 +40,11 @@ class Original:
         with blame(f"model: {spec.source.path}", "transformers can't load it"), _quiet():
             folder = spec.weights_folder if weights is None else None
             self._model: Any = kind.from_pretrained(folder, state_dict=weights, **options)
-        self._model.requires_grad_(spec.lora is None)
         fixed = {name for name, each in spec.skeleton.named_parameters() if not each.requires_grad}
         for name, parameter in self._model.named_parameters():
-            if name in fixed:  # from_pretrained forgets that, as of Marian's sinusoids
-                parameter.requires_grad_(False)
+            trains = spec.trains(name) or name.removesuffix(".weight") in spec.token_rows
+            # from_pretrained forgets which are fixed, such as Marian's sinusoids.
+            parameter.requires_grad_(trains and name not in fixed)
         for name in (name.removesuffix(".lora_A.weight") for name in added if ".lora_A." in name):
             assert spec.lora is not None
             factors = added[f"{name}.lora_A.weight"], added[f"{name}.lora_B.weight"]

@@ -14,6 +14,7 @@ from syncline.models.general.decoder import GeneralDecoder
 from syncline.models.sizes import expert_layers
 from syncline.models.spec import ModelSpec
 from syncline.parallel.mesh import Layout, Mesh
+from syncline.shards.files import TOKEN_ROWS
 
 AnyDecoder = Decoder | GeneralDecoder
 _outlines: WeakKeyDictionary[Any, dict[tuple[Any, ...], AnyDecoder]] = WeakKeyDictionary()  # by skeleton
@@ -26,7 +27,8 @@ def make_decoder(spec: ModelSpec, mesh: Mesh, dtype: torch.dtype, chunks: int = 
 def outline(spec: ModelSpec) -> Any:
     """The whole model's decoder, to read names and shapes from. Callers share it, so none may change it."""
     known = _outlines.setdefault(spec.skeleton, {})
-    if (key := (spec.general, spec.scores, spec.tied_in_files, repr(spec.lora))) not in known:
+    adapters = repr((spec.lora, spec.token_rows)) if spec.lora else None
+    if (key := (spec.general, spec.scores, spec.tied_in_files, adapters)) not in known:
         # A general decoder would make its buffers for real.
         with torch.device("meta") if spec.general else nullcontext():
             known[key] = make_decoder(spec, Mesh(), torch.float32)
@@ -38,6 +40,12 @@ def tensor_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     decoder = outline(spec)
     specs = [place.spec for places in decoder.placements.values() for place in places]
     return {name: shape for name, shape, _ in specs + [shard.spec for shard in decoder.buffer_shards()]}
+
+
+def trained_rows(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
+    """`spec.token_rows`, for the tables that the decoder has."""
+    shapes = tensor_shapes(spec)
+    return {table: ids for table, ids in spec.token_rows.items() if table + TOKEN_ROWS in shapes}
 
 
 def buffer_dtypes(spec: ModelSpec) -> dict[str, torch.dtype]:

@@ -21,6 +21,7 @@ _KNOWN = {
 }
 # The others, such as PiSSA, also change the base.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+VOCAB_SIZE = "vocab_size"  # our mark under `auto_mapping`, if the run made the tables longer
 MERGE = "Merge it with PEFT's merge_and_unload, and give that model."
 
 
@@ -37,6 +38,13 @@ class Adapter:
             *(self.config.get(key) or None for key in keys),
             sorted(self.config.get("modules_to_save") or ()),
         ]
+
+    @property
+    def vocab_size(self) -> int:
+        """The fewest rows that its base's tables need. PEFT's users resize those before they load it."""
+        tokens = self.config.get("trainable_token_indices") or []
+        ids = [token for each in tokens.values() for token in each] if isinstance(tokens, dict) else tokens
+        return max((self.config.get("auto_mapping") or {}).get(VOCAB_SIZE, 0), max(ids, default=-1) + 1)
 
     def scale(self, module: str, rank: int) -> float:
         patterns = self.config.get("alpha_pattern") or {}

@@ -1,7 +1,7 @@
 """Finds a model, and learns everything about it that needs no weights."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -64,10 +64,13 @@ class ModelSpec:
     quantization: dict[str, Any] | None = None  # its files' `quantization_config`
     added: AddedTokens | None = None  # what `source` adds, after any adapter
     is_resized: bool = False  # whether its vocabulary is larger than config.json says
+    # With LoRA: the ids whose rows train, by their table's module. A tied head has the embedding's.
+    token_rows: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    start: "ModelSpec | None" = None  # with `lora.adapter` merged in
 
     def trains(self, name: str) -> bool:
         """Whether training changes the tensor of that name."""
-        return self.lora is None or is_adapter(name) or name == SCORE
+        return self.lora is None or is_adapter(name) or name == SCORE or self.lora.saves(name)
 
     @property
     def context_length(self) -> int:
@@ -176,10 +179,13 @@ class ModelSpec:
     @cached_property
     def weights_folder(self) -> Path:
         """Where the weights are, without any adapter's. What is on the hub is downloaded, adapters too."""
+        self.fetch_own_weights()
+        return self.base.weights_folder if self.base else self.folder
+
+    def fetch_own_weights(self) -> None:
         if self.commit is not None:
             files = ADAPTER_FILES if self.base else weight_files(self.folder)
             download_weights(self._place, self.source.path, self.folder, files)
-        return self.base.weights_folder if self.base else self.folder
 
     @property
     def commit(self) -> str | None:
@@ -271,6 +277,7 @@ def find_model(source: ModelConfig, above: Sequence[Path] = ()) -> ModelSpec:
     else:
         base = _find_base(place, adapter, above, source.trust_remote_code)
         spec = replace(base, source=source, folder=folder, adapter=adapter, base=base)
+    spec = spec.with_vocab_size(adapter.vocab_size) if adapter else spec
     if not source.tokens:
         return spec
     added = find_added(spec.tokenizer_in(spec.tokenizer_folder), source, spec.config.vocab_size)

@@ -115,7 +115,7 @@ class LayerSplitter:
     def _linear(self, original: nn.Linear, name: str, own: _Slice | None) -> tuple[Linear, Placements]:
         """With the placements of what is cut."""
         shape, has_bias = tuple(original.weight.shape), original.bias is not None
-        lora = self.lora if self.lora and name.rpartition(".")[2] in self.lora.target_modules else None
+        lora = self.lora if self.lora and self.lora.adapts(name) else None
         make: Any = partial(Adapted, lora) if lora else Linear
         if own is None:
             return make(shape, has_bias, self.dtype, self.gradients), {}

@@ -19,6 +19,7 @@ class AddedTokens:
     named: tuple[int, ...]  # the ids of all that the config names, new or not
     new: tuple[int, ...]  # the rows that start from the mean
     old_rows: int  # the mean is of this many. Any others only pad the table
+    stored_rows: int  # that the tables had before
 
 
 def add_tokens(tokenizer: Any, source: ModelConfig) -> None:
@@ -48,7 +49,7 @@ def find_added(tokenizer: Any, source: ModelConfig, rows: int) -> AddedTokens:
     add_tokens(tokenizer, source)
     named = sorted(tokenizer.convert_tokens_to_ids(list(source.tokens)))
     new = {*named} - old | {*range(rows, named[-1] + 1)}
-    return AddedTokens(tuple(named), tuple(sorted(new)), min(rows, max(old) + 1))
+    return AddedTokens(tuple(named), tuple(sorted(new)), min(rows, max(old) + 1), rows)
 
 
 def resized(config: Any, size: int) -> Any:

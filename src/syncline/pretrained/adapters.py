@@ -14,9 +14,9 @@ from syncline.checkpoint.stored import Stored, is_moment
 from syncline.checkpoint.tensorfile import PIECE_NUMEL
 from syncline.errors import InputError
 from syncline.models.peft import MERGE, Adapter
-from syncline.models.spec import SCORE
-from syncline.pretrained.names import Names
-from syncline.pretrained.rows import with_rows
+from syncline.models.spec import SCORE, ModelSpec
+from syncline.pretrained.names import Names, names_of
+from syncline.pretrained.rows import with_mean_rows, with_rows
 from syncline.shards.box import Box
 from syncline.shards.files import ADAPTER_FILES, first_file, is_adapter
 from syncline.shards.planner import cut
@@ -57,8 +57,20 @@ def adapter_tensors(adapter: Adapter) -> dict[str, Stored]:
     return {name.removeprefix("base_model.model."): tensor for name, tensor in stored.items()}
 
 
-def with_adapter(base: Mapping[str, Stored], adapter: Adapter, names: Names) -> dict[str, Stored]:
-    tensors, stored = dict(base), adapter_tensors(adapter)
+def decoder_name(name: str, names: Names) -> str:
+    """For one of an adapter's tensors."""
+    module, part = re.split(r"(?=\.lora_|\.token_adapter\.trainable)|$", _WRAPPED.sub("", name), maxsplit=1)
+    return names.ours(f"{module}.weight").removesuffix(".weight") + part if part else names.ours(module)
+
+
+def with_adapter(
+    base: Mapping[str, Stored], adapter: Adapter, spec: ModelSpec, own: Mapping[str, Tensor] | None = None
+) -> dict[str, Stored]:
+    """`own` are the adapter's tensors, if they aren't in its folder."""
+    names = names_of(spec)
+    stored = adapter_tensors(adapter) if own is None else {name: Stored.of(t) for name, t in own.items()}
+    rows_before = base[names.embedding].shape[0] if names.embedding in base else adapter.vocab_size
+    tensors = with_mean_rows(base, spec, range(rows_before, adapter.vocab_size), rows_before)
 
     def change(module: str, new: Stored, *, in_both: bool = False) -> None:
         """`in_both`: PEFT changes the very tensor that a tied pair shares."""

@@ -1,16 +1,22 @@
 """The tensors that have a row for each token, with some rows added or replaced as they are read."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from syncline.checkpoint.model_files import read_model_files, settings_in
 from syncline.checkpoint.stored import Stored
 from syncline.checkpoint.tensorfile import PIECE_NUMEL
+from syncline.data.tokens.markers import OWN_TOKENS
+from syncline.errors import InputError
 from syncline.models.spec import ModelSpec
+from syncline.models.vocabulary import AddedTokens
 from syncline.shards.box import Box
+from syncline.shards.files import TOKENIZER_CONFIG
 from syncline.shards.planner import cut
 
 
@@ -51,6 +57,23 @@ def with_rows(base: Stored, tokens: Sequence[int], rows: Callable[[], Tensor]) -
     """Every row beyond the end of `base` must be among them."""
     shape = (max(base.shape[0], max(tokens) + 1), *base.shape[1:])
     return Stored.whole(shape, torch.float32, _WithRows(base, tokens, rows))
+
+
+def tokens_new_to(place: str, folder: Path, spec: ModelSpec) -> AddedTokens | None:
+    """Those of the model's new tokens that the tokenizer in `folder` lacks. Refuses one whose own are other tokens."""
+    settings = settings_in(read_model_files(folder, [TOKENIZER_CONFIG]), TOKENIZER_CONFIG)
+    own, new = settings.get(OWN_TOKENS, []), spec.added.new if spec.added else ()
+    if not settings or not (own or new):
+        return None
+    theirs, ours = spec.tokenizer_in(folder).get_vocab(), spec.load_tokenizer().get_vocab()
+    for text, token in sorted(theirs.items(), key=lambda item: item[1]):
+        if ours.get(text) != token and (token in new or text in own):
+            raise InputError(
+                f"{place} has the token {text!r} as id {token}, and this run doesn't. Set model.add_tokens and "
+                "model.eos_token as that run did, with any more tokens after those."
+            )
+    lacking = tuple(sorted({*new} - {*theirs.values()}))
+    return replace(spec.added, new=lacking, old_rows=lacking[0]) if spec.added and lacking else None
 
 
 def with_mean_rows(

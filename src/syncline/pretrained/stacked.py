@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from syncline.checkpoint.stored import Stored
+from syncline.models.peft import Adapter
 from syncline.models.spec import SCORE, ModelSpec
 from syncline.pretrained.adapters import LowRank, with_adapter
 from syncline.pretrained.names import names_of
-from syncline.pretrained.weights import file_tensors
+from syncline.pretrained.weights import file_tensors, with_changes
 
 Factors = tuple[Tensor, Tensor]  # A [rank, columns], and B [rows, rank] times its scale
 
@@ -26,11 +27,10 @@ def stack_adapters(
         return config, trained
     assert spec.lora is not None
     names = names_of(spec)
-    base = merged = names.tensors(file_tensors(spec))
+    base, others = names.tensors(file_tensors(spec)), {n: t for n, t in trained.items() if ".lora_" not in n}
+    merged = with_adapter(with_changes(base, spec), Adapter(spec.folder, config), spec, others)
     trained = {names.in_text(name): tensor for name, tensor in trained.items()}
     pair = (names.embedding, names.head)
-    for adapter in spec.adapters:
-        merged = with_adapter(merged, adapter, names)
     merged = {
         name: t for name, t in merged.items() if name != SCORE and not (name == names.head and spec.scores)
     }
@@ -56,7 +56,7 @@ def stack_adapters(
     ranks = {names.in_whole(module): rank for module, rank in ranks.items()}
     patterns = {re.escape(module): rank for module, rank in ranks.items()}
     plain = spec.chain[-1]
-    return config | {
+    return {key: value for key, value in config.items() if key != "trainable_token_indices"} | {
         "base_model_name_or_path": plain.source.path,
         "revision": plain.commit,
         "target_modules": sorted(ranks),

@@ -1,10 +1,8 @@
 """The tensors that from_pretrained would give a model, still on disk."""
 
-import copy
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -19,6 +17,7 @@ from syncline.checkpoint.tensorfile import PIECE_NUMEL, DamageError
 from syncline.errors import InputError
 from syncline.models.hub import FETCH_AGAIN
 from syncline.models.spec import ModelSpec
+from syncline.models.variants import untied
 from syncline.pretrained.adapters import adapter_tensors, with_adapter
 from syncline.pretrained.dequantize import dequantized
 from syncline.pretrained.names import Names, names_of
@@ -29,12 +28,15 @@ from syncline.shards.planner import cut
 
 def stored_tensors(spec: ModelSpec) -> dict[str, Stored]:
     """Under the decoder's names, with adapters merged in and tokens added. There may be more than the decoder has."""
-    names = names_of(spec)
-    tensors = names.tensors(file_tensors(spec))
+    return with_changes(names_of(spec).tensors(file_tensors(spec)), spec)
+
+
+def with_changes(tensors: dict[str, Stored], spec: ModelSpec) -> dict[str, Stored]:
+    """What its adapters and added tokens make of the files' tensors. Others stay the same objects."""
     for each in reversed(spec.chain):
         if each.adapter:
             with _explaining_damage(each):
-                tensors = with_adapter(tensors, each.adapter, names)
+                tensors = with_adapter(tensors, each.adapter, spec)
         if each.added:
             tensors = with_mean_rows(tensors, spec, each.added.new, each.added.old_rows)
     return tensors
@@ -73,9 +75,7 @@ def with_head_as_stored(spec: ModelSpec) -> ModelSpec:
     """As in from_pretrained, a head with values of its own is not tied, whatever the config says."""
     if not spec.tied or not has_own_head(stored_tensors(spec), names_of(spec)):
         return spec
-    config = copy.deepcopy(spec.config)
-    config.tie_word_embeddings = False
-    return replace(spec, config=config)
+    return untied(spec)
 
 
 def has_own_head(tensors: Mapping[str, Stored], names: Names) -> bool:

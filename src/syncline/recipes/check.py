@@ -21,9 +21,10 @@ from syncline.driver.groups import sample_groups
 from syncline.errors import InputError
 from syncline.models.decoder import first_layers
 from syncline.models.original import Original
-from syncline.models.paths import tensor_shapes, tuned_only
+from syncline.models.paths import tensor_shapes, trained_rows, tuned_only
 from syncline.models.spec import SCORE, ModelSpec
 from syncline.pretrained.names import Names, names_of
+from syncline.pretrained.rows import with_rows
 from syncline.recipes.comparisons import Finding, compare_gradients, compare_greedy, compare_outputs
 from syncline.recipes.offline import prepare
 from syncline.rewards.entries import reward_models
@@ -35,7 +36,7 @@ from syncline.runtime.runtime import Runtime
 from syncline.samples import Completion, OfflineExample, Prompt, TokenSequence
 from syncline.sampling import Sampling
 from syncline.shards.box import Box, Shard, ShardSpec
-from syncline.shards.files import is_adapter
+from syncline.shards.files import TOKEN_ROWS
 from syncline.topology.resolve import resolve_topology
 from syncline.topology.topology import Role
 
@@ -241,6 +242,8 @@ def _against_transformers(
     if gradients:
         own, added = original.gradients()
         wanted, held = added | names.of_loaded(own), {shard.spec.name for shard in gradients[0]}
+        for table, ids in trained_rows(role.spec).items():
+            wanted[table + TOKEN_ROWS] = wanted.pop(f"{table}.weight")[list(ids)]
         # transformers' model may have more, such as a tower or a tied tensor's second name.
         held |= {key for key in wanted if wanted[key].any()} - {key for group in names.tied for key in group}
         shards = [_whole(key, each) for key, each in wanted.items() if key in held]
@@ -251,9 +254,21 @@ def _against_transformers(
 def _original(spec: ModelSpec, source: Source, names: Names, is_cut: bool) -> Original:
     """transformers reads the files itself, unless they need merging, new rows, dequantising or cutting short."""
     held = list(tensor_shapes(spec))
-    added = {name: source.tensors[name].read() for name in held if name == SCORE or is_adapter(name)}
+    added = {name: source.tensors[name].read() for name in held if name == SCORE or ".lora_" in name}
     weights = None
-    if spec.adapters or spec.added or spec.quantization or (spec.multimodal and is_cut):
+    saves = spec.lora and spec.lora.modules_to_save
+    if (
+        spec.adapters
+        or spec.added
+        or spec.token_rows
+        or saves
+        or spec.quantization
+        or (spec.multimodal and is_cut)
+    ):
         ours = {name: source.tensors[name] for name in held if name not in added}
+        for table, ids in trained_rows(spec).items():
+            ours[f"{table}.weight"] = with_rows(
+                ours[f"{table}.weight"], ids, ours.pop(table + TOKEN_ROWS).read
+            )
         weights = {name: each.read(dtype=each.dtype) for name, each in ours.items()}
     return Original(spec, weights, added, names.in_whole)

@@ -12,6 +12,7 @@ from torch import Tensor
 from syncline.errors import InputError
 from syncline.models.decoder import Decoder
 from syncline.models.layers.head import head_logits
+from syncline.models.layers.token_rows import own_rows
 from syncline.models.sizes import cache_shapes
 from syncline.parallel.device import download, out_of_memory, upload
 from syncline.rollout.base import BaseEngine, Unfinished
@@ -228,5 +229,5 @@ class Engine(BaseEngine[Decoder]):
         return picks.tolist()
 
     def _sample(self, hidden: Tensor, draws: _Draws) -> Tensor:
-        head = self.decoder.head
-        return sample(head_logits(self.decoder.head_inputs(hidden), head.weight, head.cap), head, *draws)
+        head, inputs = self.decoder.head, self.decoder.head_inputs(hidden)
+        return sample(head_logits(inputs, head.weight, head.cap, own_rows(head)), head, *draws)

@@ -29,12 +29,15 @@ def reference_of(stored_config: dict[str, Any]) -> dict[str, Any] | None:
     model = (stored_config["roles"]["reference"] or {}).get("model") or stored_config["model"]
     named = (ModelConfig.model_validate(each).tokens for each in (model, stored_config["model"]))
     added = {"add_tokens": list(tokens)} if (tokens := next(filter(None, named), ())) else {}
+    if model is stored_config["model"] and (adapter := (stored_config.get("lora") or {}).get("adapter")):
+        model = {"path": adapter, "revision": None}
     return {"path": model["path"], "revision": model["revision"], **added}
 
 
 def for_evaluation(config: Config) -> Config:
     """Where `model` is a run's result, the keys that say where training starts must not follow it or replace it."""
     model = Path(config.model.path)
+    model = model.parent if model.name == "adapter" and read_marker(model.parent) else model
     if not model.is_dir() or not (has_manifest(model) or read_marker(model)):
         return config
     written = _as_written(config)
@@ -42,6 +45,8 @@ def for_evaluation(config: Config) -> Config:
     if not is_own and written is not None and written.model == config.model:  # it is where this run starts
         return config
     run = _run_config(model)
+    if config.lora and config.lora.adapter and (written is None or written.lora == config.lora):
+        config = config.model_copy(update={"lora": None})  # the result has that adapter in it
     if (load_from := config.checkpoint.load_from) is not None:
         starts = [run.get("checkpoint", {}).get("load_from"), written and written.checkpoint.load_from]
         if load_from not in starts:  # it was given in order to be evaluated

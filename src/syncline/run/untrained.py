@@ -10,6 +10,7 @@ from syncline.data.offline_examples import OfflineExamples
 from syncline.data.tokenised import Tokenised
 from syncline.errors import InputError
 from syncline.pretrained.frozen_head import FrozenHead, frozen_head
+from syncline.pretrained.names import names_of
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.loading import model_weights
 from syncline.samples import OfflineExample
@@ -30,7 +31,8 @@ def refuse_untrained_tokens(inputs: Inputs, examples: OfflineExamples) -> None:
     if (head := _frozen_head(inputs)) is None:
         return
     ends, is_pair = inputs.end_token_ids, inputs.config.algorithm.name == "dpo"
-    untrained = head.untrained(ends, ends)
+    trained = _trained_in_head(inputs)
+    untrained = head.untrained(ends - trained, ends)
     tried = [examples[row] for row in range(0, len(examples), -(-len(examples) // _ROWS_TRIED))]
     if untrained:
         tried += _one_of_each_ending(examples, tokenizer.convert_ids_to_tokens(list(untrained)), is_pair)
@@ -40,7 +42,7 @@ def refuse_untrained_tokens(inputs: Inputs, examples: OfflineExamples) -> None:
         for sequence in example.sequences[: example.chosen_count if is_pair else None]
         for token in sequence.scored_ids
     }
-    untrained |= head.untrained(learnt.intersection(tokenizer.added_tokens_decoder) - ends, ends)
+    untrained |= head.untrained(learnt.intersection(tokenizer.added_tokens_decoder) - ends - trained, ends)
     if found := learnt.intersection(untrained):
         token, eos, fix = min(found), tokenizer.eos_token_id, ""
         if token in ends and eos is not None and eos not in untrained:
@@ -53,15 +55,21 @@ def refuse_untrained_ends(inputs: Inputs) -> None:
     ends = inputs.end_token_ids
     if inputs.config.rollout.stop or (head := _frozen_head(inputs)) is None:
         return
-    if ends and (untrained := head.untrained(ends, ends)).keys() == ends:
+    if ends and (untrained := head.untrained(ends - _trained_in_head(inputs), ends)).keys() == ends:
         raise _refusal(inputs, "an answer must end with", min(ends), untrained, " Or set rollout.stop.")
 
 
 def _frozen_head(inputs: Inputs) -> FrozenHead | None:
-    config, spec = inputs.config, inputs.spec
-    if config.lora is None or spec.scores:
+    spec = inputs.spec
+    if spec.lora is None or spec.scores or spec.trains(names_of(spec).head):
         return None
     return frozen_head(spec, model_weights(spec).tensors)
+
+
+def _trained_in_head(inputs: Inputs) -> frozenset[int]:
+    spec, names = inputs.spec, names_of(inputs.spec)
+    table = (names.embedding if spec.tied else names.head).removesuffix(".weight")
+    return frozenset(spec.token_rows.get(table, ()))
 
 
 def _refusal(inputs: Inputs, need: str, token: int, untrained: Mapping[int, float], fix: str) -> InputError:
@@ -69,7 +77,8 @@ def _refusal(inputs: Inputs, need: str, token: int, untrained: Mapping[int, floa
     return InputError(
         f"lora: {need} {text}, which {inputs.spec.source.path} was never trained to write. Its head stays "
         "frozen, and has nearly the same row for other tokens, so the token's probability could never pass "
-        f"{untrained[token]:.0%}. Train without lora, or start from the instruct model.{fix}"
+        f"{untrained[token]:.0%}. Add it to model.add_tokens, so that its row trains, or start from the "
+        f"instruct model.{fix}"
     )
 
 

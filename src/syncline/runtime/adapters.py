@@ -13,16 +13,16 @@ from syncline.checkpoint.form import in_file_form
 from syncline.checkpoint.hf import write_stored
 from syncline.checkpoint.model_files import with_settings
 from syncline.checkpoint.peft import BASE_IS_ADAPTER, write_adapters
-from syncline.checkpoint.stored import Stored
 from syncline.cluster.group import WorkerGroup
 from syncline.config.inputs import LoraConfig, ModelConfig
 from syncline.errors import InputError
 from syncline.models.classifier import SCORES_AFTER_EOS
 from syncline.models.multimodal import whole_model
-from syncline.models.paths import buffer_dtypes, tensor_shapes
+from syncline.models.paths import buffer_dtypes, tensor_shapes, trained_rows
+from syncline.models.peft import VOCAB_SIZE, Adapter
 from syncline.models.spec import SCORE, ModelSpec, classifier_name, find_model
-from syncline.models.variants import with_score_head
-from syncline.pretrained.adapters import LowRank
+from syncline.models.variants import modules_named, with_score_head
+from syncline.pretrained.adapters import with_adapter
 from syncline.pretrained.form import carried_tensors, file_assemblies
 from syncline.pretrained.names import names_of
 from syncline.pretrained.stacked import stack_adapters
@@ -31,7 +31,7 @@ from syncline.runtime.loading import model_weights
 from syncline.runtime.worker import Worker
 from syncline.shards.assembly import Assembly
 from syncline.shards.box import Box
-from syncline.shards.files import ADAPTER_CONFIG, CONFIG_FILES, is_adapter
+from syncline.shards.files import ADAPTER_CONFIG, CONFIG_FILES
 
 _FIRST_FACTOR = ".lora_A.weight"
 
@@ -45,7 +45,7 @@ def adapter_files(spec: ModelSpec, model_files: Mapping[str, bytes]) -> dict[str
 def adapter_assemblies(spec: ModelSpec) -> dict[str, Assembly]:
     """PEFT's names for the adapters, where they aren't the decoder's."""
     names, shapes = names_of(spec), tensor_shapes(spec)
-    renamed = {names.in_whole(name): name for name in shapes if is_adapter(name)}
+    renamed = {names.in_whole(name): name for name in shapes if spec.trains(name)}
     return {new: Assembly.copy_of(name, shapes[name]) for new, name in renamed.items() if new != name}
 
 
@@ -63,6 +63,7 @@ def _adapter_config(spec: ModelSpec) -> dict[str, Any]:
     is_transposed = any(names.is_transposed(f"{module}.weight") for module in adapted)
     marks = {SCORES_AFTER_EOS: spec.scores, BASE_IS_ADAPTER: bool(spec.adapters)}
     auto_mapping: dict[str, Any] = {name: True for name, applies in marks.items() if applies}
+    auto_mapping |= {VOCAB_SIZE: spec.config.vocab_size} if spec.is_resized else {}
     task: str | None = "SEQ_CLS" if spec.scores else "CAUSAL_LM"
     if spec.multimodal and not spec.scores:  # given a task, PEFT may build the text model alone, or nothing
         task, whole = None, type(whole_model(spec.multimodal))
@@ -78,9 +79,34 @@ def _adapter_config(spec: ModelSpec) -> dict[str, Any]:
         "bias": "none",
         "target_modules": _target_modules(spec, set(map(names.in_whole, adapted))),
         **({"fan_in_fan_out": True} if is_transposed else {}),
-        "modules_to_save": ["score"] if spec.scores else None,
+        "modules_to_save": _saved_modules(spec) or None,
+        **({"trainable_token_indices": rows} if (rows := _token_indices(spec)) else {}),
         "auto_mapping": auto_mapping or None,
     }
+
+
+def _saved_modules(spec: ModelSpec) -> list[str]:
+    """In a multimodal model, a short name could take a tower's modules too."""
+    assert spec.lora is not None
+    saved = [name for name in spec.lora.modules_to_save if name != "score"]
+    if spec.multimodal:
+        saved = [_in_whole(spec, module) for name in saved for module in modules_named(spec, name)]
+    return saved + ["score"] * spec.scores
+
+
+def _token_indices(spec: ModelSpec) -> dict[str, list[int]]:
+    indices = {_in_whole(spec, table): list(ids) for table, ids in trained_rows(spec).items()}
+    embedding = _in_whole(spec, names_of(spec).embedding.removesuffix(".weight"))
+    if spec.untied and embedding in indices:
+        # Going by config.json, PEFT would tie the head's rows to these, and fail on a saved head. It doesn't if two
+        # entries differ, so the embedding gets two, under two names. The first counts, and PEFT saves them sorted.
+        first, second = sorted([embedding, embedding.partition(".")[2]])
+        return {first: indices.pop(embedding), second: [], **indices}
+    return indices
+
+
+def _in_whole(spec: ModelSpec, module: str) -> str:
+    return names_of(spec).in_whole(f"{module}.")[:-1]
 
 
 def _target_modules(spec: ModelSpec, adapted: set[str]) -> list[str]:
@@ -113,21 +139,9 @@ def export_with_adapters(
         trained.setdefault(name, torch.empty(shape))[box.within(Box.whole(shape))] = shard.tensor
     names = names_of(spec)
     for_peft = {names.in_whole(name): tensor for name, tensor in trained.items()}
-    write_adapters(folder / "adapter", _adapter_config(spec), for_peft, partial(stack_adapters, spec))
-    _write_merged(spec, trained, folder, dtype)
-
-
-def _write_merged(spec: ModelSpec, trained: Mapping[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
-    assert spec.lora is not None
-    tensors, names, buffers = dict(model_weights(spec).tensors), names_of(spec), buffer_dtypes(spec)
-    for name, base in tensors.items():
-        layer = name.removesuffix(".weight")
-        if layer + _FIRST_FACTOR in trained:
-            a, b = (Stored.of(trained[f"{layer}.lora_{factor}.weight"]) for factor in "AB")
-            tensors[name] = Stored.whole(
-                base.shape, dtype, LowRank(base, a, b, spec.lora.scale, names.is_transposed(name))
-            )
-    if spec.scores:
-        tensors[SCORE] = Stored.of(trained[SCORE])
-    tensors = {name: each._replace(dtype=buffers.get(name, dtype)) for name, each in tensors.items()}
-    write_stored(folder, in_file_form(tensors, file_assemblies(spec)), carried_tensors(spec))
+    config = _adapter_config(spec)
+    write_adapters(folder / "adapter", config, for_peft, partial(stack_adapters, spec))
+    merged = with_adapter(model_weights(spec).tensors, Adapter(folder, config), spec, for_peft)
+    buffers = buffer_dtypes(spec)
+    merged = {name: each._replace(dtype=buffers.get(name, dtype)) for name, each in merged.items()}
+    write_stored(folder, in_file_form(merged, file_assemblies(spec)), carried_tensors(spec))

@@ -27,6 +27,8 @@ def identify_models(inputs: Inputs) -> Identity:
     models = {"model": _reading(base, inputs.tokenizer, sorted(inputs.end_token_ids))}
     if inputs.config.has_reference:  # with LoRA it may be no role of its own
         models["roles.reference.model"] = base
+    if start := inputs.spec.start:
+        models["lora.adapter"] = _bare(stored_digest(start, weights), start)
     for role in topology.companions.values():
         models[f"{role.key}.model"] = _bare(stored_digest(role.spec, weights), role.spec)
     reward_models = {}
@@ -107,6 +109,9 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """By dotted key."""
     found: dict[str, Any] = {}
     for key, value in values.items():
+        if key == "lora" and isinstance(value, dict):
+            # A stored config may lack the newer keys, and an adapter counts by its contents.
+            value = {name: name == "adapter" or each for name, each in value.items() if each}
         is_section = isinstance(value, dict) and key not in ("columns", "lora", "pass_rate")
         found |= flattened(value, f"{prefix}{key}.") if is_section else {prefix + key: value}
     return found

@@ -23,6 +23,7 @@ from syncline.models.classifier import find_classifier
 from syncline.models.spec import ModelSpec, find_model
 from syncline.models.templates import pin_templates
 from syncline.models.variants import with_adapters, with_score_head, with_value_head
+from syncline.pretrained.continued import with_continued_adapter
 from syncline.pretrained.weights import with_head_as_stored
 from syncline.rewards.loading import Reward
 from syncline.topology.resolve import Companion, Hardware, Models, companions, resolve_dtype, resolve_topology
@@ -89,6 +90,8 @@ class Inputs:
     def model_folders(self) -> Iterator[tuple[str, Path]]:
         """Of every model, adapters' bases too, each with its config key."""
         yield from (("model", each.folder) for each in self.spec.chain)
+        if self.spec.start:
+            yield "lora.adapter", self.spec.start.folder
         for role in self.topology.companions.values():
             yield from ((f"{role.key}.model", each.folder) for each in role.spec.chain)
         for name, classifier in self.topology.classifiers.items():
@@ -147,8 +150,16 @@ def find_models(
     policy = find_model(config.model)
     if config.algorithm.name == "reward_model":
         policy = with_score_head(policy)
-    specs = {"policy": policy if config.lora is None else with_adapters(policy, config.lora)}
-    specs |= {name: _companion_model(each, policy) for name, each in companions(config, trains).items()}
+    specs = {"policy": policy}
+    if lora := config.lora:
+        specs["policy"] = (
+            with_continued_adapter(policy, lora) if lora.adapter else with_adapters(policy, lora)
+        )
+    start = specs["policy"].start or policy
+    specs |= {
+        name: _companion_model(each, start if each.section.model is None else policy)
+        for name, each in companions(config, trains).items()
+    }
     classifiers = {}
     for reward in reward_models:
         place = f'rewards[{reward.position}], "{reward.source}"'

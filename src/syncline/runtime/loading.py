@@ -8,23 +8,23 @@ from pathlib import Path
 
 from syncline.checkpoint.convert import carried_in
 from syncline.checkpoint.manifest import has_manifest
-from syncline.checkpoint.model_files import read_model_files, settings_in
 from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import Stored, is_moment, role_prefix
-from syncline.data.tokens.markers import OWN_TOKENS
 from syncline.errors import InputError
 from syncline.models.configs import find_quantization, read_settings
-from syncline.models.paths import buffer_dtypes, tensor_shapes
+from syncline.models.paths import buffer_dtypes, tensor_shapes, trained_rows
+from syncline.models.peft import read_adapter
 from syncline.models.spec import SCORE, ModelSpec
+from syncline.pretrained.continued import continued_tensors
 from syncline.pretrained.dequantize import dequantized
 from syncline.pretrained.form import carried_tensors
 from syncline.pretrained.names import names_of
-from syncline.pretrained.rows import with_mean_rows
+from syncline.pretrained.rows import tokens_new_to, with_mean_rows
 from syncline.pretrained.weights import are_equal, has_own_head, stored_tensors
 from syncline.runtime.fresh import fresh_tensors, zero_head
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.saved_state import SavedState
-from syncline.shards.files import ADAPTER_CONFIG, CONFIG, TOKENIZER_CONFIG, is_adapter
+from syncline.shards.files import ADAPTER_CONFIG, CONFIG, is_adapter
 from syncline.topology.topology import Role, Topology, reward_role
 from syncline.trainer.optimizer import MOMENTS
 
@@ -79,7 +79,8 @@ def require_trained(source: Source, spec: ModelSpec, optimizer: str | None = Non
     shapes = {name: shape for name, shape in every.items() if spec.trains(name)}
     moments, names, buffers = MOMENTS[optimizer] if optimizer else (), names_of(spec), buffer_dtypes(spec)
     shapes |= {f"{name}@{each}": shapes[name] for name in shapes if name not in buffers for each in moments}
-    if spec.untied and names.head not in source.tensors:  # the first release kept every such head tied
+    # The first release kept every such head tied.
+    if spec.untied and spec.lora is None and names.head not in source.tensors:
         shared = {name: t for name, t in source.tensors.items() if name.startswith(names.embedding)}
         source = _over({name.replace(names.embedding, names.head): t for name, t in shared.items()}, source)
     source.require(shapes, lambda name: name not in every and names.is_expected(name))
@@ -128,14 +129,14 @@ def open_load_from(inputs: Inputs) -> Source | None:
     folder = Path(config.load_from)
     if (folder / ADAPTER_CONFIG).exists() and not has_manifest(folder):
         raise InputError(
-            f"checkpoint.load_from: {folder} holds an adapter in PEFT's format. Give it as `model`."
+            f"checkpoint.load_from: {folder} holds an adapter in PEFT's format. Give it as `model`, or as lora.adapter."
         )
     source = open_source(folder, config.load_format, config.remap)
     names, source = names_of(inputs.spec), _without_carried(_dequantized(source), inputs.spec)
     is_model = source.run_state is None and not any(map(is_moment, source.tensors))  # in any format
     if is_model and (not config.remap or inputs.spec.multimodal):
         source = replace(source, tensors=names.tensors(source.tensors))
-    source = _with_our_tokens(source, inputs)
+    source = _with_our_tokens(source, inputs.spec)
     if inputs.spec.tied and has_own_head(source.tensors, names):
         raise InputError(
             f"checkpoint.load_from: {folder} has an lm_head of its own, and `model` ties its head to the "
@@ -144,24 +145,13 @@ def open_load_from(inputs: Inputs) -> Source | None:
     return source
 
 
-def _with_our_tokens(source: Source, inputs: Inputs) -> Source:
-    """Rows must mean what they meant in the source. New tokens that it lacks start from the mean of its own."""
-    spec, ours = inputs.spec, inputs.tokenizer
-    settings = settings_in(read_model_files(source.path, [TOKENIZER_CONFIG]), TOKENIZER_CONFIG)
-    if not settings or not (spec.added or OWN_TOKENS in settings):
+def _with_our_tokens(source: Source, spec: ModelSpec) -> Source:
+    """New tokens that it lacks start from the mean of its own."""
+    if (added := tokens_new_to(f"checkpoint.load_from: {source.path}", source.path, spec)) is None:
         return source
-    theirs = spec.tokenizer_in(source.path).get_vocab()
-    known, new = ours.get_vocab(), spec.added.new if spec.added else ()
-    for text, token in sorted(theirs.items(), key=lambda item: item[1]):
-        if (token in new or text in settings.get(OWN_TOKENS, ())) and known.get(text) != token:
-            raise InputError(
-                f"checkpoint.load_from: {source.path} has the token {text!r} as id {token}, and this run doesn't. "
-                "Set model.add_tokens and model.eos_token as that run did, with any more tokens after those."
-            )
-    ids, tensors = set(theirs.values()), dict(source.tensors)
-    lacking = [token for token in new if token not in ids]
-    for role in source.roles if lacking else ():
-        own = with_mean_rows(source.of_role(role).tensors, spec, lacking, min(lacking[0], max(ids) + 1))
+    tensors = dict(source.tensors)
+    for role in source.roles:
+        own = with_mean_rows(source.of_role(role).tensors, spec, added.new, added.old_rows)
         tensors |= {role_prefix(role) + name: each for name, each in own.items()}
     return replace(source, tensors=tensors)
 
@@ -190,7 +180,7 @@ def _policy_weights(inputs: Inputs, source: Source | None) -> list[Source]:
     config, spec = inputs.config.checkpoint, inputs.spec
     fresh = fresh_tensors(spec, inputs.config.seed)
     if source is None:
-        return [_over(fresh, model_weights(spec))]
+        return [_initial(spec, fresh)]
     if config.load_state == "all" and source.format == "hf":
         raise InputError(
             f"{source.path} is in the hf format, which holds only weights. Use checkpoint.load_state=weights."
@@ -202,7 +192,12 @@ def _policy_weights(inputs: Inputs, source: Source | None) -> list[Source]:
     source = require_trained(
         source, spec, inputs.config.optimizer.name if config.load_state == "all" else None
     )
-    return [_over(fresh, model_weights(spec)), source] if source.kept else [source]
+    return [_initial(spec, fresh), source] if source.kept else [source]
+
+
+def _initial(spec: ModelSpec, fresh: Mapping[str, Stored]) -> Source:
+    source = model_weights(spec)
+    return replace(source, tensors={**fresh, **source.tensors, **continued_tensors(spec)})
 
 
 def _refuse_other_kind(source: Source, spec: ModelSpec) -> None:
@@ -217,12 +212,24 @@ def _refuse_other_kind(source: Source, spec: ModelSpec) -> None:
             f"checkpoint.load_from: {source.path} holds LoRA adapters. Set `lora` as that run did, "
             "or load its final/ folder, which has them merged in."
         )
-    saved = (source.run_state or {}).get("config", {}).get("lora")
-    if spec.lora is not None and saved and saved["alpha"] != spec.lora.alpha:
+    if spec.lora is None:
+        return
+    saved = (source.run_state or {}).get("config", {}).get("lora") or {}
+    adapter = read_adapter(f"checkpoint.load_from: {source.path}", source.path)
+    alpha = adapter.scale("", 1) if adapter else saved.get("alpha", spec.lora.alpha)
+    if alpha != spec.lora.alpha:
         raise InputError(
-            f"checkpoint.load_from: {source.path} was trained with lora.alpha={saved['alpha']:g}, and another "
+            f"checkpoint.load_from: {source.path} was trained with lora.alpha={alpha:g}, and another "
             "would rescale its adapters. Use that."
         )
+    for table, ids in trained_rows(spec).items() if adapter else ():
+        if adapter and (theirs := adapter.trained_tokens(names_of(spec).in_whole(f"{table}.")[:-1])) != [
+            *ids
+        ]:
+            raise InputError(
+                f"checkpoint.load_from: {source.path} trained the rows of the ids {theirs}, and this run those of "
+                f"{[*ids]}. Set model.add_tokens and model.eos_token as it did, or give it as lora.adapter."
+            )
 
 
 def _over(tensors: Mapping[str, Stored], source: Source) -> Source:

@@ -13,6 +13,9 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+TOKEN_ROWS = (
+    ".token_adapter.trainable_tokens_delta"  # after a table's name: those of its rows that LoRA trains
+)
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -96,7 +99,7 @@ def first_file(folder: Path, names: Sequence[str]) -> str | None:
 
 
 def is_adapter(tensor: str) -> bool:
-    return ".lora_" in tensor
+    return ".lora_" in tensor or tensor.endswith(TOKEN_ROWS)
 
 
 def is_index(name: str) -> bool:

@@ -56,8 +56,9 @@ def companions(config: Config, trains: bool) -> dict[str, Companion]:
         return {}
     roles, found = config.roles, {}
     reference = roles.reference or ReferenceConfig()
-    # With LoRA, the policy with its adapters off is the reference, unless that has a model or layout of its own.
-    if config.has_reference and (config.lora is None or reference.changed("model", "trainer")):
+    # With LoRA, the policy with its adapters off is the reference, if that is the model from which it started.
+    is_apart = config.lora is None or config.lora.changed("modules_to_save", "adapter")
+    if config.has_reference and (is_apart or reference.changed("model", "trainer")):
         found["reference"] = Companion("roles.reference", reference)
     if config.algorithm.name == "ppo" or roles.critic:
         critic = roles.critic or CriticConfig()

@@ -225,7 +225,7 @@ class Trainer:
                 tensor.copy_(part.view_as(tensor))
         if self.decoder.spec.tied:
             for shard in gradients:
-                if shard.spec.name == f"{EMBEDDING}.weight":
+                if shard.spec.name.startswith(f"{EMBEDDING}."):
                     self.mesh.ends.all_reduce(shard.tensor)
         if self.mesh.ep.size > 1:
             # An expert's gradient is a sum over its ep group's tokens, and FSDP averaged only over groups.

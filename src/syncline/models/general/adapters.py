@@ -1,5 +1,7 @@
 """LoRA on transformers' own linear layers, under PEFT's names."""
 
+import copy
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from syncline.config.inputs import LoraConfig
 from syncline.models.general.build import has_experts
+from syncline.models.layers.token_rows import TokenRows, own_rows
 
 # A state-space block multiplies by these layers' weights without calling them, which would pass an adapter by.
 _READ_DIRECTLY = {"dt_proj", "out_proj"}
@@ -47,8 +50,41 @@ class Adapter:
 
 
 def add_adapters(model: nn.Module, lora: LoraConfig, dtype: torch.dtype) -> list[Adapter]:
-    layers = [each for path, each in model.named_modules() if _last(path) in lora.target_modules]
+    layers = [each for path, each in model.named_modules() if lora.adapts(path)]
     return [Adapter(layer, lora, dtype) for layer in layers]
+
+
+def add_token_rows(model: nn.Module, token_rows: Mapping[str, Sequence[int]], dtype: torch.dtype) -> None:
+    """Modules that share a table share its rows, which are the embedding's child."""
+    tables = [
+        (name, each) for name, each in model.named_modules() if isinstance(each, nn.Embedding | nn.Linear)
+    ]
+    made: dict[Tensor, TokenRows] = {}
+    for name, table in sorted(tables, key=lambda item: isinstance(item[1], nn.Linear)):
+        if table.weight in made:
+            vars(table)["token_adapter"] = made[table.weight]
+        elif name in token_rows:
+            size, width = table.weight.shape
+            table.token_adapter = made[table.weight] = TokenRows(token_rows[name], width, range(size)).to(
+                dtype
+            )
+        else:
+            continue
+        table.register_forward_hook(_with_own_rows)
+
+
+def _with_own_rows(table: Any, inputs: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
+    if (own := own_rows(table)) is None:
+        return outputs
+    if isinstance(table, nn.Linear):
+        return own.put_logits(outputs, inputs[0], table.bias)
+    # A copy of the module looks them up, as it may also scale them.
+    small, (rows, is_own) = copy.copy(table), own.locate(inputs[0])
+    small._parameters, small.padding_idx = {"weight": own.weight}, None
+    vectors = type(table).forward(small, rows)
+    if table.padding_idx is not None:
+        vectors = torch.where((inputs[0] == table.padding_idx)[..., None], vectors.detach(), vectors)
+    return torch.where(is_own[..., None], vectors, outputs)
 
 
 def adaptable_names(model: nn.Module, head: nn.Module | None) -> list[str]:

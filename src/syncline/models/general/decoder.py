@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers import Cache
 
-from syncline.models.general.adapters import add_adapters
+from syncline.models.general.adapters import add_adapters, add_token_rows
 from syncline.models.general.build import base_name, build_model, find_layers, self_contained, stored_names
 from syncline.models.general.casting import Casts
 from syncline.models.general.logits import LinearHead, chunked_logprobs, own_logits
@@ -47,6 +47,7 @@ class GeneralDecoder(nn.Module):
         self.model = model = build_model(spec, dtype)
         self.arguments = inspect.signature(model.forward).parameters.keys()
         self.adapters = add_adapters(model, spec.lora, dtype) if spec.lora else []
+        add_token_rows(model, spec.token_rows, dtype)
         self.head: LinearHead | None = None  # once a probe has found that the model has such a one
         self.is_probed = self._is_widened = self._recomputes = False
         stored = stored_names(model, _input_embedding(model))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from syncline.models.layers.head import CHUNK_LOGITS, Targets, head_logits, target_logprobs
 from syncline.models.layers.linear import Embedding
+from syncline.models.layers.token_rows import OwnRows, own_rows
 from syncline.parallel.mesh import Axis
 
 LOWEST_LOGIT = -1e9  # for a token that a model rules out. At -inf, the entropy would be NaN
@@ -39,24 +41,28 @@ class LinearHead:
 
     def logits(self, hidden: Tensor, dtype: torch.dtype) -> Tensor:
         """hidden [rows, width] -> float32 [rows, vocabulary], with the weights rounded to `dtype`."""
-        weight, bias = self.layer.weight.to(dtype), self.layer.bias
+        weight, bias, own = self.layer.weight.to(dtype), self.layer.bias, own_rows(self.layer)
+        own = own and own._replace(weight=own.weight.to(dtype))
         if bias is None:
-            return head_logits(self._scaled(hidden), weight, self.cap)
-        return self._with_bias(hidden, weight, bias.to(dtype))
+            return head_logits(self._scaled(hidden), weight, self.cap, own)
+        return self._with_bias(weight, bias.to(dtype), own, hidden)
 
     def logprobs(self, hidden: Tensor, targets: Targets) -> Tensor:
         weight, bias = self.layer.weight, self.layer.bias
         if bias is not None:
-            return chunked_logprobs(hidden, targets, len(weight), lambda x: self._with_bias(x, weight, bias))
+            logits_of = partial(self._with_bias, weight, bias, own_rows(self.layer))
+            return chunked_logprobs(hidden, targets, len(weight), logits_of)
         table = Embedding(len(weight), weight.shape[1], None, Axis(), self.cap)
         table.weight = weight
+        vars(table)["token_adapter"] = getattr(self.layer, "token_adapter", None)
         return target_logprobs(self._scaled(hidden), table, targets)
 
     def _scaled(self, hidden: Tensor) -> Tensor:
         return hidden if self.scale == 1 else hidden * self.scale
 
-    def _with_bias(self, hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        logits = ((hidden @ weight.to(hidden.dtype).T).float() + bias.to(hidden.dtype)) * self.scale
+    def _with_bias(self, weight: Tensor, bias: Tensor, own: OwnRows | None, hidden: Tensor) -> Tensor:
+        logits = (hidden @ weight.to(hidden.dtype).T).float()
+        logits = ((own.put_logits(logits, hidden) if own else logits) + bias.to(hidden.dtype)) * self.scale
         return logits if self.cap is None else (logits / self.cap).tanh() * self.cap
 
 

@@ -11,6 +11,7 @@ from syncline.models.layers.linear import Embedding, float32_gradient, locate
 from syncline.models.layers.products import add_product, input_gradient, product
 from syncline.models.layers.rounding import rounded
 from syncline.models.layers.softmax import logits_gradient, row_statistics
+from syncline.models.layers.token_rows import OwnRows, own_rows
 from syncline.parallel.tensor import enter_split
 
 CHUNK_LOGITS = 2**24
@@ -35,16 +36,21 @@ def target_logprobs(hidden: Tensor, head: Embedding, targets: Targets) -> Tensor
 
     Every tp rank must call this.
     """
-    return _Logprobs.apply(enter_split(hidden, head.tp), head.weight, head, targets, torch.is_grad_enabled())
+    own, hidden = own_rows(head), enter_split(hidden, head.tp)
+    return _Logprobs.apply(
+        hidden, head.weight, own and own.weight, own, head, targets, torch.is_grad_enabled()
+    )
 
 
-def head_logits(hidden: Tensor, weight: Tensor, cap: float | None) -> Tensor:
+def head_logits(hidden: Tensor, weight: Tensor, cap: float | None, own: OwnRows | None = None) -> Tensor:
     """Float32 [rows, local vocabulary]. Rounded to bfloat16, a logit near 20 would be off by up to 0.06."""
     weight = weight.to(hidden.dtype)
     if hidden.is_cuda and hidden.dtype != torch.float32:
         logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
     else:
         logits = product(hidden, weight).contiguous().float()
+    if own is not None:
+        own.put_logits(logits, hidden)
     return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
 
 
@@ -60,7 +66,14 @@ def _chunks(hidden: Tensor, head: Embedding) -> list[slice]:
 class _Logprobs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, head: Embedding, targets: Targets, keep: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        own_weight: Tensor | None,
+        own: OwnRows | None,
+        head: Embedding,
+        targets: Targets,
+        keep: bool,
     ) -> Tensor:
         columns, held = locate(targets.token_ids, head.vocabulary)
         cast, temperature = rounded(weight, hidden.dtype), targets.temperature
@@ -68,7 +81,7 @@ class _Logprobs(torch.autograd.Function):
         statistics = hidden.new_empty((3, len(hidden)), dtype=torch.float32)
         ctx.kept = {}
         for index, chunk in enumerate(_chunks(hidden, head)):
-            logits = head_logits(hidden[chunk], cast, head.cap)
+            logits = head_logits(hidden[chunk], cast, head.cap, own)
             rows, inside = locate(targets.rows, range(chunk.start, chunk.stop))
             picked = torch.where(inside, logits[rows, columns], picked)
             statistics[:, chunk] = row_statistics(logits, temperature, targets.entropies)
@@ -85,14 +98,14 @@ class _Logprobs(torch.autograd.Function):
         picked, totals, moments = head.tp.all_reduce(torch.cat(sums)).split([len(each) for each in sums])
         means = moments / totals
         ctx.save_for_backward(hidden, peaks, totals, means)
-        ctx.weight, ctx.head, ctx.targets = weight, head, targets
+        ctx.weight, ctx.own, ctx.head, ctx.targets = weight, own, head, targets
         logprobs = picked - totals.log()[targets.rows]
         if not targets.entropies:
             return logprobs
         return torch.stack([logprobs, (totals.log() - means)[targets.rows]])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (hidden, peaks, totals, means), head, targets = ctx.saved_tensors, ctx.head, ctx.targets
         grad = torch.atleast_2d(grad) / targets.temperature
         by_row = -grad.new_zeros((len(grad), len(hidden))).index_add_(1, targets.rows, grad) / totals
@@ -103,11 +116,13 @@ class _Logprobs(torch.autograd.Function):
         columns, held = locate(targets.token_ids[order], head.vocabulary)
         columns, amounts = torch.where(held, columns, -1), grad[0, order]
         cast, hidden_grad = rounded(ctx.weight, hidden.dtype), torch.empty_like(hidden)
+        own = ctx.own
+        own_grad = own and torch.zeros_like(own.weight, dtype=torch.float32)
         with float32_gradient(ctx.weight) as weight:
             for index, chunk in enumerate(_chunks(hidden, head)):
                 logits = ctx.kept.pop(index, None)
                 logits_grad = logits_gradient(
-                    head_logits(hidden[chunk], cast, head.cap) if logits is None else logits,
+                    head_logits(hidden[chunk], cast, head.cap, own) if logits is None else logits,
                     by_row[:, chunk].contiguous(),
                     rows - chunk.start,
                     columns,
@@ -116,7 +131,13 @@ class _Logprobs(torch.autograd.Function):
                     head.cap,
                     hidden.dtype,
                 )
+                if own is not None:
+                    taken = logits_grad[:, own.columns].float()
+                    logits_grad.index_fill_(1, own.columns, 0)
                 hidden_grad[chunk] = input_gradient(logits_grad, cast)
+                if own is not None:
+                    hidden_grad[chunk] += taken @ own.weight[own.held].to(hidden.dtype).float()
+                    own_grad[own.held] += taken.T @ hidden[chunk].float()
                 if ctx.needs_input_grad[1]:
                     add_product(weight, logits_grad, hidden[chunk])
-        return hidden_grad, None, None, None, None
+        return hidden_grad, None, own_grad, None, None, None, None

@@ -16,13 +16,14 @@ from syncline.models.layers.rounding import rounded
 
 class Joined:
     """All `members` have a bias, or none. They train as one only if that is wanted, and none has an adapter or rows
-    that another rank holds too."""
+    that another rank holds too, and none is frozen while another trains."""
 
     def __init__(
         self, members: Sequence[Linear], device: torch.device, dtype: torch.dtype, trains: bool
     ) -> None:
         self.members, self._sizes = members, [len(member.weight) for member in members]
         self._trains = trains and all(type(each) is Linear and each.shared is None for each in members)
+        self._trains &= len({each.weight.requires_grad for each in members}) == 1
         self.weight = self._join("weight", device, dtype)
         self.bias = None if members[0].bias is None else self._join("bias", device, dtype)
         self._waiting: dict[Linear, Tensor] = {}

@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from syncline.models.layers.placement import Placement, replicated
 from syncline.models.layers.products import add_product, gradient_of, input_gradient, product
 from syncline.models.layers.rounding import rounded
+from syncline.models.layers.token_rows import TokenRows, own_rows
 from syncline.parallel.mesh import Axis
 from syncline.parallel.tensor import leave_split
+from syncline.shards.files import TOKEN_ROWS
 
 
 @contextmanager
@@ -134,11 +137,21 @@ class Embedding(nn.Module):
         self.padding_id, self.tp = padding_id, tp
         self.weight = nn.Parameter(torch.empty((len(self.vocabulary), width), device="meta"))
 
+    def train_rows(self, name: str, token_ids: Sequence[int], is_owner: bool = True) -> Placement:
+        """Those tokens get rows that train while the table is frozen. `name` is the table's module's."""
+        self.token_adapter = TokenRows(token_ids, self.weight.shape[1], self.vocabulary)
+        place = replicated(name + TOKEN_ROWS, self.token_adapter.trainable_tokens_delta, self.tp, True)
+        return place if is_owner else replace(place, owned=place.owned.along(0, range(0)))
+
     def forward(self, token_ids: Tensor) -> Tensor:
         rows, held = locate(token_ids, self.vocabulary)
         # As in torch's own embedding, looking up the padding token doesn't train it.
         trained = held if self.padding_id is None else held & (token_ids != self.padding_id)
-        return leave_split(_Lookup.apply(self.weight, rows, held, trained), self.tp)
+        if (own := own_rows(self)) is None:
+            return leave_split(_Lookup.apply(self.weight, rows, held, trained), self.tp)
+        among_own, is_own = own.locate(token_ids)
+        vectors = _Lookup.apply(own.weight, among_own, held & is_own, trained & is_own)
+        return leave_split(vectors + self.weight[rows] * (held & ~is_own)[:, None], self.tp)
 
 
 def locate(token_ids: Tensor, vocabulary: range) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from syncline.config.inputs import LoraConfig
 from syncline.models.layers.linear import Linear
 from syncline.models.layers.placement import Placement, replicated, sliced
+from syncline.models.layers.token_rows import TokenRows
 from syncline.parallel.mesh import Axis
 
 
@@ -58,7 +59,7 @@ def adapter_placements(
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
     """Meanwhile the model is its base."""
-    layers = [module for module in model.modules() if isinstance(module, Adapted)]
+    layers = [module for module in model.modules() if isinstance(module, Adapted | TokenRows)]
     layers += getattr(model, "adapters", [])  # on the general path
     for layer in layers:
         layer.is_on = False

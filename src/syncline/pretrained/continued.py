@@ -1,0 +1,107 @@
+"""`lora.adapter`: a PEFT adapter that a run goes on training."""
+
+from dataclasses import replace
+
+from syncline.checkpoint.stored import Stored
+from syncline.config.inputs import LoraConfig
+from syncline.errors import InputError
+from syncline.models.hub import find_folder
+from syncline.models.paths import tensor_shapes
+from syncline.models.peft import read_adapter
+from syncline.models.spec import ModelSpec
+from syncline.models.variants import modules_named, with_adapters
+from syncline.pretrained.adapters import adapter_tensors, decoder_name
+from syncline.pretrained.names import names_of
+from syncline.pretrained.rows import tokens_new_to
+from syncline.pretrained.weights import stored_tensors
+from syncline.shards.files import TOKEN_ROWS, is_adapter
+
+_AS_MODEL = "Give it as `model` instead, to train new adapters over it."
+_FIRST_FACTOR = ".lora_A.weight"
+
+
+def with_continued_adapter(spec: ModelSpec, lora: LoraConfig) -> ModelSpec:
+    """`with_adapters`, with the settings of that one. `lora` may add modules to save, and `spec` tokens."""
+    start, place = _with_merged(spec, lora), f"lora.adapter: {lora.adapter}"
+    assert start.adapter is not None
+    adapter, tensors = start.adapter, _own_tensors(start)
+    for key in filter(adapter.config.get, ("rank_pattern", "alpha_pattern", "ensure_weight_tying")):
+        raise InputError(f"{place} sets {key}, which a run's adapters don't have. {_AS_MODEL}")
+    factors = {name: each for name, each in tensors.items() if name.endswith(_FIRST_FACTOR)}
+    if not factors:
+        raise InputError(f"{place} adapts no linear module. {_AS_MODEL}")
+    rank, targets = next(iter(factors.values())).shape[0], {name.split(".")[-3] for name in factors}
+    alpha = adapter.scale("", rank) * rank if adapter.config.get("use_rslora") else adapter.scale("", 1)
+    own = {"rank": rank, "alpha": alpha, "target_modules": tuple(sorted(targets))}
+    saved = [name for name in adapter.config.get("modules_to_save") or () if modules_named(spec, name)]
+    both = {"modules_to_save": tuple(sorted({*saved, *lora.modules_to_save}))}
+    rows = {
+        name.removesuffix(TOKEN_ROWS): adapter.trained_tokens(
+            names_of(spec).in_whole(name)[: -len(TOKEN_ROWS)]
+        )
+        for name in tensors
+        if name.endswith(TOKEN_ROWS)
+    }
+    try:
+        adapted = replace(with_adapters(spec, lora.model_copy(update=own | both), rows), start=start)
+    except InputError as error:
+        raise InputError(f"{place}: {error} Or give it as `model`, to train new adapters over it.") from None
+    asked = with_adapters(spec, lora).lora if "target_modules" in lora.model_fields_set else lora
+    for key in (key for key in own if key in lora.model_fields_set and getattr(asked, key) != own[key]):
+        raise InputError(
+            f"lora.{key}={getattr(lora, key)}, but {lora.adapter} has {own[key]}. Remove the key."
+        )
+    _require_same_tensors(place, adapted, tensors)
+    return adapted
+
+
+def continued_tensors(spec: ModelSpec) -> dict[str, Stored]:
+    """The adapter's values for what trains, but for token rows."""
+    if spec.start is None:
+        return {}
+    tensors = stored_tensors(spec.start) | _own_tensors(spec.start)
+    trained = (name for name in tensor_shapes(spec) if spec.trains(name) and not name.endswith(TOKEN_ROWS))
+    return {name: tensors[name] for name in trained if name in tensors}
+
+
+def _with_merged(spec: ModelSpec, lora: LoraConfig) -> ModelSpec:
+    assert lora.adapter is not None
+    place = f"lora.adapter: {lora.adapter}"
+    folder = find_folder(place, lora.adapter, None)
+    if (adapter := read_adapter(place, folder)) is None:
+        raise InputError(
+            f"{place} has no adapter_config.json. Give an adapter's folder, such as final/adapter."
+        )
+    lacking = tokens_new_to(place, folder, spec)
+    if adapter.vocab_size > spec.config.vocab_size:
+        raise InputError(
+            f"{place} was trained with more tokens than `model` has. List them in model.add_tokens."
+        )
+    source = spec.source.model_copy(update={"path": lora.adapter, "revision": None})
+    return replace(spec, source=source, folder=folder, adapter=adapter, base=spec, added=lacking)
+
+
+def _own_tensors(start: ModelSpec) -> dict[str, Stored]:
+    assert start.adapter is not None
+    start.fetch_own_weights()
+    return {
+        decoder_name(name, names_of(start)): each for name, each in adapter_tensors(start.adapter).items()
+    }
+
+
+def _require_same_tensors(place: str, spec: ModelSpec, tensors: dict[str, Stored]) -> None:
+    """Otherwise the run wouldn't start from the adapter's model."""
+    assert spec.lora is not None
+    shapes = tensor_shapes(spec)
+    for name in sorted(tensors):
+        is_held = name in shapes and spec.trains(name)
+        if not is_held and not spec.lora.saves(name) and (name in shapes or is_adapter(name)):
+            raise InputError(f"{place} has {name}, which a run's adapters don't train. {_AS_MODEL}")
+    for name in (name for name in shapes if ".lora_" in name):
+        if name not in tensors:
+            raise InputError(f"{place} leaves out {name}, and a run adapts every layer alike. {_AS_MODEL}")
+        if tensors[name].shape != shapes[name]:
+            raise InputError(
+                f"{place} has {name} as {list(tensors[name].shape)}, and `model` needs {list(shapes[name])}. "
+                "Set `model` to the adapter's base."
+            )
