@@ -142,6 +142,22 @@ def test_check_and_eval_take_added_tokens(models, tmp_path, algorithm):
     assert json.loads(scored.out.splitlines()[-1])["eval/loss"] == pytest.approx(loss, rel=1e-5)
 
 
+def test_rewards_see_the_tags_and_sampling_ends_at_the_eos_token(quick_config):
+    seen = []
+    config = quick_config("run", *ADDING, "max_steps=1", "algorithm.num_generations=200", "rewards=[]")
+    syncline.train(config, rewards=[tags])
+    for line in tiny.read_log(config, "samples"):
+        assert line["reward"] == line["completion_ids"].count(259) and 262 not in line["completion_ids"][:-1]
+        seen += line["completion_ids"]
+    assert {259, 262} <= set(seen)
+    with pytest.raises(InputError, match=r"vllm starts from the model's files.*model\.add_tokens"):
+        syncline.train(quick_config("vllm", *ADDING, "rollout.engine=vllm"))
+
+
+def tags(completions, **_):
+    return [each[-1]["content"].count("<think>") for each in completions]
+
+
 def test_a_token_that_would_not_survive_decoding_is_refused(models):
     with pytest.raises(InputError, match=r"model\.add_tokens: '<é>' can't be a token"):
         find_model(ModelConfig(path=str(models("tied")), add_tokens=["<é>"]))

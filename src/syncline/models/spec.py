@@ -197,7 +197,7 @@ class ModelSpec:
         return f"model: {self.source.path}"
 
     def load_tokenizer(self) -> Any:
-        tokenizer = self.tokenizer_in(self.tokenizer_folder)
+        tokenizer = self.stored_tokenizer()
         if self.source.tokens:
             add_tokens(tokenizer, self.source)
         if (template := self.source.chat_template) is not None:
@@ -207,10 +207,9 @@ class ModelSpec:
             tokenizer.chat_template = self._processors_template()
         return tokenizer
 
-    def tokenizer_in(self, folder: Path) -> Any:
-        """As the files there have it."""
+    def stored_tokenizer(self) -> Any:
         config = self.multimodal or self.config
-        return load_tokenizer(self._place, folder, config, self.source.trust_remote_code)
+        return load_tokenizer(self._place, self.tokenizer_folder, config, self.source.trust_remote_code)
 
     def _processors_template(self) -> str | None:
         if not (path := self.tokenizer_folder / "chat_template.json").exists():
@@ -280,7 +279,7 @@ def find_model(source: ModelConfig, above: Sequence[Path] = ()) -> ModelSpec:
     spec = spec.with_vocab_size(adapter.vocab_size) if adapter else spec
     if not source.tokens:
         return spec
-    added = find_added(spec.tokenizer_in(spec.tokenizer_folder), source, spec.config.vocab_size)
+    added = find_added(spec.stored_tokenizer(), source, spec.config.vocab_size)
     return replace(spec.with_vocab_size(added.named[-1] + 1), added=added)
 
 

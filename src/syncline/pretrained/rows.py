@@ -16,7 +16,7 @@ from syncline.errors import InputError
 from syncline.models.spec import ModelSpec
 from syncline.models.vocabulary import AddedTokens
 from syncline.shards.box import Box
-from syncline.shards.files import TOKENIZER_CONFIG
+from syncline.shards.files import ADDED_TOKENS, TOKENIZER_BACKEND, TOKENIZER_CONFIG
 from syncline.shards.planner import cut
 
 
@@ -63,9 +63,9 @@ def tokens_new_to(place: str, folder: Path, spec: ModelSpec) -> AddedTokens | No
     """Those of the model's new tokens that the tokenizer in `folder` lacks. Refuses one whose own are other tokens."""
     settings = settings_in(read_model_files(folder, [TOKENIZER_CONFIG]), TOKENIZER_CONFIG)
     own, new = settings.get(OWN_TOKENS, []), spec.added.new if spec.added else ()
-    if not settings or not (own or new):
+    if not (own or new) or (theirs := _added_in(folder)) is None:
         return None
-    theirs, ours = spec.tokenizer_in(folder).get_vocab(), spec.load_tokenizer().get_vocab()
+    ours = spec.load_tokenizer().get_vocab()
     for text, token in sorted(theirs.items(), key=lambda item: item[1]):
         if ours.get(text) != token and (token in new or text in own):
             raise InputError(
@@ -74,6 +74,17 @@ def tokens_new_to(place: str, folder: Path, spec: ModelSpec) -> AddedTokens | No
             )
     lacking = tuple(sorted({*new} - {*theirs.values()}))
     return replace(spec.added, new=lacking, old_rows=lacking[0]) if spec.added and lacking else None
+
+
+def _added_in(folder: Path) -> dict[str, int] | None:
+    """None if it has no tokenizer. Loading one could run code that the user never trusted."""
+    files = read_model_files(folder, [TOKENIZER_CONFIG, TOKENIZER_BACKEND, ADDED_TOKENS])
+    decoder = settings_in(files, TOKENIZER_CONFIG).get("added_tokens_decoder")
+    if decoder is None and not files.keys() - {TOKENIZER_CONFIG}:
+        return None
+    listed = settings_in(files, TOKENIZER_BACKEND).get("added_tokens", [])
+    listed += [{**token, "id": int(index)} for index, token in (decoder or {}).items()]
+    return settings_in(files, ADDED_TOKENS) | {token["content"]: token["id"] for token in listed}
 
 
 def with_mean_rows(

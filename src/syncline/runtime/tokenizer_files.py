@@ -5,10 +5,10 @@ from typing import Any
 from syncline.checkpoint.model_files import settings_in, with_settings
 from syncline.config.inputs import ModelConfig
 from syncline.data.tokens.markers import OWN_TOKENS
-from syncline.shards.files import TOKENIZER_CONFIG
+from syncline.shards.files import ADDED_TOKENS, TOKENIZER_BACKEND, TOKENIZER_CONFIG
 
 Files = dict[str, bytes]
-_BACKEND, _ADDED, _SPECIAL = "tokenizer.json", "added_tokens.json", "special_tokens_map.json"
+_SPECIAL = "special_tokens_map.json"
 _FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -36,12 +36,14 @@ def with_tokens(files: Files, tokenizer: Any, source: ModelConfig) -> Files:
         for index, token in sorted(tokenizer.added_tokens_decoder.items())
     }
     config = settings_in(files, TOKENIZER_CONFIG)
-    if _BACKEND in files:
+    if TOKENIZER_BACKEND in files:
         listed = [{"id": index, **token} for index, token in added.items()]
-        files = with_settings(files, _BACKEND, settings_in(files, _BACKEND) | {"added_tokens": listed})
-    if _ADDED in files or not (_BACKEND in files or "added_tokens_decoder" in config):
+        files = with_settings(
+            files, TOKENIZER_BACKEND, settings_in(files, TOKENIZER_BACKEND) | {"added_tokens": listed}
+        )
+    if ADDED_TOKENS in files or not (TOKENIZER_BACKEND in files or "added_tokens_decoder" in config):
         ids = {token["content"]: index for index, token in added.items() if token["content"] in source.tokens}
-        files = with_settings(files, _ADDED, settings_in(files, _ADDED) | ids)
+        files = with_settings(files, ADDED_TOKENS, settings_in(files, ADDED_TOKENS) | ids)
     if "added_tokens_decoder" in config:
         config["added_tokens_decoder"] = {str(index): token for index, token in added.items()}
     if own := tokenizer.init_kwargs.get(OWN_TOKENS):

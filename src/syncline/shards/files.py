@@ -20,9 +20,11 @@ TOKEN_ROWS = (
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKENIZER_BACKEND = "tokenizer.json"
+ADDED_TOKENS = "added_tokens.json"
 NEEDED_TOKENIZER_FILES = (
     TOKENIZER_CONFIG,
-    "tokenizer.json",
+    TOKENIZER_BACKEND,
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 )
@@ -31,7 +33,7 @@ TOKENIZER_FILES = (
     *NEEDED_TOKENIZER_FILES,
     "tokenizer.[0-9]*.json",  # for one version of transformers
     "special_tokens_map.json",
-    "added_tokens.json",
+    ADDED_TOKENS,
     "vocab.json",
     "vocab.txt",
     "merges.txt",
