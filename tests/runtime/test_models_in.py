@@ -192,6 +192,8 @@ def test_lora_on_an_untrained_end_token_is_refused_with_a_fix_that_works(folder,
     config = offline_config(folder, tmp_path / "run", algorithm, LORA, "max_steps=1")
     with pytest.raises(InputError, match=r"lora: .*<\|im_end\|>.* 33%\..*chat_template.*<\|endoftext\|>"):
         syncline.train(config)
+    for fix in ('model.add_tokens=["<|im_end|>"]', "lora.modules_to_save=[lm_head]"):
+        check_rows(load_config(config, [fix]))
     (tmp_path / "mended.jinja").write_text(tiny.CHAT_TEMPLATE.replace("<|im_end|>", "<|endoftext|>"))
     syncline.train(load_config(config, [f"model.chat_template={tmp_path / 'mended.jinja'}"]))
     assert Path(config.output_dir, "final/adapter").is_dir()
