@@ -19,6 +19,8 @@ _OTHER_NAMES = {
     "device": "use_cpu",
     "dtype": "bf16 fp16 torch_dtype",
     "lora": "use_peft peft_config lora_r lora_rank lora_alpha lora_target_modules",
+    "lora.modules_to_save": "lora_modules_to_save",
+    "lora.adapter": "lora_adapter_path",
     "data.train": "dataset dataset_name train_dataset train_files train_file",
     "data.eval": "eval_dataset val_files validation test",
     "data.columns": "prompt_key dataset_text_field",
