@@ -12,8 +12,7 @@ from pathlib import Path
 REDUCTIONS = {
     "sum": ["the sum of", "the total of", "what you get by adding up"],
     "len": ["the len of", "the count of", "how many there are of"],
-    "max": ["the max of", "the biggest of", "the highest of"],
-    "min": ["the min of", "the smallest of", "the lowest of"],
+    "sorted": ["the sorted list of", "an ordered list of", "a rising list of"],
 }
 COMPARISONS = {
     ">": ["> {}", "above {}", "that exceed {}"],
@@ -33,7 +32,11 @@ def program(reduction: str, comparison: str, bound: int) -> str:
 
 
 def demonstration(draw: random.Random) -> dict[str, str]:
-    reduction, comparison, bound = draw.choice([*REDUCTIONS]), draw.choice([*COMPARISONS]), draw.choice(BOUNDS)
+    reduction, comparison, bound = (
+        draw.choice([*REDUCTIONS]),
+        draw.choice([*COMPARISONS]),
+        draw.choice(BOUNDS),
+    )
     plan = f"<think>Keep x {comparison} {bound}, then {reduction}.</think>"
     return {
         "prompt": prompt(REDUCTIONS[reduction][0], COMPARISONS[comparison][0].format(bound)),
@@ -42,7 +45,7 @@ def demonstration(draw: random.Random) -> dict[str, str]:
 
 
 def problems(draw: random.Random, bounds: range) -> list[dict[str, object]]:
-    """One for each wording."""
+    """One for each wording. Each test has the bound itself, and so fails any of the other programs."""
     rows: list[dict[str, object]] = []
     for reduction, comparison, first, second in product(REDUCTIONS, COMPARISONS, (1, 2), (1, 2)):
         bound = draw.choice(bounds)
@@ -60,8 +63,8 @@ def problems(draw: random.Random, bounds: range) -> list[dict[str, object]]:
 def main() -> None:
     draw = random.Random(0)
     files = {
-        "demonstrations": [demonstration(draw) for _ in range(192)],
-        "train": problems(draw, BOUNDS),
+        "demonstrations": [demonstration(draw) for _ in range(128)],
+        "train": problems(draw, BOUNDS) + problems(draw, BOUNDS),
         "test": problems(draw, HELD_OUT_BOUNDS),
     }
     for name, rows in files.items():

@@ -2,6 +2,7 @@
 model:
   path: HuggingFaceTB/SmolLM2-135M
   add_tokens: ["<think>", "</think>"]
+lora: {}
 output_dir: runs/reasoning/sft
 batch_size: 4
 data:
@@ -9,5 +10,5 @@ data:
 algorithm:
   name: sft
 optimizer:
-  learning_rate: 2e-4
+  learning_rate: 3e-3  # the new rows have far to go, and LoRA keeps so high a rate off the rest
   schedule: linear
