@@ -56,6 +56,18 @@ def test_a_row_out_of_range_rests_for_some_epochs_and_an_unseen_one_is_drawn():
     assert epochs == [[0, 5], [*range(8)], [0, 7], [*range(8)]] and stream.passed_over == 12
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_the_draws_that_are_left_are_counted_from_any_position(shuffle):
+    wanted = PassRateConfig(min=0.1, max=0.9)
+    stream = PromptStream(range(9), shuffle=shuffle, seed=0, epochs=5.5, pass_rate=wanted)
+    for row, rate in enumerate([0, 1, 0.5, None, 0, 0.9, 1, 0, 0.1]):
+        stream.rates.note(row, rate, -1)
+    counts = [stream.most_draws(0)]
+    while stream.take(1):
+        counts.append(stream.most_draws(stream.state()["position"]))
+    assert counts == list(range(len(counts)))[::-1] and stream.passed_over > 20
+
+
 def test_with_no_row_in_range_each_is_tried_in_turn(caplog):
     stream = PromptStream(range(8), shuffle=True, seed=0, epochs=None, pass_rate=PassRateConfig(min=0.1))
     counts = Counter()
@@ -115,8 +127,12 @@ def test_a_run_that_is_stopped_and_resumed_draws_the_same_rows(configure, monkey
 def test_it_starts_from_the_column_and_rows_passed_over_count_towards_epochs(configure):
     rates = [1, "0.5", 0, None, 0.95, 0.9, 0, 0.25]
     rows = [row | {"pass_rate": rate} for row, rate in zip(ROWS, rates, strict=True)]
-    syncline.train(config := configure("run", RANGE, "max_steps=null", "epochs=1", rows=rows))
+    settings = [RANGE, "max_steps=null", "epochs=1", "optimizer.schedule=linear"]
+    syncline.train(config := configure("run", *settings, rows=rows))
     assert sorted(drawn(config)) == [1, 3, 5, 7]
+    first, second = (line["learning_rate"] for line in tiny.step_metrics(config))
+    assert second == first / 2  # the schedule spans the two steps that there are
+    assert syncline.train(config) == {}
     for rate, message in ((0, "no row of data.train has"), (50, 'line 1: "pass_rate" is 50')):
         with pytest.raises(syncline.InputError, match=message):
             syncline.train(configure("refused", RANGE, rows=[ROWS[0] | {"pass_rate": rate}]))

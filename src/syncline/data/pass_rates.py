@@ -25,6 +25,7 @@ class PassRates:
         self._rates = np.zeros(size)
         self._retry_epochs = np.zeros(size, np.int64)  # 0 for a row with no rate
         self._marked: dict[int, tuple[float, int]] = {}  # of the rows that have changed since `mark`
+        self._given: list[float | None] = []  # by the rows' own column
 
     def is_out_of_range(self, row: int) -> bool:
         if self.wanted is None or not self._retry_epochs[row]:
@@ -35,13 +36,24 @@ class PassRates:
         """Whether it is drawn whatever its rate."""
         return epoch >= self._retry_epochs[row]
 
+    def resting(self, rows: np.ndarray, epoch: int) -> int:
+        """How many of these are passed over in that epoch, whatever happens until then."""
+        assert self.wanted is not None
+        rates = self._rates[rows[self._retry_epochs[rows] > epoch]]
+        return int(((rates < self.wanted.min) | (rates > self.wanted.max)).sum())
+
+    @property
+    def last_retry_epoch(self) -> int:
+        return int(self._retry_epochs.max()) if self.wanted else 0
+
     def note(self, row: int, rate: float | None, epoch: int) -> None:
         self._marked.setdefault(row, (self._rates[row], self._retry_epochs[row]))
         self._set(row, rate, epoch)
 
     def forget(self) -> None:
+        """All but the column's rates, which a resume would bring back."""
         for row in np.flatnonzero(self._retry_epochs).tolist():
-            self.note(row, None, 0)
+            self.note(row, self._given[row] if self._given else None, -1)
 
     def mark(self) -> None:
         self._marked = {}
@@ -72,9 +84,10 @@ class PassRates:
             return
         for index, row in enumerate(rows):
             try:
-                self._set(index, _as_rate(row.get("pass_rate")), -1)
+                self._given.append(_as_rate(row.get("pass_rate")))
             except RowError as error:
                 raise rows.fault(index, error) from None
+            self._set(index, self._given[index], -1)
 
     def require_some_in_range(self, key: str) -> None:
         if self.wanted and all(map(self.is_out_of_range, range(len(self._rates)))):

@@ -89,6 +89,15 @@ class PromptStream(Generic[T]):
             self._position += 1
         return taken
 
+    def most_draws(self, start: int) -> float:
+        """From that position to the end: all the rows but those that the rates so far rule out."""
+        size, most = len(self.prompts), self.end - start
+        for epoch in range(start // size, self.rates.last_retry_epoch):
+            if (stop := int(min(size, self.end - epoch * size))) > 0:
+                order = shuffled(self.seed, epoch, size) if self.shuffle else np.arange(size)
+                most -= self.rates.resting(order[max(0, start - epoch * size) : stop], epoch)
+        return most
+
     def note_pass_rate(self, row: int, rate: float | None) -> None:
         self.rates.note(row, rate, (self._position - 1) // len(self.prompts))
 

@@ -125,8 +125,8 @@ class _Attempts:
             pass_rate=config.data.pass_rate,
         )
         start = find_start(inputs, stream, asked, store.newest())
-        restore_stream(stream, start)
-        total = _total_steps(config, stream.end, start.state)
+        draws = restore_stream(stream, start)
+        total = _total_steps(config, draws, stream, start.state)
         budget = Budget(total, start.state.step, failed_batches=start.state.failed_batches)
         finished = not budget.left or (stream.ended and not start.state.pending)
         if finished:
@@ -251,12 +251,12 @@ def _epochs(config: Config) -> float | None:
     return config.epochs or (None if config.max_steps else 1)
 
 
-def _total_steps(config: Config, draws: float, state: RunState) -> int:
+def _total_steps(config: Config, draws: float, stream: PromptStream[Any], state: RunState) -> int:
     if config.max_steps:
         return config.max_steps
     per_batch = config.algorithm.steps_per_batch
     # Before a resume, batches may have been smaller: the last of an epoch, or under another batch_size.
-    left = draws - state.stream["position"] + len(state.pending)
+    left = stream.most_draws(state.stream["position"]) + len(state.pending)
     return max(
         state.stage_step + math.ceil(draws / config.batch_size) * per_batch,
         state.step + math.ceil(left / config.batch_size) * per_batch,

@@ -146,13 +146,16 @@ def _reads_alike(saved: RunState, asked: RunState) -> bool:
     return len(names) == 1 or all(name in ALGORITHMS and ALGORITHMS[name].is_online for name in names)
 
 
-def restore_stream(stream: PromptStream[Any], start: Start) -> None:
+def restore_stream(stream: PromptStream[Any], start: Start) -> float:
+    """Returns the most rows that it draws from its beginning, which is the same at every resume."""
     stream.restore(start.state.stream)
     stream.rates.read_column(rows := stream.prompts.rows)
+    draws = max(1, stream.most_draws(0))  # with none, the run says that the data ran out
     if start.weights.checkpoint is not None and start.state.stream["position"]:
         stream.rates.read_checkpoint(start.weights.checkpoint.path, start.mended_rows)
     else:
         stream.rates.require_some_in_range(rows.key)
+    return draws
 
 
 def _has_rows(saved: RunState, rows: Rows, identity: Identity) -> bool:
