@@ -180,6 +180,14 @@ def test_it_mixes_in_nothing_else(config, whole, tiny_model):
     assert sample(config, whole).status == 0 and contents(whole) == before
 
 
+def test_it_writes_nothing_that_would_be_read_as_its_rows(config, tmp_path):
+    (tmp_path / "mine.jsonl").write_text(json.dumps(ROWS[0]))
+    for source, out in ((tmp_path, tmp_path / "out"), (tmp_path / "*.jsonl", tmp_path)):
+        status, _, error = sample(config, out, f"data.train={source}")
+        assert status == 2 and "data.train" in error and "OUT" in error
+    assert os.listdir(tmp_path) == ["mine.jsonl"]
+
+
 def test_it_replaces_no_file_of_the_users_and_takes_no_idle_key(config, tmp_path):
     (tmp_path / "best.jsonl").write_text("mine")
     assert "best.jsonl is not a file that" in sample(config, tmp_path).err

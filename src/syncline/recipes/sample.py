@@ -13,6 +13,7 @@ from pydantic_core import to_json
 from syncline.checkpoint.digest import weights_digest
 from syncline.config.algorithm import AlgorithmConfig
 from syncline.config.limits import MOST_COMPLETIONS, require_product
+from syncline.config.paths import dataset_folder
 from syncline.config.roles import RolesConfig
 from syncline.config.schema import Config
 from syncline.data.demonstrations import demonstrations
@@ -26,10 +27,12 @@ from syncline.report.metrics import sample_records
 from syncline.report.progress import Progress
 from syncline.rewards.scorer import TrainerState
 from syncline.rewards.verdicts import pass_rate, verdicts_of
+from syncline.run.ownership import files_to_read
 from syncline.run.provenance import Provenance, recall
 from syncline.run.results import for_evaluation
 from syncline.run.sample_folder import (
     BEST,
+    NAMES,
     ROWS,
     Job,
     SampleFiles,
@@ -39,6 +42,7 @@ from syncline.run.sample_folder import (
     read_state,
 )
 from syncline.run.task import Task, read_rows, tokenised
+from syncline.runtime.export_folder import refuse_if_read
 from syncline.runtime.identity import identify_models
 from syncline.runtime.inputs import Inputs, read_model
 from syncline.runtime.loading import open_load_from, starting_weights
@@ -55,6 +59,7 @@ _ROLLOUT_KEYS = ("engine", "max_completion_length", "temperature", "top_p", "top
 
 def sample(config: Config, out: Path, n: int) -> None:
     """Starts the job in `out`, or resumes it."""
+    _refuse_if_read(config, out)
     config, saved = _for_sampling(config, out, n), read_state(out)
     code = {
         f"episodes.{key}": getattr(config.episodes, key) for key in ("tools", "environment_factory", "agent")
@@ -76,9 +81,19 @@ def sample(config: Config, out: Path, n: int) -> None:
             if state.tally.rows < len(rows):
                 sampler = _Batches(inputs, task, written, n, SampleFiles(folder, state), progress)
                 state = sampler.run()
-            elif missing := [name for name in state.files if not (out / name).exists()]:
+            elif missing := [name for name in NAMES if not (out / name).exists()]:
                 raise InputError(f"{out} is finished, but {missing[0]} is gone. Choose another OUT.")
         progress.say(_summary(state.tally, out))
+
+
+def _refuse_if_read(config: Config, out: Path) -> None:
+    """Or what it writes would be taken for rows, by a resume and by every run on this data."""
+    for key, source in {"data.train": config.data.train, "data.eval": config.data.eval}.items():
+        named = source and dataset_folder(source, Path.cwd())
+        if named and out.resolve().is_relative_to(Path(named["name"]).resolve()):
+            raise InputError(f"OUT is within {named['name']}, which {key} reads. Choose a folder outside it.")
+    for name in NAMES:
+        refuse_if_read(out / name, files_to_read(config), "OUT")
 
 
 def _for_sampling(config: Config, out: Path, n: int) -> Config:

@@ -14,7 +14,7 @@ from syncline.runtime.identity import model_changes
 from syncline.runtime.saved_state import Identity, Pins
 
 ROWS, BEST, STATE = "rows.jsonl", "best.jsonl", ".syncline-sample"
-_NAMES = (SAMPLES, ROWS, BEST)
+NAMES = (SAMPLES, ROWS, BEST)
 _CHUNK_BYTES = 2**20
 
 
@@ -48,7 +48,7 @@ class SampleState(BaseModel):
 
 def read_state(path: Path) -> SampleState | None:
     """None if no job has begun there. Refuses a folder in which one would replace a file."""
-    if not (found := [path / name for name in _NAMES if os.path.lexists(path / name)]):
+    if not (found := [path / name for name in NAMES if os.path.lexists(path / name)]):
         return None
     if not os.path.lexists(path / STATE):
         raise InputError(
@@ -88,14 +88,14 @@ class SampleFiles:
 
     def __init__(self, folder: RunFolder, state: SampleState) -> None:
         self._folder, self.state = folder, state
-        self._sizes = {name: state.files.get(name, (0, ""))[0] for name in _NAMES}
-        self._digests = {name: self._checked(name) for name in _NAMES}
+        self._sizes = {name: state.files.get(name, (0, ""))[0] for name in NAMES}
+        self._digests = {name: self._checked(name) for name in NAMES}
         self.add({}, state.tally)
 
     def add(self, lines: Mapping[str, Iterable[bytes]], tally: Tally) -> None:
         """A batch's lines, by file. A kill at any moment leaves the job with all of them or none."""
         self.note(is_writing=True)
-        for name in _NAMES:
+        for name in NAMES:
             with self._folder.writing(name), (self._folder.path / name).open("ab") as file:
                 file.truncate(self._sizes[name])
                 for line in lines.get(name, ()):
@@ -103,7 +103,7 @@ class SampleFiles:
                     self._digests[name].update(line)
                 file.flush()
                 os.fsync(file.fileno())
-        files = {name: (self._sizes[name], self._digests[name].hexdigest()) for name in _NAMES}
+        files = {name: (self._sizes[name], self._digests[name].hexdigest()) for name in NAMES}
         self.note(is_writing=False, files=files, tally=tally)
 
     def note(self, **changes: Any) -> None:
