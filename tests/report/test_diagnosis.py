@@ -111,6 +111,10 @@ def falling(step):
     return 2 * 0.7**step
 
 
+def choosy(batches):
+    return [batch | {"passed_over_rows": step} for step, batch in enumerate(batches)]
+
+
 @pytest.mark.parametrize(
     "changes",
     [
@@ -122,6 +126,7 @@ def falling(step):
         curves(40, distance=lambda step: -20 * 0.7**step, entropy=falling),
         curves(40, code=lambda step: step / 60, entropy=falling),  # it is still learning
         curves(7, code=0, format=rising) + curves(30, code=rising, format=1),
+        choosy(curves(40, code=flat, format=rising, entropy=falling)),  # what is learnt leaves the draw
     ],
 )
 def test_healthy_curves_get_no_warning(changes):
@@ -142,6 +147,10 @@ def behind_a_filter(batch):
             '"code" gave every completion 0, so the model learns only from "format"',
         ),
         (curves(4, code=0, format=rising), "end", "partial credit"),
+        (curves(2, right_length=0, other=rising), "end", '"right_length" gave every completion 0'),
+        (curves(40, code=flat, format=rising, tags=rising), "end", '"format" and "tags": "code" went'),
+        (curves(40, code=flat, has_code_block=rising), "end", '"has_code_block": "code" went'),
+        (choosy(curves(40, code=lambda _: 0.01, format=rising)), "end", '"format": "code" went'),
         (curves(40, code=flat, format=0), 10, '"format" gave every completion 0'),
         (curves(40, code=1, length=flat), 10, "harder rows"),
         (curves(40, code=flat, format=rising), "end", 'learnt only the reward "format": "code" went'),

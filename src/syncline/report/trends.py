@@ -11,16 +11,17 @@ from syncline.config.schema import Config
 from syncline.report.folder import Record
 
 # Metrics don't say what a reward is for, so its name has to.
-_OF_FORM = re.compile(r"format|regex|xml|think|style|(^|_)tags?(_|$)", re.IGNORECASE)
+_OF_FORM = re.compile(r"(?<!in)format|regex|xml|think|style|(^|_)tags?(_|$)", re.IGNORECASE)
 _A_PENALTY = re.compile(r"penal|length|overlong|brevity|repet|(^|_)len(_|$)", re.IGNORECASE)
 _OF_TRUTH = re.compile(r"exact_match|math|code|accura|correct", re.IGNORECASE)
+_BEST_AT_ZERO = re.compile(r"penal|overlong", re.IGNORECASE)
 
 _WINDOW = 10  # batches
 _LEAST_FOR_A_TREND = 12
 # A format is often learnt first, so a run that goes on is given this long, and is then judged at each doubling.
 _FIRST_LOOK = 128
 _CLEAR_CHANGE, _NO_CHANGE = 4.0, 1.0  # in standard errors
-_MASTERED = 0.8
+_MASTERED, _HARDLY_EVER = 0.8, 0.05
 _LOW_ENTROPY, _NO_ENTROPY, _MOSTLY_UNIFORM = 0.1, 0.02, 0.75  # the first two as shares of the run's first
 _LARGEST = 1e100  # so that a square can't overflow
 _MOST_REWARDS = 100
@@ -51,10 +52,12 @@ class Trends:
         self._rewards: dict[str, _Curve] = {}
         self._total, self._entropy, self._uniform = _Curve(), _Curve(), _Curve()
         self._batches = self._step = 0
+        self._is_choosy = False  # rows that are learnt leave the draw, so rewards stay level in a healthy run
         self._told: set[str] = set()
 
     def note(self, batch: Record) -> None:
         self._batches, self._step = self._batches + 1, batch["step"]
+        self._is_choosy |= bool(batch.get("passed_over_rows"))
         curves = {"reward": self._total, "entropy": self._entropy, "frac_reward_zero_std": self._uniform}
         for key in batch:
             name = key.removeprefix("rewards/").removesuffix("/mean")
@@ -88,7 +91,7 @@ class Trends:
             if curve.has_varied or len(curve.means) < min(self._batches, _WINDOW):
                 continue
             score = curve.means[0]
-            if _A_PENALTY.search(name) or (_OF_FORM.search(name) and score > 0):
+            if _is_auxiliary(name) if score > 0 else score == 0 and _BEST_AT_ZERO.search(name):
                 continue  # never incurred, or mastered before the run
             advice = (
                 "give partial credit, use easier rows or begin with SFT" if score <= 0 else "use harder rows"
@@ -105,22 +108,22 @@ class Trends:
             n: c for n, c in self._rewards.items() if c.has_varied and len(c.means) >= _LEAST_FOR_A_TREND
         }
         learnt = [name for name, curve in curves.items() if self._is_learnt(curve.means)]
-        if len(learnt) != 1 or (_OF_TRUTH.search(learnt[0]) and not _is_auxiliary(learnt[0])):
-            return
-        for name, curve in curves.items():
+        for name, curve in curves.items() if learnt else ():
             third = len(curve.means) // 3
             before, after = curve.means[:third], curve.means[-third:]
             if (
                 name in learnt
                 or _is_auxiliary(name)
                 or curve.is_mastered
+                or (any(map(_is_of_truth, learnt)) and not _is_of_truth(name))
+                or self._may_be_learning(curve)
                 or self._gain(before, after) > _NO_CHANGE
             ):
                 continue
             warning = (
-                f'the model has learnt only the reward "{learnt[0]}": "{name}" went from {fmean(before):.2g} to '
-                f'{fmean(after):.2g}. Read some completions in samples.jsonl. Lower the weight of "{learnt[0]}", '
-                f'or train on rows where "{name}" differs within a group, as data.pass_rate does.'
+                f'the model has learnt only the reward {_quoted(learnt)}: "{name}" went from {fmean(before):.2g} '
+                f"to {fmean(after):.2g}. Read some completions in samples.jsonl. Lower the weight of "
+                f'{_quoted(learnt)}, or train on rows where "{name}" differs within a group (data.pass_rate.min).'
             )
             yield f"rewards/{name}", warning
 
@@ -132,7 +135,9 @@ class Trends:
         first, last = fmean(entropies[:3]), max(entropies[-_WINDOW // 2 :])
         share = _LOW_ENTROPY if self._uniform.recent >= _MOSTLY_UNIFORM else _NO_ENTROPY
         main = [curve for name, curve in self._rewards.items() if curve.means and not _is_auxiliary(name)]
-        if last >= share * first or all(curve.is_mastered for curve in main or [self._total]):
+        if last >= share * first or all(
+            c.is_mastered or self._may_be_learning(c) for c in main or [self._total]
+        ):
             return
         recent = rewards[-2 * _WINDOW :]
         if _change(recent[: len(recent) // 2], recent[len(recent) // 2 :]) <= _NO_CHANGE:
@@ -142,6 +147,9 @@ class Trends:
                 "a lower optimizer.learning_rate, a higher rollout.temperature or a KL term (algorithm.beta)."
             )
             yield "entropy", warning
+
+    def _may_be_learning(self, curve: _Curve) -> bool:
+        return self._is_choosy and abs(curve.recent) > _HARDLY_EVER
 
     def _is_learnt(self, means: Sequence[float]) -> bool:
         """The first few batches may be all that it took."""
@@ -165,6 +173,10 @@ def _change(before: Sequence[float], after: Sequence[float]) -> float:
 
 def _is_auxiliary(name: str) -> bool:
     return bool(_OF_FORM.search(name) or _A_PENALTY.search(name))
+
+
+def _is_of_truth(name: str) -> bool:
+    return bool(_OF_TRUTH.search(name)) and not _is_auxiliary(name)
 
 
 def _quoted(names: Sequence[str]) -> str:
