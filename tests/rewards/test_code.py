@@ -1,3 +1,5 @@
+import tempfile
+
 import pytest
 
 from syncline.errors import InputError
@@ -81,3 +83,12 @@ def test_bad_arguments_are_refused(scoring, arguments, message):
 )
 def test_which_program_is_run(prompt, turn, code):
     assert _program(prompt, turn) == code
+
+
+def test_a_program_that_a_deadline_cuts_short_leaves_no_folder(scoring, monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    score = scoring({"name": "code", "workers": 1, "timeout_s": 0.3})
+    assert score({"texts": ["```\nimport time; time.sleep(9)\n```"], "tests": TESTS}) == [[0]]
+    score.scorer.close()
+    assert not list(tmp_path.glob("syncline-program-*"))

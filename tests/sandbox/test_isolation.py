@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -210,8 +209,7 @@ def test_an_interrupted_caller_leaves_nothing():
 
 
 def test_the_folder_of_a_killed_server_goes_when_the_next_starts(scratch):
-    (old := scratch / "syncline-program-old" / "in").mkdir(parents=True)
-    os.utime(old.parent, (time.time() - 60,) * 2)
+    (scratch / "syncline-program-old" / "in").mkdir(parents=True)
     while client._idle:
         client._idle.pop().close()
     run_python("")

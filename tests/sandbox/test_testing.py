@@ -38,6 +38,7 @@ def sort(items, key=None): items.sort(key=key)
 def count(n): yield from range(n)
 def tally(text): return collections.defaultdict(int, collections.Counter(text))
 def last(node): return last(node.next) if node.next else node
+def grow(node): node.children.append(Node())
 def parse(text): return json.loads(text)
 def greet(name): print("Hello", name)
 def size(path): return len(open(path).read())
@@ -80,6 +81,9 @@ TESTS = [
     "assert out.getvalue() == 'Hello you\\n'",
     "open('file', 'w').write('abc'); assert size('file') == 3",
     "assert missing(1) is None",
+    "s = Stack([1]); s.items.append(same(2)); s.items[0].append(3); assert [s.pop(), s.pop()] == [2, [1, 3]]",
+    "class Node:\n    def __init__(self): self.children = []\n"
+    "root = Node(); grow(root); assert len(root.children) == 1",
 ]
 
 
@@ -174,6 +178,44 @@ def test_a_solution_may_have_the_name_of_a_builtin():
     )
 
 
+CASE = "import unittest\nclass T(unittest.TestCase):\n    def test(self): self.assertEqual(f(), {})\n"
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        [CASE + "unittest.main(argv=[''], exit=False)"],
+        [CASE, "if __name__ == '__main__':\n    unittest.main()"],
+        [CASE + "unittest.TextTestRunner().run(unittest.defaultTestLoader.loadTestsFromTestCase(T))"],
+        [
+            "def test_a(): f()\nclass TestF:\n    def setup_method(self): self.n = {}\n"
+            "    def test(self): assert f() == self.n"
+        ],
+        ["def test_a(): f()\nasync def test_b(): assert f() == {}"],
+        ["def test_one(n): assert f() == n", "test_one({})"],
+        pytest.param(
+            [
+                "import pytest\n@pytest.mark.parametrize('a, b', [(0, 1), pytest.param(0, {})])\n"
+                "def test(a, b): assert f() == a + b\nraise SystemExit(pytest.main([__file__]))"
+            ],
+            marks=pytest.mark.exhaustive,
+        ),
+    ],
+)
+def test_every_function_and_class_of_a_suite_counts(entries):
+    for wanted in (1, 2):
+        assert run_tests("def f(): return 1", [each.format(wanted) for each in entries]) == [wanted == 1]
+
+
+def test_a_program_has_the_tests_imports_and_node_classes_and_no_more():
+    given = "from typing import *\nclass ListNode:\n    def __init__(self, val): self.val = val\nclass Wanted: val = 2"
+    tests = [given, "assert f(ListNode(1)).val == Wanted.val"]
+    assert run_tests("def f(node: Optional[ListNode]): return ListNode(node.val + 1)", tests) == [True]
+    assert run_tests("def f(node): return Wanted", tests) == [False]
+    tests = ["from math import *", "assert f() == 1", "from solution import gcd\nassert gcd(4, 6) == 2"]
+    assert run_tests("def f(): return pow(2, 3, 7)", tests) == [True, False]
+
+
 def test_only_white_space_at_the_ends_of_lines_is_ignored():
     outputs = ["a b\n c", "a b  \r\n c\t\n\n", "a b\nc", "a  b\n c", "a b\n\n c", "a b"]
     tests = [{"input": "a b", "output": each} for each in outputs]
@@ -207,6 +249,7 @@ def test_tests_as_people_write_them(tests, passed):
     [
         (["assert f(", "assert f()"], r"tests\[0\] is not Python"),
         (["assert f()", "f() == 2"], r"tests\[1\] compares and ignores the result"),
+        (["f() == 1 and f() == 2"], "compares and ignores the result"),
         (["def check(candidate): assert candidate()"], "only define things, so any program would pass"),
         (["def test_a(fixture): assert f()"], "test_a takes arguments"),
         ([{"stdin": "1", "stdout": "1"}], r"has the keys \['stdin', 'stdout'\]"),

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -17,6 +18,7 @@ from syncline.processes.pool import LOAD_TIMEOUT_S, Answer, Pool, Signalled, Use
 from syncline.rewards.loading import Reward, Signature
 from syncline.rewards.outcome import Outcome
 from syncline.rewards.worker import RewardCall, RewardHost
+from syncline.sandbox.folders import remove_abandoned
 
 _STACKS_TIMEOUT_S = 2.0
 # A nap before each read, so that quick calls don't each wake the controller.
@@ -126,6 +128,7 @@ class Runner:
     def close(self) -> None:
         self._pool.close()
         self._threads.shutdown(wait=False)
+        remove_abandoned(tempfile.gettempdir())  # of the programs that a stop cut short
 
     def _load(self, pool: Pool[list[Signature]], process: UserProcess) -> list[Signature]:
         signatures = []

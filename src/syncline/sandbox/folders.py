@@ -5,41 +5,40 @@ import glob
 import os
 import shutil
 import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 _PREFIX = "syncline-program-"
-_UNLOCKED_S = 10  # a new folder has no lock yet
 
 
 @contextmanager
 def program_folder(parent: str) -> Iterator[str]:
-    folder = tempfile.mkdtemp(prefix=_PREFIX, dir=parent)
-    with _locked(folder):
-        try:
-            yield folder
-        finally:
-            _remove(folder)
+    with ExitStack() as stack:
+        while True:  # until it is locked, a new folder can be taken for an abandoned one
+            folder = tempfile.mkdtemp(prefix=_PREFIX, dir=parent)
+            with suppress(FileNotFoundError):
+                stack.enter_context(_locked(folder, fcntl.LOCK_EX))
+            if os.path.isdir(folder):
+                break
+        stack.callback(_remove, folder)
+        yield folder
 
 
 def remove_abandoned(parent: str) -> None:
     """Those of servers that were killed."""
     for folder in glob.glob(os.path.join(glob.escape(parent), f"{_PREFIX}*")):
         with suppress(OSError):
-            found = os.lstat(folder)
-            is_ours = found.st_uid == os.getuid() and not os.path.islink(folder)
-            if is_ours and found.st_mtime < time.time() - _UNLOCKED_S:
-                with _locked(folder) as is_held:
+            if os.lstat(folder).st_uid == os.getuid() and not os.path.islink(folder):
+                with _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_held:
                     if is_held:
                         _remove(folder)
 
 
 @contextmanager
-def _locked(folder: str) -> Iterator[bool]:
+def _locked(folder: str, how: int) -> Iterator[bool]:
     fd, is_held = os.open(folder, os.O_RDONLY | os.O_DIRECTORY), False
     with suppress(OSError):  # another holds it, or the disk has no locks
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(fd, how)
         is_held = True
     try:
         yield is_held

@@ -20,12 +20,14 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from syncline.sandbox.proxies import Peer
+from syncline.sandbox.suites import RUN_SUITES, run_suites
 
 FILE, SOLUTION = "main.py", "solution"
 BEGUN = "\0"  # starts a test's errors, if the solution loaded
 
 _SOURCE, _PEER = 3, 4
-_ALIASES = {"np": "numpy"}
+_NODE_METHODS = ("__init__", "__repr__", "__str__", "__eq__", "__lt__", "__hash__")
+_ALIASES = {"np": "numpy", "pytest": "pytest"}
 
 
 def run_script() -> NoReturn:
@@ -37,9 +39,15 @@ def serve_solution() -> NoReturn:
     module, pid = _new_module(SOLUTION), os.getpid()
 
     def serve() -> None:
+        peer = Peer(_PEER, is_test=False)
+        shared = {"__name__": SOLUTION}
+        for statement in peer.receive():
+            with suppress(Exception):
+                exec(statement, shared)
+        vars(builtins).update(shared | vars(builtins))  # so that `from math import *` doesn't replace `pow`
         _run_file(module)
         if os.getpid() == pid:
-            Peer(_PEER, is_test=False).serve(module)
+            peer.serve(module)
 
     _exit(module, _status_of(serve))
 
@@ -101,13 +109,16 @@ def _exit(module: ModuleType, status: int) -> NoReturn:
 
 def _run_test(module: ModuleType) -> None:
     tree = ast.parse(_source())
-    if (solution := Peer(_PEER, is_test=True).connect()) is None:
+    peer = Peer(_PEER, is_test=True)
+    peer.send(tuple(ast.unparse(node) for node in tree.body if _is_shared(node)))
+    if (solution := peer.connect()) is None:
         sys.exit(1)
     os.write(2, BEGUN.encode())
-    tree.body = [node for node in tree.body if not _imports_all(node)]  # `_Names` does that more warily
+    # `_Names` does the first more warily, and `run_suites` the second.
+    tree.body = [node for node in tree.body if not _imports_all(node) and not is_runner(node)]
     sys.modules[SOLUTION] = solution
     random.seed(0)  # so that each completion gets the same test
-    vars(module)["__builtins__"] = _Names(solution, tree)
+    vars(module).update({"__builtins__": _Names(solution, tree), RUN_SUITES: run_suites})
     exec(compile(tree, "test", "exec", dont_inherit=True), vars(module))
 
 
@@ -119,11 +130,11 @@ class _Names(dict[str, Any]):
     """
 
     def __init__(self, solution: Any, tree: ast.Module) -> None:
-        nodes = list(ast.walk(tree))
+        nodes = [node for node in ast.walk(tree) if not isinstance(node, ast.Constant | ast.Load)]
         used = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
         bases = {n.value.id for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.value, ast.Name)}
         self._solution, self._modules = solution, bases & {*sys.stdlib_module_names, *_ALIASES}
-        free = used - self._modules - {name for node in nodes for name in _bound_by(node)}
+        free = used - self._modules - {RUN_SUITES} - {name for node in nodes for name in _bound_by(node)}
         imports = {getattr(node, "module", None) for node in nodes}.union(*map(_bound_by, nodes))
         self._may_replace = free if free <= vars(builtins).keys() and SOLUTION not in imports else set()
         super().__init__({name: v for name, v in vars(builtins).items() if name not in self._may_replace})
@@ -136,6 +147,29 @@ class _Names(dict[str, Any]):
         if name in self._modules:
             return self.setdefault(name, importlib.import_module(_ALIASES.get(name, name)))
         return self.setdefault(name, vars(builtins)[name])
+
+
+def _is_shared(node: ast.stmt) -> bool:
+    """What a problem may take as given, as LeetCode's do `List` and `ListNode`. It tells no answer."""
+    if isinstance(node, ast.ClassDef):
+        methods = [each for each in node.body if not isinstance(each, ast.Expr)]
+        return all(isinstance(each, ast.FunctionDef) and each.name in _NODE_METHODS for each in methods)
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        module = (getattr(node, "module", None) or node.names[0].name).partition(".")[0]
+        return module in sys.stdlib_module_names and module not in ("unittest", "__future__")
+    return False
+
+
+def is_runner(node: ast.stmt) -> bool:
+    """`unittest.main()` or `pytest.main()`, which may ignore a failure, or load a file that the solution wrote."""
+    if isinstance(node, ast.If):
+        return all(is_runner(each) or isinstance(each, ast.Import) for each in node.body) and any(
+            map(is_runner, node.body)
+        )
+    return isinstance(node, ast.Expr | ast.Raise) and any(
+        isinstance(each, ast.Attribute) and ast.unparse(each) in ("unittest.main", "pytest.main")
+        for each in ast.walk(node)
+    )
 
 
 def _imports_all(node: ast.AST) -> bool:

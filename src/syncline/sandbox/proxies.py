@@ -11,12 +11,13 @@ import operator
 import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout, suppress
 from types import CodeType, CoroutineType, FrameType, ModuleType, TracebackType
 from typing import Any, NoReturn
 
-from syncline.sandbox.values import CLASSES, Copier, class_named, name_of, plain
+from syncline.sandbox.values import CLASSES, Copier, class_named, name_of, plain, refill
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "sub")
 _ARITHMETIC = (
@@ -56,8 +57,34 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, f"__{name}__") for name in (*_COMPARISONS, *_ARITHMETIC)},
     "exit": lambda target, error: target.__exit__(error and type(error), error, None),
     "await": _run,
+    "refill getattr": lambda target, name, value: refill(getattr(target, name), value),
+    "refill getitem": lambda target, key, value: refill(target[key], value),
     "plain": lambda target: None if (found := plain(target)) is NotImplemented else found,
 }
+
+
+_MOST_BORROWED = 64  # each is looked at before every message
+
+
+class _Borrowed:
+    """A copy of a container in one of the other side's objects, as in `node.children.append(child)`."""
+
+    def __init__(self, operation: str, place: tuple[Any, ...], copier: Copier) -> None:
+        self.operation, self.place, self._copier = operation, place, copier
+        self._before = self._contents()
+
+    @property
+    def value(self) -> Any:
+        return self._copier.containers[0]
+
+    def is_in_use(self) -> bool:
+        return sys.getrefcount(self.value) > 2  # the copier's, and this call's
+
+    def has_changed(self) -> bool:
+        return self._contents() != self._before
+
+    def _contents(self) -> list[Any]:
+        return list(map(self._copier.contents, list(self._copier.containers)))
 
 
 class Peer:
@@ -69,16 +96,18 @@ class Peer:
         self._ours: dict[int, Any] = {}  # what the other side can refer to
         self._theirs: dict[int, Any] = {}  # what stands here for each of its objects
         self._numbers: dict[int, int] = {}  # their number for each of those, by its id
+        self._borrowed: deque[_Borrowed] = deque(maxlen=_MOST_BORROWED)
 
     def serve(self, solution: ModuleType) -> None:
-        self._send(self._refer(solution))
+        self.send(self._refer(solution))
         self._await_reply()
 
     def connect(self) -> Any:
         """The solution's module, or None if it failed to load."""
-        return self._resolve(self._receive()) if self._reader.peek(1) else None
+        return self._resolve(self.receive()) if self._reader.peek(1) else None
 
     def ask(self, operation: str, /, *arguments: Any, **keywords: Any) -> Any:
+        self._give_back()
         copier, is_captured = Copier(self._refer, self._resolve), sys.stdout is not sys.__stdout__
         encoded = (
             [*map(copier.encode, arguments)],
@@ -86,7 +115,7 @@ class Peer:
         )
         sent = list(copier.containers)
         with self._lock:
-            self._send((operation, *encoded, is_captured))
+            self.send((operation, *encoded, is_captured))
             reply = self._await_reply()
         try:
             _, changed, result, has_raised, printed = reply
@@ -98,6 +127,9 @@ class Peer:
         if printed:
             sys.stdout.write(printed)
         if not has_raised:
+            is_container = copier.containers and copier.containers[0] is result and not sent
+            if is_container and f"refill {operation}" in _OPERATIONS:
+                self._borrowed.append(_Borrowed(operation, arguments, copier))
             return result
         # That would end a loop of the test's, as if it had passed.
         raise (
@@ -106,8 +138,19 @@ class Peer:
             else result
         )
 
+    def _give_back(self) -> None:
+        """Sends the changes to each borrowed container that this side is done with."""
+        if not self._borrowed:
+            return
+        with self._lock:
+            done = [each for each in list(self._borrowed) if not each.is_in_use()]
+            for each in done:
+                self._borrowed.remove(each)
+            for each in filter(_Borrowed.has_changed, done):
+                self.ask(f"refill {each.operation}", *each.place, each.value)
+
     def _await_reply(self) -> Any:
-        while (message := self._receive())[0] != "reply":
+        while (message := self.receive())[0] != "reply":
             try:
                 self._reply_to(*message)
             except Exception as error:
@@ -128,8 +171,9 @@ class Peer:
                 result = _OPERATIONS[operation](*arguments, **keywords)
         except Exception as error:
             result, has_raised = error, True
+        self._give_back()
         changed = list(map(copier.contents, received))
-        self._send(("reply", changed, copier.encode(result), has_raised, printed.getvalue()))
+        self.send(("reply", changed, copier.encode(result), has_raised, printed.getvalue()))
 
     def _guard(self, operation: str, arguments: list[Any]) -> None:
         """A solution may use what the test gave it, but not look through that at the test."""
@@ -198,13 +242,13 @@ class Peer:
             raise TypeError(reference)
         return found
 
-    def _send(self, message: Any) -> None:
+    def send(self, message: Any) -> None:
         data = marshal.dumps(message)
         with suppress(OSError):  # the reply's absence reports it
             self._writer.write(len(data).to_bytes(8) + data)
             self._writer.flush()
 
-    def _receive(self) -> Any:
+    def receive(self) -> Any:
         with suppress(Exception):
             if (
                 type(message := marshal.loads(self._reader.read(int.from_bytes(self._reader.read(8)))))

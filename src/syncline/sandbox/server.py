@@ -88,7 +88,8 @@ class _Server:
                 return {"unavailable": str(lack)}
             except OSError as error:
                 return {"error": str(error)}
-            limit = self._watch(Usage(limits, folder, fds[1:3]))
+            test = list(self._statuses)[-1] if fds[4:] else None
+            limit = self._watch(Usage(limits, folder, fds[1:3], test))
         return {"limit": limit, "statuses": list(self._statuses.values())}
 
     def _start_all(self, limits: Limits, folder: str, fds: list[int]) -> None:

@@ -2,14 +2,16 @@
 
 import ast
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from syncline.errors import InputError
 from syncline.processes.values import shown
 from syncline.sandbox.client import ProgramResult, read_limits, run
-from syncline.sandbox.programs import BEGUN
+from syncline.sandbox.programs import BEGUN, is_runner
+from syncline.sandbox.suites import RUN_SUITES
 from syncline.sandbox.usage import Limits
 
 MOST_TESTS = 10_000
@@ -17,6 +19,7 @@ _SHOWN_CHARACTERS = 200
 _FORMS = "Give a list of Python statements, such as `assert add(1, 2) == 3`, or of {input, output}."
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SET_UP = (*_DEFINITIONS, ast.Import, ast.ImportFrom, ast.Assign, ast.AnnAssign)
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class Exchange(NamedTuple):
@@ -70,25 +73,33 @@ def read_tests(given: Any) -> list[Test]:
     """An entry that only imports, defines or assigns is no test, and goes before each later one."""
     tests: list[Test] = []
     set_up = ""
-    for number, entry in enumerate(entries := _entries(given)):
+    entries = _entries(given)
+    trees = {n: _parse(entry, f"tests[{n}]") for n, entry in enumerate(entries) if isinstance(entry, str)}
+    used = [node for n, tree in trees.items() if "test" in entries[n].lower() for node in ast.walk(tree)]
+    # A function that they name is theirs to call, but a class may be named only as a base or for a runner.
+    classes = {node.name for node in used if isinstance(node, ast.ClassDef)}
+    called = {node.id for node in used if isinstance(node, ast.Name)} - classes
+    called |= {getattr(node.func, "id", "") for node in used if isinstance(node, ast.Call)}
+    for number, entry in enumerate(entries):
         place = f"tests[{number}]"
         if isinstance(entry, Mapping):
             tests.append(_exchange(entry, place))
         elif not isinstance(entry, str):
             raise InputError(f"{place} is {shown(entry)}. {_FORMS}")
-        elif source := _statements(entry, place):
+        elif source := _statements(entry, trees[number], place, called):
             tests.append(set_up + source)
         else:
             set_up += entry + "\n"
     if set_up.strip() and not tests:
         raise InputError(
             f"its tests only define things, so any program would pass: {shown(entries[-1])}. "
-            "Add the call that runs them, such as check(add) or unittest.main()."
+            "Add the call that runs them, such as check(add)."
         )
     return tests
 
 
 def _entries(given: Any) -> Sequence[Any]:
+    given = given.tolist() if hasattr(given, "tolist") else given  # as pandas reads Parquet
     if isinstance(given, str):  # a CSV file's cell, or one test
         for read in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -124,28 +135,54 @@ def _exchange(entry: Mapping[str, Any], place: str) -> Exchange:
     return Exchange(*map(str, values))
 
 
-def _statements(source: str, place: str) -> str | None:
-    """With calls of its `test_` functions, as pytest would make. None if it checks nothing."""
+def _parse(source: str, place: str) -> ast.Module:
     try:
-        tree = ast.parse(source)
+        return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise InputError(f"{place} is not Python ({error}): {shown(source)}. {_FORMS}") from None
-    body = [
-        node
-        for node in tree.body
-        if not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
-    ]
-    if any(isinstance(node, ast.Expr) and isinstance(node.value, ast.Compare) for node in body):
+
+
+def _statements(source: str, tree: ast.Module, place: str, called: set[str]) -> str | None:
+    """With a call that runs its `test` functions and classes. None if it checks nothing."""
+    body = [node for node in tree.body if not _does_nothing(node)]
+    if any(isinstance(node, ast.Expr) and _compares(node.value) for node in body):
         raise InputError(f"{place} compares and ignores the result: {shown(source)}. Put `assert` before it.")
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    uncalled = [
-        node
-        for node in body
-        if isinstance(node, ast.FunctionDef) and node.name.startswith("test") and node.name not in used
-    ]
-    for function in uncalled:
-        if function.args.args:
-            raise InputError(f"{place}: {function.name} takes arguments, and nothing calls it. Add the call.")
-    if not uncalled and all(isinstance(node, _SET_UP) for node in body):
+    suites: dict[str, None] = {}
+    for node in body:
+        if isinstance(node, ast.ClassDef):
+            tests = list(filter(_is_test, node.body))
+            is_suite = node.name.startswith("Test") or any("Test" in ast.unparse(b) for b in node.bases)
+            if is_suite and (tests or any(map(is_runner, tree.body))) and node.name not in called:
+                for method in tests:
+                    _refuse_fixtures(method, node.decorator_list, place)
+                suites[node.name] = None
+        elif _is_test(node) and node.name not in called:
+            _refuse_fixtures(node, [], place)
+            suites[node.name] = None
+    if not suites and all(isinstance(node, _SET_UP) for node in body):
         return None
-    return source + "".join(f"\n{function.name}()" for function in uncalled)
+    return f"{source}\n{RUN_SUITES}({', '.join(suites)})" if suites else source
+
+
+def _does_nothing(node: ast.stmt) -> bool:
+    return is_runner(node) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
+
+
+def _compares(node: ast.expr) -> bool:
+    return isinstance(node, ast.Compare) or (isinstance(node, ast.BoolOp) and _compares(node.values[-1]))
+
+
+def _is_test(node: ast.stmt) -> TypeGuard[_Function]:
+    is_named_so = isinstance(node, _Function) and node.name.startswith("test")
+    return is_named_so and not any("fixture" in ast.unparse(each) for each in node.decorator_list)  # type: ignore[attr-defined]
+
+
+def _refuse_fixtures(test: _Function, outer: list[ast.expr], place: str) -> None:
+    decorators = " ".join(map(ast.unparse, [*test.decorator_list, *outer]))
+    if "patch" not in decorators:  # which gives arguments by position
+        required = test.args.args[: len(test.args.args) - len(test.args.defaults)]
+        if unknown := {each.arg for each in required} - {"self", *re.findall(r"\w+", decorators)}:
+            raise InputError(
+                f"{place}: {test.name} takes arguments, and nothing gives it {min(unknown)}. "
+                "Add the call, or use pytest.mark.parametrize. There are no fixtures."
+            )

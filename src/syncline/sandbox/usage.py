@@ -43,11 +43,13 @@ class Limits(NamedTuple):
 class Usage:
     """Of all this process's descendants.
 
-    Time that they spend waiting for a core doesn't count, so that a busy machine changes no result.
+    Time that they spend waiting for a core doesn't count, so that a busy machine changes no result. The process
+    `test` has as much time again, so that its imports and its half of the copying aren't the program's cost.
     """
 
-    def __init__(self, limits: Limits, folder: str, outputs: Sequence[int]) -> None:
+    def __init__(self, limits: Limits, folder: str, outputs: Sequence[int], test: int | None) -> None:
         self._limits, self._folder, self._outputs = limits, folder, outputs
+        self._test = str(test)
         self._clock, self._elapsed_s = Deadline(math.inf), 0.0
         self._queued_s: dict[str, float] = {}  # by task
         self.ended_cpu_s = 0.0  # of those that were reaped here
@@ -58,14 +60,20 @@ class Usage:
         family, seconds = descendants(), self._limits.seconds
         if sum(map(len, family.values())) > MOST_TASKS:
             return "processes"
-        cpu_s = self.ended_cpu_s
+        cpu_s = {}
         for pid, tasks in family.items():
-            cpu_s += sum(map(int, _read(f"{pid}/stat").rpartition(")")[2].split()[11:15])) / _TICKS_PER_S
+            cpu_s[pid] = sum(map(int, _read(f"{pid}/stat").rpartition(")")[2].split()[11:15])) / _TICKS_PER_S
             for task in tasks:
                 if fields := _read(f"{pid}/task/{task}/schedstat").split():
                     self._queued_s[task] = int(fields[1]) / 1e9
-        unhindered_s = self._elapsed_s - sum(self._queued_s.values())
-        if max(cpu_s, unhindered_s, self._elapsed_s / _MOST_SLOWDOWN) > seconds:
+        test_s = cpu_s.pop(self._test, 0)
+        unhindered_s = self._elapsed_s - sum(self._queued_s.values()) - test_s
+        if (
+            max(
+                self.ended_cpu_s + sum(cpu_s.values()), test_s, unhindered_s, self._elapsed_s / _MOST_SLOWDOWN
+            )
+            > seconds
+        ):
             return "time"
         if len(family) > 1 and sum(map(_memory_bytes, family)) > self._limits.memory_mb * MIB:
             return "memory"

@@ -145,6 +145,12 @@ class Copier:
         return list(encoded if ATOMS.issuperset(map(type, encoded)) else map(self.decode, encoded))
 
 
+def refill(container: Any, copy: Any) -> None:
+    if type(container) is type(copy):
+        copier = Copier(lambda value: value, lambda value: value)
+        copier.fill(container, copier.contents(copy))
+
+
 def _is_array(value: Any) -> bool:
     numpy = sys.modules.get("numpy")
     return bool(numpy and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufcSU")
