@@ -11,6 +11,7 @@ import transformers
 import syncline
 from syncline import InputError, Sample
 from syncline.checkpoint.convert import convert
+from syncline.checkpoint.source import open_source
 from syncline.config.inputs import ModelConfig
 from syncline.config.load import load_config
 from syncline.models.identity import tokenizer_digest
@@ -118,6 +119,22 @@ def test_load_from_keeps_the_rows_that_it_has_and_starts_the_others(models, tmp_
             syncline.Runtime(config_of("", model=fewer | {"add_tokens": other}, **loading))
 
 
+def test_load_from_with_the_optimizer_gives_new_rows_the_mean_moments(models, tmp_path):
+    config = config_of(models("tied"), optimizer={"name": "adamw"})
+    with syncline.Runtime(config | {"model": str(models("tied"))}) as runtime:
+        step(runtime, SAMPLES[:-2])
+        runtime.save(tmp_path / "before")
+    loading = {"load_from": str(tmp_path / "before"), "load_state": "all"}
+    with syncline.Runtime(config | {"checkpoint": loading}) as runtime:
+        runtime.save(tmp_path / "after")
+    before, after = (
+        open_source(tmp_path / name, "flex").tensors["model.embed_tokens.weight@exp_avg_sq"].read()
+        for name in ("before", "after")
+    )
+    expected = torch.cat([before, before.mean(0).expand(4, -1)])
+    torch.testing.assert_close(after, expected, rtol=1e-5, atol=0)
+
+
 def test_other_roles_get_the_tokens_and_resume_with_them(models, tmp_path):
     other = shutil.copytree(models("untied"), tmp_path / "other")
     config = config_of(models("tied"), roles={"reference": {"model": str(other)}, "critic": {}})
@@ -158,6 +175,13 @@ def tags(completions, **_):
     return [each[-1]["content"].count("<think>") for each in completions]
 
 
-def test_a_token_that_would_not_survive_decoding_is_refused(models):
-    with pytest.raises(InputError, match=r"model\.add_tokens: '<é>' can't be a token"):
-        find_model(ModelConfig(path=str(models("tied")), add_tokens=["<é>"]))
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"add_tokens": ["<é>"]}, r"model\.add_tokens: '<é>' can't be a token"),
+        ({"eos_token": "\n"}, r"model\.eos_token: .* is one token .* already, 'Ċ'.*rollout\.stop"),
+    ],
+)
+def test_a_text_that_cannot_be_a_new_token_is_refused(models, keys, message):
+    with pytest.raises(InputError, match=message):
+        find_model(ModelConfig(path=str(models("tied")), **keys))

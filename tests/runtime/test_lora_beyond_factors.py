@@ -154,6 +154,43 @@ def test_an_adapter_that_peft_made_goes_on_training(tiny_model, tmp_path, settin
         assert_gives(runtime.forward(samples), model, samples)
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("tied", {"trainable_token_indices": {"embed_tokens": NEW}}),
+        ("untied", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        exhaustive("tied", {"trainable_token_indices": NEW}),
+        exhaustive("tied", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        exhaustive("untied", {"trainable_token_indices": {"embed_tokens": NEW, "lm_head": NEW}}),
+    ],
+)
+def test_an_adapter_that_peft_made_after_a_resize_goes_on_training(tiny_model, tmp_path, kind, settings):
+    base = model_of(tiny_model, kind)
+    model = stock.load(base)
+    model.resize_token_embeddings(NEW[-1] + 1, mean_resizing=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **settings)).eval()
+    stock_steps(model, 1)
+    model.save_pretrained(tmp_path)
+    stock_steps(model, 1)
+    with syncline.Runtime(config_of(base, lora={"adapter": str(tmp_path)})) as runtime:
+        step(runtime)
+        assert_gives(runtime.forward(SAMPLES), model)
+
+
+def test_an_adapter_that_changed_what_stays_frozen_is_refused(tiny_model, tmp_path):
+    base = model_of(tiny_model, "untied")
+    save_adapter(base, tmp_path, bias="all")
+    with pytest.raises(InputError, match=r"has another .*\.bias than `model`"):
+        syncline.Runtime({"model": str(base), "device": "cpu", "lora": {"adapter": str(tmp_path)}})
+
+
+@pytest.mark.parametrize("model", ["model", "model/adapter"])
+def test_an_adapter_over_a_model_that_has_it_is_refused(first_stage, model):
+    config = config_of(first_stage[1] / model, lora={"adapter": str(first_stage[1] / "model/adapter")})
+    with pytest.raises(InputError, match="would count twice"):
+        read_model(load_config(config, runs_algorithm=False))
+
+
 @pytest.mark.exhaustive
 def test_new_adapters_over_one_with_tokens_load_as_one(first_stage, tmp_path):
     config, folder = first_stage

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from transformers import AddedToken
@@ -26,15 +27,21 @@ def add_tokens(tokenizer: Any, source: ModelConfig) -> None:
     """One that is a token of its own already stays as it is. Only the EOS is special, so that decoding keeps tags."""
     old, whole, eos = tokenizer.get_vocab(), tokenizer.get_added_vocab(), source.eos_token
     taken, own = set(old.values()), [*tokenizer.init_kwargs.get(OWN_TOKENS, ())]
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     for text in (text for text in source.tokens if text not in whole):
+        place = f"model.{'eos_token' if text == eos else 'add_tokens'}: {text!r}"
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        if text not in old and len(ids) == 1 and decode(ids) == text:
+            raise InputError(
+                f"{place} is one token of {source.path} already, {tokenizer.convert_ids_to_tokens(ids[0])!r}, and "
+                f"an untrained one would take its place. {'Use rollout.stop' if text == eos else 'Remove it'}."
+            )
         tokenizer.add_tokens([AddedToken(text, normalized=False, special=text == eos)])
         token = tokenizer.convert_tokens_to_ids(text)
-        read = tokenizer.decode([token], clean_up_tokenization_spaces=False)
-        if (text not in old and token in taken) or read != text:
+        if (read := decode([token])) != text or (text not in old and token in taken):
             fault = f"decodes it as {read!r}" if read != text else f"gives it the id of another, {token}"
             raise InputError(
-                f"model.{'eos_token' if text == eos else 'add_tokens'}: {text!r} can't be a token, as the "
-                f"tokenizer of {source.path} {fault}. Spell it in ASCII, or remove it."
+                f"{place} can't be a token, as the tokenizer of {source.path} {fault}. Spell it in ASCII, or remove it."
             )
         own.append(text)
     if own:

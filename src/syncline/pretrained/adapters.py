@@ -54,7 +54,15 @@ def adapter_tensors(adapter: Adapter) -> dict[str, Stored]:
         stored = open_source(adapter.folder, "flex").of_role("policy").tensors
         return {name: tensor for name, tensor in stored.items() if not is_moment(name)}
     stored = hf.read_tensors(adapter.folder, ADAPTER_FILES)
-    return {name.removeprefix("base_model.model."): tensor for name, tensor in stored.items()}
+    stored = {name.removeprefix("base_model.model."): tensor for name, tensor in stored.items()}
+    return {name: tensor for name, tensor in stored.items() if not _is_duplicate(name, adapter)}
+
+
+def _is_duplicate(name: str, adapter: Adapter) -> bool:
+    """With the embedding layers, as after a resize, PEFT also saves its wrappers' insides and a tied head's rows."""
+    if (rows := _TOKEN_ROWS.fullmatch(name)) and adapter.config.get("trainable_token_indices"):
+        return not adapter.trained_tokens(rows[1])
+    return ".original_module." in name or ".modules_to_save." in name
 
 
 def decoder_name(name: str, names: Names) -> str:

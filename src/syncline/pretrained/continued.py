@@ -1,6 +1,9 @@
 """`lora.adapter`: a PEFT adapter that a run goes on training."""
 
 from dataclasses import replace
+from functools import partial
+
+import torch
 
 from syncline.checkpoint.stored import Stored
 from syncline.config.inputs import LoraConfig
@@ -12,8 +15,8 @@ from syncline.models.spec import ModelSpec
 from syncline.models.variants import modules_named, with_adapters
 from syncline.pretrained.adapters import adapter_tensors, decoder_name
 from syncline.pretrained.names import names_of
-from syncline.pretrained.rows import tokens_new_to
-from syncline.pretrained.weights import stored_tensors
+from syncline.pretrained.rows import tokens_new_to, with_rows
+from syncline.pretrained.weights import are_equal, stored_tensors
 from syncline.shards.files import TOKEN_ROWS, is_adapter
 
 _AS_MODEL = "Give it as `model` instead, to train new adapters over it."
@@ -59,7 +62,9 @@ def continued_tensors(spec: ModelSpec) -> dict[str, Stored]:
     """The adapter's values for what trains, but for token rows."""
     if spec.start is None:
         return {}
-    tensors = stored_tensors(spec.start) | _own_tensors(spec.start)
+    own = _own_tensors(spec.start)
+    _require_same_frozen(spec, own)
+    tensors = stored_tensors(spec.start) | own
     trained = (name for name in tensor_shapes(spec) if spec.trains(name) and not name.endswith(TOKEN_ROWS))
     return {name: tensors[name] for name in trained if name in tensors}
 
@@ -71,6 +76,13 @@ def _with_merged(spec: ModelSpec, lora: LoraConfig) -> ModelSpec:
     if (adapter := read_adapter(place, folder)) is None:
         raise InputError(
             f"{place} has no adapter_config.json. Give an adapter's folder, such as final/adapter."
+        )
+    # An export's adapter/ is merged into the weights beside it.
+    merged = [folder, folder.parent] if folder.name == "adapter" else [folder]
+    if {each.resolve() for each in merged} & {each.folder.resolve() for each in spec.chain}:
+        raise InputError(
+            f"{place} is already part of `model`, {spec.source.path}, and would count twice. Set `model` to the "
+            f"adapter's base, {adapter.config.get('base_model_name_or_path')}, or remove lora.adapter."
         )
     lacking = tokens_new_to(place, folder, spec)
     if adapter.vocab_size > spec.config.vocab_size:
@@ -93,9 +105,8 @@ def _require_same_tensors(place: str, spec: ModelSpec, tensors: dict[str, Stored
     """Otherwise the run wouldn't start from the adapter's model."""
     assert spec.lora is not None
     shapes = tensor_shapes(spec)
-    for name in sorted(tensors):
-        is_held = name in shapes and spec.trains(name)
-        if not is_held and not spec.lora.saves(name) and (name in shapes or is_adapter(name)):
+    for name in sorted(filter(is_adapter, tensors.keys() - shapes.keys())):
+        if not spec.lora.saves(name) and name.removesuffix(TOKEN_ROWS) not in spec.token_rows:
             raise InputError(f"{place} has {name}, which a run's adapters don't train. {_AS_MODEL}")
     for name in (name for name in shapes if ".lora_" in name):
         if name not in tensors:
@@ -104,4 +115,19 @@ def _require_same_tensors(place: str, spec: ModelSpec, tensors: dict[str, Stored
             raise InputError(
                 f"{place} has {name} as {list(tensors[name].shape)}, and `model` needs {list(shapes[name])}. "
                 "Set `model` to the adapter's base."
+            )
+
+
+def _require_same_frozen(spec: ModelSpec, own: dict[str, Stored]) -> None:
+    """After a resize PEFT saves the whole tables too, which are the base's but for the rows that train."""
+    base = stored_tensors(spec)
+    for name in (name for name in tensor_shapes(spec) if name in own and not spec.trains(name)):
+        pair = [base[name], own[name]]
+        if ids := spec.token_rows.get(name.removesuffix(".weight")):
+            pair = [with_rows(each, ids, partial(torch.zeros, len(ids), each.shape[1])) for each in pair]
+        if not are_equal(pair[0], pair[1], own[name].dtype):
+            assert spec.lora is not None
+            raise InputError(
+                f"lora.adapter: {spec.lora.adapter} has another {name} than `model`, and a run's adapters don't "
+                f"train that. {_AS_MODEL}"
             )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from syncline.checkpoint.model_files import read_model_files, settings_in
-from syncline.checkpoint.stored import Stored
+from syncline.checkpoint.stored import Stored, split_name
 from syncline.checkpoint.tensorfile import PIECE_NUMEL
 from syncline.data.tokens.markers import OWN_TOKENS
 from syncline.errors import InputError
@@ -90,8 +90,9 @@ def _added_in(folder: Path) -> dict[str, int] | None:
 def with_mean_rows(
     tensors: Mapping[str, Stored], spec: ModelSpec, tokens: Sequence[int], old_rows: int
 ) -> dict[str, Stored]:
-    """Tied tensors stay one. One that is too short to be the model's stays as it is, to be refused."""
-    tables = {name: tensors[name] for name in spec.token_tensors if name in tensors} if tokens else {}
+    """An optimizer's moments too. Tied tensors stay one. One that is too short stays as it is, to be refused."""
+    names = spec.token_tensors if tokens else ()
+    tables = {name: each for name, each in tensors.items() if split_name(name)[0] in names}
     changed = {
         id(each): with_rows(each, tokens, _Mean(each, old_rows, len(tokens)))
         for each in tables.values()
