@@ -238,6 +238,11 @@ def test_check_and_eval_take_a_continued_adapter(first_stage, tmp_path, algorith
     for result in ("final", "final/adapter"):
         scored = command("eval", config, f"model.path={tmp_path / 'run' / result}", "--json")
         assert json.loads(scored.out.splitlines()[-1])["eval/loss"] == pytest.approx(loss, rel=1e-4)
+    if algorithm == "dpo":  # the same weights, but nothing says so
+        other = [f"model.path={shutil.copytree(base, tmp_path / 'base')}", f"output_dir={tmp_path / 'other'}"]
+        assert command("train", config, *other).status == 0
+        refused = command("eval", config, f"model.path={tmp_path / 'other/final'}")
+        assert refused.status == 2 and "roles.reference.model" in refused.err
     if algorithm == "reward_model":
         ids, kind = torch.tensor([[5, 259, 7, 260]]), peft.AutoPeftModelForSequenceClassification
         adapted = kind.from_pretrained(tmp_path / "run/final/adapter", num_labels=1)

@@ -208,6 +208,11 @@ def test_one_row_among_many_that_needs_it_is_found(folder, tmp_path, odd):
         check_rows(offline_config(folder, tmp_path / "run", "sft", LORA, rows=[rows[0], odd, *rows]))
 
 
+def test_new_rows_that_start_near_the_end_token_dont_hold_it_back(folder, tmp_path):
+    """The padding token's row is zero, and so nearly is the mean."""
+    check_rows(offline_config(folder, tmp_path / "run", "sft", LORA, 'model.add_tokens=["<a>", "<b>"]'))
+
+
 @pytest.mark.parametrize("scale", [1, 30])
 def test_rows_that_are_only_near_count_as_far_as_the_norm_can_part_them(folder, scale):
     def drift(tensors):

@@ -212,6 +212,8 @@ def test_a_program_has_the_tests_imports_and_node_classes_and_no_more():
     tests = [given, "assert f(ListNode(1)).val == Wanted.val"]
     assert run_tests("def f(node: Optional[ListNode]): return ListNode(node.val + 1)", tests) == [True]
     assert run_tests("def f(node): return Wanted", tests) == [False]
+    holder = "class Wanted:\n    def __init__(self): self.val = 2\nassert f() == Wanted().val"
+    assert run_tests("def f(): return Wanted().val", [holder]) == [False]
     tests = ["from math import *", "assert f() == 1", "from solution import gcd\nassert gcd(4, 6) == 2"]
     assert run_tests("def f(): return pow(2, 3, 7)", tests) == [True, False]
 

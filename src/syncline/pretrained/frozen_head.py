@@ -30,11 +30,15 @@ def frozen_head(spec: ModelSpec, tensors: Mapping[str, Stored]) -> "FrozenHead |
     norm.load_state_dict({name: tensors[f"{prefix}.{name}"].read() for name in norm.state_dict()})
     with torch.no_grad():
         scale = norm(torch.full((1, 1, head.in_features), 1e3)).flatten()
-    return FrozenHead(tensors[names.head if names.head in tensors else names.embedding], scale)
+    table = (names.embedding if spec.tied else names.head).removesuffix(".weight")
+    stored = tensors[names.head if names.head in tensors else names.embedding]
+    return FrozenHead(stored, scale, spec.token_rows.get(table, ()))
 
 
 class FrozenHead:
-    def __init__(self, head: Stored, scale: Tensor) -> None:
+    def __init__(self, head: Stored, scale: Tensor, trained: Collection[int]) -> None:
+        """The rows of the `trained` tokens move, so they are never stuck, and hold no other back."""
+        self._trained = trained
         # Before its scale, the norm gives a vector no longer than the root of its width.
         self._head, self._reach = head, scale * len(scale) ** 0.5
 
@@ -43,7 +47,9 @@ class FrozenHead:
 
         One of the `ends` is as good as another."""
         whole = Box.whole(self._head.shape)
-        if not (tokens := [token for token in tokens if token < whole.shape[0]]):
+        if not (
+            tokens := [token for token in tokens if token < whole.shape[0] and token not in self._trained]
+        ):
             return {}
         rows = torch.cat([self._rows(whole.along(0, range(token, token + 1))) for token in tokens])
         own, end_ids = torch.tensor(tokens)[:, None], torch.tensor([*ends])
@@ -53,6 +59,7 @@ class FrozenHead:
         for box in boxes:
             others, leads = torch.arange(box.start[0], box.stop[0]), torch.cdist(rows, self._rows(box))
             will_do = (own == others) | (torch.isin(own, end_ids) & torch.isin(others, end_ids))
+            will_do |= torch.isin(others, torch.tensor([*self._trained], dtype=torch.long))
             odds += ((-leads).exp() * ((leads <= limits) & ~will_do)).sum(1)
         highest = (1 / (1 + odds)).tolist()
         return {token: each for token, each in zip(tokens, highest, strict=True) if each < _LIKELY}

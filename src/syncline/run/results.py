@@ -13,6 +13,8 @@ from syncline.config.load import load_config
 from syncline.config.roles import ReferenceConfig
 from syncline.config.schema import Config
 from syncline.errors import InputError
+from syncline.models.hub import find_folder
+from syncline.models.peft import read_adapter
 from syncline.runtime.export_folder import read_marker
 from syncline.runtime.inputs import Inputs
 
@@ -30,7 +32,7 @@ def reference_of(stored_config: dict[str, Any]) -> dict[str, Any] | None:
     named = (ModelConfig.model_validate(each).tokens for each in (model, stored_config["model"]))
     added = {"add_tokens": list(tokens)} if (tokens := next(filter(None, named), ())) else {}
     if model is stored_config["model"] and (adapter := (stored_config.get("lora") or {}).get("adapter")):
-        model = {"path": adapter, "revision": None}
+        return {"path": adapter, "revision": None, "base": model["path"], **added}
     return {"path": model["path"], "revision": model["revision"], **added}
 
 
@@ -75,11 +77,14 @@ def _run_config(model: Path) -> dict[str, Any]:
 
 
 def _find_reference(recorded: dict[str, Any], config: Config, written: Config | None) -> ModelConfig:
-    path, trust = (
-        Path(recorded["path"]),
+    path, recorded = Path(recorded["path"]), dict(recorded)
+    trust, base = (
         config.model.trust_remote_code,
+        recorded.pop("base", None),
     )  # a folder can't ask for trust itself
     if not path.is_absolute() or path.is_dir():
+        if base is not None:
+            _require_base(recorded["path"], base, config)
         return ModelConfig.model_validate(recorded | {"trust_remote_code": trust})
     if written is not None and written.model != config.model and Path(written.model.path).name == path.name:
         moved = {"path": written.model.path, "revision": None}  # with the project
@@ -88,3 +93,15 @@ def _find_reference(recorded: dict[str, Any], config: Config, written: Config | 
         f"model: {config.model.path} was trained against {path}, which is no longer there. "
         "Set roles.reference.model to where it is now."
     )
+
+
+def _require_base(adapter: str, base: str, config: Config) -> None:
+    """As a model, an adapter lies on the base that it names. Under lora.adapter it lay on the run's `model`."""
+    place = f"lora.adapter: {adapter}"
+    found = read_adapter(place, find_folder(place, adapter, None))
+    if found and (named := found.config.get("base_model_name_or_path")) != base:
+        raise InputError(
+            f"model: {config.model.path} was trained against {adapter} on {base}, and that adapter names {named} "
+            "as its base. If those are one model, set roles.reference.model to the adapter. If not, set it to the "
+            "adapter merged into the first."
+        )

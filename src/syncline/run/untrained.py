@@ -31,8 +31,7 @@ def refuse_untrained_tokens(inputs: Inputs, examples: OfflineExamples) -> None:
     if (head := _frozen_head(inputs)) is None:
         return
     ends, is_pair = inputs.end_token_ids, inputs.config.algorithm.name == "dpo"
-    trained = _trained_in_head(inputs)
-    untrained = head.untrained(ends - trained, ends)
+    untrained = head.untrained(ends, ends)
     tried = [examples[row] for row in range(0, len(examples), -(-len(examples) // _ROWS_TRIED))]
     if untrained:
         tried += _one_of_each_ending(examples, tokenizer.convert_ids_to_tokens(list(untrained)), is_pair)
@@ -42,7 +41,7 @@ def refuse_untrained_tokens(inputs: Inputs, examples: OfflineExamples) -> None:
         for sequence in example.sequences[: example.chosen_count if is_pair else None]
         for token in sequence.scored_ids
     }
-    untrained |= head.untrained(learnt.intersection(tokenizer.added_tokens_decoder) - ends - trained, ends)
+    untrained |= head.untrained(learnt.intersection(tokenizer.added_tokens_decoder) - ends, ends)
     if found := learnt.intersection(untrained):
         token, eos, fix = min(found), tokenizer.eos_token_id, ""
         if token in ends and eos is not None and eos not in untrained:
@@ -55,7 +54,7 @@ def refuse_untrained_ends(inputs: Inputs) -> None:
     ends = inputs.end_token_ids
     if inputs.config.rollout.stop or (head := _frozen_head(inputs)) is None:
         return
-    if ends and (untrained := head.untrained(ends - _trained_in_head(inputs), ends)).keys() == ends:
+    if ends and (untrained := head.untrained(ends, ends)).keys() == ends:
         raise _refusal(inputs, "an answer must end with", min(ends), untrained, " Or set rollout.stop.")
 
 
@@ -64,12 +63,6 @@ def _frozen_head(inputs: Inputs) -> FrozenHead | None:
     if spec.lora is None or spec.scores or spec.trains(names_of(spec).head):
         return None
     return frozen_head(spec, model_weights(spec).tensors)
-
-
-def _trained_in_head(inputs: Inputs) -> frozenset[int]:
-    spec, names = inputs.spec, names_of(inputs.spec)
-    table = (names.embedding if spec.tied else names.head).removesuffix(".weight")
-    return frozenset(spec.token_rows.get(table, ()))
 
 
 def _refusal(inputs: Inputs, need: str, token: int, untrained: Mapping[int, float], fix: str) -> InputError:

@@ -153,11 +153,19 @@ def _is_shared(node: ast.stmt) -> bool:
     """What a problem may take as given, as LeetCode's do `List` and `ListNode`. It tells no answer."""
     if isinstance(node, ast.ClassDef):
         methods = [each for each in node.body if not isinstance(each, ast.Expr)]
-        return all(isinstance(each, ast.FunctionDef) and each.name in _NODE_METHODS for each in methods)
+        return all(map(_is_node_method, methods))
     if isinstance(node, ast.Import | ast.ImportFrom):
         module = (getattr(node, "module", None) or node.names[0].name).partition(".")[0]
         return module in sys.stdlib_module_names and module not in ("unittest", "__future__")
     return False
+
+
+def _is_node_method(node: ast.stmt) -> bool:
+    """With no value of its own in `__init__` but an empty one, or its docstring."""
+    if not isinstance(node, ast.FunctionDef) or node.name != "__init__":
+        return isinstance(node, ast.FunctionDef) and node.name in _NODE_METHODS
+    parts = [*node.args.defaults, *node.body[ast.get_docstring(node) is not None :]]
+    return not any(isinstance(each, ast.Constant) and each.value for part in parts for each in ast.walk(part))
 
 
 def is_runner(node: ast.stmt) -> bool:
