@@ -17,7 +17,13 @@ from unittest import mock
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import (
+    InterpretedFunction,
+    InterpreterBuilder,
+    InterpreterOptions,
+    TensorHandle,
+    interpreter_builder,
+)
 
 from syncline import kernels
 from syncline.sampling import Request, Sampling, noise_key
@@ -62,20 +68,31 @@ def stepped_aside(message, *arguments):
 @contextmanager
 def as_on_a_gpu(outcome):
     launch, call = InterpretedFunction.run, InterpretedFunction.__call__
+    patched = (
+        set()
+    )  # modules whose `tl` this launch has had replaced, which Triton does again at every inner call
 
     def noted_launch(self, *arguments, grid, warmup, **options):
         outcome.launches.add(Launch.of(self.fn, arguments, options))
         outcome.reached.add(name_of(self.fn))
+        patched.clear()
         return launch(self, *arguments, grid=grid, warmup=warmup, **options)
 
     def noted_call(self, *arguments, **options):
         outcome.reached.add(name_of(self.fn))
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*arguments, **options)
+        patched.add(self.fn.__module__)
         return call(self, *arguments, **options)
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(InterpretedFunction, run=noted_launch, __call__=noted_call))
         stack.enter_context(mock.patch.object(kernels, "run_on", lambda device: True))
         stack.enter_context(bfloat16_arithmetic())
+        # By default it looks for overflow after each sum, and outside its debug mode drops what it finds.
+        stack.enter_context(
+            mock.patch.object(interpreter_builder, "options", InterpreterOptions(sanitize_overflow=False))
+        )
         stack.enter_context(mock.patch("syncline.rollout.engine._RUNS_AHEAD_ON", ("cpu",)))
         stack.enter_context(mock.patch.object(kernels.logger, "warning", stepped_aside))
         yield

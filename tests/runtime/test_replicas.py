@@ -93,6 +93,7 @@ def test_interruptions_change_no_bit(run):
     run.submit(requests)
     while len(finished) < len(requests):
         finished |= run.poll(requests, 1)
+        time.sleep(0.05)  # or on a busy machine, each call would come before a pass can start
         run.trainers.call(progress)
     assert [finished[key].logprobs.tolist() for key in requests] == [c.logprobs.tolist() for c in expected]
 
