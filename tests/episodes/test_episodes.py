@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import transformers
 
+import syncline
 from syncline.config.load import load_config
 from syncline.data.prompts import Prompts
 from syncline.data.rows import load_rows
@@ -439,3 +440,17 @@ def test_rows_whose_tools_the_template_ignores_are_refused(theatre):
     theatre(row=row)
     with pytest.raises(InputError, match='"tools", which the chat template leaves out'):
         theatre(row=row, chat="smollm2")
+
+
+def test_a_tool_runs_the_models_program_in_isolation(theatre):
+    def python(code: str) -> str:
+        """Runs a program.
+
+        Args:
+            code: The program.
+        """
+        result = syncline.run_python(code, seconds=0.3)
+        return result.limit or result.stdout
+
+    calls = [call("python", code=code) for code in ("print(6 * 7)", "while True: pass")]
+    assert theatre([python]).results(*calls) == ["42\n", "time"]

@@ -229,6 +229,7 @@ def test_only_white_space_at_the_ends_of_lines_is_ignored():
     ("tests", "passed"),
     [
         ("assert f() == 1", [True]),
+        ([" assert f() == 1", "\n    x = f()\n    assert x == 2\n"], [True, False]),
         (json.dumps(["assert f() == 1", "assert f() == 2"]), [True, False]),
         (repr(["assert f() == 2"]), [False]),
         (["import operator as o", "", "# a remark", "two = 2", "assert o.lt(f(), two)"], [True]),

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeGuard
@@ -73,7 +74,7 @@ def read_tests(given: Any) -> list[Test]:
     """An entry that only imports, defines or assigns is no test, and goes before each later one."""
     tests: list[Test] = []
     set_up = ""
-    entries = _entries(given)
+    entries = [_unindented(entry) for entry in _entries(given)]
     trees = {n: _parse(entry, f"tests[{n}]") for n, entry in enumerate(entries) if isinstance(entry, str)}
     used = [node for n, tree in trees.items() if "test" in entries[n].lower() for node in ast.walk(tree)]
     # A function that they name is theirs to call, but a class may be named only as a base or for a runner.
@@ -116,6 +117,11 @@ def _entries(given: Any) -> Sequence[Any]:
     if len(entries) > MOST_TESTS:
         raise InputError(f"it has {len(entries):,} tests, and the limit is {MOST_TESTS:,}. Keep fewer.")
     return entries
+
+
+def _unindented(entry: Any) -> Any:
+    is_indented = isinstance(entry, str) and entry.lstrip("\r\n")[:1].isspace()
+    return textwrap.dedent(entry) if is_indented else entry
 
 
 def _keys(entry: Mapping[str, Any]) -> set[str]:
