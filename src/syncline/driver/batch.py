@@ -26,6 +26,11 @@ ALL_BROKEN = "every episode failed. See the warnings above, and mend the agent o
 _PHASES = ("time/sample", "time/score", "time/update", "time/sync")
 
 
+def why_all_failed(groups: Sequence[Group]) -> str:
+    are_broken = all(each.episode and each.episode.fault for group in groups for each in group.completions)
+    return ALL_BROKEN if are_broken else ALL_FAILED
+
+
 class Batch:
     idle_reason = NOT_FINITE  # why it made no step, if it made none
     is_fault = True  # whether that is something gone wrong, and not the lack of anything to learn
@@ -96,8 +101,7 @@ class RolloutBatch(Batch):
         )
         self._spans: list[range] = []  # of the completions that each step was the first to train on
         if all_failed(groups):
-            are_broken = all(each.episode and each.episode.fault for each in completions)
-            self.can_train, self.idle_reason = False, ALL_BROKEN if are_broken else ALL_FAILED
+            self.can_train, self.idle_reason = False, why_all_failed(groups)
         elif config.algorithm.name != "flow" and all(each.reward is None for each in completions):
             self.can_train, self.idle_reason, self.is_fault = False, NOT_SCORED, False
 

@@ -38,13 +38,8 @@ def with_continued_adapter(spec: ModelSpec, lora: LoraConfig) -> ModelSpec:
     own = {"rank": rank, "alpha": alpha, "target_modules": tuple(sorted(targets))}
     saved = [name for name in adapter.config.get("modules_to_save") or () if modules_named(spec, name)]
     both = {"modules_to_save": tuple(sorted({*saved, *lora.modules_to_save}))}
-    rows = {
-        name.removesuffix(TOKEN_ROWS): adapter.trained_tokens(
-            names_of(spec).in_whole(name)[: -len(TOKEN_ROWS)]
-        )
-        for name in tensors
-        if name.endswith(TOKEN_ROWS)
-    }
+    tables = [name.removesuffix(TOKEN_ROWS) for name in tensors if name.endswith(TOKEN_ROWS)]
+    rows = {table: adapter.trained_tokens(names_of(spec).module_in_whole(table)) for table in tables}
     try:
         adapted = replace(with_adapters(spec, lora.model_copy(update=own | both), rows), start=start)
     except InputError as error:

@@ -90,6 +90,10 @@ class Names:
         parts = self._tuned_in_text[name].parts if name in self._tuned_in_text else []
         return parts[0].source if len(parts) == 1 else name
 
+    def module_in_whole(self, module: str) -> str:
+        """`in_whole`, for a module's name."""
+        return self.in_whole(f"{module}.")[:-1]
+
     def in_whole(self, name: str) -> str:
         """The multimodal model's name, if there is one, for one of the text model's."""
         return name if self._is_in_tower(name) else _reprefixed(name, self._prefixes)

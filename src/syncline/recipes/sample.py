@@ -19,7 +19,7 @@ from syncline.config.schema import Config
 from syncline.data.demonstrations import demonstrations
 from syncline.data.rows import Rows
 from syncline.data.table import Row
-from syncline.driver.batch import ALL_BROKEN, ALL_FAILED
+from syncline.driver.batch import why_all_failed
 from syncline.driver.groups import sample_groups, training_sampling
 from syncline.errors import InputError, RunError, Stopped, WorkerLost
 from syncline.report.folder import SAMPLES, RunFolder, as_line
@@ -232,8 +232,7 @@ class _Batches:
         """The first batch settles which reward gives them."""
         assert self.task.scorer is not None
         if tally.rows == tally.skipped and all_failed(groups):
-            are_broken = all(each.episode and each.episode.fault for g in groups for each in g.completions)
-            raise RunError(f"In the first batch, {ALL_BROKEN if are_broken else ALL_FAILED}.")
+            raise RunError(f"In the first batch, {why_all_failed(groups)}.")
         if groups:
             tally.grader = self.task.scorer.grader(groups, tally.grader, is_asked_for=True)
         return verdicts_of(groups, tally.grader) if tally.grader else [[None] * self.n for _ in groups]

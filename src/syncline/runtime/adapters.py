@@ -90,23 +90,21 @@ def _saved_modules(spec: ModelSpec) -> list[str]:
     assert spec.lora is not None
     saved = [name for name in spec.lora.modules_to_save if name != "score"]
     if spec.multimodal:
-        saved = [_in_whole(spec, module) for name in saved for module in modules_named(spec, name)]
+        saved = [
+            names_of(spec).module_in_whole(module) for name in saved for module in modules_named(spec, name)
+        ]
     return saved + ["score"] * spec.scores
 
 
 def _token_indices(spec: ModelSpec) -> dict[str, list[int]]:
-    indices = {_in_whole(spec, table): list(ids) for table, ids in trained_rows(spec).items()}
-    embedding = _in_whole(spec, names_of(spec).embedding.removesuffix(".weight"))
+    indices = {names_of(spec).module_in_whole(table): list(ids) for table, ids in trained_rows(spec).items()}
+    embedding = names_of(spec).module_in_whole(names_of(spec).embedding.removesuffix(".weight"))
     if spec.untied and embedding in indices:
         # Going by config.json, PEFT would tie the head's rows to these, and fail on a saved head. It doesn't if two
         # entries differ, so the embedding gets two, under two names. The first counts, and PEFT saves them sorted.
         first, second = sorted([embedding, embedding.partition(".")[2]])
         return {first: indices.pop(embedding), second: [], **indices}
     return indices
-
-
-def _in_whole(spec: ModelSpec, module: str) -> str:
-    return names_of(spec).in_whole(f"{module}.")[:-1]
 
 
 def _target_modules(spec: ModelSpec, adapted: set[str]) -> list[str]:

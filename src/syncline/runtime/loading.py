@@ -222,10 +222,10 @@ def _refuse_other_kind(source: Source, spec: ModelSpec) -> None:
             f"checkpoint.load_from: {source.path} was trained with lora.alpha={alpha:g}, and another "
             "would rescale its adapters. Use that."
         )
-    for table, ids in trained_rows(spec).items() if adapter else ():
-        if adapter and (theirs := adapter.trained_tokens(names_of(spec).in_whole(f"{table}.")[:-1])) != [
-            *ids
-        ]:
+    if adapter is None:
+        return
+    for table, ids in trained_rows(spec).items():
+        if (theirs := adapter.trained_tokens(names_of(spec).module_in_whole(table))) != [*ids]:
             raise InputError(
                 f"checkpoint.load_from: {source.path} trained the rows of the ids {theirs}, and this run those of "
                 f"{[*ids]}. Set model.add_tokens and model.eos_token as it did, or give it as lora.adapter."

@@ -46,7 +46,7 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
 }
 
 
-def _run(coroutine: Any) -> Any:
+def run_coroutine(coroutine: Any) -> Any:
     import asyncio  # which few tests need, and is slow to import
 
     return asyncio.run(coroutine)
@@ -56,7 +56,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     **_SPECIAL,
     **{name: getattr(operator, f"__{name}__") for name in (*_COMPARISONS, *_ARITHMETIC)},
     "exit": lambda target, error: target.__exit__(error and type(error), error, None),
-    "await": _run,
+    "await": run_coroutine,
     "refill getattr": lambda target, name, value: refill(getattr(target, name), value),
     "refill getitem": lambda target, key, value: refill(target[key], value),
     "plain": lambda target: None if (found := plain(target)) is NotImplemented else found,

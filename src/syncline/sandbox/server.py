@@ -26,8 +26,8 @@ from syncline.sandbox.landlock import Landlock
 from syncline.sandbox.seccomp import Question, Seccomp
 from syncline.sandbox.usage import LOOK_S, MOST_FOLDERS, MOST_TASKS, Limits, Usage, descendants
 
-MESSAGE_BYTES = 2**16
-
+_MESSAGE_BYTES = 2**16
+_MOST_DESCRIPTORS = 2**16  # far more than the server ever has open
 _USUAL_MODULES = "bisect collections functools heapq itertools math random re string typing"
 _ENVIRONMENT = {
     "PATH": f"{os.path.dirname(sys.executable)}:/usr/bin:/bin",
@@ -49,7 +49,7 @@ def serve(control: int, temporary: str, *packages: str) -> None:
     server = _Server(caller := socket.socket(fileno=control), temporary, packages)
     gc.freeze()
     with suppress(ConnectionError):
-        while (order := socket.recv_fds(caller, MESSAGE_BYTES, 6))[0]:
+        while (order := socket.recv_fds(caller, _MESSAGE_BYTES, 6))[0]:
             reply = server.run(Limits(*json.loads(order[0])), order[1])
             caller.sendall(json.dumps(reply).encode())
 
@@ -110,7 +110,7 @@ class _Server:
                 if not (pid := os.fork()):
                     self._become(main, fds, limits, folder, theirs)
             self._statuses[pid] = None
-            while (said := socket.recv_fds(ours, MESSAGE_BYTES, 1))[0]:  # until it is confined
+            while (said := socket.recv_fds(ours, _MESSAGE_BYTES, 1))[0]:  # until it is confined
                 if not said[1]:
                     raise _Unavailable(said[0].decode())
                 self._listeners[said[1][0]] = pid
@@ -140,7 +140,7 @@ class _Server:
             copies = [fcntl.fcntl(fd, fcntl.F_DUPFD, len(fds)) for fd in fds]
             for place, fd in enumerate(copies):
                 os.dup2(fd, place, inheritable=place < 3)
-            os.closerange(len(fds), max(copies) + MESSAGE_BYTES)
+            os.closerange(len(fds), max(copies) + _MOST_DESCRIPTORS)
             limits.impose()
             main()
         finally:
@@ -157,7 +157,7 @@ class _Server:
                 if fd == self._caller.fileno():
                     raise ConnectionResetError
                 if fd == self._woken:
-                    os.read(fd, MESSAGE_BYTES)
+                    os.read(fd, _MESSAGE_BYTES)
                     usage.ended_cpu_s += self._reap()
                 elif not event & select.POLLIN:
                     poller.unregister(fd)

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from types import CoroutineType
 from typing import Any
 
+from syncline.sandbox.proxies import run_coroutine
+
 RUN_SUITES = "__run_suites__"  # the name under which a test has `run_suites`
 
 
@@ -54,6 +56,4 @@ def _hook(owner: Any, name: str, argument: Any) -> None:
 
 def _call(test: Any, arguments: dict[str, Any]) -> None:
     if type(result := test(**arguments)) is CoroutineType:
-        import asyncio  # which few tests need, and is slow to import
-
-        asyncio.run(result)
+        run_coroutine(result)
