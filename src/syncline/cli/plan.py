@@ -45,7 +45,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
 def as_text(plan: Plan) -> str:
     topology, trainer, sampler = plan.topology, plan.config.trainer, plan.topology.sampler
     device = f"{topology.device_type}, {dtype_name(topology.dtype)}"
-    sharding = f", sharding stage {sharding_stage(trainer)}" if trainer.dp > 1 else ""
+    sharding = f", sharding stage {sharding_stage(trainer)}" if trainer.replicas > 1 else ""
     lines = [
         f"model     {plan.config.model.path}: {plan.parameters / 1e6:,.0f}M parameters, {device}",
         f"ranks     {len(plan.ranks)}"

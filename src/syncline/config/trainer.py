@@ -44,7 +44,7 @@ class ShardingConfig(Section):
     stage: Annotated[Whole, Field(le=3)] | Auto = "auto"
     """ZeRO's stage, 0 to 3. `auto` is 1."""
     group_size: Count | Auto = "auto"
-    """Ranks in a shard group. `auto` is `dp`."""
+    """Ranks in a shard group. `auto` is `dp * cp`."""
     reduce_avg: bool = True
     """Reduce gradients with AVG in place of SUM."""
 
@@ -64,25 +64,31 @@ class PipelineConfig(Section):
 
 class TrainerConfig(Section):
     dp: Count = 1
-    """Data-parallel ranks. The trainer uses `dp * tp * pp` ranks."""
+    """Data-parallel ranks. The trainer uses `dp * cp * tp * pp` ranks."""
+    cp: Count = 1
+    """Ranks that [share each micro-batch's tokens](layouts.md#context-parallelism), for long samples."""
     tp: Count = 1
     """Ranks that share each layer."""
     pp: Count = 1
     """Pipeline stages."""
     ep: Count = 1
-    """Of the `dp` ranks, how many [share out the experts](models.md#expert-parallelism)."""
+    """Of the `dp * cp` ranks, how many [share out the experts](models.md#expert-parallelism)."""
     micro_batch_tokens: Count | Auto = "auto"
     """The most packed tokens in a micro-batch. A longer prompt runs once for all of its samples' micro-batches."""
     activation_checkpointing: bool | Auto = "auto"
     """Compute each layer again in the backward pass, to save memory."""
     sharding: ShardingConfig = ShardingConfig()
-    """What the `dp` ranks [share out](layouts.md#data-parallelism)."""
+    """What the `dp * cp` ranks [share out](layouts.md#data-parallelism)."""
     pipeline: PipelineConfig = PipelineConfig()
     """See [pipelines](layouts.md#pipeline-parallelism)."""
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
-        require_product({"dp": self.dp, "tp": self.tp, "pp": self.pp}, MOST_RANKS, "ranks")
+        require_product(
+            {"dp": self.dp, **({"cp": self.cp} if self.cp > 1 else {}), "tp": self.tp, "pp": self.pp},
+            MOST_RANKS,
+            "ranks",
+        )
         batches, chunks = self.pipeline.num_micro_batches, self.pipeline.chunks
         passes = {
             "pp": self.pp,
@@ -94,16 +100,18 @@ class TrainerConfig(Section):
 
     @model_validator(mode="after")
     def _groups_fit(self) -> Self:
-        if self.dp % self.ep:
+        replicas = self.replicas
+        keys = "trainer.dp" if self.cp == 1 else "trainer.dp * trainer.cp"
+        if replicas % self.ep:
             raise ValueError(
-                f"trainer.ep={self.ep} does not divide trainer.dp={self.dp}, whose ranks it spreads the experts "
-                f"over. Set trainer.dp to a multiple of {self.ep}."
+                f"trainer.ep={self.ep} does not divide {keys}={replicas}, whose ranks it spreads the experts "
+                f"over. Set {keys} to a multiple of {self.ep}."
             )
         size = self.sharding.group_size
-        if size != "auto" and self.dp % size:
-            divisors = ", ".join(str(n) for n in range(1, self.dp + 1) if self.dp % n == 0)
+        if size != "auto" and replicas % size:
+            divisors = ", ".join(str(n) for n in range(1, replicas + 1) if replicas % n == 0)
             raise ValueError(
-                f"trainer.sharding.group_size={size} does not divide trainer.dp={self.dp}. Use one of {divisors}."
+                f"trainer.sharding.group_size={size} does not divide {keys}={replicas}. Use one of {divisors}."
             )
         if self.sharding.stage == 0 and size not in ("auto", 1):
             raise ValueError(
@@ -113,5 +121,10 @@ class TrainerConfig(Section):
         return self
 
     @property
+    def replicas(self) -> int:
+        """The ranks that compute with the same weights, each on tokens of its own."""
+        return self.dp * self.cp
+
+    @property
     def ranks(self) -> int:
-        return self.dp * self.tp * self.pp
+        return self.replicas * self.tp * self.pp

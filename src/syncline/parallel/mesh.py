@@ -16,17 +16,20 @@ from syncline.shards.box import split_evenly
 AXES = ("pp", "replicate", "shard", "tp")
 # The same ranks as experts see them: ep takes its ranks out of the data-parallel ones.
 EXPERT_AXES = ("pp", "expert_replicate", "expert_shard", "ep", "tp")
+# And as tokens see them: a micro-batch goes to one dp index, whose cp ranks share it out.
+TOKEN_AXES = ("pp", "dp", "cp", "tp")
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How many ranks lie along each axis. Data parallelism is `replicate` copies of a `shard` group."""
+    """How many ranks lie along each axis. The dp * cp ranks are `replicate` copies of a `shard` group."""
 
     pp: int = 1
     replicate: int = 1
     shard: int = 1
     tp: int = 1
-    ep: int = 1  # divides dp
+    ep: int = 1  # divides `replicas`
+    cp: int = 1  # and so does this
 
     @property
     def expert_shard(self) -> int:
@@ -35,29 +38,35 @@ class Layout:
 
     @property
     def expert_replicate(self) -> int:
-        return self.dp // self.ep // self.expert_shard
+        return self.replicas // self.ep // self.expert_shard
 
     @property
-    def dp(self) -> int:
+    def replicas(self) -> int:
+        """The ranks that compute with the same weights, each on tokens of its own."""
         return self.replicate * self.shard
 
     @property
+    def dp(self) -> int:
+        return self.replicas // self.cp
+
+    @property
     def ranks(self) -> int:
-        return self.pp * self.dp * self.tp
+        return self.pp * self.replicas * self.tp
 
     def dp_index(self, rank: int) -> int:
-        return rank // self.tp % self.dp
+        return rank // (self.cp * self.tp) % self.dp
 
     def lines(self, *axes: str) -> list[tuple[int, ...]]:
         """The sets of ranks that differ only along `axes`."""
-        order = AXES if set(axes) <= set(AXES) else EXPERT_AXES
+        order = next(each for each in (AXES, EXPERT_AXES, TOKEN_AXES) if set(axes) <= set(each))
         grid = np.arange(self.ranks).reshape([getattr(self, axis) for axis in order])
         grid = np.moveaxis(grid, [order.index(axis) for axis in axes], range(-len(axes), 0))
         size = int(np.prod(grid.shape[-len(axes) :]))
         return [tuple(line) for line in grid.reshape(-1, size).tolist()]
 
     def __str__(self) -> str:
-        return f"dp={self.dp} tp={self.tp} pp={self.pp}" + (f" ep={self.ep}" if self.ep > 1 else "")
+        rarer = "".join(f" {axis}={size}" for axis in ("cp", "ep") if (size := getattr(self, axis)) > 1)
+        return f"dp={self.dp} tp={self.tp} pp={self.pp}{rarer}"
 
 
 @dataclass(frozen=True)
@@ -99,9 +108,10 @@ class Mesh:
     ep: Axis = Axis()
     expert_replicate: Axis = Axis()
     expert_shard: Axis = Axis()
+    cp: Axis = Axis()
 
     @property
-    def dp_size(self) -> int:
+    def replicas(self) -> int:
         return self.replicate.size * self.shard.size
 
 
@@ -116,7 +126,7 @@ def make_mesh(layout: Layout, rank: int, *, connect: bool = True) -> Mesh | None
     for name, line_of in _lines_by_rank(layout).items():
         for line in dict.fromkeys(line_of.values()) if connect else ():
             # FSDP wants a group for its shard axis even where that is a single rank.
-            needed = len(line) > 1 or (name in ("shard", "expert_shard") and layout.dp > 1)
+            needed = len(line) > 1 or (name in ("shard", "expert_shard") and layout.replicas > 1)
             if needed and line not in groups:
                 groups[line] = dist.new_group(list(line))
                 if rank in line and dist.get_backend() == dist.Backend.GLOO:
@@ -129,7 +139,7 @@ def make_mesh(layout: Layout, rank: int, *, connect: bool = True) -> Mesh | None
 @cache
 def _lines_by_rank(layout: Layout) -> dict[str, dict[int, tuple[int, ...]]]:
     """For each axis of a mesh. Kept, since a plan asks for the mesh of every rank."""
-    lines = {axis: layout.lines(axis) for axis in (*AXES, *EXPERT_AXES)}
+    lines = {axis: layout.lines(axis) for axis in (*AXES, *EXPERT_AXES, "cp")}
     lines["model"] = layout.lines("pp", "tp")
     lines["ends"] = [tuple(sorted({line[0], line[-1]})) for line in lines["pp"]]
     lines["everyone"] = layout.lines(*AXES)

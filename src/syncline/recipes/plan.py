@@ -96,7 +96,7 @@ def make_plan(config: Config) -> Plan:
         token_bytes = activation_bytes_per_token(model.spec, trainer.tp, topology.dtype, recompute)
         slot = tokens * model.chunk_share(rank) * token_bytes
         slots = schedule_of(trainer.pipeline, trainer.pp, count).peak_slots
-        return int(slot * slots[rank // (trainer.dp * trainer.tp)])
+        return int(slot * slots[rank // (trainer.replicas * trainer.tp)])
 
     others = [
         OtherModel(name, footprint(role).parameters, str(role.layout), role.optimizer is not None)

@@ -150,12 +150,12 @@ class Footprint:
 
     def _gradients(self, whole: _Holding, kept: _Holding) -> int:
         trained = whole.trained(self.spec)
-        if self.role.trainer.dp == 1 or self._stage < 2:
+        if self.role.trainer.replicas == 1 or self._stage < 2:
             return 4 * trained.numel
         return 4 * (kept.trained(self.spec).numel + trained.in_flight)
 
     def _gathered(self, whole: _Holding) -> int:
-        if self.role.trainer.dp == 1:
+        if self.role.trainer.replicas == 1:
             return 0
         return self.role.dtype.itemsize * (whole.in_flight if self._stage == 3 else whole.numel)
 
@@ -186,7 +186,7 @@ class GeneralFootprint(Footprint):
 
     def _gathered(self, whole: _Holding) -> int:
         role = self.role
-        if role.trainer.dp == 1 and role.optimizer is not None and role.dtype.itemsize < 4:  # the casts
+        if role.trainer.replicas == 1 and role.optimizer is not None and role.dtype.itemsize < 4:  # the casts
             return role.dtype.itemsize * whole.numel
         return super()._gathered(whole)
 

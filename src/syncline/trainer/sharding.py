@@ -35,8 +35,15 @@ def sharding_stage(config: TrainerConfig) -> int:
 
 def trainer_layout(config: TrainerConfig) -> Layout:
     size = config.sharding.group_size
-    shard = 1 if sharding_stage(config) == 0 else config.dp if size == "auto" else size
-    return Layout(pp=config.pp, replicate=config.dp // shard, shard=shard, tp=config.tp, ep=config.ep)
+    shard = 1 if sharding_stage(config) == 0 else config.replicas if size == "auto" else size
+    return Layout(
+        pp=config.pp,
+        replicate=config.replicas // shard,
+        shard=shard,
+        tp=config.tp,
+        ep=config.ep,
+        cp=config.cp,
+    )
 
 
 def shard_box(box: Box, shard: Axis) -> Box:
@@ -123,7 +130,7 @@ class Sharded:
         that no other dp rank has, which FSDP would only make a second copy of."""
         mesh = decoder.mesh
         blocks = [module for module in decoder.modules() if isinstance(module, Experts)]
-        if mesh.ep.size == mesh.dp_size:
+        if mesh.ep.size == mesh.replicas:
             return {parameter for block in blocks for parameter in block.parameters()}
         if mesh.ep.size > 1:
             ranks = _device_mesh(mesh.expert_replicate, mesh.expert_shard, device)

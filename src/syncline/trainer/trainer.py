@@ -80,7 +80,7 @@ class Trainer:
         storage = dtype if optimizer is None else torch.float32
         self._replicas = (
             Unsharded(self.decoder, device, storage)
-            if mesh.dp_size == 1
+            if mesh.replicas == 1
             else Sharded(self.decoder, config, device, storage, trains=optimizer is not None)
         )
         held = [
@@ -126,7 +126,7 @@ class Trainer:
 
     def forward_backward(self, job: Job) -> Result:
         """Adds to the gradient."""
-        gradients = LossGradients(job, self.mesh.dp_size, self.device)
+        gradients = LossGradients(job, self.mesh.replicas, self.device)
         # The balance loss needs the whole step's counts of tokens by expert, so its backward passes wait for those.
         work = self._execute(job, gradients, backward=not self._aux_coef)
         self._routings += work.routings.values()
@@ -205,7 +205,7 @@ class Trainer:
                 {"aux_loss": load.balance_loss()} if self._aux_coef else {}
             )
             # Times dp, as the ranks' gradients get averaged.
-            prices = (load.prices() * self._aux_coef * self.mesh.dp_size / scale).float()
+            prices = (load.prices() * self._aux_coef * self.mesh.replicas / scale).float()
             for job, loss_gradients in self._postponed:
                 self._execute(job, loss_gradients, backward=True, prices=prices)
         local = self._replicas.local

@@ -46,8 +46,8 @@ class LossGradients:
     """A job's loss, differentiated apart from the model. So one that raises can give zeros instead, and leave no
     rank waiting in a collective."""
 
-    def __init__(self, job: Job, dp_size: int, device: torch.device) -> None:
-        self._job, self._dp_size = job, dp_size
+    def __init__(self, job: Job, replicas: int, device: torch.device) -> None:
+        self._job, self._replicas = job, replicas
         self._gradients: dict[int, Tensor] = {}
         self.total = torch.zeros((), device=device, dtype=torch.float64)
         self.error: BaseException | None = None
@@ -72,7 +72,7 @@ class LossGradients:
         loss = self._job.loss(logprobs, batch, *entropies)
         self.total += loss.detach()
         # Times dp, as the ranks' gradients get averaged.
-        scaled = loss / self._job.divisor * self._dp_size
+        scaled = loss / self._job.divisor * self._replicas
         return torch.autograd.grad(scaled, outputs, materialize_grads=True)[0]
 
 

@@ -194,7 +194,7 @@ class GeneralDecoder(nn.Module):
     def _for_fsdp(self, outputs: Any, modules: Sequence[nn.Module]) -> Any:
         """The modules' outputs, whose backward pass first gives each of their weights a gradient. FSDP reduces only
         those that exist, and would mix up those of ranks whose tokens went to different experts."""
-        if self.mesh.dp_size == 1 or not torch.is_grad_enabled():
+        if self.mesh.replicas == 1 or not torch.is_grad_enabled():
             return outputs
         trained = [each for module in modules for each in module.parameters(False) if each.requires_grad]
 
