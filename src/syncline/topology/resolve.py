@@ -158,9 +158,9 @@ def _roles(config: Config, models: Models, dtype: torch.dtype, trains: bool) -> 
 def _sampler(config: Config, trainers: Topology, end_token_ids: frozenset[int]) -> SamplerRole:
     rollout, is_vllm = config.rollout, config.rollout.engine == "vllm"
     colocated, has_policy = config.driver.mode == "colocated", "policy" in trainers.roles
-    fitting = (
-        len(rollout.vllm.urls) if is_vllm else colocated * config.trainer.ranks // (rollout.tp * rollout.pp)
-    )
+    sleeps = is_vllm and colocated and not rollout.vllm.urls and trainers.device_type == "cuda"
+    shared = config.trainer.ranks if sleeps or (colocated and not is_vllm) else 0
+    fitting = len(rollout.vllm.urls) or shared // (rollout.tp * rollout.pp)
     layout = Layout(
         pp=rollout.pp, replicate=max(1, fitting) if rollout.dp == "auto" else rollout.dp, tp=rollout.tp
     )
@@ -179,4 +179,5 @@ def _sampler(config: Config, trainers: Topology, end_token_ids: frozenset[int]) 
         is_apart,
         is_alone and dtype == trainers.dtype == torch.float32 and config.sync.every == 1,
         config.sync,
+        sleeps,
     )

@@ -46,6 +46,10 @@ class SamplerRole:
     is_apart: bool  # it has ranks or servers of its own, beside the trainer's
     shares_weights: bool  # a single rank can sample straight from the trainer's float32 weights, with no copy
     sync: SyncConfig
+    # vLLM's servers lie on the trainer's first GPUs, and the two take turns. Awake, a server has its weights, KV cache
+    # and scratch beside the trainer's state: weights, moments and frozen models, with no gradients or activations.
+    # Asleep, while the trainer computes, it keeps only its CUDA context, graphs and NCCL buffers (2 to 3 GB a rank).
+    sleeps: bool = False
 
 
 @dataclass(frozen=True)
