@@ -16,7 +16,8 @@ from syncline.report.example import Piece
 from syncline.rewards.entries import reward_models
 from syncline.run.example import example_pieces
 from syncline.run.task import read_rows, tokenised
-from syncline.runtime.inputs import find_hardware, find_models, read_model
+from syncline.runtime.hardware import find_hardware
+from syncline.runtime.inputs import find_models, read_model
 from syncline.runtime.model import least_micro_batches
 from syncline.topology.memory import Footprint, RankPlan, footprint, plan_ranks
 from syncline.topology.resolve import resolve_topology
@@ -83,7 +84,7 @@ def _micro_batches(config: Config, role: Role) -> tuple[int, int]:
 
 def make_plan(config: Config) -> Plan:
     models = find_models(config, reward_models(config.rewards))
-    topology = resolve_topology(config, models, find_hardware(config.device, needs_device=False))
+    topology = resolve_topology(config, models, find_hardware(config, needs_device=False))
     resolve_correction(config, topology.is_exact)  # for what it refuses
     sampler, vllm_ranks, schedule_of = topology.sampler, 0, cache(make_schedule)
     if sampler and sampler.is_vllm:

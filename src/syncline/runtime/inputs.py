@@ -1,14 +1,12 @@
 """Everything that is read of the models before their weights are, so that a fault in any of it shows early."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from syncline.algorithms.off_policy import Correction, resolve_correction
@@ -26,6 +24,7 @@ from syncline.models.variants import with_adapters, with_score_head, with_value_
 from syncline.pretrained.continued import with_continued_adapter
 from syncline.pretrained.weights import with_head_as_stored
 from syncline.rewards.loading import Reward
+from syncline.runtime.hardware import find_hardware
 from syncline.topology.resolve import Companion, Hardware, Models, companions, resolve_dtype, resolve_topology
 from syncline.topology.topology import Role, Topology, reward_role
 
@@ -108,7 +107,7 @@ def read_model(
     started: datetime | None = None,
 ) -> Inputs:
     """Without `needs_device`, `device: cuda` needs no GPU here, and no weights are fetched or looked at."""
-    started, hardware = started or datetime.now(), find_hardware(config.device, needs_device)
+    started, hardware = started or datetime.now(), find_hardware(config, needs_device)
     models = find_models(config, reward_models, trains, started)
     tokenizer = models.specs["policy"].load_tokenizer()
     pin_templates(tokenizer, started)
@@ -123,25 +122,6 @@ def read_model(
         if any(spec.untied for spec in models.specs.values()):
             topology = resolve_topology(config, models, hardware, trains=trains)
     return Inputs(config, models, hardware, topology, tokenizer, correction, started)
-
-
-def find_hardware(device: str, needs_device: bool) -> Hardware:
-    if device != "cpu" and torch.cuda.is_available():
-        return Hardware(torch.cuda.get_device_properties(0).total_memory)
-    if device == "cuda" and needs_device:
-        raise InputError(
-            "device=cuda, but torch finds no GPU. Use device=cpu, or install a CUDA build of torch."
-        )
-    return Hardware(80 * 2**30 if device == "cuda" else None, _host_bytes())
-
-
-def _host_bytes() -> int:
-    """The machine's memory, or its container's limit."""
-    limits = [psutil.virtual_memory().total]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):  # no such version of cgroups, or no limit
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text(encoding="ascii")))
-    return min(limits)
 
 
 def find_models(

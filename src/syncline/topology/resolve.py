@@ -28,6 +28,7 @@ from syncline.trainer.sharing import Budget
 class Hardware:
     gpu_bytes: int | None = None  # of one GPU; None on CPUs
     host_bytes: int = 0  # all of it, not what is free
+    is_assumed: bool = False  # no GPU could be asked, so the sizes are a guess
 
 
 @dataclass(frozen=True)
