@@ -121,15 +121,25 @@ class Decoder(nn.Module):
         """What FSDP gathers one at a time."""
         return list(self.model.layers.values())
 
-    def allocate(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Gives the parameters storage of `dtype`, and the buffers theirs, to be filled by a load or a sync."""
-        self.to(dtype).to_empty(device=device)
+    def store_in(self, dtype: torch.dtype, frozen: torch.dtype | None = None) -> None:
+        """Sets the dtype of the parameters, before they have storage. With `frozen`, those that don't train and are
+        only ever used in the compute dtype get that. Norms and routers are not, and they are small."""
+        self.to(dtype)
+        layers = (each for each in self.modules() if isinstance(each, Linear | Embedding | Experts))
+        for parameter in (each for layer in layers for each in layer.parameters(recurse=False)):
+            if frozen and not parameter.requires_grad:
+                parameter.data = parameter.data.to(frozen)
+
+    def allocate(self, device: torch.device, dtype: torch.dtype, frozen: torch.dtype | None = None) -> None:
+        """Gives the parameters storage, by `store_in`, and the buffers theirs, to be filled by a load or a sync."""
+        self.store_in(dtype, frozen)
+        self.to_empty(device=device)
         self.allocate_buffers(device)
         for layer in self.model.layers.values():
             for _, block, module in self.family.blocks_of(layer):
                 members = [each for name in block.fused if (each := getattr(module, name, None)) is not None]
                 if len(members) > 1 and len({each.bias is None for each in members}) == 1:
-                    Joined(members, device, dtype, trains=block.kind in ("attention", "mlp"))
+                    Joined(members, device, trains=block.kind in ("attention", "mlp"))
             if self.family.fuses_layers and dtype == self.dtype and not layer.self_attn.heads.evened:
                 layer.forward = FusedLayer(layer, getattr(self.spec.config, self.family.window, None))
 

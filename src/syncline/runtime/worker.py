@@ -108,6 +108,7 @@ class Worker:
                 r.token_budget,
                 r.router_aux_loss_coef,
                 r.kept_tokens,
+                self.topology.base_dtype(name),
             )
             for name, r in roles.items()
             if (mesh := meshes[r.layout]) is not None

@@ -91,6 +91,12 @@ class Topology:
         sides = self.trainer_ranks, self.sampler.layout.ranks
         return sum(sides) if self.sampler.is_apart else max(sides)
 
+    def base_dtype(self, role: str) -> torch.dtype:
+        """In which a role holds the frozen weights under its adapters: the compute dtype, unless they are synced to a
+        sampler of another dtype, which would get them rounded twice."""
+        own, sampler = self.roles[role].dtype, self.sampler if role == "policy" else None
+        return torch.float32 if sampler and sampler.dtype != own else own
+
     @property
     def is_exact(self) -> bool:
         """Whether, on the same weights, sampler and trainer differ by no more than float32's rounding."""

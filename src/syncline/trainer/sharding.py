@@ -63,8 +63,10 @@ def kept_rows(placements: Sequence[Placement], mesh: Mesh) -> list[tuple[Placeme
 class Unsharded:
     """One data-parallel rank: nothing to gather or reduce."""
 
-    def __init__(self, decoder: AnyDecoder, device: torch.device, dtype: torch.dtype) -> None:
-        decoder.allocate(device, dtype)
+    def __init__(
+        self, decoder: AnyDecoder, device: torch.device, dtype: torch.dtype, frozen: torch.dtype
+    ) -> None:
+        decoder.allocate(device, dtype, frozen)
         self._decoder, self._device = decoder, device
 
     def during_call(self, trains: bool) -> AbstractContextManager[None]:
@@ -98,6 +100,7 @@ class Sharded:
         config: TrainerConfig,
         device: torch.device,
         dtype: torch.dtype,
+        frozen: torch.dtype,
         trains: bool,
     ) -> None:
         mesh = decoder.mesh
@@ -108,7 +111,7 @@ class Sharded:
             "mesh": _device_mesh(mesh.replicate, mesh.shard, device),
             "mp_policy": MixedPrecisionPolicy(decoder.dtype, torch.float32, cast_forward_inputs=False),
         }
-        decoder.to(dtype)
+        decoder.store_in(dtype, frozen)  # within a unit, FSDP wants one dtype only of what trains
         options["ignored_params"] = self._shard_experts(decoder, device, options["mp_policy"])
         for layer in decoder.units:
             fully_shard(layer, reshard_after_forward=self._stage == 3, **options)

@@ -73,15 +73,16 @@ class Trainer:
         token_budget: int,
         router_aux_loss_coef: float = 0.0,
         kept_tokens: int = 0,
+        base_dtype: torch.dtype | None = None,
     ) -> None:
         self._kept_tokens = max(kept_tokens, token_budget)
         self.mesh, self.config, self.device, self.token_budget = mesh, config, device, token_budget
         self.decoder = make_decoder(spec, mesh, dtype, resolve_chunks(config.pipeline, config.pp))
-        storage = dtype if optimizer is None else torch.float32
+        storage = dtype if optimizer is None else torch.float32, base_dtype or dtype
         self._replicas = (
-            Unsharded(self.decoder, device, storage)
+            Unsharded(self.decoder, device, *storage)
             if mesh.replicas == 1
-            else Sharded(self.decoder, config, device, storage, trains=optimizer is not None)
+            else Sharded(self.decoder, config, device, *storage, trains=optimizer is not None)
         )
         held = [
             (parameter, kept_rows(self.decoder.placements[name], mesh))

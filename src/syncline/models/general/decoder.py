@@ -84,10 +84,16 @@ class GeneralDecoder(nn.Module):
             if isinstance(tensor, Tensor)
         ]
 
-    def allocate(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Gives the parameters storage of `dtype`, to be filled by a load or a sync. Tied ones stay tied."""
+    def store_in(self, dtype: torch.dtype, frozen: torch.dtype | None = None) -> None:
+        """Sets the dtype of the parameters, before they have storage. Those that don't train get `frozen`."""
+        for parameter in self.parameters():
+            parameter.data = parameter.data.to(dtype if parameter.requires_grad else frozen or dtype)
+
+    def allocate(self, device: torch.device, dtype: torch.dtype, frozen: torch.dtype | None = None) -> None:
+        """Gives the parameters storage, by `store_in`, to be filled by a load or a sync. Tied ones stay tied."""
+        self.store_in(dtype, frozen)
         fresh = {
-            each: nn.Parameter(torch.empty(each.shape, device=device, dtype=dtype), each.requires_grad)
+            each: nn.Parameter(torch.empty(each.shape, device=device, dtype=each.dtype), each.requires_grad)
             for each in self.parameters()
         }
         for module in self.modules():

@@ -1,7 +1,7 @@
 """Linear layers with one input (Q, K and V; gate and up), stored as one matrix and run as one product."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate
 from typing import Any
 
@@ -18,12 +18,12 @@ class Joined:
     """All `members` have a bias, or none. They train as one only if that is wanted, and none has an adapter or rows
     that another rank holds too, and none is frozen while another trains."""
 
-    def __init__(
-        self, members: Sequence[Linear], device: torch.device, dtype: torch.dtype, trains: bool
-    ) -> None:
+    def __init__(self, members: Sequence[Linear], device: torch.device, trains: bool) -> None:
         self.members, self._sizes = members, [len(member.weight) for member in members]
         self._trains = trains and all(type(each) is Linear and each.shared is None for each in members)
         self._trains &= len({each.weight.requires_grad for each in members}) == 1
+        # One that trains among frozen ones keeps its master weight.
+        dtype = reduce(torch.promote_types, (each.weight.dtype for each in members))
         self.weight = self._join("weight", device, dtype)
         self.bias = None if members[0].bias is None else self._join("bias", device, dtype)
         self._waiting: dict[Linear, Tensor] = {}
