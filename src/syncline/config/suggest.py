@@ -48,6 +48,7 @@ _OTHER_NAMES = {
     "optimizer.warmup_steps": "warmup_ratio lr_warmup_steps",
     "optimizer.max_grad_norm": "grad_clip clip_grad",
     "trainer.dp": "n_gpus_per_node nnodes",
+    "trainer.cp": "context_parallel_size ulysses_sequence_parallel_size cp_size sp_size",
     "trainer.sharding.stage": "deepspeed fsdp",
     "trainer.micro_batch_tokens": "gradient_accumulation_steps ppo_max_token_len_per_gpu micro_batch_size",
     "trainer.activation_checkpointing": "gradient_checkpointing enable_gradient_checkpointing",

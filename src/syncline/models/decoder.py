@@ -182,7 +182,7 @@ class Decoder(nn.Module):
     ) -> Tensor:
         """Runs one stage: from the tokens on the first and from `hidden` on the others, to [tokens, `stage_width`],
         or on the last to its hidden states. With `targets`, that goes on to their log-probs, or a reward model's
-        scores. Every tp and ep rank must call it, with the same `recompute`."""
+        scores. Every tp, cp and ep rank must call it, with the same `recompute`."""
         carried = None
         if hidden is None:
             hidden = self.model.embed_tokens(packed.token_ids).to(self.dtype)

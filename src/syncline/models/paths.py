@@ -64,7 +64,7 @@ def check_layout(spec: ModelSpec, layout: Layout, chunks: int, section: str) -> 
     if not spec.general:
         return stages.check_layout(spec, layout, chunks, section)
     fix = "Use trainer.dp, with trainer.sharding.stage=3 if the model is large."
-    sizes = {"tp": layout.tp, "pp": layout.pp, "ep": layout.ep, "pipeline.chunks": chunks}
+    sizes = {"cp": layout.cp, "tp": layout.tp, "pp": layout.pp, "ep": layout.ep, "pipeline.chunks": chunks}
     for key, size in sizes.items():
         if size > 1:
             raise tuned_only(

@@ -7,6 +7,8 @@ from syncline.models.sizes import all_blocks, expert_count, head_split, layer_si
 from syncline.models.spec import ModelSpec
 from syncline.parallel.mesh import Axis, Layout
 
+_RECURRENT = {"delta": "gated DeltaNet", "convolution": "short convolution"}
+
 
 def check_layout(spec: ModelSpec, layout: Layout, chunks: int, section: str) -> None:
     config, layers = spec.config, spec.config.num_hidden_layers
@@ -15,6 +17,12 @@ def check_layout(spec: ModelSpec, layout: Layout, chunks: int, section: str) -> 
             kind = "DeltaNet value" if block.kind == "delta" else "query"
             raise InputError(
                 f"{section}.tp={layout.tp}, but the model has {heads} {kind} heads. Use {heads} or fewer."
+            )
+    for index, block, _ in all_blocks(config) if layout.cp > 1 else ():
+        if block.kind in _RECURRENT:
+            raise InputError(
+                f"{section}.cp={layout.cp}, but the model's layer {index} is a {_RECURRENT[block.kind]}, which can't "
+                f"share its tokens among ranks. Use {section}.tp or {section}.pp for long samples."
             )
     if layout.ep > 1 and layout.ep > (experts := expert_count(config)):
         fix = f"{experts} experts a layer. Use {experts} or fewer" if experts else "no experts. Remove it"

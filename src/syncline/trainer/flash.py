@@ -2,6 +2,7 @@
 
 The tokens that an example adds to the tree are one sequence of queries, and its whole path is that
 sequence's keys. The kernels line a causal mask up with the last key, which is the mask that the tree needs.
+A cp rank has pieces of those sequences, each with the path up to its own end.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,9 @@ from torch import Tensor
 
 from syncline import kernels
 from syncline.models.layers.attention import attend_masked
+from syncline.parallel.context import TokenSplit
 from syncline.parallel.device import upload
+from syncline.parallel.mesh import Axis
 
 # In packing order, each example's path, and how many of its tokens are new.
 Runs = Sequence[tuple[np.ndarray, int]]
@@ -64,14 +67,20 @@ def _agrees(device: torch.device, dtype: torch.dtype, width: int) -> bool:
 
     return kernels.agrees(
         "The trainer's attention kernel",
-        lambda: results(Paths(runs, device).attend, width**-0.5, None, None, None),
+        lambda: results(
+            Paths(runs, TokenSplit(np.arange(60), 0, Axis()), device).attend, width**-0.5, None, None, None
+        ),
         partial(results, attend_masked, mask, width**-0.5, None, None),
     )
 
 
 class Paths:
-    def __init__(self, runs: Runs, device: torch.device) -> None:
-        self._kernels = _kernels_for(runs, device)
+    def __init__(self, runs: Runs, split: TokenSplit, device: torch.device) -> None:
+        keys = runs[-1][0][-1] + 1
+        self._split = split
+        self._kernels = _kernels_for(
+            _pieces(runs, split.queries) if split.cp.size > 1 else runs, keys, device
+        )
 
     def attend(
         self,
@@ -86,12 +95,23 @@ class Paths:
         """As `Attention`."""
         inputs = (each.transpose(0, 1) for each in (query.flatten(0, 1), key, value))
         sinks = None if sinks is None else sinks.flatten()
-        outputs = _Attend.apply(*inputs, sinks, self._kernels, _Scoring(scale, window, cap))
+        outputs = _Attend.apply(*inputs, sinks, self._kernels, self._split, _Scoring(scale, window, cap))
         return outputs.transpose(0, 1).unflatten(0, query.shape[:2])
 
 
-def _kernels_for(runs: Runs, device: torch.device) -> "_OnCpu | _OnGpu":
-    return _OnCpu(runs) if device.type == "cpu" else _OnGpu(runs, device)
+def _pieces(runs: Runs, queries: np.ndarray) -> Runs:
+    """The runs of just these tokens."""
+    stops = np.array([path[-1] + 1 for path, _ in runs])
+    run_of = stops.searchsorted(queries, side="right")
+    lasts = np.flatnonzero(np.append((np.diff(queries) > 1) | (np.diff(run_of) > 0), True))
+    pieces = zip(
+        run_of[lasts], stops[run_of[lasts]] - 1 - queries[lasts], np.diff(lasts, prepend=-1), strict=True
+    )
+    return [(runs[run][0][: -left or None], int(new)) for run, left, new in pieces]
+
+
+def _kernels_for(runs: Runs, keys: int, device: torch.device) -> "_OnCpu | _OnGpu":
+    return _OnCpu(runs) if device.type == "cpu" else _OnGpu(runs, keys, device)
 
 
 class _Attend(torch.autograd.Function):
@@ -105,25 +125,28 @@ class _Attend(torch.autograd.Function):
         value: Tensor,
         sinks: Tensor | None,
         paths: Any,
+        split: TokenSplit,
         scoring: _Scoring,
     ) -> Tensor:
-        outputs, log_totals = paths.forward(query, key, value, scoring)
+        outputs, log_totals = paths.forward(query, *split.gather(key, value), scoring)
         if sinks is not None:
             # With these outputs and totals, [heads, tokens], the backward kernel gives the gradient with sinks.
             outputs = (outputs * (log_totals - sinks[:, None]).sigmoid().T[..., None]).to(outputs.dtype)
             log_totals = torch.logaddexp(log_totals, sinks[:, None])
         ctx.save_for_backward(query, key, value, sinks, outputs, log_totals)
-        ctx.paths, ctx.scoring = paths, scoring
+        ctx.paths, ctx.split, ctx.scoring = paths, split, scoring
         return outputs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, sinks, outputs, log_totals = ctx.saved_tensors
-        grads = ctx.paths.backward(grad.contiguous(), query, key, value, outputs, log_totals, ctx.scoring)
+        query_grad, *grads = ctx.paths.backward(
+            grad.contiguous(), query, *ctx.split.gather(key, value), outputs, log_totals, ctx.scoring
+        )
         sinks_grad = None
         if sinks is not None:
             sinks_grad = -((sinks[:, None] - log_totals).exp() * (grad.float() * outputs).sum(2).T).sum(1)
-        return *grads, sinks_grad, None, None
+        return query_grad, *ctx.split.scatter(*grads), sinks_grad, None, None, None
 
 
 class _OnCpu:
@@ -153,11 +176,11 @@ class _OnCpu:
 class _OnGpu:
     """FlashAttention takes each sequence's keys in one run, so paths that share tokens are gathered, some at a time."""
 
-    def __init__(self, runs: Runs, device: torch.device) -> None:
-        shares = any(new < len(path) for path, new in runs)
+    def __init__(self, runs: Runs, keys: int, device: torch.device) -> None:
+        gathers = any(new < len(path) for path, new in runs) or sum(new for _, new in runs) < keys
         starts = np.cumsum([0, *(len(path) for path, _ in runs[:-1])])
-        cuts = [0, *np.flatnonzero(np.diff(starts // _GATHERED_TOKENS * shares)) + 1, len(runs)]
-        self._parts = [_Sequences(runs[first:stop], shares, device) for first, stop in pairwise(cuts)]
+        cuts = [0, *np.flatnonzero(np.diff(starts // _GATHERED_TOKENS * gathers)) + 1, len(runs)]
+        self._parts = [_Sequences(runs[first:stop], gathers, device) for first, stop in pairwise(cuts)]
         self._sizes = [part.tokens for part in self._parts]
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, scoring: _Scoring) -> tuple[Tensor, Tensor]:
@@ -186,7 +209,7 @@ class _OnGpu:
             query_grads.append(query_grad)
             for total, each in zip(sums, gathered, strict=True):
                 total.index_add_(0, part.keys, each.float())
-        return _joined(query_grads, 0), *(each.to(key.dtype) for each in sums)
+        return _joined(query_grads, 0), *sums
 
 
 def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:

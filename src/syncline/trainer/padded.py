@@ -31,6 +31,7 @@ class PaddedRows:
                 for row in rows
             ]
         ).astype(np.int64)
+        self.size = len(self.token_ids)
         firsts = row_of * width + np.array([len(each) // TOKEN.itemsize for each in batch.prompts]) - 1
         self._targets = BatchTargets(batch, firsts.repeat(batch.target_counts) + batch.targets)
         self.in_order = self._targets.in_order

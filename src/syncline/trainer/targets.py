@@ -7,32 +7,41 @@ import torch
 from torch import Tensor
 
 from syncline.models.layers.head import Targets
-from syncline.packed import PackedBatch, starts
+from syncline.packed import PackedBatch, joined, starts
+from syncline.parallel.context import TokenSplit
 from syncline.parallel.device import upload
+from syncline.parallel.tensor import leave_split
 
 
 class BatchTargets:
-    """`predictors` has, for each target, the place among the pass's tokens of the token before it."""
+    """`predictors` has, for each target, the place among the pass's tokens of the token before it. With a `split`, the
+    cp rank that has that token scores the target."""
 
-    def __init__(self, batch: PackedBatch, predictors: np.ndarray) -> None:
-        self._predictors = predictors
+    def __init__(self, batch: PackedBatch, predictors: np.ndarray, split: TokenSplit | None = None) -> None:
+        self._split = split if split and split.cp.size > 1 else None
+        self._predictors = self._split.rows(predictors) if self._split else predictors
         self._labels = batch.token_ids[starts(batch.lengths).repeat(batch.target_counts) + batch.targets]
         temperatures = batch.temperatures.repeat(batch.target_counts)
-        self._by_temperature = {
-            each: np.flatnonzero(temperatures == each) for each in np.unique(batch.temperatures).tolist()
+        is_own = self._split.owns(predictors) if self._split else True
+        found = {
+            each: np.flatnonzero((temperatures == each) & is_own) for each in np.unique(temperatures).tolist()
         }
+        self._by_temperature = {each: chosen for each, chosen in found.items() if len(chosen)}
 
     def on(self, device: torch.device, entropies: bool) -> list[Targets]:
+        """With none, one that `in_order` drops: FSDP needs the head to have a gradient on every rank."""
         tensor, targets = partial(upload, device=device), []
         for temperature, chosen in self._by_temperature.items():
             scored, rows = map(tensor, np.unique(self._predictors[chosen], return_inverse=True))
             targets.append(Targets(scored, rows, tensor(self._labels[chosen]), temperature, entropies))
-        return targets
+        return targets or [Targets(tensor([0]), tensor([0]), tensor([0]), 1.0, entropies)]
 
     def in_order(self, outputs: Tensor) -> Tensor:
-        """From the order of `on`'s targets to that of the batch's."""
-        if len(self._by_temperature) == 1:
+        """From the order of `on`'s targets to that of the batch's. Every cp rank gets them all, since a loss may tie
+        a sample's targets together."""
+        if len(self._by_temperature) == 1 and not self._split:
             return outputs
-        return outputs[
-            ..., upload(np.concatenate([*self._by_temperature.values()]).argsort(), outputs.device)
-        ]
+        places = upload(joined([*self._by_temperature.values()], np.int64), outputs.device)
+        ordered = outputs.new_zeros((*outputs.shape[:-1], len(self._labels)))
+        ordered = ordered.index_copy(-1, places, outputs[..., : len(places)])
+        return leave_split(ordered, self._split.cp) if self._split else ordered

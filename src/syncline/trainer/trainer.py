@@ -184,7 +184,7 @@ class Trainer:
     def _result(self, job: Job, work: Work, gradients: LossGradients | None) -> Result:
         loss, error = (gradients.total, gradients.error) if gradients else (0.0, None)
         outputs = [work.outputs[index] for index in sorted(work.outputs) if job.micro_batches[index]]
-        if not outputs or self.mesh.tp.index > 0:
+        if not outputs or self.mesh.tp.index > 0 or self.mesh.cp.index > 0:
             return Result(error=error)
         return Result(torch.cat(outputs).cpu().numpy(), float(loss), error)
 
@@ -193,7 +193,10 @@ class Trainer:
         if setting != "auto":
             return setting
         if self.mesh.ep.size > 1:  # recomputing sends the tokens to the experts again, so all must or none
-            most = self.mesh.ep.all_reduce(torch.tensor([tokens], device=self.device), dist.ReduceOp.MAX)
+            mesh, most = self.mesh, torch.tensor([tokens], device=self.device)
+            # So must cp ranks, whose groups may straddle ep's.
+            for axis in (mesh.ep,) if mesh.cp.size == 1 else (mesh.shard, mesh.replicate):
+                axis.all_reduce(most, dist.ReduceOp.MAX)
             tokens = int(most)
         return tokens > self._kept_tokens
 
@@ -205,7 +208,7 @@ class Trainer:
             self._report.metrics |= load.metrics() | (
                 {"aux_loss": load.balance_loss()} if self._aux_coef else {}
             )
-            # Times dp, as the ranks' gradients get averaged.
+            # Times dp * cp, as the ranks' gradients get averaged.
             prices = (load.prices() * self._aux_coef * self.mesh.replicas / scale).float()
             for job, loss_gradients in self._postponed:
                 self._execute(job, loss_gradients, backward=True, prices=prices)

@@ -1,6 +1,6 @@
 """A micro-batch as a prefix tree: tokens that samples share are packed, and so computed, once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +14,9 @@ from syncline.models.layers.attention import attend_masked
 from syncline.models.layers.head import Targets
 from syncline.models.layers.routing import Routing
 from syncline.packed import TOKEN, PackedBatch, joined, shared_tokens, starts
+from syncline.parallel.context import TokenSplit
 from syncline.parallel.device import upload
+from syncline.parallel.mesh import Axis, Mesh
 from syncline.trainer import flash
 from syncline.trainer.recurrence import TreeRecurrence
 from syncline.trainer.targets import BatchTargets
@@ -29,9 +31,10 @@ class Tree:
 
     No sequences give one token with no weight on it, so that an idle rank still joins every collective.
     With a `context`, that many first tokens are a prefix of every sequence that ran apart, and are left out.
+    Of its `size` tokens, a `cp` rank packs only its own.
     """
 
-    def __init__(self, batch: PackedBatch, context: int = 0) -> None:
+    def __init__(self, batch: PackedBatch, context: int = 0, cp: Axis = Mesh.cp) -> None:
         is_idle, self.context = not batch, context
         batch = batch or PackedBatch.of([([0], [0], None)])
         inputs = batch.inputs()
@@ -54,17 +57,19 @@ class Tree:
                 self._runs.append((path, len(own)))
         self._runs[0] = self._runs[0][0], self._runs[0][1] - context
         self._ends, self._key_positions = ends[:size], joined(positions, np.int64)
-        self.token_ids, self.positions = joined(token_ids, np.int64)[context:], self._key_positions[context:]
-        self.copies = copies[context:size]  # how many sequences each token is a part of
+        self.size, self._split = size - context, TokenSplit(self._key_positions, context, cp)
+        own = self._split.queries
+        self.token_ids, self.positions = joined(token_ids, np.int64)[own], self._key_positions[own]
+        self.copies = copies[own] * self._split.owns(own)  # how many sequences each token is a part of
         targets = starts(batch.lengths).repeat(batch.target_counts) + batch.targets
-        self._targets = BatchTargets(batch, np.concatenate(predictors)[targets])
+        self._targets = BatchTargets(batch, np.concatenate(predictors)[targets], self._split)
         self.in_order = self._targets.in_order
 
     def pack(
         self, device: torch.device, routing: Routing | None = None, entropies: bool = False
     ) -> tuple[Packed, list[Targets]]:
         tensor, targets = partial(upload, device=device), self._targets.on(device, entropies)
-        attention = TreeAttention(self._ends, self._key_positions, self._runs, device)
+        attention = TreeAttention(self._ends, self._key_positions, self._runs, self._split, device)
         recurrence = TreeRecurrence(self._runs, device, self.context)
         return Packed(tensor(self.token_ids), tensor(self.positions), attention, recurrence, routing), targets
 
@@ -84,8 +89,8 @@ class TreeAttention:
     whatever a tile sees before itself is an ancestor of its first token, so the cost follows each sample's
     length, not the tree's size.
 
-    The keys may start with `context` more than there are queries: those of a prefix that ran apart. `ends`,
-    `positions` and the runs' paths are the keys'.
+    The queries are only some of the tokens: none of a prefix that ran apart, and only this cp rank's. All others'
+    keys and values are gathered for the forward pass and again for the backward one, and kept by neither.
     """
 
     caches = False
@@ -94,12 +99,13 @@ class TreeAttention:
         self,
         ends: np.ndarray,
         positions: np.ndarray,
-        runs: Sequence[tuple[np.ndarray, int]],
+        runs: flash.Runs,
+        split: TokenSplit,
         device: torch.device,
     ) -> None:
         self._ends, self._positions, self._runs, self._device = ends, positions, runs, device
         self._device_ends, self._device_positions = upload(ends, device), upload(positions, device)
-        self.context = len(ends) - sum(new for _, new in runs)
+        self.split, self._device_queries = split, upload(split.queries, device)
         self._paths: flash.Paths | None = None
         self._tiles: dict[int | None, list[_Tile]] = {}
         self._mask_room = _KEPT_MASK_ELEMENTS
@@ -116,16 +122,17 @@ class TreeAttention:
         sinks: Tensor | None = None,
     ) -> Tensor:
         if flash.fits(query, cap):
-            self._paths = self._paths or flash.Paths(self._runs, self._device)
+            self._paths = self._paths or flash.Paths(self._runs, self.split, self._device)
             return self._paths.attend(query, key, value, scale, window, cap, sinks)
         if window not in self._tiles:
             self._tiles[window] = [
-                self._tile(start, window) for start in range(self.context, len(self._ends), TILE_TOKENS)
+                self._tile(start, window) for start in range(0, len(self.split.queries), TILE_TOKENS)
             ]
         tiles = self._tiles[window]
         seen = [len(tile.keys) for tile in tiles]
         keeps_scores = cap is not None or sinks is not None
-        if not query.requires_grad or keeps_scores or sum(seen) > _KEPT_KEYS_PER_TOKEN * len(self._ends):
+        keeps_many_keys = self.split.cp.size > 1 or sum(seen) > _KEPT_KEYS_PER_TOKEN * len(self._ends)
+        if not query.requires_grad or keeps_scores or keeps_many_keys:
             return _Tiled.apply(query, key, value, sinks, scale, cap, self, tiles)
         index = torch.cat([tile.keys for tile in tiles])
         # Through float32, so that a token's gradient is summed over tiles in float32.
@@ -139,19 +146,18 @@ class TreeAttention:
         )
 
     def _tile(self, start: int, window: int | None) -> _Tile:
-        stop = min(start + TILE_TOKENS, len(self._ends))
-        seen = self._ends[:stop] > start
+        queries = slice(start, start + TILE_TOKENS)
+        tokens = self.split.queries[queries]
+        stop = tokens[-1] + 1
+        seen = self._ends[:stop] > tokens[0]
         if window is not None:
-            seen &= self._positions[:stop] > self._positions[start:stop].min() - window
-        queries = slice(start - self.context, stop - self.context)
+            seen &= self._positions[:stop] > self._positions[tokens].min() - window
         return _Tile(queries, upload(np.flatnonzero(seen), self._device), window)
 
     def mask(self, tile: _Tile, dtype: torch.dtype) -> Tensor:
         if tile.mask is not None:
             return tile.mask
-        queries = (
-            torch.arange(tile.queries.start, tile.queries.stop, device=self._device)[:, None] + self.context
-        )
+        queries = self._device_queries[tile.queries, None]
         hidden = (tile.keys > queries) | (queries >= self._device_ends[tile.keys])
         if tile.window is not None:
             hidden |= self._device_positions[queries] - self._device_positions[tile.keys] >= tile.window
@@ -179,6 +185,7 @@ class _Tiled(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(query, key, value, *([] if sinks is None else [sinks]))
         ctx.scale, ctx.cap, ctx.tree, ctx.tiles = scale, cap, tree, tiles
+        key, value = _by_head(tree.split.gather, key, value)
         outputs = torch.empty_like(query)
         for tile in tiles:
             inputs = (
@@ -195,6 +202,7 @@ class _Tiled(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, *learnt = (tensor.detach() for tensor in ctx.saved_tensors)
         sinks, sinks_grad = (learnt[0], torch.zeros_like(learnt[0])) if learnt else (None, None)
+        key, value = _by_head(ctx.tree.split.gather, key, value)
         query_grad = torch.empty_like(query)
         key_grad, value_grad = (key.new_zeros(key.shape, dtype=torch.float32) for _ in range(2))
         for tile in ctx.tiles:
@@ -213,13 +221,9 @@ class _Tiled(torch.autograd.Function):
             value_grad.index_add_(1, tile.keys, grads[2].float())
             if sinks_grad is not None:
                 sinks_grad += grads[3]
-        return (
-            query_grad,
-            key_grad.to(key.dtype),
-            value_grad.to(value.dtype),
-            sinks_grad,
-            None,
-            None,
-            None,
-            None,
-        )
+        return query_grad, *_by_head(ctx.tree.split.scatter, key_grad, value_grad), sinks_grad, *[None] * 4
+
+
+def _by_head(by_token: Callable[..., Iterable[Tensor]], *tensors: Tensor) -> list[Tensor]:
+    """Calls a function of [tokens, heads, head_dim] on tensors that have their heads first."""
+    return [each.transpose(0, 1) for each in by_token(*(each.transpose(0, 1) for each in tensors))]

@@ -71,7 +71,7 @@ class LossGradients:
         logprobs, *entropies = torch.atleast_2d(outputs.requires_grad_().clone())
         loss = self._job.loss(logprobs, batch, *entropies)
         self.total += loss.detach()
-        # Times dp, as the ranks' gradients get averaged.
+        # Times dp * cp, as the ranks' gradients get averaged.
         scaled = loss / self._job.divisor * self._replicas
         return torch.autograd.grad(scaled, outputs, materialize_grads=True)[0]
 
@@ -96,7 +96,7 @@ class Work:
         self._decoder, self._replicas, self._device, self._gradients = decoder, replicas, device, gradients
         self._trains, self._splits_backward = backward, splits_backward
         self._needs_entropy = job.loss is not None and job.loss.needs_entropy
-        self._trees = _trees(job, is_general=bool(decoder.spec.general))
+        self._trees = _trees(job, decoder)
         self._prefixes = {index: prefix for prefix in job.prefixes for index in prefix.micro_batches}
         self.routings = {
             key: Routing(torch.as_tensor(tree.copies, device=device), prices)
@@ -176,10 +176,10 @@ class Work:
         return outputs.detach()
 
     def _held_tokens(self, key: _Pass) -> int:
-        """A prefix's activations stay while each of its micro-batches runs."""
+        """A prefix's activations stay while each of its micro-batches runs. The same on every cp rank."""
         if isinstance(key, Prefix):
-            return key.tokens + max(map(self._tokens, key.micro_batches))
-        return self._tokens(key)
+            return key.tokens + max(self._trees[index].size for index in key.micro_batches)
+        return self._trees[key].size
 
     def _backward(self, stage: int, key: _Pass, grad: Tensor | None) -> Tensor | None:
         inputs, outputs, loss_grad = self._graphs.pop((stage, key))
@@ -190,18 +190,21 @@ class Work:
         return None if inputs is None else inputs.grad
 
 
-def _trees(job: Job, is_general: bool) -> dict[_Pass, Any]:
-    if is_general:
+def _trees(job: Job, decoder: AnyDecoder) -> dict[_Pass, Any]:
+    if decoder.spec.general:
         return dict(enumerate(map(PaddedRows, job.micro_batches)))
+    cp = decoder.mesh.cp
     contexts = {index: tokens for span, tokens in job.prefixes for index in span}
     trees: dict[_Pass, Any] = {
-        index: Tree(batch, contexts.get(index, 0) if batch else 0)
+        index: Tree(batch, contexts.get(index, 0) if batch else 0, cp)
         for index, batch in enumerate(job.micro_batches)
     }
     for prefix in job.prefixes:
         batches = [job.micro_batches[index] for index in prefix.micro_batches]
         token_ids = np.frombuffer(batches[0].inputs()[0], TOKEN, prefix.tokens) if prefix.tokens else None
-        trees[prefix] = tree = Tree(PackedBatch.of([] if token_ids is None else [(token_ids, [0], None)]))
+        trees[prefix] = tree = Tree(
+            PackedBatch.of([] if token_ids is None else [(token_ids, [0], None)]), 0, cp
+        )
         tree.copies *= sum(map(len, batches))
     return trees
 

@@ -237,6 +237,7 @@ def test_one_line_says_which_path_it_is(any_model, caplog):
     [
         "trainer.tp=2",
         "trainer.pp=2",
+        "trainer.cp=2",
         "trainer.ep=2 trainer.dp=2",
         "rollout.tp=2",
         "rollout.pp=2",
