@@ -59,6 +59,9 @@ class Bridge:
         # A connection of its own, since a blocked one would hold up our look-outs.
         self._group_store = rendezvous.connect()
         self._group = self._guarded(lambda _: self._connect(self._group_store, rendezvous.name))
+        if device.type == "cuda":
+            # NCCL would make its communicator at the first use, which hangs unless every rank has a part in that.
+            self._guarded(lambda group: group.eager_connect_single_device(device))
 
     def all_gather(self, value: Any) -> list[Any]:
         return self._guarded(lambda group: gather_values(value, group, self.device))
@@ -67,13 +70,17 @@ class Bridge:
         self._guarded(lambda group: group.allreduce([tensor]).wait())
 
     def post(self, receives: Sequence[Tensor], giver: int, sends: Sequence[Tensor], taker: int) -> list[Any]:
-        """These aren't fused on NCCL, so data must flow one way: a rank either sends or receives."""
-        return self._guarded(
-            lambda group: (
-                [group.recv([buffer], giver, 0) for buffer in receives]
-                + [group.send([buffer], taker, 0) for buffer in sends]
-            )
-        )
+        """As `batch_isend_irecv`, which takes only groups that torch has registered. On NCCL a batch is one launch
+        on the group's communicator, whose sends and receives don't wait for each other."""
+
+        def start(group: Any) -> list[Any]:
+            if is_batched := group.supports_coalescing:
+                group._start_coalescing()  # for this thread only
+            works = [group.recv([buffer], giver, 0) for buffer in receives]
+            works += [group.send([buffer], taker, 0) for buffer in sends]
+            return [group._end_coalescing()] if is_batched else works
+
+        return self._guarded(start)
 
     def wait(self, works: Sequence[Any]) -> None:
         self._guarded(lambda _: [work.wait(self._patience) for work in works])
