@@ -9,13 +9,14 @@ import threading
 import time
 from itertools import count
 
+import psutil
 import pytest
 
 from syncline.checkpoint import flex, store
 from syncline.checkpoint.convert import verify
 from syncline.checkpoint.source import open_source
 from syncline.errors import InputError, RunError
-from tests.checkpoint.states import Run, assert_same, flip, load, make_state, weights_of
+from tests.checkpoint.states import Run, assert_same, flip, lay_out, load, make_state, weights_of
 
 
 def test_each_save_holds_its_own_step_on_a_slow_disk(tmp_path, monkeypatch):
@@ -108,9 +109,39 @@ def test_a_damaged_newest_checkpoint_is_named_and_kept_aside(tmp_path, caplog):
     run.save(1, make_state(1))
     for _ in range(2):  # the second time, the name for a damaged step 2 is taken
         flip(run.save(2, make_state(2)) / "rank-00001.safetensors", -1)
-        assert_same(load(Run(tmp_path).store.newest()), make_state(1))
+        resuming = Run(tmp_path).store
+        with pytest.raises(InputError) as caught:
+            load(resuming.newest())
+        assert resuming.pass_over(caught.value)
+        assert_same(load(resuming.newest()), make_state(1))
+        assert "step-000002" in run.names()
+        resuming.accept()
     assert "step-000002/rank-00001.safetensors" in caplog.text
     assert [name[:19] for name in run.names()] == ["damaged-step-000002"] * 2 + ["step-000001"]
+
+
+def test_a_sound_checkpoint_is_not_passed_over_for_what_one_rank_saw(tmp_path):
+    run = Run(tmp_path)
+    folder = run.save(1, make_state())
+    run.store.newest()
+    assert not run.store.pass_over(InputError(f"rank 1: {folder / flex.part_name(0)}: the file is missing."))
+
+
+def bytes_read(function, *args):
+    """By the kernel's count."""
+    before = psutil.Process().io_counters().read_chars
+    function(*args)
+    return psutil.Process().io_counters().read_chars - before
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_on_a_resume_a_rank_reads_its_share_and_the_controller_no_tensor(tmp_path, ranks):
+    state, run = make_state(shapes={"w": (2048, 1024)}), Run(tmp_path, {"dp": 4}, save_formats="both")
+    run.save(1, state)
+    source, size = run.store.newest(), 3 * 2048 * 1024 * 4
+    assert bytes_read(run.store.newest) < size / 200
+    for shards in lay_out(state, dp=ranks):
+        assert bytes_read(source.read_into, shards) == pytest.approx(size / ranks, rel=0.01)
 
 
 def test_with_every_checkpoint_damaged_the_run_does_not_start_again(tmp_path):

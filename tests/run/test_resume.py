@@ -8,6 +8,7 @@ import pytest
 
 import syncline
 from tests import command, tiny
+from tests.checkpoint.states import flip
 from tests.matrix import case
 from tests.recipes import runs
 from tests.recipes.runs import STEPS, assert_same_bits, assert_same_run, checkpoint, read_tensors
@@ -180,9 +181,28 @@ def test_a_damaged_newest_checkpoint_is_named_and_passed_over(project, tmp_path,
     assert_same_run(config, project.unbroken)
 
 
+@pytest.mark.parametrize(
+    "layout", ["trainer.dp=2", pytest.param("trainer.tp=2", marks=pytest.mark.exhaustive)]
+)
+def test_ranks_that_find_damage_late_in_their_load_fall_back_past_it(project, tmp_path, layout):
+    damaged, clean = (
+        project.stopped_at(step, tmp_path / name, layout, "cluster.max_restarts=0")
+        for name, step in (("damaged", 5), ("clean", 4))
+    )
+    flip(checkpoint(damaged, 5) / "rank-00000.safetensors", -1)
+    before = (checkpoint(damaged, 5) / "rank-00000.safetensors").read_bytes()
+    for config in (damaged, clean):
+        syncline.train(config)
+    assert_same_run(damaged, clean)
+    assert (
+        tmp_path / "damaged/checkpoints/damaged-step-000005/rank-00000.safetensors"
+    ).read_bytes() == before
+
+
 def test_a_run_with_only_damaged_checkpoints_is_left_alone(project, tmp_path):
-    config = project.stopped_at(1, tmp_path / "run")
-    flip_a_bit(checkpoint(config, 1) / "rank-00000.safetensors")
+    config = project.stopped_at(2, tmp_path / "run")
+    for step in (1, 2):
+        flip_a_bit(checkpoint(config, step) / "rank-00000.safetensors")
     before = runs.files_in(config)
     with pytest.raises(syncline.InputError, match="rank-00000.safetensors"):
         syncline.train(config)

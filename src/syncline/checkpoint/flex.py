@@ -97,6 +97,22 @@ def read_tensors(folder: Path, manifest: Manifest) -> dict[str, Stored]:
 
 def verify(folder: Path, manifest: Manifest, only: Sequence[str] | None = None) -> None:
     """Check every byte of the manifest's files, or of `only` some. The DamageError names each bad one."""
+    _verify(folder, manifest, only, _fault_in)
+
+
+def verify_all_but_tensors(folder: Path, manifest: Manifest) -> None:
+    """Check all sizes, the shards' headers, and the files without tensors. Whoever reads a shard checks it."""
+    sharded = {shard.file for tensor in manifest.tensors.values() for shard in tensor.shards}
+    names = [name for name in manifest.files if name in sharded or not name.endswith(".safetensors")]
+    _verify(folder, manifest, names, _fault_in_head)
+
+
+def _verify(
+    folder: Path,
+    manifest: Manifest,
+    only: Sequence[str] | None,
+    fault_in: Callable[[Path, FileRecord, Sequence[StoredArray]], str | None],
+) -> None:
     faults = _wrong_sizes(folder, manifest)
     arrays_in: dict[str, list[StoredArray]] = {
         name: [] for name in manifest.files if name not in faults and (only is None or name in only)
@@ -106,7 +122,7 @@ def verify(folder: Path, manifest: Manifest, only: Sequence[str] | None = None) 
             arrays_in[shard.file].append(array)
     with ThreadPoolExecutor(4) as pool:
         found = pool.map(
-            lambda name: _fault_in(folder / name, manifest.files[name], arrays_in[name]), arrays_in
+            lambda name: fault_in(folder / name, manifest.files[name], arrays_in[name]), arrays_in
         )
         _raise_all([*faults.values(), *filter(None, found)])
 
@@ -123,9 +139,15 @@ def _wrong_sizes(folder: Path, manifest: Manifest) -> dict[str, str]:
     return faults
 
 
-def _fault_in(path: Path, record: FileRecord, arrays: Sequence[StoredArray]) -> str | None:
+def _fault_in_head(path: Path, record: FileRecord, arrays: Sequence[StoredArray]) -> str | None:
     if _hash(path, min((array.offset for array in arrays), default=record.size)) != record.checksum:
         return f"{path}: the {'header' if arrays else 'file'} fails its checksum."
+    return None
+
+
+def _fault_in(path: Path, record: FileRecord, arrays: Sequence[StoredArray]) -> str | None:
+    if fault := _fault_in_head(path, record, arrays):
+        return fault
     chunk = memoryview(bytearray(CHUNK_BYTES))
     try:
         for array in arrays:

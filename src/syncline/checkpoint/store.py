@@ -67,6 +67,8 @@ class CheckpointStore:
         self._has_scored = self._has_warned = False
         self._pending: Future[None] | None = None
         self._has_saved = False
+        self._damaged: dict[int, DamageError] = {}  # by step, until they are set aside
+        self._on_trial: int | None = None  # the step that `newest` gave, until it is accepted or passed over
         self._awaited, self._abandoned = threading.Event(), threading.Event()
         if "flex" not in config.save_formats:
             logger.warning("checkpoint.save_formats lacks flex, so this run can't be resumed.")
@@ -74,10 +76,14 @@ class CheckpointStore:
         self._read_scores()
 
     def newest(self) -> Source | None:
-        """The newest checkpoint that passes every checksum, or None in a new run. Damaged ones go aside."""
-        damaged: dict[int, DamageError] = {}
+        """The newest checkpoint that isn't known to be damaged, or None in a new run.
+
+        Its tensors are checked by whoever loads them. Then `accept` it, or `pass_over` it and ask again."""
         reasons = []
         for step in reversed(_steps(self.folder)):
+            if step in self._damaged:
+                reasons.append(str(self._damaged[step]))
+                continue
             if not _is_checkpoint(self._path(step)) and any(self._path(step).glob("*")):
                 raise InputError(
                     f"output_dir: {self._path(step)} is not a checkpoint that a run wrote. Move it away, or "
@@ -85,22 +91,48 @@ class CheckpointStore:
                 )
             try:
                 manifest = read_manifest(self._path(step))
-                flex.verify(self._path(step), manifest)
+                flex.verify_all_but_tensors(self._path(step), manifest)
             except DamageError as error:
-                damaged[step] = error
+                self._damaged[step] = error
                 reasons.append(str(error))
                 continue
             if not manifest.tensors:
                 reasons.append(f"{self._path(step)} has only hf weights, which checkpoint.load_from takes.")
                 continue
-            for bad_step, damage in damaged.items():
-                self._set_aside(bad_step, damage)
-            self._last_step, self._last_metrics = step, manifest.metrics
+            if self._damaged:
+                faults = "\n".join(map(str, self._damaged.values()))
+                logger.warning(
+                    "%s is tried, since newer checkpoints are damaged:\n%s", self._path(step), faults
+                )
+            self._on_trial, self._last_step, self._last_metrics = step, step, manifest.metrics
             return open_source(self._path(step), "flex")
         if reasons:  # starting again from step 0 would overwrite the run's logs
             advice = f"To start again, remove {self.folder} or choose another output_dir."
             raise InputError("\n".join(["No checkpoint here can be resumed from:", *reasons, advice]))
         return None
+
+    def accept(self, *, was_loaded: bool = True) -> None:
+        """What `newest` gave is sound, so damaged ones go aside. If no rank has loaded it, it is checked here."""
+        if self._on_trial is not None and not was_loaded:
+            flex.verify(path := self._path(self._on_trial), read_manifest(path))
+        for step in self._damaged:
+            self._set_aside(step)
+        self._damaged, self._on_trial = {}, None
+
+    def pass_over(self, error: InputError) -> bool:
+        """Whether `error` came of damage to what `newest` gave, which it then gives no more.
+
+        The files that it names are read again here: one host's bad view of the disk mustn't cost a checkpoint."""
+        if self._on_trial is None:
+            return False
+        path = self._path(self._on_trial)
+        try:
+            manifest = read_manifest(path)
+            flex.verify(path, manifest, [name for name in manifest.files if f"{path / name}:" in str(error)])
+        except DamageError as damage:
+            self._damaged[self._on_trial], self._on_trial = damage, None
+            return True
+        return False
 
     def is_due(self, step: int, metrics: Mapping[str, float] | None = None) -> bool:
         """Whether `every` or `keep_best` wants a save now. Raises if the last save has failed."""
@@ -255,14 +287,14 @@ class CheckpointStore:
         fsync(self.folder)
         shutil.rmtree(doomed, ignore_errors=True)  # what stays is cleared by the next run
 
-    def _set_aside(self, step: int, damage: DamageError) -> None:
+    def _set_aside(self, step: int) -> None:
         path = self._path(step)
         aside = path.with_name(DAMAGED + path.name)
         if aside.exists():
             aside = aside.with_name(f"{aside.name}-{uuid.uuid4().hex[:8]}")
         path.rename(aside)
         self._scores.pop(step, None)
-        logger.warning("%s is damaged, and is now %s. An older one is used.\n%s", path, aside.name, damage)
+        logger.warning("%s is damaged, and is now %s. An older one is used.", path, aside.name)
 
     def _clear_leftovers(self) -> None:
         for path in [path for path in self.folder.glob(f"{REPLACED}step-*") if _is_checkpoint(path)]:

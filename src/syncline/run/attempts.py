@@ -117,6 +117,16 @@ class _Attempts:
         store = CheckpointStore(
             folder.path / "checkpoints", config.checkpoint, files, spared=spared, carried=outputs.form.carried
         )
+        while True:
+            try:
+                return self._from_newest(store, asked)
+            except InputError as error:  # the ranks have ended, with whatever they had loaded
+                if not store.pass_over(error):
+                    raise
+
+    def _from_newest(self, store: CheckpointStore, asked: RunState) -> dict[str, Any]:
+        inputs, config, data, outputs = self.inputs, self.inputs.config, self.task.train, self.outputs
+        folder = outputs.folder
         stream = PromptStream(
             data,
             shuffle=config.data.shuffle,
@@ -132,6 +142,7 @@ class _Attempts:
         if finished:
             _refuse_if_unanswered(config, start, stream, self.final)
         if self._is_exported(start, finished):
+            store.accept(was_loaded=False)
             outputs.progress.say(
                 f"{folder.path} is already finished, at step {budget.step}. Raise max_steps or epochs to go on."
             )
@@ -149,6 +160,7 @@ class _Attempts:
             runtime = stack.enter_context(
                 Runtime.open(inputs, start.weights, self.cluster, self.restarts, folder.path)
             )
+            store.accept()
             stack.enter_context(closing(store))  # before the workers end, since they may still be writing
             runtime.total_steps = total
             driver = self._start_driver(stack, runtime, stream, budget, start)

@@ -78,7 +78,7 @@ def _open(path: str | os.PathLike[str]) -> Source:
             f"resume_from: {folder} holds only weights. Give what Runtime.save wrote, or start from these as `model`."
         )
     if checkpoint.format == "flex":
-        flex.verify(folder, read_manifest(folder))
+        flex.verify_all_but_tensors(folder, read_manifest(folder))
     return checkpoint
 
 
