@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from syncline.models.families import FAMILIES, Family
+from syncline.models.stages import RECURRENT
 
 PAGE = Path(__file__).with_name("models.md")
 MARK = "<!-- make_models.py writes this table from src/syncline/models/families.py. -->\n"
@@ -22,7 +23,8 @@ GENERAL = "| Any other, such as GPT-2, Nemotron-H and Phi with `longrope` | | Ge
 def row(model_type: str, family: Family) -> str:
     layers = [KINDS[block.kind] for block in family.blocks.values() if block.kind in KINDS]
     layers += ["experts"] * bool(family.mixture)
-    layouts = "dp, tp, pp" + ", ep" * bool(family.mixture)
+    has_cp = not any(block.kind in RECURRENT for block in family.blocks.values())
+    layouts = "dp, " + "cp, " * has_cp + "tp, pp" + ", ep" * bool(family.mixture)
     cells = [family.name, f"`{model_type}`", "Tuned", ", ".join(layers), layouts, "Yes" * family.on_vllm]
     return f"| {' | '.join(cells)} |".replace("  ", " ")
 

@@ -43,6 +43,7 @@ def assert_same_run(found, expected):
     [
         ("llama", "trainer.dp=2 trainer.sharding.stage=3 rollout.tp=2"),
         ("llama", "trainer.tp=3 rollout.pp=2"),
+        ("mistral", "trainer.cp=3 trainer.sharding.stage=3"),
         ("llama", "trainer.pp=2 trainer.pipeline.schedule=zero_bubble"),
         ("llama", "trainer.dp=2 trainer.pp=2 trainer.pipeline.schedule=interleaved"),
         ("llama", "driver.mode=disaggregated rollout.tp=2"),
@@ -63,7 +64,7 @@ def test_a_run_resumes_on_another_layout(run_config):
     assert_same_run(moved, alone)
 
 
-@pytest.mark.parametrize("layout", ["trainer.dp=2", "driver.mode=async"])
+@pytest.mark.parametrize("layout", ["trainer.dp=2", "trainer.cp=2", "driver.mode=async"])
 def test_bfloat16_keeps_the_sampler_beside_the_trainer(run_config, layout):
     syncline.train(config := run_config("run", "device=cuda", "optimizer.learning_rate=1e-3", layout))
     steps = tiny.step_metrics(config)

@@ -184,6 +184,15 @@ def test_ppo_and_its_critic_resumed_under_dp_tp_and_pp(run_config, critic):
     assert_ppo_agrees(relay(run_config, critic, own, *overrides, "batch_size=6", "rollout.temperature=0.7"))
 
 
+@pytest.mark.exhaustive
+def test_ppo_with_its_critic_and_reference_under_cp(run_config, critic):
+    overrides = keys("name=ppo num_generations=1 beta=0.2 num_iterations=2 entropy_coef=0.1")
+    config = run_config(
+        "run", *ADAMW.split(), critic, *overrides, "max_steps=4", "batch_size=6", "trainer.cp=2"
+    )
+    assert_ppo_agrees(train(config))
+
+
 def test_in_ppo_a_group_that_failed_whole_does_no_better_than_a_wrong_answer(run_config):
     rows = [{"prompt": "Go", "score": score} for score in ("1", "-1", "nan")]
     config = run_config("run", "max_steps=1", *keys("name=ppo num_generations=1 beta=0 gamma=1 lam=1"))

@@ -23,7 +23,7 @@ def require_room(config: Config) -> None:
     if config.cluster.address is None and ranks > (most := max(_LOCAL_RANKS, os.cpu_count() or 1)):
         raise InputError(
             f"This layout has {ranks:,} ranks, over the limit of {most} on this machine. "
-            "Lower dp, tp or pp, or run on a cluster with cluster.backend=ray and cluster.address."
+            "Lower dp, cp, tp or pp, or run on a cluster with cluster.backend=ray and cluster.address."
         )
     needed = _LEAST_OPEN_FILES + _OPEN_FILES_PER_RANK * ranks
     if (allowed := raise_open_files()) < min(needed, _AMPLE_OPEN_FILES):

@@ -7,7 +7,7 @@ from syncline.models.sizes import all_blocks, expert_count, head_split, layer_si
 from syncline.models.spec import ModelSpec
 from syncline.parallel.mesh import Axis, Layout
 
-_RECURRENT = {"delta": "gated DeltaNet", "convolution": "short convolution"}
+RECURRENT = {"delta": "gated DeltaNet", "convolution": "short convolution"}
 
 
 def check_layout(spec: ModelSpec, layout: Layout, chunks: int, section: str) -> None:
@@ -19,9 +19,9 @@ def check_layout(spec: ModelSpec, layout: Layout, chunks: int, section: str) -> 
                 f"{section}.tp={layout.tp}, but the model has {heads} {kind} heads. Use {heads} or fewer."
             )
     for index, block, _ in all_blocks(config) if layout.cp > 1 else ():
-        if block.kind in _RECURRENT:
+        if block.kind in RECURRENT:
             raise InputError(
-                f"{section}.cp={layout.cp}, but the model's layer {index} is a {_RECURRENT[block.kind]}, which can't "
+                f"{section}.cp={layout.cp}, but the model's layer {index} is a {RECURRENT[block.kind]}, which can't "
                 f"share its tokens among ranks. Use {section}.tp or {section}.pp for long samples."
             )
     if layout.ep > 1 and layout.ep > (experts := expert_count(config)):
