@@ -1,6 +1,6 @@
 """Measures a rank's activations for one long sample, with and without context parallelism.
 
-    python benchmarks/context.py [--tokens 4096] [--cp 4] [--set trainer.activation_checkpointing=true]
+    python benchmarks/context.py [--tokens 3072] [--cp 4] [--set trainer.activation_checkpointing=true]
 
 They are what malloc has handed out when the forward pass ends, less the same for a short sample. The busiest rank at
 cp=4 should have at most 0.35 of one process's. Needs glibc.
@@ -51,7 +51,7 @@ def measure(cp: int, tokens: int, overrides: list[str]) -> tuple[int, float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--tokens", type=int, default=3072)
     parser.add_argument("--cp", type=int, default=4)
     parser.add_argument("--set", nargs="+", default=[], help="overrides of the config")
     args, sizes = parser.parse_args(), []
