@@ -4,7 +4,8 @@
 
 Both sides fsync what they save, and load into the same live tensors from a warm page cache. The
 values are random, which neither side's speed or size depends on. Needs about 6 GB of memory and 5 of disk.
-Targets: a save stalls training for at most 2x one memory copy, and saving and loading take at most 1.2x DCP's time.
+Targets: a save stalls training for at most 2x one memory copy, a run's first too, and saving and loading take at most
+1.2x DCP's time.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
@@ -52,6 +54,11 @@ SHAPES = {"model.embed_tokens.weight": (VOCAB, HIDDEN), "model.norm.weight": (HI
 }
 
 
+def bytes_read() -> int:
+    """By this process so far, as the kernel counts them."""
+    return psutil.Process().io_counters().read_chars
+
+
 class Worker:
     """Holds its rows of every tensor, as a stage 3 rank does."""
 
@@ -78,6 +85,12 @@ class Worker:
 
     def prepare(self) -> list[ShardSpec]:
         return self.writer.prepare(self.shards)
+
+    def reserve(self, specs: list[ShardSpec]) -> None:
+        self.writer.reserve(specs, self.shards)
+
+    def bytes_read(self) -> int:
+        return bytes_read()
 
     def save(self, job: SaveJob) -> None:
         self.writer.save(job, self.shards)
@@ -109,6 +122,17 @@ def save(group: WorkerGroup[Worker], store: CheckpointStore, timings: Timings) -
     return store.folder / "step-000001"
 
 
+def reserve(group: WorkerGroup[Worker], store: CheckpointStore) -> None:
+    """As a run does ahead of its first save. It trains meanwhile, where this waits."""
+    start = time.perf_counter()
+    group.call_each(Worker.reserve, [(share,) for share in store.shares(group.call(Worker.prepare))])
+    asked = time.perf_counter()
+    group.call(Worker.prepare)
+    print(
+        f"making the buffers stalls {asked - start:.3f} s, and takes {time.perf_counter() - asked:.3f} s more"
+    )
+
+
 def measure_once(group: WorkerGroup[Worker], folder: Path, timings: Timings) -> None:
     with timings.of("one memory copy"):
         group.call(Worker.copy)
@@ -120,14 +144,14 @@ def measure_once(group: WorkerGroup[Worker], folder: Path, timings: Timings) -> 
         group.call(Worker.load, saved)
     with timings.of("DCP load"):
         group.call(Worker.dcp_load, folder / "dcp")
-    with timings.of("verify, then load (a resume)"):
+    with timings.of("a resume"):
         store.newest()
         group.call(Worker.load, saved)
     shutil.rmtree(folder)
 
 
 def report_times(timings: Timings) -> None:
-    """The first round is a warm-up, but its stall is shown: that save allocates the buffers."""
+    """The first round is a warm-up, but its stall is shown: that is a run's first save."""
     median = {label: statistics.median(seconds[1:]) for label, seconds in timings.items()}
     median["stall of a run's first save"] = timings["stall"][0]
     for ours, baseline in [
@@ -135,10 +159,24 @@ def report_times(timings: Timings) -> None:
         ("stall of a run's first save", "one memory copy"),
         ("save", "DCP save"),
         ("load", "DCP load"),
-        ("verify, then load (a resume)", "DCP load"),
+        ("a resume", "DCP load"),
     ]:
         ratio = median[ours] / median[baseline]
         print(f"{ours:<30}{median[ours]:7.3f} s {ratio:6.2f}x {baseline} ({median[baseline]:.3f} s)")
+
+
+def report_reads(group: WorkerGroup[Worker], folder: Path) -> None:
+    store = CheckpointStore(folder, CheckpointConfig(), {})
+    saved, start = save(group, store, Timings(list)), bytes_read()
+    store.newest()
+    controller, before = bytes_read() - start, group.call(Worker.bytes_read)
+    group.call(Worker.load, saved)
+    most = max(b - a for a, b in zip(before, group.call(Worker.bytes_read), strict=True))
+    size = sum(path.stat().st_size for path in saved.iterdir())
+    print(
+        f"of {size / 1e6:.1f} MB, a resume reads {controller / 1e6:.1f} on the controller, {most / 1e6:.1f} on a rank"
+    )
+    shutil.rmtree(folder)
 
 
 def report_sizes(group: WorkerGroup[Worker], folder: Path) -> None:
@@ -168,10 +206,12 @@ def main() -> None:
         open_cluster(ClusterConfig(), "cpu", args.ranks).start(Worker, range(args.ranks)) as group,
     ):
         scratch = Path(folder).absolute() / "checkpoints"
+        reserve(group, CheckpointStore(scratch, CheckpointConfig(), {}))
         for _ in range(1 + args.repeats):
             measure_once(group, scratch, timings)
         print(f"{args.ranks} rank(s), median of {args.repeats}")
         report_times(timings)
+        report_reads(group, scratch)
         report_sizes(group, scratch)
 
 

@@ -3,6 +3,7 @@ import json
 import logging
 import multiprocessing
 import os
+import resource
 import shutil
 import signal
 import threading
@@ -102,6 +103,28 @@ def test_a_save_is_due_by_steps_time_or_a_new_best(tmp_path, monkeypatch):
     assert not by_time.is_due(1000)
     monkeypatch.setattr(store, "AUTO_EVERY_S", 0)
     assert by_time.is_due(1000)
+
+
+def test_a_save_is_in_sight_only_if_it_comes_before_the_end(tmp_path, monkeypatch):
+    assert [Run(tmp_path, every=4).store.is_in_sight(0, total) for total in (4, 5)] == [False, True]
+    by_time, start = Run(tmp_path).store, time.monotonic()
+    for minutes, total, expected in [(4, 1000, False), (6, 1000, True), (6, 12, False)]:
+        monkeypatch.setattr(store.time, "monotonic", lambda: start + 60 * minutes)  # noqa: B023
+        assert by_time.is_in_sight(10, total) == expected
+
+
+def test_a_first_save_touches_no_new_memory_once_it_is_reserved(tmp_path):
+    run, state = Run(tmp_path), make_state(shapes={"w": (4096, 1024)})
+    (writer,), (shards,) = run.writers, lay_out(state)
+    writer.reserve(run.store.shares([writer.prepare(shards)])[0], shards)
+    writer.wait()
+    buffers = [*writer._buffers.values()]
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    run.start(1, state)
+    assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before < 600  # of 12,288 pages
+    assert [*map(id, writer._buffers.values())] == [*map(id, buffers)]
+    run.store.wait()
+    assert_same(load(run.store.newest()), state)
 
 
 def test_a_damaged_newest_checkpoint_is_named_and_kept_aside(tmp_path, caplog):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import syncline
+from syncline.checkpoint.writer import ShardWriter
 from tests import command, tiny
 from tests.checkpoint.states import flip
 from tests.matrix import case
@@ -162,6 +163,18 @@ def test_a_resume_needs_only_the_checkpoint(project, tmp_path):
     syncline.train(config)
     assert tiny.step_metrics(config) == tiny.step_metrics(project.unbroken)[4:]
     assert_same_bits(tiny.final_weights(config), tiny.final_weights(project.unbroken))
+
+
+@pytest.mark.parametrize(("every", "expected"), [(5, ["reserve", "copy", "last"]), (6, ["last"])])
+def test_buffers_are_made_ahead_of_a_save_and_only_for_one(project, tmp_path, monkeypatch, every, expected):
+    config = project.stopped_at(4, tmp_path / "run", f"checkpoint.every={every}")
+    calls, reserve, save = [], ShardWriter.reserve, ShardWriter.save
+    monkeypatch.setattr(ShardWriter, "reserve", lambda *args: calls.append("reserve") or reserve(*args))
+    monkeypatch.setattr(
+        ShardWriter, "save", lambda *args: calls.append("last" if args[3] else "copy") or save(*args)
+    )
+    syncline.train(config)
+    assert calls == expected
 
 
 def flip_a_bit(path):

@@ -141,10 +141,28 @@ class CheckpointStore:
         score = self._score(metrics or {})
         if score is not None and score > max(self._scores.values(), default=-math.inf):
             return True
+        return self._is_interval_over(step, time.monotonic() - self._last_time)
+
+    def is_in_sight(self, step: int, total_steps: int) -> bool:
+        """Whether `every` will want a save before the last step. By the clock, it looks half an interval ahead."""
+        made, ahead = step - self._last_step, total_steps - 1 - self._last_step
+        stretch = min(2, ahead / made) if made else 0
+        return self._is_interval_over(total_steps - 1, stretch * (time.monotonic() - self._last_time))
+
+    def _is_interval_over(self, step: int, waited_s: float) -> bool:
         every = self._config.every
         if every == "auto":
-            return time.monotonic() - self._last_time >= AUTO_EVERY_S
+            return waited_s >= AUTO_EVERY_S
         return step // every > self._last_step // every
+
+    def shares(self, held: Sequence[Sequence[ShardSpec]]) -> list[list[ShardSpec]]:
+        """What each rank writes of what it holds."""
+        if "flex" not in self._config.save_formats:
+            held = [
+                [spec for spec in specs if not is_moment(spec.name) and role_of(spec.name) == "policy"]
+                for specs in held
+            ]
+        return assign_writers(held)
 
     def begin(
         self,
@@ -164,13 +182,7 @@ class CheckpointStore:
             "run_state": json.loads(json.dumps(run_state)),  # the caller's dict goes on changing
             "metrics": {name: float(value) for name, value in metrics.items() if math.isfinite(value)},
         }
-        if "flex" not in self._config.save_formats:
-            held = [
-                [spec for spec in specs if not is_moment(spec.name) and role_of(spec.name) == "policy"]
-                for specs in held
-            ]
-        draft = self._new_draft(step)
-        shares = assign_writers(held)
+        draft, shares = self._new_draft(step), self.shares(held)
         jobs = [SaveJob(draft, rank, specs, self._config.quantize) for rank, specs in enumerate(shares)]
         try:
             draft.mkdir(parents=True)

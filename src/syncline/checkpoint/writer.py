@@ -1,5 +1,6 @@
 """Saves one rank's shards: copies them, so that training can go on, and writes them in the background."""
 
+import mmap
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -70,6 +71,12 @@ class ShardWriter:
             self.wait()
         return [shard.spec for shard in shards]
 
+    def reserve(self, specs: Sequence[ShardSpec], shards: Sequence[Shard]) -> None:
+        """Makes the buffers for a later save of `specs` in the background. That save then only copies."""
+        self.wait()
+        live = {shard.spec: shard.tensor.detach() for shard in shards}
+        self._pending = self._thread.submit(self._reserve, {spec: live[spec] for spec in specs})
+
     def save(self, job: SaveJob, shards: Sequence[Shard], is_last: bool = False) -> None:
         """Once this returns, the shards are free to change. The last save needs no copy, since they won't."""
         self.wait()
@@ -91,6 +98,15 @@ class ShardWriter:
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
+
+    def _reserve(self, live: Mapping[ShardSpec, Tensor]) -> None:
+        with suppress(RuntimeError):  # out of memory, which only a save that comes should fail for
+            for spec, tensor in live.items():
+                with torch.cuda.device_of(tensor):  # or pinning would open a context on the first GPU
+                    buffer = self._buffer(spec, tensor)
+                if not tensor.is_cuda:  # pinning has mapped its pages
+                    buffer.view(-1)[:: mmap.PAGESIZE // buffer.itemsize] = 0
+                self._buffers[spec] = buffer
 
     def _buffer(self, spec: ShardSpec, live: Tensor) -> Tensor:
         """Reused, because first touching fresh memory costs more than the copy."""

@@ -20,7 +20,7 @@ from syncline.runtime.export import export_folder, write_export
 from syncline.runtime.export_files import Form
 from syncline.runtime.identity import require_same_base
 from syncline.runtime.runtime import Runtime
-from syncline.runtime.saving import begin_save, finish_save, require_sound_weights, steps_of
+from syncline.runtime.saving import begin_save, finish_save, require_sound_weights, reserve_save, steps_of
 from syncline.runtime.state import dump_state
 from syncline.stopping import exit_as_asked, stop_signal
 
@@ -51,6 +51,7 @@ class Run:
     metrics: dict[str, Any] = field(default_factory=dict)  # the latest value of each
 
     _checked_step: int = 0  # of the last evaluation, or of the start
+    _has_buffers: bool = False  # whether the ranks have those that a save copies to
     _batch: Batch | None = None  # that the recipe has been given, until `state` takes it in
 
     @property
@@ -61,6 +62,7 @@ class Run:
         """A recipe's loop. Each batch's steps are logged, and the run evaluated, saved or stopped, before the next."""
         self._begin()
         for batch in self.driver.batches():
+            self._reserve()
             self._batch = batch
             if batch.can_train:
                 yield batch
@@ -71,12 +73,23 @@ class Run:
         self.outputs.monitor.begin(resumes=self.saved is not None)
         self._checked_step = self.state.step
         self._note(fault_position=None, **dict(self.driver.mark()))
+        self._reserve()
         if self.saved is None or (self.state.evaluation_due and not self.driver.unpublished):
             evaluation = self._evaluate()
             # is_due comes first: it refuses a keep_best metric that evaluations don't give.
             if self.store.is_due(self.state.step, evaluation) and self.saved is not None:
                 self._save(evaluation)
         self.outputs.progress.doing("training")
+
+    def _reserve(self) -> None:
+        """Only once a save is in sight that training will go on beside. The others make no copy."""
+        total, every = self.driver.budget.total, self.config.eval.every
+        if self._has_buffers or self.state.step + 1 >= total:
+            return
+        may_be_best = bool(self.config.checkpoint.keep_best and every and self.state.step + every < total)
+        if may_be_best or self.store.is_in_sight(self.state.step, total):
+            reserve_save(self.runtime.workers, self.store)
+            self._has_buffers = True
 
     def _finish_batch(self, batch: Batch) -> None:
         """A batch with no step and no other effect isn't noted, so that a resume tries its rows again."""
@@ -143,7 +156,7 @@ class Run:
             self._note(fault_position=self.driver.stream.state()["position"] + 1)
         try:
             if self._is_worth_saving(fault) and self._is_between_batches():
-                self._save(evaluation or {})
+                self._save(evaluation or {}, is_last=True)
                 finish_save(workers, self.store)
                 if fault:
                     say(f"Saved step {self.state.step}. Once the fault is mended, the same command resumes.")
@@ -191,7 +204,7 @@ class Run:
         self.outputs.folder.flush()
         options = {"with_published": state.unpublished > 0, "is_awaited": is_last}
         begin_save(runtime.workers, self.store, state, files, evaluation, **options)
-        self.saved = state
+        self.saved, self._has_buffers = state, True
 
     def _note(self, **changes: Any) -> None:
         self.state = self.state.model_copy(update=changes)

@@ -42,6 +42,12 @@ def require_sound_weights(workers: Workers, policy: Model, kept: str) -> None:
     )
 
 
+def reserve_save(workers: Workers, store: CheckpointStore) -> None:
+    """Has the ranks make their buffers for the first `begin_save`, while they train."""
+    shares = store.shares(workers.trainers.call(Worker.prepare_save, False))
+    workers.trainers.call_each(Worker.reserve_save, [(share,) for share in shares])
+
+
 def begin_save(
     workers: Workers,
     store: CheckpointStore,

@@ -265,6 +265,9 @@ class Worker:
     def prepare_save(self, with_published: bool) -> list[ShardSpec]:
         return self._writer.prepare(self.state_shards(with_published))
 
+    def reserve_save(self, specs: Sequence[ShardSpec]) -> None:
+        self._writer.reserve(specs, self.state_shards())
+
     def save(self, job: SaveJob, is_last: bool) -> None:
         self._writer.save(job, self.state_shards(with_published=True), is_last)
 
