@@ -1,7 +1,8 @@
 """Hosts for Ray tests: network namespaces that lead nowhere but to each other.
 
 `lone_host` has only loopback. `two_hosts` is a running Ray cluster: Ray talks over one veth pair, and
-tensors go over another. A test module imports the fixture that it wants.
+tensors go over another. Its second host claims GPUs that it doesn't have. A test module imports
+the fixture that it wants.
 """
 
 import gc
@@ -22,8 +23,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from syncline.cluster.pickling import dumps
-
 ROOT = Path(__file__).parent.parent
 SWITCHES = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -32,6 +31,7 @@ SWITCHES = {
     "HF_HUB_OFFLINE": "1",
 }
 CPUS = 2  # that each of the two hosts offers
+GPUS = "5,7"  # that the second one claims
 
 
 class Host:
@@ -61,6 +61,13 @@ class Host:
                     found.append(process)
         return found
 
+    def end_processes(self):
+        while left := self.processes():
+            for process in left:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            time.sleep(0.05)
+
 
 class Controller:
     """A Python process on a host, which runs the functions that it is sent."""
@@ -72,6 +79,8 @@ class Controller:
             self.process = host.popen(sys.executable, "-c", boot, pass_fds=[theirs.fileno()])
 
     def run(self, fn, *args):
+        from syncline.cluster.pickling import dumps  # and with it torch, which Slurm's stand-ins do without
+
         self._channel.send_bytes(dumps((fn, args)))
         assert self._channel.poll(600), f"{fn.__name__} hangs"
         result, failure = pickle.loads(self._channel.recv_bytes())
@@ -130,19 +139,22 @@ class TwoHosts:
             # Ray learns its address from the route to this one. Here that route ends on the host itself.
             host.shell(f"ip route add local 8.8.8.8 dev lo src 10.77.0.{number}")
 
-    def start_ray(self):
+    def start_head(self):
+        self._start_ray(self.head, 1, "--head", "--include-dashboard=false", "--no-monitor", "--num-gpus=0")
+
+    def start_other(self):
+        switch = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"
+        self.other.environment |= {"CUDA_VISIBLE_DEVICES": GPUS, switch: "1"}
+        self._start_ray(self.other, 2, f"--address={self.address}", "--num-gpus=2")
+
+    def _start_ray(self, host, number, *role):
         ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--disable-usage-stats"]
-        ray += [f"--num-cpus={CPUS}", "--num-gpus=0", "--object-store-memory=100000000"]
-        ray += ["--include-log-monitor=false"]
-        roles = (["--head", "--include-dashboard=false", "--no-monitor"], [f"--address={self.address}"])
-        for number, (host, role) in enumerate(zip((self.head, self.other), roles, strict=True), 1):
-            with tempfile.TemporaryFile("w+") as log:
-                started = host.popen(
-                    *ray, *role, f"--node-ip-address=10.77.0.{number}", stdout=log, stderr=log
-                )
-                failed = started.wait(300)
-                log.seek(0)
-                assert not failed, log.read()
+        ray += [f"--num-cpus={CPUS}", "--object-store-memory=100000000", "--include-log-monitor=false"]
+        with tempfile.TemporaryFile("w+") as log:
+            started = host.popen(*ray, *role, f"--node-ip-address=10.77.0.{number}", stdout=log, stderr=log)
+            failed = started.wait(300)
+            log.seek(0)
+            assert not failed, log.read()
 
 
 @contextmanager
@@ -173,11 +185,7 @@ def _host(home):
         try:
             yield host
         finally:
-            while left := host.processes():
-                for process in left:
-                    with suppress(psutil.NoSuchProcess):
-                        process.kill()
-                time.sleep(0.05)
+            host.end_processes()
 
 
 @pytest.fixture(scope="module")
@@ -186,8 +194,9 @@ def lone_host():
         yield host
 
 
-@pytest.fixture(scope="module")
-def two_hosts():
+@contextmanager
+def linked_hosts():
+    """Two hosts on which nothing runs yet."""
     with ExitStack() as stack:
         home = stack.enter_context(_home())
         hosts = TwoHosts(stack.enter_context(_host(home)), stack.enter_context(_host(home)))
@@ -195,5 +204,12 @@ def two_hosts():
             hosts.connect()
         except subprocess.CalledProcessError as error:
             pytest.skip(f"can't join two network namespaces: {error.stderr.decode().strip()}")
-        hosts.start_ray()
+        yield hosts
+
+
+@pytest.fixture(scope="module")
+def two_hosts():
+    with linked_hosts() as hosts:
+        hosts.start_head()
+        hosts.start_other()
         yield hosts

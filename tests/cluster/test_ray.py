@@ -8,8 +8,10 @@ import signal
 import socket
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import psutil
@@ -21,6 +23,9 @@ from syncline.cluster.group import call_together
 from syncline.cluster.start import open_cluster
 from syncline.config.cluster import ClusterConfig
 from syncline.errors import InputError, RunError, WorkerLost
+from syncline.recipes.check import check
+from syncline.recipes.plan import make_plan
+from syncline.runtime.hardware import find_hardware
 from syncline.runtime.workers import Workers
 from syncline.stopping import STOP_SIGNALS
 from tests import stock, tiny
@@ -36,7 +41,7 @@ from tests.cluster.sides import (
     trainer_side,
 )
 from tests.driver import faults
-from tests.hosts import Controller, TwoHosts, lone_host, two_hosts  # noqa: F401
+from tests.hosts import Controller, TwoHosts, linked_hosts, lone_host, two_hosts  # noqa: F401
 from tests.runtime.loops import loop
 
 APART = ["driver.mode=disaggregated", "trainer.dp=2"]  # the trainer fills one host
@@ -57,6 +62,7 @@ def test_a_missing_ray_is_named(monkeypatch):
     ("keys", "words"),
     [
         ({"address": "auto"}, "no effect"),
+        ({"backend": "ray", "wait_s": 5}, "no effect"),
         ({"backend": "ray", "address": "ray://head:10001"}, "ray job submit"),
     ],
 )
@@ -128,8 +134,8 @@ def controller(two_hosts):
 def ask_for_too_much(hosts):
     with pytest.raises(InputError, match="room for 4 of 5 ranks.* 2 CPU; 2 CPU. Add room for 1 more"):
         on_ray(hosts.address, 5)
-    with pytest.raises(InputError, match="room for 0 of 1 ranks. Each needs 1 CPU and 1 GPU"):
-        on_ray(hosts.address, 1, "cuda")
+    with pytest.raises(InputError, match="room for 2 of 3 ranks. Each needs 1 CPU and 1 GPU"):
+        on_ray(hosts.address, 3, "cuda")
     with on_ray(hosts.address, 3) as cluster, pytest.raises(InputError, match="3 at a time on one host"):
         cluster.start(trainer_side, range(3), together=3)
     with socket.socket() as deaf, pytest.raises(InputError, match="could not join a Ray cluster"):
@@ -139,6 +145,110 @@ def ask_for_too_much(hosts):
 
 def test_a_cluster_that_is_too_small_or_absent_is_refused(two_hosts, controller):
     controller.run(ask_for_too_much, two_hosts)
+
+
+def plan_from_the_head(config):
+    topology = make_plan(config).topology
+    return topology.device_type, topology.dtype, torch.cuda.is_available()
+
+
+def test_a_cluster_whose_workers_claim_gpus_that_the_head_lacks_is_planned_for_gpus(quick_config, controller):
+    config = quick_config("run", *ON_RAY, "device=auto")
+    assert controller.run(plan_from_the_head, config) == ("cuda", torch.bfloat16, False)
+
+
+def hardware_with_pretended_gpus(config):
+    from syncline.cluster import ray_hosts
+
+    def look(gpus):
+        cards = [SimpleNamespace(total_memory=size) for size in (48 * 10**9, 24 * 10**9)]
+        cuda = {"is_available": lambda: True, "device_count": lambda: 2}
+        with (
+            patch.multiple("torch.cuda", **cuda, get_device_properties=cards.__getitem__),
+            patch("psutil.virtual_memory", lambda: SimpleNamespace(total=10**9)),
+        ):
+            return ray_hosts._look(gpus)
+
+    with patch.object(ray_hosts, "_look", look):
+        found = find_hardware(config, needs_device=True)
+    return found.gpu_bytes, found.host_bytes, found.is_assumed
+
+
+def test_the_memory_that_a_run_counts_on_is_the_workers(quick_config, controller):
+    config = quick_config("run", *ON_RAY, "device=cuda")
+    assert controller.run(hardware_with_pretended_gpus, config) == (24 * 10**9, 10**9, False)
+
+
+def train_on_claimed_gpus(config):
+    with pytest.raises(InputError, match="Ray counts GPUs on host 10.77.0.2, but torch finds none"):
+        syncline.train(config)
+
+
+@pytest.mark.exhaustive
+def test_gpus_that_torch_cannot_use_are_refused_and_not_replaced_by_cpus(quick_config, controller):
+    controller.run(train_on_claimed_gpus, quick_config("run", *ON_RAY, "device=auto"))
+
+
+def take_gpus(hosts):
+    import ray
+
+    from syncline.cluster.ray_hosts import own_gpu
+
+    def seen():
+        return own_gpu(), os.environ["CUDA_VISIBLE_DEVICES"]
+
+    with on_ray(hosts.address, 2, "cuda") as cluster:
+        as_usual = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "0"}}
+        (name, index), visible = ray.get(ray.remote(num_gpus=1, runtime_env=as_usual)(seen).remote())
+        assert (name, index) == (visible, 0)
+        return {seat.name: str(seat.device) for seat in cluster._take(range(2), (), 2)}
+
+
+def test_each_rank_takes_the_gpu_that_ray_gave_it_though_it_sees_them_all(two_hosts, controller):
+    assert controller.run(take_gpus, two_hosts) == {"5": "cuda:0", "7": "cuda:1"}
+
+
+def check_without_local_ranks(config):
+    with patch("syncline.cluster.start.LocalCluster", None):
+        return [finding.passed for finding in check(config, None)]
+
+
+@pytest.mark.exhaustive
+def test_check_runs_its_one_process_on_the_cluster_too(quick_config, controller):
+    assert set(controller.run(check_without_local_ranks, quick_config("run", *ON_RAY))) == {True}
+
+
+def grow_on_demand(hosts, config, patient):
+    import ray
+
+    def autoscale():
+        while not any(each["state"] == "PENDING" for each in ray.util.placement_group_table().values()):
+            time.sleep(0.1)
+        hosts.start_other()
+
+    with pytest.raises(InputError, match="no host of the Ray cluster has a GPU.*cluster.wait_s"):
+        find_hardware(config, needs_device=True)
+    assert make_plan(config).topology.device_type == "cuda"
+    with on_ray(hosts.address, 1), ThreadPoolExecutor(1) as pool:
+        pool.submit(autoscale)
+        assert hardware_with_pretended_gpus(patient)[0] == 24 * 10**9
+
+
+@pytest.mark.exhaustive
+def test_a_run_asks_an_autoscaler_for_its_first_gpu(quick_config):
+    keys = [*ON_RAY, "device=cuda"]
+    with linked_hosts() as hosts, closing(Controller(hosts.head)) as controller:
+        hosts.start_head()
+        configs = quick_config("run", *keys), quick_config("run", *keys, "cluster.wait_s=200")
+        controller.run(grow_on_demand, hosts, *configs)
+
+
+def test_a_plan_made_away_from_its_cluster_says_so(quick_config, caplog):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        keys = ["cluster.backend=ray", f"cluster.address=127.0.0.1:{deaf.getsockname()[1]}", "device=cuda"]
+        hardware = find_hardware(quick_config("run", *keys), needs_device=False)
+    assert hardware.gpu_bytes and hardware.is_assumed and "can't be asked from here" in caplog.text
 
 
 def host_of(_):

@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from syncline.cluster.process import News, RankProcess
+from syncline.cluster.ray_hosts import own_gpu
 from syncline.processes.deadline import Deadline
 
 Address = tuple[str, int]
@@ -34,17 +35,20 @@ class RankActor:
             os.chdir(folder)
         os.environ.update(environment)
         sys.path += [entry for entry in path if entry not in sys.path]
+        self._gpu = own_gpu()
         self._rank = RankProcess(preload)
         self._peers: Sequence[Address] = ()
         self._unreachable: str | None = None
 
-    def listen(self, host: str, controller: Address, timeout_s: float) -> Address:
-        """Starts the watch. Returns where other actors can probe the network that this rank's tensors use."""
+    def listen(
+        self, host: str, controller: Address, timeout_s: float
+    ) -> tuple[Address, tuple[str, int] | None]:
+        """Starts the watch. Returns where other actors can probe this rank's tensors' network, and its GPU."""
         listener = listen_on(_tensor_address() or host)
         threading.Thread(target=_answer_probes, args=(listener,), daemon=True).start()
         threading.Thread(target=self._probe_peers, daemon=True).start()
         threading.Thread(target=self._end_when_cut_off, args=(controller, timeout_s), daemon=True).start()
-        return listener.getsockname()[:2]
+        return listener.getsockname()[:2], self._gpu
 
     def send(self, payload: bytes, _after: None) -> None:
         self._rank.send(payload)

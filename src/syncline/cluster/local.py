@@ -40,7 +40,7 @@ class LocalCluster(Cluster):
         return meeting_file(name), None
 
     def _take(self, seats: range, preload: Sequence[str], together: int) -> list[Seat]:
-        return [Seat(RankProcess(preload), self._device(seat)) for seat in seats]
+        return [Seat(RankProcess(preload), self._device(seat), str(seat)) for seat in seats]
 
 
 def meeting_file(name: str) -> str:

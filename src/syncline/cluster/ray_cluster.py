@@ -17,6 +17,7 @@ from syncline.cluster.actor import Address, RankActor, listen_on
 from syncline.cluster.base import Cluster, Seat
 from syncline.cluster.local import check_gpus, meeting_file
 from syncline.cluster.process import News
+from syncline.cluster.ray_hosts import MIN_START_S, import_fault, live_nodes, wait_for_hosts
 from syncline.cluster.ray_session import connected
 from syncline.cluster.store import StoreServer
 from syncline.config.cluster import ClusterConfig
@@ -24,7 +25,6 @@ from syncline.errors import InputError, WorkerLost
 from syncline.processes.tree import EXIT_TIMEOUT_S
 
 _MIN_PLACEMENT_S = 10.0
-_MIN_ACTOR_START_S = 120.0
 
 
 class RayLine:
@@ -34,6 +34,7 @@ class RayLine:
         self.actor, self.host = actor, host
         self.place = f" on {host}"
         self.address: Address = (host, 0)  # where its actor can be probed
+        self.gpu: tuple[str, int] | None = None  # as `own_gpu` gives it
         self.peers: Sequence[Address] = ()
         self._sent: Any = None
         self._asked: Any = None
@@ -78,7 +79,7 @@ class RayCluster(Cluster):
 
     def __init__(self, config: ClusterConfig, device_type: str, ranks: int) -> None:
         super().__init__(device_type, ranks, config.timeout_s)
-        self._private = config.address is None
+        self._private, self._wait_s = config.address is None, config.wait_s
         self._gpus = int(device_type == "cuda")  # of a seat
         self._placed: dict[range, _Placed] = {}
         self._used: set[int] = set()
@@ -88,7 +89,7 @@ class RayCluster(Cluster):
         with ExitStack() as stack:
             stack.enter_context(connected(config.address, ranks, ranks * self._gpus, config.timeout_s))
             self._check_size(ranks, 1)
-            node = _nodes()[ray.get_runtime_context().get_node_id()]
+            node = live_nodes()[ray.get_runtime_context().get_node_id()]
             self._controller = node["NodeManagerAddress"], node["NodeManagerPort"]
             self._store = None if self._private else StoreServer(listen_on(self._controller[0]), self._secret)
             if self._store is not None:
@@ -119,29 +120,41 @@ class RayCluster(Cluster):
             self._used.update(seats)
             self._placed[seats] = _Placed(placement, lines)
             self._assign_peers()
-        # Ray shows each actor its own GPU only.
-        device = torch.device("cuda", 0) if self._gpus else torch.device("cpu")
-        return [Seat(line, device, None if self._private else line.host) for line in lines]
+        return [self._seat_of(line, seat) for line, seat in zip(lines, seats, strict=True)]
+
+    def _seat_of(self, line: RayLine, seat: int) -> Seat:
+        host = None if self._private else line.host
+        if line.gpu is None:
+            return Seat(line, torch.device("cpu"), str(seat), host)
+        name, index = line.gpu
+        return Seat(line, torch.device("cuda", index), name, host)
 
     def _needs(self, ranks: int) -> dict[str, float]:
         return {"CPU": ranks, "GPU": ranks} if self._gpus else {"CPU": ranks}
 
     def _check_size(self, ranks: int, together: int) -> None:
-        hosts = [node["Resources"] for node in _nodes().values()]
-        rooms = [int(min(host.get(kind, 0) for kind in self._needs(1))) for host in hosts]
-        if (room := sum(room - room % together for room in rooms)) < ranks:
+        if self._wait_s and self._room(together) < ranks:
+            wait_for_hosts([self._needs(together)] * (ranks // together), self._wait_s)
+        if (room := self._room(together)) < ranks:
+            hosts = [node["Resources"] for node in live_nodes().values()]
             runs = f", {together} at a time on one host" if together > 1 else ""
             raise InputError(
                 f"The Ray cluster has room for {room} of {ranks} ranks{runs}. Each needs {_words(self._needs(1))}, "
                 f"and its hosts have {'; '.join(self._offer(host) for host in hosts)}. "
-                f"Add room for {ranks - room} more, or use a smaller layout."
+                f"Add room for {ranks - room} more, or use a smaller layout. If hosts are still to join, as under an "
+                "autoscaler, raise cluster.wait_s."
             )
+
+    def _room(self, together: int) -> int:
+        hosts = [node["Resources"] for node in live_nodes().values()]
+        rooms = [int(min(host.get(kind, 0) for kind in self._needs(1))) for host in hosts]
+        return sum(room - room % together for room in rooms)
 
     def _offer(self, resources: dict[str, float]) -> str:
         return _words({kind: resources.get(kind, 0) for kind in self._needs(1)})
 
     def _wait_for_room(self, placement: PlacementGroup, ranks: int, first_time: bool) -> None:
-        patience_s = max(self.timeout_s, _MIN_PLACEMENT_S)
+        patience_s = max(self.timeout_s, self._wait_s, _MIN_PLACEMENT_S)
         if not placement.wait(patience_s):
             raise (InputError if first_time else WorkerLost)(
                 f"Ray found no room for {ranks} ranks in {patience_s:g} s. They need {_words(self._needs(ranks))}; "
@@ -167,23 +180,19 @@ class RayCluster(Cluster):
                 actor = here.remote(tuple(preload), os.getcwd(), list(map(str, sys.path)), environment)
                 lines.append(RayLine(actor, nodes[bundles[bundle]]))
         asked = [line.actor.listen.remote(line.host, self._controller, self.timeout_s) for line in lines]
-        for line, address in zip(lines, self._answers(lines, asked, "starting a rank"), strict=True):
-            line.address = address
+        for line, answer in zip(lines, self._answers(lines, asked, "starting a rank"), strict=True):
+            line.address, line.gpu = answer
         return lines
 
     def _answers(self, lines: Sequence[RayLine], asked: list[Any], doing: str) -> list[Any]:
-        ray.wait(asked, num_returns=len(asked), timeout=max(self.timeout_s, _MIN_ACTOR_START_S))
+        ray.wait(asked, num_returns=len(asked), timeout=max(self.timeout_s, MIN_START_S))
         answers = []
         for line, reference in zip(lines, asked, strict=True):
             try:
                 answers.append(ray.get(reference, timeout=0))
             except RayError as error:
-                if "ModuleNotFoundError" in str(error):
-                    raise InputError(
-                        f"Host {line.host} can't import syncline. Install the same version in the Python that runs "
-                        f"Ray on every host.\n\n{error}"
-                    ) from error
-                raise WorkerLost(f"Host {line.host} was lost while {doing}: {error}") from error
+                lost = WorkerLost(f"Host {line.host} was lost while {doing}: {error}")
+                raise import_fault(line.host, error) or lost from error
         return answers
 
     def _assign_peers(self) -> None:
@@ -209,10 +218,6 @@ class RayCluster(Cluster):
         asked = [line.actor.sees.remote(folder, sizes) for line in lines]
         seen = self._answers(lines, asked, f"looking at {folder}")
         return [line.host for line, sees in zip(lines, seen, strict=True) if not sees]
-
-
-def _nodes() -> dict[str, dict[str, Any]]:
-    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
 
 
 def _words(resources: dict[str, float]) -> str:

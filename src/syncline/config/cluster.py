@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from syncline.config.fields import Number, Section, Text, Whole
+from syncline.config.fields import NonNegative, Number, Section, Text, Whole
 
 
 class ClusterConfig(Section):
@@ -16,10 +16,14 @@ class ClusterConfig(Section):
     """How many [lost groups](cluster.md#when-a-rank-is-lost) a run replaces before it fails."""
     timeout_s: Annotated[Number, Field(ge=1)] = 60.0
     """How long a rank may be stopped or out of reach. It doesn't limit a step."""
+    wait_s: NonNegative = 0.0
+    """How long to wait for hosts to join the cluster at `address`, as under an autoscaler, if it is too small."""
 
     @model_validator(mode="after")
     def _address_is_usable(self) -> Self:
         if self.address is None:
+            if self.wait_s:
+                raise ValueError("cluster.wait_s has no effect without cluster.address. Remove it.")
             return self
         if self.backend != "ray":
             raise ValueError(

@@ -22,7 +22,13 @@ LIMITS = {
     for name in names.split()
 }
 # These mean "no end" by then. A greater value counts as this one, as sockets and tensors would overflow.
-CEILINGS = {"timeout_s": 1e9, "top_k": 10**9, "max_completion_length": 10**12, "kv_cache_mb": 1e12}
+CEILINGS = {
+    "timeout_s": 1e9,
+    "wait_s": 1e9,
+    "top_k": 10**9,
+    "max_completion_length": 10**12,
+    "kv_cache_mb": 1e12,
+}
 
 
 def within_limit(name: str, value: Any) -> Any:

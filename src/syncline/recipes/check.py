@@ -43,7 +43,7 @@ from syncline.topology.topology import Role
 _NEW_TOKENS = 16  # longer answers would take longer and show no more
 _ORIGINAL_SEQUENCES = 8  # transformers takes them one by one
 _FLOAT32 = ["dtype=float32", "rollout.dtype=float32", "sync.validate=true"]
-_ONE_PROCESS_SECTIONS = {"trainer": TrainerConfig(), "driver": DriverConfig(), "cluster": ClusterConfig()}
+_ONE_PROCESS_SECTIONS = {"trainer": TrainerConfig(), "driver": DriverConfig()}
 _ONE_PROCESS = ["rollout.dp=1", "rollout.tp=1", "rollout.pp=1", "rollout.kv_cache_mb=auto"]
 _ONE_PROCESS += ["rollout.engine=builtin", "rollout.vllm={}"]
 
@@ -133,7 +133,11 @@ def _first_layers(spec: ModelSpec, layers: int) -> ModelSpec:
 def _in_one_process(inputs: Inputs) -> Inputs:
     roles = [f"{role.key}.trainer={{}}" for role in inputs.topology.companions.values()]
     overrides = [*roles, *_ONE_PROCESS * inputs.config.algorithm.is_online, "roles.reward_model={}"]
-    config = load_config(inputs.config.model_copy(update=_ONE_PROCESS_SECTIONS), overrides)
+    # The GPUs of an existing cluster may be the only ones.
+    cluster = inputs.config.cluster if inputs.config.cluster.address else ClusterConfig()
+    config = load_config(
+        inputs.config.model_copy(update=_ONE_PROCESS_SECTIONS | {"cluster": cluster}), overrides
+    )
     return replace(inputs, config=config, topology=resolve_topology(config, inputs.models, inputs.hardware))
 
 
