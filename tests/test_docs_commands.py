@@ -31,7 +31,7 @@ from tests.manual import PAGES, QUOTES_SOURCE, ROOT, blocks, commands
 
 UNCHECKED = r"(vllm serve|python -m venv|pip install vllm==|mkdir|chgrp|chmod)"
 ONLY_PARSED = {
-    r"^(srun|until) ": "needs Slurm",
+    r"^sbatch ": "needs Slurm",
     r"^syncline serve": "never ends",
     r"^ray |backend=ray": "needs a cluster",
     r"^syncline train.*vllm": "needs vLLM",
@@ -243,8 +243,10 @@ def parse(words):
             parse_syncline(arguments)
         case ["ray", *arguments]:
             parse_ray(arguments)
-        case ["srun" | "until", *_]:
-            parse(words[words.index("ray") :])
+        case ["sbatch", *arguments]:
+            script, *given = (word for word in arguments if not word.startswith("--"))
+            assert (ROOT / script).is_file()
+            parse_syncline(["train", *given])
         case ["make", *targets]:
             dry_run(targets)
         case ["python", script, *arguments]:

@@ -5,6 +5,7 @@ Importing this package imports neither torch nor pydantic: reward processes star
 
 from __future__ import annotations
 
+import time
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +62,7 @@ def train(
     `flow` makes each batch's steps under algorithm.name=flow; see docs/extending.md.
     Returns the latest value of each metric, or an empty dict if the run was already finished.
     """
+    started = time.monotonic()
     from syncline.config.load import load_config
     from syncline.config.machine import require_room
     from syncline.report.scrubbing import scrubbed
@@ -80,6 +82,7 @@ def train(
             environment_factory=environment_factory,
             agent=agent,
             flow=flow,
+            started=started,
         )
 
 

@@ -3,6 +3,7 @@
 Signals belong to the process, so the request does too, and any thread may ask about it.
 """
 
+import math
 import os
 import select
 import signal
@@ -27,9 +28,11 @@ STOP_SIGNALS = (
 _NOTICE = b"\nStopping: saving first. Press Ctrl-C again to stop without saving.\n"
 # Slurm and Kubernetes kill a job 30 s after they signal it, and the save needs the rest of that.
 PATIENCE_S = 10.0
+OUT_OF_TIME = signal.SIGALRM  # stands for a stop by the clock, and is never sent
 
 _signal: int | None = None
 _signalled_at = 0.0
+_stop_at = _overdue_at = math.inf  # of a stop by the clock
 _pipes: list[int] = []  # copies of the standard streams that are pipes, while requests are taken
 _previous: dict[int, Any] = {}  # the handlers to go back to, at the end and in a fork
 _forking = threading.local()
@@ -97,9 +100,17 @@ def terminable_children() -> Iterator[None]:
         _previous.pop(signal.SIGTERM, None)
 
 
+def stop_at(when: float, overdue_at: float) -> None:
+    """From `when` on, by `time.monotonic`, the run is asked to stop. At `overdue_at`, that has waited enough."""
+    global _stop_at, _overdue_at
+    _stop_at, _overdue_at = when, overdue_at
+
+
 def stop_signal() -> int | None:
     """What has asked the run to stop, if anything has. SIGPIPE means that the reader of its output has gone."""
-    return _signal or (signal.SIGPIPE if _has_lost_output() else None)
+    if _signal or _has_lost_output():
+        return _signal or signal.SIGPIPE
+    return OUT_OF_TIME if time.monotonic() >= _stop_at else None
 
 
 def raise_if_spoilt(*, disturbed: bool) -> None:
@@ -114,13 +125,15 @@ def raise_if_spoilt(*, disturbed: bool) -> None:
 
 def raise_if_overdue() -> None:
     """Call while waiting for work that a resume can do again. Raises `Stopped` once a stop has waited enough."""
-    if _signal and time.monotonic() - _signalled_at > PATIENCE_S:
+    if (now := time.monotonic()) > _overdue_at or (_signal and now - _signalled_at > PATIENCE_S):
         raise Stopped("The run was stopped before its batch was ready.")
 
 
 def exit_as_asked() -> NoReturn:
-    """Ends the program as the signal would have."""
+    """Ends the program as the signal would have, or with a status that asks for it to be run again."""
     number = stop_signal() or signal.SIGTERM
+    if number == OUT_OF_TIME:
+        raise SystemExit(os.EX_TEMPFAIL)
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
@@ -158,6 +171,7 @@ def _after_fork() -> None:
 def _in_fork() -> None:
     """The request to stop is the run's, and a fork is no part of the run."""
     _hand_back()
+    stop_at(math.inf, math.inf)
     _after_fork()
 
 

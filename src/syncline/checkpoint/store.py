@@ -33,6 +33,7 @@ from syncline.checkpoint.stored import Stored, is_moment, role_of
 from syncline.checkpoint.tensorfile import DamageError
 from syncline.checkpoint.writer import SaveJob, assign_writers
 from syncline.config.checkpoint import CheckpointConfig
+from syncline.config.duration import seconds
 from syncline.errors import InputError, RunError, SynclineError
 from syncline.files import fsync, remove
 from syncline.shards.box import ShardSpec
@@ -69,6 +70,7 @@ class CheckpointStore:
         self._has_saved = False
         self._damaged: dict[int, DamageError] = {}  # by step, until they are set aside
         self._on_trial: int | None = None  # the step that `newest` gave, until it is accepted or passed over
+        self._longest_save_s = 0.0
         self._awaited, self._abandoned = threading.Event(), threading.Event()
         if "flex" not in config.save_formats:
             logger.warning("checkpoint.save_formats lacks flex, so this run can't be resumed.")
@@ -151,9 +153,15 @@ class CheckpointStore:
 
     def _is_interval_over(self, step: int, waited_s: float) -> bool:
         every = self._config.every
-        if every == "auto":
-            return waited_s >= AUTO_EVERY_S
-        return step // every > self._last_step // every
+        if isinstance(every, int):
+            return step // every > self._last_step // every
+        return waited_s >= (AUTO_EVERY_S if every == "auto" else seconds(every))
+
+    @property
+    def longest_save_s(self) -> float:
+        """From `begin` until it had its name. One under way counts as far as it has come."""
+        is_saving = self._pending is not None and not self._pending.done()
+        return max(self._longest_save_s, is_saving * (time.monotonic() - self._last_time))
 
     def shares(self, held: Sequence[Sequence[ShardSpec]]) -> list[list[ShardSpec]]:
         """What each rank writes of what it holds."""
@@ -232,6 +240,7 @@ class CheckpointStore:
             self._name(draft, step)
             self._prune(step)
             self._hide_older_credentials(step)
+            self._longest_save_s = self.longest_save_s
         except Exception as error:
             shutil.rmtree(draft, ignore_errors=True)
             self._scores = {at: score for at, score in self._scores.items() if self._path(at).exists()}

@@ -5,6 +5,7 @@ import gc
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
@@ -80,7 +81,7 @@ _SERVING_KEY = re.compile(
 
 _SAMPLING_KEY = re.compile(
     r"(model|lora|device|dtype|seed|batch_size|rewards|episodes|rollout|trainer|cluster|roles\.reward_model)\b"
-    r"|(data|checkpoint|roles|driver(\.mode)?|algorithm\.name)$|data\.(?!shuffle|pass_rate)"
+    r"|time_limit$|(data|checkpoint|roles|driver(\.mode)?|algorithm\.name)$|data\.(?!shuffle|pass_rate)"
     r"|checkpoint\.(load_from|load_format|remap)"
 )
 
@@ -111,12 +112,13 @@ def _options(
 @app.command()
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train. The same command again resumes."""
+    started = time.monotonic()
     loaded = load_config(config, overrides or ())
     require_room(loaded)
     with _importing_torch():
         from syncline.recipes import commands
 
-    commands.train(loaded, loaded.rewards, None)
+    commands.train(loaded, loaded.rewards, None, started=started)
 
 
 @app.command("eval")
@@ -147,6 +149,7 @@ def sample(
     n: Annotated[int, typer.Option("--n", min=1, help="Completions for each row.")] = 8,
 ) -> None:
     """Sample and score each row of data.train, and write pass rates and the best answers. Resumes."""
+    started = time.monotonic()
     if re.match(r"[\w.]+=", str(out)):
         raise InputError(f"{out} is where the folder to write belongs. Use: syncline sample CONFIG OUT {out}")
     loaded = load_config(config, overrides or ())
@@ -155,7 +158,7 @@ def sample(
     with _importing_torch():
         from syncline.recipes import sample
 
-    sample.sample(loaded, Path(os.path.expanduser(out)).absolute(), n)
+    sample.sample(loaded, Path(os.path.expanduser(out)).absolute(), n, started)
 
 
 @app.command()

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
+from syncline.config.duration import Duration
 from syncline.config.fields import Auto, Count, Section, Text, Whole, listed
 
 Format = Literal["flex", "hf", "dcp"]
@@ -139,8 +140,8 @@ def _formats(value: Any) -> Any:
 
 
 class CheckpointConfig(Section):
-    every: Count | Auto = "auto"
-    """Optimizer steps between saves. `auto` saves every ten minutes. A run always saves at its end."""
+    every: Count | Duration | Auto = "auto"
+    """Optimizer steps between saves, or a time such as `5m`. `auto` is `10m`. A run always saves at its end."""
     keep: Count = 2
     """How many of the newest checkpoints stay."""
     keep_best: KeepBest | None = None

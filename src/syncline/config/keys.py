@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from syncline.config.duration import Time
+
 Key = tuple[str | int, ...]  # ("rewards", 0, "weight")
 
 _NOUNS = {
@@ -14,6 +16,7 @@ _NOUNS = {
     int: "a whole number",
     float: "a number",
     str: "text",
+    Time: "a time (such as 5m, 1h30m or 3:50:00)",
     dict: "a mapping (name: value)",
     NoneType: "null",
 }

@@ -9,7 +9,8 @@ from pydantic import BeforeValidator, PrivateAttr, ValidationInfo, model_validat
 from syncline.config.algorithm import AlgorithmConfig
 from syncline.config.checkpoint import CheckpointConfig
 from syncline.config.cluster import ClusterConfig
-from syncline.config.fields import Count, Dtype, Positive, Section, Text, Whole, listed
+from syncline.config.duration import Duration
+from syncline.config.fields import Auto, Count, Dtype, Positive, Section, Text, Whole, listed
 from syncline.config.inputs import DataConfig, EpisodesConfig, LoraConfig, ModelConfig, RewardConfig
 from syncline.config.limits import MOST_COMPLETIONS, MOST_RANKS, require_product
 from syncline.config.outputs import EvalConfig, ExportConfig, LogConfig
@@ -35,12 +36,15 @@ class Config(Section):
     """Optimizer steps to make."""
     epochs: Positive | None = None
     """Passes over the data, in place of `max_steps`. With neither, 1."""
+    time_limit: Duration | Auto | None = "auto"
+    """[Save and exit](checkpoints.md#a-time-limit) within this time of the command's start, such as `4h` or
+    `3:50:00`, and before a Slurm job's end. `auto` goes by Slurm alone, and `null` by neither."""
     batch_size: Count = 8
     """Rows in a batch, over all ranks. In RL each row gives one group."""
     seed: Whole = 0
     """Of the data's order, of sampling, and of new adapters and score heads."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes a GPU if there is one."""
+    """`auto` takes a GPU if there is one: with `cluster.address`, on any of the cluster's hosts."""
     dtype: Dtype = "auto"
     """Of compute. `auto` is `float32` on a CPU and `bfloat16` on a GPU. Master weights are float32."""
     lora: LoraConfig | None = None

@@ -58,6 +58,7 @@ _OTHER_NAMES = {
     "rollout.max_completion_length": "max_response_length response_length max_new_tokens max_tokens",
     "driver.mode": "vllm_mode",
     "driver.dynamic_sampling": "filter_groups",
+    "time_limit": "max_time wall_time walltime time_budget",
     "checkpoint.every": "save_steps save_freq",
     "checkpoint.keep": "save_total_limit max_actor_ckpt_to_keep",
     "checkpoint.load_from": "resume_from_checkpoint resume_from_path",

@@ -22,6 +22,7 @@ from syncline.run.first_release import with_stored_switches
 from syncline.run.provenance import Provenance, recall, stored_run_state
 from syncline.run.results import for_evaluation
 from syncline.run.task import Dataset, Task, read_rows, tokenised
+from syncline.run.time_limit import TimeLimit
 from syncline.run.untrained import refuse_untrained
 from syncline.runtime.inputs import Inputs, read_model, require_every_id
 from syncline.runtime.loading import starting_weights
@@ -40,8 +41,10 @@ def train(
     environment_factory: Source | None = None,
     agent: Source | None = None,
     flow: Flow | None = None,
+    started: float | None = None,
 ) -> dict[str, Any]:
     """Starts the run, or resumes it. Returns the latest value of each metric that this call logged."""
+    limit = TimeLimit(config.time_limit, started)
     require_trackers(config.log)
     require_flow(config, flow)
     require_output_dir(config)
@@ -62,7 +65,7 @@ def train(
     with Task(config, rewards, tools, environment_factory, agent) as task, ending_its_processes(flow) as flow:
         inputs = _read_inputs(provenance, task, dataset, state)
         recipe = RECIPES[name] if flow is None else partial(run_flow, flow)
-        return run_recipe(recipe, evaluate_held_out, inputs, task, provenance)
+        return run_recipe(recipe, evaluate_held_out, inputs, task, provenance, limit)
 
 
 def _read_inputs(

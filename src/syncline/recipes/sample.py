@@ -42,6 +42,7 @@ from syncline.run.sample_folder import (
     read_state,
 )
 from syncline.run.task import Task, read_rows, tokenised
+from syncline.run.time_limit import TimeLimit
 from syncline.runtime.export_folder import refuse_if_read
 from syncline.runtime.identity import identify_models
 from syncline.runtime.inputs import Inputs, read_model
@@ -57,8 +58,9 @@ logger = logging.getLogger(__name__)
 _ROLLOUT_KEYS = ("engine", "max_completion_length", "temperature", "top_p", "top_k", "stop")
 
 
-def sample(config: Config, out: Path, n: int) -> None:
+def sample(config: Config, out: Path, n: int, started: float | None = None) -> None:
     """Starts the job in `out`, or resumes it."""
+    limit = TimeLimit(config.time_limit, started)
     _refuse_if_read(config, out)
     config, saved = _for_sampling(config, out, n), read_state(out)
     code = {
@@ -79,7 +81,7 @@ def sample(config: Config, out: Path, n: int) -> None:
         with RunFolder(out, "OUT") as folder:
             state = _resumed(read_state(out), job, rows, out)  # again, now that no other job can write it
             if state.tally.rows < len(rows):
-                sampler = _Batches(inputs, task, written, n, SampleFiles(folder, state), progress)
+                sampler = _Batches(inputs, task, written, n, SampleFiles(folder, state), progress, limit)
                 state = sampler.run()
             elif missing := [name for name in NAMES if not (out / name).exists()]:
                 raise InputError(f"{out} is finished, but {missing[0]} is gone. Choose another OUT.")
@@ -159,6 +161,7 @@ class _Batches:
     n: int
     files: SampleFiles
     progress: Progress
+    limit: TimeLimit
 
     def run(self) -> SampleState:
         restarts = Restarts(self.inputs.config.cluster.max_restarts)
@@ -166,7 +169,11 @@ class _Batches:
             self.progress.say(f"Resuming after {done} rows")
         while self.files.state.tally.rows < len(self.written):
             try:
-                with Runtime.open(self.inputs, starting_weights(self.inputs)) as runtime, stop_requests():
+                with (
+                    Runtime.open(self.inputs, starting_weights(self.inputs)) as runtime,
+                    stop_requests(),
+                    self.limit,
+                ):
                     self._until_stopped(runtime)
             except WorkerLost as loss:
                 restarts.spend(loss, "Going on from the last batch")
@@ -182,7 +189,9 @@ class _Batches:
             runtime.sync(0)
             self.progress.doing("sampling")
             while (start := self.files.state.tally.rows) < total and not stop_signal():
+                self.limit.begin_batch()
                 self._add(runtime, range(start, min(total, start + runtime.config.batch_size)))
+                self.limit.end_batch()
         except (Stopped, WorkerLost):
             if not stop_signal():
                 raise

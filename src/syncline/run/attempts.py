@@ -4,6 +4,7 @@ that again if workers are lost."""
 import gc
 import logging
 import math
+import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ from syncline.run.resume import (
 )
 from syncline.run.run import Outputs, Run
 from syncline.run.task import Task
+from syncline.run.time_limit import TimeLimit
 from syncline.runtime.export import export_folder
 from syncline.runtime.export_files import checkpoint_files, model_files, read_form
 from syncline.runtime.export_folder import ExportFolder, Read, read_marker
@@ -64,7 +66,7 @@ def require_output_dir(config: Config) -> Path:
 
 
 def run_recipe(
-    recipe: Recipe, evaluate: Evaluate, inputs: Inputs, task: Task, provenance: Provenance
+    recipe: Recipe, evaluate: Evaluate, inputs: Inputs, task: Task, provenance: Provenance, limit: TimeLimit
 ) -> dict[str, Any]:
     """Starts the run, or resumes it. Returns the latest value of each metric that this call logged."""
     config, topology, path = inputs.config, inputs.topology, require_output_dir(inputs.config)
@@ -84,12 +86,15 @@ def run_recipe(
     ):
         outputs = Outputs(folder, progress, monitor, files, read_form(inputs.spec, folder.path))
         restarts = Restarts(config.cluster.max_restarts)
-        attempts = _Attempts(recipe, evaluate, inputs, task, outputs, final, read, cluster, restarts)
+        attempts = _Attempts(recipe, evaluate, inputs, task, outputs, final, read, cluster, restarts, limit)
         while True:
             try:
                 return attempts.attempt(asked)
             except WorkerLost as loss:
                 folder.require_held()
+                if limit.rules_out_a_restart:
+                    logger.warning("%s No time is left to start again. The same command resumes.", loss)
+                    raise SystemExit(os.EX_TEMPFAIL) from loss
                 restarts.spend(loss, "Starting again from the last checkpoint")
                 # The models are read again, and their files may not be what they were.
                 asked = asked_state(inputs, task.train.rows, provenance)
@@ -108,6 +113,7 @@ class _Attempts:
     read: Read
     cluster: Cluster
     restarts: Restarts
+    limit: TimeLimit
 
     def attempt(self, asked: RunState) -> dict[str, Any]:
         """`asked` is the run that the config describes, before its first step."""
@@ -168,6 +174,7 @@ class _Attempts:
             folder.write(EXAMPLE, [example_text(example_pieces(data, config)).encode()])
             state = rewind_logs(folder, start, finished)
             stack.enter_context(stop_requests())
+            stack.enter_context(self.limit)
             if not gc.get_freeze_count():  # or every few steps, a collection would go through all of torch
                 gc.freeze()
                 stack.callback(gc.unfreeze)
@@ -175,7 +182,9 @@ class _Attempts:
                 lambda: self.evaluate(runtime, self.task, driver.trainer_state)[0]
             )
             saved = state if start.resumed else None
-            return self._run(Run(runtime, driver, outputs, store, evaluate or None, asked, state, saved))
+            return self._run(
+                Run(runtime, driver, outputs, store, self.limit, evaluate or None, asked, state, saved)
+            )
 
     def _start_driver(
         self, stack: ExitStack, runtime: Runtime, stream: PromptStream[Any], budget: Budget, start: Start

@@ -17,7 +17,7 @@ _FIXED = re.compile(
 )
 # These leave the updates as they are, or count by the contents that they lead to. Any other key steers the run.
 _FREE = re.compile(
-    r"output_dir|max_steps|epochs|device|(model|trainer|checkpoint|export|eval|log|cluster)\..*"
+    r"output_dir|max_steps|epochs|time_limit|device|(model|trainer|checkpoint|export|eval|log|cluster)\..*"
     r"|data\.(train|eval|revision|eval_revision|encoding|columns|chat)|(.*\.)?optimizer\.offload"
     r"|episodes\.(host|max_concurrency|timeout_s)"
     r"|rollout\.(dp|tp|pp|kv_cache_mb|vllm\.(executable|urls|weights_dir))|sync\.(validate|bucket_mb)"

@@ -1,6 +1,7 @@
 """What happens around a recipe's loop: logging, evaluating, saving, stopping and exporting."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,13 +17,14 @@ from syncline.report.monitor import Monitor
 from syncline.report.progress import Progress
 from syncline.run.results import describe_export, reference_of
 from syncline.run.resume import RunState
+from syncline.run.time_limit import TimeLimit
 from syncline.runtime.export import export_folder, write_export
 from syncline.runtime.export_files import Form
 from syncline.runtime.identity import require_same_base
 from syncline.runtime.runtime import Runtime
 from syncline.runtime.saving import begin_save, finish_save, require_sound_weights, reserve_save, steps_of
 from syncline.runtime.state import dump_state
-from syncline.stopping import exit_as_asked, stop_signal
+from syncline.stopping import OUT_OF_TIME, exit_as_asked, stop_signal
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +46,7 @@ class Run:
     driver: Driver
     outputs: Outputs
     store: CheckpointStore
+    limit: TimeLimit
     evaluate: Callable[[], dict[str, float]] | None
     asked: RunState  # the run that the config describes
     state: RunState  # as of the end of the last batch that changed anything
@@ -52,6 +55,7 @@ class Run:
 
     _checked_step: int = 0  # of the last evaluation, or of the start
     _has_buffers: bool = False  # whether the ranks have those that a save copies to
+    _save_stall_s: float = 0.0  # for which the last save held up the run
     _batch: Batch | None = None  # that the recipe has been given, until `state` takes it in
 
     @property
@@ -61,12 +65,14 @@ class Run:
     def batches(self) -> Iterator[Any]:
         """A recipe's loop. Each batch's steps are logged, and the run evaluated, saved or stopped, before the next."""
         self._begin()
+        self.limit.begin_batch()
         for batch in self.driver.batches():
             self._reserve()
             self._batch = batch
             if batch.can_train:
                 yield batch
             self._finish_batch(batch)
+            self.limit.begin_batch()
         self._finish()
 
     def _begin(self) -> None:
@@ -96,7 +102,9 @@ class Run:
         driver, evaluation = self.driver, {}
         batch.close()
         self._log(batch, driver.commit(len(batch.steps), batch.idle_reason, batch.is_fault))
-        if has_effect := bool(batch.steps) or batch.has_effect:
+        self.limit.end_batch(has_effect := bool(batch.steps) or batch.has_effect)
+        self._time_save()
+        if has_effect:
             grader = self.state.grader
             self._note_batch()
             if self.config.data.pass_rate and self.state.grader != grader:
@@ -106,12 +114,13 @@ class Run:
                 evaluation = self._evaluate()
         if driver.is_done:
             return
+        # Saves wait too, since they would otherwise hold both sets of weights.
+        may_save = has_effect and not driver.unpublished and not stop_signal()
+        if may_save and (self.store.is_due(self.state.step, evaluation) or self.limit.wants_a_save):
+            self._save(evaluation)
         if stop_signal():
             self.rescue(None, evaluation)
             exit_as_asked()
-        # Saves wait too, since they would otherwise hold both sets of weights.
-        if has_effect and not driver.unpublished and self.store.is_due(self.state.step, evaluation):
-            self._save(evaluation)
 
     def _finish(self) -> None:
         driver, inputs, outputs = self.driver, self.runtime.inputs, self.outputs
@@ -152,6 +161,8 @@ class Run:
         folder, say, workers = self.outputs.folder, self.outputs.progress.say, self.runtime.workers
         if not folder.is_held:
             return None if fault else folder.require_held()
+        if fault is None and stop_signal() == OUT_OF_TIME:
+            say("Stopping before the time limit.")
         if isinstance(fault, InputError):
             self._note(fault_position=self.driver.stream.state()["position"] + 1)
         try:
@@ -197,7 +208,7 @@ class Run:
 
     def _save(self, evaluation: Mapping[str, float], is_last: bool = False) -> None:
         """Returns once the ranks have copied their state. The writing goes on in the background."""
-        runtime, state = self.runtime, self.state
+        runtime, state, began = self.runtime, self.state, time.monotonic()
         kept = f"The checkpoint of step {self.saved.step} stays. " if self.saved else ""
         require_sound_weights(runtime.workers, runtime.models["policy"], kept)
         files = self.driver.files() | dump_state(runtime.state)
@@ -205,6 +216,11 @@ class Run:
         options = {"with_published": state.unpublished > 0, "is_awaited": is_last}
         begin_save(runtime.workers, self.store, state, files, evaluation, **options)
         self.saved, self._has_buffers = state, True
+        self._save_stall_s = time.monotonic() - began
+        self._time_save()
+
+    def _time_save(self) -> None:
+        self.limit.note_save(self._save_stall_s + self.store.longest_save_s)
 
     def _note(self, **changes: Any) -> None:
         self.state = self.state.model_copy(update=changes)

@@ -56,7 +56,7 @@ def _refuse_unread_keys(config: Config) -> None:
             f"{refused[0]} has no effect on a Runtime, whose `sample` gives one turn for each prompt, from the "
             f"current weights. {fix}, or write a flow, which syncline.train runs with it."
         )
-    unread = _changed(config, "eval") + _changed(config, "log") + config.changed("epochs")
+    unread = _changed(config, "eval") + _changed(config, "log") + config.changed("epochs", "time_limit")
     unread += _changed(config, "checkpoint", "every", "keep", "keep_best")
     unread += ["trainer.pipeline.timeline_step"] * bool(config.trainer.pipeline.timeline_step)
     if unread:
