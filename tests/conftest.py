@@ -12,6 +12,7 @@ from tests import tiny
 
 # Tests run side by side on tiny tensors, where a second thread only spins.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["RAY_ADDRESS"] = "none"  # or a plan with cluster.address=auto would ask any Ray on this machine
 # With more ranks than cores, it's quicker if a rank that wakes doesn't push another off its core.
 with suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

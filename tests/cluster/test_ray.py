@@ -243,11 +243,12 @@ def test_a_run_asks_an_autoscaler_for_its_first_gpu(quick_config):
         controller.run(grow_on_demand, hosts, *configs)
 
 
-def test_a_plan_made_away_from_its_cluster_says_so(quick_config, caplog):
+def test_a_plan_made_away_from_its_cluster_says_so(quick_config, caplog, monkeypatch):
+    config = quick_config("run", "cluster.backend=ray", "cluster.address=auto", "device=cuda")
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        keys = ["cluster.backend=ray", f"cluster.address=127.0.0.1:{deaf.getsockname()[1]}", "device=cuda"]
-        hardware = find_hardware(quick_config("run", *keys), needs_device=False)
+        monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{deaf.getsockname()[1]}")
+        hardware = find_hardware(config, needs_device=False)
     assert hardware.gpu_bytes and hardware.is_assumed and "can't be asked from here" in caplog.text
 
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from syncline.cluster.private_ray import private_ray
@@ -55,9 +55,10 @@ def _set_token(token: str | None) -> None:
 
 def _connect(address: str, timeout_s: float) -> None:
     try:
-        if address != "auto":  # Ray itself would go on trying for many minutes
-            host, _, port = address.rpartition(":")
-            socket.create_connection((host.strip("[]"), int(port)), timeout_s).close()
+        # Ray itself would go on trying for many minutes, also at the address that a dead cluster has left behind.
+        found = services.get_ray_address_from_environment(address, None) if address == "auto" else address
+        host, _, port = found.rpartition(":")
+        socket.create_connection((host.strip("[]"), int(port)), timeout_s).close()
         # On the main thread, Ray would set a handler for SIGTERM that exits at once.
         with ThreadPoolExecutor(1) as pool:
             pool.submit(ray.init, address, logging_level=logging.ERROR).result()
