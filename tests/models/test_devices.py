@@ -3,9 +3,6 @@
 import pytest
 import torch
 
-from syncline.errors import RunError
-from syncline.models.layers import head
-from syncline.rollout import cache
 from syncline.sampling import Request, Sampling
 from tests import ranks, stock
 from tests.models.families import TINY
@@ -27,15 +24,3 @@ def test_no_tensor_is_made_on_the_default_device(tiny_model, family):
                 (update, [(c.token_ids.tolist(), c.logprobs.tolist(), c.entropies.tolist()) for c in sampled])
             )
     assert found[0] == found[1]
-
-
-def test_running_out_of_memory_names_the_setting(tiny_model, monkeypatch):
-    def too_much(*arguments):
-        return torch.empty(2**58)
-
-    monkeypatch.setattr(head, "head_logits", too_much)
-    monkeypatch.setattr(cache.KVCache, "grow_to", too_much)
-    with ranks.start(tiny_model()) as run, pytest.raises(RunError, match="out of memory.*micro_batch_tokens"):
-        run.step(EXAMPLES, 1e-3)
-    with ranks.start(tiny_model()) as run, pytest.raises(RunError, match="out of memory.*kv_cache_mb"):
-        run.generate(REQUESTS, Sampling())

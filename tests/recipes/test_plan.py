@@ -7,8 +7,10 @@ from syncline.config.load import load_config
 from syncline.packed import PackedBatch
 from syncline.runtime.inputs import find_models
 from syncline.runtime.worker import Worker
-from syncline.topology.resolve import Hardware, resolve_topology
-from syncline.trainer.memory import activation_bytes_per_token
+from syncline.topology.memory import plan_ranks
+from syncline.topology.resolve import resolve_topology
+from syncline.topology.topology import Hardware
+from syncline.trainer.memory import token_size
 from syncline.trainer.tree import Tree
 from tests import ranks, stock
 from tests.command import syncline
@@ -81,6 +83,7 @@ def bytes_kept_for_backward(worker, length):
         ("llama", {}, ""),
         ("llama", {}, "trainer.tp=2"),
         ("qwen3", {"head_dim": 32}, ""),
+        ("gemma3_text", TINY["gemma3_text"], ""),
         ("mixtral", {"num_local_experts": 4}, ""),
         ("gpt_oss", TINY["gpt_oss"], ""),
     ],
@@ -89,7 +92,7 @@ def test_activations_are_what_autograd_really_keeps(tiny_model, family, changes,
     folder = tiny_model(family, **changes | {"hidden_size": 192, "intermediate_size": 640})
     with ranks.start(folder, f"{layout} rollout.dp=1", publish=False) as run:
         kept = max(run.trainers.call(bytes_kept_for_backward, 16)) / (16 * 16)
-    planned = activation_bytes_per_token(run.inputs.spec, run.config.trainer.tp, torch.float32, False)
+    planned = 4 * token_size(run.inputs.spec, run.config.trainer.tp).layers
     assert kept == pytest.approx(planned, rel=0.15)
 
 
@@ -130,7 +133,7 @@ def test_70b_on_512_ranks_from_config_json_alone(run_config, tmp_path):
     [
         ("", 80, 18),  # bytes a parameter: 4 of weight, 4 of gradient, 8 of moments, 2 in the sampler
         ("", 40, 18),
-        ("algorithm.beta=0.1", 40, 20),
+        ("algorithm.beta=0.1", 48, 20),
         ("driver.mode=disaggregated", 40, 16),
         ("optimizer.offload=true", 40, 10),
     ],
@@ -150,8 +153,12 @@ def test_micro_batches_get_half_of_what_the_models_leave_of_a_gpu(tmp_path, keys
     config = load_config({"model": str(tmp_path), "device": "cuda"}, keys.split())
     models = find_models(config, [])
     roomy, full = (resolve_topology(config, models, Hardware(n * 10**9)) for n in (gigabytes, 1))
-    activations = roomy.roles["policy"].token_budget * activation_bytes_per_token(
-        roomy.spec, 1, torch.bfloat16, False
-    )
-    assert activations == pytest.approx((gigabytes * 10**9 - held * 1_543_714_304) / 2, rel=1e-3)
+    policy, gpu_bytes = roomy.roles["policy"], gigabytes * 10**9
+    activations = policy.token_budget * 2 * token_size(roomy.spec, 1).layers
+    (rank,) = plan_ranks(roomy, [0], with_tokens=False)
+    assert activations == pytest.approx((gpu_bytes - rank.peak) / 2, rel=1e-3)
+    # Beside the models: rounded weights, logits and CUDA's own.
+    models_bytes = rank.trainer_state + rank.sampler_weights + 4 * 1_543_714_304
+    assert models_bytes == held * 1_543_714_304
+    assert rank.logits + rank.reserved < rank.peak - models_bytes < 0.25 * gpu_bytes
     assert full.roles["policy"].token_budget == 512

@@ -8,8 +8,9 @@ from syncline import Sample
 from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.runtime.inputs import find_models, read_model
-from syncline.topology.resolve import Hardware, resolve_topology
-from syncline.trainer.memory import activation_bytes_per_token
+from syncline.topology.resolve import resolve_topology
+from syncline.topology.topology import Hardware
+from syncline.trainer.memory import token_size
 from tests import ranks
 
 pytestmark = pytest.mark.usefixtures("reused_ranks")
@@ -95,13 +96,13 @@ def test_a_cpus_memory_decides_what_is_recomputed_and_held_but_not_the_token_bud
         config = load_config({"model": str(tiny_model()), "device": "cpu"}, keys.split())
         return resolve_topology(config, find_models(config, []), Hardware(None, host_bytes)).roles["policy"]
 
-    small, large = policy(2**30), policy(2**34)
+    small, large = policy(2**36), policy(2**40)
     assert small.token_budget == large.token_budget
-    per_token = activation_bytes_per_token(large.spec, 1, torch.float32, False)
-    assert large.kept_tokens * per_token == pytest.approx(2**33, rel=0.01)
+    per_token = 4 * token_size(large.spec, 1).layers
+    assert large.kept_tokens * per_token == pytest.approx(2**39, rel=0.01)
     assert large.budget.longest_prefix == pytest.approx(16 * small.budget.longest_prefix, rel=0.01)
     assert large.budget.longest_prefix > large.kept_tokens
-    keeps_all = policy(2**34, "trainer.activation_checkpointing=false")
+    keeps_all = policy(2**40, "trainer.activation_checkpointing=false")
     assert keeps_all.budget.longest_prefix == large.budget.longest_prefix
-    assert policy(2**34, "trainer.dp=2").kept_tokens == pytest.approx(large.kept_tokens / 2, rel=0.01)
-    assert policy(2**34, "trainer.micro_batch_tokens=100").kept_tokens == 0
+    assert policy(2**40, "trainer.dp=2").kept_tokens == pytest.approx(large.kept_tokens / 2, rel=0.01)
+    assert policy(2**40, "trainer.micro_batch_tokens=100").kept_tokens == 100

@@ -19,6 +19,7 @@ from syncline.cli import checkpoint
 from syncline.cli.init import init
 from syncline.cli.output import complain, say, say_json, terminal
 from syncline.config.credentials import HIDDEN, is_random
+from syncline.config.limits import MOST_RANKS
 from syncline.config.load import load_config
 from syncline.config.machine import raise_open_files, require_room
 from syncline.config.secrets import remember, scrub
@@ -218,16 +219,30 @@ def check(
 
 
 @app.command()
-def plan(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Predict ranks, memory, sync bytes and the pipeline's bubble, and show one row. Loads no weights."""
+def plan(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, max=MOST_RANKS, help="Pick a layout for this many GPUs.")
+    ] = None,
+    gpu_gb: Annotated[
+        float | None,
+        typer.Option(help="A GPU's memory in GiB. By default that of the GPUs here, or else 80."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Predict ranks, memory and sync bytes, show one row, and say whether the run fits. Loads no weights."""
+    if gpu_gb is not None and not 1 <= gpu_gb <= 10_000:
+        raise InputError(f"--gpu-gb {gpu_gb:g} is no GPU's size. Give it in gigabytes, such as 80.")
     loaded = load_config(config, overrides or ())
     with _importing_torch():
         from syncline.cli import plan as printing
         from syncline.recipes.plan import make_plan
 
-    planned = make_plan(loaded)
+    planned = make_plan(loaded, gpus, None if gpu_gb is None else int(gpu_gb * 2**30))
     say(printing.as_text(planned))
-    say(printing.example(loaded))
+    say(printing.example(planned.config))
+    say(printing.verdict(planned))
     if as_json:
         say_json(printing.as_json(planned))
 

@@ -1,31 +1,30 @@
 """Prints a plan."""
 
+import shlex
 from dataclasses import asdict
 from typing import Any
 
 from syncline.config.schema import Config
 from syncline.errors import InputError
-from syncline.recipes.plan import (
-    ASSUMED_ANSWER_TOKENS,
-    ASSUMED_PROMPT_TOKENS,
-    EXAMPLE_ROWS,
-    Plan,
-    plan_example,
-)
+from syncline.recipes.plan import EXAMPLE_ROWS, Plan, plan_example
 from syncline.report.example import example_text, shortened
 from syncline.shards.box import dtype_name
+from syncline.topology.fit import explain, size_text
+from syncline.trainer.memory import recomputes
 from syncline.trainer.sharding import sharding_stage
 
 _ROWS = {
     "trainer_state": "trainer state (between steps)",
     "step_buffers": "gradients, gathered weights",
     "activations": "activations",
+    "logits": "logits",
     "sampler_weights": "sampler weights",
-    "peak": "peak, without KV cache",
+    "kv_cache": "KV cache, sampler's passes",
+    "sync_buffers": "sync buffers",
+    "reserved": "allocator's gaps, CUDA, NCCL",
+    "peak": "peak, of what is held at once",
+    "host_copies": "on the host: saves, offload",
     "sync_received": "received in a sync",
-}
-_OFFLINE_ROWS = {name: _ROWS[name] for name in ("trainer_state", "step_buffers", "activations")} | {
-    "peak": "peak"
 }
 
 
@@ -38,14 +37,17 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "kv_bytes_per_token": plan.kv_bytes_per_token,
         "state_bytes_per_sequence": plan.state_bytes_per_sequence,
         "other_models": [asdict(model) for model in plan.others],
-        "ranks": [asdict(rank) | {"peak": rank.peak} for rank in plan.ranks],
+        "ranks": [{name: getattr(rank, name) for name in _ROWS} for rank in plan.ranks],
+        "fits": plan.fits,
+        "overrides": plan.overrides,
     }
 
 
 def as_text(plan: Plan) -> str:
-    topology, trainer, sampler = plan.topology, plan.config.trainer, plan.topology.sampler
+    topology, trainer, sampler = plan.topology, plan.topology.roles["policy"].trainer, plan.topology.sampler
     device = f"{topology.device_type}, {dtype_name(topology.dtype)}"
     sharding = f", sharding stage {sharding_stage(trainer)}" if trainer.replicas > 1 else ""
+    sharding += ", as 1 would leave too little memory" * bool(sharding and topology.picked_stage)
     lines = [
         f"model     {plan.config.model.path}: {plan.parameters / 1e6:,.0f}M parameters, {device}",
         f"ranks     {len(plan.ranks)}"
@@ -53,6 +55,7 @@ def as_text(plan: Plan) -> str:
         f"trainer   {topology.roles['policy'].layout}{sharding}",
         f"pipeline  {trainer.pipeline.schedule}, {plan.micro_batches} micro-batches, "
         f"bubble {plan.schedule.bubble:.1%}, peak slots {max(plan.schedule.peak_slots)}",
+        f"each      {_micro_batches(plan)}",
     ]
     if topology.spec.general:
         lines.insert(1, f"path      general: {topology.spec.general}")
@@ -63,19 +66,51 @@ def as_text(plan: Plan) -> str:
         lines += [
             f"sampler   {sampler.layout}"
             + (", on the trainer's own weights" if sampler.shares_weights else ""),
-            f"sync      {_size(sum(rank.sync_received for rank in plan.ranks))} between ranks",
+            f"sync      {size_text(sum(rank.sync_received for rank in plan.ranks))} between ranks",
             "KV cache  the model's own, measured once it is loaded"
             if topology.spec.general
-            else f"KV cache  {_size(1000 * plan.kv_bytes_per_token)} per 1,000 tokens on a rank"
-            + (f", and {_size(state)} per sequence" if (state := plan.state_bytes_per_sequence) else ""),
+            else f"KV cache  {size_text(1000 * plan.kv_bytes_per_token)} per 1,000 tokens on a rank"
+            + (f", and {size_text(state)} per sequence" if (state := plan.state_bytes_per_sequence) else ""),
         ]
     lines += ["", f"{'memory per rank':<32}{'least':>11}{'most':>11}"]
-    for name, title in (_ROWS if sampler else _OFFLINE_ROWS).items():
-        sizes = [getattr(rank, name) for rank in plan.ranks]
-        lines.append(f"{title:<32}{_size(min(sizes)):>11}{_size(max(sizes)):>11}")
-    answers = "completions of full length" if sampler else f"answers of {ASSUMED_ANSWER_TOKENS}"
-    note = f"Predictions, for prompts of {ASSUMED_PROMPT_TOKENS} tokens and {answers}."
-    return "\n".join([*lines, "", note])
+    for name, title in _ROWS.items():
+        if any(sizes := [getattr(rank, name) for rank in plan.ranks]):
+            lines.append(f"{title:<32}{size_text(min(sizes)):>11}{size_text(max(sizes)):>11}")
+    return "\n".join([*lines, "", _assumptions(plan)])
+
+
+def _micro_batches(plan: Plan) -> str:
+    role = plan.topology.roles["policy"]
+    cut = role.micro_batches(plan.topology.workload)
+    text = f"{cut.tokens:,} tokens" + (f" behind a held prompt of {cut.prefix:,}" if cut.prefix else "")
+    text += ", recomputed" if recomputes(role.trainer, cut.tokens, role.kept_tokens) else ", not recomputed"
+    is_auto = role.trainer.activation_checkpointing == "auto"
+    return f"{text}; budget {role.token_budget:,}" + f", recomputed above {role.kept_tokens:,}" * is_auto
+
+
+def _assumptions(plan: Plan) -> str:
+    workload, is_set = plan.topology.workload, plan.config.data.max_length is not None
+    answers = "completions" if plan.topology.sampler else "answers"
+    return (
+        f"Predictions, for prompts of {workload.prompt_tokens:,} tokens and {answers} of "
+        f"{workload.completion_tokens:,}. "
+        + ("That is all of data.max_length." if is_set else "If samples are longer, set data.max_length.")
+    )
+
+
+def verdict(plan: Plan) -> str:
+    figures = explain(plan.topology, plan.verdict)
+    if plan.gpus is None:
+        return f"\nVerdict: {'it fits' if plan.fits else 'it does not fit'}. {figures}"
+    gpus = f"{plan.gpus} GPU{'s' * (plan.gpus > 1)}"
+    if plan.topology.devices > plan.gpus:
+        return (
+            f"\nVerdict: it does not fit on {gpus}. Its models and driver.mode take {plan.topology.devices}."
+        )
+    if not plan.fits:
+        return f"\nVerdict: it does not fit on {gpus}. The layout above comes nearest. {figures}"
+    used = gpus if plan.topology.devices == plan.gpus else f"{plan.topology.devices} of the {gpus}"
+    return f"\nVerdict: it fits on {used}. {figures} Use: {shlex.join(plan.overrides)}"
 
 
 def example(config: Config) -> str:
@@ -84,7 +119,3 @@ def example(config: Config) -> str:
         return "\n" + example_text(shortened(plan_example(config))).rstrip("\n")
     except InputError as error:
         return f"\nNo row can be shown, of the first {EXAMPLE_ROWS:,}. {error}"
-
-
-def _size(size_bytes: int) -> str:
-    return f"{size_bytes / 2**30:,.2f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:,.1f} MiB"

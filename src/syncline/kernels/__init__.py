@@ -5,7 +5,7 @@ Each has a counterpart in plain torch at the place that calls it, and is compare
 
 import importlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
+_COMPARED_ROWS = 64
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -61,8 +62,11 @@ def find(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     return None
 
 
-def fused(module: str) -> Callable[[F], F]:
-    """Has the kernel with the function's name run in its place, where there is one for its first argument."""
+def fused(module: str, row_dims: Sequence[int] = ()) -> Callable[[F], F]:
+    """Has the kernel with the function's name run in its place, where there is one for its first argument.
+
+    `row_dims` are where the first arguments have their rows. Only a few of those are compared, as the comparison
+    takes many times the memory of its arguments."""
 
     def decorate(plain: F) -> F:
         name = plain.__name__.lstrip("_")
@@ -76,7 +80,11 @@ def fused(module: str) -> Callable[[F], F]:
                 return plain(*arguments)
             if (key := (kernel, device, dtype)) not in verdicts:
                 # On noise, so that the verdict can't depend on which data came first.
-                trial = [noise_like(each, seed) for seed, each in enumerate(arguments)]
+                few = [
+                    each.narrow(dim, 0, min(each.shape[dim], _COMPARED_ROWS))
+                    for each, dim in zip(arguments, row_dims, strict=False)
+                ]
+                trial = [noise_like(each, seed) for seed, each in enumerate([*few, *arguments[len(few) :]])]
                 verdicts[key] = agrees(f"The kernel {name}", lambda: kernel(*trial), lambda: plain(*trial))
             return kernel(*arguments) if verdicts[key] else plain(*arguments)
 

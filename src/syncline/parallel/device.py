@@ -1,13 +1,10 @@
-"""Getting small values to and from a device without waiting for it, and saying what to lower when it is full."""
+"""Getting small values to and from a device without waiting for it, and how much room it has."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from syncline.errors import RunError
 
 
 def upload(values: Any, device: torch.device) -> Tensor:
@@ -36,14 +33,3 @@ def spare_gpu_bytes(device: torch.device) -> int:
     """What is free, with what torch's allocator holds unused."""
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + unused
-
-
-@contextmanager
-def out_of_memory(doing: str, advice: str) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        on_gpu = isinstance(error, torch.OutOfMemoryError)
-        if not (on_gpu or isinstance(error, MemoryError) or "can't allocate memory" in str(error)):
-            raise
-        raise RunError(f"The {'GPU' if on_gpu else 'host'} ran out of memory {doing}. {advice}") from error

@@ -64,7 +64,7 @@ def check(config: Config, layers: int | None) -> list[Finding]:
         config.model_copy(update={"algorithm": uncapped}), _FLOAT32 if is_online else ["dtype=float32"]
     )
     rows = read_rows(config, "train", None)
-    whole = read_model(config, reward_models(config.rewards))
+    whole = read_model(config, reward_models(config.rewards), must_fit="step" if layers is None else None)
     split = whole if layers is None else _shortened(whole, layers)
     alone, sources = _in_one_process(split), starting_weights(whole).sources
     if config.lora is not None:  # as adapters start, B is zero, and so would A's gradient be

@@ -24,6 +24,10 @@ PASSES_AT_ONCE = 16  # the most between two looks at what the controller wants
 D = TypeVar("D", bound=AnyDecoder)
 
 
+def auto_cache_bytes(spare_gpu_bytes: int | None, host_bytes: int, ranks: int) -> float:
+    return host_bytes / 4 / ranks if spare_gpu_bytes is None else 0.6 * spare_gpu_bytes
+
+
 @dataclass(slots=True)
 class Unfinished:
     request: Request
@@ -141,9 +145,8 @@ class BaseEngine(ABC, Generic[D]):
         """In bytes."""
         if self.kv_cache_mb is not None:
             return self.kv_cache_mb * MB
-        if self.device.type == "cuda":
-            return 0.6 * spare_gpu_bytes(self.device)
-        return psutil.virtual_memory().total / 4 / self.decoder.mesh.everyone.size
+        spare = spare_gpu_bytes(self.device) if self.device.type == "cuda" else None
+        return auto_cache_bytes(spare, psutil.virtual_memory().total, self.decoder.mesh.everyone.size)
 
     def _too_small(self, held_tokens: int, longest: int, needed_bytes: int) -> InputError:
         return InputError(

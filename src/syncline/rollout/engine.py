@@ -14,7 +14,7 @@ from syncline.models.decoder import Decoder
 from syncline.models.layers.head import head_logits
 from syncline.models.layers.token_rows import own_rows
 from syncline.models.sizes import cache_shapes
-from syncline.parallel.device import download, out_of_memory, upload
+from syncline.parallel.device import download, upload
 from syncline.rollout.base import BaseEngine, Unfinished
 from syncline.rollout.branches import Branch, Pass, Span
 from syncline.rollout.cache import KVCache
@@ -120,10 +120,6 @@ class Engine(BaseEngine[Decoder]):
         return Scheduler(PagePool(pages), PagePool(slots), on_gpu)
 
     @torch.inference_mode()
-    @out_of_memory(
-        "while sampling",
-        "Set rollout.kv_cache_mb, or lower it. If the weights leave no room, raise rollout.tp.",
-    )
     def _run_passes(self, most: int, finished: dict[Hashable, Completion]) -> int:
         scheduler, may_run_ahead = self._scheduler, most > 1 and self._runs_ahead
         if may_run_ahead and scheduler.is_settled:

@@ -12,7 +12,6 @@ from syncline.models.general.decoder import GeneralDecoder
 from syncline.models.general.decoding import Decoding, OneByOne, start_decoding
 from syncline.models.general.probe import SamplingPlan, examine, plan_sampling
 from syncline.models.layers.linear import Embedding
-from syncline.parallel.device import out_of_memory
 from syncline.parallel.mesh import Axis
 from syncline.rollout.base import BaseEngine
 from syncline.rollout.sampling import sample
@@ -85,7 +84,6 @@ class GeneralEngine(BaseEngine[GeneralDecoder]):
         return [each for each in scheduled if each in request_ids]
 
     @torch.no_grad()
-    @out_of_memory("while sampling", "Set rollout.kv_cache_mb, or lower it.")
     def _run_passes(self, most: int, finished: dict[Hashable, Completion]) -> int:
         if self._waiting and len(self._batches) < MAX_BATCHES:
             self._admit()

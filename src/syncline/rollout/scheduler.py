@@ -22,6 +22,10 @@ def most_samples(on_gpu: bool) -> int:
     return MAX_RUNNING_SAMPLES * (4 if on_gpu else 1)
 
 
+def pass_tokens(on_gpu: bool) -> int:
+    return MAX_PASS_TOKENS * (8 if on_gpu else 1)
+
+
 class Scheduler:
     """Older branches come first, and samples start when a forecast leaves room for them to grow. If pages run out
     even so, those that sessions keep between turns go first. Then the youngest branch gives its own up.
@@ -33,7 +37,7 @@ class Scheduler:
     def __init__(self, pool: PagePool, states: PagePool | None = None, on_gpu: bool = False) -> None:
         self.pool, self.states = pool, states or PagePool(0)
         self._max_samples = min(most_samples(on_gpu), self.states.capacity or most_samples(on_gpu))
-        self._max_tokens = MAX_PASS_TOKENS * (8 if on_gpu else 1)
+        self._max_tokens = pass_tokens(on_gpu)
         self.waiting: deque[Branch] = deque()  # one that goes on from a session holds its pages already
         self._resuming: dict[Branch, None] = {}  # those, in their order
         self.running: list[Branch] = []

@@ -3,12 +3,14 @@
 import logging
 from dataclasses import replace
 
+import psutil
+
 from syncline.cluster.machine import this_machine
 from syncline.cluster.start import survey_cluster
 from syncline.config.cluster import ClusterConfig
 from syncline.config.schema import Config
 from syncline.errors import InputError, SynclineError
-from syncline.topology.resolve import Hardware
+from syncline.topology.topology import Hardware
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +39,7 @@ def find_hardware(config: Config, needs_device: bool) -> Hardware:
 def _local(device: str, needs_device: bool) -> Hardware:
     machine = this_machine(gpus=int(device != "cpu"))
     if machine.gpu_bytes or device != "cuda":
-        return Hardware(machine.gpu_bytes, machine.host_bytes)
+        return Hardware(machine.gpu_bytes, machine.host_bytes, swap_bytes=psutil.swap_memory().total)
     if needs_device:
         raise InputError(
             "device=cuda, but torch finds no GPU. Use device=cpu, or install a CUDA build of torch."
@@ -72,4 +74,5 @@ def _of_cluster(cluster: ClusterConfig, device: str, needs_device: bool) -> Hard
             "Otherwise set device=cpu.",
             advice,
         )
-    return Hardware(None, host_bytes, is_assumed=not machines)
+    others = sum(each.host_bytes for each in machines) - host_bytes if machines else 0
+    return Hardware(None, host_bytes, is_assumed=not machines, other_hosts_bytes=others)

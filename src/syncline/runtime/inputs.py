@@ -1,11 +1,12 @@
 """Everything that is read of the models before their weights are, so that a fault in any of it shows early."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -25,8 +26,11 @@ from syncline.pretrained.continued import with_continued_adapter
 from syncline.pretrained.weights import with_head_as_stored
 from syncline.rewards.loading import Reward
 from syncline.runtime.hardware import find_hardware
-from syncline.topology.resolve import Companion, Hardware, Models, companions, resolve_dtype, resolve_topology
-from syncline.topology.topology import Role, Topology, reward_role
+from syncline.topology.fit import explain, require_fit
+from syncline.topology.resolve import Companion, Models, companions, resolve_dtype, resolve_topology
+from syncline.topology.topology import Hardware, Role, Topology, reward_role
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -105,14 +109,21 @@ def read_model(
     trains: bool = True,
     needs_device: bool = True,
     started: datetime | None = None,
+    must_fit: Literal["step", "weights"] | None = "step",
 ) -> Inputs:
-    """Without `needs_device`, `device: cuda` needs no GPU here, and no weights are fetched or looked at."""
+    """Without `needs_device`, `device: cuda` needs no GPU here, and no weights are fetched or looked at.
+    `must_fit` is what the caller is certain to hold."""
     started, hardware = started or datetime.now(), find_hardware(config, needs_device)
     models = find_models(config, reward_models, trains, started)
+    # Before any weights are downloaded.
+    topology = resolve_topology(config, models, hardware, trains=trains)
+    if needs_device and must_fit:
+        _check_memory(topology, makes_steps=must_fit == "step")
     tokenizer = models.specs["policy"].load_tokenizer()
     pin_templates(tokenizer, started)
     models = replace(models, end_token_ids=models.specs["policy"].end_token_ids(tokenizer))
-    topology = resolve_topology(config, models, hardware, trains=trains)  # before any weights are downloaded
+    if topology.sampler:
+        topology = replace(topology, sampler=replace(topology.sampler, end_token_ids=models.end_token_ids))
     correction = resolve_correction(config, topology.is_exact) if trains else None
     if needs_device:
         for classifier in models.classifiers.values():
@@ -122,6 +133,20 @@ def read_model(
         if any(spec.untied for spec in models.specs.values()):
             topology = resolve_topology(config, models, hardware, trains=trains)
     return Inputs(config, models, hardware, topology, tokenizer, correction, started)
+
+
+def _check_memory(topology: Topology, makes_steps: bool) -> None:
+    verdict = require_fit(topology, makes_steps)
+    if topology.picked_stage:
+        logger.warning(
+            "Using trainer.sharding.stage=%d, as the default of 1 would leave too little memory.",
+            topology.picked_stage,
+        )
+    if verdict and verdict.needed > verdict.capacity and makes_steps:
+        longest = topology.workload.longest
+        logger.warning(
+            "With samples of %d tokens, this run may not fit. %s", longest, explain(topology, verdict)
+        )
 
 
 def find_models(

@@ -85,7 +85,7 @@ class Model:
         return self._workers.call(Worker.gradients, self.name, scale)
 
     def _shares(self, batch: PackedBatch) -> Shares:
-        spec, (count, budget) = self.role.spec, least_micro_batches(self.role, len(batch))
+        spec, (count, budget) = self.role.spec, self.role.least_micro_batches(len(batch))
         if not spec.general:
             return share_out(batch, self.role.layout.dp, replace(self.role.budget, tokens=budget), count)
         # Beyond it the model's own code would fail, or rotate the sample's whole micro-batch differently.
@@ -124,15 +124,6 @@ class Model:
                 f"The loss and its samples can't be sent to the ranks ({fault}). Let the loss use only modules "
                 "that they can import, and plain values or tensors, such as those in sample.data."
             )
-
-
-def least_micro_batches(role: Role, sequences: int) -> tuple[int, int | None]:
-    """The fewest micro-batches that a dp rank gets, and the token budget, if any, that may make it more."""
-    config = role.trainer
-    if (count := config.pipeline.num_micro_batches) != "auto":
-        return count, None if config.micro_batch_tokens == "auto" else role.token_budget
-    # A pipeline needs a few micro-batches to keep its stages busy.
-    return 1 if config.pp == 1 else min(2 * config.pp, math.ceil(sequences / config.dp)), role.token_budget
 
 
 def _in_order(batch: PackedBatch, shares: Shares, results: Sequence[Result]) -> np.ndarray:

@@ -33,7 +33,7 @@ def read_start(
     _refuse_unread_keys(config)
     checkpoint = None if resume_from is None else _open(resume_from)
     saved = SavedState() if checkpoint is None else SavedState.of(checkpoint)
-    inputs = read_model(config, started=saved.pins.started if saved.pins else None)
+    inputs = read_model(config, started=saved.pins.started if saved.pins else None, must_fit="weights")
     if inputs.topology.sampler:
         require_every_id(inputs.topology.companions.values(), inputs.spec)
     state = SavedState(

@@ -25,6 +25,7 @@ from syncline.parallel.mesh import make_mesh
 from syncline.rollout.base import MB, BaseEngine
 from syncline.rollout.engine import Engine
 from syncline.rollout.general import GeneralEngine
+from syncline.runtime.out_of_memory import out_of_memory, phase
 from syncline.runtime.replica import News, Sampled, Update, decode
 from syncline.shards.assembly import Assembly
 from syncline.shards.box import Shard, ShardSpec
@@ -42,8 +43,10 @@ class Worker:
         self.topology, self.rank = topology, rank
         if rank.device.type == "cpu":
             keep_freed_memory()
-        self.trainers = self._make_trainers() if trains else {}
-        self.engine = self._make_engine(topology.sampler) if samples and topology.sampler else None
+        with out_of_memory(topology, "while making room for the weights and the optimizer", "weights"):
+            self.trainers = self._make_trainers() if trains else {}
+        with out_of_memory(topology, "while making room for the sampler's weights", "sampler"):
+            self.engine = self._make_engine(topology.sampler) if samples and topology.sampler else None
         self._sampler_shards = (
             [*self.engine.decoder.shards(), *self.engine.decoder.buffer_shards()] if self.engine else []
         )
@@ -55,6 +58,7 @@ class Worker:
         holds_both = trains and samples and topology.sampler and "policy" in topology.roles
         self._syncs = self._make_syncs() if holds_both else []
 
+    @phase("while preparing the weight sync", "sync")
     def connect(self, meeting: MeetingPoint, first_index: int, size: int) -> None:
         """Joins the bridge between a trainer's and a sampler's groups. Every rank of both must call this."""
         if self._bridge is not None:
@@ -105,7 +109,6 @@ class Worker:
                 r.optimizer,
                 device,
                 r.dtype,
-                r.token_budget,
                 r.router_aux_loss_coef,
                 r.kept_tokens,
                 self.topology.base_dtype(name),
@@ -136,6 +139,7 @@ class Worker:
             each for each in shards if trains(each.spec.name) and each.spec.name not in self._buffer_dtypes
         ]
 
+    @phase("while loading the weights", "weights", of_role=True)
     def load(self, role: str, source: Source) -> None:
         """If the policy has no trainer, its weights go straight to the sampler."""
         if role not in self.topology.roles:
@@ -143,9 +147,11 @@ class Worker:
         elif role in self.trainers:
             source.read_into(self.trainers[role].weights)
 
+    @phase("while loading the weights", "weights", of_role=True)
     def examine(self, role: str) -> InputError | None:
         return self.trainers[role].examine() if role in self.trainers else None
 
+    @phase("while loading a reward model", "weights")
     def load_classifier(self, name: str) -> None:
         topology = self.topology
         if self.rank.index < topology.whole_replicas:
@@ -153,14 +159,17 @@ class Worker:
                 topology.classifiers[name], self.rank.device, topology.dtype
             )
 
+    @phase("in a reward model's forward pass", "weights")
     def classify(self, name: str, groups: Sequence[Sequence[list[int]]]) -> list[list[float]]:
         return [self._classifiers[name].scores(sequences) for sequences in groups]
 
+    @phase("while loading the optimizer", "weights", of_role=True)
     def load_optimizer(self, role: str, source: Source, steps: int) -> None:
         if role in self.trainers and (optimizer := self.trainers[role].optimizer):
             source.read_into([shard for shards in optimizer.moments.values() for shard in shards])
             optimizer.steps = steps
 
+    @phase("while sampling", "cache")
     def poll(self, news: News, passes: int) -> Sampled:
         """`Engine.poll`. Only the first rank of each replica gives its result."""
         result = news.tell(self.engine, passes) if self.engine else {}
@@ -168,14 +177,16 @@ class Worker:
 
     def decode(self, is_wanted: Callable[[], bool], news: News) -> Iterator[Update]:
         """A stream, which samples for as long as nothing else is asked of the replica."""
-        for sampled in decode(self.engine, is_wanted, news) if self.engine else ():
-            if self._speaks_for_replica:
-                yield Update(self.rank.index, news.number, sampled)
+        with out_of_memory(self.topology, "while sampling", "cache"):
+            for sampled in decode(self.engine, is_wanted, news) if self.engine else ():
+                if self._speaks_for_replica:
+                    yield Update(self.rank.index, news.number, sampled)
 
     @property
     def _speaks_for_replica(self) -> bool:
         return self.engine is not None and self.engine.decoder.mesh.model.index == 0
 
+    @phase("in a forward-only pass", "forward", of_role=True)
     def forward(self, role: str, job: Job) -> Result:
         if role not in self.topology.roles and (policy := self.trainers.get("policy")):  # LoRA's reference
             with adapters_off(policy.decoder):
@@ -190,11 +201,13 @@ class Worker:
             return f"{type(error).__name__}: {error}"
         return None
 
+    @phase("in a training step", "step", of_role=True)
     def forward_backward(self, role: str) -> Result:
         job, self._job = self._job, Job([])
         result = self.trainers[role].forward_backward(job) if role in self.trainers else Result()
         return Result(error=loss_error(self.rank.index, result.error)) if result.error else result
 
+    @phase("in the optimizer's step", "weights", of_role=True)
     def optim_step(self, role: str, scale: float, rate: float) -> StepReport:
         return self.trainers[role].optim_step(scale, rate) if role in self.trainers else StepReport()
 
@@ -207,6 +220,7 @@ class Worker:
         shards = self.trainers[role].gradients(scale) if role in self.trainers else []
         return [Shard(shard.spec, shard.tensor.cpu()) for shard in shards]
 
+    @phase("in the weight sync", "sync")
     def sync(self, version: int) -> int:
         """Gives the sampler the policy's weights. Returns the bytes that came from other ranks."""
         received = sum(part() for part in self._syncs[0])
@@ -216,6 +230,7 @@ class Worker:
         return received
 
     @torch.no_grad()
+    @phase("while copying the published weights", "save")
     def keep_published(self) -> None:
         if not self._published:
             self._published = self.copy_trained()
@@ -262,12 +277,15 @@ class Worker:
                 names.append(shard.spec.name)
         return names
 
+    @phase("while saving a checkpoint", "save")
     def prepare_save(self, with_published: bool) -> list[ShardSpec]:
         return self._writer.prepare(self.state_shards(with_published))
 
+    @phase("while making room for a checkpoint", "save")
     def reserve_save(self, specs: Sequence[ShardSpec]) -> None:
         self._writer.reserve(specs, self.state_shards())
 
+    @phase("while saving a checkpoint", "save")
     def save(self, job: SaveJob, is_last: bool) -> None:
         self._writer.save(job, self.state_shards(with_published=True), is_last)
 
@@ -277,6 +295,7 @@ class Worker:
             for s in self._trained(self._policy_shards())
         ]
 
+    @phase("while exporting the weights", "weights")
     def export(
         self, folder: Path, dtype: torch.dtype, mode: int = 0o666, assemblies: Mapping[str, Assembly] = {}
     ) -> None:

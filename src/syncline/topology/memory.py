@@ -1,223 +1,197 @@
-"""The bytes of weights, gradients and moments on each rank, from the models' configs alone."""
+"""The bytes on each rank, of all the run's models together, from their configs alone."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 
-from syncline.models.decoder import Decoder
-from syncline.models.paths import outline
-from syncline.models.sizes import layer_kinds
-from syncline.models.spec import ModelSpec
-from syncline.models.stages import split_layers
-from syncline.parallel.mesh import Axis, Layout, Mesh, make_mesh
-from syncline.pipeline.schedules import resolve_chunks
-from syncline.shards.box import Box
-from syncline.topology.topology import Role, SamplerRole, Topology
-from syncline.trainer.optimizer import MOMENTS
-from syncline.trainer.sharding import kept_rows, sharding_stage
+from syncline.models.sizes import cache_shapes
+from syncline.parallel.mesh import Axis
+from syncline.rollout.base import MB, auto_cache_bytes
+from syncline.rollout.scheduler import most_samples, pass_tokens
+from syncline.topology.footprint import footprint
+from syncline.topology.passes import Moment, RoleMemory
+from syncline.topology.topology import SamplerRole, Topology
+from syncline.topology.workload import MicroBatches
+from syncline.trainer.sharding import ROUNDED_SHARE
+
+_GIB = 2**30
+_CONTEXT_BYTES, _NCCL_BYTES = (
+    _GIB,
+    2 * _GIB,
+)  # CUDA's context with its libraries, and the communicators' buffers
+_GAPS_SHARE = 0.05  # of a GPU: between the allocator's blocks
+_HEAP_GAPS_SHARE = 0.08  # the same on a CPU, of what a rank holds
+_SLEEPING_BYTES = 3 * _GIB  # what vLLM keeps of a GPU meanwhile
+_VLLM_SHARE = 0.9  # of a GPU, which it fills with its cache
 
 
 @dataclass(frozen=True)
 class RankPlan:
-    """Bytes on one rank."""
+    """Bytes on one rank. The parts of a step, and the KV cache, are largest at different times."""
 
     trainer_state: int = 0  # between steps: master weights, optimizer moments, frozen models' weights
     step_buffers: int = 0  # during a step: gradients and gathered weights
     activations: int = 0
+    logits: int = 0
     sampler_weights: int = 0
+    kv_cache: int = 0  # with the sampler's own activations and logits
+    sync_buffers: int = 0
+    reserved: int = 0  # the allocator's gaps, and on a GPU CUDA's and NCCL's own
+    peak: int = 0
+    least_weights: int = 0  # what it is certain to hold in a forward pass, however short the samples
+    least_step: int = 0  # and in a step
+    kv_missing: int = 0  # what the cache lacks to hold one sample
+    host_copies: int = 0  # in the host's memory, beside the peak: a save's copy, and what is offloaded
     sync_received: int = 0
 
-    @property
-    def peak(self) -> int:
-        return self.trainer_state + self.step_buffers + self.activations + self.sampler_weights
 
-
-@dataclass(frozen=True)
-class _Holding:
-    """A rank's tensors. Layers of a kind are cut alike, so the first stands for all."""
-
-    layers: dict[int, int]  # each layer that the rank has -> the one that stands for it
-    boxes: dict[int | None, dict[str, list[Box]]]  # by such a layer (None: outside the layers) and tensor
-
-    def numel_of(self, layer: int | None) -> int:
-        return sum(box.numel for boxes in self.boxes.get(layer, {}).values() for box in boxes)
-
-    @property
-    def layer_numels(self) -> list[int]:
-        numels = {first: self.numel_of(first) for first in set(self.layers.values())}
-        return sorted(numels[first] for first in self.layers.values())
-
-    @property
-    def numel(self) -> int:
-        return sum(self.layer_numels) + self.numel_of(None)
-
-    @property
-    def in_flight(self) -> int:
-        """The ends, and two layers."""
-        return self.numel - sum(self.layer_numels[:-2])
-
-    def trained(self, spec: ModelSpec) -> "_Holding":
-        boxes = {
-            layer: {name: boxes for name, boxes in tensors.items() if spec.trains(name)}
-            for layer, tensors in self.boxes.items()
-        }
-        return _Holding(self.layers, boxes)
-
-    def common(self, other: "_Holding") -> "_Holding":
-        boxes = {
-            layer: {
-                name: [
-                    both
-                    for a in ours
-                    for b in other.boxes.get(layer, {}).get(name, ())
-                    if (both := a.intersect(b))
-                ]
-                for name, ours in tensors.items()
-            }
-            for layer, tensors in self.boxes.items()
-        }
-        return _Holding({i: first for i, first in self.layers.items() if i in other.layers}, boxes)
-
-
-class Footprint:
-    """Of one of the run's models."""
-
-    def __init__(self, role: Role) -> None:
-        self.role, self.spec = role, role.spec
-        self._slice, self._mesh = cache(self._make_slice), cache(partial(make_mesh, connect=False))
-        self._stages = cache(partial(split_layers, self.spec))
-        self._chunks = resolve_chunks(role.trainer.pipeline, role.trainer.pp)
-        self._firsts = layer_kinds(self.spec.config)
-
-    def _make_slice(self, tp: Axis, ep: Axis, is_first: bool, is_last: bool) -> Decoder:
-        """A stage's ends and a layer of each kind, cut by the code that cuts the real ones."""
-        pp = Axis(tuple(range(3 - is_first - is_last)), int(not is_first))
-        return Decoder(self.spec, Mesh(pp=pp, tp=tp, ep=ep), self.role.dtype, layers=set(self._firsts))
-
-    def holding(
-        self, layout: Layout, chunks: int, rank: int, kept: bool = False, owned: bool = False
-    ) -> _Holding:
-        """What the rank computes with; or what it keeps of that between steps; or what it answers for."""
-        mesh = self._mesh(layout, rank)
-        assert mesh is not None
-        tp, ep = (Axis(tuple(range(axis.size)), axis.index) for axis in (mesh.tp, mesh.ep))
-        boxes: dict[int | None, dict[str, list[Box]]] = {}
-        for path, places in self._slice(tp, ep, mesh.pp.index == 0, mesh.pp.is_last).placements.items():
-            tensors = boxes.setdefault(int(path.split(".")[2]) if ".layers." in path else None, {})
-            for place in [place for place, _ in kept_rows(places, mesh)] if kept else places:
-                tensors.setdefault(place.spec.name, []).append(place.owned if owned else place.spec.box)
-        spans = self._stages(layout.pp * chunks)[mesh.pp.index :: layout.pp]
-        return _Holding({i: self._firsts[i] for span in spans for i in span}, boxes)
-
-    @property
-    def parameters(self) -> int:
-        return self.holding(Layout(), 1, 0).numel
-
-    def training(self, rank: int) -> RankPlan:
-        role, layout, dtype, chunks = self.role, self.role.layout, self.role.dtype, self._chunks
-        if rank >= layout.ranks:
-            return RankPlan()
-        whole = self.holding(layout, chunks, rank)
-        kept = self.holding(layout, chunks, rank, kept=True)
-        if role.optimizer is None:
-            return RankPlan(kept.numel * dtype.itemsize, self._gathered(whole))
-        moments = 0 if role.optimizer.offload else len(MOMENTS[role.optimizer.name])
-        state = 4 * (kept.numel + kept.trained(self.spec).numel * moments)
-        return RankPlan(state, self._gradients(whole, kept) + self._gathered(whole))
-
-    def chunk_share(self, rank: int) -> float:
-        """The share of the model's layers that one of the rank's pipeline stages has, on average."""
-        layers = self.holding(self.role.layout, self._chunks, rank).layers
-        return len(layers) / self._chunks / self.spec.config.num_hidden_layers
-
-    def sampling(self, sampler: SamplerRole, rank: int, trainer_ranks: int) -> RankPlan:
-        """The policy's."""
-        layout, chunks, sampler_rank = self.role.layout, self._chunks, rank - trainer_ranks * sampler.is_apart
-        if not 0 <= sampler_rank < sampler.layout.ranks or sampler.shares_weights:
-            return RankPlan()
-        wanted = self.holding(sampler.layout, 1, sampler_rank)
-        synced = wanted.trained(self.spec)  # after the first sync, which moves frozen weights too
-        received, size = synced.numel, sampler.dtype.itemsize
-        if rank < layout.ranks:
-            kept = self.holding(layout, chunks, rank, kept=True)
-            received -= kept.common(self.holding(layout, chunks, rank, owned=True)).common(synced).numel
-        return RankPlan(sampler_weights=wanted.numel * size, sync_received=received * size)
-
-    @property
-    def _stage(self) -> int:
-        config = self.role.trainer
-        return sharding_stage(config) if config.pp == 1 else 1
-
-    def _gradients(self, whole: _Holding, kept: _Holding) -> int:
-        trained = whole.trained(self.spec)
-        if self.role.trainer.replicas == 1 or self._stage < 2:
-            return 4 * trained.numel
-        return 4 * (kept.trained(self.spec).numel + trained.in_flight)
-
-    def _gathered(self, whole: _Holding) -> int:
-        if self.role.trainer.replicas == 1:
-            return 0
-        return self.role.dtype.itemsize * (whole.in_flight if self._stage == 3 else whole.numel)
-
-
-class GeneralFootprint(Footprint):
-    """Of a model on the general path, which every rank computes with whole."""
-
-    def __init__(self, role: Role) -> None:
-        self.role, self.spec, self._chunks = role, role.spec, 1
-        decoder = outline(self.spec)
-        units = {each: index for index, unit in enumerate(decoder.units) for each in unit.parameters()}
-        self._places = [
-            (units.get(each), decoder.placements[path]) for path, each in decoder.named_parameters()
-        ]
-
-    def holding(
-        self, layout: Layout, chunks: int, rank: int, kept: bool = False, owned: bool = False
-    ) -> _Holding:
-        mesh, boxes = make_mesh(layout, rank, connect=False), dict[int | None, dict[str, list[Box]]]()
-        assert mesh is not None
-        for layer, places in self._places:
-            for place in [place for place, _ in kept_rows(places, mesh)] if kept else places:
-                boxes.setdefault(layer, {})[place.spec.name] = [place.spec.box]
-        return _Holding({layer: layer for layer in boxes if layer is not None}, boxes)
-
-    def chunk_share(self, rank: int) -> float:
-        return 1.0
-
-    def _gathered(self, whole: _Holding) -> int:
-        role = self.role
-        if role.trainer.replicas == 1 and role.optimizer is not None and role.dtype.itemsize < 4:  # the casts
-            return role.dtype.itemsize * whole.numel
-        return super()._gathered(whole)
-
-
-def footprint(role: Role) -> Footprint:
-    return (GeneralFootprint if role.spec.general else Footprint)(role)
-
-
-def plan_ranks(
-    topology: Topology, ranks: int, activations: Callable[[Footprint, int], int] = lambda *_: 0
-) -> list[RankPlan]:
-    """All the run's models together. `activations` gives a trained model's on one of its ranks."""
-    footprints = {name: footprint(role) for name, role in topology.roles.items()}
+def plan_ranks(topology: Topology, ranks: Iterable[int], *, with_tokens: bool = True) -> list[RankPlan]:
+    """Without `with_tokens`, steps have no activations but all their logits, and the sampler no cache."""
+    cuts = {
+        name: role.micro_batches(topology.workload) if with_tokens else MicroBatches(2, 0, 2**40)
+        for name, role in topology.roles.items()
+    }
     whole = topology.dtype.itemsize * sum(
         each.count_parameters() for each in topology.whole_classifiers.values()
     )
-    policy, sampler = footprints.get("policy"), topology.sampler
-
-    def training(model: Footprint, rank: int) -> RankPlan:
-        trains = model.role.optimizer is not None and rank < model.role.layout.ranks
-        return replace(model.training(rank), activations=activations(model, rank) if trains else 0)
+    sampler = topology.sampler and _Sampling(topology, topology.sampler)
 
     def plan_rank(rank: int) -> RankPlan:
-        parts = [training(model, rank) for model in footprints.values()]
-        working = max(parts, key=lambda part: part.step_buffers + part.activations)  # one runs at a time
+        plan = sampler.weights(rank) if sampler else RankPlan()
+        plan = replace(
+            plan, trainer_state=whole * (rank < topology.whole_replicas), reserved=_reserved(topology)
+        )
+        plan = _with_roles(plan, topology, rank, cuts)
+        plan = sampler.with_cache(plan, rank) if sampler and with_tokens else plan
+        gaps = 0 if topology.hardware.gpu_bytes else int(_HEAP_GAPS_SHARE * plan.peak)
+        return replace(plan, reserved=plan.reserved + gaps, peak=plan.peak + gaps)
+
+    return list(map(plan_rank, ranks))
+
+
+def fullest_ranks(topology: Topology) -> list[int]:
+    """The first of each pipeline stage, as uneven shares are largest there."""
+    starts = [(0, role.layout) for role in topology.roles.values()]
+    if sampler := topology.sampler:
+        starts.append((topology.first_sampler_rank, sampler.layout))
+    return sorted(
+        {first + rank for first, each in starts for rank in range(0, each.ranks, each.ranks // each.pp)}
+    )
+
+
+def _reserved(topology: Topology) -> int:
+    if (gpu_bytes := topology.hardware.gpu_bytes) is None:
+        return 0
+    return _CONTEXT_BYTES + _NCCL_BYTES * (topology.devices > 1) + int(_GAPS_SHARE * gpu_bytes)
+
+
+def _with_roles(plan: RankPlan, topology: Topology, rank: int, cuts: dict[str, MicroBatches]) -> RankPlan:
+    """One role runs at a time."""
+    roles = {name: role for name, role in topology.roles.items() if rank < role.layout.ranks}
+    models = {name: RoleMemory(topology, name, rank, cuts[name]) for name in roles}
+    state = plan.trainer_state + sum(model.state for model in models.values())
+    sleeps = topology.sampler is not None and topology.sampler.sleeps
+    beside = _SLEEPING_BYTES if sleeps and plan.sampler_weights else plan.sampler_weights + plan.sync_buffers
+    held, gpu_bytes = state + beside + plan.reserved, topology.hardware.gpu_bytes or 0
+    moments, host_copies = [Moment(0)], 0
+    for name, model in models.items():
+        rounded = int(min(model.roundable, ROUNDED_SHARE * max(0, gpu_bytes - held - model.gradient)))
+        moments += [replace(each, buffers=each.buffers + rounded) for each in model.moments_of_passes()]
+        if optimizer := roles[name].optimizer:
+            host_copies += (model.gradient + model.moments) // roles[name].layout.replicate
+            host_copies += model.moments * (optimizer.offload and gpu_bytes > 0)  # a CPU's are in a file
+    if "policy" in models and topology.sampler and topology.sampler.sync.every > 1:
+        host_copies += 2 * models["policy"].gradient  # the published weights, and a save's copy of them
+    least = state + plan.sampler_weights * (not sleeps)
+    least_weights = max(
+        state + plan.sampler_weights, least + max((model.gathered for model in models.values()), default=0)
+    )
+    return replace(
+        plan,
+        trainer_state=state,
+        step_buffers=max(each.buffers for each in moments),
+        activations=max(each.activations for each in moments),
+        logits=max(each.logits for each in moments),
+        peak=held + max(each.total for each in moments),
+        least_weights=least_weights,
+        least_step=max([least_weights, *(least + model.gradient for model in models.values())]),
+        host_copies=host_copies,
+    )
+
+
+def cache_bytes(sampler: SamplerRole) -> tuple[int, int]:
+    """For a token, and for a sequence's recurrent states, on the rank that needs most. 0 on the general path."""
+    if sampler.spec.general:
+        return 0, 0
+    ranks, stages = tuple(range(sampler.layout.tp)), footprint(sampler.spec).stages(sampler.layout.pp)
+    shapes = [cache_shapes(sampler.spec.config, Axis(ranks, i), span) for i in ranks for span in stages]
+    return max(each.token_bytes(sampler.dtype) for each in shapes), max(
+        each.sequence_bytes for each in shapes
+    )
+
+
+class _Sampling:
+    def __init__(self, topology: Topology, sampler: SamplerRole) -> None:
+        self._topology, self._sampler, self._model = topology, sampler, footprint(sampler.spec)
+        self._cache_bytes = cache(lambda: cache_bytes(sampler))
+
+    def _has(self, rank: int) -> bool:
+        return 0 <= rank - self._topology.first_sampler_rank < self._sampler.layout.ranks
+
+    def weights(self, rank: int) -> RankPlan:
+        topology, sampler, size = self._topology, self._sampler, self._sampler.dtype.itemsize
+        policy = topology.roles.get("policy")
+        wanted = 0
+        if self._has(rank) and not sampler.shares_weights:
+            wanted = self._model.holding(sampler.layout, 1, rank - topology.first_sampler_rank).total("whole")
+        buffers = 0
+        if policy and not sampler.is_vllm and not sampler.shares_weights:
+            # Four buckets for pieces that must be cast or packed on their way, and one for the checksums.
+            packs = topology.ranks > 1 and (size < 4 or policy.layout.tp > 1 or sampler.layout.tp > 1)
+            buffers = min((4 * packs + 1) * int(sampler.sync.bucket_mb * MB), size * self._model.parameters)
+        return RankPlan(sampler_weights=size * wanted, sync_buffers=buffers)
+
+    def with_cache(self, plan: RankPlan, rank: int) -> RankPlan:
+        if not self._has(rank):
+            return plan
+        topology, sampler, workload = self._topology, self._sampler, self._topology.workload
+        (token_bytes, state_bytes), gpu_bytes = self._cache_bytes(), topology.hardware.gpu_bytes
+        samples = -(-workload.sampled // sampler.layout.dp)
+        running, config = min(samples, most_samples(gpu_bytes is not None)), sampler.spec.config
+        tokens = min(pass_tokens(gpu_bytes is not None), workload.tokens(samples))
+        scratch = tokens * sampler.dtype.itemsize * self._model.token_size(sampler.layout.tp).layer
+        scratch += 3 * 4 * running * config.vocab_size // sampler.layout.tp  # logits, and the draw's copies
+        held = plan.trainer_state + plan.sampler_weights + plan.sync_buffers + plan.reserved
+        held += _CONTEXT_BYTES * sampler.sleeps  # vLLM's process has one of its own
+        wanted = workload.tokens(samples) * token_bytes + running * state_bytes
+        longest = workload.longest
+        if sampler.kv_cache_mb is not None:
+            room = int(sampler.kv_cache_mb * MB)
+        elif sampler.is_vllm and gpu_bytes:
+            room = max(0, int(_VLLM_SHARE * gpu_bytes) - held - scratch)
+        else:
+            spare = None if gpu_bytes is None else max(0, gpu_bytes - held)
+            room = int(auto_cache_bytes(spare, topology.hardware.host_bytes, sampler.layout.ranks))
+        if (
+            sampler.is_vllm and gpu_bytes
+        ):  # it takes all its room at the start, and wants a whole context to fit
+            wanted, longest = room, workload.max_length
+        kv_cache = min(room, wanted) + scratch
         return replace(
-            policy.sampling(sampler, rank, topology.trainer_ranks) if policy and sampler else RankPlan(),
-            trainer_state=sum(part.trainer_state for part in parts)
-            + whole * (rank < topology.whole_replicas),
-            step_buffers=working.step_buffers,
-            activations=working.activations,
+            plan,
+            kv_cache=kv_cache,
+            kv_missing=max(0, longest * token_bytes + state_bytes - room),
+            peak=max(plan.peak, held + kv_cache),
         )
 
-    return [plan_rank(rank) for rank in range(ranks)]
+
+def sync_received(topology: Topology, rank: int) -> int:
+    """From other ranks, in each sync but the first, which moves frozen weights too."""
+    sampler, policy, own = topology.sampler, topology.roles["policy"], rank - topology.first_sampler_rank
+    if sampler is None or sampler.shares_weights or not 0 <= own < sampler.layout.ranks:
+        return 0
+    model = footprint(sampler.spec)
+    numel = model.holding(sampler.layout, 1, own).total("trained")
+    if not sampler.is_apart and rank < policy.layout.ranks:
+        numel -= model.synced_in_place(policy.layout, policy.chunks, rank, sampler.layout)
+    return numel * sampler.dtype.itemsize

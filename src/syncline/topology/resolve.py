@@ -17,18 +17,10 @@ from syncline.models.sizes import expert_layers
 from syncline.models.spec import ModelSpec
 from syncline.parallel.mesh import Layout
 from syncline.pipeline.schedules import resolve_chunks
-from syncline.topology.memory import plan_ranks
-from syncline.topology.topology import Role, SamplerRole, Topology, reward_role
-from syncline.trainer.memory import kept_tokens, longest_prefix, token_budget
+from syncline.topology.sizing import sized
+from syncline.topology.topology import Hardware, Role, SamplerRole, Topology, reward_role
+from syncline.topology.workload import find_workload
 from syncline.trainer.sharding import trainer_layout
-from syncline.trainer.sharing import Budget
-
-
-@dataclass(frozen=True)
-class Hardware:
-    gpu_bytes: int | None = None  # of one GPU; None on CPUs
-    host_bytes: int = 0  # all of it, not what is free
-    is_assumed: bool = False  # no GPU could be asked, so the sizes are a guess
 
 
 @dataclass(frozen=True)
@@ -78,29 +70,11 @@ def resolve_topology(config: Config, models: Models, hardware: Hardware, *, trai
         _require_balance_loss(policy)
     is_any_whole = any(each.decoder is None for each in models.classifiers.values())
     replicas = (config.roles.reward_model.trainer or config.trainer).dp * is_any_whole
-    topology = Topology(policy, "cuda" if on_gpu else "cpu", dtype, roles, None, models.classifiers, replicas)
+    workload = find_workload(config, policy.context_length)
+    topology = Topology(policy, hardware, workload, dtype, roles, None, models.classifiers, replicas)
     if config.algorithm.is_online:
         topology = replace(topology, sampler=_sampler(config, topology, models.end_token_ids))
-    spare_bytes = _spare_bytes(topology, hardware) if roles else 0
-    return replace(topology, roles={name: _sized(role, spare_bytes, on_gpu) for name, role in roles.items()})
-
-
-def _sized(role: Role, spare_bytes: int, on_gpu: bool) -> Role:
-    model, config = (role.spec, role.trainer, role.dtype), role.trainer
-    tokens = token_budget(*model, spare_bytes if on_gpu else None)
-    budget = Budget(
-        tokens,
-        recomputes=config.activation_checkpointing == "auto",
-        longest_prefix=max(tokens, longest_prefix(*model, spare_bytes)),
-        is_for_speed=config.micro_batch_tokens == "auto" and not on_gpu,
-    )
-    return replace(role, token_budget=tokens, kept_tokens=kept_tokens(*model, spare_bytes), budget=budget)
-
-
-def _spare_bytes(topology: Topology, hardware: Hardware) -> int:
-    """What the models leave a trainer's rank. On CPUs, all ranks are taken to share one host."""
-    held = max(rank.peak for rank in plan_ranks(topology, topology.trainer_ranks))
-    return (hardware.gpu_bytes or hardware.host_bytes // topology.ranks) - held
+    return sized(topology) if roles else topology
 
 
 def _require_balance_loss(spec: ModelSpec) -> None:
@@ -181,4 +155,5 @@ def _sampler(config: Config, trainers: Topology, end_token_ids: frozenset[int]) 
         is_alone and dtype == trainers.dtype == torch.float32 and config.sync.every == 1,
         config.sync,
         sleeps,
+        bool(rollout.vllm.urls),
     )

@@ -1,7 +1,8 @@
 """What a config's `auto` values come to, for its models on some hardware. Every rank is sent this."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -10,8 +11,24 @@ from syncline.config.trainer import OptimizerConfig, TrainerConfig
 from syncline.models.classifier import Classifier
 from syncline.models.spec import ModelSpec
 from syncline.parallel.mesh import Layout
+from syncline.pipeline.schedules import resolve_chunks
+from syncline.topology.workload import MicroBatches, Workload
 from syncline.trainer.sharding import trainer_layout
 from syncline.trainer.sharing import Budget
+
+
+@dataclass(frozen=True)
+class Hardware:
+    gpu_bytes: int | None = None  # of one GPU; None on CPUs
+    host_bytes: int = 0  # all of it, not what is free
+    is_assumed: bool = False  # no GPU could be asked, so the sizes are a guess
+    swap_bytes: int = 0
+    other_hosts_bytes: int = 0  # of a cluster of CPUs, beside its smallest host's
+
+    @property
+    def capacity(self) -> int:
+        """What a GPU has for its rank, or the hosts for all CPU ranks."""
+        return self.gpu_bytes or self.host_bytes + self.other_hosts_bytes
 
 
 @dataclass(frozen=True)
@@ -25,12 +42,33 @@ class Role:
     dtype: torch.dtype  # of compute
     router_aux_loss_coef: float
     token_budget: int = 0  # of a micro-batch
-    kept_tokens: int = 0  # the most whose activations fit in memory, so that none need be recomputed
+    kept_tokens: int = 0  # `activation_checkpointing: auto` recomputes a pass over more
     budget: Budget = field(default_factory=Budget)  # of its micro-batches and the prefixes that they share
 
     @property
     def layout(self) -> Layout:
         return trainer_layout(self.trainer)
+
+    @property
+    def chunks(self) -> int:
+        """Pipeline stages on each rank."""
+        return resolve_chunks(self.trainer.pipeline, self.trainer.pp)
+
+    def least_micro_batches(self, sequences: int) -> tuple[int, int | None]:
+        """The fewest micro-batches that a dp rank gets, and the token budget, if any, that may make it more."""
+        config = self.trainer
+        if (count := config.pipeline.num_micro_batches) != "auto":
+            return count, None if config.micro_batch_tokens == "auto" else self.token_budget
+        # A pipeline needs a few micro-batches to keep its stages busy.
+        return 1 if config.pp == 1 else min(
+            2 * config.pp, math.ceil(sequences / config.dp)
+        ), self.token_budget
+
+    def micro_batches(self, workload: Workload) -> MicroBatches:
+        count, tokens = self.least_micro_batches(workload.step_samples)
+        if self.spec.general:  # it shares no prompts
+            workload = replace(workload, group=1)
+        return workload.micro_batches(self.trainer.dp, replace(self.budget, tokens=tokens), count)
 
 
 @dataclass(frozen=True)
@@ -50,17 +88,24 @@ class SamplerRole:
     # and scratch beside the trainer's state: weights, moments and frozen models, with no gradients or activations.
     # Asleep, while the trainer computes, it keeps only its CUDA context, graphs and NCCL buffers (2 to 3 GB a rank).
     sleeps: bool = False
+    is_external: bool = False  # servers that others started
 
 
 @dataclass(frozen=True)
 class Topology:
     spec: ModelSpec  # the policy's
-    device_type: str
+    hardware: Hardware
+    workload: Workload
     dtype: torch.dtype  # the trainer's compute dtype
     roles: Mapping[str, Role]  # the policy first, unless only its sampler is evaluated
     sampler: SamplerRole | None
     classifiers: Mapping[str, Classifier]  # the reward models, by name
     whole_replicas: int  # the ranks that hold the `whole_classifiers`
+    picked_stage: int | None = None  # of sharding, where none was set and the default left too little room
+
+    @property
+    def device_type(self) -> str:
+        return "cpu" if self.hardware.gpu_bytes is None else "cuda"
 
     @property
     def whole_classifiers(self) -> dict[str, Classifier]:
@@ -90,6 +135,18 @@ class Topology:
             return self.trainer_ranks
         sides = self.trainer_ranks, self.sampler.layout.ranks
         return sum(sides) if self.sampler.is_apart else max(sides)
+
+    @property
+    def first_sampler_rank(self) -> int:
+        """In a plan, a sampler with devices of its own comes after the trainer."""
+        return self.trainer_ranks if self.sampler and self.sampler.is_apart and not self.sampler.sleeps else 0
+
+    @property
+    def devices(self) -> int:
+        """The GPUs or CPU processes that the run takes: its ranks, and those of the vLLM servers that it starts."""
+        if self.sampler is None or self.sampler.is_external:
+            return self.trainer_ranks
+        return max(self.trainer_ranks, self.first_sampler_rank + self.sampler.layout.ranks)
 
     def base_dtype(self, role: str) -> torch.dtype:
         """In which a role holds the frozen weights under its adapters: the compute dtype, unless they are synced to a

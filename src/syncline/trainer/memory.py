@@ -1,4 +1,6 @@
-"""How much memory a micro-batch's activations take, and so how many tokens it may have."""
+"""How much memory a micro-batch's activations take, and so how many tokens it may have and when it is recomputed."""
+
+from dataclasses import dataclass
 
 import torch
 
@@ -10,55 +12,67 @@ from syncline.models.spec import ModelSpec
 from syncline.parallel.mesh import Axis
 
 _CPU_ACTIVATION_BYTES = 2**30  # a CPU gains no speed from larger micro-batches
-_ACTIVATION_SHARE = 0.5  # the rest is for logits, temporaries and the allocator's gaps
-_AUTO_TOKENS = (512, 16384)
+_ACTIVATION_SHARE = 0.5  # the rest is for a held prefix, temporaries and the allocator's gaps
+_AUTO_TOKENS = (512, 16384)  # on each cp rank
 
 
-def activation_bytes_per_token(spec: ModelSpec, tp: int, dtype: torch.dtype, recompute: bool) -> int:
-    """What all layers keep for the backward pass, on one tp rank."""
+@dataclass(frozen=True)
+class TokenSize:
+    """The numbers that a token leaves on one tp rank for the backward pass."""
+
+    layers: int  # in all layers
+    inputs: int  # in all layers, if they are to be recomputed
+    layer: int  # in one
+    keys: int = 0  # all layers' keys and values, which are among `layers`
+    layer_keys: int = 0
+
+    def kept(self, recompute: bool) -> int:
+        return self.inputs + self.layer if recompute else self.layers
+
+
+def token_size(spec: ModelSpec, tp: int) -> TokenSize:
     if spec.general:
-        return dtype.itemsize * activations_per_token(outline(spec), recompute)
-    config = spec.config
-    size = layer_size(config)
+        return TokenSize(*activations_per_token(outline(spec)))
+    config, axis, keys = spec.config, Axis(tuple(range(tp)), 0), [0]
+    for _, block, module in all_blocks(config):
+        if block.kind in ("attention", "latent"):
+            width = module.head_dim if block.kind == "attention" else module.qk_head_dim
+            keys.append(2 * len(head_split(block, module, config, axis).kv) * width)
+    size, layers = layer_size(config), config.num_hidden_layers
     layer = round(size.whole + size.split / tp)
-    layers = config.num_hidden_layers
-    return dtype.itemsize * (layer + layers * config.hidden_size if recompute else layers * layer)
+    return TokenSize(layers * layer, layers * config.hidden_size, layer, sum(keys), max(keys))
 
 
 def token_budget(
-    spec: ModelSpec, config: TrainerConfig, dtype: torch.dtype, spare_gpu_bytes: int | None
+    size: TokenSize, config: TrainerConfig, dtype: torch.dtype, spare_gpu_bytes: int | None
 ) -> int:
-    """`spare_gpu_bytes` is what the models leave of a GPU, or None on a CPU. A pipeline rank has 1/pp of the
-    layers and about pp micro-batches in flight, so pp doesn't come into it."""
+    """Of a micro-batch, over all its cp ranks. `spare_gpu_bytes` is what the models leave of a GPU, or None on a
+    CPU. A pipeline rank has 1/pp of the layers and about pp micro-batches in flight, so pp doesn't come into it."""
     if config.micro_batch_tokens != "auto":
         return config.micro_batch_tokens
     room = _CPU_ACTIVATION_BYTES if spare_gpu_bytes is None else int(spare_gpu_bytes * _ACTIVATION_SHARE)
-    tokens = room // activation_bytes_per_token(
-        spec, config.tp, dtype, config.activation_checkpointing is True
-    )
-    return min(max(tokens, _AUTO_TOKENS[0]), _AUTO_TOKENS[1])
+    tokens = room // (dtype.itemsize * size.kept(config.activation_checkpointing is True))
+    return config.cp * min(max(tokens, _AUTO_TOKENS[0]), _AUTO_TOKENS[1])
 
 
-def kept_tokens(spec: ModelSpec, config: TrainerConfig, dtype: torch.dtype, spare_bytes: int) -> int:
-    """How many tokens' activations fit in what the models leave of a rank's memory, with none recomputed.
-    0 leaves it to the token budget."""
-    # GPipe holds every micro-batch at once, and a general model's attention may grow with the square.
-    if config.micro_batch_tokens != "auto" or config.pipeline.schedule == "gpipe" or spec.general:
-        return 0
-    return int(spare_bytes * _ACTIVATION_SHARE) // activation_bytes_per_token(spec, config.tp, dtype, False)
+def kept_tokens(size: TokenSize, config: TrainerConfig, dtype: torch.dtype, spare_bytes: int) -> int:
+    """How many tokens' activations fit in what the models leave of the cp ranks' memory, with none recomputed."""
+    return config.cp * max(0, int(spare_bytes * _ACTIVATION_SHARE) // (dtype.itemsize * size.layers))
 
 
-def longest_prefix(spec: ModelSpec, config: TrainerConfig, dtype: torch.dtype, spare_bytes: int) -> int:
-    """The most tokens of a prefix that fit there while its micro-batches run. Beside its activations, it holds
-    keys and values, their float32 gradients, and a copy of them for a micro-batch's backward pass."""
-    if spec.general:
-        return 0
-    values, tp = 0, Axis(tuple(range(config.tp)), 0)
-    for _, block, module in all_blocks(spec.config):
-        if block.kind in ("attention", "latent"):
-            heads = head_split(block, module, spec.config, tp)
-            width = module.head_dim if block.kind == "attention" else module.qk_head_dim
-            values += 2 * len(heads.kv) * width
+def recomputes(config: TrainerConfig, tokens: int, kept: int) -> bool:
+    """Whether a pass over that many tokens keeps only its layers' inputs, where `kept` tokens' activations fit."""
+    return tokens > kept if config.activation_checkpointing == "auto" else config.activation_checkpointing
+
+
+def prefix_key_bytes(size: TokenSize, dtype: torch.dtype) -> int:
+    """For a token of a held prefix: keys and values, their float32 gradients, and a copy of them for a micro-batch's
+    backward pass."""
+    return size.keys * (2 * dtype.itemsize + 4)
+
+
+def longest_prefix(size: TokenSize, config: TrainerConfig, dtype: torch.dtype, spare_bytes: int) -> int:
+    """The most tokens of a prefix that fit there while its micro-batches run."""
     # Where nothing is recomputed, a micro-batch that repeated the prefix would keep all of its activations too.
-    activations = activation_bytes_per_token(spec, config.tp, dtype, recompute=True)
-    return int(spare_bytes * _ACTIVATION_SHARE) // (activations + values * (2 * dtype.itemsize + 4))
+    token_bytes = dtype.itemsize * size.kept(recompute=True) + prefix_key_bytes(size, dtype)
+    return config.cp * (int(spare_bytes * _ACTIVATION_SHARE) // token_bytes)

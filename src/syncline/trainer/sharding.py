@@ -25,12 +25,17 @@ from syncline.shards.box import Box
 logger = logging.getLogger(__name__)
 
 # For rounded weights. Activations may take half of a GPU's spare memory, and the head's temporaries some more.
-_SPARE_SHARE = 0.1
+ROUNDED_SHARE = 0.1
 
 
 def sharding_stage(config: TrainerConfig) -> int:
     """Stage 1 moves the same bytes as stage 0 and keeps less, so it is the default."""
     return 1 if config.sharding.stage == "auto" else config.sharding.stage
+
+
+def running_stage(config: TrainerConfig) -> int:
+    """A pipeline has many micro-batches in flight, so it gathers and reduces once a call at any stage."""
+    return min(1, sharding_stage(config)) if config.pp > 1 else sharding_stage(config)
 
 
 def trainer_layout(config: TrainerConfig) -> Layout:
@@ -74,7 +79,7 @@ class Unsharded:
             return nullcontext()
         # A step's gradients are only made in its first backward pass.
         unmade = sum(each.nbytes for each in decoder.parameters() if each.requires_grad and each.grad is None)
-        room = _SPARE_SHARE * (spare_gpu_bytes(self._device) - unmade * trains)
+        room = ROUNDED_SHARE * (spare_gpu_bytes(self._device) - unmade * trains)
         with torch.set_grad_enabled(trains):
             return rounding_once(decoder.matrices(), decoder.dtype, room)
 
@@ -104,9 +109,7 @@ class Sharded:
         trains: bool,
     ) -> None:
         mesh = decoder.mesh
-        # A pipeline has many micro-batches in flight, so it gathers and reduces once a call at any stage.
-        self._pipelined = mesh.pp.size > 1
-        self._stage = min(1, sharding_stage(config)) if self._pipelined else sharding_stage(config)
+        self._pipelined, self._stage = mesh.pp.size > 1, running_stage(config)
         options: dict[str, Any] = {
             "mesh": _device_mesh(mesh.replicate, mesh.shard, device),
             "mp_policy": MixedPrecisionPolicy(decoder.dtype, torch.float32, cast_forward_inputs=False),

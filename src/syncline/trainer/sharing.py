@@ -14,7 +14,7 @@ from syncline.trainer.partition import Cuts, partition, sorted_bundles
 
 logger = logging.getLogger(__name__)
 
-_WORTHWHILE = 1.1  # plain micro-batches stay unless they cost more than this many times as much
+WORTHWHILE = 1.1  # plain micro-batches stay unless they cost more than this many times as much
 _PASS_SHARE = 1 / 16  # beside its tokens, a pass costs about this share of a full micro-batch
 
 
@@ -86,7 +86,7 @@ def _warn_of_repeats(longest: float) -> None:
 def _cheapest(batch: PackedBatch, ranks: int, budget: Budget, at_least: int) -> list[Share]:
     inputs, plain = batch.inputs(), [Share(each) for each in partition(batch, ranks, budget.tokens, at_least)]
     sizes = [[_tree_tokens(inputs, each) for each in share.micro_batches] for share in plain]
-    if len(sizes[0]) == 1 or sum(map(sum, sizes)) <= _WORTHWHILE * _tree_tokens(inputs, range(len(batch))):
+    if len(sizes[0]) == 1 or sum(map(sum, sizes)) <= WORTHWHILE * _tree_tokens(inputs, range(len(batch))):
         return plain
     largest = max(map(max, sizes))
     pass_tokens = _PASS_SHARE * min(largest, budget.tokens or largest)
@@ -105,7 +105,7 @@ def _cheapest(batch: PackedBatch, ranks: int, budget: Budget, at_least: int) -> 
         return plain
     passes = len(shared[0].micro_batches) + len(shared[0].prefixes)
     cost = max(_computed_tokens(inputs, share) for share in shared) + passes * pass_tokens
-    return shared if _WORTHWHILE * cost < max(map(sum, sizes)) + len(sizes[0]) * pass_tokens else plain
+    return shared if WORTHWHILE * cost < max(map(sum, sizes)) + len(sizes[0]) * pass_tokens else plain
 
 
 def parts_of(share: Share) -> list[Part]:
@@ -191,7 +191,7 @@ class _Cutter:
             return []
         inner = range(within.start + 1, within.stop)
         prefix = min(self._depths[inner.start : inner.stop])
-        shallow = _WORTHWHILE * prefix + self._pass_tokens
+        shallow = WORTHWHILE * prefix + self._pass_tokens
         edges = [within.start, *(place for place in inner if self._depths[place] <= shallow), within.stop]
         longer = [span for each in pairwise(edges) for span in self._choose(_Span(*each), cap)]
         options = [[], *([[within._replace(prefix=prefix)]] if prefix else []), longer]

@@ -19,7 +19,6 @@ from syncline.models.layers.placement import Placement, View
 from syncline.models.layers.routing import Routing
 from syncline.models.paths import make_decoder
 from syncline.models.spec import ModelSpec
-from syncline.parallel.device import out_of_memory
 from syncline.parallel.mesh import Mesh
 from syncline.pipeline.executor import device_time, execute
 from syncline.pipeline.graph import Task
@@ -27,14 +26,10 @@ from syncline.pipeline.schedules import make_schedule, resolve_chunks
 from syncline.pipeline.timeline import Event
 from syncline.shards.box import Shard
 from syncline.trainer.balance import step_load
+from syncline.trainer.memory import recomputes
 from syncline.trainer.optimizer import Optimizer
 from syncline.trainer.sharding import Sharded, Unsharded, kept_rows
 from syncline.trainer.work import Job, LossGradients, Work
-
-_HOLD_LESS = (
-    "set optimizer.offload=true or lora, or use more ranks: trainer.dp with trainer.sharding.stage=3, "
-    "trainer.tp or trainer.pp"
-)
 
 
 @dataclass(frozen=True)
@@ -59,9 +54,6 @@ class StepReport:
 class Trainer:
     """Every rank of the mesh must make the same calls. Without `optimizer`, the model is frozen."""
 
-    @out_of_memory(
-        "making room for the weights and the optimizer", f"To hold less on each rank, {_HOLD_LESS}."
-    )
     def __init__(
         self,
         spec: ModelSpec,
@@ -70,13 +62,11 @@ class Trainer:
         optimizer: OptimizerConfig | None,
         device: torch.device,
         dtype: torch.dtype,
-        token_budget: int,
         router_aux_loss_coef: float = 0.0,
         kept_tokens: int = 0,
         base_dtype: torch.dtype | None = None,
     ) -> None:
-        self._kept_tokens = max(kept_tokens, token_budget)
-        self.mesh, self.config, self.device, self.token_budget = mesh, config, device, token_budget
+        self.mesh, self.config, self.device, self._kept_tokens = mesh, config, device, kept_tokens
         self.decoder = make_decoder(spec, mesh, dtype, resolve_chunks(config.pipeline, config.pp))
         storage = dtype if optimizer is None else torch.float32, base_dtype or dtype
         self._replicas = (
@@ -169,11 +159,7 @@ class Trainer:
         rank = self.decoder, self._replicas, self.device, self.wants_recompute
         splits = schedule.splits_backward
         work = Work(*rank, job, gradients, backward=backward, splits_backward=splits, prices=prices)
-        advice = (
-            f"Set trainer.micro_batch_tokens below its {self.token_budget}, or "
-            f"trainer.activation_checkpointing=true. If that isn't enough, {_HOLD_LESS}."
-        )
-        with out_of_memory("in a training step", advice), self._replicas.during_call(backward):
+        with self._replicas.during_call(backward):
             execution = execute(schedule, work, pp.index, pp.group, trace=job.trace and backward)
         if not backward:
             self._replicas.release()
@@ -189,16 +175,14 @@ class Trainer:
         return Result(torch.cat(outputs).cpu().numpy(), float(loss), error)
 
     def wants_recompute(self, tokens: int) -> bool:
-        setting = self.config.activation_checkpointing
-        if setting != "auto":
-            return setting
-        if self.mesh.ep.size > 1:  # recomputing sends the tokens to the experts again, so all must or none
+        # Recomputing sends the tokens to the experts again, so all must or none.
+        if self.config.activation_checkpointing == "auto" and self.mesh.ep.size > 1:
             mesh, most = self.mesh, torch.tensor([tokens], device=self.device)
             # So must cp ranks, whose groups may straddle ep's.
             for axis in (mesh.ep,) if mesh.cp.size == 1 else (mesh.shard, mesh.replicate):
                 axis.all_reduce(most, dist.ReduceOp.MAX)
             tokens = int(most)
-        return tokens > self._kept_tokens
+        return recomputes(self.config, tokens, self._kept_tokens)
 
     def _whole_gradient(self, scale: float) -> list[Shard]:
         """Adds the balance loss, which `scale` must leave as it is, and sums over the axes that FSDP doesn't."""

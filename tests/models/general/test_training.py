@@ -17,7 +17,7 @@ from syncline.packed import PackedBatch
 from syncline.recipes.plan import make_plan
 from syncline.runtime.inputs import read_model
 from syncline.sampling import Request, Sampling
-from syncline.trainer.memory import activation_bytes_per_token
+from syncline.trainer.memory import token_size
 from tests import command, ranks, stock, tiny
 from tests.matrix import case
 from tests.models import against_stock
@@ -330,6 +330,6 @@ def test_short_rows_of_a_mamba_2_keep_about_what_their_budget_assumes(any_model)
         (decoder,) = run.trainers.call(lambda worker: worker.trainers["policy"].decoder)
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             found = decoder.logits(decoder.run(token_ids)[0].flatten(0, 1))
-    assert sum(kept.values()) < 2 * 200 * activation_bytes_per_token(decoder.spec, 1, torch.float32, False)
+    assert sum(kept.values()) < 2 * 200 * 4 * token_size(decoder.spec, 1).layers
     expected = stock.load(folder)(token_ids).logits.flatten(0, 1)
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)

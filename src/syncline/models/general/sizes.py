@@ -9,13 +9,13 @@ _KEPT_PER_FEATURE = 2  # norms and activation functions keep about as much again
 _KEPT_PER_STATE = 4  # by a state-space scan in plain torch
 
 
-def activations_per_token(decoder: GeneralDecoder, recompute: bool) -> int:
-    """The numbers that all layers keep for the backward pass."""
+def activations_per_token(decoder: GeneralDecoder) -> tuple[int, int, int]:
+    """The numbers kept for the backward pass: by all layers, as their inputs, and by the largest layer."""
     config = decoder.spec.config
     chosen = getattr(config, "num_experts_per_tok", None)
     layers = [_of_layer(each, chosen if isinstance(chosen, int) else 2) for each in decoder.layers]
     layers = layers or [_of_layer(decoder.model, 2)]
-    return max(layers) + len(layers) * getattr(config, "hidden_size", 0) if recompute else sum(layers)
+    return sum(layers), len(layers) * getattr(config, "hidden_size", 0), max(layers)
 
 
 def _of_layer(layer: nn.Module, experts_per_token: int) -> int:

@@ -54,12 +54,14 @@ def head_logits(hidden: Tensor, weight: Tensor, cap: float | None, own: OwnRows 
     return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
 
 
+def chunk_rows(vocabulary: int, gpu_bytes: int | None) -> int:
+    size = max(1, max(1, (gpu_bytes or 0) // _GPU_BYTES_PER_SCALE) * CHUNK_LOGITS // vocabulary)
+    return size - size % 128 if size > 512 else size  # whole tiles of the product
+
+
 def _chunks(hidden: Tensor, head: Embedding) -> list[slice]:
-    scale = 1
-    if hidden.is_cuda:
-        scale = max(1, torch.cuda.get_device_properties(hidden.device).total_memory // _GPU_BYTES_PER_SCALE)
-    size = max(1, scale * CHUNK_LOGITS // len(head.vocabulary))
-    size -= size % 128 if size > 512 else 0  # whole tiles of the product
+    gpu_bytes = torch.cuda.get_device_properties(hidden.device).total_memory if hidden.is_cuda else None
+    size = chunk_rows(len(head.vocabulary), gpu_bytes)
     return [slice(start, min(start + size, len(hidden))) for start in range(0, len(hidden), size)]
 
 

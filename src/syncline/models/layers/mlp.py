@@ -33,13 +33,13 @@ def is_swiglu(mlp: Any) -> bool:
     return type(getattr(mlp, "act_fn", nn.SiLU())).__name__ in ("SiLU", "SiLUActivation")
 
 
-@kernels.fused("layers")
+@kernels.fused("layers", row_dims=[0, 0])
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """On [rows, width]."""
     return F.silu(gate).mul_(up)
 
 
-@kernels.fused("layers")
+@kernels.fused("layers", row_dims=[0, 0, 0])
 def _swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> Tensor:
     """The two gradients, side by side."""
     grads = gate.new_empty((len(gate), 2 * gate.shape[1]))

@@ -11,7 +11,7 @@ from syncline import kernels
 _CACHED_LOGITS = 2**20  # a CPU's passes over this many stay in its cache
 
 
-@kernels.fused("softmax")
+@kernels.fused("softmax", row_dims=[0])
 def row_statistics(logits: Tensor, temperature: float, with_moments: bool) -> Tensor:
     """[3, rows]: each row's peak, its sum of exp(z), and if asked for its sum of z exp(z)."""
     blocks = logits.split(max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits))
@@ -27,7 +27,7 @@ def _statistics(logits: Tensor, temperature: float, with_moments: bool) -> Tenso
     return torch.stack([peaks, odds.sum(1), shifted.mul_(odds).sum(1)])
 
 
-@kernels.fused("softmax")
+@kernels.fused("softmax", row_dims=[0, 1])
 def logits_gradient(
     logits: Tensor,
     by_row: Tensor,
