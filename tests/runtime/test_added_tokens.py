@@ -167,8 +167,10 @@ def test_rewards_see_the_tags_and_sampling_ends_at_the_eos_token(quick_config):
         assert line["reward"] == line["completion_ids"].count(259) and 262 not in line["completion_ids"][:-1]
         seen += line["completion_ids"]
     assert {259, 262} <= set(seen)
-    with pytest.raises(InputError, match=r"vllm starts from the model's files.*model\.add_tokens"):
-        syncline.train(quick_config("vllm", *ADDING, "rollout.engine=vllm"))
+    with pytest.raises(InputError, match=r"urls start from the model's files.*model\.add_tokens"):
+        syncline.train(
+            quick_config("vllm", *ADDING, "rollout.engine=vllm", "rollout.vllm.urls=http://127.0.0.1:1")
+        )
 
 
 def tags(completions, **_):

@@ -27,6 +27,13 @@ def serve(model):
 
 
 @pytest.fixture
+def program(serve, tmp_path):
+    from tests.vllm.program import Program
+
+    return Program(tmp_path, serve())
+
+
+@pytest.fixture
 def config(run_config, model):
     """config(name, mocks, *overrides) -> a short run on those servers."""
 

@@ -1,14 +1,17 @@
 """A stand-in for a vLLM server, on stock transformers, with the habits of the real one that matter here:
-a load keeps the prefix cache, a reset fails while requests run, and log-probs come before temperature."""
+a load keeps the prefix cache, a reset fails while requests run, log-probs come before temperature, a sleep destroys
+the weights, the last waking resumes, and only one back end keeps experts as they were loaded."""
 
 import copy
 import hashlib
 import json
+import re
 import socket
 import threading
 from collections import defaultdict
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
@@ -19,16 +22,20 @@ from safetensors.torch import load_file
 
 GENERATE, LOAD = "/inference/v1/generate", "/collective_rpc"
 HANG_UP = object()
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
+_FUSED = {f"{part}_proj": "qkv_proj" for part in "qkv"} | dict.fromkeys(
+    ["gate_proj", "up_proj"], "gate_up_proj"
+)
+_STACKS = {"gate_up_proj": "w13_weight", "down_proj": "w2_weight"}
 
 
 class MockVllm:
     """`faults[route]` lists what to do with the next calls in place of serving them: a status, an answer,
     HANG_UP, None to serve that one after all, or a function that gives one of those."""
 
-    def __init__(self, folder, tp=1, **settings):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        self.tp, self.label, self.paused = tp, "default", False
+    def __init__(self, folder, tp=1, moe_backend="auto", expert_parallel=False, **settings):
+        self.tp, self.moe_backend, self.expert_parallel = tp, moe_backend, expert_parallel
+        self.can_sleep, self.head_dtype = False, None
         self.settings = {
             "dtype": "torch.float32",
             "logprobs_mode": "raw_logprobs",
@@ -37,10 +44,40 @@ class MockVllm:
         } | settings
         self.calls, self.faults = [], defaultdict(list)
         self.holds = lambda position, label: False  # whether a sequence waits before this token
-        self._prefixes, self._running = {}, {}
         self._turn = threading.Condition()
         self._connections = set()
+        self._open(folder)
         self._listen(0)
+
+    def _open(self, folder):
+        dtype = getattr(torch, self.settings["dtype"].removeprefix("torch."))
+        self.model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, output_loading_info=True, experts_implementation="eager"
+        )
+        assert not loading["missing_keys"]
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        if self.head_dtype == "float32":
+            head = self.model.lm_head
+            head.forward = lambda hidden: F.linear(hidden.float(), head.weight.float())
+        self.label, self.paused, self.asleep = "default", False, set()
+        self._prefixes, self._running = {}, {}
+
+    def _start(self, arguments):
+        """As the program does, for which `relay.py` stands."""
+        options = dict(pairwise(arguments))
+        self.settings |= {"dtype": f"torch.{options['--dtype']}", "logprobs_mode": options["--logprobs-mode"]}
+        self.tp, self.moe_backend = (
+            int(options["--tensor-parallel-size"]),
+            options.get("--moe-backend", "auto"),
+        )
+        self.can_sleep, self.head_dtype = (
+            "--enable-sleep-mode" in options,
+            options.get("--hf-overrides.head_dtype"),
+        )
+        with self._turn:
+            self._open(options["serve"])
+            self._turn.notify_all()
+        return {}
 
     def _listen(self, port):
         self._http = _Listener(("127.0.0.1", port), _Handler)
@@ -73,6 +110,8 @@ class MockVllm:
         return [route for route, _ in self.calls]
 
     def answer(self, route, query, body):
+        if route == "/start":
+            return self._start(body)
         if route != "/health":
             self.calls.append((route, body))
         with self._turn:
@@ -89,15 +128,26 @@ class MockVllm:
 
     def _control(self, route, query, body):
         if route == "/server_info":
-            parallel = {"tensor_parallel_size": self.tp}
-            return {"vllm_config": {"model_config": self.settings, "parallel_config": parallel}}
+            parallel = {
+                "tensor_parallel_size": self.tp,
+                "data_parallel_size": 1,
+                "enable_expert_parallel": self.expert_parallel,
+            }
+            config = {"model_config": self.settings, "parallel_config": parallel}
+            return {"vllm_config": config | {"kernel_config": {"moe_backend": self.moe_backend}}}
         if route in ("/pause", "/resume"):
             assert route == "/resume" or query["mode"] == "keep"
             self.paused = route == "/pause"
         elif route == LOAD:
             assert self.paused and body["method"] == "reload_weights"
             for file in Path(body["kwargs"]["weights_path"]).glob("*.safetensors"):
-                self.model.load_state_dict(load_file(file), strict=False)
+                self._load(load_file(file))
+        elif route == "/sleep":
+            self._sleep(query)
+        elif route == "/wake_up":
+            if query["tags"] in self.asleep:
+                self.asleep.remove(query["tags"])
+            self.paused = bool(self.asleep)
         elif route == "/reset_prefix_cache":
             if self._running and query.get("reset_running_requests") != "true":
                 return {"success": False}
@@ -110,31 +160,73 @@ class MockVllm:
             return 404
         return {"success": True}
 
+    @torch.no_grad()
+    def _sleep(self, query):
+        assert query == {"level": "2", "mode": "keep"}
+        self.paused, self.asleep = True, {"weights", "kv_cache"}
+        self._prefixes, self._running = {}, dict.fromkeys(self._running)
+        if self.can_sleep:  # otherwise it frees nothing, and says the same
+            for tensor in self.model.parameters():
+                tensor.fill_(torch.nan)
+
+    def _parameters(self):
+        assert "weights" not in self.asleep, "an illegal memory access"
+        moe = ".block_sparse_moe." if self.model.config.model_type == "mixtral" else ".mlp."
+        return {name.replace(".mlp.", moe): tensor.data for name, tensor in self.model.named_parameters()}
+
+    def _load(self, tensors):
+        """It fails on a name or a shape that it doesn't have, but not on one that the files lack."""
+        live = self._parameters()
+        for name, tensor in tensors.items():
+            if not (expert := _EXPERT.fullmatch(name)):
+                target = live[name]
+            elif expert[3] in ("down_proj", "w2"):
+                target = live[f"{expert[1]}.down_proj"][int(expert[2])]
+            else:
+                target = live[f"{expert[1]}.gate_up_proj"][int(expert[2])].chunk(2)[
+                    expert[3] in ("up_proj", "w3")
+                ]
+            assert target.shape == tensor.shape
+            target.copy_(tensor)
+
     def _checksums(self):
-        """As vLLM's Llama holds its parameters."""
-        named, config, found = dict(self.model.named_parameters()), self.model.config, {}
+        """As vLLM's Llama, Qwen3-MoE and Mixtral hold their parameters."""
+        named, config, found = self._parameters(), self.model.config, {}
         for rank in range(self.tp):
             fused = defaultdict(list)
             for name, tensor in named.items():
-                layer = name.split(".")[-2]
+                module, _, last = name.rpartition(".")
+                layer = module.split(".")[-1]
+                if layer == "experts":
+                    is_down = last == "down_proj"
+                    tensor = (
+                        tensor.chunk(self.tp, 2)[rank]
+                        if is_down
+                        else tensor.unflatten(1, (2, -1)).chunk(self.tp, 2)[rank]
+                    )
+                    is_plain = self.moe_backend == "triton"
+                    fused[f"{module}.routed_experts.{_STACKS[last]}"].append(
+                        tensor if is_plain else tensor.mT
+                    )
+                    continue
                 if layer in ("k_proj", "v_proj") and self.tp > config.num_key_value_heads:
                     heads = tensor.unflatten(0, (config.num_key_value_heads, -1))
                     tensor = heads.repeat_interleave(self.tp // len(heads), 0).flatten(0, 1)
                 if layer in ("embed_tokens", "lm_head"):
                     tensor = F.pad(tensor, (0, 0, 0, -len(tensor) % 64))
-                if "norm" not in layer:
+                if "norm" not in layer and layer != "gate":
                     tensor = tensor.chunk(self.tp, int(layer in ("o_proj", "down_proj")))[rank]
-                whole = {"q": "qkv", "k": "qkv", "v": "qkv", "gate": "gate_up", "up": "gate_up"}.get(
-                    layer[:-5]
-                )
-                fused[name.replace(layer, f"{whole}_proj") if whole else name].append(tensor.detach())
+                whole = _FUSED.get(layer)
+                fused[name.replace(layer, whole) if whole else name].append(tensor.detach())
             for name, parts in fused.items():
-                found[f"dp0:pp0:pcp0:tp{rank}:{name}"] = hashlib.sha256(torch.cat(parts).numpy()).hexdigest()
+                found[f"dp0:pp0:pcp0:tp{rank}:{name}"] = hashlib.sha256(
+                    torch.cat(parts).contiguous().view(torch.uint8).numpy()
+                ).hexdigest()
         return found
 
     @torch.no_grad()
     def _generate(self, prompt, wanted):
-        assert wanted["n"] == 1 and 0 <= wanted["seed"] < 2**63
+        assert wanted["n"] == 1 and 0 <= wanted["seed"] < 2**63 and wanted["flat_logprobs"]
         sequence_id, generator = object(), torch.Generator().manual_seed(wanted["seed"])
         tokens, logprobs, labels, reason = [], [], [], "length"
         with self._turn:
@@ -173,6 +265,7 @@ class MockVllm:
         return {"choices": [choice | {"finish_reason": reason}]}
 
     def _next_logits(self, sequence_id, prompt, tokens):
+        assert not self.asleep, "an illegal memory access"
         if not tokens:
             if tuple(prompt) not in self._prefixes:
                 self._prefixes[tuple(prompt)] = self.model(torch.tensor([prompt[:-1]])).past_key_values
@@ -180,7 +273,7 @@ class MockVllm:
         past, sequence = self._running[sequence_id], prompt + tokens
         output = self.model(torch.tensor([sequence if past is None else sequence[-1:]]), past_key_values=past)
         self._running[sequence_id] = output.past_key_values
-        return output.logits[0, -1]
+        return output.logits[0, -1].float()
 
 
 class _Listener(ThreadingHTTPServer):

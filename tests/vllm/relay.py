@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from http.client import HTTPConnection
 
 
 def pump(source, sink):
@@ -35,6 +36,10 @@ def main():
             f"vllm: error: unrecognized arguments: {' '.join(arguments[arguments.index('--nonsense') :])}"
         )
     options = dict(zip(arguments, arguments[1:], strict=False))  # noqa: RUF007
+    mock = HTTPConnection("127.0.0.1", int(mock_port))
+    mock.request("POST", "/start", json.dumps([*arguments, ""]))
+    if (answer := mock.getresponse()).status != 200:
+        sys.exit(f"ValueError: {answer.read()}")
     multiprocessing.resource_tracker.ensure_running()  # as starting vLLM's engine does
     for number in (signal.SIGINT, signal.SIGTERM):  # as uvicorn does
         signal.signal(number, lambda *_: os._exit(0))

@@ -16,11 +16,9 @@ import torch
 
 import syncline
 from syncline.errors import InputError, RunError
-from syncline.recipes.plan import make_plan
 from syncline.stopping import STOP_SIGNALS
-from syncline.vllm.launch import serve_environment
+from syncline.vllm.launch import serve_command, serve_environment
 from syncline.vllm.server import Server
-from syncline.vllm.support import require_support
 from tests import tiny
 from tests.models.folders import edit_json, save_adapter
 from tests.recipes.runs import Command, wait_until
@@ -29,37 +27,8 @@ from tests.vllm.settings import settings_of
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
-
-class Program:
-    def __init__(self, folder, mock):
-        self.mock, self._notes, self.path = mock, folder / "starts.jsonl", folder / "vllm"
-        relay = Path(__file__).with_name("relay.py")
-        self.path.write_text(
-            f'#!/bin/sh\nexec "{sys.executable}" "{relay}" "{self._notes}" {mock.port} "$@"\n'
-        )
-        self.path.chmod(0o755)
-        self.key = f"rollout.vllm.executable={self.path}"
-
-    def starts(self):
-        return [json.loads(line) for line in self._notes.read_text().splitlines()]
-
-    def leftovers(self):
-        folders = [Path(start["env"]["VLLM_RPC_BASE_PATH"]) for start in self.starts()]
-        folders += [Path(body["kwargs"]["weights_path"]).parent for r, body in self.mock.calls if r == LOAD]
-        pids = [pid for start in self.starts() for pid in start["pids"]]
-        return [folder for folder in folders if folder.exists()] + [pid for pid in pids if is_running(pid)]
-
-
-def is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-@pytest.fixture
-def program(serve, tmp_path):
-    return Program(tmp_path, serve())
+GAP = "sampling/sampling_logp_difference/max"
+BOTH = '{"head_dtype": "float32", "a": 1}'
 
 
 @pytest.mark.parametrize(
@@ -163,32 +132,33 @@ def test_a_server_that_cannot_start_is_bad_input(config, program, override, mess
         syncline.train(config("run", [], program.key, override))
 
 
-@pytest.mark.parametrize("command", [syncline.train, make_plan])
-def test_experts_are_refused(config, program, tiny_model, command):
-    with pytest.raises(InputError, match="doesn't take a model with experts"):
-        command(config("run", [], program.key, f"model={tiny_model('mixtral', num_hidden_layers=1)}"))
+def test_an_adapter_beside_the_weights_is_merged_before_a_server_starts(config, program, model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    save_adapter(folder, folder)
+    assert 0 < syncline.train(config("run", [], program.key, f"model={folder}", "max_steps=1"))[GAP] < 1e-4
+    assert program.starts()[0]["options"]["serve"] != str(folder) and program.leftovers() == []
 
 
-def test_a_head_that_vllm_would_tie_is_refused(config, program, tiny_model, tmp_path):
+def test_a_head_that_a_users_server_would_tie_is_refused(config, serve, tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model(tie_word_embeddings=False), tmp_path / "model")
     edit_json(folder / "config.json", tie_word_embeddings=True)
-    with pytest.raises(InputError, match="would tie the model's head"):
-        syncline.train(config("run", [], program.key, f"model={folder}"))
+    with pytest.raises(InputError, match="would tie the model's head.*Let the run start the servers"):
+        syncline.train(config("run", [serve()], f"model={folder}"))
 
 
-def test_an_adapter_beside_the_weights_is_refused_with_a_fix_that_works(
-    config, program, tiny_model, tmp_path
-):
-    folder = shutil.copytree(tiny_model(), tmp_path / "model")
-    save_adapter(folder, folder)
-    with pytest.raises(InputError, match="an adapter lies beside the weights. Move"):
-        syncline.train(config("run", [], program.key, f"model={folder}"))
-    (adapter := tmp_path / "adapter").mkdir()
-    for path in folder.glob("adapter_*"):
-        path.rename(adapter / path.name)
-    settings = settings_of(config("run", [], program.key, f"model={adapter}"))
-    require_support(settings)
-    assert settings.sampler.spec.weights_folder == folder
+@pytest.mark.parametrize(
+    ("dtype", "args", "expected"),
+    [
+        ("float32", [], []),
+        ("bfloat16", ["-q"], ["--hf-overrides.head_dtype", "float32", "-q"]),
+        ("bfloat16", ["--hf-overrides", '{"a": 1}', "-q"], ["--hf-overrides", BOTH, "-q"]),
+        ("bfloat16", ["-q", '--hf_overrides={"a": 1}'], ["-q", "--hf_overrides", BOTH]),
+    ],
+)
+def test_the_head_is_float32_and_the_users_overrides_stay(config, dtype, args, expected):
+    keys = [f"rollout.vllm.executable={sys.executable}", f"rollout.vllm.args={json.dumps(args)}"]
+    command = serve_command(settings_of(config("run", [], f"rollout.dtype={dtype}", *keys)), Path("socket"))
+    assert command[command.index("--enforce-eager") + 1 :] == expected
 
 
 def test_replicas_get_the_gpus_after_the_trainers(config, program, monkeypatch):
@@ -204,5 +174,3 @@ def test_replicas_get_the_gpus_after_the_trainers(config, program, monkeypatch):
     assert devices("trainer.dp=2") == ["4,5", "6,7"]
     with pytest.raises(InputError, match="needs 3 GPU.* vLLM 4 more, but this machine shows 6"):
         devices("trainer.dp=3")
-    with pytest.raises(InputError, match="Use driver.mode=disaggregated"):
-        devices("driver.mode=colocated")

@@ -13,6 +13,7 @@ from syncline.errors import InputError, RunError
 from syncline.runtime import worker
 from syncline.sampling import noise_key
 from syncline.vllm import server
+from syncline.vllm.checksums import Checksums
 from tests import tiny
 from tests.command import syncline as command
 from tests.vllm.mock_server import GENERATE, HANG_UP, LOAD
@@ -132,6 +133,18 @@ def test_a_skipped_load_is_caught_by_the_checksums(config, serve):
     with pytest.raises(RunError, match=f"Weight sync: vLLM at {mock.url} holds other weights .* 14 of 14"):
         syncline.train(config("run", [mock]))
     assert mock.paused
+
+
+def test_all_hashing_is_done_before_a_server_is_paused(config, serve, monkeypatch):
+    mocks, digest, paused = [serve(), serve(tp=2)], Checksums._compute_digest, []
+
+    def watched(*arguments):
+        paused.append(any(mock.paused for mock in mocks))
+        return digest(*arguments)
+
+    monkeypatch.setattr(Checksums, "_compute_digest", watched)
+    syncline.train(config("run", mocks, "max_steps=1"))
+    assert len(paused) > 2 * 14 and not any(paused)
 
 
 def test_one_wrong_element_on_one_rank_is_caught(config, serve):
@@ -277,7 +290,6 @@ def test_an_unfit_server_is_refused_with_the_fix(config, serve, settings, faults
         (["rollout.vllm.urls=http://127.0.0.1:1", "rollout.vllm.args=-q"], "args has no effect"),
         (["rollout.vllm.args=[--host, 0.0.0.0]"], "--host, which is the run's to set"),
         (["rollout.vllm.args=--tensor_parallel_size=2"], "Use rollout.tp"),
-        (["lora.rank=4"], "doesn't take lora"),
         (["sync.bucket_mb=1"], "bucket_mb has no effect"),
         (["cluster.backend=ray", "cluster.address=auto"], "Start the servers yourself"),
     ],

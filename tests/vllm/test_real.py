@@ -22,14 +22,21 @@ from syncline.vllm.server import Server
 from tests import tiny
 from tests.command import syncline as command
 from tests.recipes.runs import wait_until
+from tests.runtime.tokens import ADDING
 from tests.vllm.relay import relay
-from tests.vllm.settings import settings_of
+from tests.vllm.settings import as_on_a_shared_gpu, settings_of
+from tests.vllm.test_experts import OWN
 
 VLLM = shutil.which(os.getenv("SYNCLINE_TEST_VLLM", "vllm"))
 QUICKSTART = Path(__file__).parents[2] / "examples/quickstart.yaml"
 GAP = "sampling/sampling_logp_difference/max"
 ON_CPU = ["device=cpu", "rollout.engine=vllm", "driver.mode=disaggregated", "log.samples_per_step=all"]
 COUNTING = ", ".join(map(str, range(1, 40))) + ","  # which the model goes on with for long
+HEADS_OF_32 = {
+    "hidden_size": 128,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 2,
+}  # the least that it takes
 STARTED = [*ON_CPU, f"rollout.vllm.executable={VLLM}"]
 
 pytestmark = pytest.mark.skipif(
@@ -123,6 +130,44 @@ def test_a_skipped_load_and_a_stale_cache_are_caught(long_prompts, monkeypatch, 
     skip_after_the_first_sync(monkeypatch, route)
     with pytest.raises(RunError, match=message):
         syncline.train(long_prompts())
+
+
+def test_a_lora_trains_and_a_skipped_load_is_caught(long_prompts, monkeypatch, tmp_path):
+    keys = ["lora.rank=8", "optimizer.learning_rate=1e-3"]
+    syncline.train(run := long_prompts(*keys))
+    assert [0 < line[GAP] < 1e-3 for line in tiny.step_metrics(run)] == [True] * 3
+    skip_after_the_first_sync(monkeypatch, "/collective_rpc")
+    with pytest.raises(RunError, match="holds other weights .* 120 of 182"):
+        syncline.train(long_prompts(*keys, f"output_dir={tmp_path}/skipped"))
+
+
+def test_a_server_sleeps_and_wakes_with_new_tokens_and_a_head_of_its_own(run_config, tiny_model, monkeypatch):
+    """A CPU build frees nothing, and refuses the switch for that, but its scheduler sleeps as on a GPU."""
+    as_on_a_shared_gpu(monkeypatch)
+    monkeypatch.setattr("syncline.runtime.workers.memory_share", lambda *_: None)
+    keys = [
+        f"model={tiny_model(**HEADS_OF_32)}",
+        *STARTED,
+        "driver.mode=colocated",
+        "sync.every=2",
+        "dtype=bfloat16",
+    ]
+    syncline.train(run := run_config("run", *keys, "lora.modules_to_save=[lm_head]", *ADDING))
+    assert [0 < line[GAP.replace("max", "mean")] < 0.05 for line in tiny.step_metrics(run)[::2]] == [True] * 2
+
+
+@pytest.mark.parametrize("family", OWN)
+def test_experts_have_the_checksums_that_we_expect(run_config, tiny_model, monkeypatch, family):
+    """After a load, a CPU build holds them as the Triton back end does, though its kernel reads them otherwise."""
+    monkeypatch.setattr("syncline.runtime.workers.require_support", lambda settings: None)
+    monkeypatch.setattr("syncline.vllm.launch.PLAIN_EXPERTS", "auto")
+    monkeypatch.setattr("syncline.vllm.support.PLAIN_EXPERTS", "auto")
+    sizes = OWN[family] | {"intermediate_size": 128, "moe_intermediate_size": 128, "num_experts_per_tok": 2}
+    run = run_config("run", f"model={tiny_model(family, **HEADS_OF_32, **sizes)}", *STARTED, "rollout.tp=2")
+    with syncline.Runtime(run) as runtime:
+        runtime.sync(0)
+        with pytest.raises(RunError, match="log-probs differ"):
+            runtime.sample(["Hello"])
 
 
 def test_check_agrees_with_the_built_in_engine(long_prompts):

@@ -1,6 +1,6 @@
 """Brings boxes of an export's tensors from the ranks that hold their values to those that write them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -12,7 +12,10 @@ from syncline.shards.planner import Holders, plan
 
 
 class Gatherer:
-    """Every rank must make one, and make the same calls of `gather`."""
+    """Every rank must make one, and make the same calls of `gather`.
+
+    `change` gives the values that stand for a shard's. Only those in use are kept.
+    """
 
     def __init__(
         self,
@@ -20,7 +23,9 @@ class Gatherer:
         dtype: torch.dtype,
         buffers: Mapping[str, torch.dtype],
         assemblies: Mapping[str, Assembly],
+        change: Callable[[Shard], Shard] = lambda shard: shard,
     ) -> None:
+        self._change, self._in_use = change, dict[ShardSpec, Shard]()
         self._shards, self.world = shards, World()
         self._held = self.world.all_gather([shard.spec for shard in shards])
         self._shapes = {spec.name: spec.shape for specs in self._held for spec in specs}
@@ -53,13 +58,17 @@ class Gatherer:
             names = {spec.name for specs in wanted for spec in specs}
             holders = [[spec for spec in specs if spec.name in names] for specs in self._held]
             transfer = Transfer(plan(holders, wanted, same_holders=True), self.world.index, bucket_bytes)
-            transfer.run([shard for shard in self._shards if shard.spec.name in names], views, dtype)
+            transfer.run(self._named(names), views, dtype)
         return targets
 
     def sources_of(self, name: str) -> list[Shard]:
         """This rank's shards that have a part in one of `arrays`."""
-        names = {part.source for part in self._assemblies[name].parts}
-        return [shard for shard in self._shards if shard.spec.name in names]
+        return self._named({part.source for part in self._assemblies[name].parts})
+
+    def _named(self, names: set[str]) -> list[Shard]:
+        shards = [shard for shard in self._shards if shard.spec.name in names]
+        self._in_use = {each.spec: self._in_use.get(each.spec) or self._change(each) for each in shards}
+        return [self._in_use[each.spec] for each in shards]
 
     def _parts(self, spec: ShardSpec, dtype: torch.dtype) -> list[Part]:
         return self._assemblies[spec.name].clip(spec.box) if self.arrays[spec.name].dtype == dtype else []

@@ -77,17 +77,19 @@ def write_weights(
     *,
     buffers: Mapping[str, torch.dtype] = {},
     assemblies: Mapping[str, Assembly] = {},
+    change: Callable[[Shard], Shard] = lambda shard: shard,
 ) -> None:
     """Write the weights that the ranks hold between them, as `dtype`. Moments are left out.
 
     `buffers` have dtypes of their own. `assemblies` are written in place of the tensors that they are made from.
+    `change` gives the values to write for a shard, when its turn comes.
 
     Every rank of the default process group must call this, or one process that has no group. The ranks
     share out the files, and each gathers a few rows at a time on `device`. All return once all is on disk,
     or all raise `NotWritten`. Files get `mode`, less the umask, and none that is there is replaced.
     """
     gatherer = Gatherer(
-        [each for each in shards if not is_moment(each.spec.name)], dtype, buffers, assemblies
+        [each for each in shards if not is_moment(each.spec.name)], dtype, buffers, assemblies, change
     )
     world, files = gatherer.world, _share_out(list(gatherer.arrays.values()))
     rank, size = world.index, world.size

@@ -39,6 +39,7 @@ class WorkerGroup(AbstractContextManager["WorkerGroup[W]"], Generic[W]):
         self.size = size
         self.closed = False
         self.on_end: Callable[[], None] = lambda: None
+        self.around_call: Callable[[object], AbstractContextManager[None]] = lambda fn: nullcontext()
         self._loss: WorkerLost | None = None
         self._closing, self._calling = threading.RLock(), threading.RLock()
         self._in_call = False
@@ -51,7 +52,7 @@ class WorkerGroup(AbstractContextManager["WorkerGroup[W]"], Generic[W]):
         """As `call`, with each rank's own arguments."""
         if len(args_by_rank) != self.size:
             raise ValueError(f"Got arguments for {len(args_by_rank)} ranks, but the group has {self.size}.")
-        with self._calling:
+        with self.around_call(fn), self._calling:
             self.check_open()
             if self._in_call:  # the user's code, on a rank in this process
                 raise InputError("a loss can't call a model. Put what it needs in sample.data beforehand.")

@@ -182,10 +182,6 @@ class Config(Section):
     def _suits_vllm(self) -> Self:
         if self.rollout.engine != "vllm":
             return self
-        if self.lora is not None:
-            raise ValueError(
-                "rollout.engine=vllm doesn't take lora. Use rollout.engine=builtin, or remove lora."
-            )
         if self.sync.changed("bucket_mb"):
             raise ValueError("sync.bucket_mb has no effect with rollout.engine=vllm. Remove it.")
         if self.cluster.address is not None and not self.rollout.vllm.urls:

@@ -37,7 +37,10 @@ class RolloutProducer:
         detokenizer: Detokenizer,
         episodes: Episodes | None = None,
         on_gpu: bool = False,
+        scores_last: bool = False,
     ) -> None:
+        """`scores_last`: only once all is sampled, for rewards that need the sampler's memory."""
+        self._scores_last = scores_last
         self._config, self._scorer, self._detokenizer = config, scorer, detokenizer
         # Outside async one round is sampled at a time, so that what is decoded together never depends on timing.
         self._overlaps = config.driver.mode == "async"
@@ -205,7 +208,9 @@ class RolloutProducer:
     def _score_loop(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._closed or self._unscored)
+                self._changed.wait_for(
+                    lambda: self._closed or (self._unscored and not (self._scores_last and self._has_work()))
+                )
                 if self._closed:
                     return
                 draws, self._unscored = self._unscored, []

@@ -89,7 +89,7 @@ FAMILIES = {
     "ministral3": _like(_LLAMA, "Ministral 3"),
     "qwen2": replace(_LLAMA, name="Qwen2"),
     "qwen3": _QWEN3,
-    "qwen3_moe": _like(_QWEN3, "Qwen3-MoE", mixture=Mixture(), fuses_layers=True),
+    "qwen3_moe": _like(_QWEN3, "Qwen3-MoE", mixture=Mixture(), fuses_layers=True, on_vllm=True),
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe_text": _like(
         _QWEN3_5,
@@ -153,6 +153,7 @@ FAMILIES = {
         mixture=Mixture(matrices=("w1", "w3", "w2"), mlp_in_files="block_sparse_moe"),
         window="sliding_window",
         fuses_layers=True,
+        on_vllm=True,
     ),
     "gpt_oss": _like(
         _LLAMA,

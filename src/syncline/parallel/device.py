@@ -29,6 +29,13 @@ def download(tensor: Tensor) -> Callable[[], Tensor]:
     return arrival
 
 
+def free_cached_memory(device: torch.device) -> tuple[int, int]:
+    """Leaves what torch's allocator holds unused to other processes. Gives the GPU's free and total bytes."""
+    torch.cuda.synchronize(device)  # a block that another stream has used is held until that is done
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)
+
+
 def spare_gpu_bytes(device: torch.device) -> int:
     """What is free, with what torch's allocator holds unused."""
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

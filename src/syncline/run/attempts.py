@@ -193,8 +193,12 @@ class _Attempts:
         if task.scorer is None:
             return Driver(stream, budget, config.batch_size)
         task.use(runtime)
-        episodes, on_gpu = task.toolbox.episodes, runtime.inputs.topology.device_type == "cuda"
-        producer = RolloutProducer(config, runtime, task.scorer, runtime.detokenizer, episodes, on_gpu)
+        topology = runtime.inputs.topology
+        episodes, on_gpu = task.toolbox.episodes, topology.device_type == "cuda"
+        scores_last = bool(topology.classifiers and topology.sampler and topology.sampler.sleeps)
+        producer = RolloutProducer(
+            config, runtime, task.scorer, runtime.detokenizer, episodes, on_gpu, scores_last
+        )
         stack.callback(producer.close)
         driver = RolloutDriver(runtime, producer, stream, budget)
         # An episode holds what its code answered and scored, so other code plays it again.

@@ -21,10 +21,12 @@ from syncline.models.layers.lora import adapters_off
 from syncline.models.paths import buffer_dtypes, make_decoder
 from syncline.parallel.allocator import keep_freed_memory
 from syncline.parallel.bridge import Bridge, MeetingPoint
+from syncline.parallel.device import free_cached_memory
 from syncline.parallel.mesh import make_mesh
 from syncline.rollout.base import MB, BaseEngine
 from syncline.rollout.engine import Engine
 from syncline.rollout.general import GeneralEngine
+from syncline.runtime.merging import Merger
 from syncline.runtime.out_of_memory import out_of_memory, phase
 from syncline.runtime.replica import News, Sampled, Update, decode
 from syncline.shards.assembly import Assembly
@@ -299,19 +301,32 @@ class Worker:
     def export(
         self, folder: Path, dtype: torch.dtype, mode: int = 0o666, assemblies: Mapping[str, Assembly] = {}
     ) -> None:
-        shards, buffers = self._policy_shards(), self._buffer_dtypes
-        write_weights(folder, shards, dtype, self.rank.device, mode, buffers=buffers, assemblies=assemblies)
+        """With any adapters merged in."""
+        (shards, change), buffers, device = self._as_plain_model(dtype), self._buffer_dtypes, self.rank.device
+        write_weights(
+            folder, shards, dtype, device, mode, buffers=buffers, assemblies=assemblies, change=change
+        )
 
+    def _as_plain_model(self, dtype: torch.dtype) -> tuple[list[Shard], Callable[[Shard], Shard]]:
+        if self.topology.spec.lora is None:
+            return self._policy_shards(), lambda shard: shard
+        merger = Merger(self.topology.spec, self._policy_shards(), dtype, self.rank.device)
+        return merger.shards, merger.merged
+
+    @phase("while exporting the weights", "weights")
     def compare_export(self, folder: Path, dtype: torch.dtype) -> str | None:
         """Where the files differ from the live weights, if anywhere."""
-        files = open_source(folder, "hf")
-        shards = [each for each in self._policy_shards() if each.spec.box.numel]
+        held, change = self._as_plain_model(dtype)
+        files, shards = open_source(folder, "hf"), (change(each) for each in held if each.spec.box.numel)
         for piece in (shard.narrow(box) for shard in shards for box in cut(shard.spec.box, PIECE_NUMEL)):
             live = piece.tensor.detach().to("cpu", dtype)
             files.read_into([Shard(piece.spec, written := torch.empty_like(live))])
             if not torch.equal(live, written):
                 return f"{piece.spec.name} {piece.spec.box} on trainer rank {self.rank.index}"
         return None
+
+    def free_cached_memory(self) -> tuple[int, int]:
+        return free_cached_memory(self.rank.device)
 
 
 def surviving(worker: Worker, kind: type[Exception], method: Callable[..., Any], *args: Any) -> Any:

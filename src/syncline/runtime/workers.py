@@ -2,9 +2,9 @@
 
 import logging
 import math
-from collections.abc import Callable
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,16 @@ from syncline.cluster.group import WorkerGroup, call_together
 from syncline.cluster.start import Cluster
 from syncline.errors import RunError, WorkerLost
 from syncline.parallel.bridge import BridgeBroken
+from syncline.runtime.export_files import model_files
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.loading import Weights
 from syncline.runtime.sampler import BuiltinSampler, losing_the_sampler
 from syncline.runtime.worker import Worker, surviving
 from syncline.sampling import SamplerLost, Sampling
 from syncline.vllm.sampler import VllmSampler
-from syncline.vllm.settings import vllm_settings
-from syncline.vllm.support import require_logprobs, require_support
+from syncline.vllm.settings import VllmSettings, vllm_settings
+from syncline.vllm.sleeping import SleepingSampler, memory_share
+from syncline.vllm.support import needs_own_folder, require_logprobs, require_support
 from syncline.vllm.sync import VllmSync
 
 logger = logging.getLogger(__name__)
@@ -57,7 +59,9 @@ def _announce_general(path: str, reason: str) -> None:
 def start_workers(cluster: Cluster, inputs: Inputs, restarts: Restarts, stack: ExitStack) -> "Workers":
     """They end with the `stack`."""
     sampler = inputs.topology.sampler
-    kind = Workers if sampler is None or not sampler.is_apart else _InVllm if sampler.is_vllm else _Apart
+    if sampler is None or not sampler.is_apart:
+        return Workers(cluster, inputs, restarts, stack)
+    kind = _WithVllm if sampler.sleeps else _InVllm if sampler.is_vllm else _Apart
     return kind(cluster, inputs, restarts, stack)
 
 
@@ -194,19 +198,52 @@ class _InVllm(Workers):
         self._settings = settings = vllm_settings(inputs.config, inputs.topology)
         require_support(settings)
         super().__init__(cluster, inputs, restarts, stack)
-        self._vllm_sync = stack.enter_context(closing(VllmSync(settings, self.require_shared)))
-        self.sampler = stack.enter_context(closing(VllmSampler(settings)))
+        self._stack = stack
+        self._vllm_sync = stack.enter_context(closing(VllmSync(settings, self.require_shared, self._write)))
+        self._model_files = model_files(inputs) if needs_own_folder(settings) else {}
+        self._needs_trainer = bool(self._model_files) or settings.sampler.sleeps  # to be loaded first
+        if not self._needs_trainer:
+            self._open_sampler()
+
+    def load(self, weights: Weights) -> None:
+        super().load(weights)
+        if self._needs_trainer:
+            self._open_sampler()
 
     def require_support(self, sampling: Sampling) -> None:
         for replica in self.sampler.replicas:
             require_logprobs(replica.settings.logprob_mode, sampling)
 
     def sync(self, version: int) -> int:
-        return self._vllm_sync.run(self.sampler.replicas, version, self._write)
+        try:
+            size = self._vllm_sync.stage(self.sampler.replicas, version)
+            self._vllm_sync.load(self.sampler.replicas)
+        finally:
+            self._vllm_sync.discard()
+        return size
+
+    def _open_sampler(self) -> None:
+        with self._launching() as settings:
+            self.sampler = self._stack.enter_context(closing(self._make_sampler(settings)))
+
+    def _make_sampler(self, settings: VllmSettings) -> VllmSampler:
+        return VllmSampler(settings)
 
     def _restart_sampler(self, spend: Callable[[str], None]) -> None:
         spend("Waiting for vLLM" if self._settings.rollout.vllm.urls else "Starting vLLM again")
-        self.sampler.restart()
+        self.sampler.close()
+        with self._launching() as settings:
+            self.sampler.restart(settings)
+
+    @contextmanager
+    def _launching(self) -> Iterator[VllmSettings]:
+        """Gives the settings of servers that start meanwhile."""
+        with self._vllm_sync.as_model(self._model_files) if self._model_files else nullcontext() as folder:
+            settings = replace(self._settings, model_folder=folder)
+            if settings.sampler.sleeps:
+                share = memory_share(settings, self.trainers.call(Worker.free_cached_memory))
+                settings = replace(settings, memory_share=share)
+            yield settings
 
     def _write(self, folder: Path, mode: int) -> None:
         role = self._settings.sampler
@@ -219,3 +256,35 @@ class _InVllm(Workers):
                     f"Weight sync: {place} differs from what {folder} holds. "
                     "Set rollout.vllm.weights_dir to another folder."
                 )
+
+
+class _WithVllm(_InVllm):
+    """The servers lie on the trainer's GPUs, and the two take turns."""
+
+    # The calls that need more memory than the trainer's state.
+    _COMPUTING = (
+        Worker.forward,
+        Worker.forward_backward,
+        Worker.optim_step,
+        Worker.gradients,
+        Worker.classify,
+    )
+
+    def sync(self, version: int) -> int:
+        """Its files stay until the next one: by the next waking, the trainer may have other weights."""
+        with self.sampler.asleep():
+            size = self._vllm_sync.stage(self.sampler.replicas, version)
+            self.sampler.rouse()
+        return size
+
+    def _make_sampler(self, settings: VllmSettings) -> VllmSampler:
+        sampler = SleepingSampler(
+            settings, self._vllm_sync, partial(self.trainers.call, Worker.free_cached_memory)
+        )
+        self.trainers.around_call = lambda fn: sampler.asleep() if fn in self._COMPUTING else nullcontext()
+        return sampler
+
+    def _restart_sampler(self, spend: Callable[[str], None]) -> None:
+        with self.sampler.asleep():  # vLLM measures the free memory as it starts, so no reward model may run
+            self._vllm_sync.discard()
+            super()._restart_sampler(spend)

@@ -6,22 +6,27 @@ same is done here to the trainer's tensors.
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from syncline.checkpoint.source import Source
 from syncline.checkpoint.tensorfile import PIECE_NUMEL, as_bytes
 from syncline.models.decoder import EMBEDDING
+from syncline.models.families import FAMILIES
+from syncline.models.sizes import expert_count
+from syncline.models.spec import ModelSpec
 from syncline.shards.box import Box, Shard, ShardSpec, split_evenly
 from syncline.shards.planner import cut
 
 _KEY = re.compile(r"dp(?P<dp>\d+):pp\d+:pcp\d+:tp(?P<tp>\d+):(?P<name>.+)")
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+_EXPERT = re.compile(r"(?P<block>.+\.experts)\.\d+\.\w+\.weight")
+_STACKED = re.compile(r"(?P<block>.+\.experts)\.routed_experts\.(?P<stack>w13|w2)_weight")
 _VOCABULARY_MULTIPLE = 64
 _NOTHING = hashlib.sha256().hexdigest()
 _THREADS = 8
@@ -43,10 +48,18 @@ class Comparison:
 class Checksums:
     """Those of one version of the weights. Replicas share the work."""
 
-    def __init__(self, weights: Source, model_config: Any, head_dim: int) -> None:
+    def __init__(self, weights: Source, spec: ModelSpec, tp_sizes: Collection[int]) -> None:
+        """Does all the hashing for servers of these sizes, so that `compare` keeps none of them waiting."""
         self._weights, self._shapes = weights, weights.shapes
-        self._model, self._head_dim = model_config, head_dim
-        self._digest = cache(self._compute_digest)
+        self._model, self._head_dim = spec.config, spec.head_dim
+        self._mixture, self._experts = FAMILIES[spec.config.model_type].mixture, expert_count(spec.config)
+        self._parameter, self._digest = cache(self._find_parameter), cache(self._compute_digest)
+        names = {each for name in self._shapes for each in _holders(name)}
+        parameters = {
+            self._parameter(name, tp, rank) for name in names for tp in tp_sizes for rank in range(tp)
+        }
+        with ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(self._digest, filter(None, parameters)))
 
     def compare(self, found: Mapping[str, str], tp: int) -> Comparison:
         """`found` is all that a server's ranks gave. Each tp rank must have its part of every tensor."""
@@ -70,16 +83,16 @@ class Checksums:
             for (_, rank), has in held.items()
             for name in sorted(self._shapes.keys() - has)
         ]
-        with ThreadPoolExecutor(_THREADS) as pool:
-            expected = dict(zip(comparable, pool.map(self._digest, comparable.values()), strict=True))
         faults += [
             f"holds other weights than the trainer in {key}"
-            for key in expected
-            if expected[key] != found[key]
+            for key, own in comparable.items()
+            if self._digest(own) != found[key]
         ]
         return Comparison(faults, packed)
 
-    def _parameter(self, name: str, tp: int, rank: int) -> _Parameter | None:
+    def _find_parameter(self, name: str, tp: int, rank: int) -> _Parameter | None:
+        if stacked := _STACKED.fullmatch(name):
+            return self._stack_of_experts(stacked["block"], stacked["stack"], tp, rank)
         name = f"{EMBEDDING}.weight" if name == "lm_head.weight" and name not in self._shapes else name
         *_, layer, _ = ["", *name.split(".")]
         if layer in ("embed_tokens", "lm_head") and name in self._shapes:
@@ -93,6 +106,16 @@ class Checksums:
         if not sources.keys() <= self._shapes.keys():
             return None
         return _Parameter(tuple(self._share(source, each, tp, rank) for source, each in sources.items()))
+
+    def _stack_of_experts(self, block: str, stack: str, tp: int, rank: int) -> _Parameter | None:
+        """Expert by expert: w13 has the rank's rows of gate and then of up, and w2 its columns of down."""
+        gate, up, down = self._mixture.matrices if self._mixture else ("", "", "")
+        matrices, dim = ((gate, up), 0) if stack == "w13" else ((down,), 1)
+        names = [f"{block}.{expert}.{each}.weight" for expert in range(self._experts) for each in matrices]
+        if not names or not all(name in self._shapes for name in names):
+            return None
+        span = split_evenly(self._shapes[names[0]][dim], tp, rank)
+        return _Parameter(tuple(self._part(name, dim, span) for name in names))
 
     def _parts_of_fused(self, name: str, layer: str, tp: int, rank: int) -> Iterator[ShardSpec]:
         total, kv_rows = self._shapes[name][0], self._model.num_key_value_heads * self._head_dim
@@ -128,3 +151,11 @@ class Checksums:
                 digest.update(as_bytes(values))
         digest.update(bytes(parameter.padding_numel * dtype.itemsize))
         return digest.hexdigest()
+
+
+def _holders(name: str) -> list[str]:
+    """vLLM's names for the parameters that hold one of the trainer's tensors, or its neighbours."""
+    if expert := _EXPERT.fullmatch(name):
+        return [f"{expert['block']}.routed_experts.{stack}_weight" for stack in ("w13", "w2")]
+    layer = name.split(".")[-2]
+    return [name.replace(layer, fused) for fused, parts in _FUSED.items() if layer in parts] or [name]

@@ -1,10 +1,12 @@
 """The servers that a run starts: their command, their environment and their devices."""
 
+import json
 import math
 import os
 import shutil
 import tempfile
-from contextlib import ExitStack, closing
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import psutil
@@ -12,13 +14,14 @@ import torch
 
 from syncline.config.secrets import remember
 from syncline.errors import InputError
+from syncline.models.paths import routes_tokens
 from syncline.processes.command import Command
 from syncline.rollout.base import MB
 from syncline.shards.box import dtype_name
 from syncline.stopping import STOP_SIGNALS
 from syncline.vllm.server import Server
 from syncline.vllm.settings import VllmSettings
-from syncline.vllm.support import logprob_modes
+from syncline.vllm.support import PLAIN_EXPERTS, logprob_modes
 
 _SOCKET = "vllm.sock"
 # A socket's path has 107 bytes at most (103 on macOS), and vLLM names its other sockets with 36.
@@ -96,15 +99,35 @@ def serve_command(settings: VllmSettings, socket_path: Path) -> list[str]:
         switches.append("--enforce-eager")
     if rollout.kv_cache_mb != "auto":
         options["kv-cache-memory-bytes"] = math.ceil(rollout.kv_cache_mb * MB)
+    if settings.memory_share is not None:
+        options["gpu-memory-utilization"] = settings.memory_share
+        switches.append("--enable-sleep-mode")
+    if routes_tokens(settings.sampler.spec):
+        options["moe-backend"] = PLAIN_EXPERTS
     words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
     return [
         _executable(settings),
         "serve",
-        str(settings.sampler.spec.weights_folder),
+        str(settings.model_folder or settings.sampler.spec.weights_folder),
         *words,
         *switches,
-        *rollout.vllm.args,
+        *(
+            rollout.vllm.args
+            if settings.sampler.dtype == torch.float32
+            else _with_float32_head(rollout.vllm.args)
+        ),
     ]
+
+
+def _with_float32_head(args: Sequence[str]) -> list[str]:
+    """The trainer's logits are float32. vLLM joins dotted overrides, but lets them replace a JSON object of others."""
+    for index, word in reversed(list(enumerate(args))):
+        option, equals, value = word.partition("=")
+        if option.replace("_", "-") == "--hf-overrides":
+            with suppress(IndexError, ValueError, TypeError):  # vLLM says what is wrong with it
+                overrides = {"head_dtype": "float32"} | json.loads(value if equals else args[index + 1])
+                return [*args[:index], option, json.dumps(overrides), *args[index + (1 if equals else 2) :]]
+    return ["--hf-overrides.head_dtype", "float32", *args]
 
 
 def serve_environment(settings: VllmSettings, replica: int) -> dict[str, str]:
@@ -133,22 +156,17 @@ def _executable(settings: VllmSettings) -> str:
 
 
 def _gpus(settings: VllmSettings, replica: int) -> list[str]:
-    """The trainer has the first ones."""
-    if settings.colocated:
-        raise InputError(
-            "vLLM can't share GPUs with the trainer, as driver.mode=colocated asks. Use driver.mode=disaggregated, "
-            "one_step_off or async, or rollout.engine=builtin."
-        )
+    """The trainer has the first ones, and servers that sleep share those."""
     count, layout = torch.cuda.device_count(), settings.sampler.layout
-    size = layout.tp * layout.pp
-    if count < settings.trainer_ranks + layout.ranks:
+    size, first = layout.tp * layout.pp, 0 if settings.sampler.sleeps else settings.trainer_ranks
+    if count < first + layout.ranks:
         raise InputError(
-            f"The trainer needs {settings.trainer_ranks} GPU(s) and vLLM {layout.ranks} more, but this machine "
-            f"shows {count}. Use smaller layouts, rollout.vllm.urls, or rollout.engine=builtin."
+            f"The trainer needs {settings.trainer_ranks} GPU(s) and vLLM {layout.ranks}{' more' * bool(first)}, but "
+            f"this machine shows {count}. Use smaller layouts, rollout.vllm.urls, or rollout.engine=builtin."
         )
     visible = os.getenv("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible else [str(index) for index in range(count)]
-    return names[settings.trainer_ranks + replica * size :][:size]
+    return names[first + replica * size :][:size]
 
 
 def _cpu_cache_bytes(settings: VllmSettings, max_length: int) -> int:

@@ -82,6 +82,7 @@ class Replica:
             "top_k": sampling.top_k,
             "top_p": sampling.top_p,
             "logprobs": 0,
+            "flat_logprobs": True,  # or it keeps objects for each token, and stalls in collecting them
             "ignore_eos": True,  # the server's idea of the end tokens gives way to ours
             "stop_token_ids": self._end_token_ids,
             "stop": list(sampling.stop),
@@ -128,9 +129,10 @@ class VllmSampler:
         self._start(is_restart=False)
         self._router = Router(len(self.replicas))
 
-    def restart(self) -> None:
+    def restart(self, settings: VllmSettings) -> None:
         """As with any group of ranks, one lost replica ends them all. They are left in need of a sync."""
         self.close()
+        self._settings = settings
         self._start(is_restart=True)
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """All that the vLLM side is told of a run."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from syncline.config.rollout import RolloutConfig
 from syncline.config.schema import Config
@@ -13,12 +14,14 @@ class VllmSettings:
     rollout: RolloutConfig
     device_type: str
     trainer_ranks: int
-    colocated: bool
     overlaps: bool  # it samples while the trainer trains
     max_length: int  # of a prompt with its completion
     most_samples: int  # in flight at once
     timeout_s: float
     output_dir: str | None
+    # Known only as servers start:
+    model_folder: Path | None = None  # in place of the model's own
+    memory_share: float | None = None  # of each GPU, if the trainer is on them too
 
 
 def vllm_settings(config: Config, topology: Topology) -> VllmSettings:
@@ -29,7 +32,6 @@ def vllm_settings(config: Config, topology: Topology) -> VllmSettings:
         config.rollout,
         topology.device_type,
         topology.trainer_ranks,
-        config.driver.mode == "colocated",
         bound > 0,
         config.data.max_length or topology.spec.context_length,
         config.batch_size * config.algorithm.num_generations * (bound + 1),

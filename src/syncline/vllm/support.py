@@ -1,5 +1,6 @@
 """What vLLM can do for a run, and what a run needs of a server."""
 
+import math
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 from syncline.config.rollout import VLLM_LEAST_TEMPERATURE, RolloutConfig
 from syncline.errors import InputError
 from syncline.models.families import FAMILIES
-from syncline.models.sizes import expert_layers
+from syncline.models.paths import routes_tokens, tensor_shapes
+from syncline.models.sizes import expert_count
 from syncline.models.spec import ModelSpec
 from syncline.sampling import Sampling
 from syncline.shards.box import dtype_name
@@ -15,6 +17,7 @@ from syncline.vllm.server import Refusal, Server
 from syncline.vllm.settings import VllmSettings
 
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
+PLAIN_EXPERTS = "triton"  # the back end that computes with experts as they were loaded
 
 
 @dataclass(frozen=True)
@@ -45,35 +48,41 @@ def require_logprobs(mode: str, sampling: Sampling) -> None:
 
 def require_support(settings: VllmSettings) -> None:
     """Refuses a model, or a split of it, that vLLM can't take."""
-    if expert_layers(settings.sampler.spec.config):
-        raise InputError(
-            "rollout.engine=vllm doesn't take a model with experts: vLLM repacks them for its kernels, so "
-            "its copy can't be checked. Use rollout.engine=builtin."
-        )
-    if kind := _unchecked_kind(settings.sampler.spec):
+    spec, urls = settings.sampler.spec, settings.rollout.vllm.urls
+    if kind := _unchecked_kind(spec):
         raise InputError(
             f"rollout.engine=vllm doesn't take {kind}: vLLM's copy of its weights can't be checked. "
             "Use rollout.engine=builtin."
         )
-    spec = settings.sampler.spec
-    if spec.is_resized or (spec.added and spec.added.new):
+    if routes_tokens(spec) and settings.device_type == "cpu" and not urls:
         raise InputError(
-            "rollout.engine=vllm starts from the model's files, which lack the tokens that model.add_tokens, "
-            "model.eos_token or an adapter adds. Use rollout.engine=builtin, or start from the final/ of a run "
-            "that added them."
+            "On a CPU, rollout.engine=vllm doesn't take a model with experts: vLLM packs them for its kernel at the "
+            "first load only, so it would compute wrongly after a sync. Use GPUs, or rollout.engine=builtin."
         )
-    if settings.sampler.spec.untied:
+    if urls and _has_new_tokens(spec):
         raise InputError(
-            "rollout.engine=vllm would tie the model's head to its embedding, as config.json says, but their "
-            "values differ. Use rollout.engine=builtin, or a copy of the model that stores both and has "
-            "tie_word_embeddings=false."
+            "The servers of rollout.vllm.urls start from the model's files, which lack the tokens that "
+            "model.add_tokens, model.eos_token or an adapter adds. Let the run start the servers, or start from the "
+            "final/ of a run that added them."
         )
-    if settings.sampler.spec.chain[-1].adapter and not settings.rollout.vllm.urls:
+    if urls and spec.untied:
         raise InputError(
-            f"rollout.engine=vllm can't start from {settings.sampler.spec.config_folder}, where an adapter lies beside "
-            "the weights. Move the adapter's files to a folder of their own, and give that as `model`."
+            "The servers of rollout.vllm.urls would tie the model's head to its embedding, as config.json says, but "
+            "their values differ, or will with lora.modules_to_save. Let the run start the servers, or use a copy of "
+            "the model that stores both and has tie_word_embeddings=false."
         )
     _require_even_split(settings)
+
+
+def needs_own_folder(settings: VllmSettings) -> bool:
+    """Whether the run's servers couldn't start from the model's files, or then couldn't take the trainer's weights."""
+    spec = settings.sampler.spec
+    differs = _has_new_tokens(spec) or spec.untied or spec.chain[-1].adapter is not None
+    return differs and not settings.rollout.vllm.urls
+
+
+def _has_new_tokens(spec: ModelSpec) -> bool:
+    return spec.is_resized or bool(spec.added and spec.added.new)
 
 
 def _unchecked_kind(spec: ModelSpec) -> str | None:
@@ -88,10 +97,14 @@ def _unchecked_kind(spec: ModelSpec) -> str | None:
 def _require_even_split(settings: VllmSettings) -> None:
     model = settings.sampler.spec.config
     heads, kv_heads = model.num_attention_heads, model.num_key_value_heads
+    shapes = tensor_shapes(settings.sampler.spec)
+    features = math.gcd(
+        *(shapes[name][1] for name in shapes if name.endswith(("down_proj.weight", "w2.weight")))
+    )
     sizes = [
         tp
-        for tp in range(1, heads + 1)
-        if heads % tp == model.intermediate_size % tp == max(tp, kv_heads) % min(tp, kv_heads) == 0
+        for tp in range(1, min(heads, expert_count(model) or heads) + 1)
+        if heads % tp == features % tp == max(tp, kv_heads) % min(tp, kv_heads) == 0
     ]
     if settings.sampler.layout.tp not in sizes:
         raise InputError(
@@ -105,7 +118,9 @@ def read_settings(server: Server, settings: VllmSettings) -> ServerSettings:
     try:
         config = server.call("/server_info?config_format=json", method="GET")["vllm_config"]
         model, tp = config["model_config"], config["parallel_config"]["tensor_parallel_size"]
-        fault = _fault(model, settings)
+        fault = _fault(model, settings) or (
+            routes_tokens(settings.sampler.spec) and _fault_in_experts(config)
+        )
         found = ServerSettings(tp, model["max_model_len"], model["logprobs_mode"])
     except Refusal as error:
         if error.status != HTTPStatus.NOT_FOUND:
@@ -116,6 +131,21 @@ def read_settings(server: Server, settings: VllmSettings) -> ServerSettings:
     if fault:
         raise InputError(f"{server.name} {fault}.")
     return found
+
+
+def _fault_in_experts(config: dict[str, Any]) -> str | None:
+    parallel = config["parallel_config"]
+    if (backend := config["kernel_config"]["moe_backend"]) != PLAIN_EXPERTS:
+        return (
+            f"has moe_backend={backend}, which may repack the experts, so that its copy can't be checked. "
+            f"Start it on GPUs with --moe-backend {PLAIN_EXPERTS}"
+        )
+    if parallel["enable_expert_parallel"] or parallel["data_parallel_size"] > 1:
+        return (
+            "spreads its experts otherwise than by tp, so that its copy can't be checked. "
+            "Start it without --enable-expert-parallel and --data-parallel-size"
+        )
+    return None
 
 
 def _fault(model: dict[str, Any], settings: VllmSettings) -> str | None:
