@@ -1,136 +1,147 @@
-"""Each CPU rank's peak memory in a real run, beside what `syncline plan --json` predicts for it.
+"""Each CPU rank's peak memory in a real run of two steps, beside what `syncline plan` predicts for it.
 
 python benchmarks/plan_memory.py [--layouts NAME ...]
 
-The measure is the kernel's high-water mark of the rank's resident memory over two steps, less that of the same rank
-with a model and samples of next to no size: Python, torch and their code. It exits 1 if a peak is off by over 15%.
-Needs Linux.
+Both measures start from the bytes of every tensor that a rank has once it is loaded. "Allocated" adds the most that
+malloc then has in use, read every few milliseconds, as `torch.cuda.max_memory_allocated` does on a GPU. "Resident" adds
+the growth of the process, which has the heap's gaps too. It exits 1 if a peak is over 15% from what was allocated.
+Needs Linux and glibc 2.33.
 """
 
 import argparse
-import json
-import os
+import ctypes
+import gc
 import random
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from pathlib import Path
 from typing import Any
 
-from measure import peak_bytes, save_with_tokenizer
+from measure import save_with_tokenizer
 
-TOLERANCE = 0.15
-SIZES = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 10, "vocab_size": 24000}
-NO_SIZE = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 64}
-EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2}
-SFT = "algorithm.name=sft batch_size=4 data.max_length=1024"
-LONG = "algorithm.name=sft batch_size=1 data.max_length=4096"
-GRPO = "batch_size=1 algorithm.num_generations=4 data.max_length=1088 rollout.max_completion_length=64"
-EACH_ALONE = "trainer.micro_batch_tokens=1024"
+TOLERANCE, POLL_S, MIB = 0.15, 0.004, 2**20
+MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 8, "vocab_size": 16000}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+SFT = "algorithm.name=sft batch_size=4 data.max_length=1024 trainer.micro_batch_tokens=1024"
+LONG = "algorithm.name=sft batch_size=1 data.max_length=3072"
+GRPO = "batch_size=1 algorithm.num_generations=4 data.max_length=1056 rollout.max_completion_length=32"
 LAYOUTS = {
-    "one rank": f"{SFT} {EACH_ALONE}",
-    "recomputed": f"{LONG} trainer.micro_batch_tokens=1024",
-    "dp2": f"{SFT} {EACH_ALONE} trainer.dp=2",
-    "dp2 stage 3": f"{SFT} {EACH_ALONE} trainer.dp=2 trainer.sharding.stage=3",
-    "tp2": f"{SFT} {EACH_ALONE} trainer.tp=2",
-    "pp2": f"{SFT} {EACH_ALONE} trainer.pp=2",
+    "one-rank": SFT,
     "cp2": f"{LONG} trainer.cp=2",
-    "ep2": f"{SFT} {EACH_ALONE} trainer.dp=2 trainer.ep=2",
-    "lora": f"{SFT} {EACH_ALONE} lora={{}}",
-    "grpo tp2": f"{GRPO} trainer.micro_batch_tokens=128 algorithm.beta=0.1 trainer.tp=2 rollout.tp=2",
+    "dp2-stage3": f"{SFT} trainer.dp=2 trainer.sharding.stage=3",
+    "grpo-tp2": f"{GRPO} trainer.micro_batch_tokens=64 algorithm.beta=0.1 trainer.tp=2 rollout.tp=2",
+    "pp2": f"{SFT} trainer.pp=2",
+    "recomputed": f"{LONG} trainer.micro_batch_tokens=1024",
+    "ep2": f"{SFT} trainer.dp=2 trainer.ep=2",
+    "dp2": f"{SFT} trainer.dp=2",
+    "lora": f"{SFT} lora={{}}",
 }
-SHORT = ["data.max_length=8"]
 
 
-def own_peak(worker: object) -> int:
-    return peak_bytes(os.getpid())
+class Watch:
+    """Of the process that makes it."""
+
+    def __init__(self) -> None:
+        import torch
+
+        self._mallinfo = ctypes.CDLL(None).mallinfo2
+        fields = {"_fields_": [(name, ctypes.c_size_t) for name in MALLINFO_FIELDS.split()]}
+        self._mallinfo.restype = type(
+            "Mallinfo", (ctypes.Structure,), fields
+        )  # made here, as it can't be pickled
+        plain = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
+        storages = [each.untyped_storage() for each in plain if each.is_cpu]
+        self._tensors = sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+        self._resident = _anonymous_bytes()
+        self._start = self._peak = self._in_use()
+        threading.Thread(target=self._poll, daemon=True).start()
+
+    def peaks(self) -> tuple[int, int]:
+        """A run keeps the memory that it frees, so it is largest at its end."""
+        return self._tensors + self._peak - self._start, self._tensors + _anonymous_bytes() - self._resident
+
+    def _in_use(self) -> int:
+        now = self._mallinfo()
+        return now.uordblks + now.hblkhd
+
+    def _poll(self) -> None:
+        while True:
+            self._peak = max(self._peak, self._in_use())
+            time.sleep(POLL_S)
 
 
-def run(config_file: str, overrides: list[str]) -> list[int]:
-    """Each rank's peak, after two steps on samples of full length."""
+def _anonymous_bytes() -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("RssAnon"))
+
+
+def two_steps(runtime: Any) -> None:
+    """On samples of full length."""
     import syncline
-    from syncline.config.load import load_config
 
-    config, draw = load_config(config_file, overrides), random.Random(0)
+    config, draw, ids = runtime.config, random.Random(0), range(SIZES["vocab_size"])
     length, is_online = config.data.max_length, config.algorithm.is_online
-    answer = (
-        min(config.rollout.max_completion_length, length // 2)
-        if is_online
-        else length - min(256, length // 2)
-    )
-    with syncline.Runtime(config) as runtime:
-        ids = range(runtime.inputs.spec.config.vocab_size)
-        for _ in range(2):
-            prompts = [draw.choices(ids, k=length - answer) for _ in range(config.batch_size)]
-            if is_online:
-                texts = [" ".join("a" * len(prompt)) for prompt in prompts]
-                groups = runtime.sample(texts, n=config.algorithm.num_generations)
-                samples = [sample for group in groups for sample in group]
-                runtime.forward(samples, model="reference")
-            else:
-                samples = [
-                    syncline.Sample(prompt_ids=p, completion_ids=draw.choices(ids, k=answer)) for p in prompts
-                ]
-            runtime.forward_backward(samples, lambda logprobs, sample: -logprobs)
-            runtime.optim_step()
-        return runtime.workers.trainers.call(own_peak)
+    prompt = length - config.rollout.max_completion_length if is_online else 256
+    for _ in range(2):
+        if is_online:
+            (samples,) = runtime.sample(["a " * prompt], n=config.algorithm.num_generations)
+            runtime.forward(samples, model="reference")
+        else:
+            rows = (draw.choices(ids, k=length) for _ in range(config.batch_size))
+            samples = [syncline.Sample(prompt_ids=row[:prompt], completion_ids=row[prompt:]) for row in rows]
+        runtime.forward_backward(samples, lambda logprobs, sample: -logprobs)
+        runtime.optim_step()
 
 
-def save_model(folder: Path, sizes: dict[str, int], has_experts: bool) -> None:
+def save_model(folder: str, has_experts: bool) -> None:
     import tokenizers
     import transformers
 
-    heads = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": sizes["hidden_size"] // 8}
-    experts = EXPERTS | {"moe_intermediate_size": sizes["intermediate_size"] // 4} if has_experts else {}
-    config = transformers.AutoConfig.for_model(
-        "qwen3_moe" if has_experts else "qwen3", **sizes, **heads, **experts
-    )
-    save_with_tokenizer(transformers.AutoModelForCausalLM.from_config(config), str(folder))
-    words = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    transformers.logging.disable_progress_bar()
+    family, more = ("qwen3_moe", EXPERTS) if has_experts else ("qwen3", {})
+    config = transformers.AutoConfig.for_model(family, **SIZES, **HEADS, **more)
+    save_with_tokenizer(transformers.AutoModelForCausalLM.from_config(config), folder)
+    words = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    words.save(str(folder / "tokenizer.json"))
+    words.save(f"{folder}/tokenizer.json")
 
 
-def last_line(*arguments: object) -> Any:
-    ended = subprocess.run(
-        [sys.executable, *map(str, arguments)], capture_output=True, text=True, check=False
-    )
-    if ended.returncode:
-        sys.exit(ended.stderr)
-    return json.loads(ended.stdout.splitlines()[-1])
+def compare(name: str, model: str) -> bool:
+    import syncline
+    from syncline.config.load import load_config
+    from syncline.recipes.plan import make_plan
 
-
-def compare(folder: Path, name: str) -> bool:
-    has_experts, keys, config = "trainer.ep" in LAYOUTS[name], LAYOUTS[name].split(), folder / "config.yaml"
-    model, nothing = (folder / f"{kind}-{has_experts}" for kind in ("model", "nothing"))
-    if not model.exists():
-        save_model(model, SIZES, has_experts)
-        save_model(nothing, NO_SIZE, has_experts)
-    config.write_text(json.dumps({"model": str(model), "device": "cpu"}))
-    planned = last_line("-m", "syncline", "plan", config, "--json", *keys)["ranks"]
-    peaks = last_line(__file__, "--run", config, *keys)
-    idle = last_line(__file__, "--run", config, *keys, *SHORT, f"model={nothing}")
-    errors = []
-    for rank, (plan, peak, base) in enumerate(zip(planned, peaks, idle, strict=True)):
-        errors.append(plan["peak"] / (peak - base) - 1)
-        print(
-            f"{name:<14}{rank:>5}{plan['peak'] / 2**20:>13.0f}{(peak - base) / 2**20:>14.0f}{errors[-1]:>+8.1%}"
-        )
+    config, errors = load_config({"model": model, "device": "cpu"}, LAYOUTS[name].split()), []
+    with syncline.Runtime(config) as runtime:
+        runtime.workers.trainers.call(lambda worker: setattr(worker, "watch", Watch()))
+        two_steps(runtime)
+        peaks = runtime.workers.trainers.call(lambda worker: worker.watch.peaks())
+    for rank, (plan, (allocated, resident)) in enumerate(zip(make_plan(config).ranks, peaks, strict=True)):
+        errors.append(plan.peak / allocated - 1)
+        sizes = "".join(f"{size / MIB:>11.0f}" for size in (plan.peak, allocated, resident))
+        print(f"{name:<12}{rank:>5}{sizes}{errors[-1]:>+9.1%}", flush=True)
     return max(map(abs, errors)) <= TOLERANCE
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
-    parser.add_argument("--run", nargs="+", help=argparse.SUPPRESS)
+    parser.add_argument("--model", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.run:
-        print(json.dumps(run(options.run[0], options.run[1:])))
-        return
-    print(f"{'':<14}{'rank':>5}{'planned MiB':>13}{'measured MiB':>14}{'error':>8}")
-    with tempfile.TemporaryDirectory() as folder:
-        met = [compare(Path(folder), name) for name in options.layouts]
-    sys.exit(0 if all(met) else 1)
+    if options.model:  # a process for each layout, as a single rank runs in the controller's
+        sys.exit(not compare(options.layouts[0], options.model))
+    print(f"{'MiB':<12}{'rank':>5}{'planned':>11}{'allocated':>11}{'resident':>11}{'error':>9}", flush=True)
+    with tempfile.TemporaryDirectory() as dense, tempfile.TemporaryDirectory() as mixture:
+        save_model(dense, has_experts=False)
+        save_model(mixture, has_experts=True)
+        models = {name: mixture if "trainer.ep" in LAYOUTS[name] else dense for name in options.layouts}
+        commands = ([sys.executable, __file__, "--layouts", name, "--model", models[name]] for name in models)
+        sys.exit(max(subprocess.run(command, check=False).returncode for command in commands))
 
 
 if __name__ == "__main__":

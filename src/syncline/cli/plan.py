@@ -10,6 +10,7 @@ from syncline.recipes.plan import EXAMPLE_ROWS, Plan, plan_example
 from syncline.report.example import example_text, shortened
 from syncline.shards.box import dtype_name
 from syncline.topology.fit import explain, size_text
+from syncline.topology.search import HOST_GPUS
 from syncline.trainer.memory import recomputes
 from syncline.trainer.sharding import sharding_stage
 
@@ -110,6 +111,8 @@ def verdict(plan: Plan) -> str:
     if not plan.fits:
         return f"\nVerdict: it does not fit on {gpus}. The layout above comes nearest. {figures}"
     used = gpus if plan.topology.devices == plan.gpus else f"{plan.topology.devices} of the {gpus}"
+    if plan.topology.devices > HOST_GPUS and plan.config.cluster.address is None:
+        figures += " Several hosts also need cluster.backend=ray and cluster.address."
     return f"\nVerdict: it fits on {used}. {figures} Use: {shlex.join(plan.overrides)}"
 
 

@@ -154,6 +154,9 @@ class RoleMemory:
         kept += (
             own * 3 * getattr(role.spec.config, "hidden_size", 0)
         )  # the head's inputs, or a stage's outputs
+        if is_again and role.trainer.pipeline.schedule == "zero_bubble":
+            # A weight gradient that is put off holds what was recomputed for it. Later stages put more of them off.
+            kept += own * (size.layers - size.inputs) * self._share * min(slots, self._pp_index + 1)
         working = own * size.layer * (is_again + _TEMPORARIES)
         if cut.prefix:
             is_again = recomputes(role.trainer, cut.prefix + cut.tokens, role.kept_tokens)

@@ -19,7 +19,7 @@ from syncline.topology.workload import find_workload
 
 Keys = dict[str, Any]
 
-_HOST_GPUS = 8  # tp talks too much to span hosts
+HOST_GPUS = 8  # tp talks too much to span hosts
 # A rule of thumb for the time that each doubling of an axis adds.
 _SLOWDOWNS = {"trainer.cp": 0.06, "trainer.tp": 0.1, "trainer.pp": 0.25}
 _SAMPLER_SHARE = 0.3  # of a GPU, for its weights where the trainer is there too; twice that where it isn't
@@ -65,14 +65,17 @@ class _Search:
         }
         others = {"critic": config.roles.critic, "reference": config.roles.reference}
         others |= {f"extra.{name}": each for name, each in config.roles.extra.items()}
+        self._too_large: Keys = {}
         for name, section in (*others.items(), ("reward_model", config.roles.reward_model)):
             if section is not None and section.trainer is not None:
-                self._loose[f"roles.{name}.trainer"] = None
+                (self._too_large if section.trainer.ranks > gpus else self._loose)[
+                    f"roles.{name}.trainer"
+                ] = None
 
     def best(self) -> Choice:
         loosenings = [{}, *({key: value} for key, value in self._loose.items()), self._loose]
         candidates = [
-            ((self._changed(layout) + len(loose), -used), time, layout, loose)
+            ((self._changed(layout) + len(loose), -used), time, layout | self._too_large, loose)
             for used, time, layout in self._layouts()
             for loose in loosenings
         ]
@@ -144,7 +147,7 @@ class _Search:
             / (_SAMPLER_SHARE * (1 + is_apart) * self._hardware.gpu_bytes)
         )
         heads = self._spec.config.num_attention_heads
-        sizes = [(tp, 1) for tp in (1, 2, 4, _HOST_GPUS) if heads % tp == 0]
+        sizes = [(tp, 1) for tp in (1, 2, 4, HOST_GPUS) if heads % tp == 0]
         sizes += [(sizes[-1][0], pp) for pp in (2, 4, 8, 16)]
         sizes = [(tp, pp) for tp, pp in sizes if tp * pp <= self._gpus - is_apart] or [(1, 1)]
         sizes = [(tp, pp) for tp, pp in sizes if tp * pp >= least][:3] or sizes[-1:]
@@ -159,7 +162,7 @@ class _Search:
         sizes = [1] if self._spec.general else [n for n in range(1, gpus + 1) if gpus % n == 0]
         axes = [
             {*(n for n in sizes if n <= most), self._given.get(key, 1)}
-            for key, most in zip(_SLOWDOWNS, (64, _HOST_GPUS, 16), strict=True)
+            for key, most in zip(_SLOWDOWNS, (64, HOST_GPUS, 16), strict=True)
         ]
         for cp, tp, pp in product(*map(sorted, axes)):
             split = dict(zip(_SLOWDOWNS, (cp, tp, pp), strict=True))
@@ -170,7 +173,7 @@ class _Search:
                 time = math.ceil(samples / dp) / (cp * tp * pp)
                 time *= math.prod(1 + _SLOWDOWNS[key] * math.log2(size) for key, size in split.items())
                 # Experts that stay on their ranks needn't be gathered. First within a host, then over all.
-                spreads = [math.gcd(dp * cp, experts or 1, most) for most in (max(1, _HOST_GPUS // tp), 0)]
+                spreads = [math.gcd(dp * cp, experts or 1, most) for most in (max(1, HOST_GPUS // tp), 0)]
                 for order, ep in enumerate(
                     dict.fromkeys([*spreads, self._given.get("trainer.ep", spreads[0])])
                 ):
