@@ -42,7 +42,7 @@ class OptimizerConfig(Section):
 
 class ShardingConfig(Section):
     stage: Annotated[Whole, Field(le=3)] | Auto = "auto"
-    """ZeRO's stage, 0 to 3. `auto` is 1."""
+    """ZeRO's stage, 0 to 3. `auto` is 1, or the lowest that [leaves room](layouts.md#data-parallelism)."""
     group_size: Count | Auto = "auto"
     """Ranks in a shard group. `auto` is `dp * cp`."""
     reduce_avg: bool = True

@@ -43,7 +43,8 @@ def _fewer_tokens(topology: Topology, role: Role, trains: bool) -> list[str]:
     config, key, changes = role.trainer, _section(topology, role), []
     if trains and config.activation_checkpointing is not True and role.kept_tokens:
         changes.append(f"set {key}.activation_checkpointing=true")
-    changes.append(f"set {key}.micro_batch_tokens below {role.token_budget}")
+    if role.kept_tokens or role.token_budget > topology.workload.longest:  # otherwise each sample runs alone
+        changes.append(f"set {key}.micro_batch_tokens below {role.token_budget}")
     if trains and config.pipeline.schedule == "gpipe":
         changes.append(f"set {key}.pipeline.schedule=1f1b")
     if topology.device_type == "cuda" and not role.spec.general:
