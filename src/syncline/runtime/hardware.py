@@ -75,4 +75,5 @@ def _of_cluster(cluster: ClusterConfig, device: str, needs_device: bool) -> Hard
             advice,
         )
     others = sum(each.host_bytes for each in machines) - host_bytes if machines else 0
-    return Hardware(None, host_bytes, is_assumed=not machines, other_hosts_bytes=others)
+    may_grow = bool(cluster.wait_s) or not machines
+    return Hardware(None, host_bytes, is_assumed=may_grow, other_hosts_bytes=others)
