@@ -20,6 +20,10 @@ _CPU_BUCKET_BYTES = 32 * 2**20  # a larger one is no faster over gloo, and would
 _STEPS_IN_FLIGHT = 2  # one on the wire while the next is packed
 
 
+def bucket_size(asked_bytes: int, on_gpu: bool) -> int:
+    return max(asked_bytes if on_gpu else min(asked_bytes, _CPU_BUCKET_BYTES), torch.float64.itemsize)
+
+
 class World:
     """The default process group, or this process alone where there is none. `Bridge` can stand in for it."""
 
@@ -112,9 +116,7 @@ class Transfer:
         self._rank = rank
         self._world = bridge or World()
         device = self._world.device
-        if device.type == "cpu":
-            bucket_bytes = min(bucket_bytes, _CPU_BUCKET_BYTES)
-        self._bucket_bytes = max(bucket_bytes, torch.float64.itemsize)
+        self._bucket_bytes = bucket_size(bucket_bytes, on_gpu=device.type != "cpu")
         self._staging = [
             (_Staging(self._bucket_bytes, device), _Staging(self._bucket_bytes, device))
             for _ in range(_STEPS_IN_FLIGHT)

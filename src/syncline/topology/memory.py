@@ -6,6 +6,7 @@ from functools import cache
 
 from syncline.models.sizes import cache_shapes
 from syncline.parallel.mesh import Axis
+from syncline.parallel.transfer import bucket_size
 from syncline.rollout.base import MB, auto_cache_bytes
 from syncline.rollout.scheduler import most_samples, pass_tokens
 from syncline.topology.footprint import footprint
@@ -140,16 +141,25 @@ class _Sampling:
 
     def weights(self, rank: int) -> RankPlan:
         topology, sampler, size = self._topology, self._sampler, self._sampler.dtype.itemsize
-        policy = topology.roles.get("policy")
         wanted = 0
         if self._has(rank) and not sampler.shares_weights:
             wanted = self._model.holding(sampler.layout, 1, rank - topology.first_sampler_rank).total("whole")
-        buffers = 0
-        if policy and not sampler.is_vllm and not sampler.shares_weights:
-            # Four buckets for pieces that must be cast or packed on their way, and one for the checksums.
-            packs = topology.ranks > 1 and (size < 4 or policy.layout.tp > 1 or sampler.layout.tp > 1)
-            buffers = min((4 * packs + 1) * int(sampler.sync.bucket_mb * MB), size * self._model.parameters)
-        return RankPlan(sampler_weights=size * wanted, sync_buffers=buffers)
+        return RankPlan(sampler_weights=size * wanted, sync_buffers=self._sync_buffers())
+
+    def _sync_buffers(self) -> int:
+        """Buckets for pieces that are cast or packed on their way to another rank, and one for a GPU's checksums."""
+        topology, sampler, size = self._topology, self._sampler, self._sampler.dtype.itemsize
+        if "policy" not in topology.roles or sampler.is_vllm or sampler.shares_weights:
+            return 0
+        source, target, on_gpu = (
+            topology.roles["policy"].layout,
+            sampler.layout,
+            topology.device_type == "cuda",
+        )
+        # With equal layouts, only the norms that tp's first rank answers for move.
+        packing = 4 if sampler.is_apart or source != target else int(source.tp > 1)
+        bucket = bucket_size(int(sampler.sync.bucket_mb * MB), on_gpu)
+        return min((packing + on_gpu) * bucket, size * self._model.parameters)
 
     def with_cache(self, plan: RankPlan, rank: int) -> RankPlan:
         if not self._has(rank):
