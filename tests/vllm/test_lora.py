@@ -33,6 +33,7 @@ def assert_holds_what_peft_merges(mock, run, base):
         exhaustive(f"trainer.tp=2 {STAGE_3}"),
         exhaustive("trainer.pp=2"),
         exhaustive("trainer.tp=4"),
+        exhaustive("trainer.cp=2"),
         exhaustive("trainer.dp=2 trainer.sharding.stage=0 dtype=float32"),
         exhaustive("trainer.dp=3 lora.rank=2 lora.modules_to_save=[norm,down_proj]"),
         exhaustive("driver.mode=colocated algorithm.beta=0.1 sync.every=2"),
