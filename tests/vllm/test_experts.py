@@ -34,7 +34,7 @@ def model(tiny_model, request):
     ("model", "keys"),
     [
         ("qwen3_moe", ""),
-        ("mixtral", "lora.rank=2"),
+        exhaustive("mixtral", "lora.rank=2"),
         exhaustive("mixtral", "trainer.dp=2 trainer.ep=2 trainer.tp=2"),
         exhaustive("qwen3_moe", "trainer.dp=2 trainer.ep=2 lora.rank=2"),
     ],

@@ -29,7 +29,7 @@ def assert_holds_what_peft_merges(mock, run, base):
 @pytest.mark.parametrize(
     "layout",
     [
-        "trainer.tp=2",
+        "trainer.dp=1",
         exhaustive(f"trainer.tp=2 {STAGE_3}"),
         exhaustive("trainer.pp=2"),
         exhaustive("trainer.tp=4"),
@@ -47,7 +47,7 @@ def test_a_server_holds_what_peft_merges(config, serve, model, layout):
     assert not torch.equal(mock.model.state_dict()[name], stock.load(model).state_dict()[name])
 
 
-@pytest.mark.parametrize("layout", ["trainer.dp=1", exhaustive(f"trainer.tp=2 {STAGE_3}")])
+@pytest.mark.parametrize("layout", ["trainer.tp=2", exhaustive(f"trainer.tp=2 {STAGE_3}")])
 def test_an_adapter_with_token_rows_goes_on_training(config, serve, model, tmp_path, layout):
     mock = serve()
     save_adapter(model, tmp_path / "adapter", trainable_token_indices=[5, 200, 258])
@@ -102,7 +102,8 @@ def test_bfloat16_keeps_a_change_that_is_smaller_than_its_steps(config):
     assert torch.equal(merged(b * 0), base) and merged(b * torch.nan).isnan().all()
 
 
-@pytest.mark.parametrize("layout", ["trainer.dp=1", exhaustive(f"trainer.tp=2 {STAGE_3}")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("layout", ["trainer.dp=1", f"trainer.tp=2 {STAGE_3}"])
 def test_both_checks_pass_in_bfloat16(config, program, layout):
     syncline.train(run := config("run", [], program.key, "lora.rank=4", "dtype=bfloat16", *layout.split()))
     assert program.mock.head_dtype == "float32" and program.mock.model.dtype == torch.bfloat16

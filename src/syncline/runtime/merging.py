@@ -73,7 +73,7 @@ class Merger:
 def _dithered(values: Tensor, box: Box, whole: Box) -> Tensor:
     """Rounds float32 to one of its two neighbours in bfloat16, the nearer more often, so that the mean is kept.
 
-    An adapter's change to a weight is mostly under half the step between two bfloat16 values. Rounding to the nearest
+    An adapter's change to a weight is often under half the step between two bfloat16 values. Rounding to the nearest
     would give back the base, while the trainer computes with the adapter. The noise depends only on the place.
     """
     generator = torch.Generator().manual_seed(0)
