@@ -54,7 +54,6 @@ def _fewer_tokens(topology: Topology, role: Role, trains: bool) -> list[str]:
 
 
 def _fewer_weights(topology: Topology, role: Role) -> list[str]:
-    """On CPUs more ranks don't help, unless they are on more hosts."""
     config, key, optimizer, changes = role.trainer, _section(topology, role), role.optimizer, []
     if config.replicas > 1 and config.pp == 1 and running_stage(config) < 3:
         changes.append(f"set {key}.sharding.stage=3")
@@ -68,8 +67,8 @@ def _fewer_weights(topology: Topology, role: Role) -> list[str]:
         )
         changes.append(f"use more GPUs (raise {' or '.join(f'{key}.{axis}' for axis in axes)})")
         changes += ["set dtype=bfloat16"] * (role.dtype.itemsize == 4)
-    elif topology.ranks > 1:
-        changes.append("run fewer ranks on a host")
+    else:
+        changes.append("use a host with more memory")
     if optimizer and optimizer.name == "adamw" and not optimizer.offload and role.spec.lora is None:
         is_own = role.key and optimizer != topology.roles["policy"].optimizer
         changes.append(f"set {f'{role.key}.' if is_own else ''}optimizer.offload=true")
