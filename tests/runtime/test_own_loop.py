@@ -10,6 +10,7 @@ import torch
 import syncline
 from syncline import InputError, RunError, Sample
 from tests import stock, tiny
+from tests.checkpoint.states import flip
 from tests.runtime.loops import exported, loop, policy_gradient
 
 pytestmark = pytest.mark.usefixtures("reused_ranks")
@@ -178,3 +179,15 @@ def test_a_loop_goes_on_from_a_runs_checkpoint_and_a_run_from_a_loops(run_config
     loads = [f"checkpoint.load_from={tmp_path / 'saved'}", "checkpoint.load_state=all"]
     syncline.train(second := run_config("second", *adamw, *loads))
     assert [line["step"] for line in tiny.step_metrics(second)] == [3]
+
+
+@pytest.mark.parametrize(("name", "index"), [("flow.json", -4), ("rank-00000.safetensors", -1)])
+def test_damage_is_named_by_a_resume_and_by_a_start_from_all_of_a_state(config, tmp_path, name, index):
+    with syncline.Runtime(config) as runtime:
+        runtime.state["seen"] = 4
+        runtime.save(tmp_path)
+    flip(tmp_path / name, index)  # which makes a 5 of that 4
+    loading = {"checkpoint": {"load_from": str(tmp_path), "load_state": "all"}}
+    for arguments in [(config, tmp_path), (config | loading,)]:
+        with pytest.raises(InputError, match=f"{name}: .* checksum"):
+            syncline.Runtime(*arguments)

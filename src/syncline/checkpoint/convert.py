@@ -32,6 +32,8 @@ from syncline.shards.planner import cut
 
 logger = logging.getLogger(__name__)
 
+STATE_FILES = ("flow.json", "pass_rates.npy")  # what checkpoint.load_state=all reads beside the tensors
+
 
 def open_folder(folder: Path) -> Source:
     """A checkpoint, a model or a PEFT adapter alone, to be looked at."""
@@ -130,7 +132,7 @@ def carried_in(source: Source) -> dict[str, Stored]:
 def _model_files(source: Source, with_state: bool) -> dict[str, bytes]:
     config = ADAPTER_CONFIG if has_adapters(source.of_role("policy").tensors) else CONFIG
     root = "" if source.role == PUBLISHED else role_folder(source.role)  # those weights are the policy's
-    others = [*[ASSEMBLIES] * (source.format != "hf"), *["flow.json", "pass_rates.npy"] * with_state]
+    others = [*[ASSEMBLIES] * (source.format != "hf"), *STATE_FILES * with_state]
     files = read_model_files(
         source.path / root, [config, *MODEL_FILES, *code_files(source.path / root), *others]
     )

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from syncline.checkpoint.convert import carried_in
-from syncline.checkpoint.manifest import has_manifest
+from syncline.checkpoint import flex
+from syncline.checkpoint.convert import STATE_FILES, carried_in
+from syncline.checkpoint.manifest import has_manifest, read_manifest
 from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import Stored, is_moment, role_prefix
 from syncline.errors import InputError
@@ -47,6 +48,8 @@ def starting_weights(inputs: Inputs) -> Weights:
     source = open_load_from(inputs)
     policy = _policy_weights(inputs, source)
     goes_on = inputs.config.checkpoint.load_state == "all" and bool(inputs.topology.trained_roles)
+    if goes_on and source and source.format == "flex":  # the ranks check only tensors
+        flex.verify(source.path, read_manifest(source.path), STATE_FILES)
     return _weights(inputs.topology, policy, source, goes_on)
 
 
