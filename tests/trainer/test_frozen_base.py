@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -5,11 +6,13 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import syncline
 from syncline.config.load import load_config
 from syncline.runtime.inputs import read_model
 from syncline.runtime.loading import starting_weights
+from syncline.runtime.worker import Worker
 from syncline.sampling import Request, Sampling
 from syncline.topology.topology import Topology
 from tests import ranks, stock
@@ -81,10 +84,13 @@ def test_a_base_in_bfloat16_gives_the_bits_of_one_in_float32(tiny_model, family,
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-def test_a_float32_sampler_gets_the_files_weights(tiny_model):
-    model = tiny_model(num_hidden_layers=2)
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_a_float32_sampler_gets_the_files_weights(tiny_model, tmp_path, stored):
+    model = shutil.copytree(tiny_model(num_hidden_layers=2), tmp_path / "model")
+    stock.load(tiny_model(num_hidden_layers=2)).to(stored).save_pretrained(model)
     with ranks.start(model, f"{LORA} rollout.dtype=float32") as run:
         (shards,) = run.trainers.call(lambda worker: worker.engine.decoder.shards())
+        assert {dtype for name, _, dtype in run.trainers.call(held)[0] if "embed" in name} == {stored}
     found = {shard.spec.name: shard.tensor for shard in shards if "lora_" not in shard.spec.name}
     torch.testing.assert_close(found, stock.weights(stock.load(model)), rtol=0, atol=0)
 
@@ -96,3 +102,13 @@ def test_the_export_of_a_bfloat16_run_is_the_files_weights_plus_the_adapters(tin
     final = Path(config.output_dir, "final")
     expected = peft.PeftModel.from_pretrained(stock.load(model), final / "adapter").merge_and_unload()
     torch.testing.assert_close(stock.weights(stock.load(final)), stock.weights(expected), rtol=0, atol=1e-6)
+
+
+def test_an_adapter_that_goes_on_in_bfloat16_starts_from_its_float32_values(tiny_model, tmp_path):
+    model, settings = tiny_model(num_hidden_layers=2), {"r": 3, "init_lora_weights": False}
+    tuned = peft.get_peft_model(stock.load(model), peft.LoraConfig(**settings, modules_to_save=["lm_head"]))
+    tuned.save_pretrained(tmp_path)
+    with ranks.start(model, f"{LORA} lora.adapter={tmp_path}") as run:
+        (shards,) = run.trainers.call(Worker.copy_trained)
+    found = {f"base_model.model.{shard.spec.name}": shard.tensor for shard in shards}
+    torch.testing.assert_close(found, load_file(tmp_path / "adapter_model.safetensors"), rtol=0, atol=0)

@@ -150,9 +150,9 @@ class Topology:
 
     def base_dtype(self, role: str) -> torch.dtype:
         """In which a role holds the frozen weights under its adapters: the compute dtype, unless they are synced to a
-        sampler of another dtype, which would get them rounded twice."""
+        sampler of another dtype, which would get them less exact than the files have them."""
         own, sampler = self.roles[role].dtype, self.sampler if role == "policy" else None
-        return torch.float32 if sampler and sampler.dtype != own else own
+        return torch.float32 if sampler and own not in (sampler.dtype, self.spec.config.dtype) else own
 
     @property
     def is_exact(self) -> bool:
