@@ -113,6 +113,11 @@ def test_a_save_is_in_sight_only_if_it_comes_before_the_end(tmp_path, monkeypatc
         assert by_time.is_in_sight(10, total) == expected
 
 
+def test_a_save_by_the_clock_is_in_sight_before_a_first_step_that_may_outlast_it(tmp_path):
+    assert [Run(tmp_path, every=every).store.is_in_sight(0, 9) for every in ("5m", "auto")] == [True, False]
+    assert [Run(tmp_path).store.is_in_sight(0, 9, forced_in_s) for forced_in_s in (200, 400)] == [True, False]
+
+
 def test_a_first_save_touches_no_new_memory_once_it_is_reserved(tmp_path):
     run, state = Run(tmp_path), make_state(shapes={"w": (4096, 1024)})
     (writer,), (shards,) = run.writers, lay_out(state)

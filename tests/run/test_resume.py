@@ -165,9 +165,14 @@ def test_a_resume_needs_only_the_checkpoint(project, tmp_path):
     assert_same_bits(tiny.final_weights(config), tiny.final_weights(project.unbroken))
 
 
-@pytest.mark.parametrize(("every", "expected"), [(5, ["reserve", "copy", "last"]), (6, ["last"])])
-def test_buffers_are_made_ahead_of_a_save_and_only_for_one(project, tmp_path, monkeypatch, every, expected):
-    config = project.stopped_at(4, tmp_path / "run", f"checkpoint.every={every}")
+@pytest.mark.parametrize(
+    ("every", "limit", "expected"),
+    [(5, "null", ["reserve", "copy", "last"]), (6, "null", ["last"]), (6, "9m", ["reserve", "last"])],
+)
+def test_buffers_are_made_ahead_of_a_save_and_only_for_one(
+    project, tmp_path, monkeypatch, every, limit, expected
+):
+    config = project.stopped_at(4, tmp_path / "run", f"checkpoint.every={every}", f"time_limit={limit}")
     calls, reserve, save = [], ShardWriter.reserve, ShardWriter.save
     monkeypatch.setattr(ShardWriter, "reserve", lambda *args: calls.append("reserve") or reserve(*args))
     monkeypatch.setattr(

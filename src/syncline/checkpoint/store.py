@@ -41,6 +41,7 @@ from syncline.shards.box import ShardSpec
 logger = logging.getLogger(__name__)
 
 AUTO_EVERY_S = 600.0
+_IN_SIGHT_S = 300.0
 SAVING, DELETING, REPLACED, DAMAGED = ".saving-", ".deleting-", ".replaced-", "damaged-"
 _LEFTOVER = re.compile(rf"({re.escape(SAVING)}\d{{6,}}-|{re.escape(DELETING)})[0-9a-f]{{8}}")
 
@@ -145,11 +146,15 @@ class CheckpointStore:
             return True
         return self._is_interval_over(step, time.monotonic() - self._last_time)
 
-    def is_in_sight(self, step: int, total_steps: int) -> bool:
-        """Whether `every` will want a save before the last step. By the clock, it looks half an interval ahead."""
-        made, ahead = step - self._last_step, total_steps - 1 - self._last_step
-        stretch = min(2, ahead / made) if made else 0
-        return self._is_interval_over(total_steps - 1, stretch * (time.monotonic() - self._last_time))
+    def is_in_sight(self, step: int, total_steps: int, forced_in_s: float = math.inf) -> bool:
+        """Whether a save will come before the last step: one that `every` wants, or one in `forced_in_s`.
+
+        By the clock it looks as far ahead as it has waited, and at least far enough for a slow first step."""
+        waited_s = time.monotonic() - self._last_time
+        ahead_s = max(waited_s, _IN_SIGHT_S)
+        if made := step - self._last_step:
+            ahead_s = min(ahead_s, waited_s / made * (total_steps - 1 - step))
+        return forced_in_s <= ahead_s or self._is_interval_over(total_steps - 1, waited_s + ahead_s)
 
     def _is_interval_over(self, step: int, waited_s: float) -> bool:
         every = self._config.every

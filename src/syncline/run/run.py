@@ -92,8 +92,9 @@ class Run:
         total, every = self.driver.budget.total, self.config.eval.every
         if self._has_buffers or self.state.step + 1 >= total:
             return
-        may_be_best = bool(self.config.checkpoint.keep_best and every and self.state.step + every < total)
-        if may_be_best or self.store.is_in_sight(self.state.step, total):
+        is_evaluated = every and self.state.step // every < (total - 1) // every
+        may_be_best = self.config.checkpoint.keep_best and is_evaluated
+        if may_be_best or self.store.is_in_sight(self.state.step, total, self.limit.wants_a_save_in_s):
             reserve_save(self.runtime.workers, self.store)
             self._has_buffers = True
 
@@ -116,7 +117,7 @@ class Run:
             return
         # Saves wait too, since they would otherwise hold both sets of weights.
         may_save = has_effect and not driver.unpublished and not stop_signal()
-        if may_save and (self.store.is_due(self.state.step, evaluation) or self.limit.wants_a_save):
+        if may_save and (self.store.is_due(self.state.step, evaluation) or self.limit.wants_a_save_in_s < 0):
             self._save(evaluation)
         if stop_signal():
             self.rescue(None, evaluation)

@@ -36,9 +36,9 @@ class TimeLimit:
         stop_at(math.inf, math.inf)
 
     @property
-    def wants_a_save(self) -> bool:
-        """Half of the time has gone, and how long a save takes is still unknown."""
-        return not self._save_s and time.monotonic() - self._started > self._allowed_s / 2
+    def wants_a_save_in_s(self) -> float:
+        """At half time, if how long a save takes is still unknown."""
+        return math.inf if self._save_s else self._started + self._allowed_s / 2 - time.monotonic()
 
     @property
     def rules_out_a_restart(self) -> bool:
