@@ -131,6 +131,23 @@ def test_a_loss_of_whole_sequences_and_their_entropies(tiny_model):
     ranks.assert_shards_match(found, {name: each.grad for name, each in model.named_parameters()})
 
 
+def noisy(logprobs, sample):
+    return random.SystemRandom().uniform(1, 100) * logprobs
+
+
+@pytest.mark.parametrize("layout", ["cp=2", case("tp=2", always=False), case("cp=2 tp=2 pp=2", always=False)])
+def test_a_loss_that_draws_random_numbers_is_one_loss_for_all_ranks(tiny_model, layout):
+    folder = tiny_model(**depth(layout))
+    sample = Sample(prompt_ids=[1], completion_ids=list(range(30)), temperature=1.0)
+    model = stock.load(folder)
+    (total := stock.logprobs(model, sample.prompt_ids, sample.completion_ids).sum()).backward()
+    with ranks.start(folder, trainer_keys(layout), publish=False) as run:
+        run.forward_backward([sample], noisy)
+        drawn = run.models["policy"]._loss / total.item()
+        found = run.models["policy"].gradients(drawn)
+    ranks.assert_shards_match(found, {name: each.grad for name, each in model.named_parameters()})
+
+
 def bytes_kept(worker, tokens):
     """Of all that autograd saves in a pass over one sample, but for the weights."""
     trainer, saved = worker.trainers["policy"], []

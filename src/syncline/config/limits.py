@@ -14,7 +14,7 @@ LIMITS = {
     for most, names in {
         1_024: "pp chunks workers dim dims",
         4_096: "rank num_iterations",
-        MOST_RANKS: "dp tp ep group_size",
+        MOST_RANKS: "dp cp tp ep group_size",
         65_536: "num_generations num_micro_batches num_slots groups",
         1_000_000: "batch_size bucket_mb",
         MOST_WHOLE: "epochs",

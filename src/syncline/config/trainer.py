@@ -84,11 +84,7 @@ class TrainerConfig(Section):
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
-        require_product(
-            {"dp": self.dp, **({"cp": self.cp} if self.cp > 1 else {}), "tp": self.tp, "pp": self.pp},
-            MOST_RANKS,
-            "ranks",
-        )
+        require_product({"dp": self.dp, "cp": self.cp, "tp": self.tp, "pp": self.pp}, MOST_RANKS, "ranks")
         batches, chunks = self.pipeline.num_micro_batches, self.pipeline.chunks
         passes = {
             "pp": self.pp,

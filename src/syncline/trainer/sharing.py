@@ -78,7 +78,8 @@ def _repeats(inputs: Sequence[bytes], shares: Sequence[Share], tokens: int) -> b
 def _warn_of_repeats(longest: float) -> None:
     logger.warning(
         "A rank has memory to hold a shared prompt of %d tokens. A longer one is computed again in each of its "
-        "micro-batches, with the same result. For more room, use trainer.tp, lora or optimizer.offload=true.",
+        "micro-batches, with the same result. For more room, use trainer.cp, trainer.tp, lora or "
+        "optimizer.offload=true.",
         longest,
     )
 

@@ -117,7 +117,7 @@ class Trainer:
 
     def forward_backward(self, job: Job) -> Result:
         """Adds to the gradient."""
-        gradients = LossGradients(job, self.mesh.replicas, self.device)
+        gradients = LossGradients(job, self.mesh, self.device)
         # The balance loss needs the whole step's counts of tokens by expert, so its backward passes wait for those.
         work = self._execute(job, gradients, backward=not self._aux_coef)
         self._routings += work.routings.values()

@@ -11,6 +11,7 @@ from torch import Tensor
 from syncline.models.layers.routing import Routing
 from syncline.models.paths import AnyDecoder
 from syncline.packed import TOKEN, PackedBatch
+from syncline.parallel.mesh import Mesh
 from syncline.pipeline.graph import Kind, Task
 from syncline.trainer.padded import PaddedRows
 from syncline.trainer.prefix import PrefixState
@@ -44,10 +45,10 @@ class Job:
 
 class LossGradients:
     """A job's loss, differentiated apart from the model. So one that raises can give zeros instead, and leave no
-    rank waiting in a collective."""
+    rank waiting in a collective. Of the tp and cp ranks, only the first calls it: it may draw random numbers."""
 
-    def __init__(self, job: Job, replicas: int, device: torch.device) -> None:
-        self._job, self._replicas = job, replicas
+    def __init__(self, job: Job, mesh: Mesh, device: torch.device) -> None:
+        self._job, self._mesh = job, mesh
         self._gradients: dict[int, Tensor] = {}
         self.total = torch.zeros((), device=device, dtype=torch.float64)
         self.error: BaseException | None = None
@@ -55,14 +56,16 @@ class LossGradients:
     def of(self, micro_batch: int, outputs: Tensor) -> Tensor:
         """The gradient with respect to the model's `outputs`. The loss is called once, however often it is asked."""
         if micro_batch not in self._gradients:
-            self._gradients[micro_batch] = torch.zeros_like(outputs)
-            if (batch := self._job.micro_batches[micro_batch]) and self.error is None:
+            gradient, tp, cp = torch.zeros_like(outputs), self._mesh.tp, self._mesh.cp
+            batch = self._job.micro_batches[micro_batch]
+            if batch and self.error is None and tp.index == cp.index == 0:
                 try:
-                    self._gradients[micro_batch] = self._differentiate(outputs.detach(), batch)
+                    gradient = self._differentiate(outputs.detach(), batch)
                 except KeyboardInterrupt:  # a second Ctrl-C
                     raise
                 except BaseException as error:
                     self.error = error
+            self._gradients[micro_batch] = tp.all_reduce(cp.all_reduce(gradient))
         return self._gradients[micro_batch]
 
     @torch.enable_grad()
@@ -72,7 +75,7 @@ class LossGradients:
         loss = self._job.loss(logprobs, batch, *entropies)
         self.total += loss.detach()
         # Times dp * cp, as the ranks' gradients get averaged.
-        scaled = loss / self._job.divisor * self._replicas
+        scaled = loss / self._job.divisor * self._mesh.replicas
         return torch.autograd.grad(scaled, outputs, materialize_grads=True)[0]
 
 
