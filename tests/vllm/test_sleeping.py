@@ -72,14 +72,21 @@ def wakings(mock):
 
 
 @pytest.mark.parametrize(
-    "keys", ["sync.every=2 sync.validate=false", exhaustive("lora.rank=2 algorithm.beta=0.1")]
+    ("keys", "count"),
+    [
+        ("sync.every=2 sync.validate=false", 4),  # three syncs, and a step that has none
+        exhaustive("lora.rank=2 algorithm.beta=0.1", 5),  # four syncs, and the first check of log-probs
+    ],
 )
-def test_it_gives_the_run_of_a_server_that_never_sleeps(config, serve, shared, program, tmp_path, keys):
+def test_it_gives_the_run_of_a_server_that_never_sleeps(
+    config, serve, shared, program, tmp_path, keys, count
+):
     keys = [*keys.split(), "max_steps=3", f"data.eval={tmp_path}/train.jsonl", "eval.every=3"]
     syncline.train(run := shared("shared", *keys))
-    assert wakings(program.mock) >= 4 and program.leftovers() == []
+    assert wakings(program.mock) == count and program.leftovers() == []
     (start,) = program.starts()
     assert start["options"]["--gpu-memory-utilization"] == "0.53" and program.mock.can_sleep
+    assert start["options"]["--sleep-preserve-parameter-names"] == "draft.*"
     syncline.train(apart := config("apart", [serve()], *keys))
     assert tiny.read_log(run, "samples") == tiny.read_log(apart, "samples")
     torch.testing.assert_close(tiny.final_weights(run), tiny.final_weights(apart), rtol=0, atol=0)
@@ -151,7 +158,7 @@ def test_a_sequence_outlasts_the_trainers_turn(shared, program):
         mock.holds = lambda position, label: position == 1 and mock.routes().count(LOAD) == 1
         runtime.submit({"held": Request([5, 6, 7], 3, 1)})
         wait_until(lambda: any(mock._running.values()))
-        runtime.forward([syncline.Sample(prompt_ids=[5], completion_ids=[6])])
+        assert runtime.workers.trainers.call(lambda worker: len(mock.asleep)) == [2]  # whatever the call is
         while not (finished := runtime.poll(["held"], 8)):
             pass
         found = finished["held"]

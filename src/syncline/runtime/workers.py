@@ -261,14 +261,9 @@ class _InVllm(Workers):
 class _WithVllm(_InVllm):
     """The servers lie on the trainer's GPUs, and the two take turns."""
 
-    # The calls that need more memory than the trainer's state.
-    _COMPUTING = (
-        Worker.forward,
-        Worker.forward_backward,
-        Worker.optim_step,
-        Worker.gradients,
-        Worker.classify,
-    )
+    # The calls that come between a sync and its sampling, and need no room on a GPU. Any other puts the servers to
+    # sleep, so one that is missing here costs a waking, and never the run.
+    _LIGHT = (Worker.keep_published, Worker.swap_published, Worker.prepare_save, Worker.reserve_save)
 
     def sync(self, version: int) -> int:
         """Its files stay until the next one: by the next waking, the trainer may have other weights."""
@@ -281,7 +276,7 @@ class _WithVllm(_InVllm):
         sampler = SleepingSampler(
             settings, self._vllm_sync, partial(self.trainers.call, Worker.free_cached_memory)
         )
-        self.trainers.around_call = lambda fn: sampler.asleep() if fn in self._COMPUTING else nullcontext()
+        self.trainers.around_call = lambda fn: nullcontext() if fn in self._LIGHT else sampler.asleep()
         return sampler
 
     def _restart_sampler(self, spend: Callable[[str], None]) -> None:

@@ -101,6 +101,7 @@ def serve_command(settings: VllmSettings, socket_path: Path) -> list[str]:
         options["kv-cache-memory-bytes"] = math.ceil(rollout.kv_cache_mb * MB)
     if settings.memory_share is not None:
         options["gpu-memory-utilization"] = settings.memory_share
+        options["sleep-preserve-parameter-names"] = "draft.*"  # no sync brings back a speculator's weights
         switches.append("--enable-sleep-mode")
     if routes_tokens(settings.sampler.spec):
         options["moe-backend"] = PLAIN_EXPERTS
