@@ -29,6 +29,7 @@ pytestmark = pytest.mark.usefixtures("no_report")
 
 GAP = "sampling/sampling_logp_difference/max"
 BOTH = '{"head_dtype": "float32", "a": 1}'
+MIXED = ["--hf-overrides", '{"a": 1}', "--hf-overrides.b", "2"]  # vLLM keeps only the dotted ones
 
 
 @pytest.mark.parametrize(
@@ -153,9 +154,15 @@ def test_a_head_that_a_users_server_would_tie_is_refused(config, serve, tiny_mod
         ("bfloat16", ["-q"], ["--hf-overrides.head_dtype", "float32", "-q"]),
         ("bfloat16", ["--hf-overrides", '{"a": 1}', "-q"], ["--hf-overrides", BOTH, "-q"]),
         ("bfloat16", ["-q", '--hf_overrides={"a": 1}'], ["-q", "--hf_overrides", BOTH]),
+        ("bfloat16", ["--config", "own.yaml"], ["--hf-overrides", BOTH, "--config", "own.yaml"]),
+        ("bfloat16", MIXED, ["--hf-overrides.head_dtype", "float32", *MIXED]),
     ],
 )
-def test_the_head_is_float32_and_the_users_overrides_stay(config, dtype, args, expected):
+def test_the_head_is_float32_and_the_users_overrides_stay(
+    config, tmp_path, monkeypatch, dtype, args, expected
+):
+    monkeypatch.chdir(tmp_path)
+    Path("own.yaml").write_text("hf_overrides: {a: 1}")
     keys = [f"rollout.vllm.executable={sys.executable}", f"rollout.vllm.args={json.dumps(args)}"]
     command = serve_command(settings_of(config("run", [], f"rollout.dtype={dtype}", *keys)), Path("socket"))
     assert command[command.index("--enforce-eager") + 1 :] == expected

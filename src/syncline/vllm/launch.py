@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import torch
+import yaml
 
 from syncline.config.secrets import remember
 from syncline.errors import InputError
@@ -122,13 +123,24 @@ def serve_command(settings: VllmSettings, socket_path: Path) -> list[str]:
 
 def _with_float32_head(args: Sequence[str]) -> list[str]:
     """The trainer's logits are float32. vLLM joins dotted overrides, but lets them replace a JSON object of others."""
+    args = [*_overrides_in_file(args), *args]
+    is_dotted = any(word.replace("_", "-").startswith("--hf-overrides.") for word in args)
     for index, word in reversed(list(enumerate(args))):
         option, equals, value = word.partition("=")
-        if option.replace("_", "-") == "--hf-overrides":
+        if option.replace("_", "-") == "--hf-overrides" and not is_dotted:
             with suppress(IndexError, ValueError, TypeError):  # vLLM says what is wrong with it
                 overrides = {"head_dtype": "float32"} | json.loads(value if equals else args[index + 1])
                 return [*args[:index], option, json.dumps(overrides), *args[index + (1 if equals else 2) :]]
     return ["--hf-overrides.head_dtype", "float32", *args]
+
+
+def _overrides_in_file(args: Sequence[str]) -> list[str]:
+    """Those of a --config file, which any on the command line would replace."""
+    with suppress(AttributeError, IndexError, OSError, TypeError, ValueError, yaml.YAMLError):
+        for key, value in yaml.safe_load(Path(args[args.index("--config") + 1]).read_text()).items():
+            if key.replace("_", "-") == "hf-overrides":
+                return ["--hf-overrides", value if isinstance(value, str) else json.dumps(value)]
+    return []
 
 
 def serve_environment(settings: VllmSettings, replica: int) -> dict[str, str]:
