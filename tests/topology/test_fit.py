@@ -8,6 +8,7 @@ import pytest
 from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.recipes.plan import make_plan
+from syncline.runtime.hardware import card_bytes
 from syncline.runtime.inputs import find_models, read_model
 from syncline.topology.advice import advice
 from syncline.topology.resolve import resolve_topology
@@ -123,14 +124,23 @@ def test_a_mode_that_needs_more_gpus_and_a_size_that_is_none(qwen):
 @pytest.mark.parametrize(("name", "gpus"), [("qwen3-8b", 8), ("qwen3-30b-a3b", 32)])
 def test_the_ready_configs_fit_with_room_to_spare(config_only, name, gpus):
     config = load_config(ROOT / f"examples/gpu/{name}.yaml")
-    planned = make_plan(load_config(config, [f"model={config_only[config.model.path]}"]), gpu_bytes=79 * GIB)
+    planned = make_plan(
+        load_config(config, [f"model={config_only[config.model.path]}"]), gpu_bytes=card_bytes(80)
+    )
     assert (planned.fits, planned.verdict.is_roomy, len(planned.ranks)) == (True, True, gpus)
     assert round(planned.parameters / 1e8) == {8: 82, 32: 305}[gpus]
 
 
 @pytest.mark.parametrize(
     ("keys", "gpu_gib", "stage"),
-    [("", 141, "auto"), ("", 80, 2), ("", 60, 3), ("trainer.sharding.stage=1", 80, 1)],
+    [
+        ("", 141, "auto"),
+        ("", 80, 2),
+        ("", 60, 3),
+        ("trainer.sharding.stage=1", 80, 1),
+        # The sampler's GPU is the fullest at any stage.
+        ("driver.mode=async rollout.kv_cache_mb=59000 batch_size=64", 83, 2),
+    ],
 )
 def test_an_unset_stage_is_the_lowest_that_fits(qwen, keys, gpu_gib, stage):
     roles = resolved(qwen(f"{GRPO} algorithm.beta=0.1 trainer.dp=8 {keys}"), gpu_gib).roles
@@ -142,6 +152,28 @@ def test_a_run_says_which_stage_it_picked(qwen, monkeypatch, caplog):
     with pytest.raises(InputError, match="tokenizer"):
         read_model(qwen(f"{GRPO} trainer.dp=8"))
     assert "Using trainer.sharding.stage=2" in caplog.text
+    critic = "algorithm.name=ppo trainer.dp=8 trainer.sharding.stage=3 roles.critic.trainer.dp=8"
+    assert list(resolved(qwen(f"{GRPO} {critic}")).picked_stages) == ["roles.critic.trainer"]
+
+
+def test_a_verdict_is_for_a_real_card_and_advises_only_what_would_change_it(qwen):
+    """torch finds 79.2 GiB on a card of 80 GB. A sample is recomputed already, and runs alone."""
+    for arguments in (["device=cuda"], ["--gpu-gb", "80"]):
+        planned, verdict = plan(qwen(f"{SFT} trainer.tp=2"), *arguments)
+        assert "of a GPU's 78.80 GiB" in verdict
+        assert not planned["fits"]
+        assert verdict.partition("GiB. ")[2].startswith("Split long samples")
+    assert "GiB. Lower rollout.max_completion_length" in plan(qwen(GRPO), "--gpus", "2")[1]
+
+
+def test_a_picked_sampler_is_one_that_vllm_takes(qwen, config_only, tmp_path):
+    model = json.loads((config_only["Qwen/Qwen3-8B"] / "config.json").read_text())
+    (tmp_path / "config.json").write_text(
+        json.dumps(model | {"num_attention_heads": 40, "num_key_value_heads": 10})
+    )
+    picked = make_plan(qwen(f"model={tmp_path} rollout.engine=vllm lora={{}}"), 4, 24 * GIB)
+    assert picked.fits
+    assert picked.topology.sampler.layout.tp == 2
 
 
 @pytest.mark.parametrize(

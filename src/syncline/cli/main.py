@@ -227,7 +227,7 @@ def plan(
     ] = None,
     gpu_gb: Annotated[
         float | None,
-        typer.Option(help="A GPU's memory in GiB. By default that of the GPUs here, or else 80."),
+        typer.Option(help="A GPU's memory, as it is sold. By default that of the GPUs here, or else 80."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -238,8 +238,9 @@ def plan(
     with _importing_torch():
         from syncline.cli import plan as printing
         from syncline.recipes.plan import make_plan
+        from syncline.runtime.hardware import card_bytes
 
-    planned = make_plan(loaded, gpus, None if gpu_gb is None else int(gpu_gb * 2**30))
+    planned = make_plan(loaded, gpus, None if gpu_gb is None else card_bytes(gpu_gb))
     say(printing.as_text(planned))
     say(printing.example(planned.config))
     say(printing.verdict(planned))

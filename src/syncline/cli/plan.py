@@ -48,7 +48,7 @@ def as_text(plan: Plan) -> str:
     topology, trainer, sampler = plan.topology, plan.topology.roles["policy"].trainer, plan.topology.sampler
     device = f"{topology.device_type}, {dtype_name(topology.dtype)}"
     sharding = f", sharding stage {sharding_stage(trainer)}" if trainer.replicas > 1 else ""
-    sharding += ", as 1 would leave too little memory" * bool(sharding and topology.picked_stage)
+    sharding += ", as 1 would leave too little memory" * ("trainer" in topology.picked_stages)
     lines = [
         f"model     {plan.config.model.path}: {plan.parameters / 1e6:,.0f}M parameters, {device}",
         f"ranks     {len(plan.ranks)}"
@@ -100,7 +100,7 @@ def _assumptions(plan: Plan) -> str:
 
 
 def verdict(plan: Plan) -> str:
-    figures = explain(plan.topology, plan.verdict)
+    figures = explain(plan.topology, plan.verdict, is_searched=plan.gpus is not None)
     if plan.gpus is None:
         return f"\nVerdict: {'it fits' if plan.fits else 'it does not fit'}. {figures}"
     gpus = f"{plan.gpus} GPU{'s' * (plan.gpus > 1)}"

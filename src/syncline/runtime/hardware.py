@@ -14,8 +14,15 @@ from syncline.topology.topology import Hardware
 
 logger = logging.getLogger(__name__)
 
-ASSUMED_GPU_BYTES = 80 * 2**30
 _PLAN_TIMEOUT_S = 5.0  # a plan may be made far from its cluster
+
+
+def card_bytes(gigabytes: float) -> int:
+    """What torch finds on a card that is sold as so large: 39.4 GiB on an A100 of 40 GB, 79.2 on an H100 of 80."""
+    return int(0.985 * gigabytes * 2**30)
+
+
+ASSUMED_GPU_BYTES = card_bytes(80)
 
 
 def find_hardware(config: Config, needs_device: bool) -> Hardware:

@@ -137,10 +137,9 @@ def read_model(
 
 def _check_memory(topology: Topology, makes_steps: bool) -> None:
     verdict = require_fit(topology, makes_steps)
-    if topology.picked_stage:
+    for section, stage in topology.picked_stages.items():
         logger.warning(
-            "Using trainer.sharding.stage=%d, as the default of 1 would leave too little memory.",
-            topology.picked_stage,
+            "Using %s.sharding.stage=%d, as the default of 1 would leave too little memory.", section, stage
         )
     if verdict and verdict.needed > verdict.capacity and makes_steps:
         longest = topology.workload.longest

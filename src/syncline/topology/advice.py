@@ -9,8 +9,8 @@ from syncline.trainer.sharding import running_stage
 Need = Literal["weights", "forward", "step", "sampler", "cache", "sync", "save"]
 
 
-def advice(topology: Topology, need: Need, role_name: str = "policy") -> str:
-    """One sentence, for memory that is needed for that."""
+def advice(topology: Topology, need: Need, role_name: str = "policy", moot: tuple[str, ...] = ()) -> str:
+    """One sentence, for memory that is needed for that. Changes that start as one in `moot` are known not to help."""
     role, sampler = topology.roles.get(role_name) or topology.roles.get("policy"), topology.sampler
     changes: list[str] = []
     if role and need in ("forward", "step"):
@@ -27,20 +27,14 @@ def advice(topology: Topology, need: Need, role_name: str = "policy") -> str:
         changes += _fewer_weights(topology, role)
     if sampler and need != "save" and (need in ("sampler", "cache", "sync") or not sampler.is_apart):
         changes += _smaller_sampler(topology, sampler)
+    changes = [each for each in changes if not each.startswith(moot)]
     *first, last = dict.fromkeys(changes or ["use a smaller model"])
     text = f"{', '.join(first)}{',' * (len(first) > 1)} or {last}" if first else last
     return f"{text[0].upper()}{text[1:]}."
 
 
-def _section(topology: Topology, role: Role) -> str:
-    policy = topology.roles.get("policy")
-    return (
-        f"{role.key}.trainer" if role.key and not (policy and policy.trainer == role.trainer) else "trainer"
-    )
-
-
 def _fewer_tokens(topology: Topology, role: Role, trains: bool) -> list[str]:
-    config, key, changes = role.trainer, _section(topology, role), []
+    config, key, changes = role.trainer, topology.section(role), []
     if trains and config.activation_checkpointing is not True and role.kept_tokens:
         changes.append(f"set {key}.activation_checkpointing=true")
     if role.kept_tokens or role.token_budget > topology.workload.longest:  # otherwise each sample runs alone
@@ -54,7 +48,7 @@ def _fewer_tokens(topology: Topology, role: Role, trains: bool) -> list[str]:
 
 
 def _fewer_weights(topology: Topology, role: Role) -> list[str]:
-    config, key, optimizer, changes = role.trainer, _section(topology, role), role.optimizer, []
+    config, key, optimizer, changes = role.trainer, topology.section(role), role.optimizer, []
     if config.replicas > 1 and config.pp == 1 and running_stage(config) < 3:
         changes.append(f"set {key}.sharding.stage=3")
     if role.layout.replicate > 1 and config.sharding.group_size != "auto":

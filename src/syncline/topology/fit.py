@@ -7,9 +7,11 @@ from syncline.errors import InputError
 from syncline.topology.advice import Need, advice
 from syncline.topology.memory import RankPlan, fullest_ranks, plan_ranks
 from syncline.topology.topology import Topology
+from syncline.trainer.memory import recomputes
 
 _ROOMY_SHARE = 0.9  # where there is a choice, this leaves room for the estimate's error
 _PROCESS_BYTES = 2**28  # Python and torch, less what CPU ranks share
+_OF_LAYOUTS = ("set trainer.", "raise trainer.", "split ", "give it GPUs")  # advice that a search has tried
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,12 @@ def judge(topology: Topology, ranks: Sequence[RankPlan] | None = None) -> Verdic
     )
 
 
-def explain(topology: Topology, verdict: Verdict) -> str:
-    """The figures and, if it doesn't fit, what to change."""
+def explain(topology: Topology, verdict: Verdict, is_searched: bool = False) -> str:
+    """The figures and, if it doesn't fit, what to change. With `is_searched`, no other layout fits either."""
     figures = f"{_who(topology)} about {size_text(verdict.needed)} of {_whose(topology, verdict)}."
     if verdict.needed > verdict.capacity:
-        return f"{figures} {advice(topology, verdict.need)}"
+        need: Need = "weights" if is_searched and verdict.need == "cache" else verdict.need
+        return f"{figures} {advice(topology, need, moot=_OF_LAYOUTS if is_searched else _moot(topology))}"
     if verdict.kv_missing:
         assert topology.sampler is not None
         is_set = topology.sampler.kv_cache_mb is not None or topology.device_type == "cpu"
@@ -72,6 +75,16 @@ def explain(topology: Topology, verdict: Verdict) -> str:
             "rollout.max_completion_length or data.max_length."
         )
     return figures
+
+
+def _moot(topology: Topology) -> tuple[str, ...]:
+    """What would help with shorter samples, but changes nothing for those that are planned for."""
+    if (role := topology.roles.get("policy")) is None:
+        return ()
+    cut, workload = role.micro_batches(topology.workload), topology.workload
+    is_recomputed = recomputes(role.trainer, cut.tokens, role.kept_tokens)
+    is_alone = cut.targets <= workload.bundle * workload.completion_tokens
+    return ("set trainer.activation_checkpointing",) * is_recomputed + ("set trainer.micro_batch",) * is_alone
 
 
 def require_fit(topology: Topology, makes_steps: bool) -> Verdict | None:

@@ -148,6 +148,9 @@ class _Search:
         )
         heads = self._spec.config.num_attention_heads
         sizes = [(tp, 1) for tp in (1, 2, 4, HOST_GPUS) if heads % tp == 0]
+        if self._config.rollout.engine == "vllm":  # it splits KV heads evenly, or copies them evenly
+            kv_heads = getattr(self._spec.config, "num_key_value_heads", heads)
+            sizes = [(tp, 1) for tp, _ in sizes if max(tp, kv_heads) % min(tp, kv_heads) == 0]
         sizes += [(sizes[-1][0], pp) for pp in (2, 4, 8, 16)]
         sizes = [(tp, pp) for tp, pp in sizes if tp * pp <= self._gpus - is_apart] or [(1, 1)]
         sizes = [(tp, pp) for tp, pp in sizes if tp * pp >= least][:3] or sizes[-1:]

@@ -15,14 +15,17 @@ _LEAST_SPARE_SHARE = 0.15  # of a rank's memory, as samples may be longer than w
 
 def sized(topology: Topology) -> Topology:
     """Each stage moves more bytes than the one before, so it takes the lowest that leaves room, or else the leanest."""
-    if not any(map(_may_choose_stage, topology.roles.values())):
+    sections = [topology.section(role) for role in topology.roles.values() if _may_choose_stage(role)]
+    if not sections:
         return _with_budgets(topology, _spare_bytes(topology))
-    tried = []
+    # The KV cache is held between steps, when all stages hold the same.
+    tried, no_cache = [], topology.sampler and replace(topology.sampler, kv_cache_mb=0)
     for stage in (None, 2, 3):
         roles = {name: _at_stage(role, stage) for name, role in topology.roles.items()}
-        staged = replace(topology, roles=roles, picked_stage=stage)
+        staged = replace(topology, roles=roles, picked_stages=dict.fromkeys(sections, stage) if stage else {})
         staged = _with_budgets(staged, spare_bytes := _spare_bytes(staged))
-        if (verdict := judge(staged)).is_roomy and spare_bytes >= _LEAST_SPARE_SHARE * _rank_bytes(topology):
+        verdict = judge(replace(staged, sampler=no_cache))
+        if verdict.is_roomy and spare_bytes >= _LEAST_SPARE_SHARE * _rank_bytes(topology):
             return staged
         tried.append((verdict.needed, staged))
     return min(tried, key=lambda each: each[0])[1]

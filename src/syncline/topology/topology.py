@@ -101,7 +101,8 @@ class Topology:
     sampler: SamplerRole | None
     classifiers: Mapping[str, Classifier]  # the reward models, by name
     whole_replicas: int  # the ranks that hold the `whole_classifiers`
-    picked_stage: int | None = None  # of sharding, where none was set and the default left too little room
+    # Of sharding, by `section`, where none was set and the default left too little room.
+    picked_stages: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def device_type(self) -> str:
@@ -147,6 +148,12 @@ class Topology:
         if self.sampler is None or self.sampler.is_external:
             return self.trainer_ranks
         return max(self.trainer_ranks, self.first_sampler_rank + self.sampler.layout.ranks)
+
+    def section(self, role: Role) -> str:
+        """The config's key for that role's layout."""
+        policy = self.roles.get("policy")
+        is_own = role.key and not (policy and policy.trainer == role.trainer)
+        return f"{role.key}.trainer" if is_own else "trainer"
 
     def base_dtype(self, role: str) -> torch.dtype:
         """In which a role holds the frozen weights under its adapters: the compute dtype, unless they are synced to a
