@@ -41,6 +41,7 @@ def sbatch(arguments):
             env=os.environ | variables,
             start_new_session=True,
         )
+        JOB_FILE.with_name("script.pid").write_text(str(script.pid))
         status = script.wait()
         end_processes(nodes)
         if not json.loads(JOB_FILE.read_text()).get("is_requeued"):
@@ -72,6 +73,8 @@ def srun(arguments):
         )
         for node in nodes
     ]
+    with JOB_FILE.with_name("tasks.pid").open("a") as pids:
+        print(*(task.pid for task in tasks), file=pids)
     return max(task.wait() for task in tasks)
 
 
@@ -80,6 +83,14 @@ def scontrol(arguments):
     assert arguments == ["requeue", JOB] and job["may_requeue"]
     JOB_FILE.write_text(json.dumps(job | {"is_requeued": True}))
     os.killpg(0, signal.SIGTERM)  # the script's session: a running job is ended first
+
+
+def scancel(arguments):
+    """Like a preemption, under proctrack/cgroup: SIGTERM for the script and each task, and none of their children."""
+    assert arguments == [JOB]
+    for path in JOB_FILE.parent.glob("*.pid"):
+        for pid in path.read_text().split():
+            os.kill(int(pid), signal.SIGTERM)
 
 
 def squeue(arguments):
@@ -91,4 +102,5 @@ def squeue(arguments):
 if __name__ == "__main__":
     path = Path(os.environ["STAND_IN"])
     SETTINGS, JOB_FILE = json.loads(path.read_text()), path.with_name("job.json")
-    sys.exit({each.__name__: each for each in (sbatch, srun, scontrol, squeue)}[sys.argv[1]](sys.argv[2:]))
+    commands = {each.__name__: each for each in (sbatch, srun, scontrol, scancel, squeue)}
+    sys.exit(commands[sys.argv[1]](sys.argv[2:]))

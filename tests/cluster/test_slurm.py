@@ -18,7 +18,7 @@ HEAD, OTHER = "10.77.0.1", "10.77.0.2"
 PYTHON = shlex.quote(sys.executable)
 # These two note what they were given, and the second ends with the next of the statuses in a file.
 RAY = f"""echo "$SLURMD_NODENAME $RAY_AUTH_TOKEN $*" >>"$WORK/ray.log"
-exec {PYTHON} -Sc 'import socket, time; s = socket.create_server(("", 6379)); time.sleep(600)'"""
+exec {PYTHON} -Sc 'import socket, time; s = socket.create_server(("", 24711)); time.sleep(600)'"""
 SYNCLINE = """printf '%s\\n' "$SLURM_JOB_END_TIME" "$RAY_AUTH_TOKEN" "$@" >"$WORK/train.log"
 until [ "$(wc -l <"$WORK/ray.log")" = $((2 * $(wc -l <"$WORK/starts") + 2)) ] || [ $SLURM_JOB_NUM_NODES = 1 ]; do
     sleep 0.02
@@ -38,7 +38,9 @@ def hosts():
 def sbatch(hosts, tmp_path):
     def submit(*arguments, nodes=2, ray=RAY, syncline=SYNCLINE, statuses="", sets_end_time=True):
         stand_in = f"exec {PYTHON} {shlex.quote(str(ROOT / 'tests/cluster/slurm.py'))}"
-        programs = {name: f'{stand_in} {name} "$@"' for name in ("sbatch", "srun", "scontrol", "squeue")}
+        programs = {
+            name: f'{stand_in} {name} "$@"' for name in ("sbatch", "srun", "scontrol", "scancel", "squeue")
+        }
         for name, text in (programs | {"ray": ray, "syncline": syncline}).items():
             (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
             (tmp_path / name).chmod(0o700)
@@ -54,6 +56,7 @@ def sbatch(hosts, tmp_path):
         environment = {key: value for key, value in hosts.head.environment.items() if key != "RAY_AUTH_TOKEN"}
         environment |= {"STAND_IN": str(tmp_path / "slurm.json"), "WORK": str(tmp_path)}
         environment |= {"PATH": f"{tmp_path}:{environment['PATH']}", "PYTHONPATH": f"{ROOT}/src:{ROOT}"}
+        environment["RAY_TMPDIR"] = environment["TMPDIR"]
         command = ["sbatch", f"--nodes={nodes}", ROOT / "examples/train.sbatch", *arguments]
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.run(command, env=environment, timeout=900, **output)
@@ -71,12 +74,12 @@ def test_the_job_starts_ray_on_each_node_and_is_requeued_only_while_time_runs_ou
         "train",
         *words,
         "cluster.backend=ray",
-        f"cluster.address={HEAD}:6379",
+        f"cluster.address={HEAD}:24711",
         "cluster.wait_s=600",
     ]
     first, _, head, other = (line.split() for line in (tmp_path / "ray.log").read_text().splitlines())
     assert head[:2] == [HEAD, token] and "--head" in head
-    assert other[:2] == [OTHER, token] and f"--address={HEAD}:6379" in other
+    assert other[:2] == [OTHER, token] and f"--address={HEAD}:24711" in other
     assert len(token) == 64 and token != first[1] and token not in ended.stdout
 
 
@@ -84,6 +87,16 @@ def test_one_node_needs_no_ray(sbatch, tmp_path):
     assert sbatch("config.yaml", nodes=1, statuses="0").returncode == 0
     assert (tmp_path / "train.log").read_text().splitlines()[2:] == ["train", "config.yaml"]
     assert not (tmp_path / "ray.log").read_text()
+
+
+def test_a_job_that_slurm_ends_keeps_ray_up_until_the_run_has_saved(sbatch, tmp_path):
+    saving = f"""trap 'sleep 0.3; bash -c ": </dev/tcp/{HEAD}/24711" && echo saved; exit 75' TERM
+until [ "$(wc -l <"$WORK/ray.log")" = 2 ]; do sleep 0.02; done
+scancel 4711
+sleep 20 &
+wait"""
+    ended = sbatch("config.yaml", syncline=saving)
+    assert (ended.returncode, ended.stdout) == (75, "saved\n")  # once: it is not requeued
 
 
 def test_a_head_that_fails_ends_the_job(sbatch):
@@ -107,3 +120,17 @@ def test_a_run_on_two_nodes_that_is_requeued_ends_as_an_unbroken_one(sbatch, qui
     syncline.train(local)
     assert tiny.sampled_tokens(config) == tiny.sampled_tokens(local)
     torch.testing.assert_close(tiny.final_weights(config), tiny.final_weights(local), rtol=0, atol=0)
+
+
+@pytest.mark.exhaustive
+def test_a_run_on_two_nodes_saves_when_slurm_ends_its_job(sbatch, quick_config, tmp_path):
+    config = quick_config("job", "trainer.dp=2", "max_steps=10000")
+    (tmp_path / "job.yaml").write_text(dump_config(config))
+    metrics = shlex.quote(f"{config.output_dir}/metrics.jsonl")
+    ended = sbatch(
+        tmp_path / "job.yaml",
+        ray=f'exec {PYTHON} -m ray.scripts.scripts "$@" --num-cpus=1 --object-store-memory=100000000',
+        syncline=f"""(until [ -s {metrics} ]; do sleep 0.2; done; scancel 4711) &
+exec {PYTHON} -c "from syncline.cli.main import main; main()" "$@" """,
+    )
+    assert ended.returncode == 143 and "Stopped and saved at step" in ended.stdout, ended.stdout
