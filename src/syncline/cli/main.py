@@ -242,7 +242,7 @@ def plan(
 
     planned = make_plan(loaded, gpus, None if gpu_gb is None else card_bytes(gpu_gb))
     say(printing.as_text(planned))
-    say(printing.example(planned.config))
+    say(printing.example(planned))
     say(printing.verdict(planned))
     if as_json:
         say_json(printing.as_json(planned))

@@ -4,7 +4,6 @@ import shlex
 from dataclasses import asdict
 from typing import Any
 
-from syncline.config.schema import Config
 from syncline.errors import InputError
 from syncline.recipes.plan import EXAMPLE_ROWS, Plan, plan_example
 from syncline.report.example import example_text, shortened
@@ -116,9 +115,9 @@ def verdict(plan: Plan) -> str:
     return f"\nVerdict: it fits on {used}. {figures} Use: {shlex.join(plan.overrides)}"
 
 
-def example(config: Config) -> str:
+def example(plan: Plan) -> str:
     """A plan may be made where the data, the tokenizer or the tools are not, so it stands without one."""
     try:
-        return "\n" + example_text(shortened(plan_example(config))).rstrip("\n")
+        return "\n" + example_text(shortened(plan_example(plan))).rstrip("\n")
     except InputError as error:
         return f"\nNo row can be shown, of the first {EXAMPLE_ROWS:,}. {error}"

@@ -109,9 +109,10 @@ def _other_models(topology: Topology) -> list[OtherModel]:
     ]
 
 
-def plan_example(config: Config) -> list[Piece]:
+def plan_example(plan: Plan) -> list[Piece]:
     """From the first rows alone, so that a large dataset is neither read nor downloaded."""
+    config = plan.config
     rows = read_rows(config, "train", None, first=EXAMPLE_ROWS)
-    inputs = read_model(config, reward_models(config.rewards), needs_device=False)
+    inputs = read_model(config, reward_models(config.rewards), planned_for=plan.topology.hardware)
     with Toolbox(config) as toolbox:
         return example_pieces(tokenised(inputs, rows, toolbox), config)

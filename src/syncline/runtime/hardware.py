@@ -34,11 +34,12 @@ def find_hardware(config: Config, needs_device: bool) -> Hardware:
     impatient = config.cluster.model_copy(update={"timeout_s": _PLAN_TIMEOUT_S, "wait_s": 0})
     try:
         return _of_cluster(impatient, config.device, needs_device)
-    except SynclineError:
+    except SynclineError as error:
         logger.warning(
             "The Ray cluster at cluster.address=%s can't be asked from here, so its hosts are taken to be like "
-            "this one. device=cuda plans for GPUs in any case.",
+            "this one. device=cuda plans for GPUs in any case. %s",
             config.cluster.address,
+            error,
         )
         return replace(_local(config.device, needs_device), is_assumed=True)
 

@@ -107,13 +107,14 @@ def read_model(
     reward_models: Sequence[Reward] = (),
     *,
     trains: bool = True,
-    needs_device: bool = True,
+    planned_for: Hardware | None = None,
     started: datetime | None = None,
     must_fit: Literal["step", "weights"] | None = "step",
 ) -> Inputs:
-    """Without `needs_device`, `device: cuda` needs no GPU here, and no weights are fetched or looked at.
+    """With `planned_for`, no device is looked for, and no weights are fetched or looked at.
     `must_fit` is what the caller is certain to hold."""
-    started, hardware = started or datetime.now(), find_hardware(config, needs_device)
+    needs_device = planned_for is None
+    started, hardware = started or datetime.now(), planned_for or find_hardware(config, needs_device)
     models = find_models(config, reward_models, trains, started)
     # Before any weights are downloaded.
     topology = resolve_topology(config, models, hardware, trains=trains)
