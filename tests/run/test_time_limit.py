@@ -13,9 +13,10 @@ from syncline import stopping
 from syncline.checkpoint import store
 from syncline.config.duration import seconds
 from syncline.config.load import load_config
-from syncline.errors import InputError, Stopped, WorkerLost
+from syncline.errors import InputError, RunError, Stopped, WorkerLost
 from syncline.recipes.sample import sample
 from syncline.run import time_limit
+from syncline.run.run import Run
 from syncline.run.time_limit import TimeLimit
 from syncline.runtime.runtime import Runtime
 from syncline.stopping import raise_if_overdue, stop_signal
@@ -34,6 +35,8 @@ EPOCH = 1_800_000_000
     {
         "90s": 90,
         "5m": 300,
+        "5 min": 300,
+        "2 hours 30min": 9000,
         "1h30m": 5400,
         "1.5h": 5400,
         "2d": 172_800,
@@ -47,7 +50,7 @@ def test_a_time_is_read_from_yaml_as_it_was_meant(tmp_path, text, expected):
     assert seconds(config.time_limit) == seconds(config.checkpoint.every) == expected
 
 
-@pytest.mark.parametrize("text", ["240", "3:50", "0s", "5min", "-1h", "3:61:00", "true", '""'])
+@pytest.mark.parametrize("text", ["240", "3:50", "0s", "5ms", "-1h", "3:61:00", "true", '""'])
 def test_what_is_no_clear_time_is_refused(text):
     with pytest.raises(InputError, match=r"time_limit=.* must be a time \(such as 5m"):
         load_config({"model": "any"}, [f"time_limit={text}"])
@@ -162,6 +165,16 @@ def test_a_save_is_timed_until_it_is_whole(quick_config, monkeypatch):
     assert noted[0] == 0 and noted[-1] >= 0.2
 
 
+def test_a_job_that_can_never_save_does_not_ask_to_be_run_again(quick_config, monkeypatch):
+    def out_of_memory(workers, *_, **__):
+        workers.trainers.close()
+        raise WorkerLost("rank 0 was ended by signal 9.")
+
+    monkeypatch.setattr("syncline.run.run.begin_save", out_of_memory)
+    with pytest.raises(RunError, match="before a checkpoint could be saved"):
+        syncline.train(quick_config("run", AT_ONCE))
+
+
 @pytest.mark.exhaustive
 def test_a_rank_that_is_lost_too_late_for_a_restart_leaves_it_to_the_next_job(
     quick_config, clock, monkeypatch
@@ -184,9 +197,12 @@ def test_a_rank_that_is_lost_too_late_for_a_restart_leaves_it_to_the_next_job(
     "overrides",
     [[], ["driver.mode=one_step_off", "sync.every=2"], ["driver.mode=async", "driver.max_staleness=0"]],
 )
-def test_jobs_of_one_batch_each_end_as_an_unbroken_run(project, tmp_path, overrides):
+def test_jobs_of_one_batch_each_end_as_an_unbroken_run(project, tmp_path, monkeypatch, overrides):
+    evaluate = Run._evaluate  # this one is so short that it may end before it has looked at the clock
+    monkeypatch.setattr(Run, "_evaluate", lambda run: raise_if_overdue() or evaluate(run))
     config = project.config(tmp_path / "run", *overrides, ONLY_AT_THE_END, AT_ONCE)
-    assert jobs_needed(partial(syncline.train, config)) >= STEPS  # one more, if the last evaluation is cut
+    assert jobs_needed(partial(syncline.train, config)) == STEPS + 1  # the last one only evaluates
+    assert saved_steps(config) == list(range(1, STEPS + 1))
     assert_same_run(config, project.unbroken_with(*overrides))
 
 

@@ -72,6 +72,7 @@ class CheckpointStore:
         self._damaged: dict[int, DamageError] = {}  # by step, until they are set aside
         self._on_trial: int | None = None  # the step that `newest` gave, until it is accepted or passed over
         self._longest_save_s = 0.0
+        self.has_completed_a_save = False
         self._awaited, self._abandoned = threading.Event(), threading.Event()
         if "flex" not in config.save_formats:
             logger.warning("checkpoint.save_formats lacks flex, so this run can't be resumed.")
@@ -243,6 +244,7 @@ class CheckpointStore:
             write_manifest(draft, manifest.model_copy(update=fields))
             fsync(draft)
             self._name(draft, step)
+            self.has_completed_a_save = True
             self._prune(step)
             self._hide_older_credentials(step)
             self._longest_save_s = self.longest_save_s

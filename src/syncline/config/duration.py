@@ -1,4 +1,4 @@
-"""Lengths of time as users write them: `5m`, `1h30m`, or as Slurm has them, `3:50:00` and `1-12:00:00`."""
+"""Lengths of time as users write them: `5m`, `5 min`, `1h30m`, or as Slurm has them, `3:50:00` and `1-12:00:00`."""
 
 import re
 from typing import Annotated, NewType
@@ -8,7 +8,10 @@ from pydantic import AfterValidator
 Time = NewType("Time", str)
 
 _UNITS_S = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
-_WITH_UNITS = re.compile("".join(rf"(?:([0-9]{{1,9}}(?:\.[0-9]+)?){unit})?" for unit in _UNITS_S))
+_UNIT_NAMES = ("d|days?", "h|hrs?|hours?", "m|mins?|minutes?", "s|secs?|seconds?")
+_WITH_UNITS = re.compile(
+    "".join(rf"(?:([0-9]{{1,9}}(?:\.[0-9]+)?) ?(?:{names}) ?)?" for names in _UNIT_NAMES)
+)
 # Not `3:50`, which is minutes and seconds to Slurm, and hours and minutes to most people.
 _CLOCK = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9}):([0-5][0-9]):([0-5][0-9])")
 

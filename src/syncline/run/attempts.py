@@ -167,6 +167,7 @@ class _Attempts:
                 Runtime.open(inputs, start.weights, self.cluster, self.restarts, folder.path)
             )
             store.accept()
+            stack.push(lambda _, ending, __: self.limit.end_attempt(store.has_completed_a_save, ending))
             stack.enter_context(closing(store))  # before the workers end, since they may still be writing
             runtime.total_steps = total
             driver = self._start_driver(stack, runtime, stream, budget, start)

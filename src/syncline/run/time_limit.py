@@ -7,6 +7,7 @@ import time
 from collections import deque
 
 from syncline.config.duration import seconds
+from syncline.errors import RunError
 from syncline.stopping import OUT_OF_TIME, stop_at, stop_signal
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ class TimeLimit:
         self._end = self._started + self._allowed_s - min(_EXIT_S, _EXIT_SHARE * self._allowed_s)
         self._batches_s: deque[float] = deque(maxlen=_RECENT_BATCHES)
         self._start_s = self._save_s = self._batch_began = 0.0
-        self._is_armed = False
+        self._is_armed = self._has_saved = False
 
     def __enter__(self) -> None:
         self._is_armed = False
@@ -42,8 +43,16 @@ class TimeLimit:
 
     @property
     def rules_out_a_restart(self) -> bool:
-        """Never before a save, or a job that always loses a rank could be run again for ever."""
-        return bool(self._save_s) and time.monotonic() + self._start_s > self._times()[0]
+        return self._has_saved and time.monotonic() + self._start_s > self._times()[0]
+
+    def end_attempt(self, has_saved: bool, ending: BaseException | None) -> None:
+        """A job that has completed no save must not ask to be run again, or that could go on for ever."""
+        self._has_saved |= has_saved
+        if isinstance(ending, SystemExit) and ending.code == os.EX_TEMPFAIL and not self._has_saved:
+            raise RunError(
+                "The time ran out before a checkpoint could be saved, so the same command would get no further. "
+                "Raise time_limit or the job's time, and mend any fault that is shown above."
+            ) from None
 
     def begin_batch(self) -> None:
         self._batch_began = time.monotonic()
