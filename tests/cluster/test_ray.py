@@ -41,7 +41,7 @@ from tests.cluster.sides import (
     trainer_side,
 )
 from tests.driver import faults
-from tests.hosts import Controller, TwoHosts, linked_hosts, lone_host, two_hosts  # noqa: F401
+from tests.hosts import GPUS, Controller, TwoHosts, linked_hosts, lone_host, two_hosts  # noqa: F401
 from tests.runtime.loops import loop
 
 APART = ["driver.mode=disaggregated", "trainer.dp=2"]  # the trainer fills one host
@@ -195,17 +195,16 @@ def take_gpus(hosts):
     from syncline.cluster.ray_hosts import own_gpu
 
     def seen():
-        return own_gpu(), os.environ["CUDA_VISIBLE_DEVICES"]
+        return own_gpu(), os.environ["CUDA_VISIBLE_DEVICES"] in GPUS.split(",")
 
     with on_ray(hosts.address, 2, "cuda") as cluster:
         as_usual = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "0"}}
-        (name, index), visible = ray.get(ray.remote(num_gpus=1, runtime_env=as_usual)(seen).remote())
-        assert (name, index) == (visible, 0)
-        return {seat.name: str(seat.device) for seat in cluster._take(range(2), (), 2)}
+        assert ray.get(ray.remote(num_gpus=1, runtime_env=as_usual)(seen).remote()) == (0, True)
+        return sorted(str(seat.device) for seat in cluster._take(range(2), (), 2))
 
 
 def test_each_rank_takes_the_gpu_that_ray_gave_it_though_it_sees_them_all(two_hosts, controller):
-    assert controller.run(take_gpus, two_hosts) == {"5": "cuda:0", "7": "cuda:1"}
+    assert controller.run(take_gpus, two_hosts) == ["cuda:0", "cuda:1"]
 
 
 def check_without_local_ranks(config):

@@ -40,9 +40,7 @@ class RankActor:
         self._peers: Sequence[Address] = ()
         self._unreachable: str | None = None
 
-    def listen(
-        self, host: str, controller: Address, timeout_s: float
-    ) -> tuple[Address, tuple[str, int] | None]:
+    def listen(self, host: str, controller: Address, timeout_s: float) -> tuple[Address, int | None]:
         """Starts the watch. Returns where other actors can probe this rank's tensors' network, and its GPU."""
         listener = listen_on(_tensor_address() or host)
         threading.Thread(target=_answer_probes, args=(listener,), daemon=True).start()

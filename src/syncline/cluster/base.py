@@ -26,7 +26,6 @@ class Seat(NamedTuple):
 
     line: Line
     device: torch.device
-    name: str  # of no other seat on its host, and where possible the same in the next run
     host: str | None = None  # the address at which other hosts reach it; None keeps it on loopback
 
 
@@ -76,7 +75,6 @@ class Cluster(AbstractContextManager["Cluster"]):
                 Rank(index, len(seats), seat.device),
                 f"{name} rank {index}".lstrip(),
                 meeting,
-                seat.name,
                 seat.host,
                 self._threads,
                 tuple(preload),

@@ -8,6 +8,7 @@ from syncline.cluster.base import Cluster, Seat
 from syncline.cluster.group import InProcessGroup, Rank, W, WorkerGroup
 from syncline.cluster.process import RankProcess, rank_supervisor
 from syncline.errors import InputError
+from syncline.processes.triton_cache import claim_triton_cache
 
 
 class LocalCluster(Cluster):
@@ -29,6 +30,8 @@ class LocalCluster(Cluster):
         if self.ranks > 1:
             return super().start(factory, seats, preload, together, name)
         self._check_free(seats, together)
+        if self.device_type == "cuda":
+            claim_triton_cache()
         group = InProcessGroup(factory, self._device(0))
         self._enrol(group, seats)
         return group
@@ -40,7 +43,7 @@ class LocalCluster(Cluster):
         return meeting_file(name), None
 
     def _take(self, seats: range, preload: Sequence[str], together: int) -> list[Seat]:
-        return [Seat(RankProcess(preload), self._device(seat), str(seat)) for seat in seats]
+        return [Seat(RankProcess(preload), self._device(seat)) for seat in seats]
 
 
 def meeting_file(name: str) -> str:

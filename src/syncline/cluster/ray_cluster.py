@@ -34,7 +34,7 @@ class RayLine:
         self.actor, self.host = actor, host
         self.place = f" on {host}"
         self.address: Address = (host, 0)  # where its actor can be probed
-        self.gpu: tuple[str, int] | None = None  # as `own_gpu` gives it
+        self.device = torch.device("cpu")
         self.peers: Sequence[Address] = ()
         self._sent: Any = None
         self._asked: Any = None
@@ -120,14 +120,7 @@ class RayCluster(Cluster):
             self._used.update(seats)
             self._placed[seats] = _Placed(placement, lines)
             self._assign_peers()
-        return [self._seat_of(line, seat) for line, seat in zip(lines, seats, strict=True)]
-
-    def _seat_of(self, line: RayLine, seat: int) -> Seat:
-        host = None if self._private else line.host
-        if line.gpu is None:
-            return Seat(line, torch.device("cpu"), str(seat), host)
-        name, index = line.gpu
-        return Seat(line, torch.device("cuda", index), name, host)
+        return [Seat(line, line.device, None if self._private else line.host) for line in lines]
 
     def _needs(self, ranks: int) -> dict[str, float]:
         return {"CPU": ranks, "GPU": ranks} if self._gpus else {"CPU": ranks}
@@ -181,7 +174,9 @@ class RayCluster(Cluster):
                 lines.append(RayLine(actor, nodes[bundles[bundle]]))
         asked = [line.actor.listen.remote(line.host, self._controller, self.timeout_s) for line in lines]
         for line, answer in zip(lines, self._answers(lines, asked, "starting a rank"), strict=True):
-            line.address, line.gpu = answer
+            line.address, gpu = answer
+            if gpu is not None:
+                line.device = torch.device("cuda", gpu)
         return lines
 
     def _answers(self, lines: Sequence[RayLine], asked: list[Any], doing: str) -> list[Any]:

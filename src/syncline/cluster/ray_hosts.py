@@ -83,15 +83,15 @@ def _look(gpus: int) -> Machine:
     return this_machine(gpus)
 
 
-def own_gpu() -> tuple[str, int] | None:
-    """In an actor: Ray's name for the GPU that it was given, and torch's index for it.
+def own_gpu() -> int | None:
+    """In an actor: torch's index for the GPU that Ray gave it.
 
     The index is 0 unless RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES leaves the host's other GPUs in view.
     """
     if not (given := ray.get_gpu_ids()):
         return None
     name, visible = str(given[0]), _gpu_manager().get_current_process_visible_accelerator_ids()
-    return name, int(name) if visible is None else visible.index(name)
+    return int(name) if visible is None else visible.index(name)
 
 
 def _gpu_manager() -> Any:

@@ -4,7 +4,6 @@ import importlib
 import logging
 import os
 import pickle
-import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -22,6 +21,7 @@ from syncline.cluster.group import Rank, rank_error
 from syncline.cluster.pickling import dumps
 from syncline.cluster.rendezvous import PATIENCE, Rendezvous
 from syncline.errors import SynclineError, WorkerLost
+from syncline.processes.triton_cache import claim_triton_cache
 
 
 class RankSettings(NamedTuple):
@@ -30,7 +30,6 @@ class RankSettings(NamedTuple):
     rank: Rank
     label: str
     meeting: Rendezvous
-    seat: str  # its name on this host
     host: str | None  # the address at which other hosts reach this one; None keeps the rank on loopback
     threads: int
     preload: tuple[str, ...]
@@ -83,7 +82,7 @@ def serve(channel: Connection) -> None:
 
 
 def _answer(settings: RankSettings, pickled_factory: bytes, channel: Connection, outbox: _Outbox) -> None:
-    _choose_triton_cache(settings.seat)
+    claim_triton_cache()
     for name in settings.preload:
         importlib.import_module(name)
     store = settings.meeting.connect()
@@ -127,13 +126,6 @@ def _join(settings: RankSettings, store: dist.Store) -> None:
     )
     if not on_gpu:
         peers.check_members(dist.group.WORLD)
-
-
-def _choose_triton_cache(seat: str) -> None:
-    """Triton replaces files that others are reading, which on a network file system fails those readers."""
-    home = os.getenv("TRITON_HOME") or os.path.expanduser("~")
-    if not os.getenv("TRITON_CACHE_DIR"):
-        os.environ["TRITON_CACHE_DIR"] = os.path.join(home, ".triton", "cache", socket.gethostname(), seat)
 
 
 def _choose_interface(host: str | None) -> None:

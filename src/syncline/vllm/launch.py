@@ -1,5 +1,6 @@
 """The servers that a run starts: their command, their environment and their devices."""
 
+import inspect
 import json
 import math
 import os
@@ -16,6 +17,7 @@ import yaml
 from syncline.config.secrets import remember
 from syncline.errors import InputError
 from syncline.models.paths import routes_tokens
+from syncline.processes import triton_cache
 from syncline.processes.command import Command
 from syncline.rollout.base import MB
 from syncline.shards.box import dtype_name
@@ -47,6 +49,7 @@ others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
 if hidden := importlib.machinery.PathFinder.find_spec("sitecustomize", others):
     hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
 """
+_OWN_TRITON_CACHE = f"{inspect.getsource(triton_cache)}\nclaim_triton_cache('vllm-')\n"
 
 
 def open_servers(settings: VllmSettings, stack: ExitStack) -> list[Server]:
@@ -66,7 +69,7 @@ def _start(settings: VllmSettings, replica: int) -> Server:
     folder = _socket_folder()
     try:
         command = serve_command(settings, folder / _SOCKET)
-        (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE)
+        (folder / "sitecustomize.py").write_text(_OWN_TRITON_CACHE + _SITECUSTOMIZE)
         paths = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
         environment |= {"VLLM_RPC_BASE_PATH": str(folder), "TMPDIR": str(folder), "PYTHONPATH": paths}
         process = Command(folder, command, environment)
