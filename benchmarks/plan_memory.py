@@ -4,7 +4,7 @@ python benchmarks/plan_memory.py [--layouts NAME ...]
 
 Both measures start from the bytes of every tensor that a rank has once it is loaded. "Allocated" adds the most that
 malloc then has in use, read every few milliseconds, as `torch.cuda.max_memory_allocated` does on a GPU. "Resident" adds
-the growth of the process, which has the heap's gaps too. It exits 1 if a peak is over 15% from what was allocated.
+the most that the process grows by, which has the heap's gaps too. It exits 1 if a peak is over 15% from either.
 Needs Linux and glibc 2.33.
 """
 
@@ -24,19 +24,19 @@ from measure import save_with_tokenizer
 
 TOLERANCE, POLL_S, MIB = 0.15, 0.004, 2**20
 MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
-SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 8, "vocab_size": 16000}
-HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+SIZES = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 20, "vocab_size": 49152}
+HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
-SFT = "algorithm.name=sft batch_size=4 data.max_length=1024 trainer.micro_batch_tokens=1024"
-LONG = "algorithm.name=sft batch_size=1 data.max_length=3072"
-GRPO = "batch_size=1 algorithm.num_generations=4 data.max_length=1056 rollout.max_completion_length=32"
+SFT = "algorithm.name=sft batch_size=2 data.max_length=768 trainer.micro_batch_tokens=768"
+LONG = "algorithm.name=sft batch_size=1 data.max_length=1536"
+GRPO = "batch_size=1 algorithm.num_generations=4 data.max_length=544 rollout.max_completion_length=32"
 LAYOUTS = {
     "one-rank": SFT,
     "cp2": f"{LONG} trainer.cp=2",
     "dp2-stage3": f"{SFT} trainer.dp=2 trainer.sharding.stage=3",
     "grpo-tp2": f"{GRPO} trainer.micro_batch_tokens=64 algorithm.beta=0.1 trainer.tp=2 rollout.tp=2",
     "pp2": f"{SFT} trainer.pp=2",
-    "recomputed": f"{LONG} trainer.micro_batch_tokens=1024",
+    "recomputed": f"{LONG} trainer.activation_checkpointing=true",
     "ep2": f"{SFT} trainer.dp=2 trainer.ep=2",
     "dp2": f"{SFT} trainer.dp=2",
     "lora": f"{SFT} lora={{}}",
@@ -57,13 +57,12 @@ class Watch:
         plain = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
         storages = [each.untyped_storage() for each in plain if each.is_cpu]
         self._tensors = sum({each.data_ptr(): each.nbytes() for each in storages}.values())
-        self._resident = _anonymous_bytes()
+        self._resident = self._most_resident = _anonymous_bytes()
         self._start = self._peak = self._in_use()
         threading.Thread(target=self._poll, daemon=True).start()
 
     def peaks(self) -> tuple[int, int]:
-        """A run keeps the memory that it frees, so it is largest at its end."""
-        return self._tensors + self._peak - self._start, self._tensors + _anonymous_bytes() - self._resident
+        return self._tensors + self._peak - self._start, self._tensors + self._most_resident - self._resident
 
     def _in_use(self) -> int:
         now = self._mallinfo()
@@ -72,6 +71,7 @@ class Watch:
     def _poll(self) -> None:
         while True:
             self._peak = max(self._peak, self._in_use())
+            self._most_resident = max(self._most_resident, _anonymous_bytes())
             time.sleep(POLL_S)
 
 
@@ -122,9 +122,9 @@ def compare(name: str, model: str) -> bool:
         two_steps(runtime)
         peaks = runtime.workers.trainers.call(lambda worker: worker.watch.peaks())
     for rank, (plan, (allocated, resident)) in enumerate(zip(make_plan(config).ranks, peaks, strict=True)):
-        errors.append(plan.peak / allocated - 1)
+        errors += [plan.peak / allocated - 1, plan.peak / resident - 1]
         sizes = "".join(f"{size / MIB:>11.0f}" for size in (plan.peak, allocated, resident))
-        print(f"{name:<12}{rank:>5}{sizes}{errors[-1]:>+9.1%}", flush=True)
+        print(f"{name:<12}{rank:>5}{sizes}{errors[-2]:>+9.1%}{errors[-1]:>+9.1%}", flush=True)
     return max(map(abs, errors)) <= TOLERANCE
 
 
@@ -135,7 +135,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.model:  # a process for each layout, as a single rank runs in the controller's
         sys.exit(not compare(options.layouts[0], options.model))
-    print(f"{'MiB':<12}{'rank':>5}{'planned':>11}{'allocated':>11}{'resident':>11}{'error':>9}", flush=True)
+    print(f"{'MiB':<12}{'rank':>5}{'planned':>11}{'allocated':>11}{'resident':>11}{'errors':>18}", flush=True)
     with tempfile.TemporaryDirectory() as dense, tempfile.TemporaryDirectory() as mixture:
         save_model(dense, has_experts=False)
         save_model(mixture, has_experts=True)

@@ -19,7 +19,7 @@ from tests.trainer.test_prefix import EXAMPLES, assert_shares_prefixes, expected
     ],
 )
 def test_bfloat16_stays_near_stock(tiny_model, family, changes, recompute, monkeypatch):
-    monkeypatch.setattr(flash, "_GATHERED_TOKENS", 200)
+    monkeypatch.setattr(flash, "GATHERED_TOKENS", 200)
     folder = tiny_model(family, **TINY[family] | WIDE | changes)
     with start(folder, f"activation_checkpointing={recompute}", "device=cuda") as run:
         assert_shares_prefixes(run)

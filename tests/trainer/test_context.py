@@ -88,7 +88,7 @@ def in_small_tiles():
 
 
 def as_on_a_gpu():
-    flash.fits, flash._kernels_for, flash._GATHERED_TOKENS = lambda query, cap: True, flash._OnGpu, 100
+    flash.fits, flash._kernels_for, flash.GATHERED_TOKENS = lambda query, cap: True, flash._OnGpu, 100
     torch.ops.aten._flash_attention_forward = test_flash.forward
     torch.ops.aten._flash_attention_backward = test_flash.backward
 

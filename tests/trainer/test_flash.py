@@ -47,7 +47,7 @@ def backward(grad, query, key, value, outputs, log_totals, query_ends, key_ends,
 @pytest.mark.parametrize("gathered", [1, 50, 10**6])
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
 def test_sinks_windows_and_unequal_widths_have_stocks_gradient(tiny_model, family, gathered, monkeypatch):
-    monkeypatch.setattr(flash, "_GATHERED_TOKENS", gathered)
+    monkeypatch.setattr(flash, "GATHERED_TOKENS", gathered)
     monkeypatch.setattr(flash, "fits", lambda query, cap: True)
     monkeypatch.setattr(flash, "_kernels_for", flash._OnGpu)
     monkeypatch.setattr(aten, "_flash_attention_forward", forward)
@@ -61,7 +61,7 @@ def test_sinks_windows_and_unequal_widths_have_stocks_gradient(tiny_model, famil
 
 def test_a_prompt_is_not_copied_for_all_its_answers_at_once(monkeypatch):
     seen = []
-    monkeypatch.setattr(flash, "_GATHERED_TOKENS", 100)
+    monkeypatch.setattr(flash, "GATHERED_TOKENS", 100)
     monkeypatch.setattr(
         aten,
         "_flash_attention_forward",

@@ -16,13 +16,27 @@ _HUGE_HEAP_BYTES = 8 * 2**30
 @cache
 def keep_freed_memory() -> None:
     """Lasts for the rest of the process. Does nothing with another C library."""
-    if platform.libc_ver()[0] != "glibc":
-        return
-    libc = ctypes.CDLL(None)
+    if libc := _glibc():
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        _stretch_heap(libc)
+
+
+def release_freed_memory() -> None:
+    """Once, for a moment after which the gaps would be of no use."""
+    if libc := _glibc():
+        libc.malloc_trim(ctypes.c_size_t(0))
+        _stretch_heap(libc)
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def _stretch_heap(libc: ctypes.CDLL) -> None:
+    """Touches none of it, and asks for huge pages there."""
     libc.malloc.restype = ctypes.c_void_p
-    libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, -1)
-    # Stretch the heap once, touching none of it, and ask for huge pages there.
     if start := libc.malloc(ctypes.c_size_t(_HUGE_HEAP_BYTES)):
         aligned = ctypes.c_void_p(start - start % mmap.PAGESIZE)
         libc.madvise(aligned, ctypes.c_size_t(_HUGE_HEAP_BYTES), mmap.MADV_HUGEPAGE)

@@ -21,7 +21,7 @@ _CONTEXT_BYTES, _NCCL_BYTES = (
     2 * _GIB,
 )  # CUDA's context with its libraries, and the communicators' buffers
 _GAPS_SHARE = 0.05  # of a GPU: between the allocator's blocks
-_HEAP_GAPS_SHARE = 0.08  # the same on a CPU, of what a rank holds
+_HEAP_GAPS_SHARE = 0.13  # the same on a CPU, of what a rank holds: about the middle of what is measured
 _SLEEPING_BYTES = 3 * _GIB  # what vLLM keeps of a GPU meanwhile
 _VLLM_SHARE = 0.9  # of a GPU, which it fills with its cache
 

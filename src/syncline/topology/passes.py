@@ -8,6 +8,7 @@ from syncline.pipeline.schedules import make_schedule
 from syncline.topology.footprint import Unit, footprint
 from syncline.topology.topology import Role, Topology
 from syncline.topology.workload import MicroBatches
+from syncline.trainer.flash import GATHERED_TOKENS
 from syncline.trainer.memory import prefix_key_bytes, recomputes
 from syncline.trainer.optimizer import MOMENTS
 from syncline.trainer.sharding import running_stage
@@ -43,6 +44,7 @@ def peak_slots(role: Role, micro_batches: int) -> list[int]:
 class RoleMemory:
     def __init__(self, topology: Topology, name: str, rank: int, cut: MicroBatches) -> None:
         self._role = role = topology.roles[name]
+        self._workload = topology.workload
         layout, model = role.layout, footprint(role.spec)
         self._cut, self._size, self._gpu_bytes = cut, model.token_size(layout.tp), topology.hardware.gpu_bytes
         self._held = held = model.holding(layout, role.chunks, rank)
@@ -126,13 +128,12 @@ class RoleMemory:
         stays = gathered if accumulates and self._stage != 3 else 0  # otherwise, freed layer by layer
         last_reduction = (stays * (self._stage == 2) + self.gradient) + self._reducing(ends)
         slots = peak_slots(role, cut.passes)[self._pp_index] // role.chunks
-        others = self._logits(_KEPT_CHUNKS) * max(
-            0, slots - 1
-        )  # micro-batches that wait for their backward pass
+        chunks = _KEPT_CHUNKS * (role.layout.cp == 1)
+        others = self._logits(chunks) * max(0, slots - 1)  # of those that wait for their backward pass
         assert role.optimizer is not None
         fetched = 8 * max(ends.largest, layer.largest) * role.optimizer.offload
         return [
-            Moment(at_head, kept, others + self._logits(_KEPT_CHUNKS + 1) + self._logits(1) * compute // 4),
+            Moment(at_head, kept, others + self._logits(max(2, chunks + 1)) + self._logits(1) * compute // 4),
             Moment(gathered + earlier + head * self._has_head + in_layer, kept + working, others),
             Moment(max(stays, self._gathered_of(ends)) + final + in_layer, working),
             Moment(
@@ -165,7 +166,7 @@ class RoleMemory:
             kept += self._tokens(cut.prefix) * token_bytes * self._share * role.chunks
             of_prefix = self._tokens(cut.prefix) * self._compute * size.layer * (is_again + _TEMPORARIES)
             working = max(working, of_prefix - own * size.layers * self._share * (not is_again))
-        return int(kept), int(working) + self._shared_keys()
+        return int(kept), int(working) + self._shared_keys() + self._path_keys()
 
     def _tokens(self, of_all_cp_ranks: int) -> int:
         return -(-of_all_cp_ranks // self._role.layout.cp)
@@ -174,6 +175,16 @@ class RoleMemory:
         """Under cp, a layer gathers all ranks' keys and values: two copies, and two of their gradients."""
         tokens = (self._cut.tokens + self._cut.prefix) * (self._role.layout.cp > 1)
         return tokens * self._size.layer_keys * 2 * (self._compute + 4)
+
+    def _path_keys(self) -> int:
+        """FlashAttention's backward pass, on keys that are gathered path by path: those, their gradient for each query
+        head and summed, and half of that in float32."""
+        group, longest, cp = self._workload.group, self._workload.longest, self._role.layout.cp
+        if not self._gpu_bytes or self._compute > 2 or group * cp == 1:
+            return 0
+        paths = -(-self._cut.targets // self._workload.completion_tokens) * bool(self._cut.tokens)
+        tokens = min(GATHERED_TOKENS + longest, longest * (paths + (cp > 1)))
+        return tokens * self._size.layer_keys * (self._compute * (2 + self._size.key_copies) + 2)
 
     def _logits(self, chunks: int) -> int:
         rows = min(self._tokens(self._cut.targets), chunks * chunk_rows(self._vocabulary, self._gpu_bytes))

@@ -22,7 +22,7 @@ from syncline.parallel.mesh import Axis
 
 # In packing order, each example's path, and how many of its tokens are new.
 Runs = Sequence[tuple[np.ndarray, int]]
-_GATHERED_TOKENS = 2**16  # at a time on a GPU, and one more path
+GATHERED_TOKENS = 2**16  # at a time on a GPU, and one more path
 
 
 class _Scoring(NamedTuple):
@@ -179,7 +179,7 @@ class _OnGpu:
     def __init__(self, runs: Runs, keys: int, device: torch.device) -> None:
         gathers = any(new < len(path) for path, new in runs) or sum(new for _, new in runs) < keys
         starts = np.cumsum([0, *(len(path) for path, _ in runs[:-1])])
-        cuts = [0, *np.flatnonzero(np.diff(starts // _GATHERED_TOKENS * gathers)) + 1, len(runs)]
+        cuts = [0, *np.flatnonzero(np.diff(starts // GATHERED_TOKENS * gathers)) + 1, len(runs)]
         self._parts = [_Sequences(runs[first:stop], gathers, device) for first, stop in pairwise(cuts)]
         self._sizes = [part.tokens for part in self._parts]
 

@@ -25,6 +25,7 @@ class TokenSize:
     layer: int  # in one
     keys: int = 0  # all layers' keys and values, which are among `layers`
     layer_keys: int = 0
+    key_copies: int = 1  # the query heads that share a KV head
 
     def kept(self, recompute: bool) -> int:
         return self.inputs + self.layer if recompute else self.layers
@@ -33,14 +34,16 @@ class TokenSize:
 def token_size(spec: ModelSpec, tp: int) -> TokenSize:
     if spec.general:
         return TokenSize(*activations_per_token(outline(spec)))
-    config, axis, keys = spec.config, Axis(tuple(range(tp)), 0), [0]
+    config, axis, keys, copies = spec.config, Axis(tuple(range(tp)), 0), [0], 1
     for _, block, module in all_blocks(config):
         if block.kind in ("attention", "latent"):
             width = module.head_dim if block.kind == "attention" else module.qk_head_dim
-            keys.append(2 * len(head_split(block, module, config, axis).kv) * width)
+            heads = head_split(block, module, config, axis)
+            keys.append(2 * len(heads.kv) * width)
+            copies = max(copies, heads.kernel_group)
     size, layers = layer_size(config), config.num_hidden_layers
     layer = round(size.whole + size.split / tp)
-    return TokenSize(layers * layer, layers * config.hidden_size, layer, sum(keys), max(keys))
+    return TokenSize(layers * layer, layers * config.hidden_size, layer, sum(keys), max(keys), copies)
 
 
 def token_budget(

@@ -18,6 +18,7 @@ from syncline.models.layers.experts import Experts
 from syncline.models.layers.placement import Placement, View, in_rows, parameter_shape
 from syncline.models.layers.rounding import rounding_once
 from syncline.models.paths import AnyDecoder
+from syncline.parallel.allocator import release_freed_memory
 from syncline.parallel.device import spare_gpu_bytes
 from syncline.parallel.mesh import Axis, Layout, Mesh
 from syncline.shards.box import Box
@@ -123,6 +124,8 @@ class Sharded:
             register_fsdp_forward_method(decoder, "call")
         decoder.to_empty(device=device)
         decoder.allocate_buffers(device)
+        if device.type == "cpu" and decoder.units:
+            decoder.units[0].register_forward_pre_hook(_release_around_layers)
         self._root: Any = decoder
         self._units = [module for module in decoder.modules() if isinstance(module, FSDPModule)]
         if trains and not (config.sharding.reduce_avg and _can_average(mesh, device)):
@@ -173,6 +176,14 @@ class Sharded:
     def _set(self, reduce: bool, reshard: bool) -> None:
         self._root.set_requires_gradient_sync(reduce)
         self._root.set_reshard_after_backward(reshard)
+
+
+def _release_around_layers(first: nn.Module, inputs: tuple[Any, ...]) -> None:
+    """The buffers that gather and reduce the embeddings are too large for the gaps that the layers leave in the heap.
+    If both were kept, a rank would grow to 1.7 times what it uses."""
+    release_freed_memory()
+    if inputs and isinstance(inputs[0], Tensor) and inputs[0].requires_grad:
+        inputs[0].register_hook(lambda _: release_freed_memory())
 
 
 def _device_mesh(replicate: Axis, shard: Axis, device: torch.device) -> DeviceMesh:

@@ -33,7 +33,17 @@ class BatchTargets:
         tensor, targets = partial(upload, device=device), []
         for temperature, chosen in self._by_temperature.items():
             scored, rows = map(tensor, np.unique(self._predictors[chosen], return_inverse=True))
-            targets.append(Targets(scored, rows, tensor(self._labels[chosen]), temperature, entropies))
+            # Kept logits would take as much on each cp rank as on one.
+            targets.append(
+                Targets(
+                    scored,
+                    rows,
+                    tensor(self._labels[chosen]),
+                    temperature,
+                    entropies,
+                    keeps_logits=not self._split,
+                )
+            )
         return targets or [Targets(tensor([0]), tensor([0]), tensor([0]), 1.0, entropies)]
 
     def in_order(self, outputs: Tensor) -> Tensor:

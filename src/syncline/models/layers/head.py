@@ -29,6 +29,7 @@ class Targets:
     token_ids: Tensor  # [targets]
     temperature: float
     entropies: bool = False  # whether the entropy at each target is wanted too
+    keeps_logits: bool = True  # some, for the backward pass
 
 
 def target_logprobs(hidden: Tensor, head: Embedding, targets: Targets) -> Tensor:
@@ -38,7 +39,13 @@ def target_logprobs(hidden: Tensor, head: Embedding, targets: Targets) -> Tensor
     """
     own, hidden = own_rows(head), enter_split(hidden, head.tp)
     return _Logprobs.apply(
-        hidden, head.weight, own and own.weight, own, head, targets, torch.is_grad_enabled()
+        hidden,
+        head.weight,
+        own and own.weight,
+        own,
+        head,
+        targets,
+        torch.is_grad_enabled() and targets.keeps_logits,
     )
 
 
