@@ -103,6 +103,13 @@ def _with_roles(plan: RankPlan, topology: Topology, rank: int, cuts: dict[str, M
             host_copies += model.moments * (optimizer.offload and gpu_bytes > 0)  # a CPU's are in a file
     if "policy" in models and topology.sampler and topology.sampler.sync.every > 1:
         host_copies += 2 * models["policy"].gradient  # the published weights, and a save's copy of them
+    if (
+        "policy" in models and topology.sampler and topology.sampler.is_vllm
+    ):  # a sync's files, in shared memory
+        policy = roles["policy"]
+        host_copies += (
+            topology.sampler.dtype.itemsize * footprint(policy.spec).parameters // policy.layout.ranks
+        )
     least = state + plan.sampler_weights * (not sleeps)
     least_weights = max(
         state + plan.sampler_weights, least + max((model.gathered for model in models.values()), default=0)
