@@ -10,7 +10,7 @@ import platform
 from functools import cache
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_HUGE_HEAP_BYTES = 8 * 2**30
+HUGE_HEAP_BYTES = 8 * 2**30
 
 
 @cache
@@ -37,7 +37,7 @@ def _glibc() -> ctypes.CDLL | None:
 def _stretch_heap(libc: ctypes.CDLL) -> None:
     """Touches none of it, and asks for huge pages there."""
     libc.malloc.restype = ctypes.c_void_p
-    if start := libc.malloc(ctypes.c_size_t(_HUGE_HEAP_BYTES)):
+    if start := libc.malloc(ctypes.c_size_t(HUGE_HEAP_BYTES)):
         aligned = ctypes.c_void_p(start - start % mmap.PAGESIZE)
-        libc.madvise(aligned, ctypes.c_size_t(_HUGE_HEAP_BYTES), mmap.MADV_HUGEPAGE)
+        libc.madvise(aligned, ctypes.c_size_t(HUGE_HEAP_BYTES), mmap.MADV_HUGEPAGE)
         libc.free(ctypes.c_void_p(start))

@@ -116,18 +116,21 @@ class RoleMemory:
         is_whole = self._stage is None or self._stage < 2  # until the last backward pass
         accumulates = cut.passes > 1 or role.layout.pp > 1
         final = 4 * self._held.total("trained") if is_whole and accumulates else self.gradient
-        earlier, gathered = final * accumulates, self.gathered
+        slots = peak_slots(role, cut.passes)[self._pp_index] // role.chunks
+        # Where all forward passes come before the first backward one, no gradient lies beside all their activations.
+        fills_first = role.chunks == 1 and cut.passes <= slots and not cut.prefix
+        earlier, gathered = final * (accumulates and not fills_first), self.gathered
         table = self._table * (ends.trained >= self._table)
         if self._stage is not None and compute < 4:  # summed in float32, beside one in the compute dtype
             head, summing = compute * table, 4 * table
         else:
             head, summing = 4 * table * (not (is_whole and accumulates)), 0
         kept, working = self._activations()
+        waiting = kept * (slots - 1) // slots if fills_first else 0
         in_layer = self._in_flight() + self._reducing(layer)
         at_head = gathered + earlier + (head + summing) * self._has_head + self._rounded_head()
         stays = gathered if accumulates and self._stage != 3 else 0  # otherwise, freed layer by layer
         last_reduction = (stays * (self._stage == 2) + self.gradient) + self._reducing(ends)
-        slots = peak_slots(role, cut.passes)[self._pp_index] // role.chunks
         chunks = _KEPT_CHUNKS * (role.layout.cp == 1)
         others = self._logits(chunks) * max(0, slots - 1)  # of those that wait for their backward pass
         assert role.optimizer is not None
@@ -135,7 +138,7 @@ class RoleMemory:
         return [
             Moment(at_head, kept, others + self._logits(max(2, chunks + 1)) + self._logits(1) * compute // 4),
             Moment(gathered + earlier + head * self._has_head + in_layer, kept + working, others),
-            Moment(max(stays, self._gathered_of(ends)) + final + in_layer, working),
+            Moment(max(stays, self._gathered_of(ends)) + final + in_layer, waiting + working, others),
             Moment(
                 max(stays, self._gathered_of(ends)) + final + (head + summing) * (self._stage is not None)
             ),
