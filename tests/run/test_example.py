@@ -24,7 +24,7 @@ TALK = (
 def planned(config, *overrides):
     ended = command.syncline("plan", config, *overrides)
     assert ended.status == 0, ended.err
-    return ended.out
+    return ended.out.rpartition("\nVerdict: ")[0]
 
 
 def test_a_run_shows_what_it_learns_in_its_folder_its_report_and_its_plan(tiny_model, tmp_path):

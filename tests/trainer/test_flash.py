@@ -69,5 +69,5 @@ def test_a_prompt_is_not_copied_for_all_its_answers_at_once(monkeypatch):
     )
     runs = [(np.r_[:40, 40 + answer], 1) for answer in range(30)]
     query, keys = torch.ones(30, 1, 8), torch.ones(70, 1, 8)
-    flash._OnGpu(runs, 70, torch.device("cpu")).forward(query, keys, keys, flash._Scoring(1.0, None, None))
-    assert sum(seen) == 30 * 41 and max(seen) <= 100 + 41
+    flash._OnGpu(runs, 1, torch.device("cpu")).forward(query, keys, keys, flash._Scoring(1.0, None, None))
+    assert sum(seen) == 30 * 41 and max(seen) <= 100

@@ -182,11 +182,12 @@ class RoleMemory:
     def _path_keys(self) -> int:
         """FlashAttention's backward pass, on keys that are gathered path by path: those, their gradient for each query
         head and summed, and half of that in float32."""
-        group, longest, cp = self._workload.group, self._workload.longest, self._role.layout.cp
-        if not self._gpu_bytes or self._compute > 2 or group * cp == 1:
+        workload, cut, cp = self._workload, self._cut, self._role.layout.cp
+        paths = -(-cut.targets // workload.completion_tokens) if cut.tokens else 0
+        gathers = cp > 1 or cut.prefix or min(paths, workload.group) > 1
+        if not (self._gpu_bytes and self._compute == 2 and gathers and paths):
             return 0
-        paths = -(-self._cut.targets // self._workload.completion_tokens) * bool(self._cut.tokens)
-        tokens = min(GATHERED_TOKENS + longest, longest * (paths + (cp > 1)))
+        tokens = min(max(GATHERED_TOKENS // cp, workload.longest), workload.longest * (paths + (cp > 1)))
         return tokens * self._size.layer_keys * (self._compute * (2 + self._size.key_copies) + 2)
 
     def _logits(self, chunks: int) -> int:

@@ -22,7 +22,7 @@ from syncline.parallel.mesh import Axis
 
 # In packing order, each example's path, and how many of its tokens are new.
 Runs = Sequence[tuple[np.ndarray, int]]
-GATHERED_TOKENS = 2**16  # at a time on a GPU, and one more path
+GATHERED_TOKENS = 2**16  # at a time on a GPU, over all cp ranks. A longer path goes alone
 
 
 class _Scoring(NamedTuple):
@@ -76,11 +76,8 @@ def _agrees(device: torch.device, dtype: torch.dtype, width: int) -> bool:
 
 class Paths:
     def __init__(self, runs: Runs, split: TokenSplit, device: torch.device) -> None:
-        keys = runs[-1][0][-1] + 1
-        self._split = split
-        self._kernels = _kernels_for(
-            _pieces(runs, split.queries) if split.cp.size > 1 else runs, keys, device
-        )
+        self._split, cp = split, split.cp.size
+        self._kernels = _kernels_for(_pieces(runs, split.queries) if cp > 1 else runs, cp, device)
 
     def attend(
         self,
@@ -110,8 +107,8 @@ def _pieces(runs: Runs, queries: np.ndarray) -> Runs:
     return [(runs[run][0][: -left or None], int(new)) for run, left, new in pieces]
 
 
-def _kernels_for(runs: Runs, keys: int, device: torch.device) -> "_OnCpu | _OnGpu":
-    return _OnCpu(runs) if device.type == "cpu" else _OnGpu(runs, keys, device)
+def _kernels_for(runs: Runs, cp: int, device: torch.device) -> "_OnCpu | _OnGpu":
+    return _OnCpu(runs) if device.type == "cpu" else _OnGpu(runs, cp, device)
 
 
 class _Attend(torch.autograd.Function):
@@ -176,10 +173,13 @@ class _OnCpu:
 class _OnGpu:
     """FlashAttention takes each sequence's keys in one run, so paths that share tokens are gathered, some at a time."""
 
-    def __init__(self, runs: Runs, keys: int, device: torch.device) -> None:
-        gathers = any(new < len(path) for path, new in runs) or sum(new for _, new in runs) < keys
-        starts = np.cumsum([0, *(len(path) for path, _ in runs[:-1])])
-        cuts = [0, *np.flatnonzero(np.diff(starts // GATHERED_TOKENS * gathers)) + 1, len(runs)]
+    def __init__(self, runs: Runs, cp: int, device: torch.device) -> None:
+        gathers, cuts, tokens = cp > 1 or any(new < len(path) for path, new in runs), [0], 0
+        for index, (path, _) in enumerate(runs if gathers else ()):
+            if tokens and tokens + len(path) > GATHERED_TOKENS // cp:
+                cuts, tokens = [*cuts, index], 0
+            tokens += len(path)
+        cuts.append(len(runs))
         self._parts = [_Sequences(runs[first:stop], gathers, device) for first, stop in pairwise(cuts)]
         self._sizes = [part.tokens for part in self._parts]
 
