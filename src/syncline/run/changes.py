@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from syncline.config.algorithm import with_defaults
 from syncline.config.credentials import HIDDEN, REFERENCE
 from syncline.run.code_digest import code_digest
 from syncline.runtime.identity import changed_models, flattened, model_changes
@@ -37,7 +38,7 @@ def config_changes(
     saved: Mapping[str, Any], asked: Mapping[str, Any], was: Identity | None, now: Identity
 ) -> Changes:
     resolved = was.resolved if was else {}
-    before = flattened(saved) | resolved
+    before = flattened({**saved, "algorithm": with_defaults(saved.get("algorithm", {}))}) | resolved
     after = flattened(asked) | {key: now.resolved[key] for key in resolved if key in now.resolved}
     changes = Changes()
     for key, value in after.items():

@@ -34,14 +34,20 @@ class Model:
     def _begin_step(self) -> None:
         self.calls = self._targets = 0
         self._loss = 0.0
+        self._entropies: list[np.ndarray] = []  # of the step's targets, if its loss read them
         # The step's own divisor comes last. Until then, this one keeps the gradient at about its final size.
         self._divisor = 1
 
     def forward(self, batch: PackedBatch, shares: Shares | None = None) -> np.ndarray:
-        if not batch:
-            return np.empty(0)
+        return self._forward(batch, shares, Job([]))[0] if batch else np.empty(0)
+
+    def forward_with_entropies(self, batch: PackedBatch) -> np.ndarray:
+        """[2, targets]: the log-probs, and the entropies."""
+        return self._forward(batch, None, Job([], entropies=True)) if batch else np.empty((2, 0))
+
+    def _forward(self, batch: PackedBatch, shares: Shares | None, job: Job) -> np.ndarray:
         shares = shares or self._shares(batch)
-        arguments = [(self.name, job) for job in self._jobs(batch, shares, Job([]))]
+        arguments = [(self.name, each) for each in self._jobs(batch, shares, job)]
         return _in_order(batch, shares, self._workers.call_each(Worker.forward, arguments))
 
     def forward_backward(self, batch: PackedBatch, loss: Loss) -> np.ndarray:
@@ -59,12 +65,15 @@ class Model:
             raise error
         self.calls, self._targets = self.calls + 1, self._targets + len(batch.targets)
         self._loss += sum(result.loss for result in results)
-        return _in_order(batch, shares, results)
+        outputs = _in_order(batch, shares, results)
+        self._entropies += [outputs[1]] if loss.needs_entropy else []
+        return outputs[0]
 
     def optim_step(self, rate: float, divisor: float | None) -> dict[str, float]:
         divisor = divisor or max(1, self._targets)
         reports = self._workers.call(Worker.optim_step, self.name, self._divisor / divisor, rate)
         first, loss = reports[0], self._loss / divisor
+        entropies = joined(self._entropies)
         self._begin_step()
         self.steps += math.isfinite(first.grad_norm)
         if first.events:
@@ -75,6 +84,7 @@ class Model:
             "grad_norm": first.grad_norm,
             "learning_rate": rate,
             **first.metrics,
+            **({"policy_entropy": float(entropies.mean())} if len(entropies) else {}),
             "pipeline/peak_slots": max(report.peak_slots for report in reports),
         }
 
@@ -128,6 +138,7 @@ class Model:
 
 def _in_order(batch: PackedBatch, shares: Shares, results: Sequence[Result]) -> np.ndarray:
     order = joined([each for share in shares for each in share.micro_batches], np.int64)
-    outputs = np.empty(len(batch.targets))
-    outputs[batch.target_places(order)] = joined([result.outputs for result in results])
+    found = np.concatenate([result.outputs for result in results if result.outputs is not None], 1)
+    outputs = np.empty(found.shape)
+    outputs[:, batch.target_places(order)] = found
     return outputs

@@ -36,7 +36,8 @@ from syncline.trainer.work import Job, LossGradients, Work
 class Result:
     """One rank's part of a pass. Of each data-parallel replica, only one rank gives the outputs and the loss."""
 
-    outputs: np.ndarray = field(default_factory=lambda: np.empty(0))  # of the job's targets, in its order
+    # [figures, the job's targets in its order]: log-probs or values, then any entropies.
+    outputs: np.ndarray | None = None
     loss: float = 0.0  # not divided
     error: BaseException | None = None  # that the loss raised
 
@@ -172,7 +173,7 @@ class Trainer:
         outputs = [work.outputs[index] for index in sorted(work.outputs) if job.micro_batches[index]]
         if not outputs or self.mesh.tp.index > 0 or self.mesh.cp.index > 0:
             return Result(error=error)
-        return Result(torch.cat(outputs).cpu().numpy(), float(loss), error)
+        return Result(torch.cat(outputs, 1).cpu().numpy(), float(loss), error)
 
     def wants_recompute(self, tokens: int) -> bool:
         # Recomputing sends the tokens to the experts again, so all must or none.

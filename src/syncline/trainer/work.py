@@ -41,6 +41,7 @@ class Job:
     divisor: float = 1.0  # of the loss, and the same for every job of a step
     trace: bool = False
     prefixes: Sequence[Prefix] = ()
+    entropies: bool = False  # whether the model gives them too
 
 
 class LossGradients:
@@ -98,7 +99,7 @@ class Work:
         self.reduce_gradients, self._wants_recompute = replicas.finish_reduction, wants_recompute
         self._decoder, self._replicas, self._device, self._gradients = decoder, replicas, device, gradients
         self._trains, self._splits_backward = backward, splits_backward
-        self._needs_entropy = job.loss is not None and job.loss.needs_entropy
+        self._needs_entropy = job.entropies or (job.loss is not None and job.loss.needs_entropy)
         self._trees = _trees(job, decoder)
         self._prefixes = {index: prefix for prefix in job.prefixes for index in prefix.micro_batches}
         self.routings = {
@@ -110,7 +111,7 @@ class Work:
         self._graphs: dict[tuple[int, _Pass], tuple[Tensor | None, Tensor, Tensor | None]] = {}
         self._deferred: dict[tuple[int, int], list[Callable[[], None]]] = {}
         self._backwards_left = len(self._trees) * len(decoder.stages)
-        self.outputs: dict[int, Tensor] = {}  # by micro-batch, on the last stage
+        self.outputs: dict[int, Tensor] = {}  # by micro-batch, on the last stage: [figures, targets]
 
     def forward(self, stage: int, micro_batch: int, inputs: Tensor | None) -> Tensor | None:
         passes = self._passes("forward", micro_batch)
@@ -172,7 +173,7 @@ class Work:
             outputs = self._decoder(stage, packed, inputs, targets, recompute)
             if is_last:
                 outputs = tree.in_order(outputs)
-                self.outputs[key] = torch.atleast_2d(outputs.detach())[0]
+                self.outputs[key] = torch.atleast_2d(outputs.detach())
                 grad = self._gradients.of(key, outputs) if self._gradients else None
         if self._trains:
             self._graphs[stage, key] = inputs, outputs, grad

@@ -1,0 +1,111 @@
+"""The `algorithm` section, and what sets each algorithm apart."""
+
+from typing import Any, NamedTuple, Self, get_args
+
+from pydantic import model_validator
+
+from syncline.config.algorithm.common import CommonKeys, PairLossType, PolicyLossType, UnpairedLossType
+from syncline.config.algorithm.critic import CriticKeys
+from syncline.config.algorithm.distill import DistillKeys
+from syncline.config.algorithm.policy import ClippedKeys, GrpoKeys, RlooKeys
+from syncline.config.algorithm.preference import KtoKeys, PairKeys
+from syncline.config.algorithm.replay import ReplayKeys
+
+
+class _Algorithm(NamedTuple):
+    title: str
+    learning_rate: float
+    keys: tuple[str, ...]  # those of its section that it reads, beside the ones that all do
+    loss_types: tuple[str, ...] = ()  # the first is the default
+    beta: float = 0.0  # the default. If it has one, its loss is made of beta
+    is_online: bool = True
+    compares: bool = False  # a row's completions with each other, so it needs two or more
+
+
+def _keys(*groups: type[CommonKeys]) -> tuple[str, ...]:
+    return tuple(key for group in groups for key in group.model_fields if key not in CommonKeys.model_fields)
+
+
+_SAMPLED = ("num_generations", *_keys(ReplayKeys))
+_BATCHED = (*_SAMPLED, "beta", "mask_truncated_completions", "num_minibatches", "num_iterations")
+_CLIPPED = (*_BATCHED, *_keys(ClippedKeys))
+_GRPO, _PAIRS = (*_CLIPPED, *_keys(GrpoKeys)), _keys(PairKeys)
+
+ALGORITHMS = {
+    "grpo": _Algorithm("GRPO", 1e-6, _GRPO, get_args(PolicyLossType), compares=True),
+    "rloo": _Algorithm("RLOO", 1e-6, (*_CLIPPED, *_keys(RlooKeys)), compares=True),
+    "ppo": _Algorithm("PPO", 1e-6, (*_CLIPPED, *_keys(CriticKeys))),
+    "online_dpo": _Algorithm(
+        "Online DPO", 1e-6, (*_BATCHED, *_PAIRS), get_args(PairLossType), 0.1, compares=True
+    ),
+    "distill": _Algorithm("Distillation", 1e-6, (*_GRPO, *_keys(DistillKeys)), get_args(PolicyLossType)),
+    "flow": _Algorithm("A flow", 1e-6, _SAMPLED),
+    "sft": _Algorithm("SFT", 2e-5, (), is_online=False),
+    "dpo": _Algorithm("DPO", 1e-6, ("beta", *_PAIRS), get_args(PairLossType), 0.1, is_online=False),
+    "kto": _Algorithm(
+        "KTO", 1e-6, ("beta", *_keys(KtoKeys)), get_args(UnpairedLossType), 0.1, is_online=False
+    ),
+    "reward_model": _Algorithm("A reward model", 1e-4, (), is_online=False),
+}
+
+
+def with_defaults(section: dict[str, Any]) -> dict[str, Any]:
+    """With the defaults that depend on the algorithm. The first release stored `dapo` for every algorithm."""
+    algorithm = ALGORITHMS.get(str(section.get("name")))
+    if algorithm is None:
+        return section
+    if algorithm.loss_types and section.get("loss_type", "dapo") == "dapo":
+        section = {**section, "loss_type": algorithm.loss_types[0]}
+    return {"beta": algorithm.beta, **section}
+
+
+# The keys come in the order of these, from the last to the first.
+class AlgorithmConfig(
+    ReplayKeys, DistillKeys, KtoKeys, PairKeys, CriticKeys, RlooKeys, GrpoKeys, ClippedKeys
+):
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults(cls, value: Any) -> Any:
+        return with_defaults(value) if isinstance(value, dict) else value
+
+    @model_validator(mode="after")
+    def _can_learn(self) -> Self:
+        algorithm = ALGORITHMS[self.name]
+        if algorithm.beta and not self.beta:
+            raise ValueError(
+                f"algorithm.beta=0 leaves {self.name} no gradient. Use more than 0, such as 0.1."
+            )
+        if algorithm.compares and self.num_generations == 1:
+            raise ValueError(
+                f"algorithm.num_generations=1, but {self.name} compares a row's completions. Use 2 or more."
+            )
+        if algorithm.loss_types and not (self.loss_types and set(self.loss_types) <= {*algorithm.loss_types}):
+            given = self.loss_type if isinstance(self.loss_type, str) else f"[{', '.join(self.loss_type)}]"
+            raise ValueError(
+                f"algorithm.loss_type={given} isn't a loss of {self.name}. "
+                f"Use one of {', '.join(algorithm.loss_types)}."
+            )
+        return self
+
+    @property
+    def unread_keys(self) -> list[str]:
+        algorithm = ALGORITHMS[self.name]
+        read = ("name", "router_aux_loss_coef", *algorithm.keys, *["loss_type"] * bool(algorithm.loss_types))
+        return [key for key in type(self).model_fields if key not in read]
+
+    @property
+    def title(self) -> str:
+        return ALGORITHMS[self.name].title
+
+    @property
+    def learning_rate(self) -> float:
+        """What `auto` comes to."""
+        return ALGORITHMS[self.name].learning_rate
+
+    @property
+    def is_online(self) -> bool:
+        return ALGORITHMS[self.name].is_online
+
+    @property
+    def steps_per_batch(self) -> int:
+        return self.num_minibatches * self.num_iterations
