@@ -211,6 +211,8 @@ class Decoder(nn.Module):
 
     def _outputs(self, hidden: Tensor, targets: Targets) -> Tensor:
         rows = self.head_inputs(hidden[targets.positions])
+        if targets.gives_hidden:
+            return rows[targets.rows].T
         if self.spec.scores:
             return self.score.multiply(rows.float())[targets.rows, 0]
         return target_logprobs(rows, self.head, targets)

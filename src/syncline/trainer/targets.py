@@ -42,6 +42,7 @@ class BatchTargets:
                     temperature,
                     entropies,
                     keeps_logits=not self._split,
+                    places=tensor(chosen),
                 )
             )
         return targets or [Targets(tensor([0]), tensor([0]), tensor([0]), 1.0, entropies)]

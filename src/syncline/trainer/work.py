@@ -1,13 +1,14 @@
 """One call's micro-batches on one rank, as the tasks that the pipeline executor calls."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from syncline.models.layers.head import Targets, Teacher
 from syncline.models.layers.routing import Routing
 from syncline.models.paths import AnyDecoder
 from syncline.packed import TOKEN, PackedBatch
@@ -29,7 +30,8 @@ class Loss(Protocol):
     def needs_entropy(self) -> bool: ...
 
     def __call__(self, outputs: Tensor, batch: Any, entropies: Tensor | None = None, /) -> Tensor:
-        """`outputs` has a log-prob or a value for each of the `batch`'s targets."""
+        """`outputs` has a log-prob or a value for each of the `batch`'s targets. In a job with a teacher, the
+        divergences follow the entropies."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,10 @@ class Job:
     trace: bool = False
     prefixes: Sequence[Prefix] = ()
     entropies: bool = False  # whether the model gives them too
+    gives_hidden: bool = False  # the head's inputs, in place of all other outputs
+    teachers: Sequence[
+        Teacher
+    ] = ()  # for each micro-batch, with a row for each target. Only on the last stage
 
 
 class LossGradients:
@@ -72,8 +78,8 @@ class LossGradients:
     @torch.enable_grad()
     def _differentiate(self, outputs: Tensor, batch: PackedBatch) -> Tensor:
         assert self._job.loss is not None
-        logprobs, *entropies = torch.atleast_2d(outputs.requires_grad_().clone())
-        loss = self._job.loss(logprobs, batch, *entropies)
+        logprobs, *others = torch.atleast_2d(outputs.requires_grad_().clone())
+        loss = self._job.loss(logprobs, batch, *others)
         self.total += loss.detach()
         # Times dp * cp, as the ranks' gradients get averaged.
         scaled = loss / self._job.divisor * self._mesh.replicas
@@ -100,6 +106,7 @@ class Work:
         self._decoder, self._replicas, self._device, self._gradients = decoder, replicas, device, gradients
         self._trains, self._splits_backward = backward, splits_backward
         self._needs_entropy = job.entropies or (job.loss is not None and job.loss.needs_entropy)
+        self._gives_hidden, self._teachers = job.gives_hidden, job.teachers
         self._trees = _trees(job, decoder)
         self._prefixes = {index: prefix for prefix in job.prefixes for index in prefix.micro_batches}
         self.routings = {
@@ -170,6 +177,8 @@ class Work:
         else:
             if (prefix := self._prefixes.get(key)) and tree.context:
                 packed = self._states[stage, prefix].reading(packed)
+            if is_last:
+                targets = [self._for_distillation(each, key) for each in targets]
             outputs = self._decoder(stage, packed, inputs, targets, recompute)
             if is_last:
                 outputs = tree.in_order(outputs)
@@ -178,6 +187,18 @@ class Work:
         if self._trains:
             self._graphs[stage, key] = inputs, outputs, grad
         return outputs.detach()
+
+    def _for_distillation(self, targets: Targets, micro_batch: int) -> Targets:
+        if not self._teachers:
+            return replace(targets, gives_hidden=self._gives_hidden)
+        teacher = self._teachers[micro_batch]
+        if targets.places is None or not len(teacher.hidden):  # it only stands in for targets
+            hidden = teacher.hidden.new_zeros((1, teacher.hidden.shape[1]))
+        else:  # the targets of a row follow the same tokens, so the first speaks for all
+            firsts = torch.empty_like(targets.positions)
+            firsts.scatter_reduce_(0, targets.rows, targets.places, "amin", include_self=False)
+            hidden = teacher.hidden[firsts]
+        return replace(targets, teacher=teacher._replace(hidden=hidden), entropies=True)
 
     def _held_tokens(self, key: _Pass) -> int:
         """A prefix's activations stay while each of its micro-batches runs. The same on every cp rank."""

@@ -173,6 +173,8 @@ class GeneralDecoder(nn.Module):
     def _outputs(self, rows: Tensor, targets: Targets) -> Tensor:
         if self.spec.scores:
             return (rows.float() @ self.score.weight.to(self.dtype).float().T)[targets.rows, 0]
+        if self.head and targets.gives_hidden:
+            return self.head.scaled(rows.to(self.dtype))[targets.rows].T
         if self.head:
             return self.head.logprobs(rows.to(self.dtype), targets)
         return chunked_logprobs(rows, targets, rows.shape[1], own_logits)

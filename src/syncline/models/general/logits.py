@@ -11,6 +11,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
+from syncline.models.layers.divergence import divergence_of, kls_of
 from syncline.models.layers.head import CHUNK_LOGITS, Targets, head_logits, target_logprobs
 from syncline.models.layers.linear import Embedding
 from syncline.models.layers.token_rows import OwnRows, own_rows
@@ -44,7 +45,7 @@ class LinearHead:
         weight, bias, own = self.layer.weight.to(dtype), self.layer.bias, own_rows(self.layer)
         own = own and own._replace(weight=own.weight.to(dtype))
         if bias is None:
-            return head_logits(self._scaled(hidden), weight, self.cap, own)
+            return head_logits(self.scaled(hidden), weight, self.cap, own)
         return self._with_bias(weight, bias.to(dtype), own, hidden)
 
     def logprobs(self, hidden: Tensor, targets: Targets) -> Tensor:
@@ -55,9 +56,9 @@ class LinearHead:
         table = Embedding(len(weight), weight.shape[1], None, Axis(), self.cap)
         table.weight = weight
         vars(table)["token_adapter"] = getattr(self.layer, "token_adapter", None)
-        return target_logprobs(self._scaled(hidden), table, targets)
+        return target_logprobs(self.scaled(hidden), table, targets)
 
-    def _scaled(self, hidden: Tensor) -> Tensor:
+    def scaled(self, hidden: Tensor) -> Tensor:
         return hidden if self.scale == 1 else hidden * self.scale
 
     def _with_bias(self, weight: Tensor, bias: Tensor, own: OwnRows | None, hidden: Tensor) -> Tensor:
@@ -94,17 +95,21 @@ def chunked_logprobs(
 ) -> Tensor:
     """As `target_logprobs`, for any function from rows to their logits. The backward pass calls it again."""
 
-    def part(chunk: Tensor, at: Tensor, token_ids: Tensor) -> Tensor:
+    def part(chunk: Tensor, start: int, at: Tensor, token_ids: Tensor) -> Tensor:
         logprobs = (logits_of(chunk) / targets.temperature).log_softmax(1)
         figures = [logprobs[at, token_ids]]
         if targets.entropies:
             figures.append(-(logprobs.exp() * logprobs).sum(1)[at])
+        if teacher := targets.teacher:
+            theirs = (teacher.logits(slice(start, start + len(chunk))) / targets.temperature).log_softmax(1)
+            figures.append(divergence_of(kls_of(logprobs, theirs, teacher.share), teacher.share)[at])
         return torch.stack(figures)
 
     size = max(1, CHUNK_LOGITS // vocab_size)
-    outputs = rows.new_zeros((1 + targets.entropies, len(targets.rows)), dtype=torch.float32)
+    count = 1 + targets.entropies + bool(targets.teacher)
+    outputs = rows.new_zeros((count, len(targets.rows)), dtype=torch.float32)
     for index, chunk in enumerate(rows.split(size)):
         (inside,) = torch.where(targets.rows // size == index)
-        arguments = chunk, targets.rows[inside] % size, targets.token_ids[inside]
+        arguments = chunk, index * size, targets.rows[inside] % size, targets.token_ids[inside]
         outputs[:, inside] = torch.utils.checkpoint.checkpoint(part, *arguments, use_reentrant=False)
     return outputs if targets.entropies else outputs[0]

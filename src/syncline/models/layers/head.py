@@ -1,12 +1,13 @@
 """Log-probs of chosen tokens, a chunk of rows at a time, from one rank's slice of the vocabulary."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from syncline.models.layers.divergence import divergence_gradient, divergence_of, log_totals, partial_kls
 from syncline.models.layers.linear import Embedding, float32_gradient, locate
 from syncline.models.layers.products import add_product, input_gradient, product
 from syncline.models.layers.rounding import rounded
@@ -20,6 +21,27 @@ KEPT_LOGITS = 2**26
 _GPU_BYTES_PER_SCALE = 2**32  # on a GPU, both grow by their own size for this much of its memory
 
 
+class TeacherHead(NamedTuple):
+    """Its rows for the student's slice of the vocabulary."""
+
+    weight: Tensor
+    bias: Tensor | None
+    cap: float | None
+
+
+class Teacher(NamedTuple):
+    """Its distributions at some rows, as the inputs of its head."""
+
+    hidden: Tensor  # [rows, the teacher's width]
+    head: TeacherHead
+    share: float  # which divergence is wanted: see divergence.py
+
+    def logits(self, rows: slice) -> Tensor:
+        weight, bias, cap = self.head
+        logits = head_logits(self.hidden[rows], weight, None)
+        return _capped(logits if bias is None else logits.add_(bias), cap)
+
+
 @dataclass(frozen=True)
 class Targets:
     """What to score. Samples that share a prefix share a row, so a row can have several targets."""
@@ -30,10 +52,14 @@ class Targets:
     temperature: float
     entropies: bool = False  # whether the entropy at each target is wanted too
     keeps_logits: bool = True  # some, for the backward pass
+    places: Tensor | None = None  # [targets] among those of the micro-batch
+    teacher: Teacher | None = None  # to have the divergence from it too, after the entropies
+    gives_hidden: bool = False  # the head's inputs [width, targets], in place of all that
 
 
 def target_logprobs(hidden: Tensor, head: Embedding, targets: Targets) -> Tensor:
-    """hidden [rows, width] -> float32 log-probs [targets], or with entropies [2, targets].
+    """hidden [rows, width] -> float32 log-probs [targets], with entropies [2, targets], and with a teacher too
+    [3, targets].
 
     Every tp rank must call this.
     """
@@ -58,6 +84,10 @@ def head_logits(hidden: Tensor, weight: Tensor, cap: float | None, own: OwnRows 
         logits = product(hidden, weight).contiguous().float()
     if own is not None:
         own.put_logits(logits, hidden)
+    return _capped(logits, cap)
+
+
+def _capped(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
 
 
@@ -66,9 +96,13 @@ def chunk_rows(vocabulary: int, gpu_bytes: int | None) -> int:
     return size - size % 128 if size > 512 else size  # whole tiles of the product
 
 
-def _chunks(hidden: Tensor, head: Embedding) -> list[slice]:
+def _chunks(hidden: Tensor, head: Embedding, teacher: Teacher | None) -> list[slice]:
     gpu_bytes = torch.cuda.get_device_properties(hidden.device).total_memory if hidden.is_cuda else None
     size = chunk_rows(len(head.vocabulary), gpu_bytes)
+    if teacher:  # a chunk has twice the logits, and a collective, so every tp rank must have the same chunks
+        size = max(1, size // 2)
+        if head.tp.size > 1:
+            size = int(head.tp.all_reduce(torch.tensor([size], device=hidden.device), dist.ReduceOp.MIN))
     return [slice(start, min(start + size, len(hidden))) for start in range(0, len(hidden), size)]
 
 
@@ -88,14 +122,23 @@ class _Logprobs(torch.autograd.Function):
         cast, temperature = rounded(weight, hidden.dtype), targets.temperature
         picked = hidden.new_zeros(len(columns), dtype=torch.float32)
         statistics = hidden.new_empty((3, len(hidden)), dtype=torch.float32)
-        ctx.kept = {}
-        for index, chunk in enumerate(_chunks(hidden, head)):
+        teacher = targets.teacher
+        of_teacher = hidden.new_zeros(
+            (4 if teacher else 0, len(hidden)), dtype=torch.float32
+        )  # totals, and KLs
+        ctx.kept, ctx.chunks = {}, _chunks(hidden, head, teacher)
+        for index, chunk in enumerate(ctx.chunks):
             logits = head_logits(hidden[chunk], cast, head.cap, own)
             rows, inside = locate(targets.rows, range(chunk.start, chunk.stop))
             picked = torch.where(inside, logits[rows, columns], picked)
             statistics[:, chunk] = row_statistics(logits, temperature, targets.entropies)
+            theirs = None
+            if teacher:
+                theirs = teacher.logits(chunk)
+                of_teacher[:2, chunk] = both = log_totals(statistics[:, chunk], theirs, temperature, head.tp)
+                of_teacher[2:, chunk] = partial_kls(logits, theirs, both, temperature, teacher.share)
             if keep and index < KEPT_LOGITS // CHUNK_LOGITS:
-                ctx.kept[index] = logits
+                ctx.kept[index] = logits, theirs
         # Each rank has summed from its own peak.
         peaks = head.tp.all_reduce(statistics[0].clone(), dist.ReduceOp.MAX)
         shifts = (statistics[0] - peaks) / temperature
@@ -106,18 +149,23 @@ class _Logprobs(torch.autograd.Function):
         ]
         picked, totals, moments = head.tp.all_reduce(torch.cat(sums)).split([len(each) for each in sums])
         means = moments / totals
-        ctx.save_for_backward(hidden, peaks, totals, means)
+        if teacher:
+            of_teacher[2:] = head.tp.all_reduce(of_teacher[2:].clone())
+        ctx.save_for_backward(hidden, peaks, totals, means, of_teacher)
         ctx.weight, ctx.own, ctx.head, ctx.targets = weight, own, head, targets
         logprobs = picked - totals.log()[targets.rows]
         if not targets.entropies:
             return logprobs
-        return torch.stack([logprobs, (totals.log() - means)[targets.rows]])
+        figures = [totals.log() - means, *([divergence_of(of_teacher[2:], teacher.share)] if teacher else [])]
+        return torch.stack([logprobs, *(each[targets.rows] for each in figures)])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, peaks, totals, means), head, targets = ctx.saved_tensors, ctx.head, ctx.targets
+        (hidden, peaks, totals, means, of_teacher), head, targets = ctx.saved_tensors, ctx.head, ctx.targets
         grad = torch.atleast_2d(grad) / targets.temperature
-        by_row = -grad.new_zeros((len(grad), len(hidden))).index_add_(1, targets.rows, grad) / totals
+        by_row = grad.new_zeros((len(grad), len(hidden))).index_add_(1, targets.rows, grad)
+        teacher, of_teacher = targets.teacher, torch.cat([of_teacher[:3], by_row[2:]])
+        by_row = -by_row / totals
         # The entropy's derivative by z is -p (z - the mean of z).
         slopes = by_row[1] if targets.entropies else torch.zeros_like(means)
         by_row = torch.stack([peaks, by_row[0] - slopes * means, slopes])
@@ -128,10 +176,21 @@ class _Logprobs(torch.autograd.Function):
         own = ctx.own
         own_grad = own and torch.zeros_like(own.weight, dtype=torch.float32)
         with float32_gradient(ctx.weight) as weight:
-            for index, chunk in enumerate(_chunks(hidden, head)):
-                logits = ctx.kept.pop(index, None)
+            for index, chunk in enumerate(ctx.chunks):
+                logits, theirs = ctx.kept.pop(index, (None, None))
+                if logits is None:
+                    logits = head_logits(hidden[chunk], cast, head.cap, own)
+                if teacher:
+                    theirs = divergence_gradient(
+                        logits,
+                        teacher.logits(chunk) if theirs is None else theirs,
+                        of_teacher[:, chunk].contiguous(),
+                        targets.temperature,
+                        teacher.share,
+                        head.cap,
+                    )
                 logits_grad = logits_gradient(
-                    head_logits(hidden[chunk], cast, head.cap, own) if logits is None else logits,
+                    logits,
                     by_row[:, chunk].contiguous(),
                     rows - chunk.start,
                     columns,
@@ -140,6 +199,9 @@ class _Logprobs(torch.autograd.Function):
                     head.cap,
                     hidden.dtype,
                 )
+                if teacher:
+                    logits_grad += theirs
+                del logits, theirs
                 if own is not None:
                     taken = logits_grad[:, own.columns].float()
                     logits_grad.index_fill_(1, own.columns, 0)

@@ -11,11 +11,15 @@ from syncline import kernels
 _CACHED_LOGITS = 2**20  # a CPU's passes over this many stay in its cache
 
 
+def row_blocks(logits: Tensor) -> list[slice]:
+    size = max(1, _CACHED_LOGITS // logits.shape[1] if logits.is_cpu else len(logits))
+    return [slice(start, start + size) for start in range(0, len(logits), size)]
+
+
 @kernels.fused("softmax", row_dims=[0])
 def row_statistics(logits: Tensor, temperature: float, with_moments: bool) -> Tensor:
     """[3, rows]: each row's peak, its sum of exp(z), and if asked for its sum of z exp(z)."""
-    blocks = logits.split(max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits))
-    return torch.cat([_statistics(block, temperature, with_moments) for block in blocks], 1)
+    return torch.cat([_statistics(logits[each], temperature, with_moments) for each in row_blocks(logits)], 1)
 
 
 def _statistics(logits: Tensor, temperature: float, with_moments: bool) -> Tensor:
