@@ -3,7 +3,8 @@
 python examples/offline/make_data.py
 
 A row gives a made-up person's record and asks for one field. The wanted answer is a line of JSON. A rejected
-answer is a sentence in prose for DPO, and for the reward model the same JSON with another field in it.
+answer is a sentence in prose for DPO, and for the reward model the same JSON with another field in it. For KTO,
+every other row has the wanted answer, labelled true, and the rest have the prose, labelled false.
 """
 
 import json
@@ -24,7 +25,7 @@ def turn(role: str, content: str) -> list[dict[str, str]]:
     return [{"role": role, "content": content}]
 
 
-def make_rows(rng: random.Random) -> dict[str, dict[str, Any]]:
+def make_rows(rng: random.Random, label: bool) -> dict[str, dict[str, Any]]:
     record = {field: rng.choice(FIELDS[field]) for field in rng.sample(list(FIELDS), rng.randint(2, 4))}
     asked, other = rng.sample(list(record), 2)
     facts = ", ".join(f"{field}: {value}" for field, value in record.items())
@@ -34,6 +35,7 @@ def make_rows(rng: random.Random) -> dict[str, dict[str, Any]]:
     return {
         "chats": {"messages": prompt + right},
         "styles": {"prompt": prompt, "chosen": right, "rejected": prose},
+        "labels": {"prompt": prompt, "completion": right if label else prose, "label": label},
         "answers": {"prompt": prompt, "chosen": right, "rejected": wrong},
     }
 
@@ -43,7 +45,7 @@ def main() -> None:
     for split, size in SIZES.items():
         rows = []
         while len(rows) < size:
-            row = make_rows(rng)
+            row = make_rows(rng, len(rows) % 2 == 0)
             if (question := row["chats"]["messages"][0]["content"]) not in seen:  # none is in both splits
                 seen.add(question)
                 rows.append(row)

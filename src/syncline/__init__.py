@@ -54,12 +54,14 @@ def train(
     environment_factory: Callable[[], Any] | str | None = None,
     agent: Callable[..., Any] | str | None = None,
     flow: Callable[[list[list[Sample]], FlowContext], None] | None = None,
+    loss: Callable[..., Any] | None = None,
 ) -> dict[str, Any]:
     """Trains as `syncline train` does, resuming if `output_dir` has a checkpoint.
 
     `rewards` takes the place of the config's, and may hold functions. `dataset` takes the place of
     data.train, and `tools`, `environment_factory` and `agent` that of the same keys in `episodes`.
-    `flow` makes each batch's steps under algorithm.name=flow; see docs/extending.md.
+    `flow` makes each batch's steps under algorithm.name=flow, and `loss` takes the place of an offline
+    algorithm's; see docs/extending.md.
     Returns the latest value of each metric, or an empty dict if the run was already finished.
     """
     started = time.monotonic()
@@ -68,7 +70,7 @@ def train(
     from syncline.report.scrubbing import scrubbed
 
     with scrubbed():
-        loaded = load_config(config)
+        loaded = load_config(config, [] if loss is None else [f"algorithm.loss={_name_of(loss)!r}"])
         require_room(loaded)
         from syncline.recipes import commands
 
@@ -82,8 +84,18 @@ def train(
             environment_factory=environment_factory,
             agent=agent,
             flow=flow,
+            loss=loss,
             started=started,
         )
+
+
+def _name_of(loss: Any) -> str:
+    """For the run's config, which is then checked and stored as one that has a loss of its own."""
+    from syncline.processes.user_code import function_name
+
+    if not callable(loss):
+        raise InputError(f"The loss is {loss!r:.60}. Give a function, or name one in algorithm.loss.")
+    return f"{getattr(loss, '__module__', type(loss).__module__)}:{function_name(loss)}"
 
 
 def __getattr__(name: str) -> Any:

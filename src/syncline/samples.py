@@ -140,12 +140,19 @@ class TokenSequence(NamedTuple):
 
 @dataclass(frozen=True)
 class OfflineExample:
-    """A row that carries its own answers: SFT's sequences, or the chosen side's and then the rejected side's."""
+    """A row that carries its own answers: SFT's sequences, or the chosen side's and then the rejected side's.
+
+    A row with a label has only one of the two sides."""
 
     sequences: list[TokenSequence]
     margin: float = 0.0  # by how much a reward model should prefer the chosen one
     chosen_count: int = 1  # of a pair's sequences; more if the template rewrites the earlier turns of a side
     is_split: bool = False  # whether the row was too long for one sequence
+    row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # for a user's loss
+
+    @property
+    def sides(self) -> tuple[list[TokenSequence], list[TokenSequence]]:
+        return self.sequences[: self.chosen_count], self.sequences[self.chosen_count :]
 
 
 def all_failed(groups: Sequence[Group]) -> bool:

@@ -25,9 +25,18 @@ PAIRS = [
     {"prompt": turn("user", asked), "chosen": turn("assistant", good), "rejected": turn("assistant", bad)}
     for asked, good, bad in TALKS
 ]
+LABELLED = [
+    {
+        "prompt": pair["prompt"],
+        "completion": pair["rejected" if i % 3 == 1 else "chosen"],
+        "label": i % 3 != 1,
+    }
+    for i, pair in enumerate(PAIRS)
+]
 ROWS = {
     "sft": [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in PAIRS],
     "dpo": PAIRS,
+    "kto": LABELLED,
     "reward_model": PAIRS,
 }
 

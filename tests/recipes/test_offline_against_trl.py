@@ -3,6 +3,7 @@
 import math
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import datasets
 import peft
@@ -22,6 +23,7 @@ pytestmark = pytest.mark.usefixtures("reused_ranks", "no_report")
 TRAINERS = {
     "sft": (trl.SFTTrainer, trl.SFTConfig, []),
     "dpo": (trl.DPOTrainer, trl.DPOConfig, ["rewards/accuracies", "rewards/margins", "logps/chosen"]),
+    "kto": (trl.KTOTrainer, trl.KTOConfig, ["rewards/chosen", "rewards/margins", "logps/rejected"]),
     "reward_model": (trl.RewardTrainer, trl.RewardConfig, ["accuracy", "margin", "mean_reward"]),
 }
 # A step on each, with a resume between. Three tp ranks share KV heads, and a pair is over the token budget.
@@ -98,9 +100,12 @@ def run_trl(config, rows, template=None, **options):
         report_to=[],
         **options,
     )
-    trainer = trainer_type(
-        model, args=arguments, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer
-    )
+    more = {"ref_model": load(config, reference.model.path)} if (reference := config.roles.reference) else {}
+    dataset = datasets.Dataset.from_list(rows)
+    with mock.patch.object(datasets.Dataset, "shuffle", lambda self, seed: self):  # KTO's has no switch
+        trainer = trainer_type(
+            model, args=arguments, train_dataset=dataset, processing_class=tokenizer, **more
+        )
     trainer.train()
     return model, before, trainer.state.log_history[:-1]
 
@@ -116,7 +121,7 @@ def assert_as_trl(config, model, before, logs, names=()):
 @pytest.mark.parametrize(
     ("algorithm", "lora"),
     [
-        case(algorithm, lora, always=lora == "null" or algorithm == "dpo")
+        case(algorithm, lora, always=algorithm == "dpo" or (lora == "null") != (algorithm == "kto"))
         for algorithm in TRAINERS
         for lora in ("null", "{rank: 3, alpha: 12}")
     ],

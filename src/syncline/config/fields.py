@@ -29,6 +29,12 @@ def _no_nul(text: str) -> str:
     return text
 
 
+def _names_a_function(text: str) -> str:
+    if not all(text.rpartition(":")):
+        raise ValueError("must be FILE.py:NAME or MODULE:NAME")
+    return text
+
+
 def listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -40,6 +46,7 @@ Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Decay = Annotated[Number, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1), AfterValidator(_no_nul)]
+Function = Annotated[Text, AfterValidator(_names_a_function)]
 Auto = Literal["auto"]
 Dtype = Literal["auto", "float32", "bfloat16"]
 

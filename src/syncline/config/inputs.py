@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
     field_validator,
@@ -13,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from syncline.config.fields import Auto, Count, Number, Positive, Section, Text, listed
+from syncline.config.fields import Auto, Count, Function, Number, Positive, Section, Text, listed
 
 
 class ModelConfig(Section):
@@ -166,21 +165,12 @@ class RewardConfig(Section):
         return {"name": value} if isinstance(value, str) else value
 
 
-def _names_a_function(text: str) -> str:
-    if not all(text.rpartition(":")):
-        raise ValueError("must be FILE.py:NAME or MODULE:NAME")
-    return text
-
-
-_Function = Annotated[Text, AfterValidator(_names_a_function)]
-
-
 class EpisodesConfig(Section):
-    tools: Annotated[tuple[_Function, ...], BeforeValidator(listed)] = ()
+    tools: Annotated[tuple[Function, ...], BeforeValidator(listed)] = ()
     """Functions that the model may call, each `FILE.py:FUNCTION` or `MODULE:FUNCTION`."""
-    environment_factory: _Function | None = None
+    environment_factory: Function | None = None
     """A class, or a function that returns an environment, named like a tool. Its public methods are tools."""
-    agent: _Function | None = None
+    agent: Function | None = None
     """In place of those, a function that calls the model through [an OpenAI-compatible endpoint](agents.md)."""
     host: Text = "127.0.0.1"
     """The address on which the agent's endpoint listens."""

@@ -71,6 +71,7 @@ _RULES: dict[tuple[str, ...], Callable[[str, Path], str]] = {
     ("data", "train"): _data,
     ("data", "eval"): _data,
     ("rewards", "name"): _reward,
+    ("algorithm", "loss"): _function,
     ("episodes", "tools"): _function,
     ("episodes", "environment_factory"): _function,
     ("episodes", "agent"): _function,

@@ -157,6 +157,11 @@ class Config(Section):
                 f"algorithm.num_minibatches={self.algorithm.num_minibatches}, but a batch has {parts} "
                 f"{kind}. Use {parts} or fewer."
             )
+        if self.algorithm.name == self.algorithm.loss_type == "kto" and self.batch_size == 1:
+            raise ValueError(
+                "batch_size=1, but KTO estimates its KL from one row's answer to another's prompt. "
+                "Use 2 or more, or algorithm.loss_type=apo_zero_unpaired."
+            )
         if self.driver.dynamic_sampling and self.algorithm.num_generations == 1:
             raise ValueError("driver.dynamic_sampling needs algorithm.num_generations of 2 or more.")
         wanted = self.data.pass_rate

@@ -1,13 +1,22 @@
 """Rows that carry their own answers. Every row is checked at the start, and tokenised only when drawn."""
 
+import logging
 import math
 from abc import abstractmethod
+from collections import Counter
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from syncline.data.forms.arguments import template_arguments
-from syncline.data.forms.offline import demonstration_of, has_classes, margin_of, pair_of
+from syncline.data.forms.offline import (
+    demonstration_of,
+    has_classes,
+    label_of,
+    labelled_of,
+    margin_of,
+    pair_of,
+)
 from syncline.data.rows import Rows
 from syncline.data.table import Row, RowError
 from syncline.data.tokenised import Tokenised
@@ -16,13 +25,16 @@ from syncline.data.tokens.chat import Chat
 from syncline.errors import InputError
 from syncline.samples import Messages, OfflineExample, TokenSequence, common_prefix
 
+logger = logging.getLogger(__name__)
+
 _SAMPLE = 63  # rows from which to tell whether most fit
-_NOT_TO_LEARN = 'says not to learn it, with "label": false or "weight": 0 on every answer'
 _NO_TOKEN = "the row has no token to learn. Check it and model.chat_template."
 
 
 class OfflineExamples(Tokenised[OfflineExample]):
-    """Rows as tokenised examples for SFT, DPO or a reward model."""
+    """Rows as tokenised examples for SFT, DPO, KTO or a reward model."""
+
+    unwanted = 'says not to learn it, with "label": false or "weight": 0 on every answer'
 
     def __init__(
         self, rows: Rows, tokenizer: Any, max_length: int, end_token_ids: frozenset[int], vocab_size: int
@@ -31,8 +43,8 @@ class OfflineExamples(Tokenised[OfflineExample]):
         self._end_token_ids = end_token_ids
         for index in self._trials:
             self[index]
-        if not any(map(self._read, rows)):
-            raise InputError(f"every row of {rows.key} {_NOT_TO_LEARN}. Check those columns.")
+        if not any(map(self.read, rows)):
+            raise InputError(f"every row of {rows.key} {self.unwanted}. Check those columns.")
         if all(self[index] is None for index in range(len(self))):
             raise InputError(
                 f"data.max_length={max_length} leaves no row of {rows.key} anything to learn from. "
@@ -42,21 +54,22 @@ class OfflineExamples(Tokenised[OfflineExample]):
     def __getitem__(self, index: int) -> OfflineExample | None:
         row = self.rows[index]
         try:
-            if (parts := self._read(row)) is None:
+            if (parts := self.read(row)) is None:
                 return None
-            return self._example(row, self._chat(parts[-1], template_arguments(row)), *parts)
+            example = self._example(row, self._chat(parts[-1], template_arguments(row)), *parts)
+            return example and replace(example, row=row)
         except RowError as error:
             raise self.rows.fault(index, error) from None
 
     def why_skipped(self, index: int) -> str:
-        if self._read(self.rows[index]) is None:
-            return f"the row {_NOT_TO_LEARN}. Such rows are skipped and counted."
+        if self.read(self.rows[index]) is None:
+            return f"the row {self.unwanted}. Such rows are skipped and counted."
         return super().why_skipped(index)
 
     def check_most_fit(self) -> None:
         """For a `max_length` that nobody chose. It tries rows from all over the data."""
         spread = sorted({step * len(self) // _SAMPLE for step in range(_SAMPLE)})
-        tried = {index: parts for index in spread if (parts := self._read(self.rows[index]))}
+        tried = {index: parts for index in spread if (parts := self.read(self.rows[index]))}
         # A text alone is split into windows, and so always fits.
         whole = (index for index, parts in tried.items() if parts != (None, self.rows[index].get("text")))
         unfit = [index for index in whole if self[index] is None]
@@ -68,14 +81,14 @@ class OfflineExamples(Tokenised[OfflineExample]):
             )
 
     @abstractmethod
-    def _read(self, row: Row) -> tuple[Any, ...] | None:
+    def read(self, row: Row) -> tuple[Any, ...] | None:
         """The row's prompt, or None, and then its whole texts or conversations. Raises RowError."""
 
     @abstractmethod
     def _example(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None: ...
 
     def _contents(self, row: Row) -> tuple[Any, ...]:
-        return (self._read(row) or ())[1:]
+        return (self.read(row) or ())[1:]
 
     def _answers(self, chat: Chat, prompt: Messages | None, whole: Messages, *, is_compared: bool) -> Answers:
         messages = as_context(prompt or []) + whole[len(prompt or []) :]
@@ -100,7 +113,7 @@ class Demonstrations(OfflineExamples):
 
     too_long = "the row's first answer doesn't fit"
 
-    def _read(self, row: Row) -> tuple[Any, ...] | None:
+    def read(self, row: Row) -> tuple[Any, ...] | None:
         return demonstration_of(row, "label" in row and self._has_classes)
 
     @cached_property
@@ -142,7 +155,7 @@ class _Pairs(OfflineExamples):
 
     too_long = "the pair doesn't fit"
 
-    def _read(self, row: Row) -> tuple[Any, ...] | None:
+    def read(self, row: Row) -> tuple[Any, ...] | None:
         return pair_of(row)
 
 
@@ -152,14 +165,14 @@ class Preferences(_Pairs):
     def _example(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None:
         if isinstance(wholes[0], str):
             return self._of_texts(chat, prompt, wholes)
-        chosen, rejected = (self._answers(chat, prompt, side, is_compared=True) for side in wholes)
-        if chosen.is_split or rejected.is_split:
+        answers = [self._answers(chat, prompt, side, is_compared=True) for side in wholes]
+        if any(side.is_split for side in answers):
             return None
-        sequences = chosen.sequences + rejected.sequences
+        sequences = [each for side in answers for each in side.sequences]
         if prompt and all([each["role"] for each in side[len(prompt) :]] == ["assistant"] for side in wholes):
             sides = [each.prompt_ids + each.completion_ids for each in sequences]
             sequences = _from_one_start(chat.prompt(prompt), sides)
-        return OfflineExample(sequences, chosen_count=len(chosen.sequences))
+        return OfflineExample(sequences, chosen_count=len(answers[0].sequences))
 
     def _of_texts(self, chat: Chat, prompt: str | None, wholes: tuple[str, ...]) -> OfflineExample | None:
         sides = [self._checked(chat.finished(_with_one_bos(chat, prompt or "", side))) for side in wholes]
@@ -169,6 +182,40 @@ class Preferences(_Pairs):
             return None
         # With no prompt it is all that the two share, which would cancel in the loss anyway.
         return OfflineExample(_from_one_start(sides[0] if prompt is None else chat.prompt(prompt), sides))
+
+
+class LabelledAnswers(Preferences):
+    """For KTO: an answer with a `label`, or a pair as one answer of each kind."""
+
+    too_long = "the row doesn't fit"
+    unwanted = 'says not to learn it, with "weight": 0'
+
+    def read(self, row: Row) -> tuple[Any, ...] | None:
+        return labelled_of(row)
+
+    def warn_if_unbalanced(self, desirable_weight: float, undesirable_weight: float) -> None:
+        counts = Counter(map(label_of, self.rows))
+        good, bad = counts[True] + counts[None], counts[False] + counts[None]
+        if not (good and bad):
+            fix = 'Check the "label" column, unless that is meant'
+        elif (ratio := good * desirable_weight / (bad * undesirable_weight)) < 2 / 3:
+            fix = f"To balance them, set algorithm.desirable_weight={desirable_weight / ratio:.3g}"
+        elif ratio > 2:
+            fix = f"To balance them, set algorithm.undesirable_weight={undesirable_weight * ratio:.3g}"
+        else:
+            return
+        logger.warning("%s has %d desirable and %d undesirable answers. %s.", self.rows.key, good, bad, fix)
+
+    def _example(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None:
+        if prompt is None:  # it is what the two sides share
+            return super()._example(row, chat, prompt, *wholes)
+        sides = []
+        for whole in wholes:
+            if (alone := super()._example(row, chat, prompt, whole)) is None:
+                return None
+            sides.append(alone.sequences)
+        desirable = 0 if label_of(row) is False else len(sides[0])
+        return OfflineExample([each for side in sides for each in side], chosen_count=desirable)
 
 
 def _with_one_bos(chat: Chat, prompt: str, whole: str) -> str:
@@ -185,9 +232,9 @@ def _from_one_start(prompt_ids: list[int], sides: list[list[int]]) -> list[Token
 class Rankings(_Pairs):
     """For a reward model: each whole sequence, whose score is at its end."""
 
-    def _read(self, row: Row) -> tuple[Any, ...] | None:
+    def read(self, row: Row) -> tuple[Any, ...] | None:
         margin_of(row)
-        return super()._read(row)
+        return super().read(row)
 
     def _example(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None:
         sides = [self._checked(chat.finished(side)) for side in wholes]

@@ -26,9 +26,9 @@ from syncline.models.spec import SCORE, ModelSpec
 from syncline.pretrained.names import Names, names_of
 from syncline.pretrained.rows import with_rows
 from syncline.recipes.comparisons import Finding, compare_gradients, compare_greedy, compare_outputs
-from syncline.recipes.offline import prepare
+from syncline.recipes.objectives import prepare
 from syncline.rewards.entries import reward_models
-from syncline.run.task import read_rows, tokenised
+from syncline.run.task import load_own_loss, read_rows, tokenised
 from syncline.runtime.fresh import fresh_tensors
 from syncline.runtime.inputs import Inputs, read_model
 from syncline.runtime.loading import Weights, model_weights, starting_weights
@@ -152,10 +152,11 @@ def _offline_trial(
     draws: Sequence[tuple[int, OfflineExample]],
     sequences: list[TokenSequence],
 ) -> _Trial:
+    own_loss = load_own_loss(inputs.config)
     with Runtime.open(inputs, weights) as runtime:
-        samples, loss = prepare(runtime, [example for _, example in draws])
-        runtime.forward_backward(samples, loss)
-        gradients = runtime.models["policy"].gradients(loss.divisor(samples))
+        step = prepare(runtime, [example for _, example in draws], own_loss, runtime.forward)
+        runtime.forward_backward(step.batch, step.loss)
+        gradients = runtime.models["policy"].gradients(step.divisor)
     return _Trial([sequence for _, example in draws for sequence in example.sequences], gradients, [], [])
 
 

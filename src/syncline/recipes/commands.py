@@ -29,7 +29,6 @@ from syncline.runtime.loading import starting_weights
 from syncline.runtime.runtime import Runtime
 
 RECIPES: dict[str, Recipe] = {"grpo": grpo, "rloo": rloo, "ppo": ppo, "online_dpo": online_dpo}
-RECIPES |= dict.fromkeys(("sft", "dpo", "reward_model"), offline)
 
 
 def train(
@@ -41,6 +40,7 @@ def train(
     environment_factory: Source | None = None,
     agent: Source | None = None,
     flow: Flow | None = None,
+    loss: Source | None = None,
     started: float | None = None,
 ) -> dict[str, Any]:
     """Starts the run, or resumes it. Returns the latest value of each metric that this call logged."""
@@ -60,11 +60,21 @@ def train(
         "episodes.environment_factory": environment_factory or config.episodes.environment_factory,
         "episodes.agent": agent or config.episodes.agent,
         "flow": flow,
+        **(
+            {"algorithm.loss": config.algorithm.loss if loss is None else loss}
+            if config.algorithm.loss
+            else {}
+        ),
     }
     provenance = recall(config, code, state)
-    with Task(config, rewards, tools, environment_factory, agent) as task, ending_its_processes(flow) as flow:
+    with (
+        Task(config, rewards, tools, environment_factory, agent, loss) as task,
+        ending_its_processes(flow) as flow,
+    ):
         inputs = _read_inputs(provenance, task, dataset, state)
-        recipe = RECIPES[name] if flow is None else partial(run_flow, flow)
+        recipe: Recipe = partial(offline, own_loss=task.own_loss)
+        if config.algorithm.is_online:
+            recipe = RECIPES[name] if flow is None else partial(run_flow, flow)
         return run_recipe(recipe, evaluate_held_out, inputs, task, provenance, limit)
 
 

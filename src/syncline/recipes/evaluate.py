@@ -13,9 +13,10 @@ from syncline.sampling import Sampling
 def evaluate(runtime: Runtime, task: Task, state: TrainerState) -> tuple[dict[str, float], list[Group]]:
     """The metrics, and in RL the groups that they are of."""
     assert task.held_out is not None
-    metrics, groups = (
-        _sampled(runtime, task, state) if task.scorer else (held_out_metrics(runtime, task.held_out), [])
-    )
+    if task.scorer:
+        metrics, groups = _sampled(runtime, task, state)
+    else:
+        metrics, groups = held_out_metrics(runtime, task.held_out, task.own_loss), []
     return {f"eval/{name}": value for name, value in metrics.items()}, groups
 
 

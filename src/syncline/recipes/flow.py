@@ -28,7 +28,14 @@ def require_flow(config: Config, flow: Flow | None) -> None:
     name = config.algorithm.name
     if name != "flow":
         if flow is not None:
-            raise InputError(f"A flow has no effect with algorithm.name={name}. Set algorithm.name=flow.")
+            fix = (
+                ""
+                if config.algorithm.is_online
+                else ", or to learn from rows' own answers give loss=function"
+            )
+            raise InputError(
+                f"A flow has no effect with algorithm.name={name}. Set algorithm.name=flow{fix}."
+            )
     elif not callable(flow):
         raise InputError(
             "algorithm.name=flow needs its function. Call syncline.train(config, flow=function) from Python."

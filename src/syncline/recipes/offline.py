@@ -1,59 +1,74 @@
-"""SFT, DPO and reward models, which learn from rows as they are and start no sampler."""
+"""SFT, DPO, KTO and reward models, which learn from rows as they are and start no sampler."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from syncline.algorithms.offline_losses import LikelihoodLoss, PairBatch, PairLoss, RankingLoss
+from syncline.algorithms.own_loss import OwnLoss
 from syncline.data.tokenised import Tokenised
+from syncline.errors import InputError, RunError
 from syncline.packed import PackedBatch
+from syncline.processes.user_code import describe
+from syncline.recipes.objectives import prepare
 from syncline.run.run import Run
 from syncline.runtime.runtime import Runtime
 from syncline.samples import OfflineExample
 from syncline.stopping import raise_if_overdue
+from syncline.trainer.work import Loss
 
 
-def offline(runtime: Runtime, run: Run) -> None:
+def offline(runtime: Runtime, run: Run, own_loss: OwnLoss | None) -> None:
     for batch in run.batches():
-        samples, loss = prepare(runtime, batch.examples)
-        outputs = runtime.forward_backward(samples, loss)
-        batch.log_step(runtime.optim_step(divisor=loss.divisor(samples)) | loss.metrics(outputs, samples))
+        step = prepare(runtime, batch.examples, own_loss, runtime.forward)
+        outputs = runtime.forward_backward(step.batch, step.loss)
+        batch.log_step(runtime.optim_step(divisor=step.divisor) | step.metrics(outputs))
 
 
-def prepare(runtime: Runtime, examples: Sequence[OfflineExample]) -> tuple[PackedBatch, Any]:
-    """The algorithm's loss, and the examples packed with what it reads."""
-    config = runtime.config.algorithm
-    sequences = [sequence for example in examples for sequence in example.sequences]
-    if config.name == "sft":
-        return PackedBatch.of(sequences), LikelihoodLoss()
-    places = [(n, example, i) for n, example in enumerate(examples) for i in range(len(example.sequences))]
-    pairs = PairBatch.of(
-        sequences,
-        bundles=[number for number, _, _ in places],
-        baselines=[0.0 if index else example.margin for _, example, index in places],
-        opens_side=[index in (0, example.chosen_count) for _, example, index in places],
-    )
-    if config.name == "reward_model":
-        return pairs, RankingLoss(1.0)
-    pairs.baselines = pairs.sums(runtime.forward(pairs, model="reference")).tolist()
-    return pairs, PairLoss(config.beta)
-
-
-def held_out_metrics(runtime: Runtime, data: Tokenised[OfflineExample]) -> dict[str, float]:
+def held_out_metrics(
+    runtime: Runtime, data: Tokenised[OfflineExample], own_loss: OwnLoss | None
+) -> dict[str, float]:
     """Worked out over all the rows at once, so that they don't depend on the batch size."""
     examples = [example for row in range(len(data)) if (example := data[row]) is not None]
-    size, parts, outputs = runtime.config.batch_size, [], []
-    for start in range(0, len(examples), size):
-        raise_if_overdue()
-        samples, loss = prepare(runtime, examples[start : start + size])
-        parts.append(samples)
-        outputs.append(runtime.forward(samples))
-    samples, values = type(samples).concatenate(parts), np.concatenate(outputs)
+    size = runtime.config.batch_size
+
+    def forward(batch: PackedBatch, model: str) -> np.ndarray:
+        return _in_parts(partial(runtime.forward, model=model), batch, size)
+
+    step = prepare(runtime, examples, own_loss, forward)
+    if step.loss.needs_entropy:
+        outputs = _in_parts(runtime.model("policy").forward_with_entropies, step.batch, size)
+    else:
+        outputs = forward(step.batch, "policy")[None]
+    loss = _value(step.loss, step.batch, torch.from_numpy(outputs))
     return {
-        "loss": loss(torch.from_numpy(values), samples).item() / loss.divisor(samples),
-        **loss.metrics(values, samples),
+        "loss": loss / step.divisor,
+        **step.metrics(outputs[0]),
         "skipped_rows": len(data) - len(examples),
         "split_rows": sum(example.is_split for example in examples),
     }
+
+
+def _in_parts(forward: Callable[[PackedBatch], np.ndarray], batch: PackedBatch, bundles: int) -> np.ndarray:
+    """With so many bundles at a time, a pass is no larger than a step."""
+    outputs = []
+    for part in np.split(np.arange(len(batch)), np.flatnonzero(np.diff(batch.bundles // bundles)) + 1):
+        raise_if_overdue()
+        outputs.append(forward(batch.take(part)))
+    return np.concatenate(outputs, -1)
+
+
+def _value(loss: Loss, batch: Any, outputs: Tensor) -> float:
+    """`outputs` is [figures, targets]. A user's loss gets them as it does in training."""
+    if not isinstance(loss, OwnLoss):
+        return loss(outputs[0], batch).item()
+    logprobs, *entropies = outputs.float().requires_grad_()
+    try:
+        return loss(logprobs, batch, *entropies).item()
+    except InputError:
+        raise
+    except Exception as error:
+        raise RunError(f"On data.eval, the loss failed with {describe(error)}") from error

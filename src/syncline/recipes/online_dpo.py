@@ -1,6 +1,6 @@
 """Online DPO: each group's best completion is preferred to its worst."""
 
-from syncline.algorithms.offline_losses import PairBatch, PairLoss
+from syncline.algorithms.dpo_loss import PairBatch, PairLoss
 from syncline.driver.batch import RolloutBatch
 from syncline.packed import PackedBatch
 from syncline.run.run import Run
@@ -8,23 +8,22 @@ from syncline.runtime.runtime import Runtime
 
 
 def online_dpo(runtime: Runtime, run: Run) -> None:
-    loss = PairLoss(run.config.algorithm.beta)
+    loss = PairLoss(run.config.algorithm)
     for batch in run.batches():
         sides = _pairs(batch)
         batch.advantages[sides[::2]], batch.advantages[sides[1::2]] = 1, -1
         packed = batch.pack(sides, PackedBatch)
         packed.bundles = (packed.opens_sample.cumsum() - 1) // 2
-        baselines = packed.sums(runtime.forward(packed, model="reference")).tolist()
-        pairs = PairBatch(**vars(packed), baselines=baselines, opens_side=packed.opens_sample.tolist())
+        pairs = PairBatch.against(runtime.forward(packed, model="reference"), packed)
         for span in batch.passes(batch.cut(by_group=True)):
-            minibatch = pairs.within(span)
+            minibatch = loss.prepare(pairs.within(span), runtime.forward)
             logprobs = runtime.forward_backward(minibatch, loss)
             batch.note_logprobs(minibatch.sample_indices, logprobs)
             metrics = runtime.optim_step(divisor=loss.divisor(minibatch))
-            metrics["pairs"] = sum(minibatch.opens_side) // 2
+            metrics["pairs"] = len(minibatch.sample_indices) // 2
             if minibatch:
                 metrics |= loss.metrics(logprobs, minibatch)
-                metrics["kl"] = float(logprobs.sum() - sum(minibatch.baselines)) / len(logprobs)
+                metrics["kl"] = float((logprobs - minibatch.ref_logprobs).mean())
             batch.log_minibatch(metrics, span)
 
 

@@ -48,6 +48,7 @@ _SECTIONS = {
         "eval/loss": "Loss",
         "eval/accuracy": "Accuracy",
         "eval/rewards/accuracies": "Accuracy",
+        "eval/rewards/margins": "Margin",
         "eval/logps/accuracies": "Chosen is likelier",
         "eval/completions/mean_length": "Completion length",
     },

@@ -41,8 +41,12 @@ def _prompt(prompt: Prompt, tokenizer: Any, config: Config) -> Iterator[Piece]:
 
 
 def _offline(example: OfflineExample, tokenizer: Any, algorithm: str) -> Iterator[Piece]:
-    every, split = example.sequences, example.chosen_count
-    sides = {"The row": every} if algorithm == "sft" else {"Chosen": every[:split], "Rejected": every[split:]}
+    titles = ("Desirable", "Undesirable") if algorithm == "kto" else ("Chosen", "Rejected")
+    sides = (
+        {"The row": example.sequences}
+        if algorithm == "sft"
+        else dict(zip(titles, example.sides, strict=True))
+    )
     for side, sequences in sides.items():
         for number, sequence in enumerate(sequences[:_MOST_SEQUENCES], 1):
             title = side if len(sequences) == 1 else f"{side}, sequence {number} of {len(sequences):,}"

@@ -86,7 +86,7 @@ def recall(config: Config, code: Mapping[str, Any], state: Mapping[str, Any]) ->
     """`state` is the `stored_run_state`."""
     code = {key: each if isinstance(each, list | tuple) else [each] for key, each in code.items()}
     digests = {
-        key: [code_digest(entry, runs_here=key == "flow") for entry in entries]
+        key: [code_digest(entry, runs_here=key in ("flow", "algorithm.loss")) for entry in entries]
         for key, entries in code.items()
     }
     files = [(key, source_file(entry)) for key, entries in code.items() for entry in entries]

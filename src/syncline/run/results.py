@@ -25,8 +25,8 @@ def describe_export(inputs: Inputs, step: int, checkpoint: Path) -> dict[str, An
 
 
 def reference_of(stored_config: dict[str, Any]) -> dict[str, Any] | None:
-    """The model that a DPO run is measured against."""
-    if stored_config.get("algorithm", {}).get("name") != "dpo":
+    """The model that a DPO or KTO run is measured against."""
+    if stored_config.get("algorithm", {}).get("name") not in ("dpo", "kto"):
         return None
     model = (stored_config["roles"]["reference"] or {}).get("model") or stored_config["model"]
     named = (ModelConfig.model_validate(each).tokens for each in (model, stored_config["model"]))
@@ -56,7 +56,7 @@ def for_evaluation(config: Config) -> Config:
         config = config.model_copy(update={"checkpoint": CheckpointConfig()})
     reference = config.roles.reference or ReferenceConfig()
     recorded = reference_of(run) or read_marker(model).get("reference")
-    if config.algorithm.name != "dpo" or reference.model is not None or recorded is None:
+    if config.algorithm.is_online or not config.has_reference or reference.model or recorded is None:
         return config
     reference = reference.model_copy(update={"model": _find_reference(recorded, config, written)})
     return config.model_copy(update={"roles": config.roles.model_copy(update={"reference": reference})})

@@ -1,11 +1,15 @@
 """A run's rows, and the rewards and tools that go with them."""
 
+import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
+import cloudpickle
+
+from syncline.algorithms.own_loss import OwnLoss
 from syncline.config.schema import Config
-from syncline.data.offline_examples import Demonstrations, Preferences, Rankings
+from syncline.data.offline_examples import Demonstrations, LabelledAnswers, Preferences, Rankings
 from syncline.data.prompts import AgentPrompts, Prompts
 from syncline.data.rows import Rows, load_rows
 from syncline.data.sources.reading import has_text_files
@@ -14,8 +18,10 @@ from syncline.data.tokenised import Tokenised
 from syncline.episodes.host import Source
 from syncline.episodes.toolbox import Toolbox
 from syncline.errors import InputError
+from syncline.processes.user_code import find_function, loading
 from syncline.rewards.loading import Reward
 from syncline.rewards.scorer import RewardEntry, Scorer
+from syncline.run.code_digest import source_file
 from syncline.run.provenance import pins_of, stored_run_state
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.reward_model import RewardModelClient
@@ -23,7 +29,12 @@ from syncline.runtime.runtime import Runtime
 from syncline.sampling import Sampling
 
 Dataset = Iterable[Mapping[str, Any]]
-_READERS: dict[str, Any] = {"sft": Demonstrations, "dpo": Preferences, "reward_model": Rankings}
+_READERS: dict[str, Any] = {
+    "sft": Demonstrations,
+    "dpo": Preferences,
+    "kto": LabelledAnswers,
+    "reward_model": Rankings,
+}
 
 
 class Task:
@@ -39,7 +50,9 @@ class Task:
         tools: Sequence[Source] | Source | None = None,
         environment_factory: Source | None = None,
         agent: Source | None = None,
+        loss: Source | None = None,
     ) -> None:
+        self.own_loss = load_own_loss(config, loss)
         with ExitStack() as stack:
             self.toolbox = stack.enter_context(Toolbox(config, tools, environment_factory, agent))
             self.scorer = None
@@ -69,6 +82,22 @@ class Task:
             self.scorer.reward_models[name] = RewardModelClient(
                 runtime.workers.trainers, runtime.inputs, name
             )
+
+
+def load_own_loss(config: Config, given: Source | None = None) -> OwnLoss | None:
+    """The function that is `given`, or else that algorithm.loss names."""
+    if (source := config.algorithm.loss if given is None else given) is None:
+        return None
+    try:
+        with loading():
+            loss = OwnLoss.of(find_function(source))
+    except InputError as error:
+        raise InputError(f"algorithm.loss: {error}") from None
+    if loss.needs_entropy and config.algorithm.name == "reward_model":
+        raise InputError("algorithm.loss: a reward model's scores have no entropies. Remove that parameter.")
+    if source_file(source) and (module := inspect.getmodule(loss.function)):
+        cloudpickle.register_pickle_by_value(module)  # a rank may not find the file
+    return loss
 
 
 def read_rows(
@@ -117,6 +146,10 @@ def tokenised(inputs: Inputs, rows: Rows, toolbox: Toolbox | None = None) -> Tok
         examples = reader(rows, inputs.tokenizer, inputs.max_length, inputs.end_token_ids, size)
         if config.data.max_length is None:
             examples.check_most_fit()
+        if isinstance(examples, LabelledAnswers) and rows.key != "data.eval" and not config.algorithm.loss:
+            examples.warn_if_unbalanced(
+                config.algorithm.desirable_weight, config.algorithm.undesirable_weight
+            )
         return examples
     if toolbox is None:
         return inputs.prompts(rows)

@@ -5,7 +5,6 @@ Base models often leave the rows of their chat tokens alike."""
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from syncline.data.forms.offline import demonstration_of, pair_of
 from syncline.data.offline_examples import OfflineExamples
 from syncline.data.tokenised import Tokenised
 from syncline.errors import InputError
@@ -26,19 +25,19 @@ def refuse_untrained(inputs: Inputs, data: Tokenised[Any]) -> None:
 
 
 def refuse_untrained_tokens(inputs: Inputs, examples: OfflineExamples) -> None:
-    """For SFT's answers and DPO's chosen ones."""
+    """For SFT's answers and the chosen or desirable ones of DPO and KTO."""
     tokenizer = inputs.tokenizer
     if (head := _frozen_head(inputs)) is None:
         return
-    ends, is_pair = inputs.end_token_ids, inputs.config.algorithm.name == "dpo"
+    ends, has_sides = inputs.end_token_ids, inputs.config.algorithm.name != "sft"
     untrained = head.untrained(ends, ends)
     tried = [examples[row] for row in range(0, len(examples), -(-len(examples) // _ROWS_TRIED))]
     if untrained:
-        tried += _one_of_each_ending(examples, tokenizer.convert_ids_to_tokens(list(untrained)), is_pair)
+        tried += _one_of_each_ending(examples, tokenizer.convert_ids_to_tokens(list(untrained)))
     learnt = {
         token
         for example in filter(None, tried)
-        for sequence in example.sequences[: example.chosen_count if is_pair else None]
+        for sequence in (example.sides[0] if has_sides else example.sequences)
         for token in sequence.scored_ids
     }
     untrained |= head.untrained(learnt.intersection(tokenizer.added_tokens_decoder) - ends, ends)
@@ -75,14 +74,11 @@ def _refusal(inputs: Inputs, need: str, token: int, untrained: Mapping[int, floa
     )
 
 
-def _one_of_each_ending(
-    examples: OfflineExamples, texts: Collection[str], is_pair: bool
-) -> Iterator[OfflineExample]:
+def _one_of_each_ending(examples: OfflineExamples, texts: Collection[str]) -> Iterator[OfflineExample]:
     """An answer ends as a text, a turn or a tool call does, or with one of `texts` that the row itself spells."""
     seen: set[Any] = set()
     for index, row in enumerate(examples.rows):
-        # `examples` has already refused a label that can't be a class.
-        if (parts := pair_of(row) if is_pair else demonstration_of(row, label_is_class=True)) is None:
+        if (parts := examples.read(row)) is None:
             continue
         prompt, whole = parts[:2]
         answer: Any = whole[len(prompt or "") :]
@@ -90,6 +86,6 @@ def _one_of_each_ending(
             ending: Any = tuple(text in answer for text in texts)
         else:
             ending = frozenset(bool(each.get("tool_calls")) for each in answer if each["role"] == "assistant")
-        if ending not in seen and (example := examples[index]):
+        if ending not in seen and (example := examples[index]) and example.chosen_count:
             seen.add(ending)
             yield example

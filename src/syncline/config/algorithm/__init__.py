@@ -8,7 +8,7 @@ from syncline.config.algorithm.common import CommonKeys, PairLossType, PolicyLos
 from syncline.config.algorithm.critic import CriticKeys
 from syncline.config.algorithm.distill import DistillKeys
 from syncline.config.algorithm.policy import ClippedKeys, GrpoKeys, RlooKeys
-from syncline.config.algorithm.preference import KtoKeys, PairKeys
+from syncline.config.algorithm.preference import KtoKeys, OwnLossKeys, PairKeys
 from syncline.config.algorithm.replay import ReplayKeys
 
 
@@ -40,12 +40,12 @@ ALGORITHMS = {
     ),
     "distill": _Algorithm("Distillation", 1e-6, (*_GRPO, *_keys(DistillKeys)), get_args(PolicyLossType)),
     "flow": _Algorithm("A flow", 1e-6, _SAMPLED),
-    "sft": _Algorithm("SFT", 2e-5, (), is_online=False),
-    "dpo": _Algorithm("DPO", 1e-6, ("beta", *_PAIRS), get_args(PairLossType), 0.1, is_online=False),
+    "sft": _Algorithm("SFT", 2e-5, ("loss",), is_online=False),
+    "dpo": _Algorithm("DPO", 1e-6, ("loss", "beta", *_PAIRS), get_args(PairLossType), 0.1, is_online=False),
     "kto": _Algorithm(
-        "KTO", 1e-6, ("beta", *_keys(KtoKeys)), get_args(UnpairedLossType), 0.1, is_online=False
+        "KTO", 1e-6, ("loss", "beta", *_keys(KtoKeys)), get_args(UnpairedLossType), 0.1, is_online=False
     ),
-    "reward_model": _Algorithm("A reward model", 1e-4, (), is_online=False),
+    "reward_model": _Algorithm("A reward model", 1e-4, ("loss",), is_online=False),
 }
 
 
@@ -61,7 +61,7 @@ def with_defaults(section: dict[str, Any]) -> dict[str, Any]:
 
 # The keys come in the order of these, from the last to the first.
 class AlgorithmConfig(
-    ReplayKeys, DistillKeys, KtoKeys, PairKeys, CriticKeys, RlooKeys, GrpoKeys, ClippedKeys
+    ReplayKeys, DistillKeys, OwnLossKeys, KtoKeys, PairKeys, CriticKeys, RlooKeys, GrpoKeys, ClippedKeys
 ):
     @model_validator(mode="before")
     @classmethod
@@ -71,7 +71,11 @@ class AlgorithmConfig(
     @model_validator(mode="after")
     def _can_learn(self) -> Self:
         algorithm = ALGORITHMS[self.name]
-        if algorithm.beta and not self.beta:
+        if self.loss and algorithm.is_online:
+            raise ValueError(
+                f"algorithm.loss is for sft, dpo, kto and reward_model. In place of {self.name}, write a flow."
+            )
+        if algorithm.beta and not (self.beta or self.loss):
             raise ValueError(
                 f"algorithm.beta=0 leaves {self.name} no gradient. Use more than 0, such as 0.1."
             )

@@ -1,4 +1,4 @@
-"""What SFT, DPO and reward models read of a row in the standard form."""
+"""What SFT, DPO, KTO and reward models read of a row in the standard form."""
 
 import math
 from collections.abc import Iterable
@@ -16,6 +16,8 @@ from syncline.samples import Messages, common_prefix
 _PROMPT_PARTS = ("instruction", "input")
 _MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask")
 _OPENING_ROLES = ("system", "developer", "user")
+_LABEL_WORDS = dict.fromkeys(("yes", "good", "desirable", "positive", "chosen"), True)
+_LABEL_WORDS |= dict.fromkeys(("no", "bad", "undesirable", "negative", "rejected"), False)
 LEARNING_COLUMNS = frozenset(
     ("label", "kto_tag", "weight", "labels", "input_ids", "completions", *_MASK_COLUMNS)
 )
@@ -175,6 +177,57 @@ def pair_of(row: Row) -> tuple[Any, Any, Any]:
                 'an answer has "weight": 0, but a pair\'s answers are compared whole. Remove that.'
             )
     return prompt, chosen, rejected
+
+
+def label_of(row: Row) -> bool | None:
+    """For KTO: whether the row's answer is desirable. None for a pair, which has one of each."""
+    if not is_missing(row.get("chosen")) or not is_missing(row.get("rejected")):
+        return None
+    labels = set()
+    for column in ("label", "kto_tag"):
+        if not is_missing(given := row.get(column)):
+            labels.add(label := _LABEL_WORDS.get(str(given).strip().lower(), as_flag(given)))
+            if label is None:
+                raise RowError(
+                    f'"{column}" is {excerpt(given)}. Make it true or 1 for an answer that is desirable, and '
+                    "false or 0 for one that isn't."
+                )
+    if not labels:
+        raise RowError(
+            f'kto needs a "label", or "chosen" and "rejected"; found {_filled(row)}. '
+            "Fill it in, or name yours: data.columns.label=NAME."
+        )
+    if len(labels) > 1:
+        raise RowError('"label" and "kto_tag" disagree. Remove one.')
+    return labels.pop()
+
+
+def labelled_of(row: Row) -> tuple[Any, ...] | None:
+    """For KTO: the prompt, and the whole text or conversation, or a pair's two. None if the row says to skip it."""
+    if label_of(row) is None:
+        return pair_of(row)
+    _refuse_token_ids(row)
+    _refuse_to_continue(row)
+    _refuse_weight(row.get("weight", 1), (1, 0), "only its label weighs a row")
+    if row.get("prompt") is not None and row.get("completion") is not None:
+        prompt, whole = _joined(row, "completion")
+        _refuse_left_out(row, whole, _PROMPT_PARTS, "prompt")
+    elif row.get("messages") is not None:
+        # The label is of the reply to the last question, with its tool calls.
+        whole = _demonstration(row)[1]
+        prompt = whole[: max((at for at, each in enumerate(whole) if each["role"] == "user"), default=0) + 1]
+    else:
+        lacking = "prompt" if row.get("prompt") is None else "completion"
+        raise RowError(
+            f'kto needs "messages", or "prompt" and "completion"; found {_filled(row)}. '
+            f"Name yours: data.columns.{lacking}=NAME."
+        )
+    if isinstance(whole, list):
+        if not (answers := [each for each in whole[len(prompt) :] if each["role"] == "assistant"]):
+            raise RowError("the row ends with no answer by the assistant. Add one, or remove the row.")
+        if all("weight" in each for each in answers):
+            return None
+    return None if as_flag(row.get("weight")) is False else (prompt, whole)
 
 
 def _refuse_unnamed_prompt(row: Row) -> None:
