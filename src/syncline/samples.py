@@ -116,11 +116,20 @@ class Group:
     completions: list[Completion]
     logged: dict[str, list[float]] = field(default_factory=dict)  # metrics that reward functions gave
     failed: dict[str, int] = field(default_factory=dict)  # per reward function, samples it failed on
+    weights: dict[str, float] | None = None  # per reward function, if each is normalised by itself
+
+    @property
+    def objectives(self) -> list[tuple[float, list[float | None]]]:
+        """The scores by which its completions are compared, each with their weight."""
+        if self.weights is None:
+            return [(1.0, [each.reward for each in self.completions])]
+        weighted = [(name, weight) for name, weight in self.weights.items() if weight]
+        return [(weight, [each.scores[name] for each in self.completions]) for name, weight in weighted]
 
     @property
     def is_uniform(self) -> bool:
         """Whether no two scores differ, which leaves nothing to learn from."""
-        return len({completion.reward for completion in self.completions} - {None}) <= 1
+        return all(len(set(scores) - {None}) <= 1 for _, scores in self.objectives)
 
 
 class TokenSequence(NamedTuple):

@@ -12,3 +12,8 @@ class Nagging:
 
     def get_reply(self, text):
         return "So?"
+
+
+def sparse(completion_ids, **_):
+    """On another scale, and with no score for many more."""
+    return [None if sum(ids) % 5 < 3 else 10.0 * (ids[0] % 7) for ids in completion_ids]

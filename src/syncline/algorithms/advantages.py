@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from syncline.samples import Group
+
 _STD_FLOOR = 1e-4
 _VARIANCE_FLOOR = 1e-8
 
@@ -36,6 +38,22 @@ def group_advantages(groups: Sequence[Sequence[float | None]], scale: str) -> li
         )
         advantages.append([0.0 if reward is None else (reward - baseline) / divisor for reward in group])
     return advantages
+
+
+def decoupled_advantages(groups: Sequence[Group]) -> np.ndarray:
+    """GDPO: the weighted sum of each objective's advantages within its group, over the batch's spread of those.
+
+    Their mean is 0 already. Taking it off would only leave rounding errors where there is nothing to learn.
+    """
+    totals = []
+    for group in groups:
+        total = np.zeros(len(group.completions))
+        for weight, scores in group.objectives:
+            total += weight * np.array(group_advantages([scores], "group")[0])
+        totals.append(total)
+    sums = np.concatenate(totals)
+    is_scored = [each.reward is not None for group in groups for each in group.completions]
+    return sums / (spread(sums[is_scored].tolist()) + _STD_FLOOR)
 
 
 def leave_one_out_advantages(groups: Sequence[Sequence[float | None]], normalize: bool) -> list[list[float]]:

@@ -33,6 +33,7 @@ _OTHER_NAMES = {
     "algorithm.beta": "kl_coef kl_loss_coef use_kl_loss",
     "algorithm.epsilon": "clip_ratio clip_ratio_low cliprange",
     "algorithm.epsilon_high": "clip_ratio_high",
+    "algorithm.delta": "clip_ratio_c",
     "algorithm.loss_type": "loss_agg_mode",
     "algorithm.scale_rewards": "norm_adv_by_std_in_grpo",
     "algorithm.num_minibatches": "ppo_mini_batch_size steps_per_generation",

@@ -5,7 +5,7 @@ import numpy as np
 from syncline.algorithms.advantages import leave_one_out_advantages
 from syncline.algorithms.policy_loss import PolicyLoss
 from syncline.packed import PackedBatch
-from syncline.recipes.clipped import kl_penalties, minibatches, with_gradient
+from syncline.recipes.clipped import finish_step, kl_penalties, minibatches, with_gradient
 from syncline.run.run import Run
 from syncline.runtime.runtime import Runtime
 
@@ -29,6 +29,4 @@ def rloo(runtime: Runtime, run: Run) -> None:
         samples.ref_logprobs = reference  # with one, all that count have a gradient
         for span, minibatch in minibatches(runtime, batch, samples, loss):
             logprobs = runtime.forward_backward(minibatch, loss)
-            batch.note_logprobs(minibatch.sample_indices, logprobs)
-            metrics = runtime.optim_step(divisor=loss.divisor(minibatch))
-            batch.log_minibatch(metrics | loss.metrics(logprobs, minibatch), span)
+            batch.log_minibatch(finish_step(runtime, batch, minibatch, loss, logprobs), span)

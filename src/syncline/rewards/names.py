@@ -10,11 +10,12 @@ _OWN_METRICS = frozenset(
     """accuracy aux_loss dropped_stale dropped_uniform entropy epoch frac_reward_zero_std grad_norm kl
     learning_rate loss margin max_reward mean_reward min_reward off_policy_consumed pairs partial_ratio
     passed_over_rows reward reward_std scored_tokens skipped_rows split_rows step step_time trainer_idle_ratio unscored
-    version_span_mean""".split()  # noqa: SIM905
+    version_span_mean cispo_clip_ratio entropy_coef policy_entropy top_entropy""".split()  # noqa: SIM905
 )
 _OWN_PREFIXES = (
     *("clip_ratio/", "completions/", "critic/", "episodes/", "eval/", "experts/", "flow/", "logged/"),
     *("logps/", "pass@", "pipeline/", "sampling/", "sources/", "sync/", "time/", "tools/", "unfiltered/"),
+    "vespo/",
     "_",  # W&B's own, such as _step
 )
 _OWN_OF_A_REWARD = ("mean", "std", "failed", "truncated")  # rewards/NAME/...

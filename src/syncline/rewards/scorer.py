@@ -45,10 +45,13 @@ _Answer = tuple[_Request, Outcome | Lost]
 class Scorer(AbstractContextManager["Scorer"]):
     """Calls a run's rewards, from any thread. It holds child processes until `close()`. `stop` is `rollout.stop`."""
 
-    def __init__(self, entries: Sequence[RewardEntry], stop: Sequence[str] = ()) -> None:
+    def __init__(
+        self, entries: Sequence[RewardEntry], stop: Sequence[str] = (), *, normalizes_each: bool = False
+    ) -> None:
         if not entries:
             raise InputError("rewards is empty. Name at least one, such as `rewards: [exact_match]`.")
         self._rewards, self._stop = read_entries(entries), tuple(stop)
+        self._weights = {each.name: each.weight for each in self._rewards} if normalizes_each else None
         self.names = [reward.name for reward in self._rewards]
         self.models = [reward for reward in self._rewards if reward.is_model]
         # The function that scores with each of those, by name. The run adds them once its workers hold the models.
@@ -99,7 +102,7 @@ class Scorer(AbstractContextManager["Scorer"]):
                 answers += zip(requests, self.reward_models[reward.name](asked), strict=True)
         unscored: dict[str, float | None] = dict.fromkeys(self.names, math.nan)
         for group in groups:
-            group.logged = {}
+            group.logged, group.weights = {}, self._weights
             for completion in group.completions:
                 completion.scores, completion.extras, completion.failed = unscored.copy(), {}, False
         _record(sorted(answers, key=lambda answer: answer[0].reward.position))

@@ -58,7 +58,11 @@ class Task:
             self.scorer = None
             if config.algorithm.is_online:
                 self.scorer = stack.enter_context(
-                    Scorer([*rewards, *self.toolbox.rewards], config.rollout.stop)
+                    Scorer(
+                        [*rewards, *self.toolbox.rewards],
+                        config.rollout.stop,
+                        normalizes_each=config.algorithm.normalizes_each_reward,
+                    )
                 )
             self._stack = stack.pop_all()
 

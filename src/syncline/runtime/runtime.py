@@ -202,6 +202,11 @@ class Runtime:
             batch = self._pack(samples)
             return _by_sample(batch, self.model(model).forward(batch))
 
+    def entropies(self, batch: PackedBatch) -> np.ndarray:
+        """The policy's at each target, with no gradient."""
+        with self._calling():
+            return self.model("policy").forward_with_entropies(batch)[1]
+
     @overload
     def forward_backward(self, samples: PackedBatch, loss: Loss, model: str = "policy") -> np.ndarray: ...
     @overload
