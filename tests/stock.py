@@ -29,6 +29,19 @@ def logprobs(model, prompt_ids, completion_ids, temperature=1.0):
     ]
 
 
+def divergences(student, teacher, prompt_ids, completion_ids, name, weight=0.5, temperature=1.0):
+    ours, theirs = (distributions(m, prompt_ids, completion_ids, temperature) for m in (student, teacher))
+    p, q = ours.exp(), theirs.detach()[:, : ours.shape[1]].softmax(-1)
+
+    def kl(a, b):
+        return (a * (a / b).log()).sum(-1)
+
+    if name != "jsd":
+        return kl(p, q) if name == "reverse_kl" else kl(q, p)
+    mixture = weight * q + (1 - weight) * p
+    return weight * kl(q, mixture) + (1 - weight) * kl(p, mixture)
+
+
 def policy_loss(model, examples, temperature=1.0):
     total = sum(
         -e.advantage * logprobs(model, e.prompt_ids, e.completion_ids, e.temperature or temperature).sum()

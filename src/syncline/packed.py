@@ -84,6 +84,12 @@ class PackedBatch:
                 taken[name] = value[of_targets]
         return replace(self, **taken)
 
+    def plain(self) -> "PackedBatch":
+        """Only the tokens, with each sequence on its own and indexed by its place."""
+        own = np.arange(len(self))
+        tokens = self.prompts, self.token_ids, self.targets, self.lengths, self.target_counts
+        return PackedBatch(*tokens, self.temperatures, own, own)
+
     def within(self, span: range) -> Self:
         """The sequences whose `indices` lie in the span."""
         return self.take(np.flatnonzero((span.start <= self.indices) & (self.indices < span.stop)))

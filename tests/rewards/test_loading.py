@@ -1,7 +1,9 @@
 import pytest
 
+from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.rewards.scorer import Scorer
+from syncline.run.task import Task
 
 SOURCE = """
 from neighbour import UNIT
@@ -64,7 +66,7 @@ def test_a_bad_entry_is_refused_at_once(entry, message):
 
 def test_no_rewards():
     with pytest.raises(InputError, match="rewards is empty"):
-        Scorer([])
+        Task(load_config({"model": "any"}), [])
 
 
 def test_no_is_false_only_to_a_parameter_that_takes_a_bool(scoring):

@@ -117,14 +117,17 @@ class KeepBest(Section):
     metric: Text
     """As in `metrics.jsonl`, such as `eval/reward`."""
     mode: Literal["max", "min"]
-    """By default `min` for a name that ends in `loss`, and otherwise `max`."""
+    """By default `min` for a name that ends in `loss` or `divergence`, and otherwise `max`."""
 
     @model_validator(mode="before")
     @classmethod
     def _default_mode(cls, value: Any) -> Any:
         value = {"metric": value} if isinstance(value, str) else value
         if isinstance(value, dict):
-            return {"mode": "min" if str(value.get("metric")).endswith("loss") else "max", **value}
+            return {
+                "mode": "min" if str(value.get("metric")).endswith(("loss", "divergence")) else "max",
+                **value,
+            }
         return value
 
     @field_validator("metric")

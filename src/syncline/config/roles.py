@@ -1,9 +1,9 @@
 """The `roles` section: the models that a run holds beside the policy."""
 
 import re
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import field_validator
+from pydantic import field_validator, model_validator
 
 from syncline.config.algorithm import AlgorithmConfig
 from syncline.config.fields import Section
@@ -30,6 +30,11 @@ class ReferenceConfig(Section):
         if trainer is not None and trainer.pipeline.timeline_step is not None:
             raise ValueError("pipeline.timeline_step has no effect, as only the policy is traced. Remove it")
         return trainer
+
+
+class TeacherConfig(ReferenceConfig):
+    model: ModelConfig
+    """A model with the policy's tokenizer."""
 
 
 class CriticConfig(ReferenceConfig):
@@ -61,6 +66,8 @@ class RolesConfig(Section):
     """PPO's value model. A flow has one if this is set, even to `{}`."""
     reference: ReferenceConfig | None = None
     """The frozen model that `algorithm.beta` keeps the policy near. A flow has one if this is set, even to `{}`."""
+    teacher: TeacherConfig | None = None
+    """The frozen model that [distillation](distillation.md) learns from."""
     reward_model: RewardModelConfig = RewardModelConfig()
     """The [models that `rewards` names](rewards.md#reward-models)."""
     extra: dict[str, ExtraConfig] = {}
@@ -70,22 +77,35 @@ class RolesConfig(Section):
     @classmethod
     def _plain_names(cls, extra: dict[str, ExtraConfig]) -> dict[str, ExtraConfig]:
         for name in extra:
-            if name in ("policy", *cls.model_fields):
+            if name in ("policy", *cls.model_fields) and name != "teacher":
                 raise ValueError(f'the name "{name}" is taken. Choose another')
             if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
                 raise ValueError(f'"{name}" is no name. Use a letter, then letters, digits and underscores')
         return extra
 
+    @model_validator(mode="after")
+    def _one_teacher(self) -> Self:
+        if self.teacher and "teacher" in self.extra:
+            raise ValueError("roles.teacher and roles.extra.teacher are both set. Rename the second.")
+        return self
+
     def refuse_idle(self, algorithm: AlgorithmConfig) -> None:
         name: str = algorithm.name
         if self.changed("reward_model") and not algorithm.is_online:
-            raise ValueError(f"roles.reward_model has no effect with algorithm.name={name}. Remove it.")
+            raise ValueError(f"roles.reward_model has no effect with {algorithm.setting}. Remove it.")
         if name == "flow":
             return
+        if self.teacher is None and name == "distill":
+            raise ValueError("algorithm.name=distill needs a teacher. Set roles.teacher.model.")
+        if self.teacher is not None and name != "distill":
+            raise ValueError(
+                f"roles.teacher has no effect with algorithm.name={name}. Remove it, or use distill, which with "
+                "`rewards` adds the teacher's term to GRPO's loss."
+            )
         if self.critic is not None and name != "ppo":
             raise ValueError(f"roles.critic has no effect with algorithm.name={name}. Remove it, or use ppo.")
         if self.reference is not None and not algorithm.beta:
-            cause = "algorithm.beta=0" if algorithm.is_online else f"algorithm.name={name}"
+            cause = "algorithm.beta=0" if algorithm.is_online else algorithm.setting
             raise ValueError(f"roles.reference has no effect with {cause}. Remove it.")
         if self.extra:
             raise ValueError(

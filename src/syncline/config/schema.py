@@ -122,7 +122,7 @@ class Config(Section):
         if idle:
             verb, them = ("has", "it") if len(idle) == 1 else ("have", "them")
             raise ValueError(
-                f"{', '.join(idle)} {verb} no effect with algorithm.name={self.algorithm.name}. Remove {them}."
+                f"{', '.join(idle)} {verb} no effect with {self.algorithm.setting}. Remove {them}."
             )
         return self
 

@@ -41,6 +41,8 @@ _OTHER_NAMES = {
     "algorithm.entropy_coef": "entropy_coeff",
     "algorithm.off_policy_correction": "vllm_importance_sampling_mode vllm_importance_sampling_correction",
     "algorithm.importance_cap": "vllm_importance_sampling_clip_max",
+    "algorithm.on_policy": "lmbda",
+    "roles.teacher.model": "teacher teacher_model teacher_model_name_or_path",
     "optimizer": "optim",
     "optimizer.learning_rate": "lr",
     "optimizer.betas": "adam_beta1 adam_beta2",

@@ -102,7 +102,7 @@ class RolloutBatch(Batch):
         self._spans: list[range] = []  # of the completions that each step was the first to train on
         if all_failed(groups):
             self.can_train, self.idle_reason = False, why_all_failed(groups)
-        elif config.algorithm.name != "flow" and all(each.reward is None for each in completions):
+        elif config.algorithm.needs_rewards and all(each.reward is None for each in completions):
             self.can_train, self.idle_reason, self.is_fault = False, NOT_SCORED, False
 
     @property

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from syncline.algorithms.distill_loss import DistillLoss
 from syncline.algorithms.own_loss import Sample
 from syncline.algorithms.policy_loss import PolicyBatch, PolicyLoss
 from syncline.checkpoint.source import Source
@@ -39,6 +40,7 @@ from syncline.shards.box import Box, Shard, ShardSpec
 from syncline.shards.files import TOKEN_ROWS
 from syncline.topology.resolve import resolve_topology
 from syncline.topology.topology import Role
+from syncline.trainer.work import Loss
 
 _NEW_TOKENS = 16  # longer answers would take longer and show no more
 _ORIGINAL_SEQUENCES = 8  # transformers takes them one by one
@@ -73,7 +75,8 @@ def check(config: Config, layers: int | None) -> list[Finding]:
             **sources,
             "policy": [replace(s, tensors={**s.tensors, **adapters}) for s in sources["policy"]],
         }
-    names = ["policy"] if is_online else list(split.topology.roles)
+    in_step = ["policy", "teacher"] if config.algorithm.name == "distill" else ["policy"]
+    names = in_step if is_online else list(split.topology.roles)
     weights = Weights({name: sources[name] for name in names})
     stream = PromptStream(tokenised(whole, rows), shuffle=config.data.shuffle, seed=config.seed, epochs=None)
     draws, trial = stream.take(config.batch_size), _online_trial if is_online else _offline_trial
@@ -180,9 +183,10 @@ def _online_trial(
         # Made-up advantages, since real rewards could all be equal and leave no gradient to compare.
         advantages = [(index + 1) / size * (-1) ** index for index in range(size)] * len(draws)
         by_token = np.repeat(advantages, [len(each.completion_ids) for each in sequences])
-        logprobs = runtime.forward_backward(
-            PolicyBatch.of(sequences, temperature, advantages=by_token), PolicyLoss(0.2, 0.2)
-        )
+        loss: Loss = PolicyLoss(0.2, 0.2)
+        if "teacher" in runtime.models:
+            loss = DistillLoss(inputs.config.algorithm.teacher_share)
+        logprobs = runtime.forward_backward(PolicyBatch.of(sequences, temperature, advantages=by_token), loss)
         gradients = runtime.models["policy"].gradients()
         greedy = sample_groups(runtime, runtime.detokenizer, draws, 1, Sampling(0), ("check",))
     subject = "sampler, against the trainer: log-probs"

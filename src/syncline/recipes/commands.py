@@ -7,6 +7,7 @@ from typing import Any
 from syncline.config.schema import Config
 from syncline.episodes.host import Source
 from syncline.errors import InputError
+from syncline.recipes.distill import distill_recipe
 from syncline.recipes.evaluate import evaluate as evaluate_held_out
 from syncline.recipes.flow import Flow, ending_its_processes, require_flow, run_flow
 from syncline.recipes.grpo import grpo
@@ -51,7 +52,7 @@ def train(
     name, state = config.algorithm.name, stored_run_state(config)
     given = {"rewards": rewards, "tools": tools, "environment_factory": environment_factory, "agent": agent}
     if not config.algorithm.is_online and (idle := [key for key, value in given.items() if value]):
-        raise InputError(f"{idle[0]} has no effect with algorithm.name={name}. Remove it.")
+        raise InputError(f"{idle[0]} has no effect with {config.algorithm.setting}. Remove it.")
     written, config = config, with_stored_switches(config, state)
     rewards = config.rewards if rewards is written.rewards else rewards
     code = {
@@ -71,10 +72,12 @@ def train(
         Task(config, rewards, tools, environment_factory, agent, loss) as task,
         ending_its_processes(flow) as flow,
     ):
-        inputs = _read_inputs(provenance, task, dataset, state)
         recipe: Recipe = partial(offline, own_loss=task.own_loss)
-        if config.algorithm.is_online:
+        if task.scorer and name == "distill":
+            recipe = distill_recipe(config, task.scorer)
+        elif task.scorer:
             recipe = RECIPES[name] if flow is None else partial(run_flow, flow)
+        inputs = _read_inputs(provenance, task, dataset, state)
         return run_recipe(recipe, evaluate_held_out, inputs, task, provenance, limit)
 
 
@@ -102,7 +105,7 @@ def evaluate(config: Config, shown_samples: int | None) -> dict[str, float]:
     config = for_evaluation(config)
     if shown_samples and not config.algorithm.is_online:
         raise InputError(
-            f"--show has no effect with {config.algorithm.name}, which samples nothing. Remove it."
+            f"--show has no effect with {config.algorithm.setting}, which samples nothing. Remove it."
         )
     with Task(config, config.rewards) as task, Progress() as progress:
         rows = read_rows(config, "eval", task.scorer)

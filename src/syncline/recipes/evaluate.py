@@ -1,6 +1,7 @@
 """Scoring the current weights on held-out rows."""
 
 from syncline.driver.groups import sample_groups
+from syncline.recipes.distill import given_metrics, sampled_metrics
 from syncline.recipes.offline import held_out_metrics
 from syncline.report.metrics import group_metrics, pass_metrics
 from syncline.rewards.scorer import TrainerState, logged_metrics
@@ -13,8 +14,12 @@ from syncline.sampling import Sampling
 def evaluate(runtime: Runtime, task: Task, state: TrainerState) -> tuple[dict[str, float], list[Group]]:
     """The metrics, and in RL the groups that they are of."""
     assert task.held_out is not None
+    distils = runtime.config.algorithm.name == "distill"
     if task.scorer:
         metrics, groups = _sampled(runtime, task, state)
+        metrics |= sampled_metrics(runtime, groups) if distils else {}
+    elif distils:
+        metrics, groups = given_metrics(runtime, task.held_out), []
     else:
         metrics, groups = held_out_metrics(runtime, task.held_out, task.own_loss), []
     return {f"eval/{name}": value for name, value in metrics.items()}, groups

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from syncline.algorithms.distill_loss import DistillLoss
 from syncline.algorithms.dpo_loss import PairBatch, PairLoss
 from syncline.algorithms.kto_loss import KtoLoss, LabelledBatch, estimate_kl
 from syncline.algorithms.offline_losses import Forward, LikelihoodLoss, RankingBatch, RankingLoss
@@ -112,6 +113,10 @@ def _sft(inputs: Inputs, packed: PackedBatch, answers: list[_Answer], forward: F
     return packed, LikelihoodLoss()
 
 
+def _distill(inputs: Inputs, packed: PackedBatch, answers: list[_Answer], forward: Forward) -> _Built:
+    return packed, DistillLoss(inputs.config.algorithm.teacher_share)
+
+
 def _dpo(inputs: Inputs, packed: PackedBatch, answers: list[_Answer], forward: Forward) -> _Built:
     loss = PairLoss(inputs.config.algorithm)
     return loss.prepare(PairBatch.against(forward(packed, "reference"), packed), forward), loss
@@ -132,6 +137,7 @@ def _reward_model(inputs: Inputs, packed: PackedBatch, answers: list[_Answer], f
 # How examples become samples, how many of those the loss needs together, and what gives the loss.
 OBJECTIVES = {
     "sft": (_sequences, 1, _sft),
+    "distill": (_sequences, 1, _distill),
     "dpo": (_sides, 2, _dpo),
     "kto": (_unpaired, 1, _kto),
     "reward_model": (_sides, 2, _reward_model),

@@ -101,7 +101,7 @@ def _refuse_if_read(config: Config, out: Path) -> None:
 def _for_sampling(config: Config, out: Path, n: int) -> Config:
     if not config.algorithm.is_online:
         raise InputError(
-            f"A config with algorithm.name={config.algorithm.name} has no rewards to score samples with. "
+            f"A config with {config.algorithm.setting} has no rewards to score samples with. "
             "Give one for RL, with `model` as the model to sample."
         )
     try:

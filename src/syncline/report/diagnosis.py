@@ -73,8 +73,8 @@ def _uniform(config: Config, batches: Batches, needed: int) -> str | None:
     drawn = list(map(before_filter, batches))
     rewards = {batch.get("reward") for batch in drawn}
     reward = rewards.pop() if len(rewards) == 1 and not any(b.get("reward_std") for b in drawn) else None
-    # A flow may learn from something else, and PPO compares with its critic, so also across groups.
-    if config.algorithm.name == "flow" or (config.algorithm.name == "ppo" and reward is None):
+    # PPO compares with its critic, so also across groups.
+    if not config.algorithm.needs_rewards or (config.algorithm.name == "ppo" and reward is None):
         return None
     if any(batch.get("frac_reward_zero_std") != 1 for batch in batches):
         return None
@@ -90,7 +90,9 @@ def _uniform(config: Config, batches: Batches, needed: int) -> str | None:
 def _cut_off(config: Config, batches: Batches, needed: int) -> str | None:
     batches = batches[-needed:]
     shares = [batch.get("completions/clipped_ratio") or 0 for batch in batches]
-    if mean(shares) < _CUT_OFF_SHARE:
+    masked = config.algorithm.mask_truncated_completions
+    is_harmless = config.algorithm.name == "distill" and not masked and "reward" not in batches[-1]
+    if mean(shares) < _CUT_OFF_SHARE or is_harmless:
         return None
     limit = config.rollout.max_completion_length
     # The lengths of episodes count only the model's tokens.
@@ -104,7 +106,6 @@ def _cut_off(config: Config, batches: Batches, needed: int) -> str | None:
         advice = "The prompts leave too little room: raise data.max_length, or shorten them"
     else:
         advice = f"Raise rollout.max_completion_length from {limit}, or ask for shorter answers"
-    masked = config.algorithm.mask_truncated_completions
     effect = "they are left out of the loss" if masked else "the rewards judge unfinished text"
     return (
         f"{_span(batches)}, {mean(shares):.0%} of completions were cut off, so {effect}. {advice}. "

@@ -46,6 +46,8 @@ def before_filter(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def _reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
     completions = [completion for group in groups for completion in group.completions]
+    if not any(each.scores or each.reward is not None for each in completions):  # the run has no rewards
+        return {}
     metrics = _mean_and_std([completion.reward for completion in completions], "reward", "reward_std")
     for name in dict.fromkeys(name for completion in completions for name in completion.scores):
         scores = [completion.scores.get(name) for completion in completions]

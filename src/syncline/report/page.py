@@ -30,6 +30,7 @@ _SECTIONS = {
     "Training": {
         "reward": "Reward",
         "loss": "Loss",
+        "divergence": "Divergence from the teacher",
         "accuracy": "Accuracy",
         "rewards/accuracies": "Accuracy",
         "margin": "Margin",
@@ -46,6 +47,7 @@ _SECTIONS = {
         "eval/reward": "Reward",
         "eval/pass@1": "Accuracy",
         "eval/loss": "Loss",
+        "eval/divergence": "Divergence from the teacher",
         "eval/accuracy": "Accuracy",
         "eval/rewards/accuracies": "Accuracy",
         "eval/rewards/margins": "Margin",

@@ -23,6 +23,7 @@ _STEP_COLUMNS = {
 }
 _EVALUATION_COLUMNS = {
     "eval/loss": "loss {:.4f}",
+    "eval/divergence": "divergence {:.4f}",
     "eval/accuracy": "accuracy {:.1%}",
     "eval/rewards/accuracies": "accuracy {:.1%}",
     "eval/logps/accuracies": "chosen is likelier in {:.1%}",
@@ -106,7 +107,9 @@ class Progress:
         for group in groups:
             prompt, completion = prompt_text(group.prompt), group.completions[0]
             self.say(f"{group.prompt.place}\n  prompt      {_shown(prompt)}")
-            self.say(f"  completion  {_shown(completion.text)}\n  reward      {completion.reward}")
+            self.say(f"  completion  {_shown(completion.text)}")
+            if completion.scores:
+                self.say(f"  reward      {completion.reward}")
 
 
 def _shown(text: str) -> str:

@@ -47,7 +47,7 @@ class Trends:
     """Takes the first step of each batch, and gives each warning at most once."""
 
     def __init__(self, config: Config) -> None:
-        self._is_flow = config.algorithm.name == "flow"  # which may learn from something else
+        self._needs_rewards = config.algorithm.needs_rewards
         self._has_costs = any(reward.weight < 0 for reward in config.rewards)
         self._rewards: dict[str, _Curve] = {}
         self._total, self._entropy, self._uniform = _Curve(), _Curve(), _Curve()
@@ -72,9 +72,9 @@ class Trends:
 
     def warnings(self, has_ended: bool) -> Iterator[str]:
         found = list(self._collapsed())
-        if not self._is_flow and (has_ended or self._batches >= _WINDOW):
+        if self._needs_rewards and (has_ended or self._batches >= _WINDOW):
             found += self._constant()
-        if not self._is_flow and (
+        if self._needs_rewards and (
             has_ended or (self._batches >= _FIRST_LOOK and self._batches.bit_count() == 1)
         ):
             found += self._left_behind()

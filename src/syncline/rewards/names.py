@@ -7,7 +7,7 @@ from collections.abc import Container
 
 # Whatever the algorithm, so that a name means one thing in every run. An evaluation's are these under eval/.
 _OWN_METRICS = frozenset(
-    """accuracy aux_loss dropped_stale dropped_uniform entropy epoch frac_reward_zero_std grad_norm kl
+    """accuracy aux_loss divergence dropped_stale dropped_uniform entropy epoch frac_reward_zero_std grad_norm kl
     learning_rate loss margin max_reward mean_reward min_reward off_policy_consumed pairs partial_ratio
     passed_over_rows reward reward_std scored_tokens skipped_rows split_rows step step_time trainer_idle_ratio unscored
     version_span_mean cispo_clip_ratio entropy_coef policy_entropy top_entropy""".split()  # noqa: SIM905

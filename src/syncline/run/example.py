@@ -44,7 +44,7 @@ def _offline(example: OfflineExample, tokenizer: Any, algorithm: str) -> Iterato
     titles = ("Desirable", "Undesirable") if algorithm == "kto" else ("Chosen", "Rejected")
     sides = (
         {"The row": example.sequences}
-        if algorithm == "sft"
+        if algorithm in ("sft", "distill")
         else dict(zip(titles, example.sides, strict=True))
     )
     for side, sequences in sides.items():

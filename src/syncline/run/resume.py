@@ -142,8 +142,9 @@ def _new_run(inputs: Inputs, rows: Rows, asked: RunState, identity: Identity) ->
 
 def _reads_alike(saved: RunState, asked: RunState) -> bool:
     """Whether both take the same of a row. SFT learns its answer, and every kind of RL only asks its prompt."""
-    names = {each.config.get("algorithm", {}).get("name") for each in (saved, asked)}
-    return len(names) == 1 or all(name in ALGORITHMS and ALGORITHMS[name].is_online for name in names)
+    sections = [each.config.get("algorithm", {}) for each in (saved, asked)]
+    kinds = {(each.get("name") if each.get("on_policy", True) else "sft") for each in sections}
+    return len(kinds) == 1 or all(kind in ALGORITHMS and ALGORITHMS[kind].is_online for kind in kinds)
 
 
 def restore_stream(stream: PromptStream[Any], start: Start) -> float:

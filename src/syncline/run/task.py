@@ -1,6 +1,7 @@
 """A run's rows, and the rewards and tools that go with them."""
 
 import inspect
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Self
@@ -28,9 +29,12 @@ from syncline.runtime.reward_model import RewardModelClient
 from syncline.runtime.runtime import Runtime
 from syncline.sampling import Sampling
 
+logger = logging.getLogger(__name__)
+
 Dataset = Iterable[Mapping[str, Any]]
 _READERS: dict[str, Any] = {
     "sft": Demonstrations,
+    "distill": Demonstrations,
     "dpo": Preferences,
     "kto": LabelledAnswers,
     "reward_model": Rankings,
@@ -57,12 +61,14 @@ class Task:
             self.toolbox = stack.enter_context(Toolbox(config, tools, environment_factory, agent))
             self.scorer = None
             if config.algorithm.is_online:
+                entries, normalizes = (
+                    [*rewards, *self.toolbox.rewards],
+                    config.algorithm.normalizes_each_reward,
+                )
+                if not entries and config.algorithm.name != "distill":
+                    raise InputError("rewards is empty. Name at least one, such as `rewards: [exact_match]`.")
                 self.scorer = stack.enter_context(
-                    Scorer(
-                        [*rewards, *self.toolbox.rewards],
-                        config.rollout.stop,
-                        normalizes_each=config.algorithm.normalizes_each_reward,
-                    )
+                    Scorer(entries, config.rollout.stop, normalizes_each=normalizes)
                 )
             self._stack = stack.pop_all()
 
@@ -144,7 +150,8 @@ def read_rows(
 def tokenised(inputs: Inputs, rows: Rows, toolbox: Toolbox | None = None) -> Tokenised[Any]:
     """As prompts, or as the offline algorithm's examples."""
     config = inputs.config
-    if reader := _READERS.get(config.algorithm.name):
+    if not config.algorithm.is_online:
+        reader = _READERS[config.algorithm.name]
         inputs.suggest_chat(rows)
         size = inputs.spec.config.vocab_size
         examples = reader(rows, inputs.tokenizer, inputs.max_length, inputs.end_token_ids, size)
@@ -155,6 +162,10 @@ def tokenised(inputs: Inputs, rows: Rows, toolbox: Toolbox | None = None) -> Tok
                 config.algorithm.desirable_weight, config.algorithm.undesirable_weight
             )
         return examples
+    if config.algorithm.name == "distill" and "completion" in rows.column_names and not config.rewards:
+        logger.warning(
+            "The student writes its own completions. For the rows', set algorithm.on_policy=false."
+        )
     if toolbox is None:
         return inputs.prompts(rows)
     prompts = inputs.prompts(rows, kind=AgentPrompts if toolbox.agent else Prompts)

@@ -28,7 +28,7 @@ from syncline.rewards.loading import Reward
 from syncline.runtime.hardware import find_hardware
 from syncline.topology.fit import explain, require_fit
 from syncline.topology.resolve import Companion, Models, companions, resolve_dtype, resolve_topology
-from syncline.topology.topology import Hardware, Role, Topology, reward_role
+from syncline.topology.topology import TEACHER, Hardware, Role, Topology, reward_role
 
 logger = logging.getLogger(__name__)
 
@@ -67,8 +67,11 @@ class Inputs:
     @property
     def max_length(self) -> int:
         # They read the policy's samples, and on the general path a model takes none beyond its own context.
-        specs = {f"{role.key}.model": role.spec for role in self.topology.companions.values()}
-        specs = {"the model": self.spec} | {key: spec for key, spec in specs.items() if spec.general}
+        # A teacher would take them, and teach noise.
+        roles = (
+            role for role in self.topology.companions.values() if role.spec.general or role.key == TEACHER
+        )
+        specs = {"the model": self.spec} | {f"{role.key}.model": role.spec for role in roles}
         name = min(specs, key=lambda key: specs[key].context_length)
         context = specs[name].context_length
         max_length = self.config.data.max_length or context
@@ -181,11 +184,11 @@ def find_models(
 def _companion_model(companion: Companion, policy: ModelSpec) -> ModelSpec:
     spec = policy
     if (source := companion.section.model) is not None:
-        if not source.tokens:
+        if not source.tokens and companion.key != TEACHER:
             source = source.model_copy(update={"add_tokens": policy.source.tokens})
         try:
             spec = find_model(source)
-            _require_same_tokens(spec, policy)
+            (_require_teacher if companion.key == TEACHER else _require_same_tokens)(spec, policy)
         except InputError as error:
             raise InputError(f"{companion.key}.{error}") from None
     return with_value_head(spec) if companion.gives_values else spec
@@ -200,6 +203,27 @@ def _require_same_tokens(spec: ModelSpec, policy: ModelSpec) -> None:
                 f"model: {spec.source.path} doesn't have the policy's token {token!r} as id {index}. "
                 "Use a model with the policy's tokenizer, or if that only has more, list those in its add_tokens."
             )
+
+
+def _require_teacher(spec: ModelSpec, student: ModelSpec) -> None:
+    """The two distributions must be over the same tokens. Rows that only pad a larger head are left out of it."""
+    path, (ours, theirs) = spec.source.path, (each.load_tokenizer().get_vocab() for each in (student, spec))
+    if spec.added and spec.added.new:
+        raise InputError(
+            f"model.add_tokens: {path} has never learnt those tokens, so it can't teach. Remove them."
+        )
+    if differing := sorted(ours.items() ^ theirs.items(), key=lambda item: (item[1], item[0] not in ours)):
+        token, index = differing[0]
+        has, lacks = ("student", "teacher") if ours.get(token) == index else ("teacher", "student")
+        raise InputError(
+            f"model: the tokens of {path} differ from the student's. The {has} has {token!r} as id {index}, and the "
+            f"{lacks} doesn't. Use a teacher with the student's tokenizer, or train on its texts with sft."
+        )
+    if (size := spec.config.vocab_size) < (needed := student.config.vocab_size):
+        raise InputError(
+            f"model: {path} has a vocab_size of {size}, and the student's distribution is over {needed} ids. Use a "
+            f"teacher with as many, or save the student after resize_token_embeddings({size})."
+        )
 
 
 def require_every_id(roles: Iterable[Role], policy: ModelSpec) -> None:

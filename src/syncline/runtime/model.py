@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from syncline.algorithms.distill_loss import DistillLoss
 from syncline.cluster.group import WorkerGroup
 from syncline.cluster.pickling import dumps
 from syncline.errors import InputError
@@ -34,7 +35,7 @@ class Model:
     def _begin_step(self) -> None:
         self.calls = self._targets = 0
         self._loss = 0.0
-        self._entropies: list[np.ndarray] = []  # of the step's targets, if its loss read them
+        self._figures: list[np.ndarray] = []  # of each call: its outputs after the log-probs
         # The step's own divisor comes last. Until then, this one keeps the gradient at about its final size.
         self._divisor = 1
 
@@ -45,12 +46,26 @@ class Model:
         """[2, targets]: the log-probs, and the entropies."""
         return self._forward(batch, None, Job([], entropies=True)) if batch else np.empty((2, 0))
 
+    def divergences(self, batch: PackedBatch, teacher: "Model", share: float) -> np.ndarray:
+        """[targets]: from the teacher."""
+        if not batch:
+            return np.empty(0)
+        shares = self._shares(batch)
+        teacher.teach(batch, self, shares, share)
+        return self._forward(batch, shares, Job([]))[2]
+
+    def teach(self, batch: PackedBatch, student: "Model", shares: Shares, share: float) -> None:
+        """Leaves its distributions on the student's ranks, for the next pass."""
+        plain = batch.plain()
+        jobs = self._jobs(plain, self._shares(plain), Job([])), student._jobs(plain, shares, Job([]))
+        self._workers.call_each(Worker.teach, [(self.name, *pair, share) for pair in zip(*jobs, strict=True)])
+
     def _forward(self, batch: PackedBatch, shares: Shares | None, job: Job) -> np.ndarray:
         shares = shares or self._shares(batch)
         arguments = [(self.name, each) for each in self._jobs(batch, shares, job)]
         return _in_order(batch, shares, self._workers.call_each(Worker.forward, arguments))
 
-    def forward_backward(self, batch: PackedBatch, loss: Loss) -> np.ndarray:
+    def forward_backward(self, batch: PackedBatch, loss: Loss, teacher: "Model | None" = None) -> np.ndarray:
         if not batch:  # the step still happens, as the optimizer's momentum and decay go on
             self.calls += 1
             return np.empty(0)
@@ -58,6 +73,9 @@ class Model:
             self._divisor = max(1, len(batch.targets))
         shares, trace = self._shares(batch), self.role.trainer.pipeline.timeline_step == self.steps + 1
         self._send(self._jobs(batch, shares, Job([], loss, self._divisor, trace and self.name == "policy")))
+        if isinstance(loss, DistillLoss):
+            assert teacher is not None
+            teacher.teach(batch, self, shares, loss.share)
         results = self._workers.call(Worker.forward_backward, self.name)
         if error := next((result.error for result in results if result.error), None):
             self._workers.call(Worker.drop_step, self.name)
@@ -66,14 +84,18 @@ class Model:
         self.calls, self._targets = self.calls + 1, self._targets + len(batch.targets)
         self._loss += sum(result.loss for result in results)
         outputs = _in_order(batch, shares, results)
-        self._entropies += [outputs[1]] if loss.needs_entropy else []
+        self._figures.append(outputs[1:])
         return outputs[0]
 
     def optim_step(self, rate: float, divisor: float | None) -> dict[str, float]:
         divisor = divisor or max(1, self._targets)
         reports = self._workers.call(Worker.optim_step, self.name, self._divisor / divisor, rate)
         first, loss = reports[0], self._loss / divisor
-        entropies = joined(self._entropies)
+        means = {
+            name: float(joined(parts).mean())
+            for row, name in enumerate(("policy_entropy", "divergence"))
+            if (parts := [each[row] for each in self._figures if len(each) > row and each.size])
+        }
         self._begin_step()
         self.steps += math.isfinite(first.grad_norm)
         if first.events:
@@ -84,7 +106,7 @@ class Model:
             "grad_norm": first.grad_norm,
             "learning_rate": rate,
             **first.metrics,
-            **({"policy_entropy": float(entropies.mean())} if len(entropies) else {}),
+            **means,
             "pipeline/peak_slots": max(report.peak_slots for report in reports),
         }
 

@@ -218,7 +218,7 @@ class Runtime:
         with self._calling():
             found = self._trained(model)
             if isinstance(samples, PackedBatch):
-                return found.forward_backward(samples, loss)
+                return found.forward_backward(samples, loss, self.models.get("teacher"))
             batch, own = self._pack(samples), OwnLoss.of(loss)
             if own.needs_entropy and found.role.spec.scores:
                 raise InputError(f'"{model}" gives values, which have no entropies. Remove that parameter.')
@@ -226,6 +226,12 @@ class Runtime:
             if model == "policy":
                 self._check_logprobs(batch, outputs)
             return outputs
+
+    def divergences(self, samples: PackedBatch) -> np.ndarray:
+        """[targets]: the policy's `algorithm.divergence` from the teacher, with no gradient."""
+        with self._calling():
+            share = self.config.algorithm.teacher_share
+            return self.model("policy").divergences(samples, self.model("teacher"), share)
 
     def optim_step(
         self, model: str = "policy", learning_rate: float | None = None, divisor: float | None = None
@@ -277,7 +283,7 @@ class Runtime:
     def _trained(self, name: str) -> Model:
         if (found := self.model(name)).role.optimizer is None:
             own = f"Set roles.extra.{name}.optimizer"
-            fix = "Train a model of roles.extra" if name == "reference" else own
+            fix = own if found.role.key.startswith("roles.extra") else "Train a model of roles.extra"
             raise InputError(f'The model "{name}" is frozen. {fix}.')
         return found
 

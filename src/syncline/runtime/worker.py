@@ -3,6 +3,7 @@
 import pickle
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from syncline.checkpoint.writer import SaveJob, ShardWriter
 from syncline.cluster.group import Rank
 from syncline.errors import InputError, RunError, SynclineError
 from syncline.models.classifier import TransformersClassifier
+from syncline.models.general.decoder import GeneralDecoder
+from syncline.models.layers.head import Teacher
 from syncline.models.layers.lora import adapters_off
 from syncline.models.paths import buffer_dtypes, make_decoder
 from syncline.parallel.allocator import keep_freed_memory
@@ -33,7 +36,8 @@ from syncline.shards.assembly import Assembly
 from syncline.shards.box import Shard, ShardSpec
 from syncline.shards.planner import cut
 from syncline.sync.weights import WeightSync
-from syncline.topology.topology import SamplerRole, Topology
+from syncline.topology.topology import TEACHER, SamplerRole, Topology
+from syncline.trainer.teaching import Teaching
 from syncline.trainer.trainer import Result, StepReport, Trainer
 from syncline.trainer.work import Job
 
@@ -54,6 +58,7 @@ class Worker:
         )
         self._classifiers: dict[str, TransformersClassifier] = {}
         self._job = Job([])  # for the next `forward_backward`
+        self._teachers: list[Teacher] = []  # for the next pass
         self._writer = ShardWriter()
         self._published: list[Shard] = []  # on the CPU: this rank's part of what the sampler was last given
         self._bridge: Bridge | None = None
@@ -151,7 +156,19 @@ class Worker:
 
     @phase("while loading the weights", "weights", of_role=True)
     def examine(self, role: str) -> InputError | None:
-        return self.trainers[role].examine() if role in self.trainers else None
+        if role not in self.trainers:
+            return None
+        refusal, decoder = self.trainers[role].examine(), self.trainers[role].decoder
+        if (
+            self.topology.roles[role].key == TEACHER
+            and isinstance(decoder, GeneralDecoder)
+            and not decoder.head
+        ):
+            return refusal or InputError(
+                f"{TEACHER}.model: the logits of {decoder.spec.source.path} don't come from one linear layer, so "
+                "its hidden states can't stand for them. Use another teacher, or train on its texts with sft."
+            )
+        return refusal
 
     @phase("while loading a reward model", "weights")
     def load_classifier(self, name: str) -> None:
@@ -193,7 +210,20 @@ class Worker:
         if role not in self.topology.roles and (policy := self.trainers.get("policy")):  # LoRA's reference
             with adapters_off(policy.decoder):
                 return policy.forward(job)
-        return self.trainers[role].forward(job) if role in self.trainers else Result()
+        return self.trainers[role].forward(self._taught(job)) if role in self.trainers else Result()
+
+    @phase("in a forward-only pass", "forward", of_role=True)
+    def teach(self, role: str, job: Job, student_job: Job, share: float) -> None:
+        """Runs the teacher. The policy's next pass, which must be of `student_job`'s batches, has the divergence."""
+        self._teachers = self._teaching.teachers(job, student_job, share)
+
+    @cached_property
+    def _teaching(self) -> Teaching:
+        return Teaching(*map(self.trainers.get, ("teacher", "policy")), self.rank.device, self.topology.dtype)
+
+    def _taught(self, job: Job) -> Job:
+        teachers, self._teachers = self._teachers, []
+        return replace(job, teachers=teachers)
 
     def receive(self, job: Job | bytes) -> str | None:
         """Takes the job of the next `forward_backward`, or says why it can't."""
@@ -205,7 +235,7 @@ class Worker:
 
     @phase("in a training step", "step", of_role=True)
     def forward_backward(self, role: str) -> Result:
-        job, self._job = self._job, Job([])
+        job, self._job = self._taught(self._job), Job([])
         result = self.trainers[role].forward_backward(job) if role in self.trainers else Result()
         return Result(error=loss_error(self.rank.index, result.error)) if result.error else result
 

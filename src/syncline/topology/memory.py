@@ -11,7 +11,7 @@ from syncline.rollout.base import MB, auto_cache_bytes
 from syncline.rollout.scheduler import most_samples, pass_tokens
 from syncline.topology.footprint import footprint
 from syncline.topology.passes import Moment, RoleMemory
-from syncline.topology.topology import SamplerRole, Topology
+from syncline.topology.topology import Role, SamplerRole, Topology
 from syncline.topology.workload import MicroBatches
 from syncline.trainer.sharding import ROUNDED_SHARE
 
@@ -91,13 +91,18 @@ def _with_roles(plan: RankPlan, topology: Topology, rank: int, cuts: dict[str, M
     roles = {name: role for name, role in topology.roles.items() if rank < role.layout.ranks}
     models = {name: RoleMemory(topology, name, rank, cuts[name]) for name in roles}
     state = plan.trainer_state + sum(model.state for model in models.values())
+    head, hidden = _of_teacher(topology, rank, cuts)
+    state += head
     sleeps = topology.sampler is not None and topology.sampler.sleeps
     beside = _SLEEPING_BYTES if sleeps and plan.sampler_weights else plan.sampler_weights + plan.sync_buffers
     held, gpu_bytes = state + beside + plan.reserved, topology.hardware.gpu_bytes or 0
     moments, host_copies = [Moment(0)], 0
     for name, model in models.items():
         rounded = int(min(model.roundable, ROUNDED_SHARE * max(0, gpu_bytes - held - model.gradient)))
-        moments += [replace(each, buffers=each.buffers + rounded) for each in model.moments_of_passes()]
+        moments += [
+            replace(each, buffers=each.buffers + rounded, activations=each.activations + hidden.get(name, 0))
+            for each in model.moments_of_passes()
+        ]
         if optimizer := roles[name].optimizer:
             host_copies += (model.gradient + model.moments) // roles[name].layout.replicate
             host_copies += model.moments * (optimizer.offload and gpu_bytes > 0)  # a CPU's are in a file
@@ -125,6 +130,29 @@ def _with_roles(plan: RankPlan, topology: Topology, rank: int, cuts: dict[str, M
         least_step=max([least_weights, *(least + model.gradient for model in models.values())]),
         host_copies=host_copies,
     )
+
+
+def _of_teacher(topology: Topology, rank: int, cuts: dict[str, MicroBatches]) -> tuple[int, dict[str, int]]:
+    """A copy of its head beside the student's, and by role the hidden states of a step that are held meanwhile."""
+    if (teacher := topology.teacher) is None or "teacher" not in cuts:
+        return 0, {}
+    student, config, workload = topology.roles["policy"], teacher.spec.config, topology.workload
+    row = teacher.dtype.itemsize * getattr(config, "hidden_size", 0)
+
+    def hidden(role: Role) -> int:
+        layout = role.layout
+        has_head = layout.ranks - layout.ranks // layout.pp <= rank < layout.ranks
+        targets = -(-workload.step_samples // layout.dp) * workload.completion_tokens
+        return has_head * row * (targets if cuts["policy"].tokens else 1)
+
+    # The teacher's own will do where it is there, and not sharded.
+    is_shared = hidden(teacher) and teacher.layout.shard == 1 and teacher.layout.tp in (1, student.layout.tp)
+    head = (
+        row
+        * -(-student.spec.config.vocab_size // student.layout.tp)
+        * bool(hidden(student) and not is_shared)
+    )
+    return head, {"teacher": hidden(teacher) + hidden(student), "policy": hidden(student)}
 
 
 def cache_bytes(sampler: SamplerRole) -> tuple[int, int]:

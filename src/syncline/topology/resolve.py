@@ -18,7 +18,7 @@ from syncline.models.spec import ModelSpec
 from syncline.parallel.mesh import Layout
 from syncline.pipeline.schedules import resolve_chunks
 from syncline.topology.sizing import sized
-from syncline.topology.topology import Hardware, Role, SamplerRole, Topology, reward_role
+from syncline.topology.topology import TEACHER, Hardware, Role, SamplerRole, Topology, reward_role
 from syncline.topology.workload import find_workload
 from syncline.trainer.sharding import trainer_layout
 
@@ -45,9 +45,11 @@ class Companion(NamedTuple):
 
 
 def companions(config: Config, trains: bool) -> dict[str, Companion]:
-    if config.algorithm.is_online and not trains:  # an evaluation only samples and scores
-        return {}
     roles, found = config.roles, {}
+    if roles.teacher and (trains or config.algorithm.name == "distill"):
+        found["teacher"] = Companion(TEACHER, roles.teacher)
+    if config.algorithm.is_online and not trains:  # an evaluation samples and scores
+        return found
     reference = roles.reference or ReferenceConfig()
     # With LoRA, the policy with its adapters off is the reference, if that is the model from which it started.
     is_apart = config.lora is None or config.lora.changed("modules_to_save", "adapter")
@@ -112,7 +114,8 @@ def _roles(config: Config, models: Models, dtype: torch.dtype, trains: bool) -> 
 
     add("policy", "", None, config.optimizer if trains else None)
     # The built-in sampler can read the weights itself, but vLLM gets them from the trainer's ranks.
-    if not trains and config.algorithm.is_online and config.rollout.engine != "vllm":
+    only_samples = not trains and config.algorithm.is_online and config.algorithm.name != "distill"
+    if only_samples and config.rollout.engine != "vllm":
         del roles["policy"]
     for name, each in companions(config, trains).items():
         add(name, each.key, each.section.trainer, each.optimizer)

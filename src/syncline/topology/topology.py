@@ -16,6 +16,8 @@ from syncline.topology.workload import MicroBatches, Workload
 from syncline.trainer.sharding import trainer_layout
 from syncline.trainer.sharing import Budget
 
+TEACHER = "roles.teacher"  # the key of its role. A flow's `roles.extra.teacher` has the same name
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -118,6 +120,10 @@ class Topology:
         """The roles that belong to a run's state: all but the policy and the reward models."""
         apart = {"policy", *map(reward_role, self.classifiers)}
         return {name: role for name, role in self.roles.items() if name not in apart}
+
+    @property
+    def teacher(self) -> Role | None:
+        return next((role for role in self.roles.values() if role.key == TEACHER), None)
 
     @property
     def trained_roles(self) -> list[str]:

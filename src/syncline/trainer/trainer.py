@@ -116,6 +116,10 @@ class Trainer:
     def forward(self, job: Job) -> Result:
         return self._result(job, self._execute(job, None, backward=False), None)
 
+    def outputs(self, job: Job) -> dict[int, Tensor]:
+        """Of a forward pass, by micro-batch, on the device. Every rank of the last stage has them."""
+        return self._execute(job, None, backward=False).outputs
+
     def forward_backward(self, job: Job) -> Result:
         """Adds to the gradient."""
         gradients = LossGradients(job, self.mesh, self.device)

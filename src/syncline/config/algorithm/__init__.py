@@ -6,7 +6,7 @@ from pydantic import model_validator
 
 from syncline.config.algorithm.common import CommonKeys, PairLossType, PolicyLossType, UnpairedLossType
 from syncline.config.algorithm.critic import CriticKeys
-from syncline.config.algorithm.distill import DistillKeys
+from syncline.config.algorithm.distill import DistillKeys, DivergenceKeys
 from syncline.config.algorithm.policy import ClippedKeys, GrpoKeys, RlooKeys
 from syncline.config.algorithm.preference import KtoKeys, OwnLossKeys, PairKeys
 from syncline.config.algorithm.replay import ReplayKeys
@@ -38,7 +38,7 @@ ALGORITHMS = {
     "online_dpo": _Algorithm(
         "Online DPO", 1e-6, (*_BATCHED, *_PAIRS), get_args(PairLossType), 0.1, compares=True
     ),
-    "distill": _Algorithm("Distillation", 1e-6, (*_GRPO, *_keys(DistillKeys)), get_args(PolicyLossType)),
+    "distill": _Algorithm("Distillation", 1e-5, (*_GRPO, *_keys(DistillKeys)), get_args(PolicyLossType)),
     "flow": _Algorithm("A flow", 1e-6, _SAMPLED),
     "sft": _Algorithm("SFT", 2e-5, ("loss",), is_online=False),
     "dpo": _Algorithm("DPO", 1e-6, ("loss", "beta", *_PAIRS), get_args(PairLossType), 0.1, is_online=False),
@@ -47,6 +47,9 @@ ALGORITHMS = {
     ),
     "reward_model": _Algorithm("A reward model", 1e-4, ("loss",), is_online=False),
 }
+_GIVEN_COMPLETIONS = _Algorithm("Distillation", 2e-5, _keys(DivergenceKeys), is_online=False)
+# What distillation reads only where it has rewards to learn from.
+ONLY_WITH_REWARDS = ("loss_type", "beta", "distill_coef", *_keys(ClippedKeys, GrpoKeys))
 
 
 def with_defaults(section: dict[str, Any]) -> dict[str, Any]:
@@ -70,8 +73,8 @@ class AlgorithmConfig(
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:
-        algorithm = ALGORITHMS[self.name]
-        if self.loss and algorithm.is_online:
+        algorithm = self._algorithm
+        if self.loss and "loss" not in algorithm.keys:
             raise ValueError(
                 f"algorithm.loss is for sft, dpo, kto and reward_model. In place of {self.name}, write a flow."
             )
@@ -92,23 +95,41 @@ class AlgorithmConfig(
         return self
 
     @property
+    def _algorithm(self) -> _Algorithm:
+        return _GIVEN_COMPLETIONS if self.name == "distill" and not self.on_policy else ALGORITHMS[self.name]
+
+    @property
+    def setting(self) -> str:
+        """What chose it, for messages."""
+        return (
+            "algorithm.on_policy=false"
+            if self._algorithm is _GIVEN_COMPLETIONS
+            else f"algorithm.name={self.name}"
+        )
+
+    @property
     def unread_keys(self) -> list[str]:
-        algorithm = ALGORITHMS[self.name]
+        algorithm = self._algorithm
         read = ("name", "router_aux_loss_coef", *algorithm.keys, *["loss_type"] * bool(algorithm.loss_types))
         return [key for key in type(self).model_fields if key not in read]
 
     @property
     def title(self) -> str:
-        return ALGORITHMS[self.name].title
+        return self._algorithm.title
 
     @property
     def learning_rate(self) -> float:
         """What `auto` comes to."""
-        return ALGORITHMS[self.name].learning_rate
+        return self._algorithm.learning_rate
 
     @property
     def is_online(self) -> bool:
-        return ALGORITHMS[self.name].is_online
+        return self._algorithm.is_online
+
+    @property
+    def needs_rewards(self) -> bool:
+        """A flow may learn from something else, and distillation does."""
+        return self.is_online and self.name not in ("flow", "distill")
 
     @property
     def steps_per_batch(self) -> int:

@@ -1,0 +1,92 @@
+"""Distillation on the student's own samples, alone or beside rewards. On given completions, it trains as SFT does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from syncline.algorithms.distill_loss import DistillLoss
+from syncline.config.algorithm import ONLY_WITH_REWARDS
+from syncline.config.schema import Config
+from syncline.data.tokenised import Tokenised
+from syncline.errors import InputError
+from syncline.packed import PackedBatch
+from syncline.recipes.clipped import finish_step, minibatches
+from syncline.recipes.grpo import grpo_loss, grpo_samples
+from syncline.rewards.scorer import Scorer
+from syncline.run.attempts import Recipe
+from syncline.run.run import Run
+from syncline.runtime.runtime import Runtime
+from syncline.samples import Group, OfflineExample
+from syncline.stopping import raise_if_overdue
+
+
+def distill_recipe(config: Config, scorer: Scorer) -> Recipe:
+    """Rewards may come from Python or from an environment, so the config alone can't tell which keys are read."""
+    if scorer.has_weight:
+        if config.algorithm.num_generations == 1:
+            raise InputError(
+                "algorithm.num_generations=1, but rewards teach by comparing a row's completions. Use 2 or more, "
+                "or give the rewards a weight of 0, which only measures them."
+            )
+        return _beside_rewards
+    idle = [f"algorithm.{key}" for key in config.algorithm.changed(*ONLY_WITH_REWARDS)]
+    if idle := idle + ["driver.dynamic_sampling"] * config.driver.dynamic_sampling:
+        hint = " For TRL's beta, set algorithm.divergence." if idle[0] == "algorithm.beta" else ""
+        raise InputError(
+            f"{idle[0]} has no effect in distillation with no rewards to learn from. Remove it.{hint}"
+        )
+    return _alone
+
+
+def _alone(runtime: Runtime, run: Run) -> None:
+    loss = DistillLoss(run.config.algorithm.teacher_share)
+    for batch in run.batches():
+        samples = batch.pack(np.flatnonzero(batch.counts), PackedBatch)
+        for span in batch.passes(batch.cut()):
+            minibatch = samples.within(span)
+            batch.note_logprobs(minibatch.sample_indices, runtime.forward_backward(minibatch, loss))
+            batch.log_minibatch(runtime.optim_step(), span)
+
+
+def _beside_rewards(runtime: Runtime, run: Run) -> None:
+    config, policy_loss = run.config.algorithm, grpo_loss(runtime)
+    loss = DistillLoss(config.teacher_share, policy_loss, config.distill_coef)
+    for batch in run.batches():
+        samples = grpo_samples(runtime, batch, keep_all=True)
+        for span, minibatch in minibatches(runtime, batch, samples, policy_loss):
+            logprobs = runtime.forward_backward(minibatch, loss)
+            batch.log_minibatch(finish_step(runtime, batch, minibatch, policy_loss, logprobs), span)
+
+
+def sampled_metrics(runtime: Runtime, groups: Sequence[Group]) -> dict[str, float]:
+    """Of an evaluation's samples, at the temperature of training."""
+    rows = [
+        [
+            (each.after(group.prompt), each.token_ids, each.sampled)
+            for c in group.completions
+            for each in c.sequences
+        ]
+        for group in groups
+    ]
+    return _mean_divergence(runtime, rows, runtime.config.rollout.temperature)
+
+
+def given_metrics(runtime: Runtime, data: Tokenised[OfflineExample]) -> dict[str, float]:
+    examples = [example for row in range(len(data)) if (example := data[row]) is not None]
+    metrics = _mean_divergence(runtime, [example.sequences for example in examples], 1.0)
+    return metrics | {
+        "skipped_rows": len(data) - len(examples),
+        "split_rows": sum(example.is_split for example in examples),
+    }
+
+
+def _mean_divergence(runtime: Runtime, rows: Sequence[Sequence[Any]], temperature: float) -> dict[str, float]:
+    """Over all the rows' tokens, a batch at a time."""
+    total, count, size = 0.0, 0, runtime.config.batch_size
+    for start in range(0, len(rows), size):
+        raise_if_overdue()
+        sequences = [each for row in rows[start : start + size] for each in row if len(each[1])]
+        divergences = runtime.divergences(PackedBatch.of(sequences, temperature))
+        total, count = total + divergences.sum(), count + len(divergences)
+    return {"divergence": float(total / count)} if count else {}
