@@ -219,7 +219,8 @@ class Worker:
 
     @cached_property
     def _teaching(self) -> Teaching:
-        return Teaching(*map(self.trainers.get, ("teacher", "policy")), self.rank.device, self.topology.dtype)
+        teacher, student = map(self.trainers.get, ("teacher", "policy"))
+        return Teaching(teacher, student, self.rank.device, self.topology.dtype)
 
     def _taught(self, job: Job) -> Job:
         teachers, self._teachers = self._teachers, []
