@@ -1,12 +1,14 @@
 """Sequences end to end in arrays: the form in which they reach a model and its loss."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import chain, pairwise
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from syncline.replay import Replay
 
 TOKEN = np.dtype(">u4")  # as bytes, sequences of these sort as their tokens do
 
@@ -29,6 +31,7 @@ class PackedBatch:
     bundles: np.ndarray  # sequences with the same one stay in one micro-batch, and in their order
     # Where each stood in the batch that this was first taken from. An episode's sequences share one.
     indices: np.ndarray
+    replays: list[Replay | None] = field(kw_only=True)
 
     @classmethod
     def of(
@@ -36,6 +39,7 @@ class PackedBatch:
         sequences: Iterable[tuple[Any, Any, Any]],
         temperature: ArrayLike = 1.0,
         bundles: ArrayLike | None = None,
+        replays: list[Replay | None] | None = None,
         **more: Any,
     ) -> Self:
         """Each sequence is (prompt ids, completion ids, the completion's indices to score or None for all)."""
@@ -56,6 +60,7 @@ class PackedBatch:
             np.full(len(prompts), temperature, dtype=float),
             indices if bundles is None else np.asarray(bundles, dtype=np.int64),
             indices,
+            replays=replays or [None] * len(prompts),
             **more,
         )
 
@@ -88,7 +93,7 @@ class PackedBatch:
         """Only the tokens, with each sequence on its own and indexed by its place."""
         own = np.arange(len(self))
         tokens = self.prompts, self.token_ids, self.targets, self.lengths, self.target_counts
-        return PackedBatch(*tokens, self.temperatures, own, own)
+        return PackedBatch(*tokens, self.temperatures, own, own, replays=[None] * len(self))
 
     def within(self, span: range) -> Self:
         """The sequences whose `indices` lie in the span."""
@@ -130,12 +135,39 @@ class PackedBatch:
         parts = zip(self.prompts, pairwise(bounds), strict=True)
         return [(prompt + data[start:stop])[: -TOKEN.itemsize] for prompt, (start, stop) in parts]
 
+    def paths(self) -> list[bytes]:
+        """The `inputs`, to compare and not to read: a token that is replayed with other experts is another here."""
+        paths = self.inputs()
+        for index, replay in enumerate(self.replays) if any(self.replays) else ():
+            if replay and replay.experts:
+                path = np.frombuffer(paths[index], TOKEN).copy()
+                path[: len(replay.marks)] ^= replay.marks[: len(path)]
+                paths[index] = path.tobytes()
+        return paths
 
-_PER_SEQUENCE = [field.name for field in fields(PackedBatch)[3:]]
+    def kept(self) -> list[bytes]:
+        """[targets]: the set of tokens that each was drawn from. Empty if no replay has any."""
+        if not any(each and each.kept for each in self.replays):
+            return []
+        own = np.split(self.targets, self.target_counts.cumsum()[:-1])
+        sets = (each.kept if each else () for each in self.replays)
+        return [
+            kept[i] if i < len(kept) else b"" for kept, at in zip(sets, own, strict=True) for i in at.tolist()
+        ]
+
+    def replaying(self, *, mask: bool, routing: bool) -> Self:
+        """With only those parts of its replays."""
+        if (mask and routing) or not any(self.replays):
+            return self
+        parts = [each and Replay(each.kept * mask, each.experts * routing) for each in self.replays]
+        return replace(self, replays=parts)
+
+
+_PER_SEQUENCE = [each.name for each in fields(PackedBatch)[3:] if each.name != "replays"]
 
 
 def shared_tokens(a: bytes, b: bytes) -> int:
-    """The length of the common prefix of two of a batch's `inputs`."""
+    """The length of the common prefix of two of a batch's `paths`."""
     size = min(len(a), len(b))
     differing_bits = (int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])).bit_length()
     return (8 * size - differing_bits) // (8 * TOKEN.itemsize)

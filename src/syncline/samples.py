@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from syncline.replay import Replay
+
 Messages = list[dict[str, Any]]
 FinishReason = Literal["stop", "length"]
 
@@ -50,7 +52,8 @@ class Completion:
     """
 
     token_ids: np.ndarray = field(default_factory=_NO_TOKENS.copy)
-    logprobs: np.ndarray = field(default_factory=_NO_TOKENS.copy)  # after temperature, before top-k and top-p
+    # After temperature. Before top-k and top-p, unless `replay` has the tokens that those kept.
+    logprobs: np.ndarray = field(default_factory=_NO_TOKENS.copy)
     entropies: np.ndarray = field(default_factory=_NO_TOKENS.copy)  # empty if the sampler gives none
     versions: np.ndarray = field(default_factory=_NO_TOKENS.copy)
     finish_reason: FinishReason = "length"
@@ -66,6 +69,7 @@ class Completion:
     message: dict[str, Any] | None = None  # `text` as the tokenizer's response_template parses it
     prompt_ids: np.ndarray | None = None  # an episode's own; None: its group's
     earlier: Sequence["Completion"] = ()
+    replay: Replay | None = None
 
     def __post_init__(self) -> None:
         self.token_ids, self.versions = _array(self.token_ids, np.int32), _array(self.versions, np.int32)
@@ -105,6 +109,26 @@ class Completion:
 
 def _array(given: Any, dtype: type) -> np.ndarray:
     return np.frombuffer(given, dtype) if type(given) is bytes else np.asarray(given, dtype)
+
+
+class Drawn:
+    """A completion's replays, as a user's sample carries them: with the tokens that were drawn, which may be edited."""
+
+    def __init__(self, prompt: Prompt, completion: Completion) -> None:
+        self._sequences = [(s.after(prompt), s.token_ids.tolist(), s.replay) for s in completion.sequences]
+
+    def replays(self, sequences: Sequence[tuple[list[int], list[int], Any]]) -> list[Replay | None]:
+        """For each of the sample's sequences, as far as its tokens are still those that were drawn."""
+        found: list[Replay | None] = []
+        for (prompt_ids, ids, _), (asked, drawn, replay) in zip(
+            sequences[::-1], self._sequences[::-1], strict=False
+        ):
+            if replay and prompt_ids != asked:
+                replay = replay.until(common_prefix(prompt_ids, asked), len(asked))
+            elif replay and ids != drawn:
+                replay = replay.until(len(asked) + common_prefix(ids, drawn), len(asked))
+            found.append(replay)
+        return [None] * (len(sequences) - len(found)) + found[::-1]
 
 
 @dataclass

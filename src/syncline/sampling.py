@@ -24,6 +24,14 @@ class Sampling:
     top_k: int = 0
     top_p: float = 1.0
     stop: tuple[str, ...] = ()
+    # What a completion's `replay` is to have. With the kept tokens, its log-probs are normalised over those.
+    reports_kept: bool = False
+    reports_experts: bool = False
+
+    @property
+    def cuts(self) -> bool:
+        """Whether it draws from only some tokens."""
+        return bool(self.temperature and (self.top_k or self.top_p < 1))
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ class Request:
     noise_key: int
     sampling: Sampling = Sampling()
     session: Hashable | None = None
+    experts_from: int = 0  # the position from which they are reported. An earlier turn has those before it
 
 
 class SamplerLost(WorkerLost):

@@ -63,7 +63,7 @@ def by_mark(**scores):
     "overrides",
     [
         "",
-        "rollout.temperature=0.7 rollout.top_k=20 trainer.micro_batch_tokens=80",
+        "rollout.temperature=0.7 rollout.top_k=20 algorithm.replay_sampling_mask=false trainer.micro_batch_tokens=80",
         "algorithm.loss_type=grpo algorithm.scale_rewards=batch algorithm.mask_truncated_completions=true",
         "algorithm.loss_type=dr_grpo algorithm.scale_rewards=none optimizer.learning_rate=2",
         "algorithm.beta=0.3 algorithm.mask_truncated_completions=true rollout.temperature=0.7",

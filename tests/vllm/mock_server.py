@@ -4,10 +4,12 @@ the weights, the last waking resumes, and only one back end keeps experts as the
 
 import copy
 import hashlib
+import io
 import json
 import re
 import socket
 import threading
+from base64 import b64encode
 from collections import defaultdict
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,6 +17,7 @@ from itertools import pairwise
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
@@ -33,14 +36,17 @@ class MockVllm:
     """`faults[route]` lists what to do with the next calls in place of serving them: a status, an answer,
     HANG_UP, None to serve that one after all, or a function that gives one of those."""
 
-    def __init__(self, folder, tp=1, moe_backend="auto", expert_parallel=False, **settings):
+    def __init__(
+        self, folder, tp=1, moe_backend="auto", expert_parallel=False, reports_experts=False, **settings
+    ):
         self.tp, self.moe_backend, self.expert_parallel = tp, moe_backend, expert_parallel
-        self.can_sleep, self.head_dtype = False, None
+        self.can_sleep, self.head_dtype, self.reports_experts = False, None, reports_experts
         self.settings = {
             "dtype": "torch.float32",
             "logprobs_mode": "raw_logprobs",
             "max_model_len": 512,
             "quantization": None,
+            "return_sampling_mask": False,
         } | settings
         self.calls, self.faults = [], defaultdict(list)
         self.holds = lambda position, label: False  # whether a sequence waits before this token
@@ -74,6 +80,8 @@ class MockVllm:
             "--enable-sleep-mode" in options,
             options.get("--hf-overrides.head_dtype"),
         )
+        self.settings["return_sampling_mask"] = "--return-sampling-mask" in arguments
+        self.reports_experts = "--enable-return-routed-experts" in arguments
         with self._turn:
             self._open(options["serve"])
             self._turn.notify_all()
@@ -134,6 +142,7 @@ class MockVllm:
                 "enable_expert_parallel": self.expert_parallel,
             }
             config = {"model_config": self.settings, "parallel_config": parallel}
+            config["aux_output_config"] = {"enable_return_routed_experts": self.reports_experts}
             return {"vllm_config": config | {"kernel_config": {"moe_backend": self.moe_backend}}}
         if route in ("/pause", "/resume"):
             assert route == "/resume" or query["mode"] == "keep"
@@ -228,7 +237,10 @@ class MockVllm:
     def _generate(self, prompt, wanted):
         assert wanted["n"] == 1 and 0 <= wanted["seed"] < 2**63 and wanted["flat_logprobs"]
         sequence_id, generator = object(), torch.Generator().manual_seed(wanted["seed"])
-        tokens, logprobs, labels, reason = [], [], [], "length"
+        tokens, logprobs, labels, kept, reason = [], [], [], [], "length"
+        if self.settings["return_sampling_mask"]:
+            assert self.settings["logprobs_mode"] == "processed_logprobs"
+            assert wanted["top_k"] > 0 and wanted["temperature"] > 0
         with self._turn:
             self._running[sequence_id] = None
         while len(tokens) < wanted["max_tokens"] and reason == "length":
@@ -248,6 +260,7 @@ class MockVllm:
                 scaled = scaled.masked_fill(scaled < scaled.topk(wanted["top_k"]).values[-1], -torch.inf)
             drawn = torch.multinomial(scaled.softmax(0), 1, generator=generator)
             tokens.append(int(drawn if wanted["temperature"] else logits.argmax()))
+            kept.append(scaled.isfinite().nonzero()[:, 0].tolist())
             shown = logits if self.settings["logprobs_mode"] == "raw_logprobs" else scaled
             logprobs.append({"logprob": shown.log_softmax(0)[tokens[-1]].item()})
             if tokens[-1] in wanted["stop_token_ids"] or any(
@@ -262,7 +275,24 @@ class MockVllm:
             for start, end in zip(starts, [*starts[1:], len(labels)], strict=True)
         ]
         choice = {"token_ids": tokens, "logprobs": {"content": logprobs}, "weight_versions": spans}
+        choice["sampling_mask"] = kept if self.settings["return_sampling_mask"] else None
+        if self.reports_experts:
+            choice["routed_experts"] = self._experts(
+                prompt + tokens[:-1], wanted["routed_experts_prompt_start"]
+            )
         return {"choices": [choice | {"finish_reason": reason}]}
+
+    def _experts(self, token_ids, start):
+        """With zeros for the layers that have none."""
+        layers, count = self.model.model.layers, self.model.config.num_experts_per_tok
+        with self._turn:
+            logits = iter(self.model(torch.tensor([token_ids]), output_router_logits=True).router_logits)
+        rows = np.zeros((len(token_ids), len(layers), count), np.uint8)
+        for index, layer in enumerate(layers):
+            if hasattr(layer.mlp, "experts"):
+                rows[:, index] = next(logits).topk(count).indices
+        np.save(file := io.BytesIO(), rows[start:])
+        return b64encode(file.getvalue()).decode()
 
     def _next_logits(self, sequence_id, prompt, tokens):
         assert not self.asleep, "an illegal memory access"

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from syncline.errors import InputError
 from syncline.packed import PackedBatch
-from syncline.samples import Completion, FinishReason, Messages, Prompt
+from syncline.samples import Completion, Drawn, FinishReason, Messages, Prompt
 from syncline.stopping import terminable_children
 
 
@@ -39,6 +39,7 @@ class Sample:
     data: dict[str, Any] = field(default_factory=dict)
     # An agent's other sequences, as (prompt_ids, completion_ids, sampled). Their tokens count as the sample's first.
     earlier: list[tuple[list[int], list[int], list[int] | None]] = field(default_factory=list)
+    replay: Drawn | None = field(default=None, repr=False)  # the sampler's kept tokens and experts
 
 
 Item = Sample | tuple[Sample, ...]
@@ -67,13 +68,14 @@ def make_sample(prompt: Prompt, completion: Completion, temperature: float) -> S
         reward=completion.reward,
         scores=dict(completion.scores),
         earlier=earlier,
+        replay=Drawn(prompt, completion) if any(each.replay for each in completion.sequences) else None,
     )
 
 
 def model_inputs(sample: Sample) -> tuple[Any, ...]:
     """A copy of all that a model reads of a sample."""
     parts = [None if part is None else list(part) for each in _sequences(sample) for part in each]
-    return *parts, sample.temperature
+    return *parts, sample.temperature, sample.replay
 
 
 def _sequences(sample: Sample) -> list[tuple[list[int], list[int], list[int] | None]]:
@@ -91,6 +93,7 @@ def pack_samples(items: Iterable[Item], vocab_size: int, temperature: float) -> 
     if not isinstance(items, Iterable):
         raise InputError(f"Got one {type(items).__name__} where a list of samples belongs. Put it in a list.")
     sequences, samples, bundles, in_tuple, counts = [], [], [], [], []
+    replays: list[Any] = []
     for index, item in enumerate(items):
         for sample in item if isinstance(item, tuple) else [item]:
             if not isinstance(sample, Sample):
@@ -103,13 +106,14 @@ def pack_samples(items: Iterable[Item], vocab_size: int, temperature: float) -> 
             # An agent that never called the model has no completion. A last token is only predicted, so any will do.
             own = [(prompt_ids, ids or [0], sampled) for prompt_ids, ids, sampled in _sequences(sample)]
             sequences += own
+            replays += sample.replay.replays(own) if sample.replay else [None] * len(own)
             samples += [sample] * len(own)
             bundles += [index] * len(own)
             in_tuple += [isinstance(item, tuple)] * len(own)
             counts.append(len(own))
     # A greedy sample's log-probs are those at temperature 1.
     temperatures = [temperature if each.temperature is None else each.temperature or 1.0 for each in samples]
-    batch = SampleBatch.of(sequences, temperatures, bundles, samples=samples, in_tuple=in_tuple)
+    batch = SampleBatch.of(sequences, temperatures, bundles, replays, samples=samples, in_tuple=in_tuple)
     batch.indices = np.arange(len(counts)).repeat(np.array(counts, np.int64))
     return batch
 
@@ -128,6 +132,8 @@ def _fault(sample: Sample, vocab_size: int) -> str | None:
             return f"sampled is {sampled!r:.60}. Make it None, or a list of ints from 0 to {length - 1}"
     if temperature is not None and not (isinstance(temperature, Real) and 0 <= temperature < math.inf):
         return f"temperature is {temperature!r:.60}. Make it None, or a number of 0 or more"
+    if not isinstance(sample.replay, Drawn | None):
+        return f"replay is {sample.replay!r:.60}. Leave it as it was sampled, or make it None"
     return None
 
 

@@ -8,6 +8,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from syncline.config.fields import Auto, Count, Dtype, Positive, Section, Text, Whole, listed
 
 VLLM_LEAST_TEMPERATURE = 0.01  # it raises any lower one to this
+VLLM_LACKS_LOGPROBS = (
+    "vLLM can't give log-probs after rollout.temperature and before top_k and top_p. Use rollout.temperature=1, or "
+    "top_k=0 and top_p=1, or rollout.engine=builtin, or on GPUs top_k with algorithm.replay_sampling_mask."
+)
 # Options of `vllm serve` that the run sets, and what to use in their place.
 _VLLM_OWN_OPTIONS = {
     "--host": "rollout.vllm.urls",
@@ -93,6 +97,10 @@ class RolloutConfig(Section):
     stop: Annotated[tuple[Text, ...], BeforeValidator(listed)] = ()
     """Strings that end a completion."""
 
+    @property
+    def cuts(self) -> bool:
+        return bool(self.top_k or self.top_p < 1)
+
     @model_validator(mode="after")
     def _suits_the_engine(self) -> Self:
         if self.engine != "vllm":
@@ -101,11 +109,6 @@ class RolloutConfig(Section):
                     "rollout.vllm has no effect without rollout.engine=vllm. Set that, or remove it."
                 )
             return self
-        if (self.top_k or self.top_p < 1) and self.temperature != 1:
-            raise ValueError(
-                "vLLM can't give log-probs after rollout.temperature and before top_k and top_p. "
-                "Use rollout.temperature=1, or top_k=0 and top_p=1, or rollout.engine=builtin."
-            )
         if self.temperature < VLLM_LEAST_TEMPERATURE:
             raise ValueError(
                 f"rollout.temperature={self.temperature:g} is too low for vLLM. Use {VLLM_LEAST_TEMPERATURE} or more."

@@ -15,7 +15,7 @@ from syncline.config.inputs import DataConfig, EpisodesConfig, LoraConfig, Model
 from syncline.config.limits import MOST_COMPLETIONS, MOST_RANKS, require_product
 from syncline.config.outputs import EvalConfig, ExportConfig, LogConfig
 from syncline.config.roles import RolesConfig
-from syncline.config.rollout import DriverConfig, RolloutConfig, SyncConfig
+from syncline.config.rollout import VLLM_LACKS_LOGPROBS, DriverConfig, RolloutConfig, SyncConfig
 from syncline.config.secrets import redacted
 from syncline.config.trainer import OptimizerConfig, TrainerConfig
 
@@ -147,6 +147,8 @@ class Config(Section):
     def _sections_agree(self, info: ValidationInfo) -> Self:
         if info.context and info.context["runs_algorithm"]:  # a loop of one's own can call any role
             self.roles.refuse_idle(self.algorithm)
+            if self.algorithm.replay_sampling_mask is True and not self.rollout.cuts:
+                self.algorithm.refuse_idle("without rollout.top_k or rollout.top_p", "replay_sampling_mask")
         if self.max_steps is not None and self.epochs is not None:
             raise ValueError("max_steps and epochs are both set. Keep one, and set the other to null.")
         parts, kind = self.batch_size * self.algorithm.num_generations, "completions"
@@ -187,6 +189,14 @@ class Config(Section):
     def _suits_vllm(self) -> Self:
         if self.rollout.engine != "vllm":
             return self
+        rollout = self.rollout
+        may_report = rollout.top_k and (rollout.vllm.urls or self.device != "cpu")
+        if (
+            rollout.cuts
+            and rollout.temperature != 1
+            and not (may_report and self.algorithm.replay_sampling_mask)
+        ):
+            raise ValueError(VLLM_LACKS_LOGPROBS)
         if self.sync.changed("bucket_mb"):
             raise ValueError("sync.bucket_mb has no effect with rollout.engine=vllm. Remove it.")
         if self.cluster.address is not None and not self.rollout.vllm.urls:

@@ -112,13 +112,14 @@ class RolloutBatch(Batch):
     def pack(self, chosen: ArrayLike, kind: type[P], **fields: Any) -> P:
         """The sequences of the completions at these places. The places become its `indices`."""
         prompts = {id(group): np.array(group.prompt.token_ids, TOKEN) for group in self.groups}
-        sequences, indices = [], []
+        sequences, indices, replays = [], [], []
         for index in np.asarray(chosen, dtype=np.int64).tolist():
             for each in self.completions[index].sequences:
                 prompt = prompts[id(self._members[index][0])] if each.prompt_ids is None else each.prompt_ids
                 sequences.append((prompt, each.token_ids, each.sampled))
                 indices.append(index)
-        packed = kind.of(sequences, self._config.rollout.temperature, **fields)
+                replays.append(each.replay)
+        packed = kind.of(sequences, self._config.rollout.temperature, replays=replays, **fields)
         packed.indices = np.array(indices, dtype=np.int64)
         return packed
 

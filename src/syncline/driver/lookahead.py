@@ -4,7 +4,8 @@ They are scored after the resume, by the rewards as they are then.
 """
 
 import json
-from collections.abc import Collection, Sequence
+from base64 import b64decode, b64encode
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -15,23 +16,33 @@ from syncline.config.secrets import scrub_keys
 from syncline.data.tokenised import Tokenised
 from syncline.errors import InputError
 from syncline.processes.values import scrubbed
+from syncline.replay import Replay
 from syncline.samples import Completion, EpisodeRecord, Group, Prompt
 
 NAME = "lookahead.jsonl"
 
 
 def dump_lookahead(groups: Sequence[Group]) -> dict[str, bytes]:
-    records = (
-        {
-            "draw": group.draw,
-            "row": group.prompt.row,
-            "prompt_ids": group.prompt.token_ids,  # an environment may have added to the row's
-            "completions": [_unscored(completion) for completion in group.completions],
-        }
-        for group in groups
-    )
-    lines = (json.dumps(record, default=np.ndarray.tolist) + "\n" for record in records)
-    return {NAME: "".join(lines).encode()} if groups else {}
+    lines = (json.dumps(_record(group), default=np.ndarray.tolist).encode() + b"\n" for group in groups)
+    return {NAME: b"".join(lines)} if groups else {}
+
+
+def _record(group: Group) -> dict[str, Any]:
+    pieces = {  # of experts, which its sequences share, and name by their places here
+        id(piece): piece
+        for completion in group.completions
+        for each in completion.sequences
+        for piece in (each.replay.experts if each.replay else ())
+    }
+    places = {key: place for place, key in enumerate(pieces)}
+    record = {
+        "draw": group.draw,
+        "row": group.prompt.row,
+        "prompt_ids": group.prompt.token_ids,  # an environment may have added to the row's
+        "completions": [_unscored(completion, places) for completion in group.completions],
+    }
+    experts = [[each.dtype.str, each.shape, b64encode(each.tobytes()).decode()] for each in pieces.values()]
+    return record | ({"experts": experts} if experts else {})
 
 
 def read_lookahead(
@@ -44,7 +55,11 @@ def read_lookahead(
     for number, line in enumerate((folder / NAME).read_bytes().splitlines(), 1):
         try:
             record = json.loads(line)
-            completions = [_completion(**fields) for fields in record["completions"]]
+            pieces = [
+                np.frombuffer(b64decode(data, validate=True), dtype).reshape(shape)
+                for dtype, shape, data in record.get("experts", ())
+            ]
+            completions = [_completion(pieces, **fields) for fields in record["completions"]]
             if (prompt := prompts[record["row"]]) is None:
                 continue
             is_same = prompt.token_ids == record["prompt_ids"] and not completions[0].episode
@@ -58,19 +73,31 @@ def read_lookahead(
     return groups
 
 
-def _unscored(completion: Completion) -> dict[str, Any]:
-    fields = asdict(replace(completion, reward=None, scores={}, extras={}, failed=False))
+def _unscored(completion: Completion, places: Mapping[int, int]) -> dict[str, Any]:
+    fields = asdict(
+        replace(completion, reward=None, scores={}, extras={}, failed=False, earlier=(), replay=None)
+    )
+    fields["earlier"] = [_unscored(each, places) for each in completion.earlier]
     if episode := fields["episode"]:
         episode["environment"] = scrubbed(episode["environment"], scrub_keys)
-        for sequence in (fields, *fields["earlier"]):
-            del sequence["episode"]["template_arguments"]  # training has the tokens
+        del episode["template_arguments"]  # training has the tokens
+    if replay := completion.replay:
+        kept = [b64encode(each).decode() for each in replay.kept]
+        fields["replay"] = {"kept": kept, "experts": [places[id(piece)] for piece in replay.experts]}
     return fields
 
 
 def _completion(
-    episode: dict[str, Any] | None = None, earlier: Sequence[dict[str, Any]] = (), **fields: Any
+    pieces: Sequence[np.ndarray],
+    episode: dict[str, Any] | None = None,
+    earlier: Sequence[dict[str, Any]] = (),
+    replay: dict[str, Any] | None = None,
+    **fields: Any,
 ) -> Completion:
     record = EpisodeRecord(**episode) if episode else None
     if record and episode and "turns" not in episode:  # version 1 has no count
         record.turns = sum(message["role"] == "assistant" for message in record.messages)
-    return Completion(**fields, episode=record, earlier=[_completion(**each) for each in earlier])
+    if replay:
+        kept = (b64decode(each, validate=True) for each in replay["kept"])
+        fields["replay"] = Replay(tuple(kept), tuple(pieces[place] for place in replay["experts"]))
+    return Completion(**fields, episode=record, earlier=[_completion(pieces, **each) for each in earlier])

@@ -17,7 +17,7 @@ from syncline.episodes.runner import EpisodeRequest
 from syncline.episodes.toolbox import Episodes, open_runner
 from syncline.rewards.scorer import Scorer
 from syncline.samples import Group
-from syncline.sampling import Sampler, SamplerOf
+from syncline.sampling import Sampler, SamplerOf, Sampling
 from syncline.stopping import raise_if_overdue
 
 T = TypeVar("T")
@@ -38,9 +38,10 @@ class RolloutProducer:
         episodes: Episodes | None = None,
         on_gpu: bool = False,
         scores_last: bool = False,
+        sampling: Sampling | None = None,
     ) -> None:
         """`scores_last`: only once all is sampled, for rewards that need the sampler's memory."""
-        self._scores_last = scores_last
+        self._scores_last, self._settings = scores_last, sampling or training_sampling(config)
         self._config, self._scorer, self._detokenizer = config, scorer, detokenizer
         # Outside async one round is sampled at a time, so that what is decoded together never depends on timing.
         self._overlaps = config.driver.mode == "async"
@@ -196,12 +197,12 @@ class RolloutProducer:
 
     def _next_requests(self) -> dict[Hashable, Any]:
         requests: dict[Hashable, Any] = {}
-        make, sampling = EpisodeRequest if self._runner else request_for, training_sampling(self._config)
+        make = EpisodeRequest if self._runner else request_for
         while self._rounds and (self._overlaps or not self._sampling):
             for draw in self._rounds.popleft():
                 for index in (i for i, completion in enumerate(draw.completions) if completion is None):
                     at = self._config.seed, "train", draw.draw, index
-                    requests[draw.draw, index] = make(draw.prompt, at, sampling)
+                    requests[draw.draw, index] = make(draw.prompt, at, self._settings)
                     self._sampling[draw.draw, index] = draw, index
         return requests
 

@@ -5,11 +5,13 @@ The tool loop and environments make one chain. An agent may branch off from any 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from syncline.packed import joined
+from syncline.replay import Replay
 from syncline.samples import Completion, EpisodeRecord, Messages
 
 
@@ -36,6 +38,11 @@ class Exchange:
         return joined(
             [ids for each in self.path() for ids in (each.given_ids, each.sampled.token_ids)], int
         ).tolist()
+
+    @property
+    def computed_tokens(self) -> int:
+        """Of its whole sequence, all but the last, which the next turn is the first to compute."""
+        return sum(len(each.given_ids) + len(each.sampled.token_ids) for each in self.path()) - 1
 
     def messages(self) -> Messages:
         return [message for each in self.path() for message in (*each.asked, each.message)]
@@ -86,4 +93,16 @@ def _sequence(path: list[Exchange], are_learnt: list[bool]) -> Completion:
         sampled=sampled,
         last_turn=path[-1].sampled.last_turn,
         prompt_ids=path[0].given_ids,
+        replay=_replay(path, are_learnt) or None,
     )
+
+
+def _replay(path: list[Exchange], are_learnt: list[bool]) -> Replay:
+    """Each turn has the experts from where its parent's end."""
+    kept: list[bytes] = []
+    replays = [each.sampled.replay or Replay() for each in path]
+    for each, own, is_learnt in zip(path, replays, are_learnt, strict=True):
+        kept += [b""] * (len(each.given_ids) if each.parent else 0)
+        kept += own.kept if is_learnt and own.kept else [b""] * len(each.sampled.token_ids)
+    experts = (piece for own in takewhile(lambda each: each.experts, replays) for piece in own.experts)
+    return Replay(tuple(kept) if any(kept) else (), tuple(experts))

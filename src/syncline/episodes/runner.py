@@ -29,7 +29,8 @@ class _Running:
     def next_turn(self, session: Hashable) -> Request:
         episode = self.episode
         key = noise_key(*self.request.coordinates, *([len(episode.turns)] if episode.turns else []))
-        return Request([*episode.token_ids], episode.room, key, self.request.sampling, session)
+        known = episode.turns[-1].computed_tokens if episode.turns else 0
+        return Request([*episode.token_ids], episode.room, key, self.request.sampling, session, known)
 
     def close(self) -> None:
         if self.acting is None:

@@ -21,7 +21,7 @@ from syncline.models.layers.norm import fuse_norms
 from syncline.models.layers.placement import Placement, in_rows, replicated, sliced
 from syncline.models.layers.recurrent import Recurrence
 from syncline.models.layers.rotary import RotaryTables
-from syncline.models.layers.routing import Routing
+from syncline.models.layers.routing import Watcher
 from syncline.models.sizes import expert_layers
 from syncline.models.skeleton import skeleton
 from syncline.models.spec import SCORE, ModelSpec
@@ -41,7 +41,7 @@ class Packed:
     positions: Tensor  # [tokens] within each token's own sequence
     attention: Attention
     recurrence: Recurrence
-    routing: Routing | None = None  # to have the routers' choices counted
+    routing: Watcher | None = None  # of the routers' choices
     # Puts the last hidden states of a prefix that ran apart before this pass's. Targets then index both.
     with_prefix: Callable[[Tensor], Tensor] | None = None
 

@@ -70,7 +70,7 @@ _GLM4_MOE = _like(
     _QWEN3,
     "GLM-4 MoE",
     {"mlp.shared_experts": MLP},
-    mixture=Mixture(router_parts=("e_score_correction_bias",), has_balance_loss=False),
+    mixture=Mixture(router_parts=("e_score_correction_bias",), has_balance_loss=False, weighting="sigmoid"),
 )
 _GRANITE = _like(
     _LLAMA,
@@ -117,6 +117,7 @@ FAMILIES = {
             ("norm", "proj", "scale", "per_expert_scale"),
             per_token="top_k_experts",
             has_balance_loss=False,
+            weighting="scaled",
         ),
         fuses_rotation=False,
         has_layer_inputs=True,

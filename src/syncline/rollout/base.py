@@ -16,6 +16,7 @@ from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.errors import InputError, RunError
 from syncline.models.paths import AnyDecoder
 from syncline.parallel.device import spare_gpu_bytes
+from syncline.replay import Replay
 from syncline.samples import Completion, FinishReason
 from syncline.sampling import Request
 
@@ -33,6 +34,9 @@ class Unfinished:
     request: Request
     token_ids: list[int] = field(default_factory=list)
     figures: array = field(default_factory=partial(array, "d"))  # each token's log-prob, entropy and version
+    kept: list[bytes] = field(default_factory=list)
+    # Of the prompt, and then of each token that follows, as when it was first computed.
+    experts: list[np.ndarray] = field(default_factory=list)
 
     @property
     def longest(self) -> int:
@@ -41,7 +45,14 @@ class Unfinished:
 
     def completion(self, finish_reason: FinishReason) -> Completion:
         logprobs, entropies, versions = np.array(self.figures).reshape(-1, 3).T
-        return Completion(np.array(self.token_ids), logprobs, entropies, versions, finish_reason)
+        replay, experts = None, self.experts
+        if self.kept or experts:
+            replay = Replay(
+                tuple(self.kept), (experts[0], np.concatenate(experts[1:])) if experts[1:] else (*experts,)
+            )
+        return Completion(
+            np.array(self.token_ids), logprobs, entropies, versions, finish_reason, replay=replay
+        )
 
 
 class BaseEngine(ABC, Generic[D]):
@@ -171,7 +182,7 @@ class BaseEngine(ABC, Generic[D]):
     def _advance(
         self,
         request_ids: Sequence[Hashable],
-        picks: Iterator[list[float]],
+        picks: Iterator[list[Any]],
         finished: dict[Hashable, Completion],
     ) -> list[tuple[int, list[Hashable]]]:
         """Gives each sample the next of the `picks`. Returns (token, samples) for those that go on, and moves
@@ -185,9 +196,9 @@ class BaseEngine(ABC, Generic[D]):
                 going_on.setdefault(current.token_ids[-1], []).append(request_id)
         return list(going_on.items())
 
-    def _extend(self, current: Unfinished, pick: list[float]) -> FinishReason | None:
+    def _extend(self, current: Unfinished, pick: list[Any]) -> FinishReason | None:
         """Adds a token, and says why the completion ends there, if it does."""
-        token, logprob, entropy = pick
+        token, logprob, entropy = pick[:3]
         if not math.isfinite(logprob):
             raise RunError(
                 f"The sampler's logits are not finite with the weights of version {self.version}. If training "
@@ -196,6 +207,8 @@ class BaseEngine(ABC, Generic[D]):
         current.token_ids.append(token := int(token))
         current.figures.fromlist([logprob, entropy, self.version])
         request, stop = current.request, current.request.sampling.stop
+        if request.sampling.reports_kept:
+            current.kept.append(pick[3])
         if token in self.end_token_ids or (
             stop and self._detokenizer().reaches(stop, request.prompt_ids, current.token_ids)
         ):

@@ -18,9 +18,10 @@ from syncline.parallel.device import download, upload
 from syncline.rollout.base import BaseEngine, Unfinished
 from syncline.rollout.branches import Branch, Pass, Span
 from syncline.rollout.cache import KVCache
+from syncline.rollout.experts import ExpertCache
 from syncline.rollout.pages import PAGE_TOKENS, PagePool, pages_for
 from syncline.rollout.passes import KernelPasses, make_passes
-from syncline.rollout.sampling import sample
+from syncline.rollout.sampling import as_lists, kept_buffer, sample
 from syncline.rollout.scheduler import Scheduler, most_samples
 from syncline.rollout.states import CachedRecurrence, StateCache
 from syncline.samples import Completion
@@ -36,6 +37,7 @@ class _Draws(NamedTuple):
     keys: np.ndarray
     positions: np.ndarray
     samplings: list[Sampling]
+    kept: Tensor | None = None
 
     @classmethod
     def of(cls, rows: np.ndarray, samples: Sequence[Unfinished]) -> "_Draws":
@@ -50,10 +52,13 @@ class _Draws(NamedTuple):
 class Engine(BaseEngine[Decoder]):
     """Every rank of the replica runs the same schedule on its part of the model."""
 
-    def __init__(self, decoder: Decoder, device: torch.device, *arguments: Any) -> None:
+    def __init__(
+        self, decoder: Decoder, device: torch.device, *arguments: Any, notes_experts: bool = False
+    ) -> None:
         super().__init__(decoder, device, *arguments)
         self._shapes = cache_shapes(decoder.spec.config, decoder.mesh.tp, map(int, decoder.model.layers))
-        self._passes = make_passes(decoder, self._shapes, device)
+        self._experts = ExpertCache(decoder, device) if notes_experts else None
+        self._passes = make_passes(decoder, self._shapes, device, self._experts)
         repeats = isinstance(self._passes, KernelPasses) and self._passes.can_repeat
         self._runs_ahead = repeats and device.type in _RUNS_AHEAD_ON
         self._scheduler = Scheduler(PagePool(0))
@@ -131,7 +136,10 @@ class Engine(BaseEngine[Decoder]):
         ready = [span.branch for span in planned.spans if span.stop == len(span.branch.tokens)]
         if count > 1:
             return self._run_ahead(hidden, ready, count, finished)
-        self._take(ready, iter(self._pick(hidden, planned, ready)), finished)
+        picks = self._pick(hidden, planned, ready)
+        if self._experts:
+            self._experts.write(planned.spans, self._experts.fetch(planned.tokens)().numpy())
+        self._take(ready, iter(picks), finished)
         return 1
 
     def _prepared_cache(self, planned: Pass) -> tuple[KVCache, StateCache]:
@@ -146,6 +154,8 @@ class Engine(BaseEngine[Decoder]):
             keys.grow_to(max(pages.high_water * 3 // 2, self._scheduler.most_pages if on_gpu else 0))
         keys.copy_pages(planned.copies)
         states.prepare(planned, slots.high_water)
+        if self._experts:
+            self._experts.prepare(keys.pages, planned.copies)
         return keys, states
 
     def _run_ahead(
@@ -157,12 +167,19 @@ class Engine(BaseEngine[Decoder]):
         scheduler, samples = self._scheduler, [self._samples[branch.samples[0]] for branch in branches]
         draws = _Draws.of(np.arange(len(samples)), samples)
         for done in range(1, count + 1):
-            picks = self._sample(hidden, draws._replace(positions=draws.positions + (done - 1)))
-            arrival = download(picks)
+            kept = kept_buffer(draws.samplings, self.decoder.spec.config.vocab_size, self.device)
+            picks = self._sample(hidden, draws._replace(positions=draws.positions + (done - 1), kept=kept))
+            arrival, of_kept = download(picks), None if kept is None else download(kept)
+            of_experts = self._experts.fetch(len(branches)) if self._experts else None
             if goes_on := done < count and scheduler.is_settled:
                 hidden = self._passes.again(picks[:, 0])
             is_running = [branch.filled for branch in branches]
-            self._take(compress(branches, is_running), compress(arrival().tolist(), is_running), finished)
+            running = list(compress(branches, is_running))
+            if self._experts and of_experts:
+                spans = [Span(branch, branch.filled - 1, branch.filled) for branch in running]
+                self._experts.write(spans, of_experts().numpy().compress(is_running, 0))
+            arrived = as_lists(arrival(), of_kept() if of_kept else None)
+            self._take(running, compress(arrived, is_running), finished)
             if not (goes_on and scheduler.running):
                 break
             scheduler.fill_ahead()
@@ -171,11 +188,13 @@ class Engine(BaseEngine[Decoder]):
         return done
 
     def _take(
-        self, branches: Iterable[Branch], picks: Iterator[list[float]], finished: dict[Hashable, Completion]
+        self, branches: Iterable[Branch], picks: Iterator[list[Any]], finished: dict[Hashable, Completion]
     ) -> None:
         """Gives each sample of these branches the next of the `picks`. The session of one that ends keeps its pages."""
         changed: dict[Branch, Sequence[tuple[int, list[Hashable]]]] = {}
         for branch in branches:
+            if self._experts:
+                self._note_experts(self._experts, branch)
             if len(branch.samples) > 1:
                 samples = [self._samples[each] for each in branch.samples]
                 changed[branch] = self._advance(branch.samples, picks, finished)
@@ -190,6 +209,16 @@ class Engine(BaseEngine[Decoder]):
                     self._scheduler.keep(each.request.session, branch)
         self._scheduler.advance(changed)
 
+    def _note_experts(self, experts: ExpertCache, branch: Branch) -> None:
+        """Gives its samples those that they lack. They keep the earlier ones, whatever a refilled cache has."""
+        read: dict[int, np.ndarray] = {}
+        for each in map(self._samples.__getitem__, branch.samples):
+            if each.request.sampling.reports_experts:
+                start = branch.filled - 1 if each.token_ids else each.request.experts_from
+                if start not in read:
+                    read[start] = experts.read(branch, start)
+                each.experts.append(read[start])
+
     def _forward(self, spans: Sequence[Span], keys: KVCache, states: StateCache) -> Tensor:
         pp, hidden = self.decoder.mesh.pp, None
         if pp.index > 0:
@@ -201,12 +230,13 @@ class Engine(BaseEngine[Decoder]):
             dist.send(outputs.contiguous(), pp.ranks[pp.index + 1], pp.group)
         return outputs
 
-    def _pick(self, hidden: Tensor, planned: Pass, ready: Sequence[Branch]) -> list[list[float]]:
-        """(token, log-prob, entropy) for each sample of the `ready` branches, whose ends the pass has reached."""
+    def _pick(self, hidden: Tensor, planned: Pass, ready: Sequence[Branch]) -> list[list[Any]]:
+        """`as_lists` for each sample of the `ready` branches, whose ends the pass has reached."""
         samples = [self._samples[request_id] for branch in ready for request_id in branch.samples]
         if not samples:
             return []
-        pp = self.decoder.mesh.pp
+        pp, samplings = self.decoder.mesh.pp, [each.request.sampling for each in samples]
+        kept = kept_buffer(samplings, self.decoder.spec.config.vocab_size, self.device)
         if pp.is_last:
             if len(ready) < len(hidden):
                 stops = accumulate(span.stop - span.start for span in planned.spans)
@@ -217,12 +247,13 @@ class Engine(BaseEngine[Decoder]):
             rows = np.arange(len(ready))
             if len(samples) > len(ready):
                 rows = rows.repeat([len(branch.samples) for branch in ready])
-            picks = self._sample(hidden, _Draws.of(rows, samples))
+            picks = self._sample(hidden, _Draws.of(rows, samples)._replace(kept=kept))
         else:
             picks = torch.empty((len(samples), 3), device=self.device, dtype=torch.float64)
-        if pp.size > 1:
-            dist.broadcast(picks, pp.ranks[-1], pp.group)
-        return picks.tolist()
+        for each in (picks, kept) if pp.size > 1 else ():
+            if each is not None:
+                dist.broadcast(each, pp.ranks[-1], pp.group)
+        return as_lists(picks, kept)
 
     def _sample(self, hidden: Tensor, draws: _Draws) -> Tensor:
         head, inputs = self.decoder.head, self.decoder.head_inputs(hidden)

@@ -14,7 +14,7 @@ from syncline.models.general.probe import SamplingPlan, examine, plan_sampling
 from syncline.models.layers.linear import Embedding
 from syncline.parallel.mesh import Axis
 from syncline.rollout.base import BaseEngine
-from syncline.rollout.sampling import sample
+from syncline.rollout.sampling import as_lists, kept_buffer, sample
 from syncline.rollout.scheduler import MAX_RUNNING_SAMPLES
 from syncline.samples import Completion
 from syncline.sampling import Request
@@ -131,15 +131,18 @@ class GeneralEngine(BaseEngine[GeneralDecoder]):
 
     def _extend_batch(self, batch: _Batch, finished: dict[Hashable, Completion]) -> None:
         logits, samples = batch.decoding.next_logits(), [self._samples[each] for each in batch.samples]
+        samplings = [each.request.sampling for each in samples]
+        kept = kept_buffer(samplings, logits.shape[1], logits.device)
         picks = sample(
             logits,
             Embedding(logits.shape[1], 0, None, Axis()),
             [index for index, row in enumerate(batch.rows) for _ in row],
             [each.request.noise_key for each in samples],
             [len(each.token_ids) for each in samples],
-            [each.request.sampling for each in samples],
+            samplings,
+            kept,
         )
-        remaining = iter(picks.tolist())
+        remaining = iter(as_lists(picks, kept))
         successors = [
             (parent, token, request_ids)
             for parent, row in enumerate(batch.rows)

@@ -19,6 +19,7 @@ from syncline.models.sizes import CacheShapes
 from syncline.parallel.device import upload
 from syncline.rollout.branches import Branch, Span
 from syncline.rollout.cache import KVCache, PagedAttention
+from syncline.rollout.experts import ExpertCache
 from syncline.rollout.pages import PAGE_TOKENS
 
 # (spans, cache, states, the stage before's outputs) -> this stage's, valid until the next call
@@ -27,7 +28,9 @@ _GRAPH_STEP = 32  # a graph for each power of two up to this many tokens, and fo
 _WIDEST_HEAD = 256  # that Triton's tiles have room for
 
 
-def make_passes(decoder: Decoder, shapes: CacheShapes, device: torch.device) -> Passes:
+def make_passes(
+    decoder: Decoder, shapes: CacheShapes, device: torch.device, experts: ExpertCache | None
+) -> Passes:
     kernel = kernels.find("paged", device, decoder.dtype)
     # Latents have one head, where keys and values have two or more.
     fits = all(heads > 1 and width <= _WIDEST_HEAD for heads, width in shapes.keys.values())
@@ -35,15 +38,22 @@ def make_passes(decoder: Decoder, shapes: CacheShapes, device: torch.device) -> 
         blocks: list[Any] = [each for each in decoder.modules() if hasattr(each, "key_source")]
         group = max((block.heads.kernel_group for block in blocks), default=1)
         if _kernel_agrees(kernel, max(shapes.keys.values()), group, device, decoder.dtype):
-            return KernelPasses(decoder, shapes, _Description(kernel, group, device))
-    return partial(_plain_pass, decoder)
+            return KernelPasses(decoder, shapes, _Description(kernel, group, device), experts)
+    return partial(_plain_pass, decoder, experts)
 
 
 def _plain_pass(
-    decoder: Decoder, spans: Sequence[Span], cache: KVCache, recurrence: Recurrence, hidden: Tensor | None
+    decoder: Decoder,
+    experts: ExpertCache | None,
+    spans: Sequence[Span],
+    cache: KVCache,
+    recurrence: Recurrence,
+    hidden: Tensor | None,
 ) -> Tensor:
     token_ids, positions = upload(_tokens(spans), cache.device)
-    packed = Packed(token_ids, positions, PagedAttention(cache, spans), recurrence)
+    if experts:
+        experts.reserve(len(token_ids))
+    packed = Packed(token_ids, positions, PagedAttention(cache, spans), recurrence, experts)
     return decoder(decoder.mesh.pp.index, packed, hidden)
 
 
@@ -145,7 +155,10 @@ class _Description:
 class KernelPasses:
     """Passes whose attention reads the pages in place."""
 
-    def __init__(self, decoder: Decoder, shapes: CacheShapes, description: _Description) -> None:
+    def __init__(
+        self, decoder: Decoder, shapes: CacheShapes, description: _Description, experts: ExpertCache | None
+    ) -> None:
+        self._experts = experts
         self._decoder, self._description, self._device = decoder, description, description.buffer.device
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         # A graph would hold the addresses of recurrent states, which move, and of another stage's outputs.
@@ -161,10 +174,10 @@ class KernelPasses:
         replays = count == len(spans) and self._may_replay
         padded = min(1 << (count - 1).bit_length(), count + -count % _GRAPH_STEP) if replays else count
         self._description.write(spans, cache, padded - count)
-        if self._description.buffer is not buffer:
+        if (self._experts and self._experts.reserve(padded)) or self._description.buffer is not buffer:
             self._graphs.clear()
         token_ids, attention = self._description.token_ids, self._description.attention
-        packed = Packed(token_ids, attention.batch.positions, attention, recurrence)
+        packed = Packed(token_ids, attention.batch.positions, attention, recurrence, self._experts)
         self._last = partial(self._decoder, self._decoder.mesh.pp.index, packed, hidden)
         if replays and (padded in self._graphs or self._capture(padded)):
             self._last = partial(self._replay, padded)

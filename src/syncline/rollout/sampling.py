@@ -6,7 +6,7 @@ cumulative distribution, changes its pick under rounding only when two candidate
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,9 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from syncline import kernels
+from syncline.models.layers.kept import as_bitmaps
 from syncline.models.layers.linear import Embedding, locate
 from syncline.parallel.device import upload
 from syncline.parallel.mesh import Axis
+from syncline.replay import bitmap_bytes, kept_sets
 from syncline.sampling import NOISE_STRIDE, Sampling
 
 Integers = Sequence[int] | np.ndarray
@@ -57,6 +59,20 @@ def _mix(values: np.ndarray) -> np.ndarray:
     return values ^ (values >> np.uint64(31))
 
 
+def kept_buffer(samplings: Sequence[Sampling], vocab_size: int, device: torch.device) -> Tensor | None:
+    """For `sample`, if any of these reports the tokens that it kept."""
+    if not any(each.reports_kept for each in samplings):
+        return None
+    return torch.zeros((len(samplings), bitmap_bytes(vocab_size)), dtype=torch.uint8, device=device)
+
+
+def as_lists(picks: Tensor, kept: Tensor | None) -> list[list[Any]]:
+    """`sample`'s results for each sample, and after them any set of kept tokens."""
+    if kept is None:
+        return picks.tolist()
+    return [[*pick, own] for pick, own in zip(picks.tolist(), kept_sets(kept.cpu().numpy()), strict=True)]
+
+
 def sample(
     logits: Tensor,
     head: Embedding,
@@ -64,13 +80,15 @@ def sample(
     keys: Integers,
     positions: Integers,
     samplings: Sequence[Sampling],
+    kept: Tensor | None = None,
 ) -> Tensor:
     """Sample i draws from float32 logits[rows[i]], which may be overwritten; `head` says which tokens they are for.
-    Gives float64 [samples, 3]: token id, its log-prob, and the entropy, both before top-k and top-p. Every tp rank
-    must call this, and all get the same result."""
+    Gives float64 [samples, 3]: token id, its log-prob, and the entropy, both before top-k and top-p. A sample that
+    reports the tokens that those kept gets them in its row of `kept`, and its log-prob among them. Every tp rank must
+    call this, and all get the same result."""
     indexes, streams = upload(rows, logits.device), noise_streams(keys, positions, logits.device)
     if samplings.count(samplings[0]) == len(samplings):
-        return _pick(logits, head, indexes, streams, samplings[0])
+        return _pick(logits, head, indexes, streams, samplings[0], kept)
     by_sampling: dict[Sampling, list[int]] = {}
     for index, sampling in enumerate(samplings):
         by_sampling.setdefault(sampling, []).append(index)
@@ -78,18 +96,21 @@ def sample(
     for sampling, members in by_sampling.items():
         chosen = upload(members, logits.device)
         used, among_used = indexes[chosen].unique(return_inverse=True)
-        picks[chosen] = _pick(logits[used], head, among_used, streams[chosen], sampling)
+        own = None if kept is None else kept[chosen]
+        picks[chosen] = _pick(logits[used], head, among_used, streams[chosen], sampling, own)
+        if kept is not None and own is not None:
+            kept[chosen] = own
     return picks
 
 
-def _pick(logits: Tensor, head: Embedding, rows: Tensor, streams: Tensor, sampling: Sampling) -> Tensor:
+def _pick(
+    logits: Tensor, head: Embedding, rows: Tensor, streams: Tensor, sampling: Sampling, kept: Tensor | None
+) -> Tensor:
     """`sample` for one setting."""
-    if head.tp.size == 1 and (not sampling.temperature or (not sampling.top_k and sampling.top_p == 1)):
+    if head.tp.size == 1 and not sampling.cuts:
         return torch.stack(_draw(logits, rows, streams, sampling.temperature), 1)
-    return torch.stack(
-        _draw_from_slice(logits, _Slice(head.tp, head.vocabulary, head.vocab_size), rows, streams, sampling),
-        1,
-    )
+    own = _Slice(head.tp, head.vocabulary, head.vocab_size)
+    return torch.stack(_draw_from_slice(logits, own, rows, streams, sampling, kept), 1)
 
 
 @kernels.fused("softmax")
@@ -100,7 +121,12 @@ def _draw(logits: Tensor, rows: Tensor, streams: Tensor, temperature: float) -> 
 
 
 def _draw_from_slice(
-    logits: Tensor, head: _Slice, rows: Tensor, streams: Tensor, sampling: Sampling
+    logits: Tensor,
+    head: _Slice,
+    rows: Tensor,
+    streams: Tensor,
+    sampling: Sampling,
+    kept: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     tp, greedy = head.tp, sampling.temperature == 0
     logits.sub_(tp.all_reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX))
@@ -108,7 +134,7 @@ def _draw_from_slice(
         logits /= sampling.temperature
     odds = logits.exp()
     total, weighted = tp.all_reduce(torch.stack([odds.sum(1), logits.mul_(odds).sum(1)]))
-    if not greedy and (sampling.top_k or sampling.top_p < 1):
+    if sampling.cuts:
         odds.masked_fill_(odds < _cutoff(odds, total, head, sampling), 0)
 
     block_odds = _block_odds(odds, head, greedy)[rows]
@@ -121,7 +147,12 @@ def _draw_from_slice(
     log_odds = tp.all_reduce(odds[rows[:, None], columns] * held).log()
     pick = (log_odds + noise[:, blocks:]).argmax(1, keepdim=True)
 
-    logprobs = log_odds.gather(1, pick)[:, 0] - total.log()[rows]
+    if kept is not None and sampling.reports_kept:
+        kept.copy_(as_bitmaps(odds > 0, head.vocabulary, head.vocab_size, tp)[rows])
+        log_total = block_odds.sum(1).log()
+    else:
+        log_total = total.log()[rows]
+    logprobs = log_odds.gather(1, pick)[:, 0] - log_total
     entropies = (total.log() - weighted / total)[rows]
     return candidates.gather(1, pick)[:, 0].double(), logprobs.double(), entropies.double()
 

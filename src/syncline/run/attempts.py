@@ -18,6 +18,7 @@ from syncline.config.schema import Config
 from syncline.data.stream import PromptStream
 from syncline.driver.base import Driver
 from syncline.driver.budget import Budget
+from syncline.driver.groups import training_sampling
 from syncline.driver.lookahead import read_lookahead
 from syncline.driver.producer import RolloutProducer
 from syncline.driver.rollout import RolloutDriver
@@ -197,8 +198,9 @@ class _Attempts:
         topology = runtime.inputs.topology
         episodes, on_gpu = task.toolbox.episodes, topology.device_type == "cuda"
         scores_last = bool(topology.classifiers and topology.sampler and topology.sampler.sleeps)
+        sampling = runtime.inputs.for_training(training_sampling(config))
         producer = RolloutProducer(
-            config, runtime, task.scorer, runtime.detokenizer, episodes, on_gpu, scores_last
+            config, runtime, task.scorer, runtime.detokenizer, episodes, on_gpu, scores_last, sampling
         )
         stack.callback(producer.close)
         driver = RolloutDriver(runtime, producer, stream, budget)

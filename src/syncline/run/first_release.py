@@ -1,9 +1,10 @@
-"""A run that the first release began goes on with its rewards' args as that release read them."""
+"""A run that the first release began goes on as it ran: with no replay, and its rewards' args as they were read."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from syncline.config.schema import Config
+from syncline.errors import InputError
 from syncline.run.provenance import pins_of
 
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
@@ -18,6 +19,19 @@ def with_stored_switches(config: Config, state: Mapping[str, Any]) -> Config:
         args = _switched(rewards[index].args, stored["args"])
         rewards[index] = rewards[index].model_copy(update={"args": args})
     return config.model_copy(update={"rewards": tuple(rewards)})
+
+
+def without_replay(config: Config, state: Mapping[str, Any]) -> Config:
+    if not pins_of(state).first_release or not config.algorithm.is_online:
+        return config
+    for key in ("replay_sampling_mask", "replay_routing"):
+        if getattr(config.algorithm, key) is True:
+            raise InputError(
+                f"algorithm.{key}=true, but the run in {config.output_dir} began without it. Remove it, or choose "
+                "another output_dir and set checkpoint.load_from."
+            )
+        config = config.model_copy(update={"algorithm": config.algorithm.model_copy(update={key: False})})
+    return config
 
 
 def _switched(value: Any, stored: Any) -> Any:

@@ -26,6 +26,7 @@ from syncline.pretrained.continued import with_continued_adapter
 from syncline.pretrained.weights import with_head_as_stored
 from syncline.rewards.loading import Reward
 from syncline.runtime.hardware import find_hardware
+from syncline.sampling import Sampling
 from syncline.topology.fit import explain, require_fit
 from syncline.topology.resolve import Companion, Models, companions, resolve_dtype, resolve_topology
 from syncline.topology.topology import TEACHER, Hardware, Role, Topology, reward_role
@@ -81,6 +82,12 @@ class Inputs:
             )
         return max_length
 
+    def for_training(self, sampling: Sampling) -> Sampling:
+        """With the reports that the trainer replays."""
+        assert self.topology.sampler is not None
+        mask, routing, _ = self.topology.sampler.replays
+        return replace(sampling, reports_kept=mask and sampling.cuts, reports_experts=routing)
+
     def prompts(
         self, rows: Rows, max_new_tokens: int | None = None, kind: type[Prompts] = Prompts
     ) -> Prompts:
@@ -127,6 +134,8 @@ def read_model(
     pin_templates(tokenizer, started)
     models = replace(models, end_token_ids=models.specs["policy"].end_token_ids(tokenizer))
     if topology.sampler:
+        for warning in topology.sampler.replays.warnings:
+            logger.warning(warning)
         topology = replace(topology, sampler=replace(topology.sampler, end_token_ids=models.end_token_ids))
     correction = resolve_correction(config, topology.is_exact) if trains else None
     if needs_device:

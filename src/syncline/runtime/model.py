@@ -61,6 +61,7 @@ class Model:
         self._workers.call_each(Worker.teach, [(self.name, *pair, share) for pair in zip(*jobs, strict=True)])
 
     def _forward(self, batch: PackedBatch, shares: Shares | None, job: Job) -> np.ndarray:
+        batch = self._own(batch)
         shares = shares or self._shares(batch)
         arguments = [(self.name, each) for each in self._jobs(batch, shares, job)]
         return _in_order(batch, shares, self._workers.call_each(Worker.forward, arguments))
@@ -71,6 +72,7 @@ class Model:
             return np.empty(0)
         if not self._targets:
             self._divisor = max(1, len(batch.targets))
+        batch = self._own(batch)
         shares, trace = self._shares(batch), self.role.trainer.pipeline.timeline_step == self.steps + 1
         self._send(self._jobs(batch, shares, Job([], loss, self._divisor, trace and self.name == "policy")))
         if isinstance(loss, DistillLoss):
@@ -115,6 +117,10 @@ class Model:
         scale = self._divisor / (divisor or max(1, self._targets))
         self._begin_step()
         return self._workers.call(Worker.gradients, self.name, scale)
+
+    def _own(self, batch: PackedBatch) -> PackedBatch:
+        """Every model's log-probs are over the kept tokens, so that they compare. Experts are only the policy's."""
+        return batch.replaying(mask=not self.role.spec.scores, routing=self.name == "policy")
 
     def _shares(self, batch: PackedBatch) -> Shares:
         spec, (count, budget) = self.role.spec, self.role.least_micro_batches(len(batch))

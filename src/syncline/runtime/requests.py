@@ -32,7 +32,7 @@ def read_requests(inputs: Inputs, prompts: Iterable[Any], **given: Any) -> tuple
     except ValidationError as error:
         name, fault = str(error.errors()[0]["loc"][0]), error.errors()[0]["msg"]
         raise InputError(f"sample() got {name}={given[name]!r:.60}. {fault}.") from None
-    sampling = Sampling(asked.temperature, asked.top_k, asked.top_p, asked.stop)
+    sampling = inputs.for_training(Sampling(asked.temperature, asked.top_k, asked.top_p, asked.stop))
     return _tokenised(inputs, _listed(prompts, asked.n), asked.max_tokens), asked.n, sampling
 
 

@@ -133,7 +133,9 @@ class Worker:
         else:
             decoder = make_decoder(sampler.spec, mesh, sampler.dtype)
             decoder.allocate(device, sampler.dtype)
-        kind: Any = GeneralEngine if sampler.spec.general else Engine
+        kind: Any = (
+            GeneralEngine if sampler.spec.general else partial(Engine, notes_experts=sampler.replays.routing)
+        )
         return kind(decoder, device, sampler.spec.load_tokenizer, sampler.end_token_ids, sampler.kv_cache_mb)
 
     def _policy_shards(self) -> list[Shard]:

@@ -212,7 +212,7 @@ class _InVllm(Workers):
 
     def require_support(self, sampling: Sampling) -> None:
         for replica in self.sampler.replicas:
-            require_logprobs(replica.settings.logprob_mode, sampling)
+            require_logprobs(replica.settings, sampling)
 
     def sync(self, version: int) -> int:
         try:

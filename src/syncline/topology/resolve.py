@@ -17,6 +17,7 @@ from syncline.models.sizes import expert_layers
 from syncline.models.spec import ModelSpec
 from syncline.parallel.mesh import Layout
 from syncline.pipeline.schedules import resolve_chunks
+from syncline.topology.replay import Replays, resolve_replays
 from syncline.topology.sizing import sized
 from syncline.topology.topology import TEACHER, Hardware, Role, SamplerRole, Topology, reward_role
 from syncline.topology.workload import find_workload
@@ -75,7 +76,7 @@ def resolve_topology(config: Config, models: Models, hardware: Hardware, *, trai
     workload = find_workload(config, policy.context_length)
     topology = Topology(policy, hardware, workload, dtype, roles, None, models.classifiers, replicas)
     if config.algorithm.is_online:
-        topology = replace(topology, sampler=_sampler(config, topology, models.end_token_ids))
+        topology = replace(topology, sampler=_sampler(config, topology, models.end_token_ids, trains))
     return sized(topology) if roles else topology
 
 
@@ -133,7 +134,7 @@ def _roles(config: Config, models: Models, dtype: torch.dtype, trains: bool) -> 
     return roles
 
 
-def _sampler(config: Config, trainers: Topology, end_token_ids: frozenset[int]) -> SamplerRole:
+def _sampler(config: Config, trainers: Topology, end_token_ids: frozenset[int], trains: bool) -> SamplerRole:
     rollout, is_vllm = config.rollout, config.rollout.engine == "vllm"
     colocated, has_policy = config.driver.mode == "colocated", "policy" in trainers.roles
     sleeps = is_vllm and colocated and not rollout.vllm.urls and trainers.device_type == "cuda"
@@ -159,4 +160,5 @@ def _sampler(config: Config, trainers: Topology, end_token_ids: frozenset[int]) 
         config.sync,
         sleeps,
         bool(rollout.vllm.urls),
+        resolve_replays(config, trainers.spec, trainers.device_type) if trains else Replays(),
     )

@@ -12,6 +12,7 @@ from syncline.models.classifier import Classifier
 from syncline.models.spec import ModelSpec
 from syncline.parallel.mesh import Layout
 from syncline.pipeline.schedules import resolve_chunks
+from syncline.topology.replay import Replays
 from syncline.topology.workload import MicroBatches, Workload
 from syncline.trainer.sharding import trainer_layout
 from syncline.trainer.sharing import Budget
@@ -91,6 +92,7 @@ class SamplerRole:
     # Asleep, while the trainer computes, it keeps only its CUDA context, graphs and NCCL buffers (2 to 3 GB a rank).
     sleeps: bool = False
     is_external: bool = False  # servers that others started
+    replays: Replays = field(default_factory=Replays)
 
 
 @dataclass(frozen=True)

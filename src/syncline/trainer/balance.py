@@ -23,6 +23,9 @@ class Load:
     counts: Tensor
     mass: Tensor  # of the routers' probabilities
     experts_per_token: int
+    overruled: (
+        Tensor  # [2] replayed choices that the routers would have made otherwise, and all that were replayed
+    )
 
     def prices(self) -> Tensor:
         """[experts]: the balance loss's gradient with respect to one token's probabilities."""
@@ -34,7 +37,8 @@ class Load:
 
     def metrics(self) -> dict[str, float]:
         busiest = self.counts.amax(1) / self.counts.mean(1)
-        return {
+        differing, replayed = self.overruled.tolist()
+        return ({"experts/replay_mismatch_ratio": differing / replayed} if replayed else {}) | {
             "experts/busiest_load/mean": busiest.mean().item(),
             "experts/busiest_load/max": busiest.max().item(),
             "experts/idle_ratio": (self.counts == 0).double().mean().item(),
@@ -44,12 +48,15 @@ class Load:
 def step_load(decoder: Decoder, routings: Iterable[Routing], device: torch.device) -> Load:
     """Every rank of the mesh must call this, and all get the same."""
     config, mesh = decoder.spec.config, decoder.mesh
-    sums = torch.zeros(
-        (config.num_hidden_layers, 2, expert_count(config)), device=device, dtype=torch.float64
+    whole = torch.zeros(
+        (config.num_hidden_layers, 2, expert_count(config) + 1), device=device, dtype=torch.float64
     )
+    sums, overruled = whole[..., :-1], whole[..., -1]
     if mesh.tp.index == 0:  # the others saw the same tokens
         for routing in routings:
             for layer, part in routing.sums.items():
                 sums[layer] += part
-    counts, mass = mesh.everyone.all_reduce(sums)[decoder.expert_layers].unbind(1)
-    return Load(counts, mass, experts_per_token(config))
+            for layer, part in routing.overruled.items():
+                overruled[layer] += part
+    whole = mesh.everyone.all_reduce(whole)[decoder.expert_layers]
+    return Load(whole[:, 0, :-1], whole[:, 1, :-1], experts_per_token(config), whole[..., -1].sum(0))

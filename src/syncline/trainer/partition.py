@@ -76,7 +76,7 @@ def partition(
     Every rank gets as many micro-batches, `at_least` or more, since sharded ranks move in step; some
     may be empty. None packs to more than `max_tokens`, except for a longer sequence or bundle, which runs alone.
     """
-    bundles, anywhere = sorted_bundles(batch.inputs(), batch.bundles.tolist())
+    bundles, anywhere = sorted_bundles(batch.paths(), batch.bundles.tolist())
     limit = max_tokens or anywhere.most
     per_rank = _per_rank(anywhere, ranks, limit, at_least)
     cuts = anywhere.into(ranks * per_rank)

@@ -61,7 +61,7 @@ class Budget:
 def share_out(batch: PackedBatch, ranks: int, budget: Budget, at_least: int = 1) -> list[Share]:
     """`partition`'s micro-batches or, where they would repeat much, ones that share their prefixes."""
     shares = _cheapest(batch, ranks, budget, at_least)
-    if math.isfinite(longest := budget.longest_prefix) and _repeats(batch.inputs(), shares, int(longest) + 1):
+    if math.isfinite(longest := budget.longest_prefix) and _repeats(batch.paths(), shares, int(longest) + 1):
         _warn_of_repeats(longest)
     return shares
 
@@ -85,7 +85,7 @@ def _warn_of_repeats(longest: float) -> None:
 
 
 def _cheapest(batch: PackedBatch, ranks: int, budget: Budget, at_least: int) -> list[Share]:
-    inputs, plain = batch.inputs(), [Share(each) for each in partition(batch, ranks, budget.tokens, at_least)]
+    inputs, plain = batch.paths(), [Share(each) for each in partition(batch, ranks, budget.tokens, at_least)]
     sizes = [[_tree_tokens(inputs, each) for each in share.micro_batches] for share in plain]
     if len(sizes[0]) == 1 or sum(map(sum, sizes)) <= WORTHWHILE * _tree_tokens(inputs, range(len(batch))):
         return plain
@@ -164,7 +164,7 @@ class _Cutter:
     """Cuts one rank's sequences. In its methods, no micro-batch may have more than `cap` tokens of its own."""
 
     def __init__(self, batch: PackedBatch, budget: Budget, pass_tokens: float) -> None:
-        self._batch, self._budget, self._pass_tokens, inputs = batch, budget, pass_tokens, batch.inputs()
+        self._batch, self._budget, self._pass_tokens, inputs = batch, budget, pass_tokens, batch.paths()
         self._bundles, self._cuts = sorted_bundles(inputs, batch.bundles.tolist())
         self._all = _Span(0, len(self._bundles))
         common = [_common_tokens([inputs[index] for index in bundle]) for bundle in self._bundles]

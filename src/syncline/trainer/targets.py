@@ -21,6 +21,7 @@ class BatchTargets:
         self._split = split if split and split.cp.size > 1 else None
         self._predictors = self._split.rows(predictors) if self._split else predictors
         self._labels = batch.token_ids[starts(batch.lengths).repeat(batch.target_counts) + batch.targets]
+        self._kept = batch.kept()
         temperatures = batch.temperatures.repeat(batch.target_counts)
         is_own = self._split.owns(predictors) if self._split else True
         found = {
@@ -32,20 +33,32 @@ class BatchTargets:
         """With none, one that `in_order` drops: FSDP needs the head to have a gradient on every rank."""
         tensor, targets = partial(upload, device=device), []
         for temperature, chosen in self._by_temperature.items():
-            scored, rows = map(tensor, np.unique(self._predictors[chosen], return_inverse=True))
+            scored, rows, kept = self._rows(chosen)
             # Kept logits would take as much on each cp rank as on one.
             targets.append(
                 Targets(
-                    scored,
-                    rows,
+                    tensor(scored),
+                    tensor(rows),
                     tensor(self._labels[chosen]),
                     temperature,
                     entropies,
                     keeps_logits=not self._split,
                     places=tensor(chosen),
+                    kept=kept,
                 )
             )
         return targets or [Targets(tensor([0]), tensor([0]), tensor([0]), 1.0, entropies)]
+
+    def _rows(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[bytes]]:
+        """For these targets: each row's predictor, each target's row, and each row's kept tokens if any were cut.
+        Samples with one prefix may have been drawn from different sets, as by two versions of the weights."""
+        predictors = self._predictors[chosen]
+        if not self._kept:
+            return *np.unique(predictors, return_inverse=True), []
+        found: dict[tuple[int, bytes], int] = {}
+        keys = zip(predictors.tolist(), map(self._kept.__getitem__, chosen.tolist()), strict=True)
+        rows = [found.setdefault(key, len(found)) for key in keys]
+        return np.array([predictor for predictor, _ in found]), np.array(rows), [kept for _, kept in found]
 
     def in_order(self, outputs: Tensor) -> Tensor:
         """From the order of `on`'s targets to that of the batch's. Every cp rank gets them all, since a loss may tie

@@ -37,18 +37,20 @@ class Tree:
     def __init__(self, batch: PackedBatch, context: int = 0, cp: Axis = Mesh.cp) -> None:
         is_idle, self.context = not batch, context
         batch = batch or PackedBatch.of([([0], [0], None)])
-        inputs = batch.inputs()
+        inputs, paths = batch.inputs(), batch.paths()
         ends = np.empty(sum(map(len, inputs)) // TOKEN.itemsize, dtype=np.int64)
         copies, predictors = np.zeros_like(ends), [ends[:0]] * len(batch)
         self._runs: list[tuple[np.ndarray, int]] = []
-        token_ids, positions = [], []
+        token_ids, positions, experts = [], [], []
         previous, path, size = b"", ends[:0], 0  # `path` has where each token of `previous` was packed
-        for index in sorted(range(len(batch)), key=inputs.__getitem__):
-            sequence, shared = np.frombuffer(inputs[index], TOKEN), shared_tokens(previous, inputs[index])
+        for index in sorted(range(len(batch)), key=paths.__getitem__):
+            sequence, shared = np.frombuffer(inputs[index], TOKEN), shared_tokens(previous, paths[index])
             token_ids.append(sequence[shared:])
             positions.append(own := np.arange(shared, len(sequence)))
             path = np.concatenate([path[:shared], size - shared + own])
-            previous, size = inputs[index], size + len(own)
+            if replay := batch.replays[index]:
+                experts.append((size, replay.experts_at(shared, len(sequence))))
+            previous, size = paths[index], size + len(own)
             ends[path] = size
             copies[path] += not is_idle
             # Of each of its completion's tokens. A first token has none, and is no target.
@@ -61,6 +63,7 @@ class Tree:
         own = self._split.queries
         self.token_ids, self.positions = joined(token_ids, np.int64)[own], self._key_positions[own]
         self.copies = copies[own] * self._split.owns(own)  # how many sequences each token is a part of
+        self.experts = _experts_of(own, size, experts)
         targets = starts(batch.lengths).repeat(batch.target_counts) + batch.targets
         self._targets = BatchTargets(batch, np.concatenate(predictors)[targets], self._split)
         self.in_order = self._targets.in_order
@@ -72,6 +75,20 @@ class Tree:
         attention = TreeAttention(self._ends, self._key_positions, self._runs, self._split, device)
         recurrence = TreeRecurrence(self._runs, device, self.context)
         return Packed(tensor(self.token_ids), tensor(self.positions), attention, recurrence, routing), targets
+
+
+def _experts_of(
+    tokens: np.ndarray, size: int, runs: list[tuple[int, list[np.ndarray]]]
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """For these of a tree's tokens, the sampler's experts and whether it gave any. A run has where its pieces start."""
+    if (first := next((pieces[0] for _, pieces in runs if pieces), None)) is None:
+        return None
+    experts, is_known = np.zeros((size, *first.shape[1:]), first.dtype), np.zeros(size, bool)
+    for start, pieces in runs:
+        for piece in pieces:
+            experts[start : start + len(piece)], is_known[start : start + len(piece)] = piece, True
+            start += len(piece)
+    return experts[tokens], is_known[tokens]
 
 
 @dataclass

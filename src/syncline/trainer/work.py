@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from syncline.models.layers.head import Targets, Teacher
-from syncline.models.layers.routing import Routing
+from syncline.models.layers.routing import WEIGHTINGS, Replayed, Routing
 from syncline.models.paths import AnyDecoder
 from syncline.packed import TOKEN, PackedBatch
 from syncline.parallel.mesh import Mesh
@@ -110,7 +110,9 @@ class Work:
         self._trees = _trees(job, decoder)
         self._prefixes = {index: prefix for prefix in job.prefixes for index in prefix.micro_batches}
         self.routings = {
-            key: Routing(torch.as_tensor(tree.copies, device=device), prices)
+            key: Routing(
+                torch.as_tensor(tree.copies, device=device), prices, _replayed(tree, decoder, device)
+            )
             for key, tree in self._trees.items()
             if decoder.expert_layers
         }
@@ -227,11 +229,20 @@ def _trees(job: Job, decoder: AnyDecoder) -> dict[_Pass, Any]:
     for prefix in job.prefixes:
         batches = [job.micro_batches[index] for index in prefix.micro_batches]
         token_ids = np.frombuffer(batches[0].inputs()[0], TOKEN, prefix.tokens) if prefix.tokens else None
-        trees[prefix] = tree = Tree(
-            PackedBatch.of([] if token_ids is None else [(token_ids, [0], None)]), 0, cp
-        )
+        own = PackedBatch.of([])
+        if token_ids is not None:
+            experts = batches[0].take([0]).replaying(mask=False, routing=True).replays
+            own = PackedBatch.of([(token_ids, [0], None)], replays=experts)
+        trees[prefix] = tree = Tree(own, 0, cp)
         tree.copies *= sum(map(len, batches))
     return trees
+
+
+def _replayed(tree: Tree, decoder: Any, device: torch.device) -> Replayed | None:
+    if tree.experts is None:
+        return None
+    (experts, is_known), weighting = tree.experts, WEIGHTINGS[decoder.family.mixture.weighting]
+    return Replayed(experts, torch.as_tensor(is_known, device=device), decoder.expert_layers, weighting)
 
 
 def _joined(parts: list[Any]) -> Tensor:

@@ -24,7 +24,7 @@ from syncline.shards.box import dtype_name
 from syncline.stopping import STOP_SIGNALS
 from syncline.vllm.server import Server
 from syncline.vllm.settings import VllmSettings
-from syncline.vllm.support import PLAIN_EXPERTS, logprob_modes
+from syncline.vllm.support import PLAIN_EXPERTS, REPORT_EXPERTS, REPORT_KEPT, wanted_modes
 
 _SOCKET = "vllm.sock"
 # A socket's path has 107 bytes at most (103 on macOS), and vLLM names its other sockets with 36.
@@ -86,7 +86,7 @@ def _socket_folder() -> Path:
 
 
 def serve_command(settings: VllmSettings, socket_path: Path) -> list[str]:
-    rollout = settings.rollout
+    rollout, replays = settings.rollout, settings.sampler.replays
     max_length = settings.max_length
     options = {
         "uds": socket_path,
@@ -94,10 +94,11 @@ def serve_command(settings: VllmSettings, socket_path: Path) -> list[str]:
         "tensor-parallel-size": rollout.tp,
         "pipeline-parallel-size": rollout.pp,
         "max-model-len": max_length,
-        "logprobs-mode": logprob_modes(rollout)[0],
+        "logprobs-mode": wanted_modes(settings, replays.mask)[0],
         "generation-config": "vllm",  # not the model's own sampling defaults
     }
     switches = ["--enable-scale-out", "--disable-uvicorn-access-log"]
+    switches += [REPORT_KEPT] * replays.mask + [REPORT_EXPERTS] * replays.routing
     if settings.device_type == "cpu":
         options["kv-cache-memory-bytes"] = _cpu_cache_bytes(settings, max_length)
         switches.append("--enforce-eager")

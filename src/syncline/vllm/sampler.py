@@ -1,9 +1,11 @@
 """Sampling from vLLM servers: one request for each completion, with token ids in and out."""
 
 import asyncio
+import io
 import resource
 import threading
 import uuid
+from base64 import b64decode
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
@@ -14,8 +16,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from syncline.errors import InputError, RunError
+from syncline.models.sizes import expert_count, expert_layers
+from syncline.replay import Replay, expert_dtype, kept_set
 from syncline.samples import Completion
-from syncline.sampling import Request, Router, Sampling
+from syncline.sampling import Request, Router
 from syncline.vllm.launch import open_servers
 from syncline.vllm.server import Refusal, Server
 from syncline.vllm.settings import VllmSettings
@@ -41,6 +45,9 @@ class Replica:
     def __init__(self, server: Server, settings: VllmSettings, connections: int) -> None:
         self.server, self.settings = server, read_settings(server, settings)
         self._end_token_ids = sorted(settings.sampler.end_token_ids)
+        model = settings.sampler.spec.config
+        self._vocab_size, self._expert_layers = model.vocab_size, expert_layers(model)
+        self._expert_dtype = expert_dtype(expert_count(model))
         # A server that was restarted, or that another run has synced, doesn't label its tokens with this.
         self._tag = f"syncline-{uuid.uuid4().hex}-"
         self._connections = asyncio.Semaphore(connections)
@@ -63,7 +70,7 @@ class Replica:
                 async with self._connections:
                     choice = (await self.server.request(_GENERATE, body))["choices"][0]
                 if choice["finish_reason"] in ("stop", "length"):
-                    return self._completion(choice, request.sampling)
+                    return self._completion(choice, request)
             except Refusal as error:
                 if error.status in _ADVICE:
                     raise InputError(f"{error} {_ADVICE[HTTPStatus(error.status)]}") from error
@@ -74,12 +81,15 @@ class Replica:
 
     def _parameters(self, request: Request) -> dict[str, Any]:
         sampling = request.sampling
+        temperature, top_k = sampling.temperature, sampling.top_k
+        if self.settings.reports_kept:  # it then takes neither as 0
+            temperature, top_k = (temperature, top_k or self._vocab_size) if temperature else (1.0, 1)
         return {
             "n": 1,  # with more, the samples' seeds are consecutive
             "seed": request.noise_key >> 1,  # a signed 64-bit number
             "max_tokens": request.max_new_tokens,
-            "temperature": sampling.temperature,
-            "top_k": sampling.top_k,
+            "temperature": temperature,
+            "top_k": top_k,
             "top_p": sampling.top_p,
             "logprobs": 0,
             "flat_logprobs": True,  # or it keeps objects for each token, and stalls in collecting them
@@ -89,10 +99,13 @@ class Replica:
             "detokenize": bool(sampling.stop),
             "skip_special_tokens": False,
             "spaces_between_special_tokens": False,
+            **(
+                {"routed_experts_prompt_start": request.experts_from} if self.settings.reports_experts else {}
+            ),
         }
 
-    def _completion(self, choice: dict[str, Any], sampling: Sampling) -> Completion:
-        token_ids, versions = choice["token_ids"], []
+    def _completion(self, choice: dict[str, Any], request: Request) -> Completion:
+        token_ids, versions, sampling = choice["token_ids"], [], request.sampling
         for span in choice["weight_versions"]:
             if not span["version"].startswith(self._tag):
                 raise self.server.lose(
@@ -111,11 +124,35 @@ class Replica:
             )
         # vLLM gives no entropies. For a token drawn from the whole distribution, -log p is a fair estimate.
         is_scaled = sampling.temperature == 1 or self.settings.logprob_mode == PROCESSED
-        is_fair = is_scaled and sampling.temperature > 0 and not sampling.top_k and sampling.top_p == 1
+        is_fair = is_scaled and sampling.temperature > 0 and not sampling.cuts
         entropies = np.negative(logprobs if is_fair else [])
         return Completion(
-            token_ids, np.array(logprobs), entropies, np.array(versions), choice["finish_reason"]
+            token_ids,
+            np.array(logprobs),
+            entropies,
+            np.array(versions),
+            choice["finish_reason"],
+            replay=self._replay(choice, request) or None,
         )
+
+    def _replay(self, choice: dict[str, Any], request: Request) -> Replay:
+        count, sampling = len(choice["token_ids"]), request.sampling
+        kept: tuple[bytes, ...] = ()
+        if sampling.reports_kept and self.settings.reports_kept:
+            kept = tuple(map(kept_set, choice["sampling_mask"][:count]))
+            if len(kept) < count:
+                raise ValueError(f"{count} tokens, and {len(kept)} sets of kept tokens")
+        if not (sampling.reports_experts and self.settings.reports_experts):
+            return Replay(kept)
+        # It has a row for every token but the last, and a column for every layer.
+        rows, of_prompt = (
+            np.load(io.BytesIO(b64decode(choice["routed_experts"]))),
+            len(request.prompt_ids) - request.experts_from,
+        )
+        if len(rows) < (computed := of_prompt + count - 1):
+            raise ValueError(f"{computed} tokens were computed, and {len(rows)} have experts")
+        parts = (part for part in (rows[:of_prompt], rows[of_prompt:computed]) if len(part))
+        return Replay(kept, tuple(part[:, self._expert_layers].astype(self._expert_dtype) for part in parts))
 
 
 class VllmSampler:

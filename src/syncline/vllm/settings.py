@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from syncline.config.algorithm import AlgorithmConfig
 from syncline.config.rollout import RolloutConfig
 from syncline.config.schema import Config
 from syncline.topology.topology import SamplerRole, Topology
@@ -19,6 +20,8 @@ class VllmSettings:
     most_samples: int  # in flight at once
     timeout_s: float
     output_dir: str | None
+    trains: bool
+    algorithm: AlgorithmConfig
     # Known only as servers start:
     model_folder: Path | None = None  # in place of the model's own
     memory_share: float | None = None  # of each GPU, if the trainer is on them too
@@ -37,4 +40,6 @@ def vllm_settings(config: Config, topology: Topology) -> VllmSettings:
         config.batch_size * config.algorithm.num_generations * (bound + 1),
         config.cluster.timeout_s,
         config.output_dir,
+        bool(topology.trained_roles),
+        config.algorithm,
     )

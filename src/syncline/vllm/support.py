@@ -1,11 +1,12 @@
 """What vLLM can do for a run, and what a run needs of a server."""
 
+import logging
 import math
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 
-from syncline.config.rollout import VLLM_LEAST_TEMPERATURE, RolloutConfig
+from syncline.config.rollout import VLLM_LACKS_LOGPROBS, VLLM_LEAST_TEMPERATURE, RolloutConfig
 from syncline.errors import InputError
 from syncline.models.families import FAMILIES
 from syncline.models.paths import routes_tokens, tensor_shapes
@@ -16,7 +17,10 @@ from syncline.shards.box import dtype_name
 from syncline.vllm.server import Refusal, Server
 from syncline.vllm.settings import VllmSettings
 
+logger = logging.getLogger(__name__)
+
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
+REPORT_KEPT, REPORT_EXPERTS = "--return-sampling-mask", "--enable-return-routed-experts"
 PLAIN_EXPERTS = "triton"  # the back end that computes with experts as they were loaded
 
 
@@ -27,18 +31,25 @@ class ServerSettings:
     tp: int
     max_length: int
     logprob_mode: str
+    reports_kept: bool  # for every request, each of which must then have a top-k and a temperature
+    reports_experts: bool
 
 
 def logprob_modes(sampling: RolloutConfig | Sampling) -> list[str]:
     """vLLM's modes that give log-probs after temperature and before top-k and top-p. The first is preferred."""
-    return [PROCESSED] * (not sampling.top_k and sampling.top_p == 1) + [RAW] * (sampling.temperature == 1)
+    return [PROCESSED] * (not sampling.cuts) + [RAW] * (sampling.temperature == 1)
 
 
-def require_logprobs(mode: str, sampling: Sampling) -> None:
+def wanted_modes(settings: VllmSettings, reports_kept: bool) -> list[str]:
+    """Of a run's server. Where none will do, it goes by the cut, as it would with the kept tokens."""
+    return [PROCESSED] if reports_kept else logprob_modes(settings.rollout) or [PROCESSED]
+
+
+def require_logprobs(server: ServerSettings, sampling: Sampling) -> None:
     """For settings other than the config's, with which the servers were started."""
-    if sampling.temperature and (
-        mode not in logprob_modes(sampling) or sampling.temperature < VLLM_LEAST_TEMPERATURE
-    ):
+    mode = server.logprob_mode
+    is_right = mode in logprob_modes(sampling) or (server.reports_kept and sampling.reports_kept)
+    if sampling.temperature and (not is_right or sampling.temperature < VLLM_LEAST_TEMPERATURE):
         raise InputError(
             f"vLLM gives {mode}, which at temperature={sampling.temperature:g}, top_k={sampling.top_k} and "
             f"top_p={sampling.top_p:g} are not the log-probs that training needs. Set those under `rollout`, "
@@ -49,6 +60,8 @@ def require_logprobs(mode: str, sampling: Sampling) -> None:
 def require_support(settings: VllmSettings) -> None:
     """Refuses a model, or a split of it, that vLLM can't take."""
     spec, urls = settings.sampler.spec, settings.rollout.vllm.urls
+    if settings.trains and not settings.sampler.replays.mask and not logprob_modes(settings.rollout):
+        raise InputError(VLLM_LACKS_LOGPROBS)  # where `device: auto` found no GPU
     if kind := _unchecked_kind(spec):
         raise InputError(
             f"rollout.engine=vllm doesn't take {kind}: vLLM's copy of its weights can't be checked. "
@@ -118,10 +131,13 @@ def read_settings(server: Server, settings: VllmSettings) -> ServerSettings:
     try:
         config = server.call("/server_info?config_format=json", method="GET")["vllm_config"]
         model, tp = config["model_config"], config["parallel_config"]["tensor_parallel_size"]
-        fault = _fault(model, settings) or (
-            routes_tokens(settings.sampler.spec) and _fault_in_experts(config)
+        reports = model["return_sampling_mask"], config["aux_output_config"]["enable_return_routed_experts"]
+        found = ServerSettings(tp, model["max_model_len"], model["logprobs_mode"], *reports)
+        fault = (
+            _fault_in_reports(found, settings)
+            or _fault(model, settings)
+            or (routes_tokens(settings.sampler.spec) and _fault_in_experts(config))
         )
-        found = ServerSettings(tp, model["max_model_len"], model["logprobs_mode"])
     except Refusal as error:
         if error.status != HTTPStatus.NOT_FOUND:
             raise
@@ -130,7 +146,35 @@ def read_settings(server: Server, settings: VllmSettings) -> ServerSettings:
         fault = "doesn't describe itself as vLLM 0.33 does. Use that version"
     if fault:
         raise InputError(f"{server.name} {fault}.")
+    for key, options in _missing_reports(found, settings).items():
+        logger.warning(
+            "algorithm.%s is off for %s. Start it with %s, or set that to false.", key, server.name, options
+        )
     return found
+
+
+def _missing_reports(server: ServerSettings, settings: VllmSettings) -> dict[str, str]:
+    """By the key that asks for each, the options that the server lacks."""
+    replays, missing = settings.sampler.replays, {}
+    if replays.mask and not server.reports_kept:
+        missing["replay_sampling_mask"] = f"{REPORT_KEPT} --logprobs-mode {PROCESSED}"
+    if replays.routing and not server.reports_experts:
+        missing["replay_routing"] = REPORT_EXPERTS
+    return missing
+
+
+def _fault_in_reports(server: ServerSettings, settings: VllmSettings) -> str | None:
+    for key, options in _missing_reports(server, settings).items():
+        is_needed = key == "replay_sampling_mask" and server.logprob_mode not in logprob_modes(
+            settings.rollout
+        )
+        if is_needed or getattr(settings.algorithm, key) is True:
+            return f"doesn't report what algorithm.{key} needs. Start it with {options}"
+    if server.reports_kept and not (
+        settings.sampler.replays.mask if settings.trains else settings.rollout.top_k
+    ):
+        return f"has {REPORT_KEPT}, which needs rollout.top_k and algorithm.replay_sampling_mask. Start it without"
+    return None
 
 
 def _fault_in_experts(config: dict[str, Any]) -> str | None:
@@ -149,7 +193,7 @@ def _fault_in_experts(config: dict[str, Any]) -> str | None:
 
 
 def _fault(model: dict[str, Any], settings: VllmSettings) -> str | None:
-    wanted, modes = dtype_name(settings.sampler.dtype), logprob_modes(settings.rollout)
+    wanted, modes = dtype_name(settings.sampler.dtype), wanted_modes(settings, model["return_sampling_mask"])
     if model["quantization"]:
         return f"is quantised ({model['quantization']}), so it can't hold the trainer's weights. Start it without"
     if (dtype := model["dtype"].removeprefix("torch.")) != wanted:

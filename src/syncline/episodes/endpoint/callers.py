@@ -74,7 +74,8 @@ class Caller(ABC):
                 )
                 attempt.noise_keys.append(noise := self._noise(opening, question, index))
                 session = stack.enter_context(self._sessions.taken(opening.token_ids))
-                request = Request(opening.token_ids, room, noise, sampling, session)
+                known = opening.parent.computed_tokens if opening.parent else 0
+                request = Request(opening.token_ids, room, noise, sampling, session, known)
                 told = partial(on_text, index) if on_text else None
                 tasks.append(asyncio.create_task(self._choice(opening, question, request, told)))
             try:

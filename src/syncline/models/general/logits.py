@@ -13,11 +13,10 @@ from torch import Tensor, nn
 
 from syncline.models.layers.divergence import divergence_of, kls_of
 from syncline.models.layers.head import CHUNK_LOGITS, Targets, head_logits, target_logprobs
+from syncline.models.layers.kept import LOWEST_LOGIT, without_cut
 from syncline.models.layers.linear import Embedding
 from syncline.models.layers.token_rows import OwnRows, own_rows
 from syncline.parallel.mesh import Axis
-
-LOWEST_LOGIT = -1e9  # for a token that a model rules out. At -inf, the entropy would be NaN
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,9 @@ def chunked_logprobs(
 
     def part(chunk: Tensor, start: int, at: Tensor, token_ids: Tensor) -> Tensor:
         logprobs = (logits_of(chunk) / targets.temperature).log_softmax(1)
-        figures = [logprobs[at, token_ids]]
+        kept = targets.kept[start : start + len(chunk)]
+        among = without_cut(logprobs, kept, range(vocab_size)).log_softmax(1) if kept else logprobs
+        figures = [among[at, token_ids]]
         if targets.entropies:
             figures.append(-(logprobs.exp() * logprobs).sum(1)[at])
         if teacher := targets.teacher:

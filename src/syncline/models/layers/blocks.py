@@ -52,6 +52,7 @@ class Mixture:
     mlp_in_files: str = "mlp"
     per_token: str = "num_experts_per_tok"  # the config's key
     has_balance_loss: bool = True  # in transformers
+    weighting: Literal["softmax", "sigmoid", "scaled"] = "softmax"  # of the chosen experts: see routing.py
 
 
 _QKV = {"q_proj": rows("query"), "k_proj": rows("kv"), "v_proj": rows("kv")}

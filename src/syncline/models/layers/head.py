@@ -1,13 +1,16 @@
 """Log-probs of chosen tokens, a chunk of rows at a time, from one rank's slice of the vocabulary."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from syncline.models.layers.divergence import divergence_gradient, divergence_of, log_totals, partial_kls
+from syncline.models.layers.kept import without_cut
 from syncline.models.layers.linear import Embedding, float32_gradient, locate
 from syncline.models.layers.products import add_product, input_gradient, product
 from syncline.models.layers.rounding import rounded
@@ -55,6 +58,8 @@ class Targets:
     places: Tensor | None = None  # [targets] among those of the micro-batch
     teacher: Teacher | None = None  # to have the divergence from it too, after the entropies
     gives_hidden: bool = False  # the head's inputs [width, targets], in place of all that
+    # [rows] any sets of tokens that log-probs are normalised over. Entropies and divergences stay over all tokens.
+    kept: Sequence[bytes] = ()
 
 
 def target_logprobs(hidden: Tensor, head: Embedding, targets: Targets) -> Tensor:
@@ -106,6 +111,16 @@ def _chunks(hidden: Tensor, head: Embedding, teacher: Teacher | None) -> list[sl
     return [slice(start, min(start + size, len(hidden))) for start in range(0, len(hidden), size)]
 
 
+def _chunk_logits(
+    hidden: Tensor, chunk: slice, weight: Tensor, head: Embedding, own: OwnRows | None, targets: Targets
+) -> Tensor:
+    """Only the kept tokens', if nothing needs the others."""
+    logits = head_logits(hidden[chunk], weight, head.cap, own)
+    if targets.kept and not targets.entropies:
+        without_cut(logits, targets.kept[chunk], head.vocabulary, in_place=True)
+    return logits
+
+
 class _Logprobs(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -121,14 +136,20 @@ class _Logprobs(torch.autograd.Function):
         columns, held = locate(targets.token_ids, head.vocabulary)
         cast, temperature = rounded(weight, hidden.dtype), targets.temperature
         picked = hidden.new_zeros(len(columns), dtype=torch.float32)
-        statistics = hidden.new_empty((3, len(hidden)), dtype=torch.float32)
+        # If both are needed, the statistics over the kept tokens follow those over all, as further rows.
+        ctx.offset = offset = len(hidden) if targets.kept and targets.entropies else 0
+        statistics = hidden.new_empty((3, len(hidden) + offset), dtype=torch.float32)
         teacher = targets.teacher
         of_teacher = hidden.new_zeros(
             (4 if teacher else 0, len(hidden)), dtype=torch.float32
         )  # totals, and KLs
         ctx.kept, ctx.chunks = {}, _chunks(hidden, head, teacher)
         for index, chunk in enumerate(ctx.chunks):
-            logits = head_logits(hidden[chunk], cast, head.cap, own)
+            logits = _chunk_logits(hidden, chunk, cast, head, own, targets)
+            if offset:
+                cut = without_cut(logits, targets.kept[chunk], head.vocabulary)
+                statistics[:, offset:][:, chunk] = row_statistics(cut, temperature, False)
+                del cut
             rows, inside = locate(targets.rows, range(chunk.start, chunk.stop))
             picked = torch.where(inside, logits[rows, columns], picked)
             statistics[:, chunk] = row_statistics(logits, temperature, targets.entropies)
@@ -143,7 +164,7 @@ class _Logprobs(torch.autograd.Function):
         peaks = head.tp.all_reduce(statistics[0].clone(), dist.ReduceOp.MAX)
         shifts = (statistics[0] - peaks) / temperature
         sums = [
-            torch.where(held, (picked - peaks[targets.rows]) / temperature, 0),
+            torch.where(held, (picked - peaks[offset:][targets.rows]) / temperature, 0),
             shifts.exp() * statistics[1],
             shifts.exp() * (statistics[2] + shifts * statistics[1]),
         ]
@@ -153,7 +174,7 @@ class _Logprobs(torch.autograd.Function):
             of_teacher[2:] = head.tp.all_reduce(of_teacher[2:].clone())
         ctx.save_for_backward(hidden, peaks, totals, means, of_teacher)
         ctx.weight, ctx.own, ctx.head, ctx.targets = weight, own, head, targets
-        logprobs = picked - totals.log()[targets.rows]
+        logprobs = picked - totals[offset:].log()[targets.rows]
         if not targets.entropies:
             return logprobs
         figures = [totals.log() - means, *([divergence_of(of_teacher[2:], teacher.share)] if teacher else [])]
@@ -165,6 +186,9 @@ class _Logprobs(torch.autograd.Function):
         grad = torch.atleast_2d(grad) / targets.temperature
         by_row = grad.new_zeros((len(grad), len(hidden))).index_add_(1, targets.rows, grad)
         teacher, of_teacher = targets.teacher, torch.cat([of_teacher[:3], by_row[2:]])
+        if offset := ctx.offset:
+            by_row = F.pad(by_row, (0, offset))
+            by_row[0] = by_row[0].roll(offset)
         by_row = -by_row / totals
         # The entropy's derivative by z is -p (z - the mean of z).
         slopes = by_row[1] if targets.entropies else torch.zeros_like(means)
@@ -173,13 +197,13 @@ class _Logprobs(torch.autograd.Function):
         columns, held = locate(targets.token_ids[order], head.vocabulary)
         columns, amounts = torch.where(held, columns, -1), grad[0, order]
         cast, hidden_grad = rounded(ctx.weight, hidden.dtype), torch.empty_like(hidden)
-        own = ctx.own
+        own, settings = ctx.own, (targets.temperature, head.cap, hidden.dtype)
         own_grad = own and torch.zeros_like(own.weight, dtype=torch.float32)
         with float32_gradient(ctx.weight) as weight:
             for index, chunk in enumerate(ctx.chunks):
                 logits, theirs = ctx.kept.pop(index, (None, None))
                 if logits is None:
-                    logits = head_logits(hidden[chunk], cast, head.cap, own)
+                    logits = _chunk_logits(hidden, chunk, cast, head, own, targets)
                 if teacher:
                     theirs = divergence_gradient(
                         logits,
@@ -190,15 +214,22 @@ class _Logprobs(torch.autograd.Function):
                         head.cap,
                     )
                 logits_grad = logits_gradient(
-                    logits,
-                    by_row[:, chunk].contiguous(),
+                    without_cut(logits, targets.kept[chunk], head.vocabulary) if offset else logits,
+                    by_row[:, offset:][:, chunk].contiguous(),
                     rows - chunk.start,
                     columns,
                     amounts,
-                    targets.temperature,
-                    head.cap,
-                    hidden.dtype,
+                    *settings,
                 )
+                if offset:  # the entropies' part, with no amounts
+                    logits_grad += logits_gradient(
+                        logits,
+                        by_row[:, chunk].contiguous(),
+                        rows - chunk.start,
+                        columns,
+                        0 * amounts,
+                        *settings,
+                    )
                 if teacher:
                     logits_grad += theirs
                 del logits, theirs
