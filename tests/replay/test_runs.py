@@ -50,6 +50,10 @@ def assert_by_hand(config):
         model.zero_grad()
         torch.cat(losses).mean().backward()
         torch.optim.SGD(model.parameters(), config.optimizer.learning_rate).step()
+    assert_update(config, model, start)
+
+
+def assert_update(config, model, start):
     found, expected, before = tiny.final_weights(config), as_saved(model), as_saved(start)
     for name in [name for name in expected if torch.equal(expected[name], before[name])]:  # an idle expert
         assert ".experts." in name and torch.equal(found.pop(name), expected.pop(name))
@@ -123,7 +127,7 @@ def test_in_distillation_the_student_takes_its_experts_and_the_divergence_no_mas
         model.zero_grad()
         torch.cat(divergences).mean().backward()
         torch.optim.SGD(model.parameters(), 0.1).step()
-    stock.assert_same_update(tiny.final_weights(config), as_saved(model), as_saved(start))
+    assert_update(config, model, start)
     first, second = tiny.step_metrics(config)
     assert 0 < first[GAP] < 1e-4 and second[MISMATCH] > 0
 
