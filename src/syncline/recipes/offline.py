@@ -61,6 +61,7 @@ def _in_parts(forward: Callable[[PackedBatch], np.ndarray], batch: PackedBatch, 
     return np.concatenate(outputs, -1)
 
 
+@torch.enable_grad()
 def _value(loss: Loss, batch: Any, outputs: Tensor) -> float:
     """`outputs` is [figures, targets]. A user's loss gets them as it does in training."""
     if not isinstance(loss, OwnLoss):
