@@ -1,8 +1,8 @@
 # The quickstart's task with PPO. The critic starts as the same model with a new head.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: runs/ppo
-max_steps: 20
-batch_size: 4
+max_steps: 30
+batch_size: 8
 data:
   train: records/train.jsonl
   eval: records/test.jsonl
@@ -12,8 +12,9 @@ rollout:
   max_completion_length: 16
 algorithm:
   name: ppo
-  num_generations: 8
-  beta: 0.01
+  num_generations: 4
+  beta: 0.1
+  critic_warmup: 4
 optimizer:
   learning_rate: 2e-5
 roles:

@@ -64,23 +64,33 @@ def is_kept(sample, algorithm):
     return sample["reward"] is not None and not masked
 
 
-def ppo(config, samples):
-    """The policy, the critic, and each step's losses of the two."""
+def discounted(terms, factor):
+    decay = factor ** torch.arange(len(terms))
+    return torch.stack([terms[t:] @ decay[: len(terms) - t] for t in range(len(terms))])
+
+
+def ppo(config, samples, critic=None):
+    """The policy, the critic, and for each step the losses of the two and the explained variance."""
     a, temperature, losses = config.algorithm, config.rollout.temperature, []
     policy, reference = language_model(config.model.path), language_model(config.model.path)
-    critic = value_model(config.roles.critic.model.path)
+    critic = critic or value_model(config.roles.critic.model.path)
     step_policy = stepper(policy, config.optimizer)
     step_critic = stepper(critic, config.roles.critic.optimizer or config.optimizer)
     for batch in chunks(samples, config.batch_size * a.num_generations):
-        kept = [sample for sample in batch if is_kept(sample, a)]
+        kept, is_warm = [sample for sample in batch if is_kept(sample, a)], len(losses) >= a.critic_warmup
         with torch.no_grad():
             for s in kept:
                 s["old"], s["values"] = logprobs_and_entropies(policy, s, temperature)[0], values(critic, s)
                 rewards = -a.beta * (s["old"] - logprobs_and_entropies(reference, s, temperature)[0])
                 rewards[-1] += s["reward"]
-                deltas = rewards + a.gamma * F.pad(s["values"][1:], (0, 1)) - s["values"]
-                decay = (a.gamma * a.lam) ** torch.arange(len(deltas))
-                s["gae"] = torch.stack([deltas[t:] @ decay[: len(deltas) - t] for t in range(len(deltas))])
+                s["rewards"], s["earned"] = rewards, discounted(rewards, a.gamma)
+            misses = torch.cat([s["earned"] - s["values"] for s in kept])
+            offset = misses.mean() if a.center_values else 0.0
+            explained = 1 - misses.var() / torch.cat([s["earned"] for s in kept]).var()
+            for s in kept:
+                s["values"] = s["values"] + offset
+                deltas = s["rewards"] + a.gamma * F.pad(s["values"][1:], (0, 1)) - s["values"]
+                s["gae"] = discounted(deltas, a.gamma * a.lam)
         every = torch.cat([s["gae"] for s in kept])
         for minibatch in chunks(batch, len(batch) // a.num_minibatches) * a.num_iterations:
             part = [sample for sample in minibatch if is_kept(sample, a)]
@@ -89,11 +99,12 @@ def ppo(config, samples):
             new, entropies = (torch.cat(column) for column in zip(*outputs, strict=True))
             ratio, advantages = (new - old).exp(), (gae - every.mean()) / (every.var() + 1e-8).sqrt()
             gains = torch.min(ratio * advantages, ratio.clamp(1 - a.epsilon, 1 + a.epsilon) * advantages)
-            found, returns = torch.cat([values(critic, s) for s in part]), gae + old_values
+            found, returns = torch.cat([values(critic, s) for s in part]) + offset, gae + old_values
             near = old_values + (found - old_values).clamp(-a.cliprange_value, a.cliprange_value)
             errors = torch.max((found - returns) ** 2, (near - returns) ** 2)
             policy_loss = -gains.mean() - a.entropy_coef * entropies.mean()
-            losses.append((step_policy(policy_loss), step_critic(errors.mean() / 2)))
+            critic_loss = step_critic(a.vf_coef * errors.mean() / 2) / a.vf_coef  # as TRL weights it
+            losses.append((step_policy(policy_loss) if is_warm else 0.0, critic_loss, explained.item()))
     return policy, critic, losses
 
 

@@ -173,7 +173,8 @@ def assert_ppo_agrees(config):
     )
     found = {name: saved[f"roles.critic.{name}"] for name in stock.weights(critic)}
     stock.assert_same_update(found, stock.weights(critic), stock.weights(start), 3e-4)
-    for name, expected in zip(["loss", "critic/loss"], zip(*losses, strict=True), strict=True):
+    names = ["loss", "critic/loss", "critic/explained_variance"]
+    for name, expected in zip(names, zip(*losses, strict=True), strict=True):
         assert column(config, name) == pytest.approx(expected, rel=1e-4, abs=1e-4), name
     assert max(column(config, "critic/clip_ratio")) > 0 < max(column(config, "clip_ratio/region_mean"))
 

@@ -138,7 +138,7 @@ def _model_files(source: Source, with_state: bool) -> dict[str, bytes]:
     )
     for role in (role for role in source.roles if role != "policy"):
         folder = source.path / role_folder(role)
-        own = read_model_files(folder, [*MODEL_FILES, *code_files(folder), ASSEMBLIES])
+        own = read_model_files(folder, [ADAPTER_CONFIG, *MODEL_FILES, *code_files(folder), ASSEMBLIES])
         files |= {role_folder(role) + name: data for name, data in own.items()}
     if has_manifest(source.path):  # else damage would be copied, under a fresh checksum
         only = None if source.format == "hf" else [root + name for name in files]

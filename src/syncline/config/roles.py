@@ -7,7 +7,7 @@ from pydantic import field_validator, model_validator
 
 from syncline.config.algorithm import AlgorithmConfig
 from syncline.config.fields import Section
-from syncline.config.inputs import ModelConfig
+from syncline.config.inputs import LoraConfig, ModelConfig
 from syncline.config.trainer import OptimizerConfig, TrainerConfig
 
 
@@ -40,6 +40,17 @@ class TeacherConfig(ReferenceConfig):
 class CriticConfig(ReferenceConfig):
     optimizer: OptimizerConfig | None = None
     """An optimizer of its own, in place of the whole `optimizer` section."""
+    lora: LoraConfig | None = None
+    """Train [only adapters and the value head](lora.md#a-critic), whatever the policy does. `{}` takes the defaults."""
+
+    @field_validator("lora")
+    @classmethod
+    def _no_adapter(cls, lora: LoraConfig | None) -> LoraConfig | None:
+        if lora is not None and lora.adapter is not None:
+            raise ValueError(
+                "a critic can't go on with an adapter. Give it as roles.critic.model, to train over it"
+            )
+        return lora
 
 
 class ExtraConfig(ReferenceConfig):

@@ -59,7 +59,9 @@ class Driver:
             if draws := self.stream.take(self._batch_size):
                 yield OfflineBatch([example for _, example in draws], self.budget.left)
 
-    def commit(self, steps: int, idle_reason: str, is_fault: bool = True) -> dict[str, float]:
+    def commit(
+        self, steps: int, idle_reason: str, is_fault: bool = True, trains_policy: bool = True
+    ) -> dict[str, float]:
         """Spends the steps that the batch really made. Returns metrics for their lines."""
         self.budget.spend(steps, idle_reason, is_fault)
         stream, elapsed = self.stream, time.perf_counter() - self._batch_started

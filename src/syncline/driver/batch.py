@@ -35,6 +35,7 @@ class Batch:
     idle_reason = NOT_FINITE  # why it made no step, if it made none
     is_fault = True  # whether that is something gone wrong, and not the lack of anything to learn
     can_train = True
+    trains_policy = True  # if not, its steps are another model's, and leave nothing to publish
     has_effect = False  # it may have changed something, even with no step of the policy
 
     def __init__(self, room: int) -> None:

@@ -127,11 +127,13 @@ class RolloutDriver(Driver):
                 self._runtime, self._batch, metrics, self.version if comparable else None, self.budget.left
             )
 
-    def commit(self, steps: int, idle_reason: str, is_fault: bool = True) -> dict[str, float]:
+    def commit(
+        self, steps: int, idle_reason: str, is_fault: bool = True, trains_policy: bool = True
+    ) -> dict[str, float]:
         """Spends the steps that the batch really made, and publishes if that is due."""
         self.budget.spend(steps, idle_reason, is_fault)
         started, moved = time.perf_counter(), 0
-        if steps:
+        if steps and trains_policy:
             self.unpublished += 1
             self._off_policy_consumed += sum(each.start < self.version for each in self._versions())
         blocked_s = 0.0

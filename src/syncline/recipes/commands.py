@@ -19,7 +19,7 @@ from syncline.report.progress import Progress
 from syncline.report.trackers import require_trackers
 from syncline.rewards.scorer import RewardEntry, TrainerState
 from syncline.run.attempts import Recipe, require_output_dir, run_recipe
-from syncline.run.first_release import with_stored_switches, without_replay
+from syncline.run.first_release import with_stored_switches, without_centring, without_replay
 from syncline.run.provenance import Provenance, recall, stored_run_state
 from syncline.run.results import for_evaluation
 from syncline.run.task import Dataset, Task, read_rows, tokenised
@@ -53,7 +53,9 @@ def train(
     given = {"rewards": rewards, "tools": tools, "environment_factory": environment_factory, "agent": agent}
     if not config.algorithm.is_online and (idle := [key for key, value in given.items() if value]):
         raise InputError(f"{idle[0]} has no effect with {config.algorithm.setting}. Remove it.")
-    written, config = config, without_replay(with_stored_switches(config, state), state)
+    written = config
+    for as_it_began in (with_stored_switches, without_replay, without_centring):
+        config = as_it_began(config, state)
     rewards = config.rewards if rewards is written.rewards else rewards
     code = {
         "rewards": rewards,

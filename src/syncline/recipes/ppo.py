@@ -1,30 +1,51 @@
-"""PPO: an advantage for each token from a critic, which steps whenever the policy does."""
+"""PPO: an advantage for each token from a critic, which steps whenever the policy does, and at first alone."""
 
+import logging
 import math
 
 import numpy as np
 
 from syncline.algorithms.advantages import generalized_advantages, whiten
 from syncline.algorithms.policy_loss import PolicyBatch, PolicyLoss
-from syncline.algorithms.value_loss import ValueBatch, ValueLoss
+from syncline.algorithms.value_loss import ValueBatch, ValueLoss, explained_variance
 from syncline.driver.batch import RolloutBatch
 from syncline.packed import PackedBatch
 from syncline.recipes.clipped import kl_penalties, minibatches
 from syncline.run.run import Run
 from syncline.runtime.runtime import Runtime
 
+logger = logging.getLogger(__name__)
+
 
 def ppo(runtime: Runtime, run: Run) -> None:
     loss = PolicyLoss.of(run.config, runtime.inputs.correction)
+    warmup, critic = run.config.algorithm.critic_warmup, runtime.models["critic"]
+    if warmup - critic.steps >= run.driver.budget.left > 0:
+        logger.warning(
+            "algorithm.critic_warmup=%d takes every step that is left, so the policy won't train. Lower it, or "
+            "raise max_steps or epochs.",
+            warmup,
+        )
     for batch in run.batches():
         samples, returns = _estimate(runtime, batch)
+        if critic.steps < warmup:
+            _warm_up(runtime, batch, returns)
+            continue
         for span, minibatch in minibatches(runtime, batch, samples, loss):
             logprobs = runtime.forward_backward(minibatch, loss)
             batch.note_logprobs(minibatch.sample_indices, logprobs)
             metrics = runtime.optim_step(divisor=loss.divisor(minibatch)) | loss.metrics(logprobs, minibatch)
             if math.isfinite(metrics["grad_norm"]):
-                metrics |= _step_critic(runtime, returns.within(span))
+                metrics |= _step_critic(runtime, returns.within(span), runtime.steps_done - 1)
             batch.log_minibatch(metrics, span)
+
+
+def _warm_up(runtime: Runtime, batch: RolloutBatch, returns: ValueBatch) -> None:
+    """The batch's steps, made by the critic alone."""
+    batch.trains_policy = False
+    for span in batch.passes(batch.cut()):
+        if metrics := _step_critic(runtime, returns.within(span), runtime.steps_done):
+            batch.log_minibatch(runtime.models["policy"].skip_step() | metrics, span)
 
 
 def _estimate(runtime: Runtime, batch: RolloutBatch) -> tuple[PolicyBatch, ValueBatch]:
@@ -34,24 +55,34 @@ def _estimate(runtime: Runtime, batch: RolloutBatch) -> tuple[PolicyBatch, Value
         each.reward is not None for each in batch.completions
     ]  # with no score, there is no return
     kept = batch.pack(np.flatnonzero(batch.counts), PackedBatch)
-    values, lengths = runtime.forward(kept, model="critic"), kept.sample_counts
+    outputs, lengths = runtime.forward(kept, model="critic"), kept.sample_counts
     penalties, reference = kl_penalties(runtime, batch, kept)
     rewards = -penalties
     rewards[lengths.cumsum() - 1] += _scores(batch, kept.sample_indices)
+    # The Monte Carlo returns. The critic's targets are partly its own values, which would flatter it.
+    earned = generalized_advantages(rewards, np.zeros_like(outputs), lengths, config.gamma, 1.0)
+    if (explained := explained_variance(outputs, earned)) is not None:
+        batch.metrics["critic/explained_variance"] = explained
+    # An error that all tokens share would take over the critic's gradient, and Adam's steps with it.
+    offset = float((earned - outputs).mean()) if config.center_values and kept else 0.0
+    values = outputs + offset
     estimates = generalized_advantages(rewards, values, lengths, config.gamma, config.lam)
     samples = PolicyBatch(**vars(kept), advantages=whiten(estimates), ref_logprobs=reference)
     batch.advantages[kept.sample_indices] = kept.sample_sums(samples.advantages) / lengths
-    return samples, ValueBatch(**vars(kept), returns=values + estimates, old_values=values)
+    return samples, ValueBatch(**vars(kept), returns=values + estimates, old_values=values, offset=offset)
 
 
-def _step_critic(runtime: Runtime, samples: ValueBatch) -> dict[str, float]:
-    loss = ValueLoss(runtime.config.algorithm.cliprange_value)
-    values = runtime.forward_backward(samples, loss, model="critic")
-    step = runtime.optim_step("critic", runtime.learning_rate("critic", runtime.steps_done - 1))
+def _step_critic(runtime: Runtime, samples: ValueBatch, steps_done: int) -> dict[str, float]:
+    """Returns no metrics if its gradient was not finite."""
+    config = runtime.config.algorithm
+    loss = ValueLoss(config.cliprange_value)
+    outputs = runtime.forward_backward(samples, loss, model="critic")
+    # On the loss, the weight would cancel in Adam's update.
+    step = runtime.optim_step("critic", config.vf_coef * runtime.learning_rate("critic", steps_done))
     if not math.isfinite(step["grad_norm"]):
         return {}
     metrics = {name: step[name] for name in ("loss", "grad_norm", "learning_rate")} | loss.metrics(
-        values, samples
+        outputs, samples
     )
     return {f"critic/{name}": value for name, value in metrics.items()}
 

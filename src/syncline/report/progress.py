@@ -15,6 +15,7 @@ _STEP_COLUMNS = {
     "reward": "reward {:.3f}",
     "loss": "loss {:+.4f}",
     "grad_norm": "grad {:.3g}",
+    "critic/explained_variance": "critic explains {:.2f}",
     "accuracy": "accuracy {:.0%}",
     "rewards/accuracies": "accuracy {:.0%}",
     "kl": "kl {:.2g}",

@@ -14,7 +14,8 @@ from syncline.runtime.saved_state import Identity, ModelIdentity
 
 # A change to these makes it another run.
 _FIXED = re.compile(
-    r"algorithm\.(?!loss$).*|seed|lora|model\.(add_tokens|eos_token)|data\.(shuffle|max_length)|optimizer\.name"
+    r"algorithm\.(?!loss$).*|seed|(roles\.critic\.)?lora|model\.(add_tokens|eos_token)"
+    r"|data\.(shuffle|max_length)|optimizer\.name"
 )
 # These leave the updates as they are, or count by the contents that they lead to. Any other key steers the run.
 _FREE = re.compile(

@@ -1,4 +1,4 @@
-"""A run that the first release began goes on as it ran: with no replay, and its rewards' args as they were read."""
+"""A run that the first release began goes on as it ran: with no replay or centring, and its args as they were read."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,12 +26,25 @@ def without_replay(config: Config, state: Mapping[str, Any]) -> Config:
         return config
     for key in ("replay_sampling_mask", "replay_routing"):
         if getattr(config.algorithm, key) is True:
-            raise InputError(
-                f"algorithm.{key}=true, but the run in {config.output_dir} began without it. Remove it, or choose "
-                "another output_dir and set checkpoint.load_from."
-            )
+            raise _began_without(key, config)
         config = config.model_copy(update={"algorithm": config.algorithm.model_copy(update={key: False})})
     return config
+
+
+def without_centring(config: Config, state: Mapping[str, Any]) -> Config:
+    algorithm = config.algorithm
+    if not pins_of(state).first_release or algorithm.name != "ppo":
+        return config
+    if algorithm.center_values and "center_values" in algorithm.model_fields_set:
+        raise _began_without("center_values", config)
+    return config.model_copy(update={"algorithm": algorithm.model_copy(update={"center_values": False})})
+
+
+def _began_without(key: str, config: Config) -> InputError:
+    return InputError(
+        f"algorithm.{key}=true, but the run in {config.output_dir} began without it. Remove it, or choose "
+        "another output_dir and set checkpoint.load_from."
+    )
 
 
 def _switched(value: Any, stored: Any) -> Any:

@@ -102,7 +102,9 @@ class Run:
         """A batch with no step and no other effect isn't noted, so that a resume tries its rows again."""
         driver, evaluation = self.driver, {}
         batch.close()
-        self._log(batch, driver.commit(len(batch.steps), batch.idle_reason, batch.is_fault))
+        self._log(
+            batch, driver.commit(len(batch.steps), batch.idle_reason, batch.is_fault, batch.trains_policy)
+        )
         self.limit.end_batch(has_effect := bool(batch.steps) or batch.has_effect)
         self._time_save()
         if has_effect:

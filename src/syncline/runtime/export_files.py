@@ -78,7 +78,8 @@ def checkpoint_files(inputs: Inputs, files: Files, form: Form) -> Files:
     files |= assembly_files(form.assemblies)
     for role in topology.trained_roles[1:] if "flex" in inputs.config.checkpoint.save_formats else ():
         spec = topology.roles[role].spec
-        own = _files(spec, inputs) | assembly_files(file_assemblies(spec))
+        own = adapter_files(spec, _files(spec, inputs)) if spec.lora else _files(spec, inputs)
+        own |= assembly_files(adapter_assemblies(spec) if spec.lora else file_assemblies(spec))
         files |= {role_folder(role) + name: data for name, data in own.items()}
     return files
 

@@ -12,6 +12,7 @@ import torch
 
 from syncline.algorithms.off_policy import Correction, resolve_correction
 from syncline.config.inputs import ModelConfig
+from syncline.config.roles import CriticConfig
 from syncline.config.schema import Config
 from syncline.data.prompts import Prompts
 from syncline.data.rows import Rows
@@ -200,7 +201,13 @@ def _companion_model(companion: Companion, policy: ModelSpec) -> ModelSpec:
             (_require_teacher if companion.key == TEACHER else _require_same_tokens)(spec, policy)
         except InputError as error:
             raise InputError(f"{companion.key}.{error}") from None
-    return with_value_head(spec) if companion.gives_values else spec
+    spec = with_value_head(spec) if companion.gives_values else spec
+    if isinstance(companion.section, CriticConfig) and companion.section.lora:
+        try:
+            return with_adapters(spec, companion.section.lora)
+        except InputError as error:
+            raise InputError(f"{companion.key}.{error}") from None
+    return spec
 
 
 def _require_same_tokens(spec: ModelSpec, policy: ModelSpec) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from syncline.checkpoint import flex
 from syncline.checkpoint.convert import STATE_FILES, carried_in
 from syncline.checkpoint.manifest import has_manifest, read_manifest
+from syncline.checkpoint.model_files import role_folder
 from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import Stored, is_moment, role_prefix
 from syncline.errors import InputError
@@ -26,7 +27,7 @@ from syncline.runtime.fresh import fresh_tensors, zero_head
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.saved_state import SavedState
 from syncline.shards.files import ADAPTER_CONFIG, CONFIG, is_adapter
-from syncline.topology.topology import Role, Topology, reward_role
+from syncline.topology.topology import Role, reward_role
 from syncline.trainer.optimizer import MOMENTS
 
 logger = logging.getLogger(__name__)
@@ -50,17 +51,18 @@ def starting_weights(inputs: Inputs) -> Weights:
     goes_on = inputs.config.checkpoint.load_state == "all" and bool(inputs.topology.trained_roles)
     if goes_on and source and source.format == "flex":  # the ranks check only tensors
         flex.verify(source.path, read_manifest(source.path), STATE_FILES)
-    return _weights(inputs.topology, policy, source, goes_on)
+    return _weights(inputs, policy, source, goes_on)
 
 
 def resumed_weights(inputs: Inputs, checkpoint: Source) -> Weights:
     policy = require_trained(checkpoint.of_role("policy"), inputs.spec, inputs.config.optimizer.name)
-    return _weights(inputs.topology, [policy], checkpoint, goes_on=True)
+    return _weights(inputs, [policy], checkpoint, goes_on=True)
 
 
-def _weights(topology: Topology, policy: list[Source], saved: Source | None, goes_on: bool) -> Weights:
-    sources = {"policy": policy}
-    sources |= {name: _role_weights(name, role, saved, goes_on) for name, role in topology.companions.items()}
+def _weights(inputs: Inputs, policy: list[Source], saved: Source | None, goes_on: bool) -> Weights:
+    topology, sources = inputs.topology, {"policy": policy}
+    for name, role in topology.companions.items():
+        sources[name] = _role_weights(name, role, inputs.config.seed, saved, goes_on)
     for name, classifier in topology.classifiers.items():
         if role := topology.roles.get(reward_role(name)):
             sources[reward_role(name)] = [source := model_weights(role.spec)]
@@ -240,10 +242,27 @@ def _over(tensors: Mapping[str, Stored], source: Source) -> Source:
     return replace(source, tensors={**tensors, **source.tensors})
 
 
-def _role_weights(name: str, role: Role, saved: Source | None, with_moments: bool) -> list[Source]:
+def _role_weights(name: str, role: Role, seed: int, saved: Source | None, with_moments: bool) -> list[Source]:
     """What a model beside the policy loads, in order: its own files, or its part of `saved` if it trains and
     has one there, or one over the other."""
     if saved is None or role.optimizer is None or name not in saved.roles:
-        return [_over(zero_head(role.spec), model_weights(role.spec))]
+        return [_over({**fresh_tensors(role.spec, seed), **zero_head(role.spec)}, model_weights(role.spec))]
+    _require_same_lora(name, role, saved)
     source = require_trained(saved.of_role(name), role.spec, role.optimizer.name if with_moments else None)
-    return [*_role_weights(name, role, None, False), source] if source.kept else [source]
+    return [*_role_weights(name, role, seed, None, False), source] if source.kept else [source]
+
+
+def _require_same_lora(name: str, role: Role, saved: Source) -> None:
+    """Another rank or other targets show in the tensors, but another alpha would rescale the adapters unseen."""
+    adapter = read_adapter(str(saved.path), saved.path / role_folder(name))
+    lora, has_adapters = role.spec.lora, any(map(is_adapter, saved.of_role(name).tensors))
+    if has_adapters != bool(lora):
+        how = f"with{'' if has_adapters else 'out'} {role.key}.lora"
+    elif lora and adapter and (alpha := adapter.scale("", 1)) != lora.alpha:
+        how = f"with {role.key}.lora.alpha={alpha:g}"
+    else:
+        return
+    raise InputError(
+        f"{saved.path}: its {name} was trained {how}. Set that as it was, or in a new run start the {name} "
+        f'afresh, with the checkpoint.remap rule {{drop: "{role_prefix(name)}*"}}.'
+    )

@@ -26,9 +26,11 @@ Shares = Sequence[Share]  # by dp rank
 class Model:
     """Its outputs are float64 [targets]: log-probs or, with a score head, values."""
 
-    def __init__(self, workers: WorkerGroup[Worker], name: str, role: Role, steps: int = 0) -> None:
+    def __init__(
+        self, workers: WorkerGroup[Worker], name: str, role: Role, steps: int = 0, skipped: int = 0
+    ) -> None:
         self._workers, self.name, self.role = workers, name, role
-        self.steps = steps  # of its optimizer
+        self.steps, self.skipped = steps + skipped, skipped  # its optimizer made all but the skipped ones
         self.timeline: list[list[Event]] = []  # by rank, once a step has been traced
         self._begin_step()
 
@@ -111,6 +113,11 @@ class Model:
             **means,
             "pipeline/peak_slots": max(report.peak_slots for report in reports),
         }
+
+    def skip_step(self) -> dict[str, float]:
+        """In place of `optim_step`, for a step of the run in which only another model trained."""
+        self.steps, self.skipped = self.steps + 1, self.skipped + 1
+        return {"step": self.steps, "loss": 0.0, "grad_norm": 0.0, "learning_rate": 0.0}
 
     def gradients(self, divisor: float | None = None) -> list[list[Shard]]:
         """Every rank's shards of the gradient that `optim_step` would use, in place of that step."""

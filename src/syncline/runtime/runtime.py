@@ -95,7 +95,8 @@ class Runtime:
         config, topology, saved = inputs.config, inputs.topology, weights.checkpoint
         self.inputs, self.config, self.total_steps = inputs, config, config.max_steps
         self.state = read_state(saved.path) if saved else {}
-        self._sampled_prompts = SavedState.of(saved).sampled_prompts if saved else 0
+        progress = SavedState.of(saved) if saved else SavedState()
+        self._sampled_prompts = progress.sampled_prompts
         self.detokenizer = Detokenizer(inputs.tokenizer, inputs.end_token_ids)
         self.logprob_check = LogprobCheck(topology)
         self._synced_steps: int | None = None  # the policy's, when the sampler last got its weights
@@ -116,8 +117,11 @@ class Runtime:
         }
         if config.has_reference and config.lora and "policy" in roles:  # the policy with its adapters off
             roles.setdefault("reference", replace(roles["policy"], optimizer=None))
-        trainers, steps = self.workers.trainers, weights.steps
-        self.models = {name: Model(trainers, name, role, steps.get(name, 0)) for name, role in roles.items()}
+        steps, skipped = weights.steps, {"policy": progress.step - progress.optimizer_steps}
+        self.models = {
+            name: Model(self.workers.trainers, name, role, steps.get(name, 0), skipped.get(name, 0))
+            for name, role in roles.items()
+        }
 
     def __enter__(self) -> Self:
         return self
@@ -288,15 +292,16 @@ class Runtime:
         return found
 
     def learning_rate(self, model: str, steps_done: int) -> float:
-        """By that model's schedule."""
-        role = self._trained(model).role
+        """By that model's schedule, which spans the steps that it hasn't skipped."""
+        found = self._trained(model)
+        role, skipped = found.role, found.skipped
         assert role.optimizer is not None
         if self.total_steps is None and role.optimizer.schedule != "constant":
             raise InputError(
                 f"optimizer.schedule={role.optimizer.schedule} needs to know the last step. Set max_steps, or "
                 "give optim_step a learning_rate."
             )
-        return learning_rate(role.optimizer, steps_done, self.total_steps or 0)
+        return learning_rate(role.optimizer, steps_done - skipped, (self.total_steps or 0) - skipped)
 
     @contextmanager
     def _calling(self, *, is_interruptible: bool = False) -> Iterator[None]:

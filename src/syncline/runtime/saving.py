@@ -26,7 +26,8 @@ def steps_of(models: Mapping[str, Model]) -> dict[str, object]:
     others = {
         name: model.steps for name, model in models.items() if model.role.optimizer and name != "policy"
     }
-    return {"step": models["policy"].steps, "optimizer_steps": models["policy"].steps, "role_steps": others}
+    policy = models["policy"]
+    return {"step": policy.steps, "optimizer_steps": policy.steps - policy.skipped, "role_steps": others}
 
 
 def require_sound_weights(workers: Workers, policy: Model, kept: str) -> None:

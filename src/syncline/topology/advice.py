@@ -66,7 +66,8 @@ def _fewer_weights(topology: Topology, role: Role) -> list[str]:
     if optimizer and optimizer.name == "adamw" and not optimizer.offload and role.spec.lora is None:
         is_own = role.key and optimizer != topology.roles["policy"].optimizer
         changes.append(f"set {f'{role.key}.' if is_own else ''}optimizer.offload=true")
-    return changes + ["use lora"] * bool(optimizer and not role.key and role.spec.lora is None)
+    can_adapt = optimizer and role.key in ("", "roles.critic") and role.spec.lora is None
+    return changes + [f"use {role.key and role.key + '.'}lora"] * bool(can_adapt)
 
 
 def _smaller_sampler(topology: Topology, sampler: SamplerRole) -> list[str]:

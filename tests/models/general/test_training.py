@@ -165,7 +165,8 @@ def test_ppo_and_its_critic(any_model, run_config, tmp_path):
     overrides = [f"model={folder}", f"roles.critic.model={critic}", "algorithm.name=ppo", "max_steps=2"]
     syncline.train(config := run_config("run", *overrides, "optimizer.learning_rate=0.01"))
     _, trained, losses = plain.ppo(config, tiny.read_log(config, "samples"))
-    found = [(line["loss"], line["critic/loss"]) for line in tiny.step_metrics(config)]
+    names = "loss", "critic/loss", "critic/explained_variance"
+    found = [[line[name] for name in names] for line in tiny.step_metrics(config)]
     torch.testing.assert_close(torch.tensor(found), torch.tensor(losses), rtol=1e-4, atol=1e-4)
     saved = runs.read_tensors(runs.checkpoint(config, 2))
     for name, weight in stock.weights(trained).items():
