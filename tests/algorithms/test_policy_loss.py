@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from syncline.algorithms.entropy import top_entropy_mask
 from syncline.algorithms.off_policy import Correction
 from syncline.algorithms.policy_loss import PolicyBatch, PolicyLoss, kl_estimate
+from syncline.config.algorithm.policy import GrpoKeys
 
 
 def one_sample(tokens, advantage, scored=None, **more):
@@ -58,3 +60,35 @@ def test_under_one_ratio_for_a_completion_each_token_keeps_its_own_importance_we
         logprobs, batch
     ).backward()
     assert logprobs.grad.tolist() == pytest.approx([-2 * 0.5, -2 * 3])
+
+
+@pytest.mark.parametrize("masks", [False, True])
+@pytest.mark.parametrize("advantage", [2.0, -2.0])
+def test_vespo_takes_the_importance_weights_into_its_product_as_trl_does(masks, advantage):
+    import trl
+
+    logprobs = torch.tensor([0.3, 0.4, 0.5]).log().requires_grad_()
+    old, sampler = np.log([0.4, 0.4, 0.6]), np.log([0.5, 0.1, 0.5])
+    batch = one_sample(3, advantage, old_logprobs=old, sampler_logprobs=sampler)
+    PolicyLoss(0.2, 0.2, 0, Correction(False, masks, cap=2), loss_type="vespo")(logprobs, batch).backward()
+    weights = torch.tensor([[0.8, 0 if masks else 2, 1.2]])
+    log_ratio = logprobs.detach() - torch.tensor(old)
+    phi = trl.GRPOTrainer.get_gamma_weights(torch.tensor([[advantage]]), log_ratio, weights > 0, weights)
+    assert logprobs.grad.tolist() == pytest.approx((-phi * advantage * (weights > 0))[0].tolist(), rel=1e-5)
+
+
+def test_the_off_policy_mask_goes_by_the_sampler_and_by_a_whole_episode():
+    gaps, advantages = np.array([0.9, 0.2, 0.4, 0.9]), np.array([-1.0, -1.0, -1.0, 1.0])
+    batch = PolicyBatch.of([([1], [2], None)] * 4, advantages=advantages, sampler_logprobs=gaps - 1)
+    batch.indices, batch.step_samples = np.array([0, 0, 1, 2]), 3
+    loss = PolicyLoss(0.2, 0.2, keys=GrpoKeys(off_policy_mask_threshold=0.5))
+    loss(logprobs := torch.full([4], -1.0, requires_grad=True), batch).backward()
+    assert loss.pools and logprobs.grad.tolist() == [0, 0, 1, -1]
+    assert loss.metrics(np.full(4, -1.0), batch)["sampling/off_policy_masked_ratio"] == 1 / 3
+
+
+def test_rounding_never_parts_the_entropies_of_tokens_that_follow_the_same_text():
+    sequences = [([1], [2, 3, 4], None), ([1], [2, 5, 4], None), ([1, 2], [6], None), ([2, 1], [6], None)]
+    entropies = np.array([1, 3, 0, 1, 3 + 1e-7, 0.5, 3 - 1e-7, 2.9999])
+    mask = top_entropy_mask(PolicyBatch.of(sequences, advantages=np.zeros(8)), entropies, 0.1)
+    assert np.flatnonzero(mask).tolist() == [1, 4, 6]

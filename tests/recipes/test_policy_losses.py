@@ -1,6 +1,7 @@
 """GRPO's losses, masks and bonuses against TRL's trainer, on the samples that a run logged."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import syncline
 from syncline.config.algorithm.policy import GrpoKeys
 from syncline.config.load import load_config
 from tests import stock, tiny
+from tests.episodes.agents import kit
 from tests.recipes.patchy_reward import patchy, sparse
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("reused_ranks", "no_report")]
@@ -19,9 +21,8 @@ TWO_REWARDS = "rewards=" + json.dumps(
     [{"name": f"{REWARDS}:patchy"}, {"name": f"{REWARDS}:sparse", "weight": -0.4}]
 )
 ADAPTIVE = "use_adaptive_entropy=true entropy_coef=0.2 entropy_coef_delta=0.1 entropy_coef_max=0.45"
-EVERYTHING = (
-    f"loss_type=vespo top_entropy_quantile=0.6 {ADAPTIVE} entropy_target=5.13 off_policy_mask_threshold=0.1 "
-    "multi_objective_aggregation=normalize_then_sum"
+MASKS = (
+    f"loss_type=vespo top_entropy_quantile=0.6 off_policy_mask_threshold=0.1 {ADAPTIVE} entropy_target=5.13"
 )
 TRL_METRICS = "loss grad_norm kl cispo_clip_ratio clip_ratio/low_mean clip_ratio/high_mean"
 
@@ -128,7 +129,7 @@ def test_each_loss_makes_trls_steps(train, algorithm, shares):
 def test_masks_bonus_and_rewards_one_by_one_make_trls_steps_when_resumed_under_dp_tp_and_pp(
     train, tiny_model
 ):
-    algorithm = f"{EVERYTHING} num_iterations=2 beta=0.1"
+    algorithm = f"{MASKS} multi_objective_aggregation=normalize_then_sum num_iterations=2 beta=0.1"
     shared = TWO_REWARDS, f"model={tiny_model(num_hidden_layers=2)}", "trainer.micro_batch_tokens=64"
     for steps, layout in ((2, "dp"), (4, "tp"), (6, "pp")):
         config = train(algorithm, *shared, f"max_steps={steps}", f"trainer.{layout}=2", "rollout.dp=1")
@@ -137,6 +138,61 @@ def test_masks_bonus_and_rewards_one_by_one_make_trls_steps_when_resumed_under_d
     assert column(config, "entropy_coef") == pytest.approx([0.3, 0.4, 0.45, 0.45, 0.35, 0.25])
     assert None in [sample["reward"] for sample in tiny.read_log(config, "samples")]
     assert max(column(config, "sampling/off_policy_masked_ratio")) > 0
+
+
+def test_the_entropy_quantile_takes_in_the_samples_that_have_no_gradient(train):
+    rows = [{**row, "tie": index == 1} for index, row in enumerate(tiny.ROWS[:3])]
+    config = train(
+        "top_entropy_quantile=0.3", "trainer.micro_batch_tokens=64", rewards=[patchy], dataset=rows
+    )
+    assert column(config, "frac_reward_zero_std")[0] > 0
+    assert_trl_agrees(config)
+
+
+def test_rewards_one_by_one_are_filtered_one_by_one_and_failures_count_as_the_worst(train):
+    scores = {  # of the first reward, the second, and one of weight 0
+        "cancel": ([2, 0, 0, 0], [0, 1, 1, 1], [0] * 4),
+        "flat": ([1, 1, None, 1], [3] * 4, [0, 1, 2, 3]),
+        "failed": ([1, 1, 1, math.nan], [None] * 4, [0] * 4),
+    }
+    rewards = [
+        {"name": lambda mark, index=index, **_: scores[mark[0]][index], "weight": weight}
+        for index, weight in enumerate([1, 2, 0])
+    ]
+    algorithm = "multi_objective_aggregation=normalize_then_sum"
+    overrides = "max_steps=1 batch_size=2 driver.dynamic_sampling=true data.shuffle=false"
+    rows = [{"prompt": "Go", "mark": mark} for mark in scores]
+    config = train(algorithm, *overrides.split(), rewards=rewards, dataset=rows)
+    samples = tiny.read_log(config, "samples")
+    assert [sample["reward"] for sample in samples] == [2, 2, 2, 2, 1, 1, 1, 0]
+    by_hand = [-1.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, -1.5]  # whose variance is 6/7
+    assert [s["advantage"] * math.sqrt(6 / 7) for s in samples] == pytest.approx(by_hand, rel=1e-3)
+    assert (column(config, "dropped_uniform"), column(config, "frac_reward_zero_std")) == ([1], [0])
+
+
+@pytest.mark.exhaustive
+def test_an_environments_tokens_are_in_no_quantile_or_product(train):
+    environment = {"environment_factory": f"{REWARDS}:Nagging"}
+    config = train(MASKS, "rollout.max_completion_length=60", "optimizer.learning_rate=0.01", **environment)
+    assert any("01" in "".join(map(str, s["tool_mask"])) for s in tiny.read_log(config, "samples"))
+    assert_trl_agrees(config)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("shared", "layout"),
+    [
+        (f"episodes.agent={kit.__file__}:wandering rewards=[]", "trainer.micro_batch_tokens=16"),
+        ("algorithm.num_minibatches=2", "trainer.cp=2"),
+        ("lora={} driver.mode=one_step_off algorithm.num_iterations=1", "trainer.dp=2"),
+    ],
+    ids=["agent", "cp", "stale-lora"],
+)
+def test_no_layout_changes_the_masks(train, shared, layout):
+    whole, split = train(MASKS, *shared.split()), train(MASKS, *shared.split(), layout, name="split")
+    for found, expected in zip(tiny.step_metrics(split), tiny.step_metrics(whole), strict=True):
+        assert found == pytest.approx(expected, rel=1e-3, abs=1e-4)
+    torch.testing.assert_close(tiny.final_weights(split), tiny.final_weights(whole), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(
