@@ -32,6 +32,25 @@ def test_episodes_with_reward_models(run_config, trained, tmp_path, name):  # no
     assert [line["grad_norm"] > 0 for line in tiny.step_metrics(rounded)] == [True, True]
 
 
+@pytest.mark.parametrize("divergence", ["reverse_kl", "forward_kl", "jsd"])
+def test_distillation_beside_a_reward_with_a_replayed_mask(run_config, tiny_model, divergence):
+    common = [
+        "algorithm.name=distill",
+        f"algorithm.divergence={divergence}",
+        "rollout.top_k=20",
+        "max_steps=2",
+    ]
+    common += [f"roles.teacher.model={tiny_model('qwen3', hidden_size=36)}", "optimizer.learning_rate=0.01"]
+    cpu, exact = run_config("cpu", *common), run_config("exact", *common, GPU, "dtype=float32")
+    rounded = run_config("rounded", *common, GPU)
+    for config in (cpu, exact, rounded):
+        syncline.train(config)
+    start = stock.weights(stock.load(cpu.model.path))
+    stock.assert_same_update(tiny.final_weights(exact), tiny.final_weights(cpu), start, 2e-3)
+    first, expected = (tiny.step_metrics(config)[0]["divergence"] for config in (rounded, cpu))
+    assert first == pytest.approx(expected, rel=0.2)
+
+
 def test_check_compares_ranks_with_one_process(run_config):
     findings = check(run_config("run", GPU, "algorithm.name=ppo", "trainer.tp=2"), None)
     assert all(finding.passed for finding in findings), findings

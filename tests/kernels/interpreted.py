@@ -26,6 +26,7 @@ from triton.runtime.interpreter import (
 )
 
 from syncline import kernels
+from syncline.models.layers import divergence
 from syncline.sampling import Request, Sampling, noise_key
 from tests import ranks, stock, tiny
 from tests.kernels.launches import Launch, Outcome, name_of
@@ -112,11 +113,27 @@ def work(folder, dtype):
     return completions, gradients, [each.token_ids.tolist() for each in completions + later]
 
 
+def assert_divergences():
+    """Against autograd, on rows of more than one block."""
+    raw, theirs = 3 * torch.randn((2, 2, 2100), generator=torch.Generator().manual_seed(0))
+    for share, cap in [(0.0, None), (0.3, 4.0), (1.0, None)]:
+        ours = raw.requires_grad_() if cap is None else (raw / cap).tanh() * cap
+        scaled = torch.stack([ours, theirs]) / TEMPERATURE
+        expected = divergence.kls_of(*scaled.log_softmax(-1), share)
+        (gradient,) = torch.autograd.grad(divergence.divergence_of(expected, share).sum(), raw)
+        logits, totals = (ours.detach(), theirs), scaled.detach().logsumexp(-1)
+        kls = divergence.partial_kls(*logits, totals, TEMPERATURE, share)
+        by_row = torch.cat([totals, kls[:1], torch.full((1, 2), 1 / TEMPERATURE)])
+        found = divergence.divergence_gradient(*logits, by_row, TEMPERATURE, share, cap)
+        torch.testing.assert_close((kls, found), (expected.detach(), gradient), rtol=1e-4, atol=1e-5)
+
+
 def check(folder, dtype, outcome):
     """To the tolerances of tests/gpu/test_models.py."""
     _, _, plain_tokens = work(folder, dtype)
     with as_on_a_gpu(outcome):
         completions, gradients, tokens = work(folder, dtype)
+        assert_divergences()
     model = stock.load(folder)
     stock.policy_loss(model, EXAMPLES, TEMPERATURE).backward()
     expected = as_saved(model, lambda parameter: parameter.grad)

@@ -7,6 +7,7 @@ import importlib
 import logging
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
+from importlib.util import find_spec
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -58,8 +59,13 @@ def find(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     if run_on(device):
         return load(name)
     if device.type == "cpu" and dtype == torch.float32 and load("cpu.build").library() is not None:
-        return load(f"cpu.{name}")
+        return _in_c(name)
     return None
+
+
+@cache
+def _in_c(name: str) -> Any:
+    return load(f"cpu.{name}") if find_spec(f"{__name__}.cpu.{name}") else None
 
 
 def fused(module: str, row_dims: Sequence[int] = ()) -> Callable[[F], F]:

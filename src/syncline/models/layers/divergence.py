@@ -40,7 +40,7 @@ def log_totals(statistics: Tensor, teacher_logits: Tensor, temperature: float, t
     return tp.all_reduce(by_rank).logsumexp(0)
 
 
-@kernels.fused("softmax", row_dims=[0, 0, 1])
+@kernels.fused("divergence", row_dims=[0, 0, 1])
 def partial_kls(
     logits: Tensor, teacher_logits: Tensor, totals: Tensor, temperature: float, share: float
 ) -> Tensor:
@@ -49,7 +49,7 @@ def partial_kls(
     return torch.cat([kls_of(ours, theirs, share) for _, ours, theirs in blocks], 1)
 
 
-@kernels.fused("softmax", row_dims=[0, 0, 1])
+@kernels.fused("divergence", row_dims=[0, 0, 1])
 def divergence_gradient(
     logits: Tensor,
     teacher_logits: Tensor,
