@@ -18,9 +18,9 @@ UnpairedLossType = Literal["kto", "apo_zero_unpaired"]
 
 class CommonKeys(Section):
     name: Name = "grpo"
-    """See [algorithms](algorithms.md), [your own flow](extending.md) and [offline training](offline.md)."""
+    """See [methods](methods.md), and [your own flow](extending.md)."""
     loss_type: PolicyLossType | PairLossType | UnpairedLossType | tuple[PairLossType, ...] = "dapo"
-    """One of the [algorithm's losses](algorithms.md#methods), or for DPO a list of them to add up. For `dpo` and
+    """One of the [algorithm's losses](methods.md), or for DPO a list of them to add up. For `dpo` and
     `online_dpo` it defaults to `sigmoid`, and for `kto` to `kto`."""
     beta: NonNegative = 0.0
     """Weight of the KL to the reference model. For `dpo`, `online_dpo` and `kto` it defaults to 0.1, and can't be 0."""
