@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from syncline.parallel.device import upload
 from syncline.parallel.mesh import Axis
 from syncline.replay import KEPT_ID, bitmap_bytes, is_bitmap
 
@@ -31,25 +32,19 @@ def without_cut(
 
 
 def _is_cut(sets: Sequence[bytes], vocabulary: range, device: torch.device) -> Tensor:
-    """The sets stay on the host, and only a chunk's go up, as bits."""
-    first, left = divmod(vocabulary.start, 8)
-    width = -(-vocabulary.stop // 8) - first
-    bits, listed = np.zeros((len(sets), width), np.uint8), []
-    for row, each in enumerate(sets):
-        if is_bitmap(each):
-            own = np.frombuffer(each, np.uint8)[first : first + width]
-            bits[row, : len(own)] = own
-        elif not each:
-            bits[row] = 255
-        listed.append(b"" if is_bitmap(each) else each)
-    ids = np.frombuffer(b"".join(listed), KEPT_ID) - 8 * first
+    """A step's sets would be large for a device, so only these go up."""
+    is_cut = torch.ones((len(sets), len(vocabulary)), dtype=torch.bool, device=device)
+    listed = [b"" if is_bitmap(each) else each for each in sets]
+    columns = np.frombuffer(b"".join(listed), KEPT_ID) - vocabulary.start
     rows = np.arange(len(sets)).repeat([len(each) // KEPT_ID.itemsize for each in listed])
-    inside = (ids >= 0) & (ids < 8 * width)
-    rows, ids = rows[inside], ids[inside]
-    np.add.at(bits.ravel(), rows * width + (ids >> 3), (1 << (ids & 7)).astype(np.uint8))
-    if device.type == "cpu":
-        is_cut = torch.from_numpy(np.unpackbits(~bits, 1, bitorder="little").view(bool))
-    else:
-        values = 1 << torch.arange(8, dtype=torch.uint8, device=device)
-        is_cut = (torch.from_numpy(bits).to(device)[..., None] & values == 0).flatten(1)
-    return is_cut[:, left : left + len(vocabulary)]
+    places = (rows * len(vocabulary) + columns)[(columns >= 0) & (columns < len(vocabulary))]
+    is_cut.view(-1).index_fill_(0, upload(places, device), False)
+    if others := [row for row, each in enumerate(listed) if not each]:
+        (first, left), stop = divmod(vocabulary.start, 8), -(-vocabulary.stop // 8)
+        own = (sets[row][first:stop].ljust(stop - first, b"\0" if sets[row] else b"\xff") for row in others)
+        bitmaps = (
+            torch.frombuffer(bytearray().join(own), dtype=torch.uint8).to(device).view(len(others), -1, 1)
+        )
+        bits = (bitmaps & upload(1 << np.arange(8), device).to(torch.uint8)).flatten(1)
+        is_cut[upload(others, device)] = bits[:, left : left + len(vocabulary)] == 0
+    return is_cut
