@@ -75,18 +75,18 @@ def expected(folder, settings, bonus=0.0, balance=0.0):
     ("family", "settings", "layout"),
     [
         ("llama", TOP_2, ""),
-        ("gemma2", NUCLEUS, "micro_batch_tokens=95"),  # a soft cap
-        ("qwen3_moe", TOP_2, "micro_batch_tokens=95 activation_checkpointing=true"),
+        ("gemma2", NUCLEUS, "micro_batch_tokens=16"),  # a soft cap
+        ("qwen3_moe", TOP_2, "micro_batch_tokens=16 activation_checkpointing=true"),
         ("mixtral", TOP_2, "dp=2 ep=2"),
         ("mixtral", NUCLEUS, "tp=2"),
         ("gpt_oss", (), ""),
         ("glm4_moe", (), ""),
         ("gemma4_text", (), ""),
         case("deepseek_v3", TOP_2, "", always=False),
-        case("qwen3_5_moe_text", TOP_2, "micro_batch_tokens=95", always=False),
+        case("qwen3_5_moe_text", TOP_2, "micro_batch_tokens=16", always=False),
         case("mixtral", TOP_2, "tp=3", always=False),
-        case("mixtral", TOP_2, "cp=2 ep=2 micro_batch_tokens=48", always=False),
-        case("qwen3_moe", NUCLEUS, "dp=2 ep=2 pp=2 schedule=zero_bubble micro_batch_tokens=95", always=False),
+        case("mixtral", TOP_2, "cp=2 ep=2 micro_batch_tokens=8", always=False),
+        case("qwen3_moe", NUCLEUS, "cp=2 ep=2 pp=2 schedule=zero_bubble micro_batch_tokens=8", always=False),
     ],
 )
 def test_the_gradient_is_that_of_the_samplers_choices(tiny_model, monkeypatch, family, settings, layout):
@@ -95,6 +95,8 @@ def test_the_gradient_is_that_of_the_samplers_choices(tiny_model, monkeypatch, f
     folder = tiny_model(family, **{**TINY[family], **({} if "text" in family else depth(layout))})
     samples, (gradient, mismatch) = [each for each, _ in drawn(folder, settings)], expected(folder, settings)
     with ranks.start(nudged(folder), trainer_keys(layout), publish=False) as run:
+        (share, *_) = run.models["policy"]._shares(run._pack(samples))
+        assert bool(share.prefixes) == ("micro_batch_tokens" in layout)
         ranks.assert_shards_match(run.gradients(samples), gradient)
         if settings == NUCLEUS:
             ranks.assert_shards_match(
