@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import xxhash
 
-# A set of kept tokens is bytes: its ids, or if that is shorter a bit for each token of the vocabulary, the lowest
+# A set of kept tokens is bytes: its ids, or if they are many a bit for each token of the vocabulary, the lowest
 # first, padded to an odd length. No bytes stand for the whole vocabulary.
 KEPT_ID = np.dtype("<i4")
 _prompts: WeakValueDictionary[tuple[Any, ...], np.ndarray] = (
