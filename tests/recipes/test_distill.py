@@ -155,6 +155,14 @@ def test_a_resume_on_other_layouts_and_eval_give_the_same_figures(config, studen
         assert line["eval/divergence"] == pytest.approx(last["eval/divergence"], rel=1e-4)
 
 
+def test_a_resume_keeps_the_teachers_commit_on_the_hub(config, hub, student, teacher):
+    commits = []
+    for steps, latest in enumerate([teacher, student], 1):
+        commits.append(hub.commit_model({path.name: path.read_bytes() for path in latest.iterdir()}))
+        run = train(config("roles.teacher.model=owner/model", f"max_steps={steps}"))
+    assert load_config(f"{run.output_dir}/config.yaml").roles.teacher.model.revision == commits[0]
+
+
 def retokenised(model, folder, change):
     shutil.copytree(model, folder)
     settings = json.loads((folder / "tokenizer.json").read_text())
@@ -204,6 +212,7 @@ def test_a_teacher_with_fewer_rows_than_the_student_is_refused(config, tiny_mode
             "driver.dynamic_sampling has no effect in distillation with no rewards",
         ),
         ("rewards=[exact_match] algorithm.num_generations=1", "rewards teach by comparing"),
+        ("roles.teacher.trainer.dp=9999", "9,999 ranks, over the limit of .* on this machine"),
         ("algorithm.on_policy=false", "have no effect with algorithm.on_policy=false"),
         ("model.add_tokens=[<a>]", "The student has '<a>' as id 259, and the teacher doesn't"),
         ("model.add_tokens=[<a>] roles.teacher.model.add_tokens=[<a>]", "has never learnt those tokens"),

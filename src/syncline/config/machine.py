@@ -14,11 +14,11 @@ _LOCAL_RANKS = 64  # or one for each core, if that is more
 def require_room(config: Config) -> None:
     """Also raises this process's soft limit on open files as far as the hard one allows."""
     rollout, roles = config.rollout, config.roles
-    others = [roles.critic, roles.reference, roles.reward_model, *roles.extra.values()]
+    others = [roles.reward_model.trainer, *(each.trainer for each in roles.companions.values())]
     ranks = max(
         config.trainer.ranks,
         (1 if rollout.dp == "auto" or rollout.vllm.urls else rollout.dp) * rollout.tp * rollout.pp,
-        *(role.trainer.ranks for role in others if role and role.trainer),
+        *(trainer.ranks for trainer in others if trainer),
     )
     if config.cluster.address is None and ranks > (most := max(_LOCAL_RANKS, os.cpu_count() or 1)):
         raise InputError(

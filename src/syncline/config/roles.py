@@ -100,6 +100,12 @@ class RolesConfig(Section):
             raise ValueError("roles.teacher and roles.extra.teacher are both set. Rename the second.")
         return self
 
+    @property
+    def companions(self) -> dict[str, ReferenceConfig]:
+        """The sections that are set and can name a model, by their keys within `roles`."""
+        own = {name: each for name, each in self if isinstance(each, ReferenceConfig)}
+        return own | {f"extra.{name}": each for name, each in self.extra.items()}
+
     def refuse_idle(self, algorithm: AlgorithmConfig) -> None:
         name: str = algorithm.name
         if self.changed("reward_model") and not algorithm.is_online:

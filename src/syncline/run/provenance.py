@@ -94,10 +94,7 @@ def recall(config: Config, code: Mapping[str, Any], state: Mapping[str, Any]) ->
 
 
 def _models(config: Config) -> dict[str, ModelConfig]:
-    roles = config.roles
-    sections = {"reference": roles.reference, "critic": roles.critic}
-    sections |= {f"extra.{name}": section for name, section in roles.extra.items()}
-    own = {f"roles.{name}.model": each.model for name, each in sections.items() if each and each.model}
+    own = {f"roles.{name}.model": each.model for name, each in config.roles.companions.items() if each.model}
     return {"model": config.model, **own}
 
 

@@ -63,8 +63,7 @@ class _Search:
             for key, value in _LEFT_TO_THE_RUN.items()
             if any(each == key or each.startswith(f"{key}.") for each in self._given)
         }
-        others = {name: getattr(config.roles, name) for name in ("critic", "reference", "teacher")}
-        others |= {f"extra.{name}": each for name, each in config.roles.extra.items()}
+        others: dict[str, Any] = config.roles.companions
         self._too_large: Keys = {}
         for name, section in (*others.items(), ("reward_model", config.roles.reward_model)):
             if section is not None and section.trainer is not None:
