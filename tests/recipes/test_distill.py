@@ -215,7 +215,8 @@ def test_a_teacher_with_fewer_rows_than_the_student_is_refused(config, tiny_mode
         ("roles.teacher.trainer.dp=9999", "9,999 ranks, over the limit of .* on this machine"),
         ("algorithm.on_policy=false", "have no effect with algorithm.on_policy=false"),
         ("model.add_tokens=[<a>]", "The student has '<a>' as id 259, and the teacher doesn't"),
-        ("model.add_tokens=[<a>] roles.teacher.model.add_tokens=[<a>]", "has never learnt those tokens"),
+        ("model.add_tokens=[<a>] roles.teacher.model.add_tokens=[<a>]", "its add_tokens is of no use"),
+        ("roles.teacher.model.eos_token=a", "its eos_token is of no use"),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(config, keys, message):

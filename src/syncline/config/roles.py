@@ -36,6 +36,15 @@ class TeacherConfig(ReferenceConfig):
     model: ModelConfig
     """A model with the policy's tokenizer."""
 
+    @field_validator("model")
+    @classmethod
+    def _no_tokens(cls, model: ModelConfig) -> ModelConfig:
+        if keys := model.changed("add_tokens", "eos_token"):
+            raise ValueError(
+                f"its {keys[0]} is of no use, as it can teach only the tokens that it has learnt. Remove it"
+            )
+        return model
+
 
 class CriticConfig(ReferenceConfig):
     optimizer: OptimizerConfig | None = None

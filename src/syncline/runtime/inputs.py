@@ -224,10 +224,6 @@ def _require_same_tokens(spec: ModelSpec, policy: ModelSpec) -> None:
 def _require_teacher(spec: ModelSpec, student: ModelSpec) -> None:
     """The two distributions must be over the same tokens. Rows that only pad a larger head are left out of it."""
     path, (ours, theirs) = spec.source.path, (each.load_tokenizer().get_vocab() for each in (student, spec))
-    if spec.added and spec.added.new:
-        raise InputError(
-            f"model.add_tokens: {path} has never learnt those tokens, so it can't teach. Remove them."
-        )
     if differing := sorted(ours.items() ^ theirs.items(), key=lambda item: (item[1], item[0] not in ours)):
         token, index = differing[0]
         has, lacks = ("student", "teacher") if ours.get(token) == index else ("teacher", "student")
