@@ -13,6 +13,7 @@ import syncline
 from syncline.config.load import load_config
 from syncline.recipes.commands import evaluate
 from tests import stock, tiny
+from tests.episodes.agents import kit
 from tests.recipes.lessons import ROWS, offline_config
 
 pytestmark = pytest.mark.usefixtures("reused_ranks", "no_report")
@@ -114,6 +115,21 @@ def test_beside_a_reward_it_adds_its_mean_to_the_loss_of_grpo(config, student, t
     torch.optim.SGD(model.parameters(), 0.1).step()
     assert_update(ours, model)
     assert tiny.step_metrics(ours)[0]["divergence"] == pytest.approx(divergence.item(), rel=1e-4)
+
+
+def test_an_agents_single_episodes_are_taught_and_its_score_is_only_measured(config, student, teacher):
+    def agent(base_url, api_key):
+        return len(kit.ask(base_url, api_key, "Hi"))
+
+    keys = (
+        "algorithm.num_generations=1 max_steps=1 sync.every=2"  # the last would call for importance weights
+    )
+    ours, model = train(config(*keys.split()), agent=agent), stock.load(student)
+    mean_divergence(model, stock.load(teacher), tiny.read_log(ours, "samples"), "reverse_kl").backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    assert_update(ours, model)
+    [line] = tiny.step_metrics(ours)
+    assert line["reward"] > 0 and "sampling/effective_sample_size" not in line
 
 
 def test_given_completions_are_taught_and_evaluated(student, teacher, tmp_path):

@@ -76,7 +76,7 @@ def train(
     ):
         recipe: Recipe = partial(offline, own_loss=task.own_loss)
         if task.scorer and name == "distill":
-            recipe = distill_recipe(config, task.scorer)
+            recipe = distill_recipe(config, task.scorer.weighted, len(task.toolbox.rewards))
         elif task.scorer:
             recipe = RECIPES[name] if flow is None else partial(run_flow, flow)
         inputs = _read_inputs(provenance, task, dataset, state)

@@ -1,5 +1,6 @@
 """Distillation on the student's own samples, alone or beside rewards. On given completions, it trains as SFT does."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,23 +14,27 @@ from syncline.errors import InputError
 from syncline.packed import PackedBatch
 from syncline.recipes.clipped import finish_step, minibatches
 from syncline.recipes.grpo import grpo_loss, grpo_samples
-from syncline.rewards.scorer import Scorer
 from syncline.run.attempts import Recipe
 from syncline.run.run import Run
 from syncline.runtime.runtime import Runtime
 from syncline.samples import Group, OfflineExample
 from syncline.stopping import raise_if_overdue
 
+logger = logging.getLogger(__name__)
 
-def distill_recipe(config: Config, scorer: Scorer) -> Recipe:
-    """Rewards may come from Python or from an environment, so the config alone can't tell which keys are read."""
-    if scorer.has_weight:
-        if config.algorithm.num_generations == 1:
-            raise InputError(
-                "algorithm.num_generations=1, but rewards teach by comparing a row's completions. Use 2 or more, "
-                "or give the rewards a weight of 0, which only measures them."
-            )
+
+def distill_recipe(config: Config, weighted: int, of_episodes: int) -> Recipe:
+    """Rewards may come from Python or from an environment, so the config alone can't tell which keys are read.
+    Of the `weighted` rewards, those `of_episodes` are an agent's or an environment's own, whose weight is fixed."""
+    if weighted and config.algorithm.num_generations > 1:
         return _beside_rewards
+    if weighted > of_episodes:
+        raise InputError(
+            "algorithm.num_generations=1, but rewards teach by comparing a row's completions. Use 2 or more, "
+            "or give the rewards a weight of 0, which only measures them."
+        )
+    if weighted:
+        logger.warning("With algorithm.num_generations=1, any score that an episode gives is only measured.")
     idle = [f"algorithm.{key}" for key in config.algorithm.changed(*ONLY_WITH_REWARDS)]
     if idle := idle + ["driver.dynamic_sampling"] * config.driver.dynamic_sampling:
         hint = " For TRL's beta, set algorithm.divergence." if idle[0] == "algorithm.beta" else ""
@@ -41,6 +46,7 @@ def distill_recipe(config: Config, scorer: Scorer) -> Recipe:
 
 def _alone(runtime: Runtime, run: Run) -> None:
     loss = DistillLoss(run.config.algorithm.teacher_share)
+    runtime.inputs.correction = None  # or the log would describe importance weights that nothing applies
     for batch in run.batches():
         samples = batch.pack(np.flatnonzero(batch.counts), PackedBatch)
         for span in batch.passes(batch.cut()):

@@ -51,7 +51,7 @@ class Scorer(AbstractContextManager["Scorer"]):
         self._rewards, self._stop = read_entries(entries), tuple(stop)
         self._weights = {each.name: each.weight for each in self._rewards} if normalizes_each else None
         self.names = [reward.name for reward in self._rewards]
-        self.has_weight = any(reward.weight for reward in self._rewards)  # or they are only measured
+        self.weighted = sum(bool(reward.weight) for reward in self._rewards)  # the others are only measured
         self.models = [reward for reward in self._rewards if reward.is_model]
         # The function that scores with each of those, by name. The run adds them once its workers hold the models.
         self.reward_models: dict[str, Callable[[Sequence[Group]], list[Outcome]]] = {}
