@@ -45,9 +45,8 @@ class Job:
     prefixes: Sequence[Prefix] = ()
     entropies: bool = False  # whether the model gives them too
     gives_hidden: bool = False  # the head's inputs, in place of all other outputs
-    teachers: Sequence[
-        Teacher
-    ] = ()  # for each micro-batch, with a row for each target. Only on the last stage
+    # For each micro-batch, with a row for each target. Only on the last stage.
+    teachers: Sequence[Teacher] = ()
 
 
 class LossGradients:

@@ -140,9 +140,8 @@ class _Logprobs(torch.autograd.Function):
         ctx.offset = offset = len(hidden) if targets.kept and targets.entropies else 0
         statistics = hidden.new_empty((3, len(hidden) + offset), dtype=torch.float32)
         teacher = targets.teacher
-        of_teacher = hidden.new_zeros(
-            (4 if teacher else 0, len(hidden)), dtype=torch.float32
-        )  # totals, and KLs
+        # The two log totals, and the two KLs.
+        of_teacher = hidden.new_zeros((4 if teacher else 0, len(hidden)), dtype=torch.float32)
         ctx.kept, ctx.chunks = {}, _chunks(hidden, head, teacher)
         for index, chunk in enumerate(ctx.chunks):
             logits = _chunk_logits(hidden, chunk, cast, head, own, targets)
