@@ -224,8 +224,8 @@ def _require_same_tokens(spec: ModelSpec, policy: ModelSpec) -> None:
 def _require_teacher(spec: ModelSpec, student: ModelSpec) -> None:
     """The two distributions must be over the same tokens. Rows that only pad a larger head are left out of it."""
     path, (ours, theirs) = spec.source.path, (each.load_tokenizer().get_vocab() for each in (student, spec))
-    if differing := sorted(ours.items() ^ theirs.items(), key=lambda item: (item[1], item[0] not in ours)):
-        token, index = differing[0]
+    if differing := ours.items() ^ theirs.items():
+        token, index = min(differing, key=lambda item: (item[1], item not in ours.items()))
         has, lacks = ("student", "teacher") if ours.get(token) == index else ("teacher", "student")
         raise InputError(
             f"model: the tokens of {path} differ from the student's. The {has} has {token!r} as id {index}, and the "
