@@ -61,8 +61,8 @@ def resumed_weights(inputs: Inputs, checkpoint: Source) -> Weights:
 
 def _weights(inputs: Inputs, policy: list[Source], saved: Source | None, goes_on: bool) -> Weights:
     topology, sources = inputs.topology, {"policy": policy}
-    for name, role in topology.companions.items():
-        sources[name] = _role_weights(name, role, inputs.config.seed, saved, goes_on)
+    for name, companion in topology.companions.items():
+        sources[name] = _role_weights(name, companion, inputs.config.seed, saved, goes_on)
     for name, classifier in topology.classifiers.items():
         if role := topology.roles.get(reward_role(name)):
             sources[reward_role(name)] = [source := model_weights(role.spec)]
