@@ -92,3 +92,14 @@ def test_rounding_never_parts_the_entropies_of_tokens_that_follow_the_same_text(
     entropies = np.array([1, 3, 0, 1, 3 + 1e-7, 0.5, 3 - 1e-7, 2.9999])
     mask = top_entropy_mask(PolicyBatch.of(sequences, advantages=np.zeros(8)), entropies, 0.1)
     assert np.flatnonzero(mask).tolist() == [1, 4, 6]
+
+
+@pytest.mark.parametrize(
+    ("loss_type", "advantage", "delta", "expected"),
+    [("grpo", 1, None, -1.2), ("grpo", 0, None, 0), ("grpo", -1, 3, 3), ("sapo", 1, None, -4)],
+)
+def test_a_clipped_ratio_that_float32_cannot_hold_has_no_gradient(loss_type, advantage, delta, expected):
+    batch = one_sample(4000, advantage, old_logprobs=np.full(4000, -1.03))
+    loss = PolicyLoss(0.2, 0.2, ratio="product", loss_type=loss_type, keys=GrpoKeys(delta=delta))
+    (value := loss(logprobs := torch.full([4000], -1.0, requires_grad=True), batch)).backward()
+    assert value.item() == pytest.approx(expected) and not logprobs.grad.any()

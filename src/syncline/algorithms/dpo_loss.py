@@ -62,7 +62,8 @@ def _nca_pair(p: Pairs, c: PairKeys) -> Tensor:
 
 def _discopop(p: Pairs, c: PairKeys) -> Tensor:
     logits = c.beta * p.margin
-    return torch.lerp(-logsigmoid(logits), (-logits).exp(), sigmoid(logits / c.discopop_tau))
+    gate = logits / c.discopop_tau  # one exponential, since exp(-logits) overflows where its share is 0
+    return (logsigmoid(gate) - logits).exp() - logsigmoid(logits) * sigmoid(-gate)
 
 
 def _aot_unpaired(p: Pairs, c: PairKeys) -> Tensor:
@@ -92,17 +93,17 @@ PAIR_LOSSES: dict[str, Callable[[Pairs, PairKeys], Tensor]] = {
 }
 
 
-def _alpha_divergence(log_ratios: Tensor, c: PairKeys) -> Tensor:
-    power = c.f_alpha_divergence_coef - 1
+def _alpha_divergence(log_ratios: Tensor, alpha: float) -> Tensor:
+    power = alpha - 1
     return (power * log_ratios).clamp(max=_MOST_EXPONENT).expm1() / power if power else log_ratios
 
 
 # Each is the derivative of its f, at the ratio.
 F_DIVERGENCES: dict[str, Callable[[Tensor, PairKeys], Tensor]] = {
     "reverse_kl": lambda log_ratios, c: log_ratios,
-    "forward_kl": lambda log_ratios, c: -(-log_ratios).expm1(),
+    "forward_kl": lambda log_ratios, c: _alpha_divergence(log_ratios, 0.0),
     "js_divergence": lambda log_ratios, c: math.log(2) + logsigmoid(log_ratios),
-    "alpha_divergence": _alpha_divergence,
+    "alpha_divergence": lambda log_ratios, c: _alpha_divergence(log_ratios, c.f_alpha_divergence_coef),
 }
 
 

@@ -17,6 +17,7 @@ from syncline.config.schema import Config
 from syncline.packed import PackedBatch, starts
 
 _VESPO_LOG_BOUNDS = math.log(1e-8), 20.0
+_MOST_LOG_RATIO = 60.0  # far past any clip or gate, whose slope of 0 times an infinite ratio would be NaN
 
 
 @dataclass
@@ -47,7 +48,9 @@ class _Tokens(NamedTuple):
 
 def _clipped(tokens: _Tokens, loss: "PolicyLoss") -> Tensor:
     """PPO's. `delta` also bounds the ratio where the advantage is negative."""
-    ratio, advantages = tokens.log_ratio.exp(), tokens.advantages
+    log_ratio, advantages = tokens.log_ratio, tokens.advantages
+    is_unbounded = (advantages < 0) & (loss.keys.delta is None)
+    ratio = torch.where(is_unbounded, log_ratio, log_ratio.clamp(max=_MOST_LOG_RATIO)).exp()
     clipped = ratio.clamp(1 - loss.epsilon_low, 1 + loss.epsilon_high)
     bounded = ratio.clamp(max=loss.keys.delta or math.inf)
     return -tokens.weights * torch.minimum(bounded * advantages, clipped * advantages)
@@ -63,7 +66,7 @@ def _sapo(tokens: _Tokens, loss: "PolicyLoss") -> Tensor:
     """A smooth gate in place of the clip. Its slope is 1 at a ratio of 1."""
     keys = loss.keys
     temperature = torch.where(tokens.advantages > 0, keys.sapo_temperature_pos, keys.sapo_temperature_neg)
-    gate = torch.sigmoid(temperature * tokens.log_ratio.expm1()) * 4 / temperature
+    gate = torch.sigmoid(temperature * tokens.log_ratio.clamp(max=_MOST_LOG_RATIO).expm1()) * 4 / temperature
     return -tokens.weights * gate * tokens.advantages
 
 
