@@ -192,9 +192,19 @@ def test_online_dpo_sorts_each_step_s_pairs_and_adds_the_chosen_tokens_likelihoo
         ("name: dpo, desirable_weight: 2", "no effect with algorithm.name=dpo"),
         ("name: kto, label_smoothing: 0.1", "no effect with algorithm.name=kto"),
         ("name: kto, loss_type: sigmoid", "isn't a loss of kto"),
+        ("name: kto, loss_type: KTO", 'Did you mean "kto". Its losses are kto, apo_zero_unpaired.$'),
+        ("name: dpo, loss_type: [ipo, simple]", r'^[^\n]*"simple", which .* one of sigmoid, .*, sft.$'),
+        ("name: grpo, loss_type: [dapo]", "grpo takes one loss. Use one of dapo, .*, vespo.$"),
+        ("name: sft, loss_type: nll", "loss_type has no effect with algorithm.name=sft. Remove it.$"),
+        ("name: sft, packing: true", "The keys of sft are name, loss, router_aux_loss_coef.$"),
         ("name: kto", "batch_size=1, but KTO"),
     ],
 )
 def test_keys_that_would_do_nothing_or_harm_are_refused(keys, message):
     with pytest.raises(syncline.InputError, match=message):
         load_config({"model": "a/b", "batch_size": 1}, [f"algorithm={{{keys}}}"])
+
+
+def test_a_config_of_another_algorithm_takes_dpo_s_defaults_when_it_is_renamed():
+    config = load_config(load_config({"model": "a/b", "algorithm": {"name": "grpo"}}), ["algorithm.name=dpo"])
+    assert (config.algorithm.beta, config.algorithm.loss_type) == (0.1, "sigmoid")

@@ -10,6 +10,7 @@ from pydantic import Tag, ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_core.core_schema import ErrorType
 
+from syncline.config.algorithm import ALGORITHMS
 from syncline.config.document import Document
 from syncline.config.keys import Key, child, choices, describe, dotted, fields, kinds, options
 from syncline.config.schema import Config
@@ -50,7 +51,7 @@ def _message(details: list[ErrorDetails], document: Document) -> str:
     key, annotation, section = _locate(first)
     place = document.origin(key).place
     if first["type"] in _UNKNOWN:
-        return f"{place}: {_unknown(key, list(fields(section)))}"
+        return f"{place}: {_unknown(key, list(fields(section)), document)}"
     if first["type"] == "missing":
         return f"{place}: {dotted(key)} is missing. Set it to {_wanted(annotation)}."
     value = first["input"]
@@ -80,7 +81,7 @@ def _wanted(annotation: Any) -> str:
     return describe(annotation)
 
 
-def _unknown(key: Key, siblings: list[str]) -> str:
+def _unknown(key: Key, siblings: list[str], document: Document) -> str:
     fault = f'unknown key "{redacted(dotted(key))}".'
     if "\xa0" in str(key[-1]):
         return f"{fault} Replace its no-break space (U+00A0) with a plain space."
@@ -89,7 +90,10 @@ def _unknown(key: Key, siblings: list[str]) -> str:
         return f"{fault} Only overrides use dots: here, nest each name inside the one before it."
     if guesses:
         return f"{fault} Did you mean {' or '.join(guesses)}?"
-    return f"{fault} Remove it. The keys of {dotted(key[:-1]) or 'a config'} are {', '.join(siblings)}."
+    owner = dotted(key[:-1]) or "a config"
+    if owner == "algorithm" and (name := str(document.values[owner].get("name", "grpo"))) in ALGORITHMS:
+        owner, siblings = name, list(ALGORITHMS[name].read)
+    return f"{fault} Remove it. The keys of {owner} are {', '.join(siblings)}."
 
 
 def _blame(reason: str, section: Key, document: Document) -> str:

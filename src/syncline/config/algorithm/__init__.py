@@ -1,8 +1,9 @@
 """The `algorithm` section, and what sets each algorithm apart."""
 
+from difflib import get_close_matches
 from typing import Any, NamedTuple, Self, get_args
 
-from pydantic import model_validator
+from pydantic import ValidationInfo, field_validator, model_validator
 
 from syncline.config.algorithm.common import CommonKeys, PairLossType, PolicyLossType, UnpairedLossType
 from syncline.config.algorithm.critic import CriticKeys
@@ -20,6 +21,10 @@ class _Algorithm(NamedTuple):
     beta: float = 0.0  # the default. If it has one, its loss is made of beta
     is_online: bool = True
     compares: bool = False  # a row's completions with each other, so it needs two or more
+
+    @property
+    def read(self) -> tuple[str, ...]:
+        return "name", *["loss_type"] * bool(self.loss_types), *self.keys, "router_aux_loss_coef"
 
 
 def _keys(*groups: type[CommonKeys]) -> tuple[str, ...]:
@@ -55,9 +60,9 @@ ONLY_WITH_REWARDS = ("loss_type", "beta", "distill_coef", *_keys(ClippedKeys, Gr
 def with_defaults(section: dict[str, Any]) -> dict[str, Any]:
     """With the defaults that depend on the algorithm. The first release stored `dapo` for every algorithm."""
     algorithm = ALGORITHMS.get(str(section.get("name")))
-    if algorithm is None:
+    if algorithm is None or not algorithm.beta:
         return section
-    if algorithm.loss_types and section.get("loss_type", "dapo") == "dapo":
+    if section.get("loss_type", "dapo") == "dapo":
         section = {**section, "loss_type": algorithm.loss_types[0]}
     return {"beta": algorithm.beta, **section}
 
@@ -70,6 +75,27 @@ class AlgorithmConfig(
     @classmethod
     def _defaults(cls, value: Any) -> Any:
         return with_defaults(value) if isinstance(value, dict) else value
+
+    @field_validator("loss_type", mode="before")
+    @classmethod
+    def _is_its_own(cls, value: Any, field: ValidationInfo) -> Any:
+        """Before the key's type is checked, whose message would list every algorithm's losses."""
+        if (name := field.data.get("name")) is None:  # it is at fault itself
+            return "dapo"
+        if not (own := ALGORITHMS[name].loss_types):
+            if not any(value in each.loss_types for each in ALGORITHMS.values()):
+                raise ValueError(f"algorithm.loss_type has no effect with algorithm.name={name}. Remove it.")
+            return value  # refused with the other keys that it doesn't read
+        is_list = isinstance(value, list | tuple) and len(value) > 0
+        if is_list and own != get_args(PairLossType):
+            raise ValueError(f"is a list, but {name} takes one loss. Use one of {', '.join(own)}")
+        for each in value if is_list else [value]:
+            if each not in own:
+                fault = f'has "{each!s:.40}", which isn\'t' if is_list else "isn't"
+                guesses = get_close_matches(str(each).lower(), own, n=1, cutoff=0.8)
+                fix = f'Did you mean "{guesses[0]}"? Its losses are' if guesses else "Use one of"
+                raise ValueError(f"{fault} a loss of {name}. {fix} {', '.join(own)}")
+        return value
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:
@@ -85,12 +111,6 @@ class AlgorithmConfig(
         if algorithm.compares and self.num_generations == 1:
             raise ValueError(
                 f"algorithm.num_generations=1, but {self.name} compares a row's completions. Use 2 or more."
-            )
-        if algorithm.loss_types and not (self.loss_types and set(self.loss_types) <= {*algorithm.loss_types}):
-            given = self.loss_type if isinstance(self.loss_type, str) else f"[{', '.join(self.loss_type)}]"
-            raise ValueError(
-                f"algorithm.loss_type={given} isn't a loss of {self.name}. "
-                f"Use one of {', '.join(algorithm.loss_types)}."
             )
         return self
 
@@ -109,9 +129,7 @@ class AlgorithmConfig(
 
     @property
     def unread_keys(self) -> list[str]:
-        algorithm = self._algorithm
-        read = ("name", "router_aux_loss_coef", *algorithm.keys, *["loss_type"] * bool(algorithm.loss_types))
-        return [key for key in type(self).model_fields if key not in read]
+        return [key for key in type(self).model_fields if key not in self._algorithm.read]
 
     @property
     def title(self) -> str:

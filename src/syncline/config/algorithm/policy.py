@@ -1,10 +1,10 @@
 """The keys of the policy-gradient losses, and of their advantages."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from syncline.config.algorithm.common import CommonKeys, PolicyLossType, Share
+from syncline.config.algorithm.common import CommonKeys, Share
 from syncline.config.fields import NonNegative, Number, Positive
 
 _CISPO_CAP = 5.0
@@ -108,7 +108,7 @@ class GrpoKeys(EntropyKeys):
     @model_validator(mode="after")
     def _suits_the_loss(self) -> Self:
         """Other algorithms refuse all of these keys, in their own name."""
-        if self.name not in ("grpo", "distill") or self.loss_type not in get_args(PolicyLossType):
+        if self.name not in ("grpo", "distill"):
             return self
         read = _KEYS_OF_LOSS.get(self.loss_type, _KEYS_OF_CLIP)
         unread = [key for keys in (_KEYS_OF_CLIP, *_KEYS_OF_LOSS.values()) for key in keys if key not in read]
