@@ -86,7 +86,8 @@ def test_a_row_of_no_weight_is_skipped(read):
     ("row", "message"),
     [
         ({**ROW, "liked": True}, "data.columns.label=NAME"),
-        ({**ROW, "label": ""}, 'kto needs a "label"'),
+        ({**ROW, "label": ""}, '"label" is empty'),
+        ({**ROW, "label": float("nan")}, '"label" is empty'),
         ({**ROW, "label": 4}, '"label" is 4. Make it true or 1'),
         ({**ROW, "label": -1}, '"label" is -1'),
         ({**ROW, "label": True, "kto_tag": False}, "disagree"),
@@ -114,5 +115,6 @@ def test_a_row_that_cannot_be_read_is_refused_with_its_place(read, row, message)
 def test_lopsided_labels_get_a_warning_with_the_weight_that_balances_them(
     read, caplog, good, bad, weights, advice
 ):
-    read([{**ROW, "label": at < good} for at in range(good + bad)]).warn_if_unbalanced(*weights)
+    skipped = [{**ROW, "label": False, "weight": 0}] * 3
+    read([{**ROW, "label": at < good} for at in range(good + bad)] + skipped).warn_if_unbalanced(*weights)
     assert advice in caplog.text if advice else not caplog.text

@@ -142,6 +142,15 @@ def test_kto_unpairs_as_trl_does(configure, rows):
     assert_as_trl(config, *expected, ["kl", *TRAINERS["kto"][2]])
 
 
+def test_a_last_row_alone_is_not_its_own_kl(configure):
+    syncline.train(
+        config := configure("kto", {}, "batch_size=8", "max_steps=null", "epochs=1", rows=LABELLED)
+    )
+    last = tiny.step_metrics(config)[-1]
+    assert last["kl"] == 0 and last["rewards/chosen"] > 0.1
+    assert last["loss"] == pytest.approx(torch.tensor(-last["rewards/chosen"]).sigmoid().item(), rel=1e-4)
+
+
 def test_kto_s_result_evaluates_against_the_run_s_reference(models, tmp_path):
     config = offline_config(models[0], tmp_path / "run", "kto", "max_steps=1")
     last = syncline.train(config)

@@ -194,7 +194,7 @@ class LabelledAnswers(Preferences):
         return labelled_of(row)
 
     def warn_if_unbalanced(self, desirable_weight: float, undesirable_weight: float) -> None:
-        counts = Counter(map(label_of, self.rows))
+        counts = Counter(label_of(row) for row in self.rows if self.read(row))
         good, bad = counts[True] + counts[None], counts[False] + counts[None]
         if not (good and bad):
             fix = 'Check the "label" column, unless that is meant'

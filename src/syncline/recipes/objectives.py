@@ -124,7 +124,8 @@ def _dpo(inputs: Inputs, packed: PackedBatch, answers: list[_Answer], forward: F
 
 def _kto(inputs: Inputs, packed: PackedBatch, answers: list[_Answer], forward: Forward) -> _Built:
     config, kl = inputs.config.algorithm, 0.0
-    if config.loss_type == "kto":
+    # A row alone, as a run's last may be, has no other prompt: its own log-ratio would pass for the KL.
+    if config.loss_type == "kto" and any(each.example is not answers[0].example for each in answers):
         kl = estimate_kl([each.sequences[0] for each in answers], inputs.max_length, forward)
     reference, labels = forward(packed, "reference"), [answers[at].is_chosen for at in packed.indices]
     return LabelledBatch(**vars(packed), ref_logprobs=reference, labels=labels), KtoLoss(config, kl)

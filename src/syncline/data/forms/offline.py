@@ -192,6 +192,8 @@ def label_of(row: Row) -> bool | None:
                     f'"{column}" is {excerpt(given)}. Make it true or 1 for an answer that is desirable, and '
                     "false or 0 for one that isn't."
                 )
+    if not labels and (empty := {"label", "kto_tag"}.intersection(row)):
+        raise RowError(f'"{min(empty)}" is empty. Make it true or false, or remove the row.')
     if not labels:
         raise RowError(
             f'kto needs a "label", or "chosen" and "rejected"; found {_filled(row)}. '
