@@ -145,6 +145,12 @@ def test_updates_equal_trl_on_every_layout_and_across_resumes(algorithm, lora, t
         torch.testing.assert_close(stock.weights(merged), stock.weights(expected), rtol=0, atol=1e-6)
 
 
+def test_a_reward_model_s_centring_equals_trl(tiny_model, tmp_path):
+    keys = "algorithm.center_rewards_coefficient=0.5", "max_steps=2", "data.eval=null"
+    syncline.train(config := offline_config(tiny_model(), tmp_path / "run", "reward_model", *keys))
+    assert_as_trl(config, *run_trl(config, PAIRS, center_rewards_coefficient=0.5))
+
+
 CHATS = [
     {
         "messages": turn("system", "Be brief.")

@@ -102,7 +102,7 @@ def assert_trl_agrees(config, scorers=None):
     [
         ("loss_type=bnpo delta=1.25", "clip_ratio/low_mean clip_ratio/high_mean clip_ratio/delta_mean"),
         ("loss_type=cispo", "cispo_clip_ratio"),
-        ("loss_type=sapo", ""),
+        ("loss_type=sapo beta=0.3 use_bias_correction_kl=false", "kl"),
         ("loss_type=luspo importance_sampling_level=sequence", "clip_ratio/region_mean"),
         ("loss_type=vespo", "vespo/phi_seq_mean"),
         *(
@@ -205,6 +205,7 @@ def test_no_layout_changes_the_masks(train, shared, layout):
         ("loss_type=vespo importance_sampling_level=sequence", "importance_sampling_level has no effect"),
         ("loss_type=vespo off_policy_correction=sequence_mask", "Use token_truncate or token_mask"),
         ("sapo_temperature_neg=2", "sapo_temperature_neg has no effect with algorithm.loss_type=dapo"),
+        ("use_bias_correction_kl=false", "use_bias_correction_kl has no effect with algorithm.beta=0"),
         ("loss_type=sapo vespo_k_pos=1", "vespo_k_pos has no effect"),
         ("delta=0.5", "algorithm.delta"),
         ("off_policy_mask_threshold=0", "algorithm.off_policy_mask_threshold"),

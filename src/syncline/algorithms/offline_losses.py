@@ -38,14 +38,17 @@ class RankingBatch(PackedBatch):
     margins: list[float]  # the pair's
 
 
+@dataclass(frozen=True)
 class RankingLoss:
     """Bradley and Terry's loss, of a reward model's scores."""
 
+    centring: float = 0.0  # the weight of the square of a pair's sum
     needs_entropy = False
 
     def __call__(self, scores: Tensor, batch: RankingBatch, entropies: Tensor | None = None) -> Tensor:
         chosen, rejected = scores.double().view(-1, 2).unbind(1)
-        return -F.logsigmoid(chosen - chosen.new_tensor(batch.margins[::2]) - rejected).sum()
+        ranking = -F.logsigmoid(chosen - chosen.new_tensor(batch.margins[::2]) - rejected)
+        return (ranking + self.centring * (chosen + rejected).square()).sum()
 
     def divisor(self, batch: RankingBatch) -> int:
         return len(batch) // 2

@@ -172,7 +172,8 @@ class PolicyLoss:
         losses = losses * kept
         if self.beta:
             reference = logprobs.new_tensor(batch.ref_logprobs)
-            losses = losses + self.beta * kl_estimate(logprobs, reference, logprobs - old)
+            log_ratio = logprobs - old if self.keys.use_bias_correction_kl else torch.zeros_like(old)
+            losses = losses + self.beta * kl_estimate(logprobs, reference, log_ratio)
         if mean_of == "sample_means":
             own = batch.target_counts.repeat(batch.target_counts)
             lengths = own if batch.episode_lengths is None else batch.episode_lengths
@@ -214,8 +215,9 @@ class PolicyLoss:
             metrics["top_entropy"] = batch.top_entropy.mean
         if batch.ref_logprobs is not None:
             gap = batch.ref_logprobs - logprobs
+            ratio = np.exp(log_ratio) if self.keys.use_bias_correction_kl else 1.0
             # Where the KL comes off the reward, it is the k1 estimate, from when the batch began.
-            kl = (np.exp(gap) - gap - 1) * np.exp(log_ratio) if self.beta else -gap - log_ratio
+            kl = (np.exp(gap) - gap - 1) * ratio if self.beta else -gap - log_ratio
             metrics["kl"] = float(kl.sum()) / max(1, batch.step_tokens)
         return metrics
 

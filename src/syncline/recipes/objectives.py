@@ -132,7 +132,8 @@ def _kto(inputs: Inputs, packed: PackedBatch, answers: list[_Answer], forward: F
 
 
 def _reward_model(inputs: Inputs, packed: PackedBatch, answers: list[_Answer], forward: Forward) -> _Built:
-    return RankingBatch(**vars(packed), margins=[each.example.margin for each in answers]), RankingLoss()
+    loss = RankingLoss(inputs.config.algorithm.center_rewards_coefficient)
+    return RankingBatch(**vars(packed), margins=[each.example.margin for each in answers]), loss
 
 
 # How examples become samples, how many of those the loss needs together, and what gives the loss.

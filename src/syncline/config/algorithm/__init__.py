@@ -9,7 +9,7 @@ from syncline.config.algorithm.common import CommonKeys, PairLossType, PolicyLos
 from syncline.config.algorithm.critic import CriticKeys
 from syncline.config.algorithm.distill import DistillKeys, DivergenceKeys
 from syncline.config.algorithm.policy import ClippedKeys, GrpoKeys, RlooKeys
-from syncline.config.algorithm.preference import KtoKeys, OwnLossKeys, PairKeys
+from syncline.config.algorithm.preference import KtoKeys, OwnLossKeys, PairKeys, RankingKeys
 from syncline.config.algorithm.replay import ReplayKeys
 
 
@@ -50,7 +50,7 @@ ALGORITHMS = {
     "kto": _Algorithm(
         "KTO", 1e-6, ("loss", "beta", *_keys(KtoKeys)), get_args(UnpairedLossType), 0.1, is_online=False
     ),
-    "reward_model": _Algorithm("A reward model", 1e-4, ("loss",), is_online=False),
+    "reward_model": _Algorithm("A reward model", 1e-4, ("loss", *_keys(RankingKeys)), is_online=False),
 }
 _GIVEN_COMPLETIONS = _Algorithm("Distillation", 2e-5, _keys(DivergenceKeys), is_online=False)
 # What distillation reads only where it has rewards to learn from.
@@ -69,7 +69,16 @@ def with_defaults(section: dict[str, Any]) -> dict[str, Any]:
 
 # The keys come in the order of these, from the last to the first.
 class AlgorithmConfig(
-    ReplayKeys, DistillKeys, OwnLossKeys, KtoKeys, PairKeys, CriticKeys, RlooKeys, GrpoKeys, ClippedKeys
+    ReplayKeys,
+    DistillKeys,
+    OwnLossKeys,
+    RankingKeys,
+    KtoKeys,
+    PairKeys,
+    CriticKeys,
+    RlooKeys,
+    GrpoKeys,
+    ClippedKeys,
 ):
     @model_validator(mode="before")
     @classmethod

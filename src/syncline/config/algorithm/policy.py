@@ -83,6 +83,8 @@ class GrpoKeys(EntropyKeys):
     """`normalize_then_sum` [normalises each reward by itself](algorithms.md#several-rewards) (GDPO)."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
     """What GRPO's ratio is taken over. `sequence` is [GSPO](algorithms.md#gspo)."""
+    use_bias_correction_kl: bool = True
+    """Weigh each token's KL by its ratio. `false` gives the [KL of the first GRPO](algorithms.md#grpo)."""
     delta: Annotated[Number, Field(gt=1)] | None = None
     """Dual clipping: the upper clip of the ratio itself where the advantage is negative, such as 3."""
     sapo_temperature_pos: Positive = 1.0
@@ -123,6 +125,8 @@ class GrpoKeys(EntropyKeys):
                 f"algorithm.off_policy_correction={self.off_policy_correction} doesn't go with vespo, which itself "
                 "multiplies a completion's weights. Use token_truncate or token_mask."
             )
+        if not self.beta:
+            self.refuse_idle("with algorithm.beta=0", "use_bias_correction_kl")
         if self.normalizes_each_reward:
             self.refuse_idle("with algorithm.multi_objective_aggregation=normalize_then_sum", "scale_rewards")
         self._check_entropy()

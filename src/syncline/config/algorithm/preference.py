@@ -1,4 +1,4 @@
-"""The keys of DPO's and KTO's losses, and of a user's in their place."""
+"""The keys of the losses of DPO, KTO and reward models, and of a user's in their place."""
 
 from typing import Annotated, Literal, Self, get_args
 
@@ -82,6 +82,13 @@ class KtoKeys(CommonKeys):
     """And of one whose label is false."""
 
 
+class RankingKeys(CommonKeys):
+    """What a reward model reads."""
+
+    center_rewards_coefficient: NonNegative = 0.0
+    """Weight of a term that keeps a [reward model's](offline.md#reward-models) scores around 0, such as 0.01."""
+
+
 class OwnLossKeys(CommonKeys):
     """What every offline algorithm reads."""
 
@@ -92,7 +99,8 @@ class OwnLossKeys(CommonKeys):
     @model_validator(mode="after")
     def _takes_the_place(self) -> Self:
         if self.loss is not None:
-            keys = {*PairKeys.model_fields, *KtoKeys.model_fields} - {*CommonKeys.model_fields}
+            keys = {*PairKeys.model_fields, *KtoKeys.model_fields, *RankingKeys.model_fields}
+            keys -= {*CommonKeys.model_fields}
             keys |= {"loss_type"} if self.name == "dpo" and self.loss_type != "sigmoid" else set()
             self.refuse_idle("with a loss of your own", *sorted(keys))
         return self
