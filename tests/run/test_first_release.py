@@ -58,7 +58,8 @@ def test_a_grpo_run_resumes_with_its_lookahead_and_keeps_the_users_files(tmp_pat
     folder = shutil.copytree(VERSION_1, tmp_path / "project")
     (folder / "run/final/README.md").write_text("My model")
     (folder / "run/final/generation_config.json").write_text("{}")
-    for change, named in [("seed=1", "seed was 0"), ("data.columns.hint=answer", "data.train was")]:
+    changes = {"seed=1": "seed was 0", "data.columns.hint=answer": "data.train was"}
+    for change, named in (changes | {"algorithm.delta=3": "algorithm.delta was None"}).items():
         with pytest.raises(syncline.InputError, match=named):
             syncline.train(load_config(folder / "run.yaml", [f"output_dir={folder / 'run'}", change]))
     config = load_config(folder / "run.yaml", [f"output_dir={folder / 'run'}"])

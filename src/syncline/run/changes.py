@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from syncline.config.algorithm import with_defaults
+from syncline.config.algorithm import AlgorithmConfig, with_defaults
 from syncline.config.credentials import HIDDEN, REFERENCE
 from syncline.run.code_digest import code_digest
+from syncline.run.first_release import BEGAN_WITHOUT
 from syncline.runtime.identity import changed_models, flattened, model_changes
 from syncline.runtime.saved_state import Identity, ModelIdentity
 
@@ -39,7 +40,11 @@ def config_changes(
     saved: Mapping[str, Any], asked: Mapping[str, Any], was: Identity | None, now: Identity
 ) -> Changes:
     resolved = was.resolved if was else {}
-    before = flattened({**saved, "algorithm": with_defaults(saved.get("algorithm", {}))}) | resolved
+    # A newer key of a loss would change it, as an older one would.
+    defaults = AlgorithmConfig().model_dump(mode="json", exclude=BEGAN_WITHOUT)
+    before = (
+        flattened({**saved, "algorithm": defaults | with_defaults(saved.get("algorithm", {}))}) | resolved
+    )
     after = flattened(asked) | {key: now.resolved[key] for key in resolved if key in now.resolved}
     changes = Changes()
     for key, value in after.items():

@@ -7,6 +7,7 @@ from syncline.config.schema import Config
 from syncline.errors import InputError
 from syncline.run.provenance import pins_of
 
+BEGAN_WITHOUT = {"replay_sampling_mask", "replay_routing", "center_values"}  # which are on by default
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 
 
