@@ -151,7 +151,7 @@ def test_the_names_that_migrating_gives_are_ours_and_trl_s():
     import trl
 
     configs = trl.GRPOConfig, trl.RLOOConfig, trl.SFTConfig, trl.ModelConfig
-    configs += trl.DPOConfig, trl.KTOConfig, trl.DistillationConfig
+    configs += trl.DPOConfig, trl.KTOConfig, trl.RewardConfig, trl.DistillationConfig
     known = {field.name for config in configs for field in dataclasses.fields(config)}
     known |= set(inspect.signature(trl.GRPOTrainer).parameters)
     theirs, ours = set(), {name for _, names, _ in migrating_rows("verl's names") for name in names}
