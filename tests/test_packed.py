@@ -61,7 +61,7 @@ def unpacked(batch):
 def test_a_batch_holds_its_sequences_and_sums_over_each():
     for _, rows, batch in random_batches():
         assert unpacked(batch) == rows
-        assert batch.sums(batch.weights).tolist() == [sum(row.weights) for row in rows]
+        assert batch.sample_sums(batch.weights).tolist() == [sum(row.weights) for row in rows]
 
 
 def test_a_long_prompt_is_sent_once_for_all_its_samples():
@@ -77,12 +77,6 @@ def test_taking_is_indexing_a_list():
         firsts = [0, *accumulate(len(row.scored) for row in rows)]
         places = [place for i in chosen for place in range(firsts[i], firsts[i + 1])]
         assert batch.target_places(np.array(chosen, dtype=int)).tolist() == places
-
-
-def test_concatenating_is_adding_lists():
-    for _, rows, batch in random_batches():
-        parts = [batch.take(range(1, len(rows), 2)), batch.take([]), batch]
-        assert unpacked(Batch.concatenate(parts)) == rows[1::2] + rows
 
 
 def test_inputs_sort_and_share_prefixes_as_their_tokens_do():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -64,15 +64,6 @@ class PackedBatch:
             **more,
         )
 
-    @classmethod
-    def concatenate(cls, parts: Sequence[Self]) -> Self:
-        """For a loss or its metrics: `bundles` and `indices` stay those of each part."""
-        joint: dict[str, Any] = {}
-        for name, first in vars(parts[0]).items():
-            column = [getattr(part, name) for part in parts]
-            joint[name] = [*chain(*column)] if isinstance(first, list) else np.concatenate(column)
-        return cls(**joint)
-
     def __len__(self) -> int:
         return len(self.lengths)
 
@@ -103,10 +94,6 @@ class PackedBatch:
         """Where the targets of these sequences lie among all the targets."""
         return spans(starts(self.target_counts)[chosen], self.target_counts[chosen])
 
-    def sums(self, values: np.ndarray) -> np.ndarray:
-        """[targets] -> [sequences]"""
-        return _sums(values, self.target_counts)
-
     @property
     def opens_sample(self) -> np.ndarray:
         """[sequences]: False for an episode's further ones, which make one sample with its first."""
@@ -124,7 +111,8 @@ class PackedBatch:
 
     def sample_sums(self, values: np.ndarray) -> np.ndarray:
         """[targets] -> [samples]"""
-        return _sums(values, self.sample_counts)
+        counts = self.sample_counts
+        return np.bincount(np.arange(len(counts)).repeat(counts), values, len(counts))
 
     def inputs(self) -> list[bytes]:
         """Each sequence's `TOKEN`s less the last, which is only predicted."""
@@ -185,10 +173,6 @@ def spans(firsts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 def joined(parts: Sequence[Any], dtype: Any = float) -> np.ndarray:
     return np.concatenate(parts, dtype=dtype, casting="unsafe") if len(parts) else np.empty(0, dtype)
-
-
-def _sums(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    return np.bincount(np.arange(len(sizes)).repeat(sizes), values, len(sizes))
 
 
 def _sizes(parts: Sequence[Any]) -> np.ndarray:

@@ -23,9 +23,7 @@ class Load:
     counts: Tensor
     mass: Tensor  # of the routers' probabilities
     experts_per_token: int
-    overruled: (
-        Tensor  # [2] replayed choices that the routers would have made otherwise, and all that were replayed
-    )
+    overruled: Tensor  # [2] replayed choices that the routers would have made otherwise, and all replayed
 
     def prices(self) -> Tensor:
         """[experts]: the balance loss's gradient with respect to one token's probabilities."""

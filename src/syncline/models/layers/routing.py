@@ -45,9 +45,8 @@ WEIGHTINGS: dict[str, Weighting] = {"softmax": _softmax, "sigmoid": _sigmoid, "s
 class Replayed(NamedTuple):
     """The sampler's choices for a pass's tokens."""
 
-    experts: (
-        np.ndarray
-    )  # [tokens, layers, k]. A step's would be large for a device, so a layer's go up at a time
+    # [tokens, layers, k]. A step's would be large for a device, so a layer's go up at a time.
+    experts: np.ndarray
     is_known: Tensor  # [tokens]. The others go where the router sends them
     layers: Sequence[int]
     weighting: Weighting
@@ -62,9 +61,7 @@ class Routing:
         self.replayed = replayed
         # By layer. Recomputing a layer only writes the same again.
         self.sums: dict[int, Tensor] = {}  # [2, experts]: tokens, and probability
-        self.overruled: dict[
-            int, Tensor
-        ] = {}  # [2]: replayed tokens whose experts would have differed, and all
+        self.overruled: dict[int, Tensor] = {}  # [2]: replayed tokens that it would send elsewhere, and all
 
     def route(
         self, layer: int, router: Any, logits: Tensor, weights: Tensor, chosen: Tensor
