@@ -12,6 +12,7 @@ from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.recipes.plan import make_plan
 from syncline.runtime.inputs import read_model
+from syncline.topology.memory import plan_ranks
 from tests import stock, tiny
 from tests.episodes.agents import kit
 from tests.matrix import case
@@ -150,6 +151,14 @@ def test_both_can_be_turned_off(quick_config, mixtral):
     each = tiny.read_log(config, "samples")[0]
     whole = stock.logprobs(stock.load(config.model.path), each["prompt_ids"], each["completion_ids"])
     assert each["logprobs"] == pytest.approx(whole.tolist(), abs=1e-4)
+
+
+def test_the_plan_counts_the_mask(quick_config):
+    plain, masked, unmasked = (
+        plan_ranks(read_model(quick_config("run", *keys)).topology, [0])[0].logits
+        for keys in ([], ["rollout.top_k=2"], ["rollout.top_k=2", "algorithm.replay_sampling_mask=false"])
+    )
+    assert masked > plain == unmasked
 
 
 def test_a_run_of_the_first_release_goes_on_without(tmp_path):

@@ -45,6 +45,9 @@ class RoleMemory:
     def __init__(self, topology: Topology, name: str, rank: int, cut: MicroBatches) -> None:
         self._role = role = topology.roles[name]
         self._workload = topology.workload
+        self._is_masked = bool(
+            topology.workload.is_cut and topology.sampler and topology.sampler.replays.mask
+        )
         layout, model = role.layout, footprint(role.spec)
         self._cut, self._size, self._gpu_bytes = cut, model.token_size(layout.tp), topology.hardware.gpu_bytes
         self._held = held = model.holding(layout, role.chunks, rank)
@@ -107,7 +110,11 @@ class RoleMemory:
         return [
             Moment(self._gathering(ends) + self._gathered_of(ends)),
             Moment(self.gathered + self._in_flight(), int(working + prefix) + self._shared_keys()),
-            Moment(self.gathered + self._rounded_head(), int(working / 4 + prefix), self._logits(2)),
+            Moment(
+                self.gathered + self._rounded_head(),
+                int(working / 4 + prefix),
+                self._logits(2) + self._mask(),
+            ),
         ]
 
     def _training(self) -> list[Moment]:
@@ -133,10 +140,11 @@ class RoleMemory:
         last_reduction = (stays * (self._stage == 2) + self.gradient) + self._reducing(ends)
         chunks = _KEPT_CHUNKS * (role.layout.cp == 1)
         others = self._logits(chunks) * max(0, slots - 1)  # of those that wait for their backward pass
+        logits = self._logits(max(2, chunks + 1)) + self._logits(1) * compute // 4
         assert role.optimizer is not None
         fetched = 8 * max(ends.largest, layer.largest) * role.optimizer.offload
         return [
-            Moment(at_head, kept, others + self._logits(max(2, chunks + 1)) + self._logits(1) * compute // 4),
+            Moment(at_head, kept, others + logits + self._mask()),
             Moment(gathered + earlier + head * self._has_head + in_layer, kept + working, others),
             Moment(max(stays, self._gathered_of(ends)) + final + in_layer, waiting + working, others),
             Moment(
@@ -193,6 +201,10 @@ class RoleMemory:
     def _logits(self, chunks: int) -> int:
         rows = min(self._tokens(self._cut.targets), chunks * chunk_rows(self._vocabulary, self._gpu_bytes))
         return 4 * rows * self._vocabulary * self._has_head
+
+    def _mask(self) -> int:
+        """Of a chunk's kept tokens: a byte for each logit, and the copy that is cut where entropies need the whole."""
+        return self._logits(1) * 5 // 4 * self._is_masked
 
     def _rounded_head(self) -> int:
         return self._compute * self._table * (self._has_head and self.roundable > 0)

@@ -28,6 +28,7 @@ class Workload:
     step_samples: int
     sampled: int  # at a time, by all replicas
     max_length: int  # of a sample, whatever is assumed
+    is_cut: bool = False  # by top-k or top-p
 
     @property
     def longest(self) -> int:
@@ -72,7 +73,7 @@ def find_workload(config: Config, context_length: int) -> Workload:
         group = 2 if algorithm.name == "online_dpo" else algorithm.num_generations
         step_samples = -(-config.batch_size * group // algorithm.num_minibatches)
         bundle = 2 if algorithm.name == "online_dpo" else 1
-        return Workload(prompt, completion, group, bundle, step_samples, sampled, limit)
+        return Workload(prompt, completion, group, bundle, step_samples, sampled, limit, config.rollout.cuts)
     # A token of an answer costs more than one of a prompt, which has no logits and which a pair shares.
     longest = longest or min(2 * ASSUMED_TOKENS, context_length)
     prompt, group = min(ASSUMED_TOKENS, longest // 2), 1 if algorithm.name in ("sft", "distill") else 2
