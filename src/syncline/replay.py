@@ -1,5 +1,6 @@
 """The sampler's choices that the trainer repeats: the tokens that top-k and top-p kept, and each token's experts."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -13,9 +14,8 @@ import xxhash
 # A set of kept tokens is bytes: its ids, or if they are many a bit for each token of the vocabulary, the lowest
 # first, padded to an odd length. No bytes stand for the whole vocabulary.
 KEPT_ID = np.dtype("<i4")
-_prompts: WeakValueDictionary[tuple[Any, ...], np.ndarray] = (
-    WeakValueDictionary()
-)  # their experts, by content
+# Their experts, by content.
+_prompts: WeakValueDictionary[tuple[Any, ...], np.ndarray] = WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,6 +58,23 @@ class Replay:
         rows = [piece.reshape(len(piece), -1) for piece in self.experts]
         sums = [np.einsum("ij,j->i", each, _factors(each.shape[1]), dtype=np.uint32) for each in rows]
         return np.concatenate([np.empty(0, np.uint32), *sums]) + _factors(1)
+
+
+def dump_kept(kept: Sequence[bytes]) -> list[str]:
+    return [b64encode(each).decode() for each in kept]
+
+
+def read_kept(texts: Sequence[str]) -> tuple[bytes, ...]:
+    return tuple(b64decode(each, validate=True) for each in texts)
+
+
+def dump_piece(piece: np.ndarray) -> list[Any]:
+    """Of experts, for JSON."""
+    return [piece.dtype.str, piece.shape, b64encode(piece.tobytes()).decode()]
+
+
+def read_piece(dtype: str, shape: Sequence[int], data: str) -> np.ndarray:
+    return np.frombuffer(b64decode(data, validate=True), dtype).reshape(shape)
 
 
 @cache

@@ -111,17 +111,26 @@ def _array(given: Any, dtype: type) -> np.ndarray:
     return np.frombuffer(given, dtype) if type(given) is bytes else np.asarray(given, dtype)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Drawn:
     """A completion's replays, as a user's sample carries them: with the tokens that were drawn, which may be edited."""
 
-    def __init__(self, prompt: Prompt, completion: Completion) -> None:
-        self._sequences = [(s.after(prompt), s.token_ids.tolist(), s.replay) for s in completion.sequences]
+    architecture: str  # of the model that drew it
+    sequences: list[tuple[list[int], list[int], Replay | None]]  # each with its prompt's ids and its own
+
+    @classmethod
+    def of(cls, architecture: str, prompt: Prompt, completion: Completion) -> "Drawn | None":
+        if not any(each.replay for each in completion.sequences):
+            return None
+        return cls(
+            architecture, [(s.after(prompt), s.token_ids.tolist(), s.replay) for s in completion.sequences]
+        )
 
     def replays(self, sequences: Sequence[tuple[list[int], list[int], Any]]) -> list[Replay | None]:
         """For each of the sample's sequences, as far as its tokens are still those that were drawn."""
         found: list[Replay | None] = []
         for (prompt_ids, ids, _), (asked, drawn, replay) in zip(
-            sequences[::-1], self._sequences[::-1], strict=False
+            sequences[::-1], self.sequences[::-1], strict=False
         ):
             if replay and prompt_ids != asked:
                 replay = replay.until(common_prefix(prompt_ids, asked), len(asked))

@@ -45,7 +45,7 @@ class Sample:
 Item = Sample | tuple[Sample, ...]
 
 
-def make_sample(prompt: Prompt, completion: Completion, temperature: float) -> Sample:
+def make_sample(prompt: Prompt, completion: Completion, temperature: float, architecture: str) -> Sample:
     """A copy, since the user may change it and a row's prompt is used again."""
     *earlier, (prompt_ids, completion_ids, sampled) = [
         (
@@ -68,7 +68,7 @@ def make_sample(prompt: Prompt, completion: Completion, temperature: float) -> S
         reward=completion.reward,
         scores=dict(completion.scores),
         earlier=earlier,
-        replay=Drawn(prompt, completion) if any(each.replay for each in completion.sequences) else None,
+        replay=Drawn.of(architecture, prompt, completion),
     )
 
 
@@ -88,8 +88,11 @@ class SampleBatch(PackedBatch):
     in_tuple: list[bool]
 
 
-def pack_samples(items: Iterable[Item], vocab_size: int, temperature: float) -> SampleBatch:
-    """The samples of a tuple share a bundle, so that one rank has them all at once."""
+def pack_samples(
+    items: Iterable[Item], vocab_size: int, temperature: float, architecture: str = ""
+) -> SampleBatch:
+    """The samples of a tuple share a bundle, so that one rank has them all at once. Only those that a model of this
+    `architecture` drew are replayed."""
     if not isinstance(items, Iterable):
         raise InputError(f"Got one {type(items).__name__} where a list of samples belongs. Put it in a list.")
     sequences, samples, bundles, in_tuple, counts = [], [], [], [], []
@@ -106,7 +109,10 @@ def pack_samples(items: Iterable[Item], vocab_size: int, temperature: float) -> 
             # An agent that never called the model has no completion. A last token is only predicted, so any will do.
             own = [(prompt_ids, ids or [0], sampled) for prompt_ids, ids, sampled in _sequences(sample)]
             sequences += own
-            replays += sample.replay.replays(own) if sample.replay else [None] * len(own)
+            drawn = sample.replay
+            replays += (
+                drawn.replays(own) if drawn and drawn.architecture == architecture else [None] * len(own)
+            )
             samples += [sample] * len(own)
             bundles += [index] * len(own)
             in_tuple += [isinstance(item, tuple)] * len(own)

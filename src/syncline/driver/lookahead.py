@@ -4,7 +4,6 @@ They are scored after the resume, by the rewards as they are then.
 """
 
 import json
-from base64 import b64decode, b64encode
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from syncline.config.secrets import scrub_keys
 from syncline.data.tokenised import Tokenised
 from syncline.errors import InputError
 from syncline.processes.values import scrubbed
-from syncline.replay import Replay
+from syncline.replay import Replay, dump_kept, dump_piece, read_kept, read_piece
 from syncline.samples import Completion, EpisodeRecord, Group, Prompt
 
 NAME = "lookahead.jsonl"
@@ -41,8 +40,7 @@ def _record(group: Group) -> dict[str, Any]:
         "prompt_ids": group.prompt.token_ids,  # an environment may have added to the row's
         "completions": [_unscored(completion, places) for completion in group.completions],
     }
-    experts = [[each.dtype.str, each.shape, b64encode(each.tobytes()).decode()] for each in pieces.values()]
-    return record | ({"experts": experts} if experts else {})
+    return record | ({"experts": [*map(dump_piece, pieces.values())]} if pieces else {})
 
 
 def read_lookahead(
@@ -55,10 +53,7 @@ def read_lookahead(
     for number, line in enumerate((folder / NAME).read_bytes().splitlines(), 1):
         try:
             record = json.loads(line)
-            pieces = [
-                np.frombuffer(b64decode(data, validate=True), dtype).reshape(shape)
-                for dtype, shape, data in record.get("experts", ())
-            ]
+            pieces = [read_piece(*each) for each in record.get("experts", ())]
             completions = [_completion(pieces, **fields) for fields in record["completions"]]
             if (prompt := prompts[record["row"]]) is None:
                 continue
@@ -82,8 +77,8 @@ def _unscored(completion: Completion, places: Mapping[int, int]) -> dict[str, An
         episode["environment"] = scrubbed(episode["environment"], scrub_keys)
         del episode["template_arguments"]  # training has the tokens
     if replay := completion.replay:
-        kept = [b64encode(each).decode() for each in replay.kept]
-        fields["replay"] = {"kept": kept, "experts": [places[id(piece)] for piece in replay.experts]}
+        experts = [places[id(piece)] for piece in replay.experts]
+        fields["replay"] = {"kept": dump_kept(replay.kept), "experts": experts}
     return fields
 
 
@@ -98,6 +93,7 @@ def _completion(
     if record and episode and "turns" not in episode:  # version 1 has no count
         record.turns = sum(message["role"] == "assistant" for message in record.messages)
     if replay:
-        kept = (b64decode(each, validate=True) for each in replay["kept"])
-        fields["replay"] = Replay(tuple(kept), tuple(pieces[place] for place in replay["experts"]))
+        fields["replay"] = Replay(
+            read_kept(replay["kept"]), tuple(pieces[place] for place in replay["experts"])
+        )
     return Completion(**fields, episode=record, earlier=[_completion(pieces, **each) for each in earlier])

@@ -58,8 +58,8 @@ def run_flow(flow: Flow, runtime: Runtime, run: Run) -> None:
     is_checked = False
     for batch in run.batches():
         batch.has_effect, batch.idle_reason, batch.is_fault = True, "the flow did not step the policy", False
-        temperature = run.config.rollout.temperature
-        groups = [[make_sample(g.prompt, each, temperature) for each in g.completions] for g in batch.groups]
+        how = run.config.rollout.temperature, runtime.inputs.sampled_architecture
+        groups = [[make_sample(g.prompt, each, *how) for each in g.completions] for g in batch.groups]
         samples = [sample for group in groups for sample in group]
         flow(groups, FlowContext(runtime, batch, samples))
         if batch.steps:

@@ -20,6 +20,7 @@ from syncline.data.tokenised import suggest_chat
 from syncline.data.transcripts import Transcriber
 from syncline.errors import InputError
 from syncline.models.classifier import find_classifier
+from syncline.models.sizes import expert_count, experts_per_token
 from syncline.models.spec import ModelSpec, find_model
 from syncline.models.templates import pin_templates
 from syncline.models.variants import with_adapters, with_score_head, with_value_head
@@ -82,6 +83,15 @@ class Inputs:
                 f"data.max_length={max_length}, but {name}'s context is {context}. Use that or less."
             )
         return max_length
+
+    @cached_property
+    def sampled_architecture(self) -> str:
+        """What tells another model's samples, whose replays don't hold here, from its own. Empty with no sampler."""
+        if self.topology.sampler is None:
+            return ""
+        model = self.spec.config
+        sizes = getattr(model, "hidden_size", 0), getattr(model, "num_hidden_layers", 0)
+        return " ".join(map(str, [model.model_type, *sizes, expert_count(model), experts_per_token(model)]))
 
     def for_training(self, sampling: Sampling) -> Sampling:
         """With the reports that the trainer replays."""

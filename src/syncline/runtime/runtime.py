@@ -334,13 +334,14 @@ class Runtime:
 
     def _sample(self, prompt: Prompt, completion: Completion, temperature: float) -> Sample:
         completion.text = self.detokenizer.text(prompt.token_ids, completion.token_ids.tolist())
-        sample = make_sample(prompt, completion, temperature)
+        sample = make_sample(prompt, completion, temperature, self.inputs.sampled_architecture)
         if temperature:  # vLLM's log-probs of a greedy sample are not ours
             self._on_policy[sample] = model_inputs(sample), completion.logprobs
         return sample
 
     def _pack(self, samples: Iterable[Item]) -> SampleBatch:
-        return pack_samples(samples, self.inputs.spec.config.vocab_size, self.config.rollout.temperature)
+        inputs, temperature = self.inputs, self.config.rollout.temperature
+        return pack_samples(samples, inputs.spec.config.vocab_size, temperature, inputs.sampled_architecture)
 
     def _check_logprobs(self, batch: SampleBatch, outputs: Sequence[Tensor]) -> None:
         gaps = [

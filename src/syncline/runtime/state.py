@@ -10,6 +10,8 @@ import torch
 
 from syncline.algorithms.own_loss import Sample
 from syncline.errors import InputError
+from syncline.replay import Replay, dump_kept, dump_piece, read_kept, read_piece
+from syncline.samples import Drawn
 from syncline.shards.box import dtype_name
 
 NAME = "flow.json"
@@ -47,6 +49,10 @@ def _encode(value: Any, place: str) -> Any:
     if kind is Sample:
         names = [field.name for field in fields(Sample)]
         return {"sample": [[name, _encode(getattr(value, name), f"{place}.{name}")] for name in names]}
+    if kind is Drawn:
+        return {"drawn": [value.architecture, _encode(value.sequences, place)]}
+    if kind is Replay:
+        return {"replay": [dump_kept(value.kept), [*map(dump_piece, value.experts)]]}
     raise InputError(
         f"{place} is of type {kind.__module__}.{kind.__name__}, which a checkpoint can't hold. Use Python's "
         "numbers, text, None, lists, tuples, deques and dicts, tensors and samples."
@@ -64,4 +70,6 @@ _BUILDERS: dict[str, Any] = {
     "dict": dict,
     "tensor": lambda parts: torch.tensor(parts[2], dtype=getattr(torch, parts[0])).view(parts[1]),
     "sample": lambda pairs: Sample(**dict(pairs)),
+    "drawn": lambda parts: Drawn(*parts),
+    "replay": lambda parts: Replay(read_kept(parts[0]), tuple(read_piece(*each) for each in parts[1])),
 }
