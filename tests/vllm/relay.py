@@ -11,6 +11,11 @@ import threading
 from contextlib import suppress
 from http.client import HTTPConnection
 
+REFUSALS = {
+    "--enable-return-routed-experts --no-enable-prefix-caching": "AuxOutput Connector requires prefix caching.",
+    "--return-sampling-mask raw_logprobs": "sampling distribution replay requires logprobs_mode",
+}
+
 
 def pump(source, sink):
     with suppress(OSError):
@@ -35,6 +40,11 @@ def main():
         sys.exit(
             f"vllm: error: unrecognized arguments: {' '.join(arguments[arguments.index('--nonsense') :])}"
         )
+    for words, reason in REFUSALS.items():
+        if set(words.split()) <= set(arguments):
+            sys.exit(
+                f"ValidationError: 1 validation error\n  Value error, {reason} [type=value_error, input_value=]"
+            )
     options = dict(zip(arguments, arguments[1:], strict=False))  # noqa: RUF007
     mock = HTTPConnection("127.0.0.1", int(mock_port))
     mock.request("POST", "/start", json.dumps([*arguments, ""]))

@@ -7,7 +7,9 @@ import pytest
 
 import syncline
 from syncline.errors import InputError
+from syncline.recipes.check import check
 from syncline.recipes.plan import make_plan
+from syncline.topology import resolve
 from syncline.topology.replay import resolve_replays
 from syncline.vllm.launch import serve_command
 from tests import tiny
@@ -72,3 +74,33 @@ def test_the_runs_own_servers_report_both_on_gpus(config, program):
     command = " ".join(serve_command(replace(settings, sampler=sampler, device_type="cuda"), Path("socket")))
     assert "--return-sampling-mask --enable-return-routed-experts" in command
     assert "--logprobs-mode processed_logprobs" in command
+
+
+@pytest.fixture
+def as_on_gpus(config, program, monkeypatch):
+    """as_on_gpus(*overrides) -> a run under top-k, which asks its own servers for both."""
+    monkeypatch.setattr(resolve, "resolve_replays", lambda run, spec, _: resolve_replays(run, spec, "cuda"))
+    monkeypatch.setattr("syncline.runtime.workers.require_support", lambda _: None)  # of experts on a CPU
+    return lambda *keys: config("run", [], program.key, "rollout.top_k=2", "max_steps=1", *keys)
+
+
+def test_auto_does_without_what_a_server_refuses_to_start_with(as_on_gpus, program, caplog):
+    args = "rollout.vllm.args=[--no-enable-prefix-caching, --logprobs-mode, raw_logprobs]"
+    with pytest.raises(InputError, match="AuxOutput Connector requires prefix caching.\nCheck"):
+        syncline.train(as_on_gpus(args, "algorithm.replay_routing=true"))
+    assert MISMATCH not in syncline.train(as_on_gpus(args))
+    assert (
+        "replay_routing is off, as vLLM says: AuxOutput Connector requires prefix caching. Set" in caplog.text
+    )
+    assert "replay_sampling_mask is off, as vLLM says" in caplog.text and not program.leftovers()
+
+
+def test_check_compares_a_greedy_samples_own_logprobs(as_on_gpus):
+    assert [each for each in check(as_on_gpus(), None) if not each.passed] == []
+
+
+def test_a_sample_that_would_come_with_the_whole_vocabulary_is_refused(config, serve):
+    with syncline.Runtime(config("run", [serve(**REPORTING)], "rollout.top_k=2")) as runtime:
+        with pytest.raises(InputError, match="whole vocabulary with each token. Give one of them"):
+            runtime.sample(["Go"], top_k=0)
+        assert runtime.sample(["Go on"], temperature=0)[0][0].completion_ids

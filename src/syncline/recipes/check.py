@@ -45,6 +45,8 @@ from syncline.trainer.work import Loss
 _NEW_TOKENS = 16  # longer answers would take longer and show no more
 _ORIGINAL_SEQUENCES = 8  # transformers takes them one by one
 _FLOAT32 = ["dtype=float32", "rollout.dtype=float32", "sync.validate=true"]
+# It cuts no tokens, and a vLLM that reports the kept ones would give each greedy token a log-prob of 0.
+_UNCUT = ["rollout.top_k=0", "rollout.top_p=1", "algorithm.replay_sampling_mask=false"]
 _ONE_PROCESS_SECTIONS = {"trainer": TrainerConfig(), "driver": DriverConfig()}
 _ONE_PROCESS = ["rollout.dp=1", "rollout.tp=1", "rollout.pp=1", "rollout.kv_cache_mb=auto"]
 _ONE_PROCESS += ["rollout.engine=builtin", "rollout.vllm={}"]
@@ -63,7 +65,8 @@ def check(config: Config, layers: int | None) -> list[Finding]:
     # In float32 a run may make no off-policy correction, and would then refuse its cap.
     uncapped = config.algorithm.model_copy(update={"importance_cap": AlgorithmConfig().importance_cap})
     config = load_config(
-        config.model_copy(update={"algorithm": uncapped}), _FLOAT32 if is_online else ["dtype=float32"]
+        config.model_copy(update={"algorithm": uncapped}),
+        _FLOAT32 + _UNCUT if is_online else ["dtype=float32"],
     )
     rows = read_rows(config, "train", None)
     whole = read_model(config, reward_models(config.rewards), must_fit="step" if layers is None else None)

@@ -85,7 +85,7 @@ class Task:
     def use(self, runtime: Runtime) -> None:
         """The reward models on that runtime's ranks score from now on, and its sampler answers the agent."""
         if agent := self.toolbox.agent:
-            runtime.workers.require_support(Sampling(stop=("any",)))  # as any of its requests may have
+            runtime.workers.require_support(Sampling(0, stop=("any",)))  # as any of its requests may have
             agent.shares_cores = runtime.inputs.topology.device_type == "cpu"
         for name in runtime.inputs.transcribers:
             assert self.scorer is not None

@@ -23,7 +23,7 @@ from syncline.sampling import Request, Router
 from syncline.vllm.launch import open_servers
 from syncline.vllm.server import Refusal, Server
 from syncline.vllm.settings import VllmSettings
-from syncline.vllm.support import PROCESSED, read_settings
+from syncline.vllm.support import PROCESSED, read_settings, refused_report, without_reports
 
 T = TypeVar("T")
 
@@ -163,6 +163,7 @@ class VllmSampler:
         self._calls: dict[Hashable, tuple[Server, Future[Completion]]] = {}  # by request id
         self._answered: set[Hashable] = set()
         self._changed, self._is_woken = threading.Condition(), False
+        self._refused: list[str] = []  # reports, which later starts don't ask for
         self._start(is_restart=False)
         self._router = Router(len(self.replicas))
 
@@ -218,15 +219,26 @@ class VllmSampler:
                 self._changed.notify()
 
     def _start(self, is_restart: bool) -> None:
+        while report := self._try_to_start(without_reports(self._settings, self._refused), is_restart):
+            self._refused.append(report)
+
+    def _try_to_start(self, settings: VllmSettings, is_restart: bool) -> str | None:
+        """Gives the report to do without, if the servers refuse one."""
         with ExitStack() as stack:
-            servers = open_servers(self._settings, stack)
+            servers = open_servers(settings, stack)
             connections = _connections_each(len(servers))
-            for server in servers:
-                server.wait_until_up(is_restart)
+            try:
+                for server in servers:
+                    server.wait_until_up(is_restart)
+            except InputError:
+                if report := refused_report(servers, settings):
+                    return report
+                raise
             self.replicas: list[Replica] = on_each(
-                servers, lambda server: Replica(server, self._settings, connections)
+                servers, lambda server: Replica(server, settings, connections)
             )
             self._stack: ExitStack = stack.pop_all()
+        return None
 
 
 def on_each(items: Sequence[Any], action: Callable[[Any], T]) -> list[T]:

@@ -9,7 +9,7 @@ import signal
 import ssl
 import threading
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from functools import cache
@@ -34,7 +34,8 @@ _RETRY_DELAYS_S = (0.25, 1.0)
 _REMINDER_S = 600.0
 _SHOWN_LINES = 12
 _SHOWN_CHARACTERS = 1000
-_ERROR = re.compile(r"\b\w*(Error|Exception|error): .*")
+# The second kind is why vLLM refuses its options, which pydantic gives on a line after its own error.
+_ERROR = re.compile(r"\b\w*(Error|Exception|error): .*|Value error, .*?(?= \[type=|$)")
 _NO_ANSWER = (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError)
 
 
@@ -148,6 +149,12 @@ class Server:
         for future in list(self.calls):
             future.cancel()
         return SamplerLost(self._fate)
+
+    def has_said(self, texts: Iterable[str]) -> str | None:
+        """The last line of its output that has one of these, from there on."""
+        pattern = f"(?:{'|'.join(map(re.escape, texts))}).*?(?= \\[type=|$)"
+        found = re.findall(pattern, self._process.output(), re.MULTILINE) if self._process else []
+        return scrub(found[-1]) if found else None
 
     def close(self) -> None:
         self.lose("has been closed")

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 from typing import Any
 
@@ -14,6 +15,7 @@ from syncline.models.sizes import expert_count
 from syncline.models.spec import ModelSpec
 from syncline.sampling import Sampling
 from syncline.shards.box import dtype_name
+from syncline.topology.replay import Replays
 from syncline.vllm.server import Refusal, Server
 from syncline.vllm.settings import VllmSettings
 
@@ -21,6 +23,12 @@ logger = logging.getLogger(__name__)
 
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
 REPORT_KEPT, REPORT_EXPERTS = "--return-sampling-mask", "--enable-return-routed-experts"
+# How vLLM begins to say that its other options, or its machine, rule one of those out.
+_REFUSALS = {
+    "mask": ("sampling distribution replay ", "return_sampling_mask is set"),
+    "routing": ("AuxOutput Connector ", f"{REPORT_EXPERTS} is incompatible", "Routed-experts capture "),
+}
+_KEYS = {"mask": "replay_sampling_mask", "routing": "replay_routing"}
 PLAIN_EXPERTS = "triton"  # the back end that computes with experts as they were loaded
 
 
@@ -55,6 +63,32 @@ def require_logprobs(server: ServerSettings, sampling: Sampling) -> None:
             f"top_p={sampling.top_p:g} are not the log-probs that training needs. Set those under `rollout`, "
             "or use rollout.engine=builtin."
         )
+    if server.reports_kept and sampling.temperature and not sampling.cuts:
+        raise InputError(
+            f"With neither top_k nor top_p, a vLLM that has {REPORT_KEPT} would send the whole vocabulary with "
+            "each token. Give one of them, or set algorithm.replay_sampling_mask=false."
+        )
+
+
+def refused_report(servers: Sequence[Server], settings: VllmSettings) -> str | None:
+    """Of servers that didn't start: a report that they refused, which only `auto` asked for and the run can spare."""
+    for report, key in _KEYS.items():
+        is_spare = getattr(settings.algorithm, key) == "auto" and getattr(settings.sampler.replays, report)
+        if is_spare and (report != "mask" or logprob_modes(settings.rollout)):
+            for reason in filter(None, (server.has_said(_REFUSALS[report]) for server in servers)):
+                logger.warning(
+                    "algorithm.%s is off, as vLLM says: %s. Set it to false to save a start.",
+                    key,
+                    reason.rstrip("."),
+                )
+                return report
+    return None
+
+
+def without_reports(settings: VllmSettings, reports: Sequence[str]) -> VllmSettings:
+    mask, routing, warnings = settings.sampler.replays
+    replays = Replays(mask and "mask" not in reports, routing and "routing" not in reports, warnings)
+    return replace(settings, sampler=replace(settings.sampler, replays=replays))
 
 
 def require_support(settings: VllmSettings) -> None:
@@ -173,7 +207,10 @@ def _fault_in_reports(server: ServerSettings, settings: VllmSettings) -> str | N
     if server.reports_kept and not (
         settings.sampler.replays.mask if settings.trains else settings.rollout.top_k
     ):
-        return f"has {REPORT_KEPT}, which needs rollout.top_k and algorithm.replay_sampling_mask. Start it without"
+        return (
+            f"has {REPORT_KEPT}, which needs rollout.top_k and algorithm.replay_sampling_mask, and which "
+            "`syncline check` can't use. Start it without"
+        )
     return None
 
 
