@@ -20,7 +20,6 @@ import torch
 from measure import MODEL, ROOT
 
 import syncline
-from syncline.algorithms.policy_loss import clipped_objective
 from syncline.checkpoint.convert import convert
 
 LEARNING_RATE = 2e-5
@@ -48,7 +47,8 @@ def logged_batches(run: Path, after_step: int) -> list[list[syncline.Sample]]:
 
 
 def clipped(logprobs: torch.Tensor, sample: syncline.Sample) -> torch.Tensor:
-    return clipped_objective(logprobs - sample.logprobs, torch.tensor(sample.advantage), 0.2, 0.2)
+    ratio = (logprobs - sample.logprobs).exp()
+    return -torch.minimum(ratio * sample.advantage, ratio.clamp(0.8, 1.2) * sample.advantage)
 
 
 def replay(model: str, saved: Path, batches: list[list[syncline.Sample]], state: str = "all") -> list[Update]:

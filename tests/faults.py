@@ -1,6 +1,6 @@
 """Faults to plant on the ranks of a run with several. A run in one process stays sound."""
 
-from syncline.algorithms import policy_loss
+from syncline.algorithms.policy_loss import PolicyLoss
 from syncline.cluster.local import LocalCluster
 from syncline.cluster.process import RankProcess
 from syncline.models.decoder import Decoder
@@ -37,5 +37,5 @@ def sampler_lists_gate_as_up():
 
 
 def loss_is_a_thousandth_too_large():
-    sound = policy_loss.clipped_objective
-    policy_loss.clipped_objective = lambda *args: 1.001 * sound(*args)
+    sound = PolicyLoss.__call__
+    PolicyLoss.__call__ = lambda *args: 1.001 * sound(*args)
