@@ -106,7 +106,7 @@ def test_centring_keeps_the_level_of_the_rewards_from_both_models(run_config):
         )
         return runs.read_tensors(runs.checkpoint(config, 2))
 
-    torch.testing.assert_close(trained(100), trained(0), rtol=0, atol=1e-5)
+    torch.testing.assert_close(trained(1e6 + 0.3), trained(0), rtol=0, atol=1e-5)
 
 
 def test_the_policy_its_schedule_and_the_sampler_wait_for_the_warm_up(ppo):
@@ -150,6 +150,25 @@ def test_other_adapters_on_the_critic_are_refused(ppo, tmp_path):
             ppo.train(tmp_path / "new", f"checkpoint.load_from={tmp_path / 'copy'}", change)
 
 
+def test_a_lora_critics_rows_are_not_loaded_as_other_tokens(ppo, tmp_path):
+    keys = "lora=null", "max_steps=1"
+    saved = runs.checkpoint(ppo.train(tmp_path / "old", *keys, "model.add_tokens=[<|im_end|>]"), 1)
+    with pytest.raises(InputError, match=r"its critic was trained with model.add_tokens for the ids \[\d+\]"):
+        ppo.train(tmp_path / "new", *keys, "model.add_tokens=[<|im_start|>]", f"checkpoint.load_from={saved}")
+
+
+def test_a_dcp_copy_has_each_optimizers_own_count_and_goes_on(ppo, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    convert(ppo.checkpoint(5), tmp_path / "copy", "dcp")
+    names = "model.layers.0.mlp.up_proj.lora_A.weight", "roles.critic.score.weight"
+    counts = {f"optimizer.state.{name}.step": torch.zeros(()) for name in names}
+    dcp.load(counts, checkpoint_id=tmp_path / "copy", no_dist=True)
+    assert [*counts.values()] == [2, 5]
+    keys = f"checkpoint.load_from={tmp_path / 'copy'}", "checkpoint.load_state=all"
+    assert column(ppo.train(tmp_path / "run", *keys), "learning_rate") == pytest.approx([1.5e-3])
+
+
 def test_plan_counts_moments_only_for_what_trains(ppo, tmp_path):
     config = ppo.config(tmp_path / "run")
     planned = json.loads(command.syncline("plan", config, "--json").out.splitlines()[-1])
@@ -166,12 +185,17 @@ def test_plan_counts_moments_only_for_what_trains(ppo, tmp_path):
         ("roles.critic.lora.adapter=any", "Give it as roles.critic.model"),
         ("roles.critic.lora.target_modules=[fc]", r"roles\.critic\.lora\.target_modules has 'fc'"),
         ("algorithm.vf_coef=0", "critic_warmup has no effect with algorithm.vf_coef=0"),
-        ("trainer.pipeline.timeline_step=3", "lies within algorithm.critic_warmup"),
+        ("trainer.pipeline.timeline_step=4 algorithm.num_iterations=2", "critic_warmup, which lasts 4 steps"),
     ],
 )
 def test_refusals(ppo, keys, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        ppo.train(tmp_path / "run", keys)
+        ppo.train(tmp_path / "run", *keys.split())
+
+
+def test_a_warm_up_whose_last_batch_ends_the_run_is_warned_of(ppo, tmp_path, caplog):
+    ppo.train(tmp_path / "run", "max_steps=2", "algorithm.critic_warmup=1", "algorithm.num_iterations=2")
+    assert "the policy won't train" in caplog.text
 
 
 def test_a_run_of_the_first_release_stays_uncentred_at_every_resume():

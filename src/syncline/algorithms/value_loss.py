@@ -43,8 +43,7 @@ class ValueLoss:
 
     def _squared_errors(self, outputs: Tensor, batch: ValueBatch) -> tuple[Tensor, Tensor]:
         """Of the values, and of the values held within `clip` of the old ones. All are [tokens]."""
-        values = outputs + batch.offset
-        returns, old = values.new_tensor(batch.returns), values.new_tensor(batch.old_values)
-        return (values - returns).square(), (
-            values.clamp(old - self.clip, old + self.clip) - returns
-        ).square()
+        # The offset comes off in float64. Added to the outputs, a large one would round them away.
+        returns, old = (outputs.new_tensor(each - batch.offset) for each in (batch.returns, batch.old_values))
+        clipped = outputs.clamp(old - self.clip, old + self.clip)
+        return (outputs - returns).square(), (clipped - returns).square()

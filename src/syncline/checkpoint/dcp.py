@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from syncline.checkpoint.pickles import reader_of
-from syncline.checkpoint.stored import Piece, Stored, split_name
+from syncline.checkpoint.stored import Piece, Stored, role_of, split_name
 from syncline.checkpoint.tensorfile import DTYPES, PIECE_NUMEL, DamageError, is_inside, open_to_read
 from syncline.errors import InputError
 from syncline.files import fsync
@@ -216,15 +216,15 @@ def write(folder: Path, tensors: Mapping[str, Stored], run_state: Mapping[str, A
         index.state_dict_metadata[key] = metadata.TensorStorageMetadata(properties, size, chunks)
         paths[key] = path
 
-    def read_steps(box: Box, out: Tensor) -> None:
-        out.fill_((run_state or {}).get("optimizer_steps", 0))
-
+    state = run_state or {}
+    steps = {"policy": state.get("optimizer_steps", 0), **state.get("role_steps", {})}
     with (folder / DATA).open("wb") as file:
         for name, stored in tensors.items():
             weight, moment = split_name(name)
             add(("optimizer", "state", weight, moment[1:]) if moment else (name,), stored)
             if moment == "@exp_avg":
-                add(("optimizer", "state", weight, "step"), Stored.whole((), torch.float32, read_steps))
+                count = torch.tensor(steps.get(role_of(weight), 0), dtype=torch.float32)
+                add(("optimizer", "state", weight, "step"), Stored.of(count))
         if run_state is not None:
             append(RUN_STATE, None, json.dumps(run_state))
             index.state_dict_metadata[RUN_STATE] = metadata.BytesStorageMetadata()

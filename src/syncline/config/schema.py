@@ -164,11 +164,11 @@ class Config(Section):
                 "batch_size=1, but KTO estimates its KL from one row's answer to another's prompt. "
                 "Use 2 or more, or algorithm.loss_type=apo_zero_unpaired."
             )
-        traced = self.trainer.pipeline.timeline_step
-        if traced and traced <= self.algorithm.critic_warmup:
+        traced, warmup = self.trainer.pipeline.timeline_step, self.algorithm.warmup_left()
+        if traced and traced <= warmup:
             raise ValueError(
-                f"trainer.pipeline.timeline_step={traced} lies within algorithm.critic_warmup, and only the "
-                "policy is traced. Name a later step."
+                f"trainer.pipeline.timeline_step={traced} lies within algorithm.critic_warmup, which lasts "
+                f"{warmup} steps, and only the policy is traced. Name a later step."
             )
         if self.driver.dynamic_sampling and self.algorithm.num_generations == 1:
             raise ValueError("driver.dynamic_sampling needs algorithm.num_generations of 2 or more.")

@@ -19,16 +19,16 @@ logger = logging.getLogger(__name__)
 
 def ppo(runtime: Runtime, run: Run) -> None:
     loss = PolicyLoss.of(run.config, runtime.inputs.correction)
-    warmup, critic = run.config.algorithm.critic_warmup, runtime.models["critic"]
-    if warmup - critic.steps >= run.driver.budget.left > 0:
+    config, critic = run.config.algorithm, runtime.models["critic"]
+    if config.warmup_left(critic.steps) >= run.driver.budget.left > 0:
         logger.warning(
-            "algorithm.critic_warmup=%d takes every step that is left, so the policy won't train. Lower it, or "
-            "raise max_steps or epochs.",
-            warmup,
+            "algorithm.critic_warmup=%d, in whole batches, takes every step that is left, so the policy won't "
+            "train. Lower it, or raise max_steps or epochs.",
+            config.critic_warmup,
         )
     for batch in run.batches():
         samples, returns = _estimate(runtime, batch)
-        if critic.steps < warmup:
+        if config.warmup_left(critic.steps):
             _warm_up(runtime, batch, returns)
             continue
         for span, minibatch in minibatches(runtime, batch, samples, loss):

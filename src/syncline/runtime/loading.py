@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from syncline.checkpoint import flex
+from syncline.checkpoint import dcp, flex
 from syncline.checkpoint.convert import STATE_FILES, carried_in
 from syncline.checkpoint.manifest import has_manifest, read_manifest
 from syncline.checkpoint.model_files import role_folder
@@ -15,7 +15,7 @@ from syncline.checkpoint.stored import Stored, is_moment, role_prefix
 from syncline.errors import InputError
 from syncline.models.configs import find_quantization, read_settings
 from syncline.models.paths import buffer_dtypes, tensor_shapes, trained_rows
-from syncline.models.peft import read_adapter
+from syncline.models.peft import Adapter, read_adapter
 from syncline.models.spec import SCORE, ModelSpec
 from syncline.pretrained.continued import continued_tensors
 from syncline.pretrained.dequantize import dequantized
@@ -132,7 +132,7 @@ def open_load_from(inputs: Inputs) -> Source | None:
     if config.load_from is None:
         return None
     folder = Path(config.load_from)
-    if (folder / ADAPTER_CONFIG).exists() and not has_manifest(folder):
+    if (folder / ADAPTER_CONFIG).exists() and not has_manifest(folder) and not (folder / dcp.INDEX).exists():
         raise InputError(
             f"checkpoint.load_from: {folder} holds an adapter in PEFT's format. Give it as `model`, or as lora.adapter."
         )
@@ -227,14 +227,19 @@ def _refuse_other_kind(source: Source, spec: ModelSpec) -> None:
             f"checkpoint.load_from: {source.path} was trained with lora.alpha={alpha:g}, and another "
             "would rescale its adapters. Use that."
         )
-    if adapter is None:
-        return
+    if adapter and (ids := _other_rows(adapter, spec)):
+        raise InputError(
+            f"checkpoint.load_from: {source.path} trained the rows of the ids {ids[0]}, and this run those of "
+            f"{ids[1]}. Set model.add_tokens and model.eos_token as it did, or give it as lora.adapter."
+        )
+
+
+def _other_rows(adapter: Adapter, spec: ModelSpec) -> tuple[list[int], list[int]] | None:
+    """The ids whose rows it trained and those that the model trains, if they differ."""
     for table, ids in trained_rows(spec).items():
         if (theirs := adapter.trained_tokens(names_of(spec).module_in_whole(table))) != [*ids]:
-            raise InputError(
-                f"checkpoint.load_from: {source.path} trained the rows of the ids {theirs}, and this run those of "
-                f"{[*ids]}. Set model.add_tokens and model.eos_token as it did, or give it as lora.adapter."
-            )
+            return theirs, [*ids]
+    return None
 
 
 def _over(tensors: Mapping[str, Stored], source: Source) -> Source:
@@ -253,13 +258,15 @@ def _role_weights(name: str, role: Role, seed: int, saved: Source | None, with_m
 
 
 def _require_same_lora(name: str, role: Role, saved: Source) -> None:
-    """Another rank or other targets show in the tensors, but another alpha would rescale the adapters unseen."""
+    """Another rank or other targets show in the tensors, but another alpha or other tokens would load unseen."""
     adapter = read_adapter(str(saved.path), saved.path / role_folder(name))
     lora, has_adapters = role.spec.lora, any(map(is_adapter, saved.of_role(name).tensors))
     if has_adapters != bool(lora):
         how = f"with{'' if has_adapters else 'out'} {role.key}.lora"
     elif lora and adapter and (alpha := adapter.scale("", 1)) != lora.alpha:
         how = f"with {role.key}.lora.alpha={alpha:g}"
+    elif adapter and (ids := _other_rows(adapter, role.spec)):
+        how = f"with model.add_tokens for the ids {ids[0]}, not {ids[1]}"
     else:
         return
     raise InputError(

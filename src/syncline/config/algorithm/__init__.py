@@ -161,3 +161,8 @@ class AlgorithmConfig(
     @property
     def steps_per_batch(self) -> int:
         return self.num_minibatches * self.num_iterations
+
+    def warmup_left(self, critic_steps: int = 0) -> int:
+        """The steps that the critic has yet to make alone, which are whole batches."""
+        batches = -(-max(0, self.critic_warmup - critic_steps) // self.steps_per_batch)
+        return batches * self.steps_per_batch
