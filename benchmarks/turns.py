@@ -53,7 +53,7 @@ def timed(lessons: Demonstrations, row: int) -> tuple[float, int]:
         lesson = lessons[row]
         times.append(time.process_time() - started)
     assert lesson is not None
-    return min(times), sum(len(each.prompt_ids) + len(each.completion_ids) for each in lesson.examples)
+    return min(times), sum(len(each.prompt_ids) + len(each.completion_ids) for each in lesson.sequences)
 
 
 def main() -> int:
