@@ -77,7 +77,6 @@ def find_workload(config: Config, context_length: int) -> Workload:
     # A token of an answer costs more than one of a prompt, which has no logits and which a pair shares.
     longest = longest or min(2 * ASSUMED_TOKENS, context_length)
     prompt, group = min(ASSUMED_TOKENS, longest // 2), 1 if algorithm.name in ("sft", "distill") else 2
-    bundle = (
-        1 if algorithm.name == "kto" else group
-    )  # its rows may be pairs, whose sides needn't stay together
+    # KTO's rows may be pairs, whose sides needn't stay together.
+    bundle = 1 if algorithm.name == "kto" else group
     return Workload(prompt, longest - prompt, group, bundle, config.batch_size * group, 0, limit)
