@@ -50,8 +50,8 @@ def expert_count(config: Any) -> int:
 
 
 def experts_per_token(config: Any) -> int:
-    mixture = FAMILIES[config.model_type].mixture
-    return getattr(config, mixture.per_token) if mixture and _experts(config) else 0
+    mixture = FAMILIES[config.model_type].mixture if _experts(config) else None
+    return getattr(config, mixture.per_token) if mixture else 0
 
 
 def layer_kinds(config: Any) -> list[int]:
