@@ -62,7 +62,8 @@ def test_adapters_train_as_pefts_do(tiny_model, run_config, family, monkeypatch)
         *SHORT,
         "lora={rank: 3, alpha: 12}",
         "algorithm.beta=0.5",
-        "optimizer.learning_rate=0.03",
+        # Ministral's gradient is five times Llama's. After so long a step, stock float32 is itself off by 1e-4.
+        f"optimizer.learning_rate={0.01 if family == 'ministral3' else 0.03}",
     ]
     start = run_config("start", *common, "max_steps=1", "optimizer.learning_rate=0")
     config = run_config("run", *common, "trainer.tp=2", "rollout.tp=2")
