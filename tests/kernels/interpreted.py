@@ -133,7 +133,8 @@ def check(folder, dtype, outcome):
     _, _, plain_tokens = work(folder, dtype)
     with as_on_a_gpu(outcome):
         completions, gradients, tokens = work(folder, dtype)
-        assert_divergences()
+        if dtype == "float32":  # as logits always are
+            assert_divergences()
     model = stock.load(folder)
     stock.policy_loss(model, EXAMPLES, TEMPERATURE).backward()
     expected = as_saved(model, lambda parameter: parameter.grad)

@@ -33,6 +33,9 @@ LAYOUTS = {
     "tp, pp": "trainer.tp=3 trainer.pp=2 trainer.pipeline.schedule=zero_bubble rollout.tp=4",
     "dp, tp": "trainer.dp=2 trainer.tp=2 trainer.sharding.stage=3 rollout.pp=2",
 }
+SPLITS = "tp, pp", "dp, tp", "dp, tp"
+# Each is cut among ranks just as another family is.
+ALIKE = ["mistral", "ministral3", "gemma2", "olmo3", "smollm3", "granite", "qwen3_moe", "granitemoehybrid"]
 
 
 @dataclass
@@ -72,7 +75,7 @@ def assert_stock_decoding(run, model, length):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        case(family, layout, always=layout != ("tp, pp" if index % 3 else "dp, tp"))
+        case(family, layout, always=layout in ("one process", family not in ALIKE and SPLITS[index % 3]))
         for index, family in enumerate(FAMILIES)
         for layout in LAYOUTS
     ],

@@ -60,12 +60,12 @@ def norm(gradients):
         ("qwen3_moe", "dp=2 ep=2 tp=2 stage=3 num_micro_batches=2"),
         ("mixtral", "dp=3 ep=3 stage=2 activation_checkpointing=true"),  # 2, 1 and 1 experts
         ("mixtral", "dp=2 ep=2 stage=3 micro_batch_tokens=20"),  # only some ranks have too many tokens
-        ("mixtral", "dp=4 ep=2 stage=0 reduce_avg=false num_micro_batches=2"),
+        case("mixtral", "dp=4 ep=2 stage=0 reduce_avg=false num_micro_batches=2", always=False),
         ("qwen3_moe", "dp=4 ep=2 stage=1 num_micro_batches=2"),
         ("mixtral", "dp=4 ep=2 stage=2 group_size=2 num_micro_batches=2"),
         ("mixtral", "dp=4 ep=2 stage=3 micro_batch_tokens=20 reduce_avg=false"),
         ("mixtral", "dp=3 stage=3"),  # FSDP cuts through experts
-        ("qwen3_moe", "dp=4 ep=2 pp=2 schedule=zero_bubble"),
+        case("qwen3_moe", "dp=4 ep=2 pp=2 schedule=zero_bubble", always=False),
         ("gpt_oss", "dp=3 stage=3"),  # and through stacked ones
         case("gpt_oss", "dp=4 ep=2 tp=2 stage=2 num_micro_batches=2", always=False),
         case("glm4_moe", "dp=2 ep=2 pp=2 tp=2", always=False),
@@ -174,7 +174,8 @@ def test_a_run_at_ep_2_with_tp_and_pp_is_one_processes_run(model_of, run_config,
 
 
 @pytest.mark.parametrize(
-    ("family", "first", "second"), [("mixtral", "dp=2 ep=2", "dp=3 ep=3"), ("phi3", "tp=3", "dp=2 tp=2")]
+    ("family", "first", "second"),
+    [("mixtral", "dp=2 ep=2", "dp=3 ep=3"), case("phi3", "tp=3", "dp=2 tp=2", always=False)],
 )
 def test_resuming_on_another_layout(model_of, run_config, family, first, second):
     folder = model_of(family, num_hidden_layers=2)

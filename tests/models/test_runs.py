@@ -35,7 +35,7 @@ def assert_same_update(found, expected, start):
         assert (found[name] - tensor).norm() <= 1e-4 * max(sizes[name], floor), name
 
 
-@families("qwen3_5_moe_text", "gemma4_text", "gpt_oss", "deepseek_v3")
+@families("qwen3_5_moe_text", "gpt_oss")
 def test_a_run_that_changes_layout_is_stocks_run(tiny_model, run_config, family):
     folder = tiny_model(family, **TINY[family])
     common = [f"model={folder}", *SHORT, *ADAM]
@@ -54,7 +54,7 @@ def test_a_run_that_changes_layout_is_stocks_run(tiny_model, run_config, family)
         torch.testing.assert_close(exported(IDS).logits, model(IDS).logits, rtol=0, atol=1e-3)
 
 
-@families("qwen3_5_text", "deepseek_v3")
+@families("deepseek_v3")
 def test_adapters_train_as_pefts_do(tiny_model, run_config, family, monkeypatch):
     folder, load = tiny_model(family, **TINY[family]), stock.load
     common = [

@@ -121,7 +121,7 @@ def assert_as_trl(config, model, before, logs, names=()):
 @pytest.mark.parametrize(
     ("algorithm", "lora"),
     [
-        case(algorithm, lora, always=algorithm == "dpo" or (lora == "null") != (algorithm == "kto"))
+        case(algorithm, lora, always=algorithm != "kto" and (lora == "null") != (algorithm == "dpo"))
         for algorithm in TRAINERS
         for lora in ("null", "{rank: 3, alpha: 12}")
     ],

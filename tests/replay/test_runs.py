@@ -70,7 +70,7 @@ def test_at_top_k_2_the_update_is_that_of_renormalising_by_hand(quick_config):
     ("episodes", "layout"),
     [
         ([], "trainer.dp=2 trainer.ep=2"),
-        (AGENT, ""),
+        case(AGENT, "", always=False),
         case(AGENT, "trainer.pp=2", always=False),
     ],
 )

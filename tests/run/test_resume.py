@@ -54,12 +54,16 @@ def one_process(two_layers):
 @pytest.mark.parametrize(
     ("before", "after"),
     [
-        ("trainer.dp=2 trainer.sharding.stage=2", "trainer.dp=3 trainer.sharding.stage=3 rollout.dp=1"),
+        case(
+            "trainer.dp=2 trainer.sharding.stage=2",
+            "trainer.dp=3 trainer.sharding.stage=3 rollout.dp=1",
+            always=False,
+        ),
         ("trainer.dp=2 trainer.sharding.stage=1", "trainer.tp=2 trainer.pp=2 rollout.tp=3"),
         ("trainer.cp=2 rollout.dp=1", "trainer.cp=3 trainer.sharding.stage=3 rollout.dp=1"),
         case("trainer.dp=2", "trainer.cp=2 trainer.tp=2", always=False),
         case("trainer.tp=4", "trainer.dp=2 trainer.sharding.stage=0 rollout.pp=2", always=False),
-        ("trainer.pp=2 trainer.dp=2 rollout.dp=1", ""),
+        case("trainer.pp=2 trainer.dp=2 rollout.dp=1", "", always=False),
         case("", "trainer.tp=3", always=False),
     ],
 )

@@ -59,8 +59,8 @@ def has_recurrence(family):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        # A window with sinks, latent attention, and keys that layers share.
-        case(family, layout, always=family in ("gpt_oss", "deepseek_v3", "gemma4_text") and layout == "cp=2")
+        # A window with sinks, and keys that layers share.
+        case(family, layout, always=family in ("gpt_oss", "gemma4_text") and layout == "cp=2")
         for family in TINY
         for layout in ["cp=2", "cp=3 pp=2 activation_checkpointing=false"]
         if not has_recurrence(family) and (layout == "cp=2" or family in test_prefix.KINDS)
