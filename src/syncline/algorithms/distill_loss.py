@@ -26,7 +26,8 @@ class DistillLoss:
         return rewarded + self.coef * self.beside.token_mean(divergences, batch)
 
     def divisor(self, batch: Any) -> float:
-        return max(1, len(batch.targets)) if self.beside is None else self.beside.divisor(batch)
+        """On given completions, as are the `metrics`."""
+        return max(1, len(batch.targets))
 
     def metrics(self, logprobs: np.ndarray, batch: Any) -> dict[str, float]:
         return {"scored_tokens": len(logprobs)}

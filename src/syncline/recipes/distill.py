@@ -9,7 +9,6 @@ import numpy as np
 from syncline.algorithms.distill_loss import DistillLoss
 from syncline.config.algorithm import ONLY_WITH_REWARDS
 from syncline.config.schema import Config
-from syncline.data.tokenised import Tokenised
 from syncline.errors import InputError
 from syncline.packed import PackedBatch
 from syncline.recipes.clipped import finish_step, minibatches
@@ -17,7 +16,7 @@ from syncline.recipes.grpo import grpo_loss, grpo_samples
 from syncline.run.attempts import Recipe
 from syncline.run.run import Run
 from syncline.runtime.runtime import Runtime
-from syncline.samples import Group, OfflineExample
+from syncline.samples import Group
 from syncline.stopping import raise_if_overdue
 
 logger = logging.getLogger(__name__)
@@ -75,19 +74,10 @@ def sampled_metrics(runtime: Runtime, groups: Sequence[Group]) -> dict[str, floa
         ]
         for group in groups
     ]
-    return _mean_divergence(runtime, rows, runtime.config.rollout.temperature)
+    return mean_divergence(runtime, rows, runtime.config.rollout.temperature)
 
 
-def given_metrics(runtime: Runtime, data: Tokenised[OfflineExample]) -> dict[str, float]:
-    examples = [example for row in range(len(data)) if (example := data[row]) is not None]
-    metrics = _mean_divergence(runtime, [example.sequences for example in examples], 1.0)
-    return metrics | {
-        "skipped_rows": len(data) - len(examples),
-        "split_rows": sum(example.is_split for example in examples),
-    }
-
-
-def _mean_divergence(runtime: Runtime, rows: Sequence[Sequence[Any]], temperature: float) -> dict[str, float]:
+def mean_divergence(runtime: Runtime, rows: Sequence[Sequence[Any]], temperature: float) -> dict[str, float]:
     """Over all the rows' tokens, a batch at a time."""
     total, count, size = 0.0, 0, runtime.config.batch_size
     for start in range(0, len(rows), size):

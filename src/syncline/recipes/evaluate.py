@@ -1,7 +1,7 @@
 """Scoring the current weights on held-out rows."""
 
 from syncline.driver.groups import sample_groups
-from syncline.recipes.distill import given_metrics, sampled_metrics
+from syncline.recipes.distill import mean_divergence, sampled_metrics
 from syncline.recipes.offline import held_out_metrics
 from syncline.report.metrics import group_metrics, pass_metrics
 from syncline.rewards.scorer import TrainerState, logged_metrics
@@ -14,15 +14,22 @@ from syncline.sampling import Sampling
 def evaluate(runtime: Runtime, task: Task, state: TrainerState) -> tuple[dict[str, float], list[Group]]:
     """The metrics, and in RL the groups that they are of."""
     assert task.held_out is not None
-    distils = runtime.config.algorithm.name == "distill"
-    if task.scorer:
-        metrics, groups = _sampled(runtime, task, state)
-        metrics |= sampled_metrics(runtime, groups) if distils else {}
-    elif distils:
-        metrics, groups = given_metrics(runtime, task.held_out), []
-    else:
-        metrics, groups = held_out_metrics(runtime, task.held_out, task.own_loss), []
+    metrics, groups = _sampled(runtime, task, state) if task.scorer else (_given(runtime, task), [])
     return {f"eval/{name}": value for name, value in metrics.items()}, groups
+
+
+def _given(runtime: Runtime, task: Task) -> dict[str, float]:
+    data = task.held_out
+    assert data is not None
+    examples = [example for row in range(len(data)) if (example := data[row]) is not None]
+    if runtime.config.algorithm.name == "distill":
+        metrics = mean_divergence(runtime, [example.sequences for example in examples], 1.0)
+    else:
+        metrics = held_out_metrics(runtime, examples, task.own_loss)
+    return metrics | {
+        "skipped_rows": len(data) - len(examples),
+        "split_rows": sum(example.is_split for example in examples),
+    }
 
 
 def _sampled(runtime: Runtime, task: Task, state: TrainerState) -> tuple[dict[str, float], list[Group]]:
@@ -39,4 +46,6 @@ def _sampled(runtime: Runtime, task: Task, state: TrainerState) -> tuple[dict[st
     metrics, best = logged_metrics(groups) | group_metrics(groups), config.checkpoint.keep_best
     if verdicts := scorer.verdicts(groups, best is not None and best.metric.startswith("eval/pass@")):
         metrics |= pass_metrics(verdicts)
+    if config.algorithm.name == "distill":
+        metrics |= sampled_metrics(runtime, groups)
     return metrics | {"skipped_rows": len(prompts) - len(draws)}, groups

@@ -1,6 +1,6 @@
 """SFT, DPO, KTO and reward models, which learn from rows as they are and start no sampler."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from syncline.algorithms.own_loss import OwnLoss
-from syncline.data.tokenised import Tokenised
 from syncline.errors import InputError, RunError
 from syncline.packed import PackedBatch
 from syncline.processes.user_code import describe
@@ -29,10 +28,9 @@ def offline(runtime: Runtime, run: Run, own_loss: OwnLoss | None) -> None:
 
 
 def held_out_metrics(
-    runtime: Runtime, data: Tokenised[OfflineExample], own_loss: OwnLoss | None
+    runtime: Runtime, examples: Sequence[OfflineExample], own_loss: OwnLoss | None
 ) -> dict[str, float]:
     """Worked out over all the rows at once, so that they don't depend on the batch size."""
-    examples = [example for row in range(len(data)) if (example := data[row]) is not None]
     size = runtime.config.batch_size
 
     def forward(batch: PackedBatch, model: str) -> np.ndarray:
@@ -44,12 +42,7 @@ def held_out_metrics(
     else:
         outputs = forward(step.batch, "policy")[None]
     loss = _value(step.loss, step.batch, torch.from_numpy(outputs))
-    return {
-        "loss": loss / step.divisor,
-        **step.metrics(outputs[0]),
-        "skipped_rows": len(data) - len(examples),
-        "split_rows": sum(example.is_split for example in examples),
-    }
+    return {"loss": loss / step.divisor, **step.metrics(outputs[0])}
 
 
 def _in_parts(forward: Callable[[PackedBatch], np.ndarray], batch: PackedBatch, bundles: int) -> np.ndarray:

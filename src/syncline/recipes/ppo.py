@@ -10,7 +10,7 @@ from syncline.algorithms.policy_loss import PolicyBatch, PolicyLoss
 from syncline.algorithms.value_loss import ValueBatch, ValueLoss, explained_variance
 from syncline.driver.batch import RolloutBatch
 from syncline.packed import PackedBatch
-from syncline.recipes.clipped import kl_penalties, minibatches
+from syncline.recipes.clipped import finish_step, kl_penalties, minibatches
 from syncline.run.run import Run
 from syncline.runtime.runtime import Runtime
 
@@ -33,8 +33,7 @@ def ppo(runtime: Runtime, run: Run) -> None:
             continue
         for span, minibatch in minibatches(runtime, batch, samples, loss):
             logprobs = runtime.forward_backward(minibatch, loss)
-            batch.note_logprobs(minibatch.sample_indices, logprobs)
-            metrics = runtime.optim_step(divisor=loss.divisor(minibatch)) | loss.metrics(logprobs, minibatch)
+            metrics = finish_step(runtime, batch, minibatch, loss, logprobs)
             if math.isfinite(metrics["grad_norm"]):
                 metrics |= _step_critic(runtime, returns.within(span), runtime.steps_done - 1)
             batch.log_minibatch(metrics, span)

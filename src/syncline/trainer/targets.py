@@ -43,7 +43,7 @@ class BatchTargets:
                     temperature,
                     entropies,
                     keeps_logits=not self._split,
-                    places=tensor(chosen),
+                    places=chosen,
                     kept=kept,
                 )
             )

@@ -36,7 +36,7 @@ from syncline.trainer.work import Job, LossGradients, Work
 class Result:
     """One rank's part of a pass. Of each data-parallel replica, only one rank gives the outputs and the loss."""
 
-    # [figures, the job's targets in its order]: log-probs or values, then any entropies.
+    # [figures, the job's targets in its order]: log-probs or values, then any entropies and divergences.
     outputs: np.ndarray | None = None
     loss: float = 0.0  # not divided
     error: BaseException | None = None  # that the loss raised

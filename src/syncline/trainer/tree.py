@@ -37,7 +37,8 @@ class Tree:
     def __init__(self, batch: PackedBatch, context: int = 0, cp: Axis = Mesh.cp) -> None:
         is_idle, self.context = not batch, context
         batch = batch or PackedBatch.of([([0], [0], None)])
-        inputs, paths = batch.inputs(), batch.paths()
+        inputs = batch.inputs()
+        paths = batch.paths() if any(batch.replays) else inputs
         ends = np.empty(sum(map(len, inputs)) // TOKEN.itemsize, dtype=np.int64)
         copies, predictors = np.zeros_like(ends), [ends[:0]] * len(batch)
         self._runs: list[tuple[np.ndarray, int]] = []

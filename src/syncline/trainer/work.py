@@ -12,6 +12,7 @@ from syncline.models.layers.head import Targets, Teacher
 from syncline.models.layers.routing import WEIGHTINGS, Replayed, Routing
 from syncline.models.paths import AnyDecoder
 from syncline.packed import TOKEN, PackedBatch
+from syncline.parallel.device import upload
 from syncline.parallel.mesh import Mesh
 from syncline.pipeline.graph import Kind, Task
 from syncline.trainer.padded import PaddedRows
@@ -196,8 +197,8 @@ class Work:
         if targets.places is None or not len(teacher.hidden):  # it only stands in for targets
             hidden = teacher.hidden.new_zeros((1, teacher.hidden.shape[1]))
         else:  # the targets of a row follow the same tokens, so the first speaks for all
-            firsts = torch.empty_like(targets.positions)
-            firsts.scatter_reduce_(0, targets.rows, targets.places, "amin", include_self=False)
+            firsts, places = torch.empty_like(targets.positions), upload(targets.places, self._device)
+            firsts.scatter_reduce_(0, targets.rows, places, "amin", include_self=False)
             hidden = teacher.hidden[firsts]
         return replace(targets, teacher=teacher._replace(hidden=hidden), entropies=True)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -55,7 +56,7 @@ class Targets:
     temperature: float
     entropies: bool = False  # whether the entropy at each target is wanted too
     keeps_logits: bool = True  # some, for the backward pass
-    places: Tensor | None = None  # [targets] among those of the micro-batch
+    places: np.ndarray | None = None  # [targets] among those of the micro-batch
     teacher: Teacher | None = None  # to have the divergence from it too, after the entropies
     gives_hidden: bool = False  # the head's inputs [width, targets], in place of all that
     # [rows] any sets of tokens that log-probs are normalised over. Entropies and divergences stay over all tokens.
