@@ -208,6 +208,14 @@ def test_one_row_among_many_that_needs_it_is_found(folder, tmp_path, odd):
         check_rows(offline_config(folder, tmp_path / "run", "sft", LORA, rows=[rows[0], odd, *rows]))
 
 
+def test_distillation_finds_it_in_a_later_window_of_a_text(folder, tmp_path):
+    leave_untrained(folder, 1, 258)
+    keys = LORA, "algorithm.on_policy=false", f"roles.teacher.model={folder}", "data.max_length=16"
+    config = offline_config(folder, tmp_path / "run", "distill", *keys, rows=[{"text": TEXT + "<|im_end|>"}])
+    with pytest.raises(InputError, match="never trained to write"):
+        check_rows(config)
+
+
 def test_new_rows_that_start_near_the_end_token_dont_hold_it_back(folder, tmp_path):
     """The padding token's row is zero, and so nearly is the mean."""
     check_rows(offline_config(folder, tmp_path / "run", "sft", LORA, 'model.add_tokens=["<a>", "<b>"]'))

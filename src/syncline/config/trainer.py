@@ -12,7 +12,8 @@ class OptimizerConfig(Section):
     name: Literal["adamw", "sgd"] = "adamw"
     """`sgd` has no momentum."""
     learning_rate: NonNegative | Auto = "auto"
-    """`auto` is 1e-6 for RL, `dpo` and `kto`, 2e-5 for `sft` and 1e-4 for `reward_model`."""
+    """`auto` is 1e-6 for RL, `dpo` and `kto`, 1e-5 for `distill`, 2e-5 for `sft` and for `distill` on given
+    completions, and 1e-4 for `reward_model`."""
     betas: tuple[Decay, Decay] = (0.9, 0.999)
     """The decay rates of AdamW's two moments."""
     eps: Positive = 1e-8

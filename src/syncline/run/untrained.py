@@ -5,7 +5,7 @@ Base models often leave the rows of their chat tokens alike."""
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from syncline.data.offline_examples import OfflineExamples
+from syncline.data.offline_examples import Demonstrations, OfflineExamples
 from syncline.data.tokenised import Tokenised
 from syncline.errors import InputError
 from syncline.pretrained.frozen_head import FrozenHead, frozen_head
@@ -25,11 +25,11 @@ def refuse_untrained(inputs: Inputs, data: Tokenised[Any]) -> None:
 
 
 def refuse_untrained_tokens(inputs: Inputs, examples: OfflineExamples) -> None:
-    """For SFT's answers and the chosen or desirable ones of DPO and KTO."""
+    """For the answers of SFT and distillation, and the chosen or desirable ones of DPO and KTO."""
     tokenizer = inputs.tokenizer
     if (head := _frozen_head(inputs)) is None:
         return
-    ends, has_sides = inputs.end_token_ids, inputs.config.algorithm.name != "sft"
+    ends, has_sides = inputs.end_token_ids, not isinstance(examples, Demonstrations)
     untrained = head.untrained(ends, ends)
     tried = [examples[row] for row in range(0, len(examples), -(-len(examples) // _ROWS_TRIED))]
     if untrained:
