@@ -231,9 +231,14 @@ def test_nothing_is_sampled_from_the_weights_that_a_broken_sync_left(monkeypatch
             return super().sync(version)
 
         def poll(self, request_ids, passes):
-            time.sleep(2e-3)  # so that the sync finds unfinished sequences
             used.add(self.version)
-            return super().poll(request_ids, passes)
+            if self.version != 0:
+                return super().poll(request_ids, passes)
+            # Only the first batch ends, so the sync finds unfinished sequences and the next step waits for them.
+            time.sleep(1e-3)
+            first = [each for each in self.running if each[0] < 3]
+            self.cancel(first)
+            return {each: Completion([1], versions=[0]) for each in first}
 
     used, forget = set(), RolloutProducer.forget_sampler
     monkeypatch.setattr(
