@@ -13,7 +13,6 @@ from syncline.sampling import Sampling
 
 def evaluate(runtime: Runtime, task: Task, state: TrainerState) -> tuple[dict[str, float], list[Group]]:
     """The metrics, and in RL the groups that they are of."""
-    assert task.held_out is not None
     metrics, groups = _sampled(runtime, task, state) if task.scorer else (_given(runtime, task), [])
     return {f"eval/{name}": value for name, value in metrics.items()}, groups
 
