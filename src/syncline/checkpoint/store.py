@@ -8,19 +8,31 @@ import json
 import logging
 import math
 import os
-import re
 import shutil
 import threading
 import time
 import uuid
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from syncline.checkpoint import flex
+from syncline.checkpoint.best import Ranking
 from syncline.checkpoint.commit import collect_parts, complete_folder
+from syncline.checkpoint.folders import (
+    DAMAGED,
+    DELETING,
+    LEFTOVER,
+    REPLACED,
+    SAVING,
+    delete,
+    finish_replacing,
+    is_checkpoint,
+    retire,
+    step_folder,
+    steps_in,
+)
 from syncline.checkpoint.manifest import (
     MANIFEST,
     has_manifest,
@@ -34,7 +46,7 @@ from syncline.checkpoint.tensorfile import DamageError
 from syncline.checkpoint.writer import SaveJob, assign_writers
 from syncline.config.checkpoint import CheckpointConfig
 from syncline.config.duration import seconds
-from syncline.errors import InputError, RunError, SynclineError
+from syncline.errors import InputError, RunError
 from syncline.files import fsync, remove
 from syncline.shards.box import ShardSpec
 
@@ -42,8 +54,6 @@ logger = logging.getLogger(__name__)
 
 AUTO_EVERY_S = 600.0
 _IN_SIGHT_S = 300.0
-SAVING, DELETING, REPLACED, DAMAGED = ".saving-", ".deleting-", ".replaced-", "damaged-"
-_LEFTOVER = re.compile(rf"({re.escape(SAVING)}\d{{6,}}-|{re.escape(DELETING)})[0-9a-f]{{8}}")
 
 
 class CheckpointStore:
@@ -65,8 +75,6 @@ class CheckpointStore:
         self._config, self._model_files, self._timeout_s = config, model_files, timeout_s
         self._last_step, self._last_time = 0, time.monotonic()
         self._last_metrics: Mapping[str, float] = {}
-        self._scores: dict[int, float] = {}  # by step; higher is better
-        self._has_scored = self._has_warned = False
         self._pending: Future[None] | None = None
         self._has_saved = False
         self._damaged: dict[int, DamageError] = {}  # by step, until they are set aside
@@ -77,18 +85,18 @@ class CheckpointStore:
         if "flex" not in config.save_formats:
             logger.warning("checkpoint.save_formats lacks flex, so this run can't be resumed.")
         self._clear_leftovers()
-        self._read_scores()
+        self._ranking = Ranking(config.keep_best, {step: self._path(step) for step in self._steps()})
 
     def newest(self) -> Source | None:
         """The newest checkpoint that isn't known to be damaged, or None in a new run.
 
         Its tensors are checked by whoever loads them. Then `accept` it, or `pass_over` it and ask again."""
         reasons = []
-        for step in reversed(_steps(self.folder)):
+        for step in reversed(steps_in(self.folder)):
             if step in self._damaged:
                 reasons.append(str(self._damaged[step]))
                 continue
-            if not _is_checkpoint(self._path(step)) and any(self._path(step).glob("*")):
+            if not is_checkpoint(self._path(step)) and any(self._path(step).glob("*")):
                 raise InputError(
                     f"output_dir: {self._path(step)} is not a checkpoint that a run wrote. Move it away, or "
                     "choose another output_dir."
@@ -142,8 +150,7 @@ class CheckpointStore:
         """Whether `every` or `keep_best` wants a save now. Raises if the last save has failed."""
         if self._pending and self._pending.done():
             self.wait()
-        score = self._score(metrics or {})
-        if score is not None and score > max(self._scores.values(), default=-math.inf):
+        if self._ranking.is_new_best(metrics or {}):
             return True
         return self._is_interval_over(step, time.monotonic() - self._last_time)
 
@@ -202,8 +209,7 @@ class CheckpointStore:
             draft.mkdir(parents=True)
         except OSError as error:
             raise self._failure(step, error) from error
-        if (score := self._score(metrics)) is not None:
-            self._scores = {**self._scores, step: score}
+        self._ranking.add(step, metrics)
         self._last_step, self._last_metrics, self._last_time = step, metrics, time.monotonic()
         self._pending, self._awaited, self._abandoned = Future(), threading.Event(), threading.Event()
         files = {**self._model_files, **(extra_files or {})}
@@ -250,7 +256,7 @@ class CheckpointStore:
             self._longest_save_s = self.longest_save_s
         except Exception as error:
             shutil.rmtree(draft, ignore_errors=True)
-            self._scores = {at: score for at, score in self._scores.items() if self._path(at).exists()}
+            self._ranking.keep_only(lambda at: self._path(at).exists())
             done.set_exception(self._failure(step, error))
         else:
             done.set_result(None)
@@ -273,24 +279,15 @@ class CheckpointStore:
         fsync(self.folder)
         fsync(self.folder.parent)
         if older.exists():
-            self._retire(older, path)
-
-    def _retire(self, older: Path, newer: Path) -> None:
-        """What the user had put in the checkpoint goes to the one that takes its place."""
-        for name in _files_in(older)[1]:
-            if not os.path.lexists(newer / name):
-                (newer / name).parent.mkdir(parents=True, exist_ok=True)
-                (older / name).rename(newer / name)
-        self._delete(older)
+            retire(older, path)
 
     def _prune(self, newest: int) -> None:
         steps = [step for step in self._steps() if step <= newest]
-        scored = [step for step in steps if step in self._scores]
-        best = max(scored, key=self._scores.__getitem__, default=None)
+        best = self._ranking.best_of(steps)
         for step in steps[: -self._config.keep]:
             real = os.path.realpath(self._path(step))
             if step != best and not any(path.is_relative_to(real) for path in self._spared):
-                self._delete(self._path(step))
+                delete(self._path(step))
 
     def _hide_older_credentials(self, newest: int) -> None:
         """Once, and only after a save, so that a resume which is refused changes nothing."""
@@ -303,73 +300,26 @@ class CheckpointStore:
             except OSError as error:
                 logger.warning("%s holds a credential, and can't be rewritten: %s", path / MANIFEST, error)
 
-    def _delete(self, path: Path) -> None:
-        if path.is_symlink():
-            return
-        own, foreign = _files_in(path)
-        if foreign:  # they stay where they are
-            for name in own:
-                (path / name).unlink()
-            return
-        doomed = path.rename(self.folder / f"{DELETING}{uuid.uuid4().hex[:8]}")
-        fsync(self.folder)
-        shutil.rmtree(doomed, ignore_errors=True)  # what stays is cleared by the next run
-
     def _set_aside(self, step: int) -> None:
         path = self._path(step)
         aside = path.with_name(DAMAGED + path.name)
         if aside.exists():
             aside = aside.with_name(f"{aside.name}-{uuid.uuid4().hex[:8]}")
         path.rename(aside)
-        self._scores.pop(step, None)
+        self._ranking.keep_only(lambda at: at != step)
         logger.warning("%s is damaged, and is now %s. An older one is used.", path, aside.name)
 
     def _clear_leftovers(self) -> None:
-        for path in [path for path in self.folder.glob(f"{REPLACED}step-*") if _is_checkpoint(path)]:
+        for path in [path for path in self.folder.glob(f"{REPLACED}step-*") if is_checkpoint(path)]:
             original = finish_replacing(path.with_name(path.name.removeprefix(REPLACED)))
             if path.exists():
-                self._retire(path, original)
-        for path in [path for path in self.folder.glob(".*") if _LEFTOVER.fullmatch(path.name)]:
+                retire(path, original)
+        for path in [path for path in self.folder.glob(".*") if LEFTOVER.fullmatch(path.name)]:
             remove(path)
-
-    def _read_scores(self) -> None:
-        best = self._config.keep_best
-        if best is None:
-            return
-        for step in self._steps():
-            try:
-                metrics = read_manifest(self._path(step)).metrics
-            except SynclineError as error:
-                logger.warning("checkpoint.keep_best passes over %s. %s", self._path(step).name, error)
-                continue
-            if best.metric in metrics and (score := self._score(metrics)) is not None:
-                self._scores[step] = score
-
-    def _score(self, metrics: Mapping[str, float]) -> float | None:
-        best = self._config.keep_best
-        evaluated = sorted(name for name in metrics if name.startswith("eval/"))
-        if best is None or not evaluated:
-            return None
-        if best.metric not in metrics:
-            fix = f"Use one of {', '.join(evaluated)}."
-            if best.metric.startswith("eval/pass@") and "eval/pass@1" not in metrics:
-                fix = f"No reward told right from wrong: give the one that does `accuracy: true`. {fix}"
-                # That follows from the scores, which mustn't end a run that is under way.
-                if self._has_scored:
-                    if not self._has_warned:
-                        logger.warning(
-                            "checkpoint.keep_best passes over evaluations with no accuracy. %s", fix
-                        )
-                    self._has_warned = True
-                    return None
-            raise InputError(f"checkpoint.keep_best is {best.metric}. {fix}")
-        self._has_scored = True
-        value = metrics[best.metric]
-        return (value if best.mode == "max" else -value) if math.isfinite(value) else None
 
     def _steps(self) -> list[int]:
         """Pruning may leave a folder that holds only the user's files, and that is no checkpoint."""
-        return [step for step in _steps(self.folder) if _is_checkpoint(self._path(step))]
+        return [step for step in steps_in(self.folder) if is_checkpoint(self._path(step))]
 
     def _path(self, step: int) -> Path:
         return step_folder(self.folder, step)
@@ -405,51 +355,7 @@ class SingleCheckpoint(CheckpointStore):
 
     def _clear_leftovers(self) -> None:
         if (older := self._only.with_name(REPLACED + self._only.name)).exists():
-            self._retire(older, self._only)
+            retire(older, self._only)
         for prefix in (f"{SAVING}{glob.escape(self._only.name)}-", DELETING):
             for path in self.folder.glob(prefix + "[0-9a-f]" * 8):
                 shutil.rmtree(path, ignore_errors=True)
-
-
-def finish_replacing(path: str | os.PathLike[str]) -> Path:
-    """Puts back the checkpoint at `path`, if a save was killed between its two renames. Gives the real path."""
-    real = Path(os.path.realpath(os.path.expanduser(path)))
-    if not real.exists() and (older := real.with_name(REPLACED + real.name)).exists():
-        older.rename(real)
-    return real
-
-
-def step_folder(folder: Path, step: int) -> Path:
-    return folder / f"step-{step:06}"
-
-
-def latest_run_state(folder: Path) -> dict[str, Any]:
-    """Of the newest checkpoint whose manifest is sound, without a look at its tensors. Empty if there is none."""
-    for step in reversed(_steps(folder)):
-        with suppress(InputError):
-            return read_manifest(step_folder(folder, step)).run_state or {}
-    return {}
-
-
-def _steps(folder: Path) -> list[int]:
-    names = (re.fullmatch(r"step-(\d{6}|[1-9]\d{6,})", path.name) for path in folder.glob("step-*"))
-    return sorted(int(name[1]) for name in names if name)
-
-
-def _is_checkpoint(path: Path) -> bool:
-    """Whole or damaged."""
-    return (path / MANIFEST).exists() or any(path.glob(flex.PART_PATTERN))
-
-
-def _files_in(path: Path) -> tuple[list[str], list[str]]:
-    """Those that the manifest lists, itself last, and the others. With no sound manifest, all are others."""
-    found = {
-        each.relative_to(path).as_posix()
-        for each in path.rglob("*")
-        if each.is_symlink() or not each.is_dir()
-    }
-    try:
-        own = [name for name in (*read_manifest(path).files, MANIFEST) if name in found]
-    except InputError:
-        own = []
-    return own, sorted(found.difference(own))

@@ -8,7 +8,7 @@ from pathlib import Path
 import xxhash
 
 from syncline.checkpoint.digest import file_digest
-from syncline.checkpoint.store import latest_run_state
+from syncline.checkpoint.folders import latest_run_state
 from syncline.config.schema import Config
 from syncline.report.example import is_example
 from syncline.report.folder import (

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from syncline.checkpoint.store import latest_run_state
+from syncline.checkpoint.folders import latest_run_state
 from syncline.config.inputs import ModelConfig
 from syncline.config.schema import Config
 from syncline.data.rows import Rows

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from syncline.checkpoint.digest import file_digest
+from syncline.checkpoint.folders import latest_run_state
 from syncline.checkpoint.manifest import MANIFEST, has_manifest, read_manifest
-from syncline.checkpoint.store import latest_run_state
 from syncline.config.checkpoint import CheckpointConfig
 from syncline.config.inputs import ModelConfig
 from syncline.config.load import load_config

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from syncline.checkpoint.store import CheckpointStore, step_folder
+from syncline.checkpoint.folders import step_folder
+from syncline.checkpoint.store import CheckpointStore
 from syncline.config.schema import Config
 from syncline.driver.base import Driver
 from syncline.driver.batch import Batch

@@ -4,9 +4,9 @@ import logging
 import os
 
 from syncline.checkpoint import flex
+from syncline.checkpoint.folders import finish_replacing
 from syncline.checkpoint.manifest import read_manifest
 from syncline.checkpoint.source import Source, open_source
-from syncline.checkpoint.store import finish_replacing
 from syncline.config.schema import Config
 from syncline.errors import InputError
 from syncline.runtime.identity import (
