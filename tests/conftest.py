@@ -152,3 +152,18 @@ def hub(monkeypatch, tmp_path):
             monkeypatch.setattr(huggingface_hub.constants, name, value)
         yield hub
         hub.shutdown()
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """vision_model(family, **text config) -> the folder of a small random vision model, with its processor."""
+    from tests import vision
+
+    made = {}
+
+    def make(family="idefics3", **changes):
+        if (key := repr((family, changes))) not in made:
+            made[key] = vision.save_model(tmp_path_factory.mktemp(family), family, **changes)
+        return made[key]
+
+    return make

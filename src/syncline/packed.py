@@ -7,7 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from xxhash import xxh32_intdigest
 
+from syncline.pictures import FIRST_KEY, Located, Pictures, locate
 from syncline.replay import Replay
 
 TOKEN = np.dtype(">u4")  # as bytes, sequences of these sort as their tokens do
@@ -32,18 +34,21 @@ class PackedBatch:
     # Where each stood in the batch that this was first taken from. An episode's sequences share one.
     indices: np.ndarray
     replays: list[Replay | None] = field(kw_only=True)
+    pictures: list[Pictures] = field(kw_only=True)
 
     @classmethod
     def of(
         cls,
-        sequences: Iterable[tuple[Any, Any, Any]],
+        sequences: Iterable[tuple[Any, ...]],
         temperature: ArrayLike = 1.0,
         bundles: ArrayLike | None = None,
         replays: list[Replay | None] | None = None,
         **more: Any,
     ) -> Self:
-        """Each sequence is (prompt ids, completion ids, the completion's indices to score or None for all)."""
-        prompts, completions, scored = list(zip(*sequences, strict=True)) or ((), (), ())
+        """Each sequence is (prompt ids, completion ids, the completion's indices to score or None for all), and
+        then any pictures."""
+        whole = (each if len(each) > 3 else (*each, ()) for each in sequences)
+        prompts, completions, scored, pictures = list(zip(*whole, strict=True)) or ((), (), (), ())
         counts = sizes = _sizes(completions)
         if all(each is None for each in scored):
             targets = spans(np.zeros_like(sizes), sizes)
@@ -61,6 +66,7 @@ class PackedBatch:
             indices if bundles is None else np.asarray(bundles, dtype=np.int64),
             indices,
             replays=replays or [None] * len(prompts),
+            pictures=list(pictures),
             **more,
         )
 
@@ -81,10 +87,12 @@ class PackedBatch:
         return replace(self, **taken)
 
     def plain(self) -> "PackedBatch":
-        """Only the tokens, with each sequence on its own and indexed by its place."""
+        """Only the tokens and pictures, with each sequence on its own and indexed by its place."""
         own = np.arange(len(self))
         tokens = self.prompts, self.token_ids, self.targets, self.lengths, self.target_counts
-        return PackedBatch(*tokens, self.temperatures, own, own, replays=[None] * len(self))
+        return PackedBatch(
+            *tokens, self.temperatures, own, own, replays=[None] * len(self), pictures=self.pictures
+        )
 
     def within(self, span: range) -> Self:
         """The sequences whose `indices` lie in the span."""
@@ -124,14 +132,29 @@ class PackedBatch:
         return [(prompt + data[start:stop])[: -TOKEN.itemsize] for prompt, (start, stop) in parts]
 
     def paths(self) -> list[bytes]:
-        """The `inputs`, to compare and not to read: a token that is replayed with other experts is another here."""
+        """The `inputs`, to compare and not to read: a token of another picture, or one that is replayed with other
+        experts, is another here. Two paths have all of a picture in common, or none of it."""
         paths = self.inputs()
-        for index, replay in enumerate(self.replays) if any(self.replays) else ():
-            if replay and replay.experts:
-                path = np.frombuffer(paths[index], TOKEN).copy()
-                path[: len(replay.marks)] ^= replay.marks[: len(path)]
-                paths[index] = path.tobytes()
+        if not any(self.replays) and not any(self.pictures):
+            return paths
+        digests = sorted({shown.picture.digest for own in self.pictures for shown in own})
+        keys = {digest: FIRST_KEY + index for index, digest in enumerate(digests)}
+        for index, (replay, pictures) in enumerate(zip(self.replays, self.pictures, strict=True)):
+            path = np.frombuffer(paths[index], TOKEN).copy()
+            located = locate(path, pictures)
+            marks = replay.marks[: len(path)] if replay else np.empty(0, np.uint32)
+            path[: len(marks)] ^= marks
+            for shown, own in located:
+                path[own] = keys[shown.picture.digest] ^ (len(marks) and xxh32_intdigest(path[own].tobytes()))
+            paths[index] = path.tobytes()
         return paths
+
+    def located(self) -> list[Located]:
+        """Each sequence's pictures among its `inputs`."""
+        if not any(self.pictures):
+            return [[]] * len(self)
+        pairs = zip(self.inputs(), self.pictures, strict=True)
+        return [locate(np.frombuffer(each, TOKEN), pictures) for each, pictures in pairs]
 
     def kept(self) -> list[bytes]:
         """[targets]: the set of tokens that each was drawn from. Empty if no replay has any."""
@@ -151,7 +174,7 @@ class PackedBatch:
         return replace(self, replays=parts)
 
 
-_PER_SEQUENCE = [each.name for each in fields(PackedBatch)[3:] if each.name != "replays"]
+_PER_SEQUENCE = [each.name for each in fields(PackedBatch)[3:] if not each.kw_only]
 
 
 def shared_tokens(a: bytes, b: bytes) -> int:

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from syncline.pictures import Pictures
 from syncline.replay import Replay
 
 Messages = list[dict[str, Any]]
@@ -25,6 +26,7 @@ class Prompt:
     token_ids: list[int]
     max_new_tokens: int
     continues: bool = False  # the model goes on from the text of the last message, which is its own
+    pictures: Pictures = ()
 
 
 @dataclass
@@ -70,6 +72,9 @@ class Completion:
     prompt_ids: np.ndarray | None = None  # an episode's own; None: its group's
     earlier: Sequence["Completion"] = ()
     replay: Replay | None = None
+    pictures: Pictures | None = (
+        None  # an episode's own, in its prompt and its tools' results; None: its group's
+    )
 
     def __post_init__(self) -> None:
         self.token_ids, self.versions = _array(self.token_ids, np.int32), _array(self.versions, np.int32)
@@ -106,6 +111,10 @@ class Completion:
         """The ids that it follows, given its group's prompt."""
         return prompt.token_ids if self.prompt_ids is None else self.prompt_ids.tolist()
 
+    def shown(self, prompt: Prompt) -> Pictures:
+        """Its sequence's pictures, given its group's prompt."""
+        return prompt.pictures if self.pictures is None else self.pictures
+
 
 def _array(given: Any, dtype: type) -> np.ndarray:
     return np.frombuffer(given, dtype) if type(given) is bytes else np.asarray(given, dtype)
@@ -126,10 +135,10 @@ class Drawn:
             architecture, [(s.after(prompt), s.token_ids.tolist(), s.replay) for s in completion.sequences]
         )
 
-    def replays(self, sequences: Sequence[tuple[list[int], list[int], Any]]) -> list[Replay | None]:
+    def replays(self, sequences: Sequence[tuple[Any, ...]]) -> list[Replay | None]:
         """For each of the sample's sequences, as far as its tokens are still those that were drawn."""
         found: list[Replay | None] = []
-        for (prompt_ids, ids, _), (asked, drawn, replay) in zip(
+        for (prompt_ids, ids, *_), (asked, drawn, replay) in zip(
             sequences[::-1], self.sequences[::-1], strict=False
         ):
             if replay and prompt_ids != asked:
@@ -174,6 +183,7 @@ class TokenSequence(NamedTuple):
     prompt_ids: list[int]
     completion_ids: list[int]
     scored: list[int] | None = None  # indices in `completion_ids`; None: all
+    pictures: Pictures = ()
 
     @property
     def scored_ids(self) -> list[int]:

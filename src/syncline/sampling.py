@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from syncline.errors import WorkerLost
+from syncline.pictures import Pictures
 from syncline.samples import Completion
 from syncline.stopping import raise_if_overdue
 
@@ -49,6 +50,7 @@ class Request:
     sampling: Sampling = Sampling()
     session: Hashable | None = None
     experts_from: int = 0  # the position from which they are reported. An earlier turn has those before it
+    pictures: Pictures = ()  # of the prompt
 
 
 class SamplerLost(WorkerLost):

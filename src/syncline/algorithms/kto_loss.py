@@ -57,9 +57,12 @@ class KtoLoss:
 def estimate_kl(sequences: Sequence[TokenSequence], max_length: int, forward: Forward) -> float:
     """The mean log-ratio of each answer after the next one's prompt, cut to `max_length`. Never below 0."""
     mismatched = []
-    for index, (prompt_ids, _, _) in enumerate(sequences):
-        (_, answer, scored), room = sequences[index - 1], max_length - len(prompt_ids)
-        mismatched.append((prompt_ids, answer[:room], scored and [at for at in scored if at < room]))
+    for index, asked in enumerate(sequences):
+        answer, room = sequences[index - 1], max_length - len(asked.prompt_ids)
+        if answer.pictures:  # one in a later turn belongs to the other row, so the answer ends before it
+            room = min(room, [*answer.completion_ids, token := answer.pictures[0].token_id].index(token))
+        scored = answer.scored and [at for at in answer.scored if at < room]
+        mismatched.append((asked.prompt_ids, answer.completion_ids[:room], scored, asked.pictures))
     batch = PackedBatch.of(mismatched)
     return max(0.0, float((forward(batch, "policy") - forward(batch, "reference")).sum()) / len(batch))
 

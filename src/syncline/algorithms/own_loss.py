@@ -16,7 +16,8 @@ from torch import Tensor
 
 from syncline.errors import InputError
 from syncline.packed import PackedBatch
-from syncline.samples import Completion, Drawn, FinishReason, Messages, Prompt
+from syncline.pictures import PictureError, Pictures, Shown, reached
+from syncline.samples import Completion, Drawn, FinishReason, Messages, Prompt, TokenSequence
 from syncline.stopping import terminable_children
 
 
@@ -37,9 +38,11 @@ class Sample:
     scores: dict[str, float | None] = field(default_factory=dict)
     advantage: Any = 0.0  # a number, or one for each token
     data: dict[str, Any] = field(default_factory=dict)
-    # An agent's other sequences, as (prompt_ids, completion_ids, sampled). Their tokens count as the sample's first.
-    earlier: list[tuple[list[int], list[int], list[int] | None]] = field(default_factory=list)
+    # An agent's other sequences, as (prompt_ids, completion_ids, sampled), and fourth any pictures. Their tokens count
+    # as the sample's first.
+    earlier: list[tuple[Any, ...]] = field(default_factory=list)
     replay: Drawn | None = field(default=None, repr=False)  # the sampler's kept tokens and experts
+    pictures: Pictures = ()  # those whose placeholders are among its ids, in order
 
 
 Item = Sample | tuple[Sample, ...]
@@ -47,11 +50,12 @@ Item = Sample | tuple[Sample, ...]
 
 def make_sample(prompt: Prompt, completion: Completion, temperature: float, architecture: str) -> Sample:
     """A copy, since the user may change it and a row's prompt is used again."""
-    *earlier, (prompt_ids, completion_ids, sampled) = [
-        (
+    *earlier, (prompt_ids, completion_ids, sampled, pictures) = [
+        TokenSequence(
             list(each.after(prompt)),
             each.token_ids.tolist(),
             None if each.sampled is None else each.sampled.tolist(),
+            each.shown(prompt),
         )
         for each in completion.sequences
     ]
@@ -67,7 +71,8 @@ def make_sample(prompt: Prompt, completion: Completion, temperature: float, arch
         logprobs=torch.tensor(completion.sampled_logprobs, dtype=torch.float32),
         reward=completion.reward,
         scores=dict(completion.scores),
-        earlier=earlier,
+        earlier=[*map(as_earlier, earlier)],
+        pictures=pictures,
         replay=Drawn.of(architecture, prompt, completion),
     )
 
@@ -78,8 +83,13 @@ def model_inputs(sample: Sample) -> tuple[Any, ...]:
     return *parts, sample.temperature, sample.replay
 
 
-def _sequences(sample: Sample) -> list[tuple[list[int], list[int], list[int] | None]]:
-    return [*sample.earlier, (sample.prompt_ids, sample.completion_ids, sample.sampled)]
+def as_earlier(sequence: TokenSequence) -> tuple[Any, ...]:
+    return sequence[: 4 if sequence.pictures else 3]
+
+
+def _sequences(sample: Sample) -> list[TokenSequence]:
+    last = TokenSequence(sample.prompt_ids, sample.completion_ids, sample.sampled, sample.pictures)
+    return [*(TokenSequence(*each) for each in sample.earlier), last]
 
 
 @dataclass
@@ -107,7 +117,7 @@ def pack_samples(
             if fault := _fault(sample, vocab_size):
                 raise InputError(f"In item {index}, {fault}.")
             # An agent that never called the model has no completion. A last token is only predicted, so any will do.
-            own = [(prompt_ids, ids or [0], sampled) for prompt_ids, ids, sampled in _sequences(sample)]
+            own = [each._replace(completion_ids=each.completion_ids or [0]) for each in _sequences(sample)]
             sequences += own
             drawn = sample.replay
             replays += (
@@ -127,15 +137,23 @@ def pack_samples(
 def _fault(sample: Sample, vocab_size: int) -> str | None:
     """A model would read an id that it lacks as zeros, without a word."""
     earlier, temperature = sample.earlier, sample.temperature
-    if not isinstance(earlier, list) or not all(isinstance(s, tuple | list) and len(s) == 3 for s in earlier):
+    if not isinstance(earlier, list) or not all(
+        isinstance(s, tuple | list) and len(s) in (3, 4) for s in earlier
+    ):
         return f"earlier is {earlier!r:.60}. Make it a list of (prompt_ids, completion_ids, sampled)"
-    for prompt_ids, completion_ids, sampled in _sequences(sample):
+    for prompt_ids, completion_ids, sampled, pictures in _sequences(sample):
         for name, ids in {"prompt_ids": prompt_ids, "completion_ids": completion_ids}.items():
             may_be_empty = name == "completion_ids" and isinstance(sampled, list)
             if not _are_indices(ids, vocab_size) or not (ids or may_be_empty):
                 return f"{name} is {ids!r:.60}. Make it a list of one or more ints from 0 to {vocab_size - 1}"
         if sampled is not None and not _are_indices(sampled, length := len(completion_ids)):
             return f"sampled is {sampled!r:.60}. Make it None, or a list of ints from 0 to {length - 1}"
+        if not isinstance(pictures, tuple | list) or not all(isinstance(each, Shown) for each in pictures):
+            return f"pictures is {pictures!r:.60}. Take it from a sample that has them"
+        try:
+            reached(prompt_ids + completion_ids, pictures)
+        except PictureError as error:
+            return f"the sample {error}. Keep each picture's tokens whole"
     if temperature is not None and not (isinstance(temperature, Real) and 0 <= temperature < math.inf):
         return f"temperature is {temperature!r:.60}. Make it None, or a number of 0 or more"
     if not isinstance(sample.replay, Drawn | None):

@@ -28,6 +28,10 @@ class ModelConfig(Section):
     """The token that ends a text, in place of the tokenizer's. It is added if it is new."""
     trust_remote_code: bool = False
     """Run the [model's own code](models.md#remote-code), from its folder. Read that code first."""
+    processor: dict[str, Any] = {}
+    """Arguments of a [vision model's](pictures.md) image processor, such as `{do_image_splitting: false}`."""
+    tower: Literal["frozen", "full", "lora"] = "frozen"
+    """Whether its [vision tower](pictures.md#the-tower) stays as it is, trains whole, or gets `lora`'s adapters."""
 
     @model_validator(mode="before")
     @classmethod

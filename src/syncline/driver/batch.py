@@ -115,9 +115,10 @@ class RolloutBatch(Batch):
         prompts = {id(group): np.array(group.prompt.token_ids, TOKEN) for group in self.groups}
         sequences, indices, replays = [], [], []
         for index in np.asarray(chosen, dtype=np.int64).tolist():
+            group = self._members[index][0]
             for each in self.completions[index].sequences:
-                prompt = prompts[id(self._members[index][0])] if each.prompt_ids is None else each.prompt_ids
-                sequences.append((prompt, each.token_ids, each.sampled))
+                prompt = prompts[id(group)] if each.prompt_ids is None else each.prompt_ids
+                sequences.append((prompt, each.token_ids, each.sampled, each.shown(group.prompt)))
                 indices.append(index)
                 replays.append(each.replay)
         packed = kind.of(sequences, self._config.rollout.temperature, replays=replays, **fields)

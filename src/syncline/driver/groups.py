@@ -24,7 +24,8 @@ def training_sampling(config: Config) -> Sampling:
 
 def request_for(prompt: Prompt, coordinates: tuple[int | str, ...], sampling: Sampling) -> Request:
     """The sample's noise follows from its `coordinates` alone, and not from where or when it is sampled."""
-    return Request(prompt.token_ids, prompt.max_new_tokens, noise_key(*coordinates), sampling)
+    key = noise_key(*coordinates)
+    return Request(prompt.token_ids, prompt.max_new_tokens, key, sampling, pictures=prompt.pictures)
 
 
 def make_group(draw: int, prompt: Prompt, completions: list[Completion], detokenizer: Detokenizer) -> Group:

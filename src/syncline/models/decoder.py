@@ -10,7 +10,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from syncline.models.families import FAMILIES
-from syncline.models.layer_inputs import LayerInputs
+from syncline.models.layer_inputs import Carried, LayerInputs
 from syncline.models.layers.attention import Attention
 from syncline.models.layers.experts import Experts
 from syncline.models.layers.fused_layer import FusedLayer
@@ -22,6 +22,8 @@ from syncline.models.layers.placement import Placement, in_rows, replicated, sli
 from syncline.models.layers.recurrent import Recurrence
 from syncline.models.layers.rotary import RotaryTables
 from syncline.models.layers.routing import Watcher
+from syncline.models.multimodal import whole_model
+from syncline.models.sight import Seen, Sight
 from syncline.models.sizes import expert_layers
 from syncline.models.skeleton import skeleton
 from syncline.models.spec import SCORE, ModelSpec
@@ -44,6 +46,9 @@ class Packed:
     routing: Watcher | None = None  # of the routers' choices
     # Puts the last hidden states of a prefix that ran apart before this pass's. Targets then index both.
     with_prefix: Callable[[Tensor], Tensor] | None = None
+    seen: Seen | None = None
+    # With M-RoPE, if they aren't `positions`: [3, tokens], or [tokens] where all three are equal.
+    rotary_positions: Tensor | None = None
 
 
 class Decoder(nn.Module):
@@ -70,18 +75,29 @@ class Decoder(nn.Module):
             self.model.layers[str(index)] = layer
             self.placements |= splitter.split(layer, index)
         self._inputs = LayerInputs(original, config, mesh.tp, dtype) if self.family.has_layer_inputs else None
-        self.stage_width = (
-            self._inputs.width if self._inputs else config.hidden_size
-        )  # a token's, between stages
+        vision = None if spec.why_blind else spec.vision
+        self._deepstack = vision.deepstack if vision else 0
+        # Later stages' layers get their features beside the hidden states.
+        self._handed_on = max(0, self._deepstack - len(spans[0])) if spans else 0
+        self.stage_width = (  # a token's, between stages
+            self._inputs.width if self._inputs else config.hidden_size * (1 + self._handed_on)
+        )
         self.placements |= {place.spec.name: [place] for place in self._add_ends(original)}
         fuse_norms(self.model, self.family.norms_from_zero)
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(spec.trains(name))
+        self.sight = Sight(spec, mesh, dtype) if vision and mesh.pp.index == 0 else None
+        self.placements |= self.sight.placements("sight") if self.sight else {}
         # Rounded to the compute dtype, as transformers rounds it.
         scale = torch.tensor(getattr(original.embed_tokens, "scalar_embed_scale", 1), dtype=dtype).item()
-        self._embedding_scale = scale * getattr(config, self.family.embedding_multiplier, 1)
+        self._input_scale = getattr(
+            config, self.family.embedding_multiplier, 1
+        )  # of a picture's features too
+        self._embedding_scale = scale * self._input_scale
         self._logit_divisor = 1 if spec.scores else getattr(config, self.family.logit_divisor, 1)
-        self._rotary = RotaryTables(original)
+        self._rotary = RotaryTables(
+            whole_model(spec.multimodal).get_decoder() if vision and vision.mrope else original
+        )
         self.allocate_buffers(torch.device("meta"))
         self.eval()  # dropout would make the trainer and the sampler disagree
 
@@ -183,16 +199,16 @@ class Decoder(nn.Module):
         """Runs one stage: from the tokens on the first and from `hidden` on the others, to [tokens, `stage_width`],
         or on the last to its hidden states. With `targets`, that goes on to their log-probs, or a reward model's
         scores. Every tp, cp and ep rank must call it, with the same `recompute`."""
-        carried = None
+        carried, added = None, list[Tensor]()
         if hidden is None:
-            hidden = self.model.embed_tokens(packed.token_ids).to(self.dtype)
-            if self._embedding_scale != 1:
-                hidden = hidden * self._embedding_scale
-            carried = self._inputs and self._inputs.start(self.model, packed.token_ids, hidden)
+            hidden, carried, added = self._embed(packed)
         elif self._inputs:
             hidden, carried = self._inputs.part(hidden)
-        hidden = hidden[None]
-        tables = self._rotary(hidden, packed.positions, self.stages[stage])
+        elif self._handed_on:
+            hidden, *added = hidden.chunk(1 + self._handed_on, 1)
+        hidden, first_added = hidden[None], self._deepstack - len(added)
+        rotary = packed.positions if packed.rotary_positions is None else packed.rotary_positions
+        tables = self._rotary(hidden, rotary, self.stages[stage])
         common = {"attention": packed.attention, "recurrence": packed.recurrence, "routing": packed.routing}
         positions = packed.positions[None]
         for index, table in zip(self.stages[stage], tables, strict=True):
@@ -202,12 +218,33 @@ class Decoder(nn.Module):
                 hidden = torch.utils.checkpoint.checkpoint(layer, hidden, use_reentrant=False, **arguments)
             else:
                 hidden = layer(hidden, **arguments)
+            if first_added <= index < self._deepstack:
+                hidden = hidden + added[index - first_added]
+        if self._handed_on and stage != self.last_stage:
+            return torch.cat([hidden[0], *added[-self._handed_on :]], 1)
         if self._inputs and carried and stage != self.last_stage:
             return self._inputs.join(hidden[0], carried)
         if stage != self.last_stage or not targets:
             return hidden[0].clone() if hidden.requires_grad else hidden[0]  # FSDP can't hook a view
         hidden = packed.with_prefix(hidden[0]) if packed.with_prefix else hidden[0]
         return torch.cat([self._outputs(hidden, each) for each in targets], -1)
+
+    def _embed(self, packed: Packed) -> tuple[Tensor, Carried | None, list[Tensor]]:
+        """The first layer's inputs, and with deepstack what is added to the first layers' outputs."""
+        token_ids, seen, added = packed.token_ids, packed.seen, []
+        hidden = self.model.embed_tokens(token_ids).to(self.dtype)
+        if self._embedding_scale != 1:
+            hidden = hidden * self._embedding_scale
+        if self.sight and seen:
+            first, *later = self.sight(seen).unbind(1)
+            hidden = hidden.index_copy(0, seen.places, first * self._input_scale)
+            added = [torch.zeros_like(hidden).index_copy(0, seen.places, each) for each in later]
+            if self._inputs:  # Gemma 4's layers take the padding token's inputs there
+                token_ids = token_ids.index_fill(0, seen.places, self.spec.config.pad_token_id)
+        elif self._handed_on:
+            added = [torch.zeros_like(hidden)] * self._handed_on
+        hidden = self.sight.tie(hidden) if self.sight else hidden
+        return hidden, self._inputs.start(self.model, token_ids, hidden) if self._inputs else None, added
 
     def _outputs(self, hidden: Tensor, targets: Targets) -> Tensor:
         rows = self.head_inputs(hidden[targets.positions])

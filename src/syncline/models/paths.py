@@ -11,6 +11,7 @@ from syncline.models import stages
 from syncline.models.decoder import Decoder
 from syncline.models.general.build import has_experts
 from syncline.models.general.decoder import GeneralDecoder
+from syncline.models.multimodal import whole_model
 from syncline.models.sizes import expert_layers
 from syncline.models.spec import ModelSpec
 from syncline.parallel.mesh import Layout, Mesh
@@ -28,7 +29,8 @@ def outline(spec: ModelSpec) -> Any:
     """The whole model's decoder, to read names and shapes from. Callers share it, so none may change it."""
     known = _outlines.setdefault(spec.skeleton, {})
     adapters = repr((spec.lora, spec.token_rows)) if spec.lora else None
-    if (key := (spec.general, spec.scores, spec.tied_in_files, adapters)) not in known:
+    tower = None if spec.source.tower == "frozen" else (spec.source.tower, whole_model(spec.multimodal))
+    if (key := (spec.general, spec.scores, spec.tied_in_files, adapters, tower)) not in known:
         # A general decoder would make its buffers for real.
         with torch.device("meta") if spec.general else nullcontext():
             known[key] = make_decoder(spec, Mesh(), torch.float32)

@@ -1,11 +1,14 @@
 """transformers' own model of a config, with no memory for its weights."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 _KEPT = 16
 _built: dict[tuple[Any, ...], Any] = {}
@@ -22,6 +25,17 @@ def skeleton(config: Any, trust_remote_code: bool = False, kind: str = "AutoMode
                 copy.deepcopy(config), trust_remote_code=trust_remote_code, attn_implementation="eager"
             )
     return _built[key]
+
+
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Modules that are built meanwhile get real buffers, and parameters with no memory."""
+
+    def moved(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(moved):  # type: ignore[arg-type]
+        yield
 
 
 def module_name(model: nn.Module, module: nn.Module | None) -> str | None:

@@ -20,9 +20,11 @@ from syncline.models.known import rope_settings, why_general
 from syncline.models.peft import Adapter, read_adapter
 from syncline.models.remote import RemoteCode, find_code, needs_trust
 from syncline.models.skeleton import skeleton
+from syncline.models.vision import Vision, vision_of
 from syncline.models.vocabulary import SIZE_KEYS, AddedTokens, add_tokens, find_added, resized
 from syncline.shards.files import (
     ADAPTER_FILES,
+    PROCESSOR_FILES,
     TOKENIZER_CONFIG,
     auto_classes,
     first_file,
@@ -67,10 +69,42 @@ class ModelSpec:
     # With LoRA: the ids whose rows train, by their table's module. A tied head has the embedding's.
     token_rows: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     start: "ModelSpec | None" = None  # with `lora.adapter` merged in
+    # Once its weights have been looked at: a hash of its vision tower's frozen tensors, or what is wrong with them.
+    tower_digest: str = ""
+    tower_fault: str | None = None
 
     def trains(self, name: str) -> bool:
         """Whether training changes the tensor of that name."""
+        if self.in_tower(name) and not is_adapter(name):
+            return self.source.tower == "full"
         return self.lora is None or is_adapter(name) or name == SCORE or self.lora.saves(name)
+
+    @cached_property
+    def vision(self) -> Vision | None:
+        return self.multimodal and vision_of(self.multimodal)
+
+    def in_tower(self, name: str) -> bool:
+        """Of a tensor or a module, as transformers' whole model names it."""
+        return self.vision is not None and name.removeprefix("model.").partition(".")[0] in self.vision.tower
+
+    @cached_property
+    def why_blind(self) -> str | None:
+        """Why it can't read pictures, as a clause and then the fix."""
+        if self.vision is None:
+            kind = (
+                f"pictures for a {self.multimodal.model_type} aren't supported" if self.multimodal else None
+            )
+            return f"{kind or 'it has no vision tower'}. Use one of the families in docs/pictures.md."
+        if not first_file(self.folder_with(*PROCESSOR_FILES), PROCESSOR_FILES[:2]):
+            return "it has no processor files. Save the model's processor in its folder too."
+        if self.general and not self.vision.is_plain:
+            return (
+                f"its pictures need the tuned path, which it can't take: {self.general}. Use another model."
+            )
+        return self.tower_fault
+
+    def with_frozen_tower(self) -> "ModelSpec":
+        return replace(self, source=self.source.model_copy(update={"tower": "frozen"}))
 
     @property
     def context_length(self) -> int:

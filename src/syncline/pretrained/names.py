@@ -34,7 +34,7 @@ def names_of(spec: ModelSpec) -> "Names":
     config = copy.deepcopy(spec.config)
     if spec.tied_in_files:
         config.tie_word_embeddings = True
-    spec = replace(spec, config=config, lora=None, token_rows={}, scores=False)
+    spec = replace(spec.with_frozen_tower(), config=config, lora=None, token_rows={}, scores=False)
     key = (spec.source.path, spec.general, spec.skeleton, spec.multimodal and whole_model(spec.multimodal))
     if key not in _kept:
         if len(_kept) >= _KEPT:

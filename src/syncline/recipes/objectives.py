@@ -11,7 +11,7 @@ from syncline.algorithms.distill_loss import DistillLoss
 from syncline.algorithms.dpo_loss import PairBatch, PairLoss
 from syncline.algorithms.kto_loss import KtoLoss, LabelledBatch, estimate_kl
 from syncline.algorithms.offline_losses import Forward, LikelihoodLoss, RankingBatch, RankingLoss
-from syncline.algorithms.own_loss import OwnLoss, Sample, pack_samples
+from syncline.algorithms.own_loss import OwnLoss, Sample, as_earlier, pack_samples
 from syncline.packed import PackedBatch
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.runtime import Runtime
@@ -77,7 +77,8 @@ def _samples(runtime: Runtime, answers: Sequence[_Answer], batch: PackedBatch, l
             completion_ids=last.completion_ids,
             sampled=last.scored,
             temperature=1.0,
-            earlier=[*earlier],
+            earlier=[*map(as_earlier, earlier)],
+            pictures=last.pictures,
         )
         if isinstance(loss, RankingLoss):
             sample.data["margin"] = example.margin

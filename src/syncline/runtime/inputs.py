@@ -20,11 +20,13 @@ from syncline.data.tokenised import suggest_chat
 from syncline.data.transcripts import Transcriber
 from syncline.errors import InputError
 from syncline.models.classifier import find_classifier
+from syncline.models.processor import Processor
 from syncline.models.sizes import expert_count, experts_per_token
 from syncline.models.spec import ModelSpec, find_model
 from syncline.models.templates import pin_templates
 from syncline.models.variants import with_adapters, with_score_head, with_value_head
 from syncline.pretrained.continued import with_continued_adapter
+from syncline.pretrained.tower import with_tower_checked
 from syncline.pretrained.weights import with_head_as_stored
 from syncline.rewards.loading import Reward
 from syncline.runtime.hardware import find_hardware
@@ -54,6 +56,11 @@ class Inputs:
     @property
     def end_token_ids(self) -> frozenset[int]:
         return self.models.end_token_ids
+
+    @cached_property
+    def processor(self) -> Processor:
+        """The policy's. One that is `why_blind` refuses every picture."""
+        return Processor(self.spec)
 
     @cached_property
     def transcribers(self) -> dict[str, Transcriber]:
@@ -153,8 +160,8 @@ def read_model(
         for classifier in models.classifiers.values():
             classifier.load_tokenizer()
             classifier.fetch_weights()
-        models = models.changed(with_head_as_stored)
-        if any(spec.untied for spec in models.specs.values()):
+        models = models.changed(with_head_as_stored).changed(with_tower_checked)
+        if any(spec.untied or spec.vision for spec in models.specs.values()):
             topology = resolve_topology(config, models, hardware, trains=trains)
     return Inputs(config, models, hardware, topology, tokenizer, correction, started)
 
@@ -202,7 +209,7 @@ def find_models(
 
 
 def _companion_model(companion: Companion, policy: ModelSpec) -> ModelSpec:
-    spec = policy
+    spec = policy.with_frozen_tower()
     if (source := companion.section.model) is not None:
         if not source.tokens and companion.key != TEACHER:
             source = source.model_copy(update={"add_tokens": policy.source.tokens})

@@ -48,9 +48,12 @@ class LogprobCheck:
             return
         length, sampling = min(_PROBE_TOKENS, prompt.max_new_tokens), Sampling(temperature)
         keys = [noise_key("probe", index) for index in range(_PROBE_PROMPTS * self._replicas)]
-        completions = generate(sampler, [Request(prompt.token_ids, length, key, sampling) for key in keys])
+        requests = [
+            Request(prompt.token_ids, length, key, sampling, pictures=prompt.pictures) for key in keys
+        ]
+        completions = generate(sampler, requests)
         batch = PackedBatch.of(
-            [(prompt.token_ids, each.token_ids, None) for each in completions], temperature
+            [(prompt.token_ids, each.token_ids, None, prompt.pictures) for each in completions], temperature
         )
         self.require(policy.forward(batch) - joined([each.logprobs for each in completions]), temperature)
 

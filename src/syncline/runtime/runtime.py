@@ -165,9 +165,9 @@ class Runtime:
             given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "stop": stop}
             found, n, sampling = read_requests(self.inputs, prompts, n=n, max_tokens=max_tokens, **given)
             requests = [
-                Request(each.token_ids, each.max_new_tokens, noise_key(seed, "sample", draw, i), sampling)
+                Request(each.token_ids, each.max_new_tokens, key, sampling, pictures=each.pictures)
                 for draw, each in enumerate(found, self._sampled_prompts)
-                for i in range(n)
+                for key in (noise_key(seed, "sample", draw, i) for i in range(n))
             ]
             completions = iter(self._generate(found[0], requests) if found else ())
             self._sampled_prompts += len(found)

@@ -26,6 +26,7 @@ from syncline.parallel.allocator import keep_freed_memory
 from syncline.parallel.bridge import Bridge, MeetingPoint
 from syncline.parallel.device import free_cached_memory
 from syncline.parallel.mesh import make_mesh
+from syncline.pretrained.tower import Towers
 from syncline.rollout.base import MB, BaseEngine
 from syncline.rollout.engine import Engine
 from syncline.rollout.general import GeneralEngine
@@ -53,6 +54,10 @@ class Worker:
             self.trainers = self._make_trainers() if trains else {}
         with out_of_memory(topology, "while making room for the sampler's weights", "sampler"):
             self.engine = self._make_engine(topology.sampler) if samples and topology.sampler else None
+        towers = Towers(rank.device)
+        for decoder in (each.decoder for each in (*self.trainers.values(), self.engine) if each):
+            if decoder.sight:
+                decoder.sight.tower = partial(towers.get, decoder.spec, decoder.dtype)
         self._sampler_shards = (
             [*self.engine.decoder.shards(), *self.engine.decoder.buffer_shards()] if self.engine else []
         )

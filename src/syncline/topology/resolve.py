@@ -53,7 +53,8 @@ def companions(config: Config, trains: bool) -> dict[str, Companion]:
         return found
     reference = roles.reference or ReferenceConfig()
     # With LoRA, the policy with its adapters off is the reference, if that is the model from which it started.
-    is_apart = config.lora is None or config.lora.changed("modules_to_save", "adapter")
+    is_apart = config.lora is None or bool(config.lora.changed("modules_to_save", "adapter"))
+    is_apart |= config.model.tower == "full"
     if config.has_reference and (is_apart or reference.changed("model", "trainer")):
         found["reference"] = Companion("roles.reference", reference)
     if config.algorithm.name == "ppo" or roles.critic:

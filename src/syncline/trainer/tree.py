@@ -1,7 +1,7 @@
 """A micro-batch as a prefix tree: tokens that samples share are packed, and so computed, once."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,8 @@ from syncline.models.decoder import Packed
 from syncline.models.layers.attention import attend_masked
 from syncline.models.layers.head import Targets
 from syncline.models.layers.routing import Routing
+from syncline.models.pass_pictures import PassPictures
+from syncline.models.vision import Vision
 from syncline.packed import TOKEN, PackedBatch, joined, shared_tokens, starts
 from syncline.parallel.context import TokenSplit
 from syncline.parallel.device import upload
@@ -34,15 +36,17 @@ class Tree:
     Of its `size` tokens, a `cp` rank packs only its own.
     """
 
-    def __init__(self, batch: PackedBatch, context: int = 0, cp: Axis = Mesh.cp) -> None:
+    def __init__(
+        self, batch: PackedBatch, context: int = 0, cp: Axis = Mesh.cp, vision: Vision | None = None
+    ) -> None:
         is_idle, self.context = not batch, context
         batch = batch or PackedBatch.of([([0], [0], None)])
-        inputs = batch.inputs()
-        paths = batch.paths() if any(batch.replays) else inputs
+        inputs, located, self._pictures = batch.inputs(), batch.located(), PassPictures(vision)
+        paths = batch.paths() if any(batch.replays) or any(located) else inputs
         ends = np.empty(sum(map(len, inputs)) // TOKEN.itemsize, dtype=np.int64)
         copies, predictors = np.zeros_like(ends), [ends[:0]] * len(batch)
         self._runs: list[tuple[np.ndarray, int]] = []
-        token_ids, positions, experts = [], [], []
+        token_ids, positions, experts, any_pictures = [], [], [], any(located)
         previous, path, size = b"", ends[:0], 0  # `path` has where each token of `previous` was packed
         for index in sorted(range(len(batch)), key=paths.__getitem__):
             sequence, shared = np.frombuffer(inputs[index], TOKEN), shared_tokens(previous, paths[index])
@@ -51,6 +55,8 @@ class Tree:
             path = np.concatenate([path[:shared], size - shared + own])
             if replay := batch.replays[index]:
                 experts.append((size, replay.experts_at(shared, len(sequence))))
+            if any_pictures:
+                self._pictures.add(located[index], shared, len(sequence))
             previous, size = paths[index], size + len(own)
             ends[path] = size
             copies[path] += not is_idle
@@ -73,9 +79,12 @@ class Tree:
         self, device: torch.device, routing: Routing | None = None, entropies: bool = False
     ) -> tuple[Packed, list[Targets]]:
         tensor, targets = partial(upload, device=device), self._targets.on(device, entropies)
-        attention = TreeAttention(self._ends, self._key_positions, self._runs, self._split, device)
+        own, pictures = self._split.queries, self._pictures
+        attention = TreeAttention(self._ends, self._key_positions, self._runs, self._split, device, pictures)
         recurrence = TreeRecurrence(self._runs, device, self.context)
-        return Packed(tensor(self.token_ids), tensor(self.positions), attention, recurrence, routing), targets
+        packed = Packed(tensor(self.token_ids), tensor(self.positions), attention, recurrence, routing)
+        seen, rotary = pictures.seen(device, own), pictures.rotary_positions(device, own)
+        return replace(packed, seen=seen, rotary_positions=rotary), targets
 
 
 def _experts_of(
@@ -97,11 +106,13 @@ class _Tile:
     queries: slice  # among the pass's tokens
     keys: Tensor
     window: int | None
+    lasts: Tensor  # for each query, the last token that it may see
     mask: Tensor | None = None
 
 
 class TreeAttention:
-    """Each token sees its ancestors: token i sees j if j <= i < ends[j], the end of j's subtree.
+    """Each token sees its ancestors: token i sees j if j <= i < ends[j], the end of j's subtree. In some
+    families a picture's token also sees the rest of its run, inside which no tree branches.
 
     Where `flash` can't be used, it works a tile of consecutive tokens at a time. In depth-first order,
     whatever a tile sees before itself is an ancestor of its first token, so the cost follows each sample's
@@ -120,7 +131,9 @@ class TreeAttention:
         runs: flash.Runs,
         split: TokenSplit,
         device: torch.device,
+        pictures: PassPictures,
     ) -> None:
+        self._pictures = pictures
         self._ends, self._positions, self._runs, self._device = ends, positions, runs, device
         self._device_ends, self._device_positions = upload(ends, device), upload(positions, device)
         self.split, self._device_queries = split, upload(split.queries, device)
@@ -139,7 +152,7 @@ class TreeAttention:
         cap: float | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        if flash.fits(query, cap):
+        if flash.fits(query, cap) and self._pictures.ahead(window) is None:
             self._paths = self._paths or flash.Paths(self._runs, self.split, self._device)
             return self._paths.attend(query, key, value, scale, window, cap, sinks)
         if window not in self._tiles:
@@ -166,17 +179,18 @@ class TreeAttention:
     def _tile(self, start: int, window: int | None) -> _Tile:
         queries = slice(start, start + TILE_TOKENS)
         tokens = self.split.queries[queries]
-        stop = tokens[-1] + 1
+        lasts = tokens if (ahead := self._pictures.ahead(window)) is None else tokens + ahead[tokens]
+        stop = lasts.max() + 1
         seen = self._ends[:stop] > tokens[0]
         if window is not None:
             seen &= self._positions[:stop] > self._positions[tokens].min() - window
-        return _Tile(queries, upload(np.flatnonzero(seen), self._device), window)
+        return _Tile(queries, upload(np.flatnonzero(seen), self._device), window, upload(lasts, self._device))
 
     def mask(self, tile: _Tile, dtype: torch.dtype) -> Tensor:
         if tile.mask is not None:
             return tile.mask
         queries = self._device_queries[tile.queries, None]
-        hidden = (tile.keys > queries) | (queries >= self._device_ends[tile.keys])
+        hidden = (tile.keys > tile.lasts[:, None]) | (queries >= self._device_ends[tile.keys])
         if tile.window is not None:
             hidden |= self._device_positions[queries] - self._device_positions[tile.keys] >= tile.window
         mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)

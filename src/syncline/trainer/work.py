@@ -220,10 +220,10 @@ class Work:
 def _trees(job: Job, decoder: AnyDecoder) -> dict[_Pass, Any]:
     if decoder.spec.general:
         return dict(enumerate(map(PaddedRows, job.micro_batches)))
-    cp = decoder.mesh.cp
+    cp, vision = decoder.mesh.cp, decoder.spec.vision
     contexts = {index: tokens for span, tokens in job.prefixes for index in span}
     trees: dict[_Pass, Any] = {
-        index: Tree(batch, contexts.get(index, 0) if batch else 0, cp)
+        index: Tree(batch, contexts.get(index, 0) if batch else 0, cp, vision)
         for index, batch in enumerate(job.micro_batches)
     }
     for prefix in job.prefixes:
@@ -232,8 +232,8 @@ def _trees(job: Job, decoder: AnyDecoder) -> dict[_Pass, Any]:
         own = PackedBatch.of([])
         if token_ids is not None:
             experts = batches[0].take([0]).replaying(mask=False, routing=True).replays
-            own = PackedBatch.of([(token_ids, [0], None)], replays=experts)
-        trees[prefix] = tree = Tree(own, 0, cp)
+            own = PackedBatch.of([(token_ids, [0], None, batches[0].pictures[0])], replays=experts)
+        trees[prefix] = tree = Tree(own, 0, cp, vision)
         tree.copies *= sum(map(len, batches))
     return trees
 

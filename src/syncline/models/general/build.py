@@ -2,16 +2,14 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from syncline.errors import InputError
+from syncline.models.skeleton import parameters_on_meta
 from syncline.models.spec import ModelSpec
 
 # Set wherever a config has the key.
@@ -55,7 +53,7 @@ def build_model(spec: ModelSpec, dtype: torch.dtype) -> Any:
     if spec.scores:  # some families tie more than their head by this key
         config.tie_word_embeddings = spec.tied_in_files
     try:
-        with _parameters_on_meta(), torch.random.fork_rng([]):
+        with parameters_on_meta(), torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)  # so that a random buffer is the same on every rank
             model = transformers.AutoModelForCausalLM.from_config(config, **options)
     except Exception as error:
@@ -75,15 +73,6 @@ def build_model(spec: ModelSpec, dtype: torch.dtype) -> Any:
 
 def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:200]}"
-
-
-@contextmanager
-def _parameters_on_meta() -> Iterator[None]:
-    def moved(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    with register_module_parameter_registration_hook(moved):  # type: ignore[arg-type]
-        yield
 
 
 def _freeze(model: nn.Module) -> None:

@@ -22,6 +22,7 @@ from syncline.models.layers.head import Targets
 from syncline.models.layers.linear import WeightGradients
 from syncline.models.layers.placement import replicated
 from syncline.models.layers.products import gradient_of
+from syncline.models.sight import Seen, Sight
 from syncline.models.spec import SCORE, ModelSpec
 from syncline.parallel.mesh import Mesh
 from syncline.shards.box import Shard
@@ -33,6 +34,7 @@ class Padded:
 
     token_ids: Tensor  # [rows * width]
     width: int
+    seen: Seen | None = None
 
 
 class GeneralDecoder(nn.Module):
@@ -68,6 +70,8 @@ class GeneralDecoder(nn.Module):
         }
         for parameter in self.parameters():
             parameter.requires_grad_(spec.trains(names[parameter]))
+        self.sight = None if spec.why_blind else Sight(spec, mesh, dtype)
+        self.placements |= self.sight.placements("sight") if self.sight else {}
         self._stored_buffers = {
             name: torch.empty_like(
                 each, device="meta", dtype=torch.float32 if each.is_floating_point() else None
@@ -125,11 +129,13 @@ class GeneralDecoder(nn.Module):
         recompute: bool = False,
     ) -> Tensor:
         """The targets' log-probs, or their scores. No token sees the padding after it, so that needs no mask."""
-        features = self.run(packed.token_ids.view(-1, packed.width), recompute)[0].flatten(0, 1)
+        features = self.run(packed.token_ids.view(-1, packed.width), recompute, packed.seen)[0].flatten(0, 1)
         outputs = torch.cat([self._outputs(features[each.positions], each) for each in targets], -1)
         return self._for_fsdp(outputs, self._ends)
 
-    def run(self, token_ids: Tensor, recompute: bool = False, **arguments: Any) -> tuple[Tensor, Any]:
+    def run(
+        self, token_ids: Tensor, recompute: bool = False, seen: Seen | None = None, **arguments: Any
+    ) -> tuple[Tensor, Any]:
         """token_ids [rows, width] -> features [rows, width, ...], and all that the model returns. Features are
         a linear head's or a score head's inputs, and for any other head the logits."""
         self._recomputes = recompute
@@ -140,11 +146,23 @@ class GeneralDecoder(nn.Module):
             self._casts.applied(self._is_widened),
             self.head.skipped() if self.head else nullcontext() as taken,
         ):
+            arguments |= self._embedded(token_ids, seen)
             if self.spec.scores:
-                outputs = getattr(self.model, base_name(self.model))(input_ids=token_ids, **arguments)
+                outputs = getattr(self.model, base_name(self.model))(**arguments)
                 return outputs[0], outputs
-            outputs = self.model(input_ids=token_ids, **arguments)
+            outputs = self.model(**arguments)
         return taken[0] if taken else outputs.logits, outputs
+
+    def _embedded(self, token_ids: Tensor, seen: Seen | None) -> dict[str, Tensor]:
+        """As the whole model hands them to its text model, where the tower has a part in them."""
+        if not self.sight or not (seen or self.sight.trained):
+            return {"input_ids": token_ids}
+        flat = token_ids.flatten()
+        # A placeholder's id may lie beyond the table.
+        hidden = self.model.get_input_embeddings()(flat.index_fill(0, seen.places, 0) if seen else flat)
+        if seen:
+            hidden = hidden.index_copy(0, seen.places, self.sight(seen)[:, 0].to(hidden.dtype))
+        return {"inputs_embeds": self.sight.tie(hidden).unflatten(0, token_ids.shape)}
 
     def logits(self, features: Tensor) -> Tensor:
         """[rows, ...] -> float32 [rows, vocabulary]"""

@@ -61,6 +61,7 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
     """Meanwhile the model is its base."""
     layers = [module for module in model.modules() if isinstance(module, Adapted | TokenRows)]
     layers += getattr(model, "adapters", [])  # on the general path
+    layers += filter(None, [getattr(model, "sight", None)])
     for layer in layers:
         layer.is_on = False
     try:

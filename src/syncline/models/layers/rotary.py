@@ -21,11 +21,11 @@ class RotaryTables:
 
     def __call__(self, like: Tensor, positions: Tensor, layers: Sequence[int]) -> list[Any]:
         """Cosines and sines for each of `layers`. Some families have a table for each type of layer."""
-        module = self._module.to(like.device)
+        module, positions = self._module.to(like.device), positions.unsqueeze(-2)
         if not hasattr(module, "layer_types"):
-            return [module(like, positions[None])] * len(layers)
+            return [module(like, positions)] * len(layers)
         kinds = [self._config.layer_types[index] for index in layers]
-        tables = {kind: module(like, positions[None], kind) for kind in set(kinds)}
+        tables = {kind: module(like, positions, kind) for kind in set(kinds)}
         return [tables[kind] for kind in kinds]
 
     @property

@@ -1,0 +1,158 @@
+"""A picture as its file's bytes, and where its tokens lie in a sequence."""
+
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+import xxhash
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_PIXELS = 80_000_000  # decoded, that is 240 MB
+MAX_BYTES = 64 * 2**20
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow reads some others by running a program
+TOO_LARGE = "is over 64 MiB, the limit. Scale it down."
+_TOO_MANY_PIXELS = f"has over {MAX_PIXELS:,} pixels, the limit. Scale it down."
+FIRST_KEY = 2**31  # no token has such an id
+
+
+class PictureError(ValueError):
+    """Its text is a clause, such as "is cut short. Replace it." Whoever knows the picture's place puts that first."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Two are equal if their files are."""
+
+    data: bytes = field(compare=False, repr=False)
+    digest: str
+    size: tuple[int, int]  # width and height, upright
+
+    @classmethod
+    def of(cls, given: "bytes | Image") -> Self:
+        """Decodes it once, so that a broken one is found here and not on a rank."""
+        data = given if isinstance(given, bytes) else as_file(given)
+        if len(data) > MAX_BYTES:
+            raise PictureError(TOO_LARGE)
+        with opened(io.BytesIO(data)) as image:
+            return cls(data, xxhash.xxh3_128_hexdigest(data), _upright(image).size)
+
+    def image(self) -> "Image":
+        """As a person sees it: upright, in RGB, and on white where it is transparent."""
+        with opened(io.BytesIO(self.data)) as image:
+            return _in_rgb(_upright(image))
+
+
+@contextmanager
+def opened(file: Any) -> Iterator["Image"]:
+    """With only its header read. Whatever goes wrong in decoding it meanwhile is a PictureError too."""
+    from PIL import Image
+
+    with _explained():
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(file, formats=FORMATS)
+        with image:
+            _check_pixels(image)
+            yield image
+
+
+def as_file(image: "Image") -> bytes:
+    with _explained():
+        _check_pixels(image)
+        _in_rgb(_upright(image)).save(file := io.BytesIO(), "PNG", compress_level=1)
+        return file.getvalue()
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    from PIL import Image
+
+    try:
+        yield
+    except (PictureError, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise PictureError(_TOO_MANY_PIXELS) from None
+    except Image.UnidentifiedImageError:
+        raise PictureError("is not a JPEG, PNG, WebP, GIF, BMP or TIFF file. Save it as one.") from None
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise PictureError(f"can't be read ({error!s:.200}). Replace it.") from None
+
+
+def _check_pixels(image: "Image") -> None:
+    if image.width * image.height > MAX_PIXELS:
+        raise PictureError(_TOO_MANY_PIXELS)
+
+
+def _upright(image: "Image") -> "Image":
+    from PIL import ImageOps
+
+    return ImageOps.exif_transpose(image)
+
+
+def _in_rgb(image: "Image") -> "Image":
+    from PIL import Image
+
+    if image.mode.startswith("I;16"):  # `convert` would clip it to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+class Shown(NamedTuple):
+    """A picture as one model reads it. A sequence's pictures take its placeholders in order."""
+
+    picture: Picture
+    token_id: int  # the placeholder, whose embeddings the picture's features replace
+    tokens: int  # how many it takes
+    grid: tuple[int, int] | None = None  # with M-RoPE: their rows and columns
+
+
+Pictures = tuple[Shown, ...]
+Located = list[tuple[Shown, np.ndarray]]
+
+
+def locate(token_ids: np.ndarray, pictures: Pictures) -> Located:
+    """Each picture that the tokens reach, with the positions of its placeholders. The last may be cut short."""
+    if not pictures:
+        return []
+    places = np.flatnonzero(token_ids == pictures[0].token_id)
+    parts = np.split(places, list(accumulate(each.tokens for each in pictures)))
+    return [(each, own) for each, own in zip(pictures, parts, strict=False) if len(own)]
+
+
+def reached(token_ids: Sequence[int], pictures: Pictures, token_id: int | None = None) -> Pictures:
+    """The first of the pictures, which the placeholders are exactly enough for. `token_id` is the model's."""
+    token_id = pictures[0].token_id if pictures else token_id
+    count = 0 if token_id is None else int(np.count_nonzero(np.asarray(token_ids) == token_id))
+    sums = [0, *accumulate(each.tokens for each in pictures)]
+    if count not in sums:
+        raise PictureError(f"has {count} picture tokens (id {token_id}), and its pictures take {sums[-1]}")
+    return pictures[: sums.index(count)]
+
+
+def rotary_positions(length: int, located: Located) -> np.ndarray:
+    """M-RoPE's [time, height and width, tokens]. After a picture, text goes on from its largest position."""
+    positions = np.tile(np.arange(length), (3, 1))
+    for shown, own in located:
+        assert shown.grid is not None
+        start, (rows, columns) = positions[0, own[0]], np.divmod(np.arange(len(own)), shown.grid[1])
+        positions[:, own] = start + np.stack([np.zeros_like(rows), rows, columns])
+        positions[:, own[-1] + 1 :] -= shown.tokens - max(shown.grid)
+    return positions
+
+
+def run_ends(length: int, located: Located) -> np.ndarray:
+    """For each position, that of the last placeholder in a row with it. Any other token has its own."""
+    lasts = np.arange(length)
+    for _, own in located:
+        for run in np.split(own, np.flatnonzero(np.diff(own) > 1) + 1):
+            lasts[run] = run[-1]
+    return lasts
