@@ -22,6 +22,7 @@ from syncline.data.table import Row, RowError
 from syncline.data.tokenised import Tokenised
 from syncline.data.tokens.answers import Answers, answers_of, as_context
 from syncline.data.tokens.chat import Chat
+from syncline.data.tokens.parts import Processor
 from syncline.errors import InputError
 from syncline.samples import Messages, OfflineExample, TokenSequence, common_prefix
 
@@ -37,9 +38,15 @@ class OfflineExamples(Tokenised[OfflineExample]):
     unwanted = 'says not to learn it, with "label": false or "weight": 0 on every answer'
 
     def __init__(
-        self, rows: Rows, tokenizer: Any, max_length: int, end_token_ids: frozenset[int], vocab_size: int
+        self,
+        rows: Rows,
+        tokenizer: Any,
+        max_length: int,
+        end_token_ids: frozenset[int],
+        vocab_size: int,
+        processor: Processor | None = None,
     ) -> None:
-        super().__init__(rows, tokenizer, max_length, vocab_size)
+        super().__init__(rows, tokenizer, max_length, vocab_size, processor)
         self._end_token_ids = end_token_ids
         for index in self._trials:
             self[index]

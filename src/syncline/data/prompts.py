@@ -9,7 +9,9 @@ from syncline.data.forms.standard import continues, prompt_of
 from syncline.data.rows import Rows
 from syncline.data.table import Row, RowError
 from syncline.data.tokenised import Tokenised
+from syncline.data.tokens.parts import Processor
 from syncline.errors import InputError
+from syncline.pictures import Pictures
 from syncline.samples import Prompt
 
 _MOST_KEPT_TOKENS = 2**18  # for later epochs and evaluations: about 10 MB
@@ -27,11 +29,12 @@ class Prompts(Tokenised[Prompt]):
         max_length: int,
         max_completion_length: int,
         vocab_size: int | None = None,
+        processor: Processor | None = None,
     ) -> None:
-        super().__init__(rows, tokenizer, max_length, vocab_size)
+        super().__init__(rows, tokenizer, max_length, vocab_size, processor)
         self.max_completion_length = max_completion_length
         self._tools: list[dict[str, Any]] | None = None
-        self._kept: dict[int, list[int]] = {}  # the ids of the rows that were drawn first
+        self._kept: dict[int, list[int]] = {}  # the ids of the rows without pictures that were drawn first
         self._kept_tokens = 0
         self._check_tokens()
 
@@ -50,15 +53,17 @@ class Prompts(Tokenised[Prompt]):
     def __getitem__(self, index: int) -> Prompt | None:
         """None if the prompt leaves no room to answer. Prompts are never cut."""
         row = self._row(index)
-        token_ids = self._kept.get(index) or self._tokenise(row, index)
-        if index not in self._kept and self._kept_tokens < _MOST_KEPT_TOKENS:
+        token_ids, pictures = (self._kept[index], ()) if index in self._kept else self._tokenise(row, index)
+        if index not in self._kept and self._kept_tokens < _MOST_KEPT_TOKENS and not pictures:
             self._kept[index], self._kept_tokens = token_ids, self._kept_tokens + len(token_ids)
         room = self.max_length - len(token_ids)
         if room < 1:
             return None
         goes_on, content = continues(row), row.pop("prompt")
         max_new_tokens = min(self.max_completion_length, room)
-        return Prompt(index, self.rows.place(index), content, row, token_ids, max_new_tokens, goes_on)
+        return Prompt(
+            index, self.rows.place(index), content, row, token_ids, max_new_tokens, goes_on, pictures
+        )
 
     def examples(self) -> list[Prompt]:
         """A few that differ in shape, to try another model's template on."""
@@ -78,7 +83,7 @@ class Prompts(Tokenised[Prompt]):
             self._tokenise(self._row(index), index)
         shortest = math.inf, 0
         for index in range(len(self)):
-            shortest = min(shortest, (len(self._tokenise(self._row(index), index)), index))
+            shortest = min(shortest, (len(self._tokenise(self._row(index), index)[0]), index))
             if shortest[0] < self.max_length:
                 return
         length, index = shortest
@@ -88,16 +93,17 @@ class Prompts(Tokenised[Prompt]):
             "Raise data.max_length, or shorten the prompts."
         )
 
-    def _tokenise(self, row: Row, index: int) -> list[int]:
+    def _tokenise(self, row: Row, index: int) -> tuple[list[int], Pictures]:
         try:
             arguments = template_arguments(row) | ({"tools": self._tools} if self._tools else {})
-            token_ids = self._chat(row["prompt"], arguments).prompt(row["prompt"], continues(row))
+            chat = self._chat(row["prompt"], arguments)
+            token_ids = chat.prompt(row["prompt"], continues(row))
             if not token_ids:
                 raise RowError("the prompt has no tokens. Check the row and model.chat_template.")
             self._check_vocabulary(token_ids)
+            return token_ids, chat.pictures(row["prompt"], token_ids)
         except RowError as error:
             raise self.rows.fault(index, error) from None
-        return token_ids
 
 
 class AgentPrompts(Prompts):
@@ -115,8 +121,8 @@ class AgentPrompts(Prompts):
                 raise self.rows.fault(index, error) from None
         return []
 
-    def _tokenise(self, row: Row, index: int) -> list[int]:
-        return self._chat("", {}).prompt("Hello")
+    def _tokenise(self, row: Row, index: int) -> tuple[list[int], Pictures]:
+        return self._chat("", {}).prompt("Hello"), ()
 
 
 def agent_template_arguments(columns: Row) -> dict[str, Any]:

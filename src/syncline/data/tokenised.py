@@ -20,6 +20,7 @@ from syncline.data.tokens.chat import Chat
 from syncline.data.tokens.encoder import Arguments, Encoder
 from syncline.data.tokens.fitting import check_can_be_shown, has_text, template_of
 from syncline.data.tokens.markers import any_of
+from syncline.data.tokens.parts import Processor
 
 logger = logging.getLogger(__name__)
 
@@ -39,9 +40,11 @@ class Tokenised(ABC, Generic[T]):
     too_long: str  # what is wrong with a row that is skipped for its length
     _end_token_ids: frozenset[int] = frozenset()
 
-    def __init__(self, rows: Rows, tokenizer: Any, max_length: int, vocab_size: int | None) -> None:
+    def __init__(
+        self, rows: Rows, tokenizer: Any, max_length: int, vocab_size: int | None, processor: Processor | None
+    ) -> None:
         self.rows, self.tokenizer, self.max_length = rows, tokenizer, max_length
-        self.vocab_size, self._encoder = vocab_size or math.inf, Encoder(tokenizer)
+        self.vocab_size, self._encoder = vocab_size or math.inf, Encoder(tokenizer, processor)
         self._trials = self._check_rows()
 
     def __len__(self) -> int:

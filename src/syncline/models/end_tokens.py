@@ -3,6 +3,8 @@
 from itertools import takewhile
 from typing import Any
 
+from syncline.data.table import RowError
+from syncline.data.tokens.fitting import template_of
 from syncline.data.tokens.markers import find_markers, is_tag, is_tool_call_tag
 from syncline.samples import Messages, common_prefix
 
@@ -59,7 +61,7 @@ def _closes_call(tokenizer: Any, markers: set[int], known: set[int]) -> set[int]
 def _tail(tokenizer: Any, messages: Messages, tools: list[Any] | None = None) -> list[int]:
     """The tokens between what the assistant said and the next message's text, or the end."""
     try:
-        text = tokenizer.apply_chat_template([_QUESTION, *messages], tools=tools, tokenize=False)
-    except Exception:  # a template is a program, and may refuse a conversation with any error
+        text = template_of(tokenizer, {"tools": tools}).write([_QUESTION, *messages], {"tools": tools})
+    except RowError:
         return []
     return tokenizer(text.partition(_SAID)[2].partition(_NEXT)[0], add_special_tokens=False)["input_ids"]

@@ -237,8 +237,8 @@ class ModelSpec:
         if (template := self.source.chat_template) is not None:
             is_text = "{{" in template or "{%" in template
             tokenizer.chat_template = template if is_text else read_text(Path(template), template)
-        elif self.multimodal and not tokenizer.chat_template:
-            tokenizer.chat_template = self._processors_template()
+        elif self.vision or (self.multimodal and not tokenizer.chat_template):
+            tokenizer.chat_template = self._processors_template() or tokenizer.chat_template
         return tokenizer
 
     def stored_tokenizer(self) -> Any:
@@ -246,10 +246,12 @@ class ModelSpec:
         return load_tokenizer(self._place, self.tokenizer_folder, config, self.source.trust_remote_code)
 
     def _processors_template(self) -> str | None:
-        if not (path := self.tokenizer_folder / "chat_template.json").exists():
-            return None
-        with blame(self._place, f"its {path.name} can't be read", FETCH_AGAIN):
-            return json.loads(path.read_bytes())["chat_template"]
+        """From the files that a processor prefers to chat_template.jinja, and that a tokenizer doesn't read."""
+        for path in (self.tokenizer_folder / name for name in (PROCESSOR_FILES[0], "chat_template.json")):
+            with blame(self._place, f"its {path.name} can't be read", FETCH_AGAIN):
+                if path.exists() and (template := json.loads(path.read_bytes()).get("chat_template")):
+                    return template
+        return None
 
     def end_token_ids(self, tokenizer: Any) -> frozenset[int]:
         """Every token that the config, the generation config, the tokenizer or its template ends an answer with."""

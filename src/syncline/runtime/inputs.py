@@ -110,7 +110,7 @@ class Inputs:
         self, rows: Rows, max_new_tokens: int | None = None, kind: type[Prompts] = Prompts
     ) -> Prompts:
         room = max_new_tokens or self.config.rollout.max_completion_length
-        return kind(rows, self.tokenizer, self.max_length, room, self.spec.config.vocab_size)
+        return kind(rows, self.tokenizer, self.max_length, room, self.spec.config.vocab_size, self.processor)
 
     def suggest_chat(self, rows: Rows) -> None:
         if self.config.data.chat is None and not self._suggested_chat:

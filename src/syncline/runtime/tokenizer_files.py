@@ -17,7 +17,7 @@ def with_template(files: Files, template: str) -> Files:
     files = {name: data for name, data in files.items() if not name.startswith("additional_chat_templates/")}
     places = [
         name
-        for name in (TOKENIZER_CONFIG, "chat_template.json")
+        for name in (TOKENIZER_CONFIG, "chat_template.json", "processor_config.json")
         if "chat_template" in settings_in(files, name)
     ]
     if "chat_template.jinja" in files:

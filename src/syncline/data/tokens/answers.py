@@ -60,7 +60,10 @@ def answers_of(chat: Chat, messages: Messages, *, is_compared: bool) -> Answers:
     while True:
         part = messages[:head] + as_context(messages[start : answers[done]]) + messages[answers[done] :]
         builder = _fill(chat, write, talk.arrange(part), talk.rendered.is_escaped)
-        sequences += builder.sequences()
+        sequences += (
+            each._replace(pictures=chat.pictures(part, each.prompt_ids + each.completion_ids))
+            for each in builder.sequences()
+        )
         done += builder.count
         if done == len(answers):
             return Answers(sequences, is_split)

@@ -1,7 +1,7 @@
 """A row's texts and conversations as tokens."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -9,7 +9,9 @@ from typing import Any
 from syncline.data.table import RowError
 from syncline.data.tokens.encoder import Arguments, Encoder, Rendered
 from syncline.data.tokens.fitting import Arrangement, template_of
+from syncline.data.tokens.parts import image_parts, placed
 from syncline.data.tokens.turns import EndTokens, Turns
+from syncline.pictures import PictureError, Pictures, reached
 from syncline.samples import Messages, common_prefix
 
 _end_tokens = lru_cache(maxsize=16)(EndTokens)
@@ -65,10 +67,24 @@ class Chat:
             return token_ids
         raise RowError("the chat template gives this row no tokens. Check the row and model.chat_template.")
 
+    def pictures(self, content: str | Messages, token_ids: Sequence[int]) -> Pictures:
+        """Those of `content` that its ids, or their start, have placeholders for. Ids that are too long have none."""
+        if len(token_ids) > self.max_length:
+            return ()
+        parts = [] if isinstance(content, str) else image_parts(placed(content, self.encoder.processor))
+        try:
+            return reached(token_ids, tuple(part.shown for part in parts), self.encoder.picture_id)
+        except PictureError as error:
+            spelt = self.tokenizer.decode([self.encoder.picture_id])
+            raise RowError(
+                f'the text spells the placeholder {spelt}, and so {error}. Give its picture in "image" or in a '
+                "message's parts, or take the placeholder out."
+            ) from None
+
     def conversation(self, messages: Messages, *, add_generation_prompt: bool = False) -> Conversation:
         """Raises RowError if the template would leave out a part of the messages."""
         template = template_of(self.tokenizer, self.arguments)
-        messages = template.with_its_fields(messages)
+        messages = template.with_its_fields(placed(messages, self.encoder.processor))
         arrange = template.arrangement(messages, self.arguments)
 
         def write(messages: Messages, arguments: Arguments) -> str:

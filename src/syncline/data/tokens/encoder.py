@@ -20,6 +20,7 @@ from pydantic_core import to_jsonable_python
 
 from syncline.data.table import MAX_TEXT_BYTES, TOO_MUCH_TEXT, RowError
 from syncline.data.tokens.markers import any_of, find_markers, is_tool_call_tag
+from syncline.data.tokens.parts import Placed, Processor, placed
 from syncline.samples import Messages
 
 ESCAPE = "\ufdd0\ufdd1"  # Unicode keeps these for a program's inner use
@@ -44,8 +45,10 @@ class Rendered:
 class Encoder:
     """Wraps a transformers tokenizer. Text that spells no marker gets exactly that tokenizer's ids."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, self._markers = tokenizer, find_markers(tokenizer)
+    def __init__(self, tokenizer: Any, processor: Processor | None = None) -> None:
+        self.tokenizer, self.processor = tokenizer, processor
+        self.picture_id = processor.token_id if processor else None  # the placeholder's, if the model sees
+        self._markers = find_markers(tokenizer, self.picture_id)
         self._backend, self._plain = getattr(tokenizer, "backend_tokenizer", None), plain_backend(tokenizer)
         spellings = [token.content for token in self._markers.values()]
         self._marker = re.compile(any_of(spellings))
@@ -66,7 +69,8 @@ class Encoder:
         self._loose = re.compile(any_of(loose)) if loose else None
 
     def render(self, render: Render, messages: Messages, arguments: Arguments) -> Rendered:
-        """Raises RowError if there is too much text."""
+        """Raises RowError if there is too much text, or a picture that the model can't read."""
+        messages = placed(messages, self.processor)
         found: list[str] = []
         keys: list[Any] = []
         _gather([*messages, *arguments.values()], found, keys)
@@ -254,7 +258,7 @@ def _escaped(
             return anywhere(value)
         if isinstance(value, (list, tuple)):
             return tuple(map(escape, value)) if isinstance(value, tuple) else list(map(escape, value))
-        if not isinstance(value := _as_data(value), Mapping):
+        if isinstance(value, Placed) or not isinstance(value := _as_data(value), Mapping):
             return value
         return {escape_key(anywhere(k)) if isinstance(k, str) else k: escape(v) for k, v in value.items()}
 

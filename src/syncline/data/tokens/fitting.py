@@ -15,6 +15,7 @@ import jinja2.meta
 
 from syncline.data.table import RowError, excerpt
 from syncline.data.tokens.encoder import Arguments
+from syncline.data.tokens.parts import Placed, image_parts, parts_of, text_of
 from syncline.data.tokens.reasoning import KEYS, Reasoning, in_tags
 from syncline.samples import Messages
 
@@ -54,6 +55,12 @@ def has_text(message: Message) -> bool:
     return bool(str(message["content"] or "").strip())
 
 
+def content_shape(message: Message) -> Any:
+    """Whether it has text, or else the kinds of its parts."""
+    content = message["content"]
+    return tuple(part["type"] for part in content) if isinstance(content, list) else has_text(message)
+
+
 def short_id(text: str) -> str:
     """A call id that any template takes, and that follows from the text."""
     return base64.b32encode(hashlib.sha256(text.encode()).digest()).decode()[:9]
@@ -79,6 +86,54 @@ class Template:
         self._arrangements: dict[Any, Arrangement] = {}
 
     def write(self, messages: Messages, arguments: Arguments, **options: Any) -> str:
+        """Pictures must be `Placed`. Each is written as its processor's text, and none may be left out."""
+        if not (pictures := image_parts(messages)):
+            return self._write(messages, arguments, **options)
+        if (text := self._with_pictures(messages, arguments, options)) is not None:
+            return text
+        plain = [each | {"content": text_of(each["content"])} for each in messages]
+        if pictures[0].token in self._write(plain, arguments, **options):
+            raise RowError(
+                f"the chat template writes {pictures[0].token} where no picture is. Mend the template."
+            )
+        lost = (
+            f'a picture in a message of the role "{each["role"]}"'
+            for at, each in enumerate(messages)
+            if image_parts([each])
+            and self._with_pictures([*plain[:at], each, *plain[at + 1 :]], arguments, options) is None
+        )
+        raise RowError(f"the chat template leaves out {next(lost, 'a picture')}. {_FIX}")
+
+    def _with_pictures(self, messages: Messages, arguments: Arguments, options: Arguments) -> str | None:
+        pictures: list[Placed] = image_parts(messages)
+        try:
+            first, *rest = self._write(messages, arguments, **options).split(pictures[0].token)
+        except RowError:
+            return None
+        if len(rest) != len(pictures):
+            return None
+        return first + "".join(each.text + after for each, after in zip(pictures, rest, strict=True))
+
+    def _write(self, messages: Messages, arguments: Arguments, **options: Any) -> str:
+        if self._needs_parts:
+            messages = [each | {"content": parts_of(each.get("content"))} for each in messages]
+        return self._apply(messages, arguments, **options)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """LLaVA's and Idefics3's go through a content's parts, and drop a plain text or fail on it."""
+
+        def shown(form: Callable[[str], Any]) -> int:
+            roles = enumerate(("user", "assistant"))
+            messages = [{"role": role, "content": form(_stand_in(number))} for number, role in roles]
+            try:
+                return len(set(_STAND_IN.findall(self._apply(messages, {}))))
+            except RowError:
+                return 0
+
+        return shown(str) < 2 and shown(parts_of) == 2
+
+    def _apply(self, messages: Messages, arguments: Arguments, **options: Any) -> str:
         options = {"chat_template": self.source, "tokenize": False, **options}
         try:
             return self._tokenizer.apply_chat_template(messages, **options, **arguments)
@@ -118,7 +173,7 @@ class Template:
 
     def arrangement(self, messages: Messages, arguments: Arguments) -> Arrangement:
         """The least change to the system messages with which all is shown. Raises RowError if none does."""
-        parts = ((each["role"], has_text(each), len(each.get("tool_calls") or ())) for each in messages)
+        parts = ((each["role"], content_shape(each), len(each.get("tool_calls") or ())) for each in messages)
         shape = (bool(arguments.get("tools")), *arguments, *parts)
         if (found := self._arrangements.get(shape)) is None:
             if len(self._arrangements) == _MOST_SHAPES:
@@ -255,8 +310,13 @@ def _made_up(index: int, message: Message, parts: list[tuple[int, str, str]]) ->
     made_up = {key: value for key, value in message.items() if key not in KEYS}
     if calls:
         made_up["tool_calls"] = list(map(call_like, calls))
-    if has_text(message):
-        kind = "the text beside a tool call" if calls else f'a message of the role "{message["role"]}"'
+    kind = "the text beside a tool call" if calls else f'a message of the role "{message["role"]}"'
+    if isinstance(message["content"], list):
+        made_up["content"] = [
+            part | {"text": number(kind, part["text"])} if part.get("text", "").strip() else part
+            for part in message["content"]
+        ]
+    elif has_text(message):
         made_up["content"] = number(kind, message["content"])
     return made_up
 
@@ -305,16 +365,22 @@ def _joined(messages: Messages, keeps_first: bool) -> Iterator[Message]:
     waiting: Message | None = None
     for message in _as_system(messages):
         if waiting and (message["role"] == "system" or (message["role"] == "user" and not keeps_first)):
-            texts = filter(None, (waiting["content"], message["content"]))
-            message = message | {"content": "\n\n".join(texts)}
+            message = message | {"content": _after(waiting["content"], message["content"])}
         elif waiting:
             yield waiting
-        waiting = message if message["role"] == "system" else None
+        waiting = message if message["role"] == "system" and not image_parts([message]) else None
         if waiting is None:
             keeps_first = False
             yield message
     if waiting:
         yield waiting
+
+
+def _after(system: Any, content: Any) -> Any:
+    text = text_of(system)
+    if isinstance(content, list):
+        return [*parts_of(text + "\n\n"), *content] if text else content
+    return "\n\n".join(filter(None, (text, content)))
 
 
 _ARRANGEMENTS: tuple[Arrangement, ...] = (

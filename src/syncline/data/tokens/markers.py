@@ -20,7 +20,7 @@ _TOOL_CALL = re.compile(
 )
 
 
-def find_markers(tokenizer: Any) -> dict[int, Any]:
+def find_markers(tokenizer: Any, picture_id: int | None = None) -> dict[int, Any]:
     """Each `AddedToken` by its id. Reasoning tags are not among them, nor words and spaces added as tokens."""
     templates, named = str(tokenizer.chat_template), getattr(tokenizer, "chat_control_tokens", None) or ()
     own = set(getattr(tokenizer, "init_kwargs", {}).get(OWN_TOKENS, ()))
@@ -33,7 +33,8 @@ def find_markers(tokenizer: Any) -> dict[int, Any]:
         is_shaped = text not in own and _SHAPED_AS_MARKER.fullmatch(text)
         return bool(token.special or text in named or is_written or is_shaped)
 
-    return {index: token for index, token in tokenizer.added_tokens_decoder.items() if is_marker(token)}
+    added = tokenizer.added_tokens_decoder.items()
+    return {index: token for index, token in added if index == picture_id or is_marker(token)}
 
 
 def is_tag(text: str) -> bool:
