@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from syncline.pictures import Picture
 from tests import templates
@@ -174,9 +175,8 @@ def processor(folder):
     """transformers' own, without the parts for video and audio, which need torchvision."""
     settings = json.loads((folder / "processor_config.json").read_text())
     kind = getattr(transformers, settings["processor_class"])
-    name = json.loads((folder / "preprocessor_config.json").read_text())["image_processor_type"]
     parts = dict.fromkeys(kind.get_attributes()) | {
-        "image_processor": getattr(transformers, name.removesuffix("Pil") + "Pil").from_pretrained(folder),
+        "image_processor": AutoImageProcessor.from_pretrained(folder),
         "tokenizer": transformers.AutoTokenizer.from_pretrained(folder),
     }
     lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
@@ -199,6 +199,7 @@ def model_inputs(folder, ids, images):
         return {"input_ids": ids}
     inputs = dict(own(text=[own.image_token * len(images)], images=[images], return_tensors="pt"))
     is_picture = (ids == transformers.AutoConfig.from_pretrained(folder).image_token_id).long()
+    inputs["pixel_values"] = inputs["pixel_values"].float()  # Llama 4's are bfloat16
     kinds = {name: is_picture for name in inputs if name.endswith("token_type_ids")}
     return inputs | kinds | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
@@ -207,3 +208,13 @@ def logprobs(model, folder, prompt_ids, completion_ids, images, temperature=1.0)
     inputs = model_inputs(folder, [*prompt_ids, *completion_ids], images)
     logits = model(**inputs, use_cache=False).logits[0, len(prompt_ids) - 1 : -1]
     return (logits / temperature).log_softmax(-1)[range(len(completion_ids)), [*map(int, completion_ids)]]
+
+
+def assert_gradients(by_rank, expected):
+    """Every tensor to 1e-4 of its norm. One that is zero but for rounding, as a key's bias's, has no scale of its own."""
+    floor, shards = 1e-3 * max(each.norm() for each in expected.values()), [s for own in by_rank for s in own]
+    assert expected.keys() <= {shard.spec.name for shard in shards}
+    for shard in shards:
+        whole = expected.get(shard.spec.name, torch.zeros(shard.spec.shape))
+        error = (shard.tensor - whole[tuple(map(slice, *shard.spec.box))]).norm()
+        assert error <= 1e-4 * max(whole.norm(), floor), shard.spec.name

@@ -73,13 +73,10 @@ def assert_equals_stock(folder, tower, layout, count=None):
         np.testing.assert_allclose(runtime.forward_backward(batch, LikelihoodLoss()), logprobs, atol=1e-4)
         found = runtime.models["policy"].gradients()
     trained = {name: each for name, each in gradients.items() if tower == "full" or not spec.in_tower(name)}
-    trained = names_of(spec).of_loaded(trained)
-    floor = 1e-3 * max(each.norm() for each in trained.values())  # a key's bias has a gradient of zero
-    assert {shard.spec.name for shards in found for shard in shards} == trained.keys()
-    for shard in (shard for shards in found for shard in shards):
-        whole = trained[shard.spec.name]
-        error = (shard.tensor - whole[tuple(map(slice, *shard.spec.box))]).norm()
-        assert error <= 1e-4 * max(whole.norm(), floor), shard.spec.name
+    assert {shard.spec.name for shards in found for shard in shards} == names_of(spec).of_loaded(
+        trained
+    ).keys()
+    vision.assert_gradients(found, names_of(spec).of_loaded(trained))
 
 
 @pytest.mark.parametrize("tower", ["frozen", "full"])

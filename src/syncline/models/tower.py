@@ -16,6 +16,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from syncline.models.layers.products import product
 from syncline.models.multimodal import whole_model
 from syncline.models.processor import Processor
 from syncline.models.skeleton import parameters_on_meta
@@ -59,11 +60,14 @@ class Tower:
         self._processor, self._device, self._dtype = Processor(spec), device, dtype
         self._depth = 1 + spec.vision.deepstack
         self._model = model = _bare_tower(spec, dtype)
-        self._arguments = inspect.signature(model.base_model.get_image_features).parameters.keys()
+        self._encode = _base(model).get_image_features
+        self._arguments = inspect.signature(self._encode).parameters.keys()
         self._kept: OrderedDict[str, Tensor] = OrderedDict()
         self._kept_bytes = 0
         stored, shards = tower_tensors(spec).keys() - trained_shapes(spec).keys(), []
         for path, module in model.named_modules():
+            if type(module) is nn.Linear and device.type == "cpu":
+                module.forward = partial(_multiply, module)  # type: ignore[method-assign]
             for name, buffer in [*module.named_buffers(recurse=False)]:
                 module._buffers[name] = buffer.to(device)
             for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
@@ -98,7 +102,7 @@ class Tower:
     def features(self, inputs: Mapping[str, Tensor], trained: Mapping[str, Tensor], scale: float) -> Tensor:
         """[tokens, 1 + deepstack, width]. A picture goes alone, so that no batch can change its rounding."""
         with self._lent(trained, scale):
-            outputs = self._model.base_model.get_image_features(**inputs, return_dict=True)
+            outputs = self._encode(**inputs, return_dict=True)
         parts = [outputs.pooler_output, *(outputs.get("deepstack_features") or ())][: self._depth]
         return torch.stack([_rows(each) for each in parts], 1).to(self._dtype)
 
@@ -124,14 +128,24 @@ def _bare_tower(spec: ModelSpec, dtype: torch.dtype) -> Any:
         model = transformers.AutoModelForImageTextToText.from_config(
             copy.deepcopy(spec.multimodal), dtype=dtype
         )
-    base, prefix = model.base_model, f"{model.base_model_prefix}."
-    for owner, start in ((base, prefix), (model, "")):
+    for owner in (model, base := _base(model)):
         for name, child in [*owner.named_children(), *owner.named_parameters(recurse=False)]:
-            if child is not base and not spec.in_tower(start + name):
+            if child is not base and not spec.in_tower(name):
                 delattr(owner, name)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)  # a part's config may name a dtype of its own
     return model.eval()
+
+
+def _base(model: Any) -> Any:
+    return getattr(model, "model", model)  # Llama 4 has its parts itself
+
+
+def _multiply(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    if torch.is_grad_enabled():
+        return nn.Linear.forward(layer, inputs)
+    outputs = product(inputs.reshape(-1, layer.in_features), layer.weight).contiguous()
+    return (outputs if layer.bias is None else outputs.add_(layer.bias)).view(*inputs.shape[:-1], -1)
 
 
 def _rows(features: Any) -> Tensor:

@@ -39,7 +39,20 @@ VISION = {
     "qwen3_5_moe": Vision("Qwen3.5-MoE", ("visual",), mrope=True),
     "gemma3": Vision("Gemma 3", _LLAVA, both_ways="all"),
     "gemma4": Vision("Gemma 4", ("vision_tower", "embed_vision")),
+    "aya_vision": Vision("Aya Vision", _LLAVA),
+    "cohere2_vision": Vision("Command A Vision", _LLAVA),
+    "deepseek_vl": Vision("DeepSeek-VL", ("vision_model", "aligner")),
+    "exaone4_5": Vision("EXAONE 4.5", ("visual",)),
+    "internvl": Vision("InternVL", _LLAVA),
+    "kimi_k25": Vision("Kimi K2.5", ("vision_tower", "mm_projector")),
+    "lfm2_vl": Vision("LFM2-VL", _LLAVA),
+    "lighton_ocr": Vision("LightOnOCR", ("vision_encoder", "vision_projection")),
+    "llama4": Vision("Llama 4", ("vision_model", "multi_modal_projector")),
     "llava": Vision("LLaVA", _LLAVA),
+    "llava_next": Vision("LLaVA-NeXT", (*_LLAVA, "image_newline")),
+    "llava_onevision": Vision("LLaVA-OneVision", (*_LLAVA, "image_newline")),
+    "llava_onevision1_5": Vision("LLaVA-OneVision 1.5", ("visual",)),
+    "mistral3": Vision("Mistral 3", _LLAVA),
 }
 
 

@@ -1,0 +1,17 @@
+# First draw the pictures: python examples/pictures/make_data.py
+model:
+  path: HuggingFaceTB/SmolVLM-256M-Instruct
+  processor:
+    do_image_splitting: false  # 64 tokens a picture, where its tiles would take 1,088
+output_dir: runs/pictures
+max_steps: 40
+batch_size: 8
+data:
+  train: data/train.jsonl
+  eval: data/test.jsonl
+rewards:
+  - rewards.py:names_side
+rollout:
+  max_completion_length: 12
+optimizer:
+  learning_rate: 1e-5
