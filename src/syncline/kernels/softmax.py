@@ -53,7 +53,7 @@ def logits_gradient(
 def draw(logits: Tensor, rows: Tensor, streams: Tensor, temperature: float) -> tuple[Tensor, ...]:
     (count, width), heat, together = logits.shape, float(temperature or 1), _BLOCK // _DRAW_BLOCK
     blocks = triton.cdiv(width, _DRAW_BLOCK)
-    sums, picks = logits.new_empty((count, 3, blocks)), logits.new_empty((len(rows), 3), dtype=torch.float64)
+    sums, picks = logits.new_empty((count, 3, blocks)), logits.new_empty((len(rows), 4), dtype=torch.float64)
     _block_sums[(count, triton.cdiv(blocks, together))](
         logits, sums, width, blocks, heat, together, _DRAW_BLOCK
     )
@@ -106,9 +106,10 @@ def _draw(
     shifted = (values - peak) / temperature
     scores = shifted if GREEDY else shifted + gumbel_at(stream, blocks + inner)
     pick = tl.argmax(scores, 0)
-    tl.store(picks + 3 * sample, first + pick)
-    tl.store(picks + 3 * sample + 1, tl.sum(tl.where(inner == pick, shifted, 0.0)) - tl.log(total))
-    tl.store(picks + 3 * sample + 2, tl.log(total) - mean)
+    tl.store(picks + 4 * sample, first + pick)
+    tl.store(picks + 4 * sample + 1, tl.sum(tl.where(inner == pick, shifted, 0.0)) - tl.log(total))
+    tl.store(picks + 4 * sample + 2, tl.log(total) - mean)
+    tl.store(picks + 4 * sample + 3, peak + temperature * tl.log(total))
 
 
 @triton.jit(do_not_specialize=["rows"])

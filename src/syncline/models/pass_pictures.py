@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from syncline.models.sight import Seen
+from syncline.models.tower import KeptFeatures
 from syncline.models.vision import Vision
 from syncline.parallel.device import upload
 from syncline.pictures import Located, Shown, rotary_positions, run_ends
@@ -36,7 +37,7 @@ class PassPictures:
             self._distances.append((run_ends(length, located) - np.arange(length))[start:stop])
 
     def seen(
-        self, device: torch.device, own: Any = slice(None), kept: dict[str, Tensor] | None = None
+        self, device: torch.device, own: Any = slice(None), kept: KeptFeatures | None = None
     ) -> Seen | None:
         if not self._numbers:
             return None
@@ -54,6 +55,11 @@ class PassPictures:
     def ahead(self, window: int | None) -> np.ndarray | None:
         """[tokens]: how many of those after it each sees, in a layer with this window. None if none sees any."""
         return self._ahead if self._vision and self._vision.sees_ahead(window) else None
+
+    @property
+    def sees_ahead(self) -> bool:
+        """Whether any token does, in any layer."""
+        return self._ahead is not None
 
     @cached_property
     def _ahead(self) -> np.ndarray | None:

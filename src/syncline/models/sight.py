@@ -13,7 +13,7 @@ from syncline.errors import RunError
 from syncline.models.layers.placement import Placement, replicated
 from syncline.models.layers.products import gradient_of
 from syncline.models.spec import ModelSpec
-from syncline.models.tower import Tower, trained_shapes
+from syncline.models.tower import KeptFeatures, Tower, trained_shapes
 from syncline.parallel.mesh import Mesh
 from syncline.parallel.tensor import leave_split
 from syncline.pictures import Shown
@@ -26,8 +26,7 @@ class Seen:
     pictures: Sequence[Shown]  # each once
     places: Tensor  # among the pass's tokens
     rows: Tensor  # for each of those, its place among the `pictures`' tokens, end to end
-    # By digest, for a caller that knows for how long a trained tower's features hold. It is added to.
-    kept: dict[str, Tensor] | None = None
+    kept: KeptFeatures | None = None  # from a caller that knows for how long a trained tower's features hold
 
 
 class Sight(nn.Module):
@@ -52,7 +51,7 @@ class Sight(nn.Module):
         """[picture tokens, 1 + deepstack, width]. Every tp rank must call it."""
         tp, device = self._mesh.tp, seen.rows.device
         parts = [
-            self._features(each, seen.kept)
+            self._features(each, seen.kept, device)
             if int(each.picture.digest, 16) % tp.size == tp.index
             else torch.zeros((each.tokens, *self._shape), device=device, dtype=self._dtype)
             for each in seen.pictures
@@ -66,14 +65,14 @@ class Sight(nn.Module):
             return hidden
         return _Tie.apply(hidden, *self.trained)
 
-    def _features(self, shown: Shown, kept: dict[str, Tensor] | None) -> Tensor:
+    def _features(self, shown: Shown, kept: KeptFeatures | None, device: torch.device) -> Tensor:
         tower, picture = self.tower(), shown.picture
         if not self._names or not (self.is_on or self._spec.source.tower == "full"):
             features = tower.frozen_features(picture)
         elif kept is None:
             features = self._encode(tower, shown)
-        elif (features := kept.get(picture.digest)) is None:  # type: ignore[assignment]
-            features = kept[picture.digest] = self._encode(tower, shown)
+        else:
+            features = kept.of(picture, device, partial(self._encode, tower, shown))
         if features.shape != (shown.tokens, *self._shape):
             raise RunError(
                 f"The tower of {self._spec.source.path} makes {len(features)} features of a picture that has "

@@ -24,7 +24,7 @@ from syncline.models.spec import ModelSpec
 from syncline.pictures import Picture
 from syncline.shards.box import Box, Shard, ShardSpec
 
-KEPT_FEATURE_BYTES = 2**30  # of a frozen tower's, in host memory
+KEPT_FEATURE_BYTES = 2**30
 _A, _B = ".lora_A.weight", ".lora_B.weight"
 
 
@@ -50,6 +50,30 @@ def trained_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
+class KeptFeatures:
+    """Those of the latest pictures, in host memory."""
+
+    def __init__(self) -> None:
+        self._by_digest: OrderedDict[str, Tensor] = OrderedDict()
+        self._bytes = 0
+
+    def of(self, picture: Picture, device: torch.device, encode: Callable[[], Tensor]) -> Tensor:
+        if (kept := self._by_digest.get(picture.digest)) is not None:
+            self._by_digest.move_to_end(picture.digest)
+            return kept.to(device)
+        with torch.inference_mode(False), torch.no_grad():
+            features = encode()
+            self._by_digest[picture.digest] = features.cpu()
+        self._bytes += features.nbytes
+        while self._bytes > KEPT_FEATURE_BYTES:
+            self._bytes -= self._by_digest.popitem(last=False)[1].nbytes
+        return features
+
+    def clear(self) -> None:
+        self._by_digest.clear()
+        self._bytes = 0
+
+
 class Tower:
     """`read` fills shards from the model's files."""
 
@@ -62,8 +86,7 @@ class Tower:
         self._model = model = _bare_tower(spec, dtype)
         self._encode = _base(model).get_image_features
         self._arguments = inspect.signature(self._encode).parameters.keys()
-        self._kept: OrderedDict[str, Tensor] = OrderedDict()
-        self._kept_bytes = 0
+        self._kept = KeptFeatures()
         stored, shards = tower_tensors(spec).keys() - trained_shapes(spec).keys(), []
         for path, module in model.named_modules():
             if type(module) is nn.Linear and device.type == "cpu":
@@ -79,16 +102,7 @@ class Tower:
 
     def frozen_features(self, picture: Picture) -> Tensor:
         """The latest are kept, so the sampler, the reference and the policy encode a picture once between them."""
-        if (kept := self._kept.get(picture.digest)) is not None:
-            self._kept.move_to_end(picture.digest)
-            return kept.to(self._device)
-        with torch.inference_mode(False), torch.no_grad():
-            features = self.features(self.inputs(picture), {}, 0.0)
-            self._kept[picture.digest] = features.cpu()
-        self._kept_bytes += features.nbytes
-        while self._kept_bytes > KEPT_FEATURE_BYTES:
-            self._kept_bytes -= self._kept.popitem(last=False)[1].nbytes
-        return features
+        return self._kept.of(picture, self._device, lambda: self.features(self.inputs(picture), {}, 0.0))
 
     def inputs(self, picture: Picture) -> dict[str, Tensor]:
         found = {

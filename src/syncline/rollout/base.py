@@ -15,8 +15,11 @@ import torch
 from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.errors import InputError, RunError
 from syncline.models.paths import AnyDecoder
+from syncline.models.tower import KeptFeatures
+from syncline.models.vision import placeholder_ids
 from syncline.parallel.device import spare_gpu_bytes
 from syncline.replay import Replay
+from syncline.rollout.pictures import keyed_prompt
 from syncline.samples import Completion, FinishReason
 from syncline.sampling import Request
 
@@ -73,7 +76,10 @@ class BaseEngine(ABC, Generic[D]):
         self.decoder, self.device = decoder, device
         self._detokenizer = cache(lambda: Detokenizer(load_tokenizer()))  # only stop strings need it
         self.end_token_ids, self.kv_cache_mb = end_token_ids, kv_cache_mb
-        self.version = 0
+        self.version, spec = 0, decoder.spec
+        self._features = KeptFeatures()  # of a tower that trains
+        placeholders = [] if spec.why_blind else placeholder_ids(spec.multimodal)
+        self._barred = [each for each in placeholders if each < spec.config.vocab_size]  # are never drawn
         self._samples: dict[Hashable, Unfinished] = {}  # by request id
         self._held: list[Hashable] = []  # those that aren't scheduled: paused, or refused
         self._sessions: set[Hashable] = set()  # that have had a request, and have not been ended
@@ -128,10 +134,16 @@ class BaseEngine(ABC, Generic[D]):
             else bool(ranks.all_reduce(torch.tensor([+is_true], device=self.device)))
         )
 
-    @abstractmethod
     def set_version(self, version: int) -> None:
         """Call this whenever the weights change. Unfinished samples keep their tokens, and fill the cache again.
         Sessions keep nothing."""
+        self.version = version
+        self._features.clear()
+        self._empty_cache()
+
+    @abstractmethod
+    def _empty_cache(self) -> None:
+        """Queues the running samples again."""
 
     @abstractmethod
     def _schedule(self, request_ids: Sequence[Hashable]) -> InputError | None:
@@ -167,15 +179,15 @@ class BaseEngine(ABC, Generic[D]):
         )
 
     def _by_tokens(self, request_ids: Sequence[Hashable]) -> dict[tuple[int, ...], list[Hashable]]:
-        """Samples whose tokens are the same so far are computed once."""
+        """Samples whose tokens and pictures are the same so far are computed once."""
         groups: dict[tuple[int, ...], list[Hashable]] = {}
         group: list[Hashable] = []
         last = None
         for request_id in request_ids:
             each = self._samples[request_id]
             # A group's samples come in a row, and comparing is much quicker than hashing.
-            if (parts := (each.request.prompt_ids, each.token_ids)) != last:
-                group, last = groups.setdefault(tuple(parts[0] + parts[1]), []), parts
+            if (parts := (each.request.prompt_ids, each.token_ids, each.request.pictures)) != last:
+                group, last = groups.setdefault(tuple(keyed_prompt(each.request) + each.token_ids), []), parts
             group.append(request_id)
         return groups
 

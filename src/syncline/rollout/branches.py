@@ -5,13 +5,14 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from syncline.rollout.forecast import Progress
+from syncline.rollout.pictures import PromptPictures
 
 
 @dataclass(eq=False, slots=True)
 class Branch:
     """Samples whose tokens are the same so far, and so are computed once. A group starts as one branch."""
 
-    tokens: list[int]
+    tokens: list[int]  # with pictures' keys for their placeholders
     samples: list[Hashable]  # request ids
     pages: array = field(default_factory=lambda: array("q"))  # joined to others' at the speed of a copy
     filled: int = 0  # tokens whose keys and values are in the cache
@@ -20,6 +21,7 @@ class Branch:
     fork: int = 0
     prompt_tokens: int = 0
     longest: int = 0  # the tokens that a sample may come to, with its prompt
+    pictures: PromptPictures | None = None
 
     @property
     def progress(self) -> Progress:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from syncline.models.layers.attention import attend, attend_masked
+from syncline.models.pass_pictures import PassPictures
 from syncline.models.sizes import CacheShapes
 from syncline.parallel.device import upload
 from syncline.rollout.branches import Span
@@ -58,8 +60,8 @@ class PagedAttention:
 
     caches = True
 
-    def __init__(self, cache: KVCache, spans: Sequence[Span]) -> None:
-        self._cache = cache
+    def __init__(self, cache: KVCache, spans: Sequence[Span], pictures: PassPictures | None = None) -> None:
+        self._cache, self._pictures = cache, pictures
         self._spans = list(
             zip(spans, accumulate((span.stop - span.start for span in spans), initial=0), strict=False)
         )
@@ -130,12 +132,14 @@ class PagedAttention:
             yield self._read(queries, pages, positions, window, heads, decodes=True)
 
     def _prefill_reads(self, window: int | None, heads: int) -> Iterator[_Read]:
+        ahead = self._pictures.ahead(window) if self._pictures else None
         for span, offset in self._spans:
             if span.stop - span.start > 1:
                 for start in range(span.start, span.stop, _PREFILL_TILE_TOKENS):
                     tile = Span(span.branch, start, min(start + _PREFILL_TILE_TOKENS, span.stop))
-                    seen = _visible(tile, window)
                     queries = slice(offset + tile.start - span.start, offset + tile.stop - span.start)
+                    further = None if ahead is None else ahead[queries]
+                    seen = _visible(tile, window, 0 if further is None else int(further[-1]))
                     positions = [
                         position - seen.start * PAGE_TOKENS for position in range(tile.start, tile.stop)
                     ]
@@ -146,6 +150,7 @@ class PagedAttention:
                         window,
                         heads,
                         decodes=False,
+                        ahead=further,
                     )
 
     def _read(
@@ -156,14 +161,17 @@ class PagedAttention:
         window: int | None,
         heads: int,
         decodes: bool,
+        ahead: np.ndarray | None = None,
     ) -> _Read:
-        """`positions` are the queries', counted from the first of their `pages`."""
+        """`positions` are the queries', counted from the first of their `pages`. Each sees `ahead` more after it."""
         cache = self._cache
         rows = torch.arange(heads, device=cache.device)[:, None] * cache.pages + self._tensor(pages).flatten()
         distance = self._tensor(positions)[:, None] - torch.arange(
             len(pages[0]) * PAGE_TOKENS, device=cache.device
         )
-        hidden = distance < 0 if window is None else (distance < 0) | (distance >= window)
+        hidden = distance < (0 if ahead is None else self._tensor(-ahead)[:, None])
+        if window is not None:
+            hidden |= distance >= window
         return _Read(
             queries,
             rows.flatten(),
@@ -175,7 +183,7 @@ class PagedAttention:
         return upload(values, self._cache.device)
 
 
-def _visible(span: Span, window: int | None) -> range:
-    """Which of its branch's pages a span's tokens can see."""
+def _visible(span: Span, window: int | None, ahead: int = 0) -> range:
+    """Which of its branch's pages a span's tokens can see, if its last sees `ahead` more."""
     first = 0 if window is None else max(0, span.start - window + 1)
-    return range(first // PAGE_TOKENS, pages_for(span.stop))
+    return range(first // PAGE_TOKENS, pages_for(span.stop + ahead))

@@ -21,6 +21,7 @@ from syncline.rollout.cache import KVCache
 from syncline.rollout.experts import ExpertCache
 from syncline.rollout.pages import PAGE_TOKENS, PagePool, pages_for
 from syncline.rollout.passes import KernelPasses, make_passes
+from syncline.rollout.pictures import PromptPictures
 from syncline.rollout.sampling import as_lists, kept_buffer, sample
 from syncline.rollout.scheduler import Scheduler, most_samples
 from syncline.rollout.states import CachedRecurrence, StateCache
@@ -31,7 +32,7 @@ _RUNS_AHEAD_ON = ("cuda",)  # a CPU has no second processor to keep busy
 
 
 class _Draws(NamedTuple):
-    """`sample`'s last arguments."""
+    """`sample`'s arguments for each sample."""
 
     rows: np.ndarray
     keys: np.ndarray
@@ -58,15 +59,15 @@ class Engine(BaseEngine[Decoder]):
         super().__init__(decoder, device, *arguments)
         self._shapes = cache_shapes(decoder.spec.config, decoder.mesh.tp, map(int, decoder.model.layers))
         self._experts = ExpertCache(decoder, device) if notes_experts else None
-        self._passes = make_passes(decoder, self._shapes, device, self._experts)
+        self._passes = make_passes(decoder, self._shapes, device, self._experts, self._features)
         repeats = isinstance(self._passes, KernelPasses) and self._passes.can_repeat
         self._runs_ahead = repeats and device.type in _RUNS_AHEAD_ON
         self._scheduler = Scheduler(PagePool(0))
         self._cache: tuple[KVCache, StateCache] | None = None
         self._page_bytes = self._state_bytes = 0
 
-    def set_version(self, version: int) -> None:
-        self.version, self._cache = version, None
+    def _empty_cache(self) -> None:
+        self._cache = None
         self._scheduler.preempt_all()
 
     def _schedule(self, request_ids: Sequence[Hashable]) -> InputError | None:
@@ -88,7 +89,8 @@ class Engine(BaseEngine[Decoder]):
         """With its samples' sessions."""
         samples = [self._samples[each] for each in request_ids]
         prompt_tokens, longest = len(samples[0].request.prompt_ids), max(each.longest for each in samples)
-        branch = Branch(tokens, request_ids, prompt_tokens=prompt_tokens, longest=longest)
+        pictures = PromptPictures.of(samples[0].request, self.decoder.spec.vision)
+        branch = Branch(tokens, request_ids, prompt_tokens=prompt_tokens, longest=longest, pictures=pictures)
         return branch, [each.request.session for each in samples]
 
     def _unschedule(self, request_ids: Set[Hashable]) -> list[Hashable]:
@@ -257,4 +259,5 @@ class Engine(BaseEngine[Decoder]):
 
     def _sample(self, hidden: Tensor, draws: _Draws) -> Tensor:
         head, inputs = self.decoder.head, self.decoder.head_inputs(hidden)
-        return sample(head_logits(inputs, head.weight, head.cap, own_rows(head)), head, *draws)
+        logits = head_logits(inputs, head.weight, head.cap, own_rows(head))
+        return sample(logits, head, *draws, barred=self._barred)

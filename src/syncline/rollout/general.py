@@ -14,6 +14,7 @@ from syncline.models.general.probe import SamplingPlan, examine, plan_sampling
 from syncline.models.layers.linear import Embedding
 from syncline.parallel.mesh import Axis
 from syncline.rollout.base import BaseEngine
+from syncline.rollout.pictures import located_in, without_keys
 from syncline.rollout.sampling import as_lists, kept_buffer, sample
 from syncline.rollout.scheduler import MAX_RUNNING_SAMPLES
 from syncline.samples import Completion
@@ -61,9 +62,9 @@ class GeneralEngine(BaseEngine[GeneralDecoder]):
                 logger.warning("%s: %s.", self.decoder.spec.source.path, cost)
         return super().poll(new, cancelled, paused, passes)
 
-    def set_version(self, version: int) -> None:
+    def _empty_cache(self) -> None:
         self._waiting[:0] = [each for batch in self._batches for each in batch.samples]
-        self.version, self._batches = version, []
+        self._batches = []
 
     def _schedule(self, request_ids: Sequence[Hashable]) -> InputError | None:
         if not self._batches and not self._waiting:
@@ -124,7 +125,9 @@ class GeneralEngine(BaseEngine[GeneralDecoder]):
                     width, steps, count = wider, longer, count + 1
                 elif not rows:
                     return
-        decoding = start_decoding(self.decoder, way, list(rows), self.device)
+        located = [located_in(self._samples[row[0]].request) for row in rows.values()]
+        sequences = [without_keys(row) if own else row for row, own in zip(rows, located, strict=True)]
+        decoding = start_decoding(self.decoder, way, sequences, self.device, located, self._features)
         self._batches.append(_Batch(decoding, list(rows.values()), self._plan.cache_bytes(width + steps)))
         admitted = set(self._batches[-1].samples)
         self._waiting = [each for each in self._waiting if each not in admitted]
@@ -141,6 +144,7 @@ class GeneralEngine(BaseEngine[GeneralDecoder]):
             [len(each.token_ids) for each in samples],
             samplings,
             kept,
+            self._barred,
         )
         remaining = iter(as_lists(picks, kept))
         successors = [

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from syncline import kernels
-from syncline.models.layers.kept import as_bitmaps
+from syncline.models.layers.kept import LOWEST_LOGIT, as_bitmaps
 from syncline.models.layers.linear import Embedding, locate
 from syncline.parallel.device import upload
 from syncline.parallel.mesh import Axis
@@ -81,14 +81,15 @@ def sample(
     positions: Integers,
     samplings: Sequence[Sampling],
     kept: Tensor | None = None,
+    barred: Sequence[int] = (),
 ) -> Tensor:
     """Sample i draws from float32 logits[rows[i]], which may be overwritten; `head` says which tokens they are for.
     Gives float64 [samples, 3]: token id, its log-prob, and the entropy, both before top-k and top-p. A sample that
-    reports the tokens that those kept gets them in its row of `kept`, and its log-prob among them. Every tp rank must
-    call this, and all get the same result."""
+    reports the tokens that those kept gets them in its row of `kept`, and its log-prob among them. The `barred`
+    tokens are cut before all others. Every tp rank must call this, and all get the same result."""
     indexes, streams = upload(rows, logits.device), noise_streams(keys, positions, logits.device)
     if samplings.count(samplings[0]) == len(samplings):
-        return _pick(logits, head, indexes, streams, samplings[0], kept)
+        return _pick(logits, head, indexes, streams, samplings[0], kept, barred)
     by_sampling: dict[Sampling, list[int]] = {}
     for index, sampling in enumerate(samplings):
         by_sampling.setdefault(sampling, []).append(index)
@@ -97,20 +98,45 @@ def sample(
         chosen = upload(members, logits.device)
         used, among_used = indexes[chosen].unique(return_inverse=True)
         own = None if kept is None else kept[chosen]
-        picks[chosen] = _pick(logits[used], head, among_used, streams[chosen], sampling, own)
+        picks[chosen] = _pick(logits[used], head, among_used, streams[chosen], sampling, own, barred)
         if kept is not None and own is not None:
             kept[chosen] = own
     return picks
 
 
 def _pick(
-    logits: Tensor, head: Embedding, rows: Tensor, streams: Tensor, sampling: Sampling, kept: Tensor | None
+    logits: Tensor,
+    head: Embedding,
+    rows: Tensor,
+    streams: Tensor,
+    sampling: Sampling,
+    kept: Tensor | None,
+    barred: Sequence[int],
 ) -> Tensor:
     """`sample` for one setting."""
+    taken = _take_out(logits, head, barred) if barred else None
     if head.tp.size == 1 and not sampling.cuts:
-        return torch.stack(_draw(logits, rows, streams, sampling.temperature), 1)
-    own = _Slice(head.tp, head.vocabulary, head.vocab_size)
-    return torch.stack(_draw_from_slice(logits, own, rows, streams, sampling, kept), 1)
+        tokens, logprobs, entropies, levels = _draw(logits, rows, streams, sampling.temperature)
+    else:
+        own = _Slice(head.tp, head.vocabulary, head.vocab_size)
+        tokens, logprobs, entropies, levels = _draw_from_slice(logits, own, rows, streams, sampling, kept)
+    if taken is not None:
+        # The whole softmax first chooses between the rest as one, and each barred token.
+        shares = (torch.cat([levels[:, None], taken[rows]], 1) / (sampling.temperature or 1)).log_softmax(1)
+        chances = shares.exp()
+        entropies = torch.special.entr(chances).sum(1).addcmul_(chances[:, 0], entropies)
+        logprobs = logprobs if sampling.reports_kept else logprobs + shares[:, 0]
+    return torch.stack([tokens, logprobs, entropies], 1)
+
+
+def _take_out(logits: Tensor, head: Embedding, token_ids: Sequence[int]) -> Tensor:
+    """Rules these tokens out, and gives what their logits were: [rows, tokens]."""
+    taken = logits.new_zeros((len(logits), len(token_ids)))
+    for place, token_id in enumerate(token_ids):
+        if token_id in head.vocabulary:
+            taken[:, place] = column = logits[:, token_id - head.vocabulary.start]
+            column.fill_(LOWEST_LOGIT)
+    return head.tp.all_reduce(taken)
 
 
 @kernels.fused("softmax")
@@ -128,8 +154,9 @@ def _draw_from_slice(
     sampling: Sampling,
     kept: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
+    """`sample`'s three figures, and a level: the logit of one token that would be as likely as all together."""
     tp, greedy = head.tp, sampling.temperature == 0
-    logits.sub_(tp.all_reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX))
+    logits.sub_(peaks := tp.all_reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX))
     if sampling.temperature not in (0, 1):
         logits /= sampling.temperature
     odds = logits.exp()
@@ -154,7 +181,8 @@ def _draw_from_slice(
         log_total = total.log()[rows]
     logprobs = log_odds.gather(1, pick)[:, 0] - log_total
     entropies = (total.log() - weighted / total)[rows]
-    return candidates.gather(1, pick)[:, 0].double(), logprobs.double(), entropies.double()
+    levels = peaks[:, 0].double().add(total.log(), alpha=sampling.temperature or 1)[rows]
+    return candidates.gather(1, pick)[:, 0].double(), logprobs.double(), entropies.double(), levels
 
 
 def _block_odds(odds: Tensor, head: _Slice, greedy: bool) -> Tensor:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Container, Hashable, Iterable, Sequence
 from itertools import chain, islice, takewhile
 
+from syncline.pictures import FIRST_KEY
 from syncline.rollout.admission import Room
 from syncline.rollout.branches import Branch, Pass, Span
 from syncline.rollout.pages import PAGE_TOKENS, PagePool, pages_for
@@ -118,7 +119,9 @@ class Scheduler:
     def reserve_ahead(self, most: int) -> int:
         """After `next_pass`: takes pages for up to `most` passes of the same shape, with that one. Says how many."""
         running = self.running
-        if not self.is_settled or any(len(b.samples) > 1 or b.filled < len(b.tokens) for b in running):
+        if not self.is_settled or any(
+            len(b.samples) > 1 or b.filled < len(b.tokens) or b.tokens[-1] >= FIRST_KEY for b in running
+        ):
             return 1
         count = min(most, max(branch.longest - branch.filled for branch in running))
         while count > 1:
@@ -188,7 +191,8 @@ class Scheduler:
 
     def _twin(self, branch: Branch, tokens: list[int], samples: list[Hashable]) -> Branch:
         pages, state = self.pool.share(branch.pages), self.states.share(branch.state)
-        return Branch(tokens, samples, pages, branch.filled, state, 0, branch.prompt_tokens, branch.longest)
+        alike = branch.prompt_tokens, branch.longest, branch.pictures
+        return Branch(tokens, samples, pages, branch.filled, state, 0, *alike)
 
     def _count_ended(self, branch: Branch, samples: int) -> None:
         if samples:
@@ -258,9 +262,9 @@ class Scheduler:
         """Its samples after the first `count` go on waiting."""
         if later := branch.samples[count:]:
             del branch.samples[count:]
-            self.waiting.appendleft(
-                Branch([*branch.tokens], later, prompt_tokens=branch.prompt_tokens, longest=branch.longest)
-            )
+            rest = Branch([*branch.tokens], later, prompt_tokens=branch.prompt_tokens, longest=branch.longest)
+            rest.pictures = branch.pictures
+            self.waiting.appendleft(rest)
 
     def _starting_point(self, branch: Branch, planned: Pass) -> tuple[list[int], Span | None] | None:
         """Others' pages that it can go on with, and the span whose state it takes. None: not in this pass."""
@@ -327,6 +331,8 @@ class Scheduler:
         start = branch.filled
         stop = branch.fork if start < branch.fork else len(branch.tokens)
         branch.filled = min(stop, start + max(1, self._max_tokens - planned.tokens))
+        if branch.pictures:
+            branch.filled = branch.pictures.whole_runs(branch.filled)
         # Each layer writes a whole pass's keys before it reads any, so this very pass may share these pages.
         self.pool.publish(branch.pages, branch.tokens, start, branch.filled)
         planned.spans.append(Span(branch, start, branch.filled))

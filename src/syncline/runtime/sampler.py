@@ -2,11 +2,13 @@
 
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from itertools import filterfalse
 
 from syncline.cluster.group import WorkerGroup
 from syncline.cluster.remote import RemoteGroup
 from syncline.errors import InputError, RunError, WorkerLost
+from syncline.pictures import Shown
 from syncline.runtime.replica import News, Update
 from syncline.runtime.worker import Worker
 from syncline.samples import Completion
@@ -89,7 +91,12 @@ class BuiltinSampler:
         self._number += 1
         self._sent |= dict.fromkeys(new, self._number)
         news = [News(self._number, {}, self._cancelled, paused) for _ in self._told]
+        firsts: dict[Shown, Shown] = {}  # pickle writes an object once, but equal ones each in full
         for (request_id, request), replica in zip(new.items(), self._router.route(new), strict=True):
+            if request.pictures:
+                request = replace(
+                    request, pictures=tuple(firsts.setdefault(each, each) for each in request.pictures)
+                )
             news[replica].new[request_id] = (*vars(request).values(),)
         for replica, each in enumerate(news):
             if each.new or self._cancelled or paused != self._paused:

@@ -74,7 +74,7 @@ static float gumbel(uint64_t stream, i64 index) {
     return -log(-log((((bits ^ (bits >> 31)) >> 12) + 0.5) * 0x1p-52));
 }
 
-// `picks` is [samples, 3]: token, log-prob and entropy. A temperature of 0 is greedy.
+// `picks` is [samples, 4]: token, log-prob, entropy and level. A temperature of 0 is greedy.
 void draw(
     i64 threads, const float *logits, const i64 *rows, const uint64_t *streams, double *picks, i64 samples, i64 width,
     double temperature
@@ -99,8 +99,9 @@ void draw(
             if (temperature) score += gumbel(streams[sample], count + each - first);
             if (score > best) best = score, token = each;
         }
-        picks[3 * sample] = token;
-        picks[3 * sample + 1] = (own[token] - sums.peak) / heat - log_total;
-        picks[3 * sample + 2] = log_total - sums.moment / sums.total;
+        picks[4 * sample] = token;
+        picks[4 * sample + 1] = (own[token] - sums.peak) / heat - log_total;
+        picks[4 * sample + 2] = log_total - sums.moment / sums.total;
+        picks[4 * sample + 3] = sums.peak + (double)heat * log_total;
     }
 }

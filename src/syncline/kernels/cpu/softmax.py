@@ -29,7 +29,7 @@ def logits_gradient(
 
 
 def draw(logits: Tensor, rows: Tensor, streams: Tensor, temperature: float) -> tuple[Tensor, ...]:
-    picks = logits.new_empty((len(rows), 3), dtype=torch.float64)
+    picks = logits.new_empty((len(rows), 4), dtype=torch.float64)
     tensors = (each.contiguous() for each in (logits, rows, streams))
     call("draw", *tensors, picks, len(rows), logits.shape[1], temperature)
     return picks.unbind(1)

@@ -9,7 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from syncline.models.general.decoder import GeneralDecoder
+from syncline.models.pass_pictures import PassPictures
+from syncline.models.sight import Seen
+from syncline.models.tower import KeptFeatures
 from syncline.parallel.device import upload
+from syncline.pictures import Located
 
 # What models call their cache, as an argument and in their outputs.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
@@ -48,18 +52,37 @@ UNCACHED = Way(False, True)
 
 
 def start_decoding(
-    decoder: GeneralDecoder, way: Way, sequences: Sequence[Sequence[int]], device: torch.device
+    decoder: GeneralDecoder,
+    way: Way,
+    sequences: Sequence[Sequence[int]],
+    device: torch.device,
+    located: Sequence[Located] = (),
+    kept: KeptFeatures | None = None,
 ) -> "Decoding | OneByOne":
-    return (Decoding if way.batches else OneByOne)(decoder, way, sequences, device)
+    """`located` has each sequence's pictures."""
+    located = located or [[]] * len(sequences)
+    if way.batches:
+        return Decoding(decoder, way, sequences, device, located, kept)
+    pairs = zip(sequences, located, strict=True)
+    return OneByOne(
+        [Decoding(decoder, way, [each], device, [own], kept) for each, own in pairs], decoder, kept
+    )
 
 
 class Decoding:
     """Some sequences, and the model's cache of them."""
 
     def __init__(
-        self, decoder: GeneralDecoder, way: Way, sequences: Sequence[Sequence[int]], device: torch.device
+        self,
+        decoder: GeneralDecoder,
+        way: Way,
+        sequences: Sequence[Sequence[int]],
+        device: torch.device,
+        located: Sequence[Located],
+        kept: KeptFeatures | None,
     ) -> None:
         self._decoder, self._way, self._device = decoder, way, device
+        self._located, self._kept = located, kept
         self.sequences = [list(each) for each in sequences]
         self._name = next((name for name in _CACHE_NAMES if name in decoder.arguments), _CACHE_NAMES[0])
         self._cache: Any = None
@@ -76,16 +99,26 @@ class Decoding:
             self._cache = _selected(self._cache, upload(parents, self._device), len(self.sequences))
             self.sequences = [self.sequences[parent].copy() for parent in parents]
             self._padding = [self._padding[parent] for parent in parents]
+            self._located = [self._located[parent] for parent in parents]
         for sequence, token in zip(self.sequences, tokens, strict=True):
             sequence.append(token)
 
     def cache_bytes(self) -> int:
         return sum(each.nbytes for each in set(_tensors(self._cache)))
 
+    def _seen(self, padding: Sequence[int], width: int) -> Seen | None:
+        """For a pass over whole sequences, each after its `padding`."""
+        if not any(self._located):
+            return None
+        pictures = PassPictures()
+        for left, located in zip(padding, self._located, strict=True):
+            pictures.add([(shown, own + left) for shown, own in located], 0, width)
+        return pictures.seen(self._device, kept=self._kept)
+
     def _whole(self) -> Tensor:
         width = max(map(len, self.sequences))
         rows = [each + each[-1:] * (width - len(each)) for each in self.sequences]
-        features, _ = self._decoder.run(upload(rows, self._device))
+        features, _ = self._decoder.run(upload(rows, self._device), seen=self._seen([0] * len(rows), width))
         return features[range(len(rows)), [len(each) - 1 for each in self.sequences]]
 
     def _through_cache(self) -> Tensor:
@@ -101,6 +134,7 @@ class Decoding:
             offered["logits_to_keep"] = 1
         features, outputs = decoder.run(
             upload(rows, self._device),
+            seen=None if start else self._seen(self._padding, self._filled),
             attention_mask=(positions >= 0).long() if self._way.masks_cache or not start else None,
             use_cache=True,
             **{name: value for name, value in offered.items() if name in decoder.arguments},
@@ -113,10 +147,9 @@ class Decoding:
 class OneByOne:
     """A `Decoding` for models whose cached passes mix the sequences of a batch."""
 
-    def __init__(
-        self, decoder: GeneralDecoder, way: Way, sequences: Sequence[Sequence[int]], device: torch.device
-    ) -> None:
-        self._decoder, self._parts = decoder, [Decoding(decoder, way, [each], device) for each in sequences]
+    def __init__(self, parts: list[Decoding], *shared: Any) -> None:
+        """A copy of a part has the same `shared` objects."""
+        self._parts, self._shared = parts, shared
 
     @property
     def sequences(self) -> list[list[int]]:
@@ -127,7 +160,7 @@ class OneByOne:
 
     def extend(self, parents: Sequence[int], tokens: Sequence[int]) -> None:
         self._parts = [
-            copy.deepcopy(self._parts[parent], {id(self._decoder): self._decoder})
+            copy.deepcopy(self._parts[parent], {id(each): each for each in self._shared})
             if parent in parents[:index]
             else self._parts[parent]
             for index, parent in enumerate(parents)
