@@ -2,9 +2,10 @@
 
 import io
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -49,6 +50,47 @@ class Picture:
             return _in_rgb(_upright(image))
 
 
+def as_images(value: Any) -> Any:
+    """For users' code: its lists and dicts again, with a `lazy_image` for each `Picture`."""
+    return map_leaves(value, Picture, lambda each: lazy_image(each.data, each.digest, each.size))
+
+
+def map_leaves(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    if type(value) is dict:
+        return {key: map_leaves(each, kind, change) for key, each in value.items()}
+    if type(value) is list:
+        return [map_leaves(each, kind, change) for each in value]
+    return change(value) if isinstance(value, kind) else value
+
+
+def lazy_image(data: bytes, digest: str, size: tuple[int, int]) -> "Image":
+    """`Picture.image`, decoded when its pixels are first read. Until then it is copied and sent as its file."""
+    return _lazy_class()(Picture(data, digest, size))
+
+
+@cache
+def _lazy_class() -> type:
+    from PIL import Image
+
+    class LazyImage(Image.Image):
+        def __init__(self, picture: Picture) -> None:
+            super().__init__()
+            self._mode, self._size = "RGB", picture.size
+            self.undecoded: Picture | None = picture
+
+        def load(self) -> Any:
+            if picture := self.undecoded:
+                self.im, self.undecoded = picture.image().im, None
+            return super().load()
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            if picture := self.undecoded:
+                return lazy_image, (picture.data, picture.digest, picture.size)
+            return Image.Image, (), self.__getstate__()
+
+    return LazyImage
+
+
 @contextmanager
 def opened(file: Any) -> Iterator["Image"]:
     """With only its header read. Whatever goes wrong in decoding it meanwhile is a PictureError too."""
@@ -63,6 +105,8 @@ def opened(file: Any) -> Iterator["Image"]:
 
 
 def as_file(image: "Image") -> bytes:
+    if picture := getattr(image, "undecoded", None):
+        return picture.data
     with _explained():
         _check_pixels(image)
         _in_rgb(_upright(image)).save(file := io.BytesIO(), "PNG", compress_level=1)
@@ -100,7 +144,10 @@ def _in_rgb(image: "Image") -> "Image":
     from PIL import Image
 
     if image.mode.startswith("I;16"):  # `convert` would clip it to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        levels = np.asarray(image)
+        if image.has_transparency_data:
+            levels = np.where(levels == image.info["transparency"], 0xFFFF, levels)
+        image = Image.fromarray((levels >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -163,9 +163,14 @@ def test_weight_0_is_kept_under_any_name(key):
         (GOOD | {"reasoning": "a", "thinking": "b"}, '"reasoning", "thinking", which differ'),
         (turn("assistant", None, tool_calls=[]), 'has no "content"'),
         ({"type": "web_search_call", "id": "1"}, "type 'web_search_call'"),
-        (turn("user", [{"type": "image_url", "image_url": {"url": "a.png"}}]), "type 'image_url'"),
-        (turn("tool", [{"type": "image", "data": "AAAA"}]), "type 'image'"),
-        (turn("user", [{"type": "input_audio"}]), "images and audio are not supported"),
+        (
+            turn("user", [{"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "video"}]),
+            "type 'video'",
+        ),
+        (turn("tool", [{"type": "audio", "data": "AAAA"}]), "type 'audio'"),
+        (turn("assistant", [{"type": "image"}]), "has a picture, which no model writes"),
+        (turn("user", [{"type": "image", "max_pixels": 9}]), 'an image part with "max_pixels"'),
+        (turn("user", [{"type": "input_audio"}]), "video, audio and files are not supported"),
         (turn("assistant", None, audio={"id": "1"}), 'has "audio"'),
         (turn("asistant", "a"), 'Did you mean "assistant"'),
         (ASKED | {"images": ["a.png"]}, 'has "images"'),
@@ -261,16 +266,14 @@ def test_token_ids_that_mask_nothing_leave_the_text():
 @pytest.mark.parametrize(
     "media",
     [
-        {"images": ["demo/1.jpg"]},
-        {"images": [{"bytes": b"\x89PNG"}]},
-        {"image": np.zeros((2, 2))},
+        {"video": np.zeros((2, 2))},
         {"audio": {"path": "a.wav"}},
         {"videos": '["a.mp4"]'},
     ],
 )
-def test_images_and_audio_are_refused_by_name(media):
+def test_video_and_audio_are_refused_by_name(media):
     (column,) = media
-    with refused(f'index 0: the row has "{column}", but images'):
+    with refused(f'index 0: the row has "{column}", but video'):
         read({"prompt": "a", **media})
     assert prompt({"prompt": "a", **media}, **{f"row_{column}": column}) == "a"
 

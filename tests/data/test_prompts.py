@@ -99,7 +99,7 @@ def test_a_token_that_the_model_lacks_is_found_at_the_start(ascii_tokenizer):
         ({"prompt": ["a"]}, "message 1 .* is 'a'"),
         ({"prompt": [*HELLO, {"content": "a"}]}, 'message 2 .* no "role"'),
         ({"prompt": [{"role": "user", "text": "a"}]}, 'no "content"; found "role", "text"'),
-        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "not supported"),
+        ({"prompt": [{"role": "user", "content": [{"type": "video"}]}]}, "not supported"),
         ({"prompt": [{"role": "user\nHi", "content": "a"}]}, "could open another turn"),
         ({"prompt": [{"role": "end|><|system", "content": "a"}]}, "could open another turn"),
         (

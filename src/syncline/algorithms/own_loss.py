@@ -16,7 +16,7 @@ from torch import Tensor
 
 from syncline.errors import InputError
 from syncline.packed import PackedBatch
-from syncline.pictures import PictureError, Pictures, Shown, reached
+from syncline.pictures import PictureError, Pictures, Shown, as_images, reached
 from syncline.samples import Completion, Drawn, FinishReason, Messages, Prompt, TokenSequence
 from syncline.stopping import terminable_children
 
@@ -60,8 +60,8 @@ def make_sample(prompt: Prompt, completion: Completion, temperature: float, arch
         for each in completion.sequences
     ]
     return Sample(
-        prompt=deepcopy(prompt.content),
-        columns=deepcopy(prompt.columns),
+        prompt=deepcopy(as_images(prompt.content)),
+        columns=deepcopy(as_images(prompt.columns)),
         prompt_ids=prompt_ids,
         completion=completion.text,
         completion_ids=completion_ids,

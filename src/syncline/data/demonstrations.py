@@ -9,6 +9,7 @@ from syncline.data.forms.context import SYSTEM_COLUMNS
 from syncline.data.forms.messages import standard_content, turn
 from syncline.data.forms.offline import LEARNING_COLUMNS, demonstration_of
 from syncline.data.forms.standard import standard_row
+from syncline.data.stored_pictures import PictureReader
 from syncline.data.table import Row, RowError
 from syncline.samples import Completion, EpisodeRecord, Prompt
 
@@ -36,7 +37,7 @@ def demonstrations(prompt: Prompt, completion: Completion, columns: Mapping[str,
             for each in completion.sequences
         ]
         for row in rows:
-            demonstration_of(standard_row(row, Renamer({}), None))
+            demonstration_of(standard_row(row, Renamer({}), None, PictureReader()))
     except RowError:
         return []
     rows = [row | others for row in rows]

@@ -4,6 +4,7 @@ import logging
 import math
 from abc import abstractmethod
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,18 +18,22 @@ from syncline.data.forms.offline import (
     margin_of,
     pair_of,
 )
+from syncline.data.forms.pictures import with_pictures
 from syncline.data.rows import Rows
+from syncline.data.stored_pictures import Stored
 from syncline.data.table import Row, RowError
 from syncline.data.tokenised import Tokenised
 from syncline.data.tokens.answers import Answers, answers_of, as_context
 from syncline.data.tokens.chat import Chat
 from syncline.data.tokens.parts import Processor
 from syncline.errors import InputError
+from syncline.pictures import Picture
 from syncline.samples import Messages, OfflineExample, TokenSequence, common_prefix
 
 logger = logging.getLogger(__name__)
 
 _SAMPLE = 63  # rows from which to tell whether most fit
+_PICTURE_SAMPLE = 9  # the processor runs once for each size of picture
 _NO_TOKEN = "the row has no token to learn. Check it and model.chat_template."
 
 
@@ -49,19 +54,21 @@ class OfflineExamples(Tokenised[OfflineExample]):
         super().__init__(rows, tokenizer, max_length, vocab_size, processor)
         self._end_token_ids = end_token_ids
         for index in self._trials:
-            self[index]
+            self._tried(index)
         if not any(map(self.read, rows)):
             raise InputError(f"every row of {rows.key} {self.unwanted}. Check those columns.")
-        if all(self[index] is None for index in range(len(self))):
+        if all(self._tried(index) is None for index in range(len(self))):
             raise InputError(
                 f"data.max_length={max_length} leaves no row of {rows.key} anything to learn from. "
                 "Raise data.max_length, or shorten the rows."
             )
 
     def __getitem__(self, index: int) -> OfflineExample | None:
-        row = self.rows[index]
+        return self._tried(index, Stored.load)
+
+    def _tried(self, index: int, load: Callable[[Stored], Picture] = Stored.outline) -> OfflineExample | None:
         try:
-            if (parts := self.read(row)) is None:
+            if (parts := self._with_pictures(row := self.rows.loaded(index, load))) is None:
                 return None
             example = self._example(row, self._chat(parts[-1], template_arguments(row)), *parts)
             return example and replace(example, row=row)
@@ -75,11 +82,12 @@ class OfflineExamples(Tokenised[OfflineExample]):
 
     def check_most_fit(self) -> None:
         """For a `max_length` that nobody chose. It tries rows from all over the data."""
-        spread = sorted({step * len(self) // _SAMPLE for step in range(_SAMPLE)})
+        size = _PICTURE_SAMPLE if self.rows.has_pictures else _SAMPLE
+        spread = sorted({step * len(self) // size for step in range(size)})
         tried = {index: parts for index in spread if (parts := self.read(self.rows[index]))}
         # A text alone is split into windows, and so always fits.
         whole = (index for index, parts in tried.items() if parts != (None, self.rows[index].get("text")))
-        unfit = [index for index in whole if self[index] is None]
+        unfit = [index for index in whole if self._tried(index) is None]
         if len(unfit) > len(tried) / 2:
             raise InputError(
                 f"most rows of {self.rows.key} would be skipped: {len(unfit)} of {len(tried)} that were tried "
@@ -95,10 +103,18 @@ class OfflineExamples(Tokenised[OfflineExample]):
     def _example(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None: ...
 
     def _contents(self, row: Row) -> tuple[Any, ...]:
-        return (self.read(row) or ())[1:]
+        return (self._with_pictures(row) or ())[1:]
+
+    def _with_pictures(self, row: Row) -> tuple[Any, ...] | None:
+        """What is `read`, with the row's pictures in their places."""
+        if (parts := self.read(row)) is None:
+            return None
+        prompt, wholes = parts[0], [with_pictures(row, whole) for whole in parts[1:]]
+        return wholes[0][: len(prompt)] if isinstance(prompt, list) else prompt, *wholes
 
     def _answers(self, chat: Chat, prompt: Messages | None, whole: Messages, *, is_compared: bool) -> Answers:
-        messages = as_context(prompt or []) + whole[len(prompt or []) :]
+        start = len(prompt or [])
+        messages = as_context(whole[:start]) + whole[start:]
         answers = answers_of(chat, messages, is_compared=is_compared)
         if not answers.sequences and not answers.is_split:
             raise RowError(
@@ -106,7 +122,14 @@ class OfflineExamples(Tokenised[OfflineExample]):
             )
         for each in answers.sequences:
             self._checked(each.prompt_ids + each.completion_ids)
+            if each.pictures and each.pictures[0].token_id in each.scored_ids:
+                raise RowError("the chat template writes a picture into an answer. Set model.chat_template.")
         return answers
+
+    def _text(self, chat: Chat, text: str) -> list[int]:
+        token_ids = self._checked(chat.finished(text))
+        chat.pictures(text, token_ids)  # which refuses a placeholder
+        return token_ids
 
     def _checked(self, token_ids: list[int]) -> list[int]:
         if not token_ids:
@@ -133,9 +156,9 @@ class Demonstrations(OfflineExamples):
             sequences, is_split = self._answers(chat, prompt, whole, is_compared=False)
             return OfflineExample(sequences, is_split=is_split) if sequences else None
         if prompt is None:
-            windows = self._windows(self._checked(replace(chat, max_length=math.inf).finished(whole)))
+            windows = self._windows(self._text(replace(chat, max_length=math.inf), whole))
             return OfflineExample(windows, is_split=len(windows) > 1) if windows else None
-        token_ids = self._checked(chat.finished(_with_one_bos(chat, prompt, whole)))
+        token_ids = self._text(chat, _with_one_bos(chat, prompt, whole))
         start = max(1, min(chat.covered(chat.prompt(prompt), token_ids), len(token_ids) - 1))
         if len(token_ids) <= start:
             raise RowError(_NO_TOKEN)
@@ -178,11 +201,12 @@ class Preferences(_Pairs):
         sequences = [each for side in answers for each in side.sequences]
         if prompt and all([each["role"] for each in side[len(prompt) :]] == ["assistant"] for side in wholes):
             sides = [each.prompt_ids + each.completion_ids for each in sequences]
-            sequences = _from_one_start(chat.prompt(prompt), sides)
+            alike = zip(_from_one_start(chat.prompt(prompt), sides), sequences, strict=True)
+            sequences = [new._replace(pictures=old.pictures) for new, old in alike]
         return OfflineExample(sequences, chosen_count=len(answers[0].sequences))
 
     def _of_texts(self, chat: Chat, prompt: str | None, wholes: tuple[str, ...]) -> OfflineExample | None:
-        sides = [self._checked(chat.finished(_with_one_bos(chat, prompt or "", side))) for side in wholes]
+        sides = [self._text(chat, _with_one_bos(chat, prompt or "", side)) for side in wholes]
         if min(map(len, sides)) < 2:
             raise RowError(_NO_TOKEN)
         if max(map(len, sides)) > self.max_length:
@@ -252,4 +276,6 @@ class Rankings(_Pairs):
         for token_ids in sides:
             while len(token_ids) > 1 and token_ids[-1] == pad:
                 token_ids.pop()
-        return OfflineExample([TokenSequence(token_ids, [0]) for token_ids in sides], margin_of(row))
+        pairs = zip(wholes, sides, strict=True)
+        sequences = [TokenSequence(ids, [0], None, chat.pictures(whole, ids)) for whole, ids in pairs]
+        return OfflineExample(sequences, margin_of(row))

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 from xxhash import xxh3_64_intdigest
 
+from syncline.data.stored_pictures import Stored
 from syncline.data.table import MAX_ROW_BYTES, MAX_ROW_DEPTH, TOO_BIG, TOO_DEEP, Row, RowError, depth
 
 # A template may print these whole, so the order of their keys reaches the model.
@@ -30,7 +31,7 @@ def unpack(packed: bytes) -> Row:
 def _encode(row: Row) -> bytes:
     """The row as JSON, checked against the limits. Values that JSON lacks only need to hash the same."""
     try:
-        encoded = to_json(row, bytes_mode="hex", fallback=_pickled)
+        encoded = to_json(row, bytes_mode="hex", fallback=_hashed)
     except ValueError as error:
         if "Circular reference" in str(error):  # also pydantic's word for very deep nesting
             raise RowError(TOO_DEEP) from None
@@ -40,6 +41,11 @@ def _encode(row: Row) -> bytes:
     if encoded.count(b"[") + encoded.count(b"{") > MAX_ROW_DEPTH and depth(row) > MAX_ROW_DEPTH:
         raise RowError(TOO_DEEP)
     return encoded
+
+
+def _hashed(value: Any) -> Any:
+    """A picture counts by its bytes, wherever they lie, and not towards the row's size."""
+    return {"picture": value.digest} if isinstance(value, Stored) else _pickled(value)
 
 
 def _pickled(value: Any) -> bytes:
@@ -58,7 +64,7 @@ def _digest(row: Row, encoded: bytes) -> int:
             changed[column] = item
     if (keys := _reordered(*row)) or changed:
         ordered = {key: changed.get(key, row[key]) for key in keys or row if row[key] is not None}
-        encoded = to_json(ordered, bytes_mode="hex", fallback=_pickled)
+        encoded = to_json(ordered, bytes_mode="hex", fallback=_hashed)
     return xxh3_64_intdigest(encoded)
 
 

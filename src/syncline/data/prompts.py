@@ -2,16 +2,19 @@
 
 import copy
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 from syncline.data.forms.arguments import template_arguments
+from syncline.data.forms.pictures import with_pictures
 from syncline.data.forms.standard import continues, prompt_of
 from syncline.data.rows import Rows
+from syncline.data.stored_pictures import Stored
 from syncline.data.table import Row, RowError
 from syncline.data.tokenised import Tokenised
 from syncline.data.tokens.parts import Processor
 from syncline.errors import InputError
-from syncline.pictures import Pictures
+from syncline.pictures import Picture, Pictures
 from syncline.samples import Prompt
 
 _MOST_KEPT_TOKENS = 2**18  # for later epochs and evaluations: about 10 MB
@@ -52,7 +55,7 @@ class Prompts(Tokenised[Prompt]):
 
     def __getitem__(self, index: int) -> Prompt | None:
         """None if the prompt leaves no room to answer. Prompts are never cut."""
-        row = self._row(index)
+        row = self._row(index, Stored.load)
         token_ids, pictures = (self._kept[index], ()) if index in self._kept else self._tokenise(row, index)
         if index not in self._kept and self._kept_tokens < _MOST_KEPT_TOKENS and not pictures:
             self._kept[index], self._kept_tokens = token_ids, self._kept_tokens + len(token_ids)
@@ -72,8 +75,12 @@ class Prompts(Tokenised[Prompt]):
     def _contents(self, row: Row) -> list[Any]:
         return [prompt_of(row, self.rows.column_names)]
 
-    def _row(self, index: int) -> Row:
-        row = self.rows[index]
+    def _row(self, index: int, load: Callable[[Stored], Picture] = Stored.outline) -> Row:
+        try:
+            row = self.rows.loaded(index, load)
+            row["prompt"] = with_pictures(row, row["prompt"])
+        except RowError as error:
+            raise self.rows.fault(index, error) from None
         if self._tools is not None and isinstance(row["prompt"], str):
             row["prompt"] = [{"role": "user", "content": row["prompt"]}]
         return row

@@ -13,12 +13,15 @@ import numpy as np
 
 from syncline.data.first_release import fingerprint
 from syncline.data.forms.columns import TEXT_COLUMNS, Renamer
+from syncline.data.forms.pictures import PICTURE_COLUMNS
 from syncline.data.forms.standard import standard_row
 from syncline.data.mapped import mapped_rows
 from syncline.data.packing import pack, unpack
 from syncline.data.sources.reading import Source, read_tables
+from syncline.data.stored_pictures import PictureReader, Stored, with_loaded
 from syncline.data.table import MAX_TEXT_BYTES, TOO_DEEP, Reading, Row, RowError, Table, quoted
 from syncline.errors import InputError
+from syncline.pictures import Picture
 
 
 class Rows:
@@ -34,6 +37,7 @@ class Rows:
         self.column_names: set[str] = set()
         self.revision: str | None = None  # the commit that was read, if they are from the hub
         self.large: list[int] = []  # the rows that may have more text than can be tokenised
+        self.has_pictures = False
         self._batch: Any = None  # of `mapped_rows`
         self._table_starts: list[int] = []
         self._table_labels: list[str] = []
@@ -46,6 +50,10 @@ class Rows:
 
     def __getitem__(self, index: int) -> Row:
         return unpack(self._batch.column(0)[index].as_py())
+
+    def loaded(self, index: int, load: Callable[[Stored], Picture] = Stored.load) -> Row:
+        """The row with a `Picture` for each that is `Stored`. Raises RowError."""
+        return with_loaded(self[index], load) if self.has_pictures else self[index]
 
     def __iter__(self) -> Iterator[Row]:
         return map(unpack, self._packed())
@@ -76,7 +84,7 @@ class Rows:
             yield view[start:end].tobytes()
 
     def _pack(
-        self, tables: Iterator[Table], standard: Callable[[Any], Row]
+        self, tables: Iterator[Table], standard: Callable[[Any, PictureReader], Row]
     ) -> Iterator[tuple[bytes, int, int]]:
         """Each row, its digest and its number in its table."""
         count = 0
@@ -85,10 +93,11 @@ class Rows:
             self._table_starts.append(count)
             self._table_labels.append(label)
             self.revision = table.revision
+            pictures = PictureReader(table.folder)
             for number, record in table.records:
                 try:
-                    row = standard(record)
-                    packed, digest, json_bytes = pack(row, table.is_json)
+                    row = standard(record, pictures)
+                    packed, digest, json_bytes = pack(row, table.is_json and not pictures.count)
                 except RowError as error:
                     raise InputError(f"{label} {number}: {error}") from None
                 except RecursionError:
@@ -97,6 +106,7 @@ class Rows:
                     self.large.append(count)
                 self.column_names.update(row)
                 count += 1
+                self.has_pictures |= pictures.count > 0
                 yield packed, digest, number
 
 
@@ -116,7 +126,13 @@ def load_rows(
     the source's names and forms, and aren't checked.
     """
     rename = Renamer(columns)
-    reading = Reading(key, rename.expected, is_glance=first is not None, **options)
+    reading = Reading(
+        key,
+        rename.expected,
+        rename.sources((*PICTURE_COLUMNS, *TEXT_COLUMNS, "conversations")),
+        is_glance=first is not None,
+        **options,
+    )
 
     def read_again(expected: Collection[str]) -> Iterator[Table]:
         held_out = None if reading.keeps_every_row else reading.held_out
@@ -124,7 +140,10 @@ def load_rows(
 
     rows = Rows(key, partial(fingerprint, read_again, columns, bool(chat)))
     name = f"{key}={os.fspath(source)}" if isinstance(source, str | os.PathLike) else key
-    standard = dict if as_written else partial(standard_row, rename=rename, chat=chat)
+
+    def standard(record: Any, pictures: PictureReader) -> Row:
+        return dict(record) if as_written else standard_row(record, rename, chat, pictures)
+
     try:
         rows._batch = mapped_rows(islice(rows._pack(read_tables(source, reading), standard), first))
     except MemoryError:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 MAX_ROW_BYTES = 16 * 2**20
@@ -24,6 +25,7 @@ class Reading:
 
     key: str  # "data.train", "data.eval" or "dataset"
     expected: Collection[str] = ()  # the lower-case column names that a header is likely to hold
+    undecoded: Collection[str] = ()  # the lower-case names of those whose pictures are wanted as their files
     revision: str | None = None
     encoding: str | None = None
     held_out: str | None = None  # data.eval, whose rows are to be left out
@@ -42,6 +44,7 @@ class Table:
     is_json: bool  # whether JSON can hold every value
     revision: str | None = None  # the commit of a hub dataset
     arrow: Any = None  # the Parquet file or the Dataset whose values were converted to make the records
+    folder: Path | None = None  # where its pictures' paths start; None: the current one
 
 
 def depth(value: Any) -> int:

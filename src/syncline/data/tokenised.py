@@ -1,7 +1,8 @@
 """What prompts and offline examples share: all rows are checked before a run starts, and tokenised when drawn.
 
 A few are tried at the start, which are the likeliest to stop it midway: the first of each shape, those that may
-have too much text, and those with a token that the model lacks.
+have too much text, and those with a token that the model lacks or a picture's placeholder.
+No picture is decoded until its row is drawn.
 """
 
 import logging
@@ -67,18 +68,22 @@ class Tokenised(ABC, Generic[T]):
     def _check_rows(self) -> list[int]:
         """Checks every row without tokenising it, and returns those to try."""
         rows, has_template, shapes = self.rows, bool(self.tokenizer.chat_template), _Shapes()
+        picture_id, spelt = self._encoder.picture_id, []
+        placeholder = None if picture_id is None else self.tokenizer.convert_ids_to_tokens(picture_id)
         for index, row in enumerate(rows):
             try:
                 arguments = template_arguments(row)
                 for content in self._contents(row):
                     check_can_be_shown(content, arguments, has_template)
                     shapes.add(index, arguments, content)
+                    if placeholder and isinstance(content, str) and placeholder in content:
+                        spelt.append(index)
             except RowError as error:
                 raise rows.fault(index, error) from None
         added = self.tokenizer.get_added_vocab().items()
         unknown = [text for text, token in added if token >= self.vocab_size]
         spelling = islice(rows.matching(any_of(unknown)), MAX_TRIALS) if unknown else ()
-        return sorted({*shapes.first, *rows.large, *spelling})
+        return sorted({*shapes.first, *rows.large, *spelling, *spelt[:MAX_TRIALS]})
 
     def _chat(self, content: Any, arguments: Arguments) -> Chat:
         if isinstance(content, list):
@@ -131,7 +136,12 @@ class _Shapes:
         if isinstance(content, str) or len(self.first) >= MAX_SHAPES:
             return
         kinds = tuple(
-            [_kind(each) if len(each) > 2 or not each["content"] else each["role"] for each in content]
+            [
+                each["role"]
+                if len(each) == 2 and type(text := each["content"]) is str and text
+                else _kind(each)
+                for each in content
+            ]
         )
         extras = frozenset(self._extras(arguments))
         if (kinds, extras) in self._seen:
@@ -169,4 +179,4 @@ def _fields(schema: Any) -> Iterator[Any]:
 
 def _kind(message: dict[str, Any]) -> Any:
     calls = min(2, len(message.get("tool_calls") or ()))
-    return message["role"], frozenset(message), has_text(message), calls
+    return message["role"], frozenset(message), has_text(message), calls, isinstance(message["content"], list)

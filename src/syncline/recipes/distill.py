@@ -68,7 +68,7 @@ def sampled_metrics(runtime: Runtime, groups: Sequence[Group]) -> dict[str, floa
     """Of an evaluation's samples, at the temperature of training."""
     rows = [
         [
-            (each.after(group.prompt), each.token_ids, each.sampled)
+            (each.after(group.prompt), each.token_ids, each.sampled, each.shown(group.prompt))
             for c in group.completions
             for each in c.sequences
         ]

@@ -13,6 +13,7 @@ from syncline.algorithms.kto_loss import KtoLoss, LabelledBatch, estimate_kl
 from syncline.algorithms.offline_losses import Forward, LikelihoodLoss, RankingBatch, RankingLoss
 from syncline.algorithms.own_loss import OwnLoss, Sample, as_earlier, pack_samples
 from syncline.packed import PackedBatch
+from syncline.pictures import as_images
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.runtime import Runtime
 from syncline.samples import OfflineExample, TokenSequence
@@ -70,9 +71,10 @@ def _samples(runtime: Runtime, answers: Sequence[_Answer], batch: PackedBatch, l
     """As a user's loss gets them. docs/extending.md lists what they hold."""
     samples, config = [], runtime.config.algorithm
     for example, (*earlier, last), is_chosen in answers:
+        columns = as_images(dict(example.row))
         sample = Sample(
-            prompt=example.row.get("prompt") or "",
-            columns={name: value for name, value in example.row.items() if name != "prompt"},
+            prompt=columns.pop("prompt", None) or "",
+            columns=columns,
             prompt_ids=last.prompt_ids,
             completion_ids=last.completion_ids,
             sampled=last.scored,

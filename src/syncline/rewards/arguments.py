@@ -1,10 +1,14 @@
 """Turns a group into the keyword arguments of TRL's and verl's reward functions."""
 
+import io
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import cloudpickle
+
 from syncline.errors import InputError
+from syncline.pictures import Picture, lazy_image
 from syncline.rewards.loading import LOGGERS, Reward, Signature, TrainerState
 from syncline.samples import Completion, EpisodeRecord, Prompt
 
@@ -60,6 +64,19 @@ def call_arguments(
     # The entry's args are bound in the worker, and win over a column of the same name.
     taken = (offered.keys() if signature.takes_any else signature.named) - reward.args.keys()
     return {name: value for name, value in offered.items() if name in taken}
+
+
+def pickled(arguments: dict[str, Any]) -> bytes:
+    """Each picture arrives as a PIL image, which only a function that reads its pixels decodes."""
+    _Pickler(file := io.BytesIO()).dump(arguments)
+    return file.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Picture):
+            return lazy_image, (value.data, value.digest, value.size)
+        return super().reducer_override(value)
 
 
 def _trl_lists(prompt: Prompt, completions: list[Completion]) -> dict[str, Any]:

@@ -11,11 +11,9 @@ from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 
-import cloudpickle
-
 from syncline.errors import InputError
 from syncline.processes.values import scrubbed
-from syncline.rewards.arguments import call_arguments, check_columns
+from syncline.rewards.arguments import call_arguments, check_columns, pickled
 from syncline.rewards.entries import RewardEntry, read_entries
 from syncline.rewards.loading import Reward, TrainerState
 from syncline.rewards.names import field_name, metric_name
@@ -167,13 +165,13 @@ class Scorer(AbstractContextManager["Scorer"]):
         if reward.is_built_in and "stop" in signature.named:
             arguments["stop"] = self._stop
         try:
-            pickled = cloudpickle.dumps(arguments)
+            sent = pickled(arguments)
         except Exception as error:
             raise InputError(
                 f'{prompt.place}: a column can\'t be sent to reward "{reward.name}" ({error}). '
                 "Keep plain data in rows."
             ) from None
-        return RewardCall(next(self._call_ids), self._places[reward.name][1], len(completions), pickled)
+        return RewardCall(next(self._call_ids), self._places[reward.name][1], len(completions), sent)
 
 
 def _is_finished(completion: Completion) -> bool:

@@ -15,6 +15,7 @@ from syncline.report.example import Piece
 from syncline.samples import OfflineExample, Prompt
 
 _MOST_SEQUENCES = 3  # of a row, or of each side of a pair
+_REPEATED = re.compile(r"(<[^<>]+>)\1{3,}")
 
 
 def example_pieces(data: Tokenised[Any], config: Config) -> list[Piece]:
@@ -70,4 +71,6 @@ def _decoded(token_ids: Sequence[int], learnt: Collection[int], tokenizer: Any) 
         positions = list(run)
         start, stop = positions[0], positions[-1] + 1
         text = detokenizer.text(token_ids[max(0, start - 8) : start], token_ids[start:stop])
+        if is_added:  # a picture's placeholder, hundreds of times
+            text = _REPEATED.sub(lambda run: f"{run[1]}\u00d7{len(run[0]) // len(run[1]):,}", text)
         yield text if is_added else spelling.sub("\\g<0>\u00b7", text), is_learnt

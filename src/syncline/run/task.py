@@ -154,7 +154,9 @@ def tokenised(inputs: Inputs, rows: Rows, toolbox: Toolbox | None = None) -> Tok
         reader = _READERS[config.algorithm.name]
         inputs.suggest_chat(rows)
         size = inputs.spec.config.vocab_size
-        examples = reader(rows, inputs.tokenizer, inputs.max_length, inputs.end_token_ids, size)
+        examples = reader(
+            rows, inputs.tokenizer, inputs.max_length, inputs.end_token_ids, size, inputs.processor
+        )
         if config.data.max_length is None:
             examples.check_most_fit()
         if isinstance(examples, LabelledAnswers) and rows.key != "data.eval" and not config.algorithm.loss:

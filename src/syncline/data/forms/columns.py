@@ -1,6 +1,6 @@
 """From the column names in a file to those that syncline and reward functions ask for."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from syncline.data.table import RowError, quoted
@@ -35,6 +35,11 @@ class Renamer:
                 row[new] = value
                 self.unmatched.pop(new, None)
         return row
+
+    def sources(self, columns: Collection[str]) -> set[str]:
+        """The lower-case names in the data that may end up as these."""
+        renamed = {_folded(old).partition(".")[0] for new, old in self.columns.items() if new in columns}
+        return {*columns} - {*map(_folded, self.columns.values())} | renamed
 
     def _plan(self, names: tuple[str, ...]) -> dict[str, str] | None:
         """The written name behind each new one, for rows with these names. None if nothing changes."""

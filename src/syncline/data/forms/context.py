@@ -10,7 +10,7 @@ from syncline.samples import Messages
 
 SYSTEM_COLUMNS = ("system", "system_prompt")
 _OTHER_PROMPTS = ("messages", "question", "problem", "query")
-_TEMPLATED = re.compile(r"<[|\uff5c]\w+[|\uff5c]?>|\[INST\]|<start_of_turn>")
+TEMPLATED = re.compile(r"<[|\uff5c]\w+[|\uff5c]?>|\[INST\]|<start_of_turn>")
 
 
 def read_alpaca(row: Row, prompt_column: str | None, chat: bool | None) -> None:
@@ -60,7 +60,7 @@ def with_system(row: Row, content: Any, chat: bool | None = None) -> Any:
         return content
     system = row[column] if row[column].strip() else ""
     if isinstance(content, str):
-        if _TEMPLATED.search(content):
+        if TEMPLATED.search(content):
             return content if system.strip() in content else _refuse(column, "has been through a template")
         if not content.strip() or (system and content.startswith(f"{system}\n")):
             return content

@@ -28,7 +28,10 @@ _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TEXT_PARTS = (None, "text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text")
 _MEDIA_KEYS = ("image", "images", "image_url", "audio", "input_audio", "video", "videos", "file")
 _MEDIA_PART = re.compile(r"(input_|output_)?(image|audio|video|file)(_url)?")
-_NO_MEDIA = "Make it text: images and audio are not supported."
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_IMAGE_KEYS = ("image", "path", "url", "image_url", "bytes", "value")
+_ONLY_TEXT = ("assistant", "function_call", *_REASONING_KEYS)
+_NO_MEDIA = "Give its content as text, or as text and image parts: video, audio and files are not supported."
 _MARKS_UP = re.compile(r"[<>\[\]|]")
 _STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.I)
 _HAS_SPEAKER = re.compile(
@@ -77,7 +80,7 @@ def check_content(value: Any, column: str) -> None:
         raise RowError(f'"{column}" is {excerpt(value)}. Make it text, or a list of messages.')
 
 
-def turn(role: str, content: str) -> Message:
+def turn(role: str, content: Any) -> Message:
     return {"role": role, "content": content}
 
 
@@ -217,8 +220,8 @@ def _from_responses_item(given: Message, item: Message) -> Message:
     raise RowError(f'has no "role"; found {quoted(item)}. Give it one, such as "user".')
 
 
-def _read_content(content: Any, kind: str) -> tuple[str | None, str, list[Message]]:
-    """Its text, its reasoning and its tool calls."""
+def _read_content(content: Any, kind: str) -> tuple[Any, str, list[Message]]:
+    """Its text, or its parts if it has a picture, and its reasoning and its tool calls."""
     if kind == "function_call" and not is_missing(content):
         if not isinstance(content, str):
             return "", "", standard_calls(content)
@@ -228,7 +231,7 @@ def _read_content(content: Any, kind: str) -> tuple[str | None, str, list[Messag
     if isinstance(content := number_as_text(content), str | None):
         return content, "", []
     if isinstance(content, list | tuple) and (kind != "tool" or any(map(_is_part, content))):
-        return _read_parts(content)
+        return _read_parts(content, kind in _ONLY_TEXT)
     if kind == "tool":
         with suppress(TypeError, ValueError):
             return json.dumps(content, ensure_ascii=False), "", []
@@ -242,8 +245,9 @@ def _is_part(value: Any) -> bool:
     return kind in _TEXT_PARTS or bool(_MEDIA_PART.fullmatch(kind) and kind != "file")
 
 
-def _read_parts(parts: Any) -> tuple[str, str, list[Message]]:
-    texts, thoughts, calls = [], [], []
+def _read_parts(parts: Any, is_only_text: bool) -> tuple[Any, str, list[Message]]:
+    shown: list[Message] = []
+    thoughts, calls = [], []
     for part in parts:
         part = part if isinstance(part, dict) else {"text": part}
         kind = part.get("type")
@@ -255,12 +259,33 @@ def _read_parts(parts: Any) -> tuple[str, str, list[Message]]:
             thoughts.append(_read_content(value, kind)[0] or "")
         elif kind == "tool_call":
             calls += standard_calls(part if value is None else value)
+        elif kind in _IMAGE_PARTS or (kind is None and part.get("image") is not None):
+            if is_only_text:
+                raise RowError("has a picture, which no model writes. Move it to a message of the user's.")
+            shown.append(_image_part(part))
         elif kind in _TEXT_PARTS and isinstance(value, str):
-            texts.append(value)
+            shown.append({"type": "text", "text": value})
         else:
             what = f"the part {excerpt(part)}" if kind in _TEXT_PARTS else f"a part of type {excerpt(kind)}"
             raise RowError(f"has {what}. {_NO_MEDIA}")
-    return "".join(texts), "".join(thoughts), calls
+    texts = [part["text"] for part in shown if part["type"] == "text"]
+    return "".join(texts) if len(texts) == len(shown) else shown, "".join(thoughts), calls
+
+
+def _image_part(part: Message) -> Message:
+    """With the picture as it is given, which is not read here. One without is a place for the row's next."""
+    given = {key: value for key, value in part.items() if not is_missing(value)}
+    given |= given.pop("source") if isinstance(given.get("source"), dict) else {}  # Anthropic's
+    sources = [given.pop(key) for key in _IMAGE_KEYS if key in given]
+    sources += (f"data:;base64,{given.pop(key)}" for key in ("base64", "data") if key in given)
+    index = given.pop("index", None)
+    if others := [key for key in given if key not in ("type", "detail", "media_type", "mimeType")]:
+        raise RowError(
+            f'has an image part with {quoted(others)}. Give it only its "image", and set sizes in model.processor.'
+        )
+    if sources:
+        return {"type": "image", "image": sources[0]}
+    return {"type": "image", "index": int(index)} if isinstance(index, int | float) else {"type": "image"}
 
 
 def _pop_reasoning(given: Message) -> str:

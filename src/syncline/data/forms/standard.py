@@ -4,30 +4,26 @@ Loading doesn't know the algorithm, so it only adds the standard columns and lea
 functions. What says which tokens to learn is read, and checked, in offline.py.
 """
 
-import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from syncline.data.forms.arguments import asks_to_continue
 from syncline.data.forms.cells import maybe_json
 from syncline.data.forms.columns import TEXT_COLUMNS, Renamer
-from syncline.data.forms.context import SYSTEM_COLUMNS, read_alpaca, with_system
+from syncline.data.forms.context import SYSTEM_COLUMNS, TEMPLATED, read_alpaca, with_system
 from syncline.data.forms.logs import LOG_COLUMNS, read_log
 from syncline.data.forms.messages import check_content, standard_content, turn
+from syncline.data.forms.pictures import MEDIA_COLUMNS, read_columns, read_parts, with_pictures
+from syncline.data.stored_pictures import PictureReader
 from syncline.data.table import Row, RowError, excerpt, quoted
 from syncline.samples import Messages
 
 QUESTION_COLUMNS = ("question", "problem", "instruction", "query", "input")
-_MEDIA_COLUMNS = ("image", "images", "image_url", "video", "videos", "audio", "audios")
-_MEDIA_FILE = re.compile(
-    r"^(data:|https?://)|\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|m4a|mp4|avi|mov|mkv|webm)$|^\S{999}",
-    re.I,
-)
 # Most rows have none of these, and so skip the work.
-_RARE_COLUMNS = frozenset((*LOG_COLUMNS, *SYSTEM_COLUMNS, *_MEDIA_COLUMNS, "instruction", "functions"))
+_RARE_COLUMNS = frozenset((*LOG_COLUMNS, *SYSTEM_COLUMNS, *MEDIA_COLUMNS, "instruction", "functions"))
 
 
-def standard_row(record: Any, rename: Renamer, chat: bool | None) -> Row:
+def standard_row(record: Any, rename: Renamer, chat: bool | None, pictures: PictureReader) -> Row:
     """`chat` is data.chat."""
     if not isinstance(record, dict):
         if not isinstance(record, Mapping):
@@ -35,11 +31,17 @@ def standard_row(record: Any, rename: Renamer, chat: bool | None) -> Row:
         record = dict(record)
     row = rename(record)
     if is_rare := not _RARE_COLUMNS.isdisjoint(row):
-        _refuse_media(row)
+        has_pictures = read_columns(row, pictures)
         read_log(row)
+        chat = _as_chat(row, chat) if has_pictures else chat
+    is_plain = True
     for column in TEXT_COLUMNS:
         if column in row:
-            row[column] = standard_content(row[column], column)
+            written = row[column]
+            row[column] = standard_content(written, column)
+            is_plain = is_plain and row[column] is written
+    if not is_plain:
+        read_parts(row, pictures)
     if is_rare or rename.prompt_column == "instruction":
         read_alpaca(row, rename.prompt_column, chat)
     if "messages" in row and row.get("prompt") is None and _ends_unanswered(row["messages"]):
@@ -53,22 +55,13 @@ def standard_row(record: Any, rename: Renamer, chat: bool | None) -> Row:
     return row
 
 
-def _refuse_media(row: Row) -> None:
-    for column in _MEDIA_COLUMNS:
-        if column in row and _is_media(row[column]):
-            raise RowError(
-                f'the row has "{column}", but images, video and audio are not supported. If the model needn\'t '
-                f"see it, give the column another name: data.columns.row_{column}={column}."
-            )
-
-
-def _is_media(value: Any) -> bool:
-    """A coding task's "image" may name a container."""
-    if isinstance(value, str) and isinstance(value := maybe_json(value), str):
-        return bool(_MEDIA_FILE.search(value))
-    if isinstance(value, list | tuple | dict):
-        return any(map(_is_media, value.values() if isinstance(value, dict) else value))
-    return not isinstance(value, int | float | None) and getattr(value, "size", 1) != 0
+def _as_chat(row: Row, chat: bool | None) -> bool | None:
+    """For a row with pictures, which only the chat template can place."""
+    if isinstance(prompt := row.get("prompt"), str) and TEMPLATED.search(prompt):
+        raise RowError(
+            "the row has a picture, and its prompt has been through a chat template. Give the bare text, or messages."
+        )
+    return True if chat is None and (prompt is not None or "instruction" in row) else chat
 
 
 def _ends_unanswered(messages: Any) -> bool:
@@ -111,7 +104,7 @@ def prompt_of(row: Row, column_names: Collection[str]) -> str | Messages:
         raise RowError(f'no "prompt" column; found {quoted(row)}. {fix}')
     check_content(row["prompt"], "prompt")
     continues(row)
-    return row["prompt"]
+    return with_pictures(row, row["prompt"])
 
 
 def continues(row: Row) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from syncline.errors import InputError
 # What `_restored` must do to the values of a type; None if nothing.
 Shape = tuple[str, Any] | None
 _UNKNOWN: Shape = ("unknown", None)
+_BATCH_BYTES, _PICTURE_ROWS = 2**26, 16  # for rows that hold pictures
 
 
 def read_parquet(path: Path, name: str) -> Table:
@@ -30,7 +31,9 @@ def read_parquet(path: Path, name: str) -> Table:
         import pyarrow
 
         with open_parquet(path) as file:
-            for batch in file.iter_batches(BATCH_ROWS, use_threads=False):
+            groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
+            widest = max((each.total_byte_size // max(1, each.num_rows) for each in groups), default=0)
+            for batch in file.iter_batches(_batch_rows(widest), use_threads=False):
                 yield batch
                 pyarrow.default_memory_pool().release_unused()  # which the file's pages come from
         pyarrow.system_memory_pool().release_unused()
@@ -42,20 +45,45 @@ def read_arrow(path: Path, name: str) -> Table:
     return Table(name, "row", enumerate(_rows(arrow_batches(path), name), 1), is_json=False)
 
 
-def read_dataset(dataset: Any, name: str) -> Table:
-    """`dataset` is a `datasets.Dataset` or a finite `datasets.IterableDataset`."""
+def read_dataset(dataset: Any, name: str, undecoded: Collection[str] = ()) -> Table:
+    """`dataset` is a `datasets.Dataset` or a finite `datasets.IterableDataset`. `undecoded` is `Reading`'s."""
     kind = getattr(dataset, "format", {}).get("type")
     if hasattr(dataset, "data") and kind != "custom":  # a transform makes other rows
         check_dataset(dataset, name)
     if kind not in (None, "custom"):
         dataset = dataset.with_format(None)  # Python values, not tensors
-    return Table(name, "index", enumerate(_dataset_rows(dataset)), is_json=False, arrow=dataset)
+    read, size = dataset, BATCH_ROWS
+    if _images(dataset.features):
+        size = _PICTURE_ROWS
+        if kind != "custom":  # a transform is written for decoded ones
+            read = dataset.with_format(None)  # a copy, with features of its own
+            features = read.info.features.items()
+            for image in _images([each for column, each in features if column.strip().lower() in undecoded]):
+                image.decode = False
+    return Table(name, "index", enumerate(_dataset_rows(read, size)), is_json=False, arrow=dataset)
 
 
-def _dataset_rows(dataset: Any) -> Iterator[Row]:
+def _images(feature: Any) -> list[Any]:
+    """Each `datasets.Image` in it."""
+    if isinstance(feature, dict | list):
+        return [
+            image
+            for each in (feature.values() if isinstance(feature, dict) else feature)
+            for image in _images(each)
+        ]
+    if hasattr(feature, "feature"):
+        return _images(feature.feature)
+    return [feature] if type(feature).__name__ == "Image" else []
+
+
+def _batch_rows(row_bytes: int) -> int:
+    return max(1, min(BATCH_ROWS, _BATCH_BYTES // max(1, row_bytes)))
+
+
+def _dataset_rows(dataset: Any, batch_rows: int) -> Iterator[Row]:
     schema = dataset.features.arrow_schema if dataset.features else ()
     shapes = {column.name: _shape(column.type, "decoded") for column in schema}
-    for batch in dataset.iter(batch_size=BATCH_ROWS):
+    for batch in dataset.iter(batch_size=batch_rows):
         columns = [
             [_restored(value, shape) for value in values] if (shape := shapes.get(name, _UNKNOWN)) else values
             for name, values in batch.items()

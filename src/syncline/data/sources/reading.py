@@ -36,7 +36,7 @@ def read_tables(source: Source, reading: Reading) -> Iterator[Table]:
     elif reading.revision is not None:
         raise InputError(f"{revision_key(key)} has no effect, as {key} is not on the hub. Remove it.")
     elif not isinstance(source, str | os.PathLike):
-        yield _in_memory(source, key)
+        yield _in_memory(source, reading)
     else:
         parts = _not_held_out(os.fspath(source), reading)
         _check_sizes(parts, reading)
@@ -44,7 +44,7 @@ def read_tables(source: Source, reading: Reading) -> Iterator[Table]:
             with _opened(part, reading) as table:
                 if not part.is_whole:
                     table = replace(table, records=islice(table.records, part.start, part.stop), arrow=None)
-                yield table
+                yield replace(table, folder=part.path.absolute().parent if part.path.is_file() else None)
 
 
 def has_text_files(source: str, reading: Reading) -> bool:
@@ -118,10 +118,11 @@ def _seekable(part: Part) -> Iterator[IO[bytes]]:
         yield file
 
 
-def _in_memory(rows: Any, key: str) -> Table:
+def _in_memory(rows: Any, reading: Reading) -> Table:
+    key = reading.key
     datasets = sys.modules.get("datasets")  # whoever passes a Dataset has imported it
     if datasets and isinstance(rows, datasets.Dataset | datasets.IterableDataset):
-        return read_dataset(rows, key)
+        return read_dataset(rows, key, reading.undecoded)
     if isinstance(rows, Mapping):
         raise InputError(
             f"{key} is a mapping with the keys {quoted(rows)}. Pass a list of rows, or a dataset's split."

@@ -1,0 +1,176 @@
+"""A row's pictures: the columns and parts that hold them, and where in a conversation they go."""
+
+import ast
+import re
+from contextlib import suppress
+from typing import Any
+
+from syncline.data.forms.cells import is_missing, maybe_json
+from syncline.data.forms.columns import TEXT_COLUMNS
+from syncline.data.stored_pictures import BASE64, PictureReader, Stored
+from syncline.data.table import Row, RowError, quoted
+from syncline.data.tokens.parts import Message, image_parts, parts_of, with_image_parts
+from syncline.pictures import Picture
+from syncline.samples import Messages
+
+PICTURE_COLUMNS = ("images", "image", "image_url")
+MEDIA_COLUMNS = (*PICTURE_COLUMNS, "video", "videos", "audio", "audios")
+_MEDIA_FILE = re.compile(
+    r"^(data:|(https?|file)://)|^\S{999}"
+    r"|\.(png|jpe?g|jfif|gif|webp|bmp|tiff?|heic|avif|svg|wav|mp3|flac|ogg|m4a|mp4|avi|mov|mkv|webm)$",
+    re.I,
+)
+_TAG = "<image>"  # where verl, LLaMA-Factory and LLaVA's data put a picture
+
+
+def read_columns(row: Row, reader: PictureReader) -> bool:
+    """Puts `Stored` pictures in their columns, and says whether there are any. Refuses video and audio."""
+    found: dict[str, list[Stored]] = {}
+    for column in MEDIA_COLUMNS:
+        # Beside a picture, its URL only says where it came from.
+        if column not in row or (found and column == "image_url"):
+            continue
+        if not _is_media(value := _from_cell(row[column]), reader):
+            continue
+        if column not in PICTURE_COLUMNS:
+            raise RowError(
+                f'the row has "{column}", but video and audio are not supported. If the model needn\'t '
+                f"see it, give the column another name: data.columns.row_{column}={column}."
+            )
+        is_list = isinstance(value, list | tuple)
+        found[column] = [
+            reader.read(each, f'picture {number} of "{column}"' if is_list else f'"{column}"')
+            for number, each in enumerate(value if is_list else [value], 1)
+            if not _is_empty(each)
+        ]
+        _replace(row, column, found[column] if is_list else found[column][0])
+    if len({*map(tuple, found.values())}) > 1:
+        raise RowError(f'the row has {quoted(found)}, which differ. Put all its pictures in "images".')
+    return bool(found)
+
+
+def _from_cell(value: Any) -> Any:
+    if getattr(value, "dtype", None) == "object":  # pandas holds lists as arrays
+        return value.tolist()
+    if not isinstance(value, str):
+        return value
+    if isinstance(value := maybe_json(value), str) and value.lstrip().startswith(("['", "[{'", "{'")):
+        with suppress(ValueError, TypeError, SyntaxError, MemoryError):
+            return ast.literal_eval(value.strip())  # how pandas writes a list into a cell
+    return value
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_empty, value.values()))
+    return is_missing(value) or (isinstance(value, bytes) and not value)
+
+
+def _is_media(value: Any, reader: PictureReader) -> bool:
+    """A coding task's "image" may name a container."""
+    if _is_empty(value):
+        return False
+    if isinstance(value, str):
+        text = value.strip()
+        return bool(_MEDIA_FILE.search(text.rstrip("'\"]} ")) or BASE64.match(text)) or reader.finds(text)
+    if isinstance(value, list | tuple | dict):
+        return any(_is_media(each, reader) for each in (value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, int | float) and getattr(value, "size", 1) != 0
+
+
+def _replace(row: Row, column: str, value: Any) -> None:
+    """Also under the other spellings that `Renamer` keeps it by."""
+    row |= {name: value for name in row if name.strip().lower() == column and row[name] is row[column]}
+
+
+def read_parts(row: Row, reader: PictureReader) -> None:
+    """Puts `Stored` pictures in the messages' image parts that bring their own."""
+    for column in TEXT_COLUMNS:
+        if isinstance(messages := row.get(column), list) and any(map(_has_own_picture, messages)):
+            row[column] = [
+                _with_stored(each, reader, f'a picture in message {number} of "{column}"')
+                for number, each in enumerate(messages, 1)
+            ]
+            if column == "messages" and "conversations" in row:  # which would hold the files again
+                row["conversations"] = row[column]
+
+
+def _has_own_picture(message: Any) -> bool:
+    """A column that is only for reward functions may hold anything."""
+    parts = message.get("content") if isinstance(message, dict) else None
+    return isinstance(parts, list) and any(map(_is_own_picture, parts))
+
+
+def _is_own_picture(part: Any) -> bool:
+    return isinstance(part, dict) and part.keys() == {"type", "image"} and part["type"] == "image"
+
+
+def _with_stored(message: Any, reader: PictureReader, name: str) -> Any:
+    if not _has_own_picture(message):
+        return message
+    parts = [
+        part | {"image": reader.read(part["image"], name)} if _is_own_picture(part) else part
+        for part in message["content"]
+    ]
+    return message | {"content": parts}
+
+
+def with_pictures(row: Row, content: Any) -> Any:
+    """The text, or the conversation with each of the row's pictures in an image part."""
+    pictures = _of_columns(row)
+    if isinstance(content, str) and pictures:
+        raise RowError(
+            'the row has a picture, which only a conversation can show. Give it "messages" or a "prompt", '
+            "and leave out data.chat=false."
+        )
+    parts = image_parts(content)
+    if not (parts or pictures):
+        return content
+    own = [part["image"] for part in parts if "image" in part]
+    if not all(isinstance(each, Stored | Picture) for each in own):
+        raise RowError('"history" has a picture. Put the whole conversation in "messages".')
+    if len(own) == len(parts):
+        if {*pictures} <= {*own}:
+            return content
+        content = [each if each["role"] == "assistant" else _tags_as_parts(each) for each in content]
+        content = content if image_parts(content) else _before_question(content, len(pictures))
+    places = [part for part in image_parts(content) if "image" not in part]
+    order = [part.get("index", at) for at, part in enumerate(places)]
+    if sorted(order) != list(range(len(pictures))):
+        has = f"the indices {order}" if len(places) == len(pictures) else f"{len(places)} place(s)"
+        raise RowError(
+            f'the row has {len(pictures)} picture(s) in "image" or "images", and its messages have {has} for them. '
+            f"Give each picture one image part, or one {_TAG} in the text."
+        )
+    waiting = (pictures[index] for index in order)
+    return with_image_parts(
+        content, lambda part: part if "image" in part else {"type": "image", "image": next(waiting)}
+    )
+
+
+def _of_columns(row: Row) -> list[Any]:
+    for column in PICTURE_COLUMNS:
+        if column in row:
+            found = value if isinstance(value := row[column], list) else [value]
+            if found and isinstance(found[0], Stored | Picture):
+                return found
+    return []
+
+
+def _tags_as_parts(message: Message) -> Message:
+    parts: list[Message] = []
+    for part in parts_of(message["content"]):
+        if part["type"] != "text":
+            parts.append(part)
+            continue
+        pieces = filter(None, re.split(f"({_TAG})", part["text"]))
+        parts += ({"type": "image"} if each == _TAG else {"type": "text", "text": each} for each in pieces)
+    return message | {"content": parts} if any(part["type"] == "image" for part in parts) else message
+
+
+def _before_question(messages: Messages, count: int) -> Messages:
+    at = next((at for at, each in enumerate(messages) if each["role"] == "user"), None)
+    if at is None:
+        raise RowError("the row has a picture, and no message of the user's to show it in. Add one.")
+    parts = [{"type": "image"}] * count + parts_of(messages[at]["content"])
+    return [*messages[:at], messages[at] | {"content": parts}, *messages[at + 1 :]]
