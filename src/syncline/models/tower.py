@@ -77,6 +77,8 @@ class KeptFeatures:
 class Tower:
     """`read` fills shards from the model's files."""
 
+    @torch.inference_mode(False)  # a sampler may be the first to need it, and a trainer differentiates it
+    @torch.no_grad()
     def __init__(
         self, spec: ModelSpec, device: torch.device, dtype: torch.dtype, read: Callable[[list[Shard]], None]
     ) -> None:

@@ -79,7 +79,7 @@ class BaseEngine(ABC, Generic[D]):
         self.version, spec = 0, decoder.spec
         self._features = KeptFeatures()  # of a tower that trains
         placeholders = [] if spec.why_blind else placeholder_ids(spec.multimodal)
-        self._barred = [each for each in placeholders if each < spec.config.vocab_size]  # are never drawn
+        self._barred = [each for each in placeholders if each in range(spec.config.vocab_size)]  # never drawn
         self._samples: dict[Hashable, Unfinished] = {}  # by request id
         self._held: list[Hashable] = []  # those that aren't scheduled: paused, or refused
         self._sessions: set[Hashable] = set()  # that have had a request, and have not been ended

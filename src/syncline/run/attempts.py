@@ -208,10 +208,11 @@ class _Attempts:
         is_stale = any(key.startswith("episodes.") for key in start.changes.steering)
         stored = None if is_stale else start.resumed
         sampled = read_lookahead(stored, prompts, start.mended_rows) if stored else {}
-        prompt = next(prompt for row in range(len(prompts)) if (prompt := prompts[row]) is not None)
+        first = next(prompt for row in range(len(prompts)) if (prompt := prompts[row]) is not None)
+        tried = [first, *prompts.examples()]
         policy, temperature = runtime.models["policy"], config.rollout.temperature
         driver.start(
-            start.state, sampled, lambda: runtime.logprob_check.probe(policy, runtime, prompt, temperature)
+            start.state, sampled, lambda: runtime.logprob_check.probe(policy, runtime, tried, temperature)
         )
         return driver
 

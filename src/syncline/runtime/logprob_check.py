@@ -3,6 +3,8 @@
 A checksum can't see a wrong list of shards or a stale copy of a weight, and this can.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from syncline.errors import RunError
@@ -42,10 +44,12 @@ class LogprobCheck:
                 "sync.validate=false to go on regardless."
             )
 
-    def probe(self, policy: Model, sampler: Sampler, prompt: Prompt, temperature: float) -> None:
-        """Has every replica sample a few tokens, and the trainer score them."""
+    def probe(self, policy: Model, sampler: Sampler, prompts: Sequence[Prompt], temperature: float) -> None:
+        """Has every replica sample a few tokens, and the trainer score them. It takes the first prompt that has
+        pictures, as only those try the tower, or else the first."""
         if not self._is_on:
             return
+        prompt = max(prompts, key=lambda each: bool(each.pictures))
         length, sampling = min(_PROBE_TOKENS, prompt.max_new_tokens), Sampling(temperature)
         keys = [noise_key("probe", index) for index in range(_PROBE_PROMPTS * self._replicas)]
         requests = [

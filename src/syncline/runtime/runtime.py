@@ -169,7 +169,7 @@ class Runtime:
                 for draw, each in enumerate(found, self._sampled_prompts)
                 for key in (noise_key(seed, "sample", draw, i) for i in range(n))
             ]
-            completions = iter(self._generate(found[0], requests) if found else ())
+            completions = iter(self._generate(found, requests) if found else ())
             self._sampled_prompts += len(found)
             return [
                 [self._sample(each, next(completions), sampling.temperature) for _ in range(n)]
@@ -313,7 +313,7 @@ class Runtime:
         with scrubbed(), torch_defaults(), nullcontext() if is_interruptible else interrupt_deferred():
             yield
 
-    def _generate(self, prompt: Prompt, requests: Sequence[Request]) -> list[Completion]:
+    def _generate(self, prompts: Sequence[Prompt], requests: Sequence[Request]) -> list[Completion]:
         """From the current weights. A sampler with ranks or servers of its own is replaced if it is lost."""
         loss, temperature = None, self.config.rollout.temperature
         while True:
@@ -326,7 +326,7 @@ class Runtime:
                     self.sync(self.steps_done)
                     if self._synced_steps is None:
                         with interrupt_deferred():
-                            self.logprob_check.probe(self.models["policy"], self, prompt, temperature)
+                            self.logprob_check.probe(self.models["policy"], self, prompts, temperature)
                     self._synced_steps = self.steps_done
                 return generate(self, requests)
             except SamplerLost as error:
