@@ -18,7 +18,7 @@ from syncline.data.forms.offline import (
     margin_of,
     pair_of,
 )
-from syncline.data.forms.pictures import with_pictures
+from syncline.data.placing import with_pictures
 from syncline.data.rows import Rows
 from syncline.data.stored_pictures import Stored
 from syncline.data.table import Row, RowError

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from syncline.data.forms.arguments import template_arguments
-from syncline.data.forms.pictures import with_pictures
 from syncline.data.forms.standard import continues, prompt_of
+from syncline.data.placing import with_pictures
 from syncline.data.rows import Rows
 from syncline.data.stored_pictures import Stored
 from syncline.data.table import Row, RowError
@@ -73,7 +73,7 @@ class Prompts(Tokenised[Prompt]):
         return [prompt for index in sorted({0, *self._trials}) if (prompt := self[index])]
 
     def _contents(self, row: Row) -> list[Any]:
-        return [prompt_of(row, self.rows.column_names)]
+        return [with_pictures(row, prompt_of(row, self.rows.column_names))]
 
     def _row(self, index: int, load: Callable[[Stored], Picture] = Stored.outline) -> Row:
         try:

@@ -11,7 +11,6 @@ from syncline.data.forms.context import SYSTEM_COLUMNS, history_of, with_system
 from syncline.data.forms.messages import check_content, turn
 from syncline.data.forms.standard import QUESTION_COLUMNS
 from syncline.data.table import Row, RowError, excerpt, quoted
-from syncline.data.tokens.parts import image_parts, text_of
 from syncline.samples import Messages, common_prefix
 
 _PROMPT_PARTS = ("instruction", "input")
@@ -80,7 +79,7 @@ def _refuse_left_out(row: Row, shown: Any, columns: tuple[str, ...], holder: str
     for column in columns:
         if not isinstance(text := row.get(column), str) or isinstance(maybe_json(text), dict | list):
             continue
-        whole = shown if isinstance(shown, str) else " ".join(text_of(each["content"]) for each in shown)
+        whole = shown if isinstance(shown, str) else " ".join(map(_text, shown))
         if "".join(text.split()) not in "".join(whole.split()):
             raise RowError(
                 f'the row has "{column}", which its "{holder}" doesn\'t hold, so the model would never see it. '
@@ -260,16 +259,17 @@ def _repeat_of(prompt: Any, answer: Any) -> int | None:
     if not isinstance(answer, list) or answer[0]["role"] not in _OPENING_ROLES:
         return None
     last = turn("user", prompt) if isinstance(prompt, str) else prompt[-1]
-    asked = _bare(last)
-    said = [(at, _bare(each)) for at, each in enumerate(answer) if each["role"] == last["role"]]
+    asked = _text(last).strip()
+    said = [(at, _text(each).strip()) for at, each in enumerate(answer) if each["role"] == last["role"]]
     found = [at for at, text in said if asked == text] or [at for at, text in said if asked in text]
     if isinstance(prompt, str):  # which may be the conversation in some other format
         return min(found or [at for at, text in said if text and text in asked], default=None)
     return min(found, key=lambda at: abs(at + 1 - len(prompt)), default=None)
 
 
-def _bare(message: dict[str, Any]) -> str:
-    return text_of(message["content"]).strip()
+def _text(message: dict[str, Any]) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
 def _joined(row: Row, column: str) -> tuple[Any, Any]:
@@ -278,7 +278,8 @@ def _joined(row: Row, column: str) -> tuple[Any, Any]:
     check_content(prompt, "prompt")
     check_content(answer, column)
     if (at := _repeat_of(prompt, answer)) is not None:
-        if image_parts(prompt[-1:]) and not image_parts([answer[at]]):  # it repeats only the text
+        has_picture = isinstance(prompt, list) and isinstance(prompt[-1]["content"], list)
+        if has_picture and isinstance(answer[at]["content"], str):  # it repeats only the text
             answer = [*answer[:at], prompt[-1], *answer[at + 1 :]]
         before = [each for each in prompt[:-1] if each not in answer] if isinstance(prompt, list) else []
         whole = with_system(row, before + answer)
@@ -295,7 +296,7 @@ def _joined(row: Row, column: str) -> tuple[Any, Any]:
 def _with_history(history: Messages, prompt: Any) -> Any:
     check_content(history or "none", "history")
     if isinstance(prompt, str):
-        is_there = all(text_of(each["content"]) in prompt for each in history)
+        is_there = all(_text(each) in prompt for each in history)
         return prompt if is_there else [*history, turn("user", prompt)]
     if all(each in prompt for each in history):
         return prompt

@@ -13,7 +13,7 @@ from syncline.data.forms.columns import TEXT_COLUMNS, Renamer
 from syncline.data.forms.context import SYSTEM_COLUMNS, TEMPLATED, read_alpaca, with_system
 from syncline.data.forms.logs import LOG_COLUMNS, read_log
 from syncline.data.forms.messages import check_content, standard_content, turn
-from syncline.data.forms.pictures import MEDIA_COLUMNS, read_columns, read_parts, with_pictures
+from syncline.data.forms.pictures import MEDIA_COLUMNS, read_columns, read_parts
 from syncline.data.stored_pictures import PictureReader
 from syncline.data.table import Row, RowError, excerpt, quoted
 from syncline.samples import Messages
@@ -104,7 +104,7 @@ def prompt_of(row: Row, column_names: Collection[str]) -> str | Messages:
         raise RowError(f'no "prompt" column; found {quoted(row)}. {fix}')
     check_content(row["prompt"], "prompt")
     continues(row)
-    return with_pictures(row, row["prompt"])
+    return row["prompt"]
 
 
 def continues(row: Row) -> bool:
