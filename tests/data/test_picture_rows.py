@@ -88,13 +88,12 @@ def test_pictures_take_their_places_in_order(read):
         ({"prompt": user(PLACE | {"index": 1}, PLACE | {"index": 0})} | both, [says("user", B, A)]),
         ({"prompt": user(PLACE | {"path": "a.png"}, PLACE, TEXT), "image": "b.png"}, BOTH),
         ({"prompt": [says("user", "An <image> tag")], "images": []}, [says("user", "An <image> tag")]),
-        *(({"prompt": "What?", "image": none}, "What?") for none in (None, "", np.nan, {}, "python:3.12")),
+        *(({"prompt": "What?", "image": none}, "What?") for none in (None, "", np.nan, {}, "[]")),
     ]
     prompts = read([row for row, _ in cases])
     assert [prompts[index].content for index in range(len(cases))] == [content for _, content in cases]
-    assert (
-        prompts[0].columns["images"] == [A, B] and prompts[len(cases) - 1].columns["image"] == "python:3.12"
-    )
+    prompt = read([{"prompt": "What?", "image": "python:3.12"} | both])[0]
+    assert (prompt.content, prompt.columns) == (BOTH, {"image": "python:3.12", "images": [A, B]})
 
 
 def test_files_of_any_format_give_the_same_rows_wherever_they_lie(read):
@@ -141,6 +140,7 @@ def test_a_large_photo_fits_a_row(read):
     data = vision.file_of(A.image(), "JPEG") + np.random.default_rng(0).bytes(12 * 2**20)
     pandas.DataFrame({"prompt": ["What?"], "Image": [data]}).to_parquet("rows.parquet", compression=None)
     assert shown(read("rows.parquet")[0])[0].data == data
+    assert load_rows("rows.parquet", {}, "data.train", as_written=True)[0]["Image"] == data
 
 
 def png_header(width, height):
@@ -154,6 +154,7 @@ def test_a_bad_row_is_named_at_the_start_with_nothing_decoded(read, tiny_model, 
     Path("vast.png").write_bytes(png_header(9000, 9000))
     faults = [
         ({"image": "gone.png"}, r"the picture /.*gone.png is no file"),
+        ({"image": "gone"}, "is 'gone', which is no picture, as it is in other rows"),
         ({"image": "page.png"}, "page.png is not a JPEG"),
         ({"images": ["a.png", "vast.png"]}, "vast.png has over 80,000,000 pixels"),
         ({"images": ["https://example.com/a.png"]}, 'picture 1 of "images" is the URL .* Download'),

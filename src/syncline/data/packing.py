@@ -36,11 +36,18 @@ def _encode(row: Row) -> bytes:
         if "Circular reference" in str(error):  # also pydantic's word for very deep nesting
             raise RowError(TOO_DEEP) from None
         raise RowError(f"the row holds a value that can't be stored ({error}). Mend or remove it.") from None
-    if len(encoded) > MAX_ROW_BYTES:
+    if len(encoded) > MAX_ROW_BYTES and len(encoded) - _byte_count(row) > MAX_ROW_BYTES:
         raise RowError(TOO_BIG)
     if encoded.count(b"[") + encoded.count(b"{") > MAX_ROW_DEPTH and depth(row) > MAX_ROW_DEPTH:
         raise RowError(TOO_DEEP)
     return encoded
+
+
+def _byte_count(value: Any) -> int:
+    """Of its `bytes`, which take twice their size in hex."""
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_byte_count, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, bytes) else 0
 
 
 def _hashed(value: Any) -> Any:

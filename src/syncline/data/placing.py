@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from syncline.data.forms.pictures import PICTURE_COLUMNS
+from syncline.data.forms.pictures import PICTURE_COLUMNS, stored_in
 from syncline.data.stored_pictures import Stored
 from syncline.data.table import Row, RowError
 from syncline.data.tokens.parts import Message, image_parts, parts_of, with_image_parts
@@ -48,10 +48,8 @@ def with_pictures(row: Row, content: Any) -> Any:
 
 def _of_columns(row: Row) -> list[Any]:
     for column in PICTURE_COLUMNS:
-        if column in row:
-            found = value if isinstance(value := row[column], list) else [value]
-            if found and isinstance(found[0], Stored | Picture):
-                return found
+        if column in row and (found := stored_in(row[column])):
+            return found
     return []
 
 

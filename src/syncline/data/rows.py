@@ -13,7 +13,7 @@ import numpy as np
 
 from syncline.data.first_release import fingerprint
 from syncline.data.forms.columns import TEXT_COLUMNS, Renamer
-from syncline.data.forms.pictures import PICTURE_COLUMNS
+from syncline.data.forms.pictures import PICTURE_COLUMNS, check_column
 from syncline.data.forms.standard import standard_row
 from syncline.data.mapped import mapped_rows
 from syncline.data.packing import pack, unpack
@@ -84,7 +84,7 @@ class Rows:
             yield view[start:end].tobytes()
 
     def _pack(
-        self, tables: Iterator[Table], standard: Callable[[Any, PictureReader], Row]
+        self, tables: Iterator[Table], standard: Callable[[Any], Row], pictures: PictureReader
     ) -> Iterator[tuple[bytes, int, int]]:
         """Each row, its digest and its number in its table."""
         count = 0
@@ -93,11 +93,11 @@ class Rows:
             self._table_starts.append(count)
             self._table_labels.append(label)
             self.revision = table.revision
-            pictures = PictureReader(table.folder)
+            pictures.folder = table.folder
             for number, record in table.records:
                 try:
-                    row = standard(record, pictures)
-                    packed, digest, json_bytes = pack(row, table.is_json and not pictures.count)
+                    row = standard(record)
+                    packed, digest, json_bytes = pack(row, table.is_json and not pictures.has_read)
                 except RowError as error:
                     raise InputError(f"{label} {number}: {error}") from None
                 except RecursionError:
@@ -106,7 +106,6 @@ class Rows:
                     self.large.append(count)
                 self.column_names.update(row)
                 count += 1
-                self.has_pictures |= pictures.count > 0
                 yield packed, digest, number
 
 
@@ -140,12 +139,10 @@ def load_rows(
 
     rows = Rows(key, partial(fingerprint, read_again, columns, bool(chat)))
     name = f"{key}={os.fspath(source)}" if isinstance(source, str | os.PathLike) else key
-
-    def standard(record: Any, pictures: PictureReader) -> Row:
-        return dict(record) if as_written else standard_row(record, rename, chat, pictures)
-
+    pictures = PictureReader()
+    standard = dict if as_written else partial(standard_row, rename=rename, chat=chat, pictures=pictures)
     try:
-        rows._batch = mapped_rows(islice(rows._pack(read_tables(source, reading), standard), first))
+        rows._batch = mapped_rows(islice(rows._pack(read_tables(source, reading), standard, pictures), first))
     except MemoryError:
         raise InputError(
             f"{name} takes more memory than this process may have, the limit. Use less."
@@ -154,6 +151,13 @@ def load_rows(
         raise InputError(f"{name} has no rows. Add some, or name other data.")
     if len(rows) != first and not as_written:  # or a later row may have the column
         _check_mapping(rename, rows, name)
+    rows.has_pictures = pictures.has_read
+    for column in sorted(pictures.columns & pictures.other_columns):
+        for index, row in enumerate(rows):
+            try:
+                check_column(row, column)
+            except RowError as error:
+                raise rows.fault(index, error) from None
     return rows
 
 

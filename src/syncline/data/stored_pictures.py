@@ -53,11 +53,14 @@ def with_loaded(row: Row, load: Callable[[Stored], Picture]) -> Row:
 
 
 class PictureReader:
-    """Reads the pictures of one table's rows. A relative path starts at `folder`."""
+    """Reads the pictures of one source's rows."""
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self.count = 0  # of those that it has read
-        self._folder, self._file = folder, lru_cache(_KEPT_FILES)(lambda path: _measured(_read(path)))
+    def __init__(self) -> None:
+        self.folder: Path | None = None  # where a relative path starts; None: the current one
+        self.has_read = False
+        # The columns in which a row has had a picture, and those in which one has had something else.
+        self.columns, self.other_columns = set[str](), set[str]()
+        self._file = lru_cache(_KEPT_FILES)(lambda path: _measured(_read(path)))
 
     def read(self, value: Any, name: str) -> Stored:
         """`name` says where in the row it is. Raises RowError."""
@@ -70,7 +73,7 @@ class PictureReader:
             )
         except PictureError as error:
             raise RowError(f"{name} {error}") from None
-        self.count += 1
+        self.has_read = True
         return stored
 
     def finds(self, text: str) -> bool:
@@ -109,7 +112,7 @@ class PictureReader:
         return self._path(text)
 
     def _path(self, text: str) -> Path:
-        folder = self._folder or Path.cwd()
+        folder = self.folder or Path.cwd()
         path = folder / os.path.expanduser(text)
         return folder / text.replace("\\", "/") if "\\" in text and not os.path.exists(path) else path
 

@@ -8,7 +8,8 @@ from typing import Any
 from syncline.data.forms.cells import is_missing, maybe_json
 from syncline.data.forms.columns import TEXT_COLUMNS
 from syncline.data.stored_pictures import BASE64, PictureReader, Stored
-from syncline.data.table import Row, RowError, quoted
+from syncline.data.table import Row, RowError, excerpt, quoted
+from syncline.pictures import Picture
 
 PICTURE_COLUMNS = ("images", "image", "image_url")
 MEDIA_COLUMNS = (*PICTURE_COLUMNS, "video", "videos", "audio", "audios")
@@ -26,13 +27,17 @@ def read_columns(row: Row, reader: PictureReader) -> bool:
         # Beside a picture, its URL only says where it came from.
         if column not in row or (found and column == "image_url"):
             continue
-        if not _is_media(value := _from_cell(row[column]), reader):
+        if _is_empty(value := _from_cell(row[column])):
+            continue
+        if not _is_media(value, reader):
+            reader.other_columns.add(column)
             continue
         if column not in PICTURE_COLUMNS:
             raise RowError(
                 f'the row has "{column}", but video and audio are not supported. If the model needn\'t '
                 f"see it, give the column another name: data.columns.row_{column}={column}."
             )
+        reader.columns.add(column)
         is_list = isinstance(value, list | tuple)
         found[column] = [
             reader.read(each, f'picture {number} of "{column}"' if is_list else f'"{column}"')
@@ -43,6 +48,20 @@ def read_columns(row: Row, reader: PictureReader) -> bool:
     if len({*map(tuple, found.values())}) > 1:
         raise RowError(f'the row has {quoted(found)}, which differ. Put all its pictures in "images".')
     return bool(found)
+
+
+def check_column(row: Row, column: str) -> None:
+    """For a column that has pictures in other rows, where anything else is more likely a bad path than meant."""
+    if not _is_empty(value := _from_cell(row.get(column))) and not stored_in(value):
+        raise RowError(
+            f'"{column}" is {excerpt(value)}, which is no picture, as it is in other rows. Mend it, or leave it empty.'
+        )
+
+
+def stored_in(value: Any) -> list[Any]:
+    """A column's pictures, once they are read."""
+    found = value if isinstance(value, list) else [value]
+    return found if found and isinstance(found[0], Stored | Picture) else []
 
 
 def _from_cell(value: Any) -> Any:
@@ -57,8 +76,8 @@ def _from_cell(value: Any) -> Any:
 
 
 def _is_empty(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(map(_is_empty, value.values()))
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_empty, value.values() if isinstance(value, dict) else value))
     return is_missing(value) or (isinstance(value, bytes) and not value)
 
 
