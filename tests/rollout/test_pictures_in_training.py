@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import syncline
 from syncline.algorithms.offline_losses import LikelihoodLoss
 from syncline.config.load import load_config
 from syncline.errors import InputError, RunError
@@ -14,7 +15,7 @@ from syncline.packed import PackedBatch, joined
 from syncline.samples import Prompt
 from syncline.sampling import Sampling, generate
 from syncline.vllm.support import require_support
-from tests import ranks, vision
+from tests import ranks, tiny, vision
 from tests.matrix import case
 from tests.replay import by_hand
 from tests.replay.test_sampler import as_mask
@@ -49,7 +50,7 @@ def train(run, batch):
     ("family", "overrides"),
     [
         case("gemma4", "model.tower=full", always=True),  # the sampler has the trainer's own weights
-        case("qwen3_vl", "model.tower=full trainer.pp=2 rollout.tp=2", always=True),
+        case("qwen3_vl", "model.tower=full trainer.pp=2 rollout.tp=2", always=False),
         case("gemma3", "model.tower=lora lora.rank=2 driver.mode=disaggregated", always=True),
         case("qwen3_5", "model.tower=lora lora.rank=2 trainer.tp=2 rollout.pp=2", always=False),
         case("gemma4", "model.tower=full trainer.dp=2 trainer.sharding.stage=3 rollout.tp=2", always=False),
@@ -114,9 +115,14 @@ def test_replay_has_the_experts_of_each_picture_and_no_placeholder(vision_model,
         assert not is_kept[:, requests[0].pictures[0].token_id].any() and is_kept[:, :200].all()
 
 
-def test_the_probe_finds_a_sampler_with_another_tower(vision_model, monkeypatch):
+def mislead_the_sampler(monkeypatch):
+    """Only it keeps features."""
     features = Sight.forward
     monkeypatch.setattr(Sight, "forward", lambda own, seen: features(own, seen) * (2 if seen.kept else 1))
+
+
+def test_the_probe_finds_a_sampler_with_another_tower(vision_model, monkeypatch):
+    mislead_the_sampler(monkeypatch)
     with ranks.start(folder := vision_model()) as run:
         requests = requests_for(run, folder, [ROWS[3], ROWS[0]], size=1)
         text, shown = (Prompt(0, "", "", {}, each.prompt_ids, 4, False, each.pictures) for each in requests)
@@ -131,3 +137,36 @@ def test_vllm_is_refused(vision_model, family):
     config = load_config({"model": str(vision_model(family)), "device": "cpu"}, keys, runs_algorithm=False)
     with pytest.raises(InputError, match=r"rollout\.engine=vllm.*Use rollout\.engine=builtin"):
         require_support(settings_of(config))
+
+
+def row_of(seed):
+    return {"prompt": [{"role": "user", "content": "What is it?"}], "image": vision.noise(seed)}
+
+
+def test_a_runtime_checks_the_logprobs_of_samples_with_pictures(vision_model, monkeypatch):
+    with ranks.start(vision_model(), publish=False) as run:
+        (sound,), _ = run.sample([row_of(1), "Text"], max_tokens=4)
+        run.forward_backward([replace(sound, advantage=1.0)], ranks.policy_gradient)
+        mislead_the_sampler(monkeypatch)
+        (wrong,), _ = run.sample([row_of(1), "Text"], max_tokens=4)
+        wrong.advantage = 1.0
+        with pytest.raises(RunError, match="The sampler's log-probs differ"):
+            run.forward_backward([wrong], ranks.policy_gradient)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("no_report")
+def test_an_async_run_trains_a_tower(vision_model, quick_config):
+    def length(completion_ids, **_):
+        return [float(len(each)) for each in completion_ids]
+
+    keys = [f"model={vision_model('qwen3_vl')}", "model.tower=full", "driver.mode=async", "max_steps=4"]
+    config = quick_config("run", *keys, "batch_size=2", "rollout.max_completion_length=40")
+    syncline.train(config, rewards=[length], dataset=[row_of(seed) for seed in range(12)])
+    samples = tiny.read_log(config, "samples")
+    assert len({version for each in samples for version in each["versions"]}) > 1
+    start, folder = load(vision_model("qwen3_vl")), vision_model("qwen3_vl")
+    for each in (each for each in samples if set(each["versions"]) == {0}):
+        ids, images = (each["prompt_ids"], each["completion_ids"]), [vision.noise(each["row"])]
+        expected = vision.logprobs(start, folder, *ids, images, config.rollout.temperature)
+        assert each["logprobs"] == pytest.approx(expected.tolist(), abs=2e-4)
