@@ -18,6 +18,7 @@ from syncline.runtime.worker import Worker
 from syncline.sampling import Request, Sampling, generate, noise_key
 from tests import ranks, stock, vision
 from tests.matrix import case
+from tests.models import test_other_towers as other_towers
 from tests.models.folders import edit_weights
 from tests.rollout.test_requests import assert_same, is_empty
 
@@ -238,3 +239,24 @@ def test_a_placeholder_is_never_sampled(fond_of_placeholders, family, overrides)
         best = rows[index].index_fill(1, torch.tensor(ids), -torch.inf).argmax(1)
         assert completions[index].token_ids.tolist() == best.tolist()
     assert_stock(folder, requests, completions, 2e-4)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", other_towers.OTHERS)
+def test_the_other_families_sample_with_stock_logprobs(tmp_path, family):
+    if family in other_towers.NEED_TORCHVISION:
+        pytest.importorskip("torchvision")
+    with ranks.start(folder := other_towers.save_model(tmp_path, family)) as run:
+        requests = []
+        for seed, size in [(1, (48, 32)), (2, (24, 40))]:
+            text, shown = run.inputs.processor.show(vision.picture(seed, size))
+            ids = run.tokenizer(f"Look: {text} What?", add_special_tokens=False)["input_ids"]
+            requests += [Request(ids, 4, noise_key(key), pictures=(shown,)) for key in range(2)]
+        assert_stock(folder, requests, generate(run, requests))
+
+
+@pytest.mark.exhaustive
+def test_layers_that_reuse_keys_see_a_picture_both_ways(vision_model):
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    folder = vision_model("gemma4", num_kv_shared_layers=2, **layers)
+    assert_stock(folder, *sampled(folder, "rollout.pp=2", size=1))
