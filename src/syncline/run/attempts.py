@@ -15,6 +15,7 @@ from syncline.checkpoint.store import CheckpointStore
 from syncline.cluster.start import Cluster, open_cluster
 from syncline.config.document import to_yaml
 from syncline.config.schema import Config
+from syncline.data.prompts import Prompts
 from syncline.data.stream import PromptStream
 from syncline.driver.base import Driver
 from syncline.driver.budget import Budget
@@ -208,6 +209,7 @@ class _Attempts:
         is_stale = any(key.startswith("episodes.") for key in start.changes.steering)
         stored = None if is_stale else start.resumed
         sampled = read_lookahead(stored, prompts, start.mended_rows) if stored else {}
+        assert isinstance(prompts, Prompts)
         first = next(prompt for row in range(len(prompts)) if (prompt := prompts[row]) is not None)
         tried = [first, *prompts.examples()]
         policy, temperature = runtime.models["policy"], config.rollout.temperature
