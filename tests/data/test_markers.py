@@ -68,7 +68,7 @@ def chatml(*turns, ask=False):
 
 
 def scored(tokenizer, prompt, text, closes=False, episode=None):
-    token_ids, _ = Transcriber("judge", tokenizer, 999, closes).tokens(
+    token_ids, *_ = Transcriber("judge", tokenizer, 999, closes).tokens(
         Prompt(0, "here", prompt, {}, [], 1), Completion(text=text, episode=episode)
     )
     return token_ids

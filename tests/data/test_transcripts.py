@@ -101,7 +101,7 @@ def test_a_template_of_one_turn_is_refused_for_episodes(asked):
 def test_an_answer_that_its_template_refuses_fails_alone():
     template = "{{ messages }}{{ raise_exception('no') if 'bad' in messages[-1].content }}"
     transcriber = Transcriber("judge", templates.new_tokenizer("qwen3", template=template), 999, False)
-    classifier = SimpleNamespace(config=transformers.BertConfig())
+    classifier = SimpleNamespace(pad_token_id=0)
     topology = SimpleNamespace(whole_replicas=1, roles={}, classifiers={"judge": classifier})
     model = RewardModelClient(
         None, SimpleNamespace(topology=topology, transcribers={"judge": transcriber}), "judge"

@@ -15,6 +15,7 @@ from syncline.trainer.sharding import sharding_stage
 
 _ROWS = {
     "trainer_state": "trainer state (between steps)",
+    "frozen_towers": "frozen vision towers",
     "step_buffers": "gradients, gathered weights",
     "activations": "activations",
     "logits": "logits",
@@ -23,7 +24,7 @@ _ROWS = {
     "sync_buffers": "sync buffers",
     "reserved": "allocator's gaps, CUDA, NCCL",
     "peak": "peak, of what is held at once",
-    "host_copies": "on the host: saves, offload",
+    "host_copies": "host: saves, offload, pictures",
     "sync_received": "received in a sync",
 }
 
@@ -31,6 +32,7 @@ _ROWS = {
 def as_json(plan: Plan) -> dict[str, Any]:
     return {
         "parameters": plan.parameters,
+        "tower_parameters": plan.tower.parameters if plan.tower else 0,
         "micro_batches": plan.micro_batches,
         "bubble": plan.schedule.bubble,
         "sync_bytes": sum(rank.sync_received for rank in plan.ranks),
@@ -59,6 +61,12 @@ def as_text(plan: Plan) -> str:
     ]
     if topology.spec.general:
         lines.insert(1, f"path      general: {topology.spec.general}")
+    if tower := plan.tower:
+        kind = {"frozen": "frozen", "full": "trained", "lora": "with adapters"}[topology.spec.source.tower]
+        patches = tower.picture_patches(topology.workload.prompt_tokens)
+        lines.append(
+            f"tower     {tower.parameters / 1e6:,.0f}M parameters, {kind}; {patches:,} patches a picture"
+        )
     for other in plan.others:
         kind = "trained" if other.trains else "frozen"
         lines.append(f"{other.name:<9} {other.layout}, {other.parameters / 1e6:,.0f}M parameters, {kind}")

@@ -109,6 +109,19 @@ class RolesConfig(Section):
             raise ValueError("roles.teacher and roles.extra.teacher are both set. Rename the second.")
         return self
 
+    @model_validator(mode="after")
+    def _towers_can_train(self) -> Self:
+        for name, role in self.companions.items():
+            if role.model is None or role.model.tower == "frozen":
+                continue
+            setting, is_critic = f"roles.{name}.model.tower={role.model.tower}", role is self.critic
+            if not is_critic and getattr(role, "optimizer", None) is None:
+                raise ValueError(f"{setting} has no effect, as that model doesn't train. Remove it.")
+            if role.model.tower == "lora" and getattr(role, "lora", None) is None:
+                fix = "Set roles.critic.lora={}, or use full" if is_critic else "Use full"
+                raise ValueError(f"{setting}, but that model has no adapters. {fix}.")
+        return self
+
     @property
     def companions(self) -> dict[str, ReferenceConfig]:
         """The sections that are set and can name a model, by their keys within `roles`."""

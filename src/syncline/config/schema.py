@@ -178,6 +178,8 @@ class Config(Section):
                 "With algorithm.num_generations=1 a row is all right or all wrong, so none would be within "
                 "data.pass_rate. Use 2 or more, or let the range include 0 or 1."
             )
+        if self.model.tower == "lora" and self.lora is None:
+            raise ValueError("model.tower=lora needs the lora section. Set lora={}, or model.tower=full.")
         if self.lora is not None and "hf" in self.checkpoint.save_formats:
             raise ValueError(
                 "checkpoint.save_formats has hf, but with lora a checkpoint holds only the adapters. "

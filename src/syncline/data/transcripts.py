@@ -4,38 +4,53 @@ import json
 from itertools import groupby
 from typing import Any
 
+import numpy as np
+
 from syncline.data.forms.arguments import template_arguments
 from syncline.data.forms.messages import turn
 from syncline.data.table import RowError
 from syncline.data.tokens.chat import Chat
 from syncline.data.tokens.encoder import Arguments, Encoder, Rendered
+from syncline.data.tokens.parts import Processor, image_parts, parts_of, text_of
 from syncline.data.tokens.reasoning import in_tags
 from syncline.errors import InputError
+from syncline.pictures import Pictures, locate
 from syncline.samples import Completion, EpisodeRecord, Messages, Prompt
 
 
 class Transcriber:
     """Tokenises samples for the reward model `name`. With `closes_text`, plain text gets the end token."""
 
-    def __init__(self, name: str, tokenizer: Any, max_length: int, closes_text: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        tokenizer: Any,
+        max_length: int,
+        closes_text: bool,
+        processor: Processor | None = None,
+    ) -> None:
         self.max_length = max_length
-        self._name, self.tokenizer, self._encoder = name, tokenizer, Encoder(tokenizer)
+        self._name, self.tokenizer, self._encoder = name, tokenizer, Encoder(tokenizer, processor)
         self._closes_text = closes_text
 
-    def tokens(self, prompt: Prompt, completion: Completion) -> tuple[list[int], bool]:
-        """The tokens, and whether they were cut to fit. A cut takes the start, which leaves the answer.
+    def tokens(self, prompt: Prompt, completion: Completion) -> tuple[list[int], Pictures, bool]:
+        """The tokens, their pictures, and whether they were cut to fit. A cut takes the start, which leaves the answer.
 
         Raises InputError if it can read no answer to this prompt, and RowError if it is only this one.
         """
         try:
-            token_ids = self._all_tokens(prompt, completion)
+            token_ids, pictures = self._all_tokens(prompt, completion)
         except RowError:
             self.check(prompt, completion.episode is not None)
             raise
         excess = max(0, len(token_ids) - self.max_length)
         first = self._encoder.first_ids or [self.tokenizer.bos_token_id]
         kept = len(first) if token_ids[: len(first)] == first else 0
-        return token_ids[:kept] + token_ids[kept + excess :], excess > 0
+        start = kept + excess
+        for _, places in locate(np.asarray(token_ids), pictures) if excess else ():
+            if places[0] < start:  # a picture goes whole
+                start, pictures = max(start, int(places[-1]) + 1), pictures[1:]
+        return token_ids[:kept] + token_ids[start:], pictures, excess > 0
 
     def check(self, prompt: Prompt, has_replies: bool) -> None:
         """Its template may refuse a row that the policy's takes, or a conversation of several turns."""
@@ -51,17 +66,31 @@ class Transcriber:
             fault = fault.replace("model.chat_template", "the template in its folder")
             raise InputError(f'Reward "{self._name}" on {prompt.place}: {fault}') from None
 
-    def _all_tokens(self, prompt: Prompt, completion: Completion) -> list[int]:
-        if isinstance(prompt.content, str) and completion.episode is None:
+    def _all_tokens(self, prompt: Prompt, completion: Completion) -> tuple[list[int], Pictures]:
+        is_text = isinstance(prompt.content, str) and completion.episode is None
+        messages = [] if is_text else _conversation(prompt, completion)
+        if image_parts(messages):
+            self._require_sight(prompt)
+        if isinstance(prompt.content, str) and is_text:
             token_ids = self._of_text(prompt.content, completion.text)
         elif self.tokenizer.chat_template:
-            token_ids = self._of_chat(_conversation(prompt, completion), template_arguments(prompt.columns))
+            token_ids = self._of_chat(messages, template_arguments(prompt.columns))
         else:
-            rendered = self._encoder.render(_plain, _conversation(prompt, completion), {})
-            token_ids = self._with_added_tokens(rendered)
+            token_ids = self._with_added_tokens(self._encoder.render(_plain, messages, {}))
         if not token_ids:
             raise RowError("its tokenizer gives this text no tokens. Check the row.")
-        return token_ids
+        return token_ids, Chat(self._encoder, frozenset(), {}).pictures(messages, token_ids)
+
+    def _require_sight(self, prompt: Prompt) -> None:
+        """A score of the text alone would pass for one of the answer to the picture."""
+        processor = self._encoder.processor
+        reason = processor.why_blind if processor else "it is run on text alone."
+        if reason or not self.tokenizer.chat_template:
+            raise InputError(
+                f"Reward \"{self._name}\" on {prompt.place}: it can't read the sample's picture, as "
+                f"{reason or 'it has no chat template.'} Train a reward model on rows with pictures, or to score "
+                "only the text, call this one from a reward function."
+            )
 
     def _of_chat(self, messages: Messages, arguments: Arguments) -> list[int]:
         chat = Chat(self._encoder, frozenset(), arguments)
@@ -101,9 +130,16 @@ def _conversation(prompt: Prompt, completion: Completion) -> Messages:
 def _as_dialogue(messages: Messages) -> Messages:
     """What any template shows: calls are the assistant's text, results are the user's, and no turn is empty."""
     return [
-        {"role": role, "content": _plain(list(run), {}) or " "}
+        {"role": role, "content": _joined(list(run))}
         for role, run in groupby(messages, lambda each: "user" if each["role"] == "tool" else each["role"])
     ]
+
+
+def _joined(messages: Messages) -> Any:
+    if not image_parts(messages):
+        return _plain(messages, {}) or " "
+    line = parts_of("\n")
+    return [part for each in messages for part in (*line, *parts_of(each.get("content")))][1:]
 
 
 def _plain(messages: Messages, _: Arguments) -> str:
@@ -115,5 +151,5 @@ def _plain(messages: Messages, _: Arguments) -> str:
             json.dumps(call["function"], ensure_ascii=False, default=str)
             for call in each.get("tool_calls") or ()
         ]
-        lines.append(reasoning + "\n".join(filter(None, [each.get("content"), *calls])))
+        lines.append(reasoning + "\n".join(filter(None, [text_of(each.get("content")), *calls])))
     return "\n".join(lines)

@@ -16,9 +16,10 @@ from syncline.config.inputs import ModelConfig
 from syncline.data.transcripts import Transcriber
 from syncline.errors import InputError
 from syncline.models.hub import FETCH_AGAIN, blame, download_weights, find_folder
+from syncline.models.processor import Processor
 from syncline.models.remote import RemoteCode, find_code, needs_trust
 from syncline.models.skeleton import skeleton
-from syncline.models.spec import ModelSpec, find_model, load_tokenizer, reserved_positions
+from syncline.models.spec import ModelSpec, classifier_name, find_model, load_tokenizer, reserved_positions
 from syncline.models.templates import pin_templates
 from syncline.models.variants import with_value_head
 from syncline.shards.files import ADAPTER_CONFIG, CONFIG, auto_classes, first_file, weight_files
@@ -65,12 +66,17 @@ class Classifier:
         positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
         if positions is None or positions <= 0:
             return tokenizer.model_max_length
-        return positions - reserved_positions(self._skeleton())
+        return positions if self.decoder else positions - reserved_positions(self._skeleton())
 
-    def transcriber(self, name: str) -> Transcriber:
+    @property
+    def pad_token_id(self) -> int | None:
+        """A score is read at the last token that isn't this one."""
+        return (self.config if _is_whole_model(self.config) else self.config.get_text_config()).pad_token_id
+
+    def transcriber(self, name: str, processor: Processor | None = None) -> Transcriber:
         """`name` is the reward's."""
         tokenizer, closes_text = self.load_tokenizer(), getattr(self.config, SCORES_AFTER_EOS, False)
-        return Transcriber(name, tokenizer, self.max_length(tokenizer), closes_text)
+        return Transcriber(name, tokenizer, self.max_length(tokenizer), closes_text, processor)
 
     def count_parameters(self) -> int:
         return self._skeleton().num_parameters()
@@ -109,18 +115,30 @@ def find_classifier(place: str, source: ModelConfig, label: str | int | None) ->
         return Classifier(place, source, folder, adapted.config, index, adapted, code=adapted.code)
     code = find_code(place, folder) if source.trust_remote_code else None
     config, decoder = _read_config(place, folder, source.trust_remote_code), None
-    if config.num_labels == 1 and config.architectures:
+    if _is_whole_model(config):
+        decoder = with_value_head(_found(place, source))
+    elif config.num_labels == 1 and config.architectures:
         with suppress(InputError):
             # Off the tuned path, a classifier's head may be anything, and only its own class knows.
             decoder = None if (spec := find_model(source)).general else with_value_head(spec)
     return Classifier(place, source, folder, config, _label_index(place, config, label), decoder, code=code)
 
 
-def _adapted_decoder(place: str, source: ModelConfig) -> ModelSpec:
+def _is_whole_model(config: Any) -> bool:
+    """Whether it is our export of a vision model for which transformers has no classifier."""
+    is_ours = getattr(config, SCORES_AFTER_EOS, False) and hasattr(config, "vision_config")
+    return is_ours and classifier_name(config) is None
+
+
+def _found(place: str, source: ModelConfig) -> ModelSpec:
     try:
-        spec = find_model(source)
+        return find_model(source)
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
+
+
+def _adapted_decoder(place: str, source: ModelConfig) -> ModelSpec:
+    spec = _found(place, source)
     if spec.adapters[-1].config.get("task_type") == "CAUSAL_LM":
         raise InputError(
             f"{place}: it is a language model's adapter, not a sequence classifier's. "
@@ -147,7 +165,8 @@ def _read_config(place: str, folder: Path, trust_remote_code: bool) -> Any:
             if not trust_remote_code and auto_classes(folder, [CONFIG]):
                 raise needs_trust(place, "model") from error
             raise
-    if config.architectures and not config.architectures[0].endswith("ForSequenceClassification"):
+    kinds = () if _is_whole_model(config) else config.architectures
+    if kinds and not kinds[0].endswith("ForSequenceClassification"):
         raise InputError(
             f"{place}: it is a {config.architectures[0]}, not a sequence classifier. "
             "Train a reward model from it with algorithm.name=reward_model."

@@ -1,9 +1,12 @@
-"""A model's settings, and digests of its tokenizer and template, that outlast an upgrade of transformers."""
+"""A model's settings, and digests of its tokenizer, template and processor, that outlast an upgrade of transformers."""
 
 import json
 from typing import Any
 
 import xxhash
+
+from syncline.models.processor_files import processor_settings
+from syncline.models.spec import ModelSpec
 
 # These say how the files were written, or how a new model would start.
 _IDLE_SETTINGS = {
@@ -39,6 +42,10 @@ def tokenizer_digest(tokenizer: Any) -> str:
         tokenizer.decode(token_ids, skip_special_tokens=True),
     ]
     return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
+
+
+def processor_digest(spec: ModelSpec) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(processor_settings(spec), sort_keys=True).encode())
 
 
 def template_digest(tokenizer: Any) -> str:

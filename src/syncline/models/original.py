@@ -1,5 +1,6 @@
 """A model as transformers alone loads and runs it, for `syncline check` to compare with."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -12,14 +13,16 @@ from torch import Tensor
 from syncline.models.general.build import as_run
 from syncline.models.hub import blame
 from syncline.models.multimodal import whole_model
+from syncline.models.processor import Processor
 from syncline.models.spec import SCORE, ModelSpec
+from syncline.pictures import Pictures
 
 
 class Original:
     """Whole, on the CPU, in float32, and a sequence at a time.
 
-    It loads the model's own files, or else the text model's `weights`. `added` are adapters and a score head,
-    and `locate` gives transformers' name for one of the text model's modules.
+    It loads the model's own files, or else `weights`: the text model's, or the whole one's if that reads pictures.
+    `added` are adapters and a score head, and `locate` gives transformers' name for one of the decoder's modules.
     """
 
     def __init__(
@@ -30,18 +33,20 @@ class Original:
         locate: Callable[[str], str],
     ) -> None:
         self._added = {name: tensor.requires_grad_() for name, tensor in added.items()}
-        is_whole = weights is None and spec.multimodal is not None
+        self._processor = Processor(spec)
+        is_whole = spec.multimodal is not None and (weights is None or not spec.why_blind)
         kind = type(whole_model(spec.multimodal) if is_whole else spec.skeleton)
         options: dict[str, Any] = {"attn_implementation": "eager", "experts_implementation": "eager"}
         options |= {
-            "config": as_run(spec.multimodal if is_whole else spec.config),
+            "config": as_run(_whole_config(spec) if is_whole else spec.config),
             "dtype": torch.float32,
         }
         with blame(f"model: {spec.source.path}", "transformers can't load it"), _quiet():
             folder = spec.weights_folder if weights is None else None
             self._model: Any = kind.from_pretrained(folder, state_dict=weights, **options)
         fixed = {name for name, each in spec.skeleton.named_parameters() if not each.requires_grad}
-        for name, parameter in self._model.named_parameters():
+        ours = {locate(name): name for name in spec.skeleton.state_dict()} if is_whole else {}
+        for name, parameter in ((ours.get(n, n), each) for n, each in self._model.named_parameters()):
             trains = spec.trains(name) or name.removesuffix(".weight") in spec.token_rows
             # from_pretrained forgets which are fixed, such as Marian's sinusoids.
             parameter.requires_grad_(trains and name not in fixed)
@@ -51,15 +56,30 @@ class Original:
             layer = self._model.get_submodule(locate(name) if is_whole else name)
             layer.register_forward_hook(partial(_adapt, *factors, spec.lora.scale))
 
-    def outputs(self, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> Tensor:
+    def outputs(
+        self, prompt_ids: Sequence[int], completion_ids: Sequence[int], pictures: Pictures = ()
+    ) -> Tensor:
         """The completion's log-probs, or with a score head its values."""
-        inputs = {"input_ids": torch.tensor([[*prompt_ids, *completion_ids[:-1]]]), "use_cache": False}
+        token_ids = torch.tensor([[*prompt_ids, *completion_ids[:-1]]])
+        inputs = self._picture_inputs(token_ids, pictures) | {"input_ids": token_ids, "use_cache": False}
         if SCORE in self._added:
             hidden = self._model.base_model(**inputs)[0][0, -len(completion_ids) :]
             return hidden @ self._added[SCORE][0]
         logits = self._model(**inputs).logits[0, -len(completion_ids) :].float()
         # Over a real vocabulary, the rounding in `log_softmax`'s sum would use up the gradient's tolerance.
         return logits[range(len(completion_ids)), completion_ids] - logits.logsumexp(-1)
+
+    def _picture_inputs(self, token_ids: Tensor, pictures: Pictures) -> dict[str, Any]:
+        """What the processor gives for all of them at once."""
+        if not pictures:
+            return {}
+        found, inputs = self._processor.inputs(*(each.picture for each in pictures)), {}
+        for name, value in found.items():
+            if name.endswith("token_type_ids"):
+                inputs[name] = (token_ids == pictures[0].token_id).long()
+            elif isinstance(value, Tensor):
+                inputs[name] = value.float() if value.is_floating_point() else value
+        return inputs | {"attention_mask": torch.ones_like(token_ids)}
 
     def gradients(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Of the model's own tensors, by transformers' names, and of the added ones."""
@@ -68,6 +88,19 @@ class Original:
             for named in (self._model.named_parameters(remove_duplicate=False), self._added.items())
         )
         return own, added
+
+
+def _whole_config(spec: ModelSpec) -> Any:
+    """With the text model's layers, which `--layers` may have cut, and its head."""
+    whole = copy.deepcopy(spec.multimodal)
+    text = whole.get_text_config(decoder=True)
+    if text.num_hidden_layers != spec.config.num_hidden_layers:
+        text.num_hidden_layers = spec.config.num_hidden_layers
+        if getattr(text, "layer_types", None):
+            text.layer_types = text.layer_types[: text.num_hidden_layers]
+    if spec.untied:
+        whole.tie_word_embeddings = text.tie_word_embeddings = False
+    return whole
 
 
 def _adapt(first: Tensor, second: Tensor, scale: float, layer: Any, inputs: Any, outputs: Tensor) -> Tensor:

@@ -47,8 +47,8 @@ class Processor:
         text, tokens, grid = self._layout(picture.size)
         return text, Shown(picture, self._spec.multimodal.image_token_id, tokens, grid)
 
-    def inputs(self, picture: Picture) -> dict[str, Any]:
-        return self._process(picture.image())
+    def inputs(self, *pictures: Picture) -> dict[str, Any]:
+        return self._process(*(each.image() for each in pictures))
 
     def _find_layout(self, size: tuple[int, int]) -> tuple[str, int, tuple[int, int] | None]:
         from PIL import Image
@@ -66,12 +66,13 @@ class Processor:
             grid = rows, columns
         return found["text_replacement_offsets"][0][0]["replacement"], tokens, grid
 
-    def _process(self, image: "Image") -> dict[str, Any]:
+    def _process(self, *images: "Image") -> dict[str, Any]:
         processor, options = self._loaded, {"return_text_replacement_offsets": True, "return_tensors": "pt"}
         # A picture that is 1 or 3 pixels high would be taken for one whose channels come first.
         settings = {"input_data_format": "channels_first", **self._spec.source.processor}
+        text = self.token * len(images)
         try:
-            return dict(processor(images=[[image]], text=[self.token], images_kwargs=settings, **options))
+            return dict(processor(images=[[*images]], text=[text], images_kwargs=settings, **options))
         except (ValueError, TypeError, ArithmeticError) as error:
             fix = "Crop or scale it" + (", or check model.processor" if self._spec.source.processor else "")
             raise PictureError(f"is refused by the model's processor ({error!s:.200}). {fix}.") from None

@@ -10,6 +10,7 @@ import transformers
 from syncline.config.rollout import RolloutConfig
 from syncline.models.multimodal import whole_model
 from syncline.models.spec import STOP_TOKEN_IDS, ModelSpec, classifier_name, token_ids
+from syncline.models.variants import leaves_whole
 from syncline.models.vocabulary import SIZE_KEYS
 
 Settings = Mapping[str, Any]
@@ -40,9 +41,14 @@ def exported_config(
     """`files` are the names of those that go with it. `eos_id` is that of `model.eos_token`."""
     config = _without_quantization(source) if spec.quantization else dict(source)
     if spec.scores:
-        if spec.multimodal:  # few have a classifier, and the other towers were never part of this one
+        kind = spec.classifier
+        if leaves_whole(spec):
+            if kind := classifier_name(spec.multimodal):
+                config = _with_text_setting(config, "pad_token_id", pad_id)
+            kind = kind or type(whole_model(spec.multimodal)).__name__
+        elif spec.multimodal:
             config = json.loads(spec.config.to_json_string(use_diff=False)) | {"dtype": "float32"}
-        architectures = [spec.classifier] if spec.classifier else None
+        architectures = [kind] if kind else None
         if source.get("architectures") != architectures and not spec.own_classes:
             config.pop("auto_map", None)  # it has no class with the new head
         config |= {"architectures": architectures, "pad_token_id": pad_id}
@@ -69,7 +75,7 @@ def exported_config(
     return config
 
 
-def _with_text_setting(config: dict[str, Any], key: str, value: int) -> dict[str, Any]:
+def _with_text_setting(config: dict[str, Any], key: str, value: int | None) -> dict[str, Any]:
     """A multimodal model's config may have it twice."""
     if not isinstance(text := config.get("text_config"), dict):
         return config | {key: value}

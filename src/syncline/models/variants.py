@@ -18,13 +18,13 @@ from syncline.models.spec import SCORE, ModelSpec
 
 
 def with_score_head(spec: ModelSpec) -> ModelSpec:
-    if spec.classifier is None:
+    if spec.classifier is None and spec.why_blind:  # one that sees can leave as the whole model
         raise InputError(
             f"model: transformers has no sequence classifier for {spec.config.model_type}, so a reward model "
             "made from it couldn't be loaded. Use a model of another family."
         )
     scorer = with_value_head(spec)
-    if spec.general:
+    if spec.general and spec.classifier:
         _require_plain_classifier(scorer)
     return scorer
 
@@ -44,6 +44,25 @@ def _require_plain_classifier(spec: ModelSpec) -> None:
 
 def with_value_head(spec: ModelSpec) -> ModelSpec:
     return replace(untied(spec), scores=True)  # there is no head over the vocabulary to tie
+
+
+def leaves_whole(spec: ModelSpec) -> bool:
+    """Whether its export is the multimodal model. A reward model that reads no pictures leaves as a text model."""
+    return spec.multimodal is not None and not (spec.scores and spec.why_blind)
+
+
+def text_scorer(spec: ModelSpec) -> ModelSpec:
+    """A reward model or a critic that needs no tower, without one. Any other model as it is."""
+    if not spec.scores or spec.why_blind or not spec.classifier or spec.source.changed("tower", "processor"):
+        return spec
+    return replace(spec, tower_fault="it is trained on text alone. Train it on rows with pictures.")
+
+
+def with_tower_held(spec: ModelSpec) -> ModelSpec:
+    """For a tower with adapters, the model that has all its parameters, into which they can be merged."""
+    if spec.source.tower != "lora":
+        return spec
+    return replace(spec, source=spec.source.model_copy(update={"tower": "full"}))
 
 
 def with_adapters(spec: ModelSpec, lora: LoraConfig, rows: Mapping[str, Sequence[int]] = {}) -> ModelSpec:
@@ -93,7 +112,8 @@ def _with_saved_modules(spec: ModelSpec, lora: LoraConfig) -> ModelSpec:
     ]
     if spec.tied and any(map(lora.saves, filter(None, ends))):
         spec = untied(spec)
-    plain = {name for name in tensor_shapes(spec).keys() - buffer_dtypes(spec).keys() if "expert" not in name}
+    held = tensor_shapes(spec.with_frozen_tower()).keys() - buffer_dtypes(spec).keys()
+    plain = {name for name in held if "expert" not in name}
     for ending in (each for each in lora.modules_to_save if not (spec.scores and each == "score")):
         paths = modules_named(spec, ending)
         tensors = {name for path in paths for name in model.get_submodule(path).state_dict(prefix=f"{path}.")}
@@ -104,6 +124,7 @@ def _with_saved_modules(spec: ModelSpec, lora: LoraConfig) -> ModelSpec:
             known = dict.fromkeys(name.split(".")[-2] for name in sorted(plain - {SCORE}) if "." in name)
             raise InputError(
                 f"lora.modules_to_save has {ending!r}, which {fault}. It has {', '.join(known)}."
+                + " A vision tower trains whole with model.tower=full." * bool(spec.vision)
             )
     return spec
 

@@ -30,13 +30,14 @@ def with_continued_adapter(spec: ModelSpec, lora: LoraConfig) -> ModelSpec:
     adapter, tensors = start.adapter, _own_tensors(start)
     for key in filter(adapter.config.get, ("rank_pattern", "alpha_pattern", "ensure_weight_tying")):
         raise InputError(f"{place} sets {key}, which a run's adapters don't have. {_AS_MODEL}")
-    factors = {name: each for name, each in tensors.items() if name.endswith(_FIRST_FACTOR)}
+    factors = {n: each for n, each in tensors.items() if n.endswith(_FIRST_FACTOR) and not spec.in_tower(n)}
     if not factors:
-        raise InputError(f"{place} adapts no linear module. {_AS_MODEL}")
+        raise InputError(f"{place} adapts no linear module of the text model. {_AS_MODEL}")
     rank, targets = next(iter(factors.values())).shape[0], {name.split(".")[-3] for name in factors}
     alpha = adapter.scale("", rank) * rank if adapter.config.get("use_rslora") else adapter.scale("", 1)
     own = {"rank": rank, "alpha": alpha, "target_modules": tuple(sorted(targets))}
-    saved = [name for name in adapter.config.get("modules_to_save") or () if modules_named(spec, name)]
+    listed = (names_of(spec).in_text(f"{name}.")[:-1] for name in adapter.config.get("modules_to_save") or ())
+    saved = [name for name in listed if modules_named(spec, name)]
     both = {"modules_to_save": tuple(sorted({*saved, *lora.modules_to_save}))}
     tables = [name.removesuffix(TOKEN_ROWS) for name in tensors if name.endswith(TOKEN_ROWS)]
     rows = {table: adapter.trained_tokens(names_of(spec).module_in_whole(table)) for table in tables}
@@ -101,12 +102,17 @@ def _require_same_tensors(place: str, spec: ModelSpec, tensors: dict[str, Stored
     assert spec.lora is not None
     shapes = tensor_shapes(spec)
     for name in sorted(filter(is_adapter, tensors.keys() - shapes.keys())):
-        if not spec.lora.saves(name) and name.removesuffix(TOKEN_ROWS) not in spec.token_rows:
+        if spec.in_tower(name):
+            if spec.source.tower == "frozen":
+                raise InputError(f"{place} has adapters in the vision tower. Set model.tower=lora.")
+            if spec.source.tower == "lora":
+                raise InputError(f"{place} has {name}, which isn't a linear module's. Set model.tower=full.")
+        elif not spec.lora.saves(name) and name.removesuffix(TOKEN_ROWS) not in spec.token_rows:
             raise InputError(f"{place} has {name}, which a run's adapters don't train. {_AS_MODEL}")
     for name in (name for name in shapes if ".lora_" in name):
-        if name not in tensors:
+        if name not in tensors and not spec.in_tower(name):  # the tower's other adapters start afresh
             raise InputError(f"{place} leaves out {name}, and a run adapts every layer alike. {_AS_MODEL}")
-        if tensors[name].shape != shapes[name]:
+        if name in tensors and tensors[name].shape != shapes[name]:
             raise InputError(
                 f"{place} has {name} as {list(tensors[name].shape)}, and `model` needs {list(shapes[name])}. "
                 "Set `model` to the adapter's base."
@@ -116,7 +122,8 @@ def _require_same_tensors(place: str, spec: ModelSpec, tensors: dict[str, Stored
 def _require_same_frozen(spec: ModelSpec, own: dict[str, Stored]) -> None:
     """After a resize PEFT saves the whole tables too, which are the base's but for the rows that train."""
     base = stored_tensors(spec)
-    for name in (name for name in tensor_shapes(spec) if name in own and not spec.trains(name)):
+    held = [*tensor_shapes(spec), *filter(spec.in_tower, base)]
+    for name in (name for name in held if name in own and not spec.trains(name)):
         pair = [base[name], own[name]]
         if ids := spec.token_rows.get(name.removesuffix(".weight")):
             pair = [with_rows(each, ids, partial(torch.zeros, len(ids), each.shape[1])) for each in pair]
@@ -124,5 +131,5 @@ def _require_same_frozen(spec: ModelSpec, own: dict[str, Stored]) -> None:
             assert spec.lora is not None
             raise InputError(
                 f"lora.adapter: {spec.lora.adapter} has another {name} than `model`, and a run's adapters don't "
-                f"train that. {_AS_MODEL}"
+                f"train that. {'Set model.tower=full.' if spec.in_tower(name) else _AS_MODEL}"
             )

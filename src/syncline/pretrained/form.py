@@ -4,7 +4,9 @@ import re
 
 from syncline.checkpoint.stored import Stored
 from syncline.models.paths import tensor_shapes
-from syncline.models.spec import ModelSpec
+from syncline.models.spec import ModelSpec, classifier_name
+from syncline.models.tower import trained_shapes
+from syncline.models.variants import leaves_whole
 from syncline.pretrained.names import Names, names_of
 from syncline.pretrained.weights import file_tensors, stored_tensors
 from syncline.shards.assembly import Assembly, reverse
@@ -17,14 +19,16 @@ _MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers")
 
 def file_assemblies(spec: ModelSpec) -> dict[str, Assembly]:
     """The tensors of an export that aren't the decoder's own, name and all, as put together from the decoder's."""
-    if spec.scores and spec.multimodal:  # it leaves as a text model
+    if spec.multimodal and not leaves_whole(spec):
         return {}
     names, stored = names_of(spec), {name: each.shape for name, each in file_tensors(spec).items()}
     shapes = {name: shape for name, shape in tensor_shapes(spec).items() if not is_adapter(name)}
     if spec.is_resized:
         tables = filter(None, map(names.match(stored).found.get, spec.token_tensors))
         stored |= {each.parts[0].source: (spec.config.vocab_size, *each.shape[1:]) for each in tables}
-    found = {name: each for name, each in names.match(stored).found.items() if name in shapes}
+    match = names.match(stored)
+    tower = {new: Assembly.copy_of(name, stored[name]) for name, new in match.skipped.items()}
+    found = {name: each for name, each in (tower | match.found).items() if name in shapes}
     assemblies = reverse(found, stored)
     assemblies |= {
         names.in_whole(name): Assembly.copy_of(name, shapes[name]) for name in shapes if name not in found
@@ -42,13 +46,23 @@ def file_assemblies(spec: ModelSpec) -> dict[str, Assembly]:
 
 
 def carried_tensors(spec: ModelSpec) -> dict[str, Stored]:
-    """What the files have beside the text model, and an export keeps: other towers, MTP layers and the like."""
-    if spec.scores:
+    """What the files have beside the decoder's, and an export keeps: frozen towers, MTP layers and the like."""
+    if spec.scores and not leaves_whole(spec):
         return {}
-    names, stored = names_of(spec), file_tensors(spec)
-    skipped = names.match({name: each.shape for name, each in stored.items()}).skipped
-    kept = {name: new for name, new in skipped.items() if not is_dropped(spec, names, new)}
-    merged = stored_tensors(spec) if kept and spec.adapters else {}  # an adapter may change a tower too
+    names, stored, held = names_of(spec), file_tensors(spec), trained_shapes(spec)
+    found, skipped = names.match({name: each.shape for name, each in stored.items()})
+    kept = {
+        name: new for name, new in skipped.items() if new not in held and not is_dropped(spec, names, new)
+    }
+    if (
+        spec.scores
+        and not classifier_name(spec.multimodal)
+        and not spec.tied_in_files
+        and names.head in found
+    ):
+        kept[found[names.head].parts[0].source] = names.head  # the only class that loads it has that head
+    is_changed = kept and (spec.adapters or spec.is_resized)  # an adapter may change a tower too
+    merged = stored_tensors(spec) if is_changed else {}
     return {
         name: merged.get(new, stored[name])._replace(dtype=stored[name].dtype) for name, new in kept.items()
     }

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from syncline.algorithms.distill_loss import DistillLoss
 from syncline.algorithms.own_loss import Sample
 from syncline.algorithms.policy_loss import PolicyBatch, PolicyLoss
+from syncline.checkpoint.form import in_file_form
 from syncline.checkpoint.source import Source
 from syncline.config.algorithm import AlgorithmConfig
 from syncline.config.cluster import ClusterConfig
@@ -23,7 +25,10 @@ from syncline.errors import InputError
 from syncline.models.decoder import first_layers
 from syncline.models.original import Original
 from syncline.models.paths import tensor_shapes, trained_rows, tuned_only
+from syncline.models.processor import Processor
 from syncline.models.spec import SCORE, ModelSpec
+from syncline.pictures import locate
+from syncline.pretrained.form import carried_tensors, file_assemblies
 from syncline.pretrained.names import Names, names_of
 from syncline.pretrained.rows import with_rows
 from syncline.recipes.comparisons import Finding, compare_gradients, compare_greedy, compare_outputs
@@ -44,6 +49,7 @@ from syncline.trainer.work import Loss
 
 _NEW_TOKENS = 16  # longer answers would take longer and show no more
 _ORIGINAL_SEQUENCES = 8  # transformers takes them one by one
+_REWARD_MODEL = "roles.reward_model"
 _FLOAT32 = ["dtype=float32", "rollout.dtype=float32", "sync.validate=true"]
 # It cuts no tokens, and a vLLM that reports the kept ones would give each greedy token a log-prob of 0.
 _UNCUT = ["rollout.top_k=0", "rollout.top_p=1", "algorithm.replay_sampling_mask=false"]
@@ -101,6 +107,8 @@ def check(config: Config, layers: int | None) -> list[Finding]:
         subject = f"{name} ({role.layout})" + (", its gradient" if role.optimizer else "")
         findings.append(compare_gradients(theirs, ours, subject))
     sequences = expected.sequences[:: -(-len(expected.sequences) // _ORIGINAL_SEQUENCES)]
+    if not any(each.pictures for each in sequences):
+        sequences += [each for each in expected.sequences if each.pictures][:1]
     for name in {role.spec.folder: name for name, role in reversed([*split.topology.roles.items()])}.values():
         findings += _against_transformers(alone, name, whole.topology.roles[name].spec, sequences)
     return findings
@@ -180,7 +188,9 @@ def _online_trial(
                 runtime, runtime.detokenizer, draws, size, Sampling(temperature), ("check",)
             )
             sequences = [
-                TokenSequence(g.prompt.token_ids, c.token_ids.tolist()) for g in groups for c in g.completions
+                TokenSequence(g.prompt.token_ids, c.token_ids.tolist(), None, g.prompt.pictures)
+                for g in groups
+                for c in g.completions
             ]
             sampled = [torch.tensor(c.logprobs) for g in groups for c in g.completions]
         # Made-up advantages, since real rewards could all be equal and leave no gradient to compare.
@@ -202,12 +212,30 @@ def _as_policy(inputs: Inputs, role: Role) -> Inputs:
     return replace(inputs, topology=topology)
 
 
-def _samples(spec: ModelSpec, sequences: Sequence[TokenSequence]) -> list[Sample]:
-    size = spec.config.vocab_size  # a reward model's may be smaller than the policy's
-    ids = [[[int(token) % size for token in part] for part in each[:2]] for each in sequences]
-    return [
-        Sample(prompt_ids=prompt, completion_ids=completion, temperature=1.0) for prompt, completion in ids
-    ]
+def _samples(role: Role, sequences: Sequence[TokenSequence]) -> list[Sample]:
+    """All of a completion is scored, so what comes up to its last picture is moved to its prompt."""
+    if role.key == _REWARD_MODEL:
+        processor, tokenizer = Processor(role.spec), role.spec.load_tokenizer()
+        sequences = [_for_reward_model(each, role.spec, processor, tokenizer) for each in sequences]
+    samples, size = [], role.spec.config.vocab_size
+    for prompt, completion, _, pictures in sequences:
+        ids = [int(token) % size for token in (*prompt, *completion)]
+        cut = max([len(prompt), *(own[-1] + 1 for _, own in locate(np.array(ids), pictures))])
+        samples.append(
+            Sample(prompt_ids=ids[:cut], completion_ids=ids[cut:], temperature=1.0, pictures=pictures)
+        )
+    return samples
+
+
+def _for_reward_model(
+    sequence: TokenSequence, spec: ModelSpec, processor: Processor, tokenizer: Any
+) -> TokenSequence:
+    """Its vocabulary may be smaller than the policy's, and it has its own tokens for pictures, if any."""
+    size, own = spec.config.vocab_size, processor.token_id
+    prompt, completion = ([0 if t % size == own else t % size for t in part] for part in sequence[:2])
+    shown = [] if processor.why_blind else [processor.show(each.picture) for each in sequence.pictures]
+    first = tokenizer.encode("".join(text for text, _ in shown), add_special_tokens=False)
+    return TokenSequence(first + prompt, completion, None, tuple(each for _, each in shown))
 
 
 def _loss(outputs: Tensor, sample: Sample) -> Tensor:
@@ -221,9 +249,9 @@ def _role_trial(
     role = inputs.topology.roles[name]
     with Runtime.open(_as_policy(inputs, role), weights) as runtime:
         if role.optimizer is not None:
-            runtime.forward_backward(_samples(role.spec, sequences), _loss)
+            runtime.forward_backward(_samples(role, sequences), _loss)
             return runtime.models["policy"].gradients()
-        return [[_whole("its outputs", torch.cat(runtime.forward(_samples(role.spec, sequences))))]]
+        return [[_whole("its outputs", torch.cat(runtime.forward(_samples(role, sequences))))]]
 
 
 def _whole(name: str, tensor: Tensor) -> Shard:
@@ -235,7 +263,7 @@ def _against_transformers(
 ) -> list[Finding]:
     """A role in one process, on its model's own weights. `full` is its model with all layers."""
     role = replace(inputs.topology.roles[name], router_aux_loss_coef=0.0)
-    source, samples = _own_weights(full, inputs.config.seed), _samples(role.spec, sequences)
+    source, samples = _own_weights(full, inputs.config.seed), _samples(role, sequences)
     samples = [each for each in samples if each.prompt_ids]
     with Runtime.open(_as_policy(inputs, role), Weights({"policy": [source]})) as runtime:
         found = runtime.forward_backward(samples, _loss) if role.optimizer else runtime.forward(samples)
@@ -244,10 +272,12 @@ def _against_transformers(
     original, expected = _original(role.spec, source, names, is_cut=role.spec.config is not full.config), []
     with torch.set_grad_enabled(gradients is not None):
         for sample in samples:
-            expected.append((outputs := original.outputs(sample.prompt_ids, sample.completion_ids)).detach())
+            outputs = original.outputs(sample.prompt_ids, sample.completion_ids, sample.pictures)
+            expected.append(outputs.detach())
             if gradients:
                 _loss(outputs, sample).sum().backward()
     subject = "transformers" if name == "policy" else f"transformers, for {name}"
+    subject += ", with pictures" * any(each.pictures for each in samples)
     findings = [
         compare_outputs(found, expected, f"{subject}: {'values' if role.spec.scores else 'log-probs'}")
     ]
@@ -282,5 +312,7 @@ def _original(spec: ModelSpec, source: Source, names: Names, is_cut: bool) -> Or
             ours[f"{table}.weight"] = with_rows(
                 ours[f"{table}.weight"], ids, ours.pop(table + TOKEN_ROWS).read
             )
+        if not spec.why_blind:
+            ours = in_file_form(ours, file_assemblies(spec)) | carried_tensors(spec)
         weights = {name: each.read(dtype=each.dtype) for name, each in ours.items()}
     return Original(spec, weights, added, names.in_whole)

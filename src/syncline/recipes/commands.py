@@ -91,9 +91,17 @@ def _read_inputs(
     rows = read_rows(config, "train", task.scorer, dataset, state=state)
     eval_rows = read_rows(config, "eval", task.scorer, state=state) if config.data.eval else None
     provenance.note_rows(rows, eval_rows)
+    may_see = rows.has_pictures or task.toolbox.episodes is not None or config.algorithm.name == "flow"
     inputs = read_model(
-        config, provenance.pinned_rewards(task.reward_models), started=provenance.recorded.started
+        config,
+        provenance.pinned_rewards(task.reward_models),
+        started=provenance.recorded.started,
+        is_text_only=not may_see and not (eval_rows and eval_rows.has_pictures),
     )
+    for role in () if may_see else inputs.topology.roles.values():
+        if (tower := role.spec.source.tower) != "frozen":
+            key = f"{role.key}.model.tower".removeprefix(".")
+            raise InputError(f"{key}={tower} has no effect, as {rows.key} has no pictures. Remove it.")
     task.train = tokenised(inputs, rows, task.toolbox)
     if not state:  # a run under way can't be mended
         refuse_untrained(inputs, task.train)

@@ -8,6 +8,8 @@ from syncline.config.load import load_config
 from syncline.config.schema import Config
 from syncline.episodes.toolbox import Toolbox
 from syncline.errors import InputError
+from syncline.models.spec import ModelSpec
+from syncline.models.tower_sizes import TowerSize
 from syncline.parallel.mesh import Layout
 from syncline.pipeline.schedules import Schedule, make_schedule
 from syncline.report.example import Piece
@@ -42,7 +44,8 @@ class OtherModel:
 class Plan:
     config: Config
     topology: Topology
-    parameters: int
+    parameters: int  # with the vision tower's
+    tower: TowerSize | None
     micro_batches: int
     schedule: Schedule
     kv_bytes_per_token: int  # on the sampler rank that needs most
@@ -84,7 +87,8 @@ def make_plan(config: Config, gpus: int | None = None, gpu_bytes: int | None = N
     return Plan(
         config,
         topology,
-        footprint(topology.spec).parameters,
+        _parameters(topology.spec),
+        footprint(topology.spec).tower,
         count,
         make_schedule(config.trainer.pipeline, config.trainer.pp, count),
         *(cache_bytes(sampler) if sampler else (0, 0)),
@@ -97,10 +101,15 @@ def make_plan(config: Config, gpus: int | None = None, gpu_bytes: int | None = N
     )
 
 
+def _parameters(spec: ModelSpec) -> int:
+    model = footprint(spec)
+    return model.parameters + (model.tower.parameters if model.tower and spec.source.tower != "full" else 0)
+
+
 def _other_models(topology: Topology) -> list[OtherModel]:
     whole = str(Layout(replicate=topology.whole_replicas))
     return [
-        OtherModel(name, footprint(role.spec).parameters, str(role.layout), role.optimizer is not None)
+        OtherModel(name, _parameters(role.spec), str(role.layout), role.optimizer is not None)
         for name, role in topology.roles.items()
         if name != "policy"
     ] + [

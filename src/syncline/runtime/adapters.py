@@ -21,7 +21,7 @@ from syncline.models.multimodal import whole_model
 from syncline.models.paths import buffer_dtypes, tensor_shapes, trained_rows
 from syncline.models.peft import VOCAB_SIZE, Adapter
 from syncline.models.spec import SCORE, ModelSpec, classifier_name, find_model
-from syncline.models.variants import modules_named, with_score_head
+from syncline.models.variants import modules_named, with_score_head, with_tower_held
 from syncline.pretrained.adapters import with_adapter
 from syncline.pretrained.form import carried_tensors, file_assemblies
 from syncline.pretrained.names import names_of
@@ -51,7 +51,8 @@ def adapter_assemblies(spec: ModelSpec) -> dict[str, Assembly]:
 
 def _adapter_config(spec: ModelSpec) -> dict[str, Any]:
     assert spec.lora is not None
-    if spec.scores and spec.multimodal and classifier_name(spec.multimodal) is None:
+    has_task = not spec.multimodal or (spec.scores and classifier_name(spec.multimodal))
+    if spec.scores and not has_task and spec.why_blind:
         raise InputError(
             f"lora: transformers has no sequence classifier for {spec.multimodal.model_type}, so a reward model's "
             "adapter couldn't be loaded on it. Train without lora."
@@ -65,7 +66,7 @@ def _adapter_config(spec: ModelSpec) -> dict[str, Any]:
     auto_mapping: dict[str, Any] = {name: True for name, applies in marks.items() if applies}
     auto_mapping |= {VOCAB_SIZE: spec.config.vocab_size} if spec.is_resized else {}
     task: str | None = "SEQ_CLS" if spec.scores else "CAUSAL_LM"
-    if spec.multimodal and not spec.scores:  # given a task, PEFT may build the text model alone, or nothing
+    if not has_task:  # given a task, PEFT may build the text model alone, or nothing
         task, whole = None, type(whole_model(spec.multimodal))
         auto_mapping |= {"base_model_class": whole.__name__, "parent_library": "transformers"}
     return {
@@ -93,7 +94,17 @@ def _saved_modules(spec: ModelSpec) -> list[str]:
         saved = [
             names_of(spec).module_in_whole(module) for name in saved for module in modules_named(spec, name)
         ]
-    return saved + ["score"] * spec.scores
+    return saved + _tower_modules(spec) * (spec.source.tower == "full") + ["score"] * spec.scores
+
+
+def _tower_modules(spec: ModelSpec) -> list[str]:
+    """The outermost that have parameters of their own. Of one with buffers inside, PEFT would want those too."""
+    found: list[str] = []
+    for name, module in whole_model(spec.multimodal).named_modules() if spec.vision else ():
+        is_inside = found and name.startswith(f"{found[-1]}.")
+        if spec.in_tower(name) and not is_inside and [*module.parameters(recurse=False)]:
+            found.append(name)
+    return found
 
 
 def _token_indices(spec: ModelSpec) -> dict[str, list[int]]:
@@ -139,7 +150,7 @@ def export_with_adapters(
     for_peft = {names.in_whole(name): tensor for name, tensor in trained.items()}
     config = _adapter_config(spec)
     write_adapters(folder / "adapter", config, for_peft, partial(stack_adapters, spec))
-    merged = with_adapter(model_weights(spec).tensors, Adapter(folder, config), spec, for_peft)
-    buffers = buffer_dtypes(spec)
+    held, buffers = with_tower_held(spec), buffer_dtypes(spec)
+    merged = with_adapter(model_weights(held).tensors, Adapter(folder, config), spec, for_peft)
     merged = {name: each._replace(dtype=buffers.get(name, dtype)) for name, each in merged.items()}
-    write_stored(folder, in_file_form(merged, file_assemblies(spec)), carried_tensors(spec))
+    write_stored(folder, in_file_form(merged, file_assemblies(held)), carried_tensors(held))

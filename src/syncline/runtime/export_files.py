@@ -11,6 +11,7 @@ from syncline.checkpoint.form import assembly_files, set_aside
 from syncline.checkpoint.model_files import read_model_files, role_folder, settings_in, with_settings
 from syncline.checkpoint.stored import Stored
 from syncline.models.classifier import SCORES_AFTER_EOS
+from syncline.models.processor_files import processor_settings
 from syncline.models.saving import (
     exported_config,
     exported_generation_config,
@@ -18,6 +19,7 @@ from syncline.models.saving import (
     save_as_first_release,
 )
 from syncline.models.spec import ModelSpec
+from syncline.models.variants import leaves_whole, text_scorer
 from syncline.pretrained.form import carried_tensors, file_assemblies
 from syncline.runtime.adapters import adapter_assemblies, adapter_files
 from syncline.runtime.inputs import Inputs
@@ -78,6 +80,7 @@ def checkpoint_files(inputs: Inputs, files: Files, form: Form) -> Files:
     files |= assembly_files(form.assemblies)
     for role in topology.trained_roles[1:] if "flex" in inputs.config.checkpoint.save_formats else ():
         spec = topology.roles[role].spec
+        spec = spec if spec.lora else text_scorer(spec)  # a checkpoint has no frozen tower of a critic's
         own = adapter_files(spec, _files(spec, inputs)) if spec.lora else _files(spec, inputs)
         own |= assembly_files(adapter_assemblies(spec) if spec.lora else file_assemblies(spec))
         files |= {role_folder(role) + name: data for name, data in own.items()}
@@ -87,17 +90,18 @@ def checkpoint_files(inputs: Inputs, files: Files, form: Form) -> Files:
 def _files(spec: ModelSpec, inputs: Inputs) -> Files:
     """Every role reads the policy's tokens, so it gets the policy's tokenizer."""
     policy, tokenizer = inputs.spec, inputs.tokenizer
-    own = [
-        *CONFIG_FILES,
-        *LICENCE_FILES,
-        *code_files(spec.config_folder),
-        *PROCESSOR_FILES * (not spec.scores),
-    ]
+    own = [*CONFIG_FILES, *LICENCE_FILES, *code_files(spec.config_folder)]
     files = read_model_files(policy.tokenizer_folder, code_files(policy.tokenizer_folder, [TOKENIZER_CONFIG]))
     files |= read_model_files(spec.config_folder, own) | read_model_files(
         policy.tokenizer_folder, TOKENIZER_FILES
     )
+    if not spec.scores or leaves_whole(spec):
+        files |= read_model_files(spec.folder_with(*PROCESSOR_FILES), PROCESSOR_FILES)
+    for name, settings in processor_settings(spec).items() if spec.source.processor else ():
+        files = with_settings(files, name, settings)
     if policy.source.chat_template is not None:
+        if not spec.why_blind and "chat_template.json" not in files:  # a processor reads only these two
+            files["chat_template.jinja"] = b""
         files = with_template(files, tokenizer.chat_template)
     if policy.source.tokens:
         files = with_tokens(files, tokenizer, policy.source)

@@ -11,7 +11,7 @@ from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import PUBLISHED, is_moment
 from syncline.errors import RunError
 from syncline.models.classifier import Classifier
-from syncline.models.identity import model_settings, template_digest, tokenizer_digest
+from syncline.models.identity import model_settings, processor_digest, template_digest, tokenizer_digest
 from syncline.models.spec import ModelSpec
 from syncline.pretrained.weights import stored_digest
 from syncline.runtime.inputs import Inputs
@@ -61,6 +61,12 @@ def model_changes(was: ModelIdentity, now: ModelIdentity) -> Iterator[str]:
                 yield f"{name} in its config.json was {before[name]!r} and is now {after[name]!r}"
     if was.code != now.code:
         yield "its own code has changed" if was.code and now.code else "its trust_remote_code has changed"
+    if was.tower != now.tower:
+        yield f"its tower (model.tower) was {was.tower!r} and is now {now.tower!r}"
+    if was.processor != now.processor:
+        yield f"its processor (model.processor) was {was.processor} and is now {now.processor}"
+    elif was.processor_files not in (None, now.processor_files):
+        yield "its processor's files have changed"
     if was.tokenizer != now.tokenizer:
         yield "its tokenizer has changed"
     if was.chat_template != now.chat_template:
@@ -119,7 +125,14 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _bare(weights: str, model: ModelSpec | Classifier) -> ModelIdentity:
     code = model.code.digest if model.code else None
-    return ModelIdentity(weights=weights, settings=model_settings(model.config), code=code)
+    spec = model.decoder if isinstance(model, Classifier) else model
+    return ModelIdentity(
+        weights=weights,
+        settings=model_settings(model.config),
+        code=code,
+        processor_files=processor_digest(spec) if spec and not spec.why_blind else None,
+        **model.source.model_dump(mode="json", include={"tower", "processor"}),
+    )
 
 
 def _reading(model: ModelIdentity, tokenizer: Any, end_tokens: list[int] | None) -> ModelIdentity:

@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,7 +25,9 @@ from syncline.models.processor import Processor
 from syncline.models.sizes import expert_count, experts_per_token
 from syncline.models.spec import ModelSpec, find_model
 from syncline.models.templates import pin_templates
-from syncline.models.variants import with_adapters, with_score_head, with_value_head
+from syncline.models.tower_keys import require_sight, try_processor
+from syncline.models.tower_sizes import tower_key
+from syncline.models.variants import text_scorer, with_adapters, with_score_head, with_value_head
 from syncline.pretrained.continued import with_continued_adapter
 from syncline.pretrained.tower import with_tower_checked
 from syncline.pretrained.weights import with_head_as_stored
@@ -48,6 +51,7 @@ class Inputs:
     correction: Correction | None  # of the algorithm's loss, for samples that are off policy
     started: datetime  # what `strftime_now` gives in every chat template
     _suggested_chat: bool = False
+    _processors: dict[object, Processor] = field(default_factory=dict)
 
     @property
     def spec(self) -> ModelSpec:
@@ -60,12 +64,21 @@ class Inputs:
     @cached_property
     def processor(self) -> Processor:
         """The policy's. One that is `why_blind` refuses every picture."""
-        return Processor(self.spec)
+        return self.processor_of(self.spec)
+
+    def processor_of(self, spec: ModelSpec) -> Processor:
+        """Roles share one where they can, as it keeps what it found for each size of picture."""
+        key = spec.config_folder, tower_key(spec).processor, spec.why_blind
+        return self._processors.setdefault(key, Processor(spec))
 
     @cached_property
     def transcribers(self) -> dict[str, Transcriber]:
         """What tokenises samples for each reward model, by its name."""
-        return {name: each.transcriber(name) for name, each in self.topology.classifiers.items()}
+        processors = {role: self.processor_of(spec) for role, spec in self.models.specs.items()}
+        return {
+            name: each.transcriber(name, processors.get(reward_role(name)))
+            for name, each in self.topology.classifiers.items()
+        }
 
     @property
     def export_dtype(self) -> torch.dtype:
@@ -138,12 +151,15 @@ def read_model(
     planned_for: Hardware | None = None,
     started: datetime | None = None,
     must_fit: Literal["step", "weights"] | None = "step",
+    is_text_only: bool = False,
 ) -> Inputs:
     """With `planned_for`, no device is looked for, and no weights are fetched or looked at.
-    `must_fit` is what the caller is certain to hold."""
+    `must_fit` is what the caller is certain to hold, and `is_text_only` says that no picture will come."""
     needs_device = planned_for is None
     started, hardware = started or datetime.now(), planned_for or find_hardware(config, needs_device)
     models = find_models(config, reward_models, trains, started)
+    if is_text_only:
+        models = replace(models, specs={**models.specs, "policy": text_scorer(models.specs["policy"])})
     # Before any weights are downloaded.
     topology = resolve_topology(config, models, hardware, trains=trains)
     if needs_device and must_fit:
@@ -160,10 +176,22 @@ def read_model(
         for classifier in models.classifiers.values():
             classifier.load_tokenizer()
             classifier.fetch_weights()
-        models = models.changed(with_head_as_stored).changed(with_tower_checked)
+        models = models.changed(with_head_as_stored).changed(partial(with_tower_checked, digests={}))
+        _check_towers(models, topology)
         if any(spec.untied or spec.vision for spec in models.specs.values()):
             topology = resolve_topology(config, models, hardware, trains=trains)
     return Inputs(config, models, hardware, topology, tokenizer, correction, started)
+
+
+def _check_towers(models: Models, topology: Topology) -> None:
+    """Once their files have been looked at."""
+    tried = set()
+    for name, spec in models.specs.items():
+        with _naming(topology.roles[name].key if name in topology.roles else ""):
+            require_sight(spec)
+            if spec.source.processor and (key := tower_key(spec).processor) not in tried:
+                tried.add(key)
+                try_processor(spec)
 
 
 def _check_memory(topology: Topology, makes_steps: bool) -> None:
@@ -182,7 +210,7 @@ def _check_memory(topology: Topology, makes_steps: bool) -> None:
 def find_models(
     config: Config, reward_models: Sequence[Reward], trains: bool = True, started: datetime | None = None
 ) -> Models:
-    policy = find_model(config.model)
+    require_sight(policy := find_model(config.model))
     if config.algorithm.name == "reward_model":
         policy = with_score_head(policy)
     specs = {"policy": policy}
@@ -213,18 +241,25 @@ def _companion_model(companion: Companion, policy: ModelSpec) -> ModelSpec:
     if (source := companion.section.model) is not None:
         if not source.tokens and companion.key != TEACHER:
             source = source.model_copy(update={"add_tokens": policy.source.tokens})
-        try:
-            spec = find_model(source)
+        with _naming(companion.key):
+            require_sight(spec := find_model(source))
             (_require_teacher if companion.key == TEACHER else _require_same_tokens)(spec, policy)
-        except InputError as error:
-            raise InputError(f"{companion.key}.{error}") from None
+        if not source.processor and not spec.why_blind:
+            spec = replace(spec, source=source.model_copy(update={"processor": policy.source.processor}))
     spec = with_value_head(spec) if companion.gives_values else spec
     if isinstance(companion.section, CriticConfig) and companion.section.lora:
-        try:
+        with _naming(companion.key):
             return with_adapters(spec, companion.section.lora)
-        except InputError as error:
-            raise InputError(f"{companion.key}.{error}") from None
     return spec
+
+
+@contextmanager
+def _naming(key: str) -> Iterator[None]:
+    """An error about `model` or `lora` is about those of the role with this key, if it has one."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{key}.{error}".removeprefix(".")) from None
 
 
 def _require_same_tokens(spec: ModelSpec, policy: ModelSpec) -> None:

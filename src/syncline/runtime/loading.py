@@ -1,9 +1,9 @@
 """Finds the tensors that models start from, and checks them against the models."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from syncline.checkpoint import dcp, flex
@@ -17,11 +17,13 @@ from syncline.models.configs import find_quantization, read_settings
 from syncline.models.paths import buffer_dtypes, tensor_shapes, trained_rows
 from syncline.models.peft import Adapter, read_adapter
 from syncline.models.spec import SCORE, ModelSpec
+from syncline.models.variants import leaves_whole
 from syncline.pretrained.continued import continued_tensors
 from syncline.pretrained.dequantize import dequantized
 from syncline.pretrained.form import carried_tensors
 from syncline.pretrained.names import names_of
 from syncline.pretrained.rows import tokens_new_to, with_mean_rows
+from syncline.pretrained.tower import with_tower_fitted
 from syncline.pretrained.weights import are_equal, has_own_head, stored_tensors
 from syncline.runtime.fresh import fresh_tensors, zero_head
 from syncline.runtime.inputs import Inputs
@@ -171,12 +173,15 @@ def _dequantized(source: Source) -> Source:
 
 def _without_carried(source: Source, spec: ModelSpec) -> Source:
     ours = carried_tensors(replace(spec, scores=False))
-    theirs = {} if spec.scores else {**source.tensors, **carried_in(source)}  # a reward model keeps none
+    keeps_none = spec.scores and not leaves_whole(spec)
+    theirs = {} if keeps_none else {**source.tensors, **carried_in(source)}
     for name in sorted(ours.keys() & theirs.keys()):
         if not are_equal(ours[name], theirs[name], theirs[name].dtype):
+            is_tower = spec.in_tower(names_of(spec).ours(name)) and spec.source.tower != "full"
             raise InputError(
                 f"checkpoint.load_from: {source.path} has its own {name}, which isn't trained, so the export "
-                "would take it from `model`. Give this folder as `model`, in the hf format."
+                "would take it from `model`. Give this folder as `model`, in the hf format"
+                + (", or set model.tower=full." if is_tower else ".")
             )
     return replace(source, tensors={name: each for name, each in source.tensors.items() if name not in ours})
 
@@ -194,10 +199,16 @@ def _policy_weights(inputs: Inputs, source: Source | None) -> list[Source]:
     _refuse_other_kind(source, spec)
     if spec.scores and config.load_state == "weights":
         source = _over({SCORE: fresh[SCORE]}, source)
-    source = require_trained(
-        source, spec, inputs.config.optimizer.name if config.load_state == "all" else None
-    )
+    optimizer = inputs.config.optimizer.name if config.load_state == "all" else None
+    source = _fitted(source, spec, "model", partial(_initial, spec, fresh), optimizer)
     return [_initial(spec, fresh), source] if source.kept else [source]
+
+
+def _fitted(
+    source: Source, spec: ModelSpec, key: str, initial: Callable[[], Source], optimizer: str | None
+) -> Source:
+    source = with_tower_fitted(source, spec, f"{key}.tower", initial, bool(optimizer and MOMENTS[optimizer]))
+    return require_trained(source, spec, optimizer)
 
 
 def _initial(spec: ModelSpec, fresh: Mapping[str, Stored]) -> Source:
@@ -250,11 +261,16 @@ def _over(tensors: Mapping[str, Stored], source: Source) -> Source:
 def _role_weights(name: str, role: Role, seed: int, saved: Source | None, with_moments: bool) -> list[Source]:
     """What a model beside the policy loads, in order: its own files, or its part of `saved` if it trains and
     has one there, or one over the other."""
+
+    def initial() -> Source:
+        return _over({**fresh_tensors(role.spec, seed), **zero_head(role.spec)}, model_weights(role.spec))
+
     if saved is None or role.optimizer is None or name not in saved.roles:
-        return [_over({**fresh_tensors(role.spec, seed), **zero_head(role.spec)}, model_weights(role.spec))]
+        return [initial()]
     _require_same_lora(name, role, saved)
-    source = require_trained(saved.of_role(name), role.spec, role.optimizer.name if with_moments else None)
-    return [*_role_weights(name, role, seed, None, False), source] if source.kept else [source]
+    optimizer = role.optimizer.name if with_moments else None
+    source = _fitted(saved.of_role(name), role.spec, f"{role.key}.model", initial, optimizer)
+    return [initial(), source] if source.kept else [source]
 
 
 def _require_same_lora(name: str, role: Role, saved: Source) -> None:

@@ -10,8 +10,10 @@ from syncline.algorithms.distill_loss import DistillLoss
 from syncline.cluster.group import WorkerGroup
 from syncline.cluster.pickling import dumps
 from syncline.errors import InputError
+from syncline.models.processor import Processor
 from syncline.packed import TOKEN, PackedBatch, joined
 from syncline.pipeline.timeline import Event
+from syncline.runtime.picture_check import PictureCheck
 from syncline.runtime.worker import Worker
 from syncline.shards.box import Shard
 from syncline.topology.topology import Role
@@ -27,11 +29,18 @@ class Model:
     """Its outputs are float64 [targets]: log-probs or, with a score head, values."""
 
     def __init__(
-        self, workers: WorkerGroup[Worker], name: str, role: Role, steps: int = 0, skipped: int = 0
+        self,
+        workers: WorkerGroup[Worker],
+        name: str,
+        role: Role,
+        processor: Processor,
+        steps: int = 0,
+        skipped: int = 0,
     ) -> None:
         self._workers, self.name, self.role = workers, name, role
         self.steps, self.skipped = steps + skipped, skipped  # its optimizer made all but the skipped ones
         self.timeline: list[list[Event]] = []  # by rank, once a step has been traced
+        self._pictures = PictureCheck(role, processor)
         self._begin_step()
 
     def _begin_step(self) -> None:
@@ -58,7 +67,7 @@ class Model:
 
     def teach(self, batch: PackedBatch, student: "Model", shares: Shares, share: float) -> None:
         """Leaves its distributions on the student's ranks, for the next pass."""
-        plain = batch.plain()
+        self._pictures.require(plain := batch.plain())
         jobs = self._jobs(plain, self._shares(plain), Job([])), student._jobs(plain, shares, Job([]))
         self._workers.call_each(Worker.teach, [(self.name, *pair, share) for pair in zip(*jobs, strict=True)])
 
@@ -127,6 +136,7 @@ class Model:
 
     def _own(self, batch: PackedBatch) -> PackedBatch:
         """Every model's log-probs are over the kept tokens, so that they compare. Experts are only the policy's."""
+        self._pictures.require(batch)
         return batch.replaying(mask=not self.role.spec.scores, routing=self.name == "policy")
 
     def _shares(self, batch: PackedBatch) -> Shares:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from syncline.cluster.group import WorkerGroup
 from syncline.data.table import RowError
 from syncline.packed import PackedBatch
+from syncline.pictures import Pictures
 from syncline.rewards.outcome import Outcome
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.model import Model
@@ -16,7 +17,8 @@ from syncline.topology.topology import reward_role
 from syncline.trainer.sharing import Part, in_step, parts_of, share_out
 
 logger = logging.getLogger(__name__)
-Sequences = Sequence[list[int]]
+Read = tuple[list[int], Pictures]  # a sample, in the reward model's own tokens
+Sequences = Sequence[Read]
 
 
 class RewardModelClient:
@@ -26,8 +28,8 @@ class RewardModelClient:
         topology, self._reader = inputs.topology, inputs.transcribers[name]
         self._workers, self._name, self._replicas = workers, name, topology.whole_replicas
         role = topology.roles.get(reward_role(name))
-        self._model = role and Model(workers, reward_role(name), role)
-        self._pad = topology.classifiers[name].config.get_text_config().pad_token_id
+        self._model = role and Model(workers, reward_role(name), role, inputs.processor_of(role.spec))
+        self._pad = topology.classifiers[name].pad_token_id
         self._warned = False
 
     def __call__(self, groups: Sequence[Group]) -> list[Outcome]:
@@ -35,22 +37,23 @@ class RewardModelClient:
         read = [self._read(group, outcome) for group, outcome in zip(groups, outcomes, strict=True)]
         scores = iter(self.scores([list(filter(None, each)) for each in read if any(each)]))
         for outcome, sequences in zip(outcomes, read, strict=True):
-            outcome.scores = [next(scores) if token_ids else math.nan for token_ids in sequences]
+            outcome.scores = [next(scores) if each else math.nan for each in sequences]
         return outcomes
 
     def scores(self, groups: Sequence[Sequences]) -> list[float]:
         """One for each sequence of each group, end to end."""
         return self._decoder_scores(self._model, groups) if self._model else self._whole_scores(groups)
 
-    def _read(self, group: Group, outcome: Outcome) -> list[list[int]]:
-        """A completion that it can't read gets no tokens, and fails: what the model writes mustn't end a run."""
-        sequences = []
+    def _read(self, group: Group, outcome: Outcome) -> list[Read | None]:
+        """A completion that it can't read gets None, and fails: what the model writes mustn't end a run."""
+        sequences: list[Read | None] = []
         for completion in group.completions:
             try:
-                token_ids, is_cut = self._reader.tokens(group.prompt, completion)
+                token_ids, pictures, is_cut = self._reader.tokens(group.prompt, completion)
+                sequences.append((token_ids, pictures))
             except RowError as error:
-                token_ids, is_cut, outcome.fault = [], False, f"can't read an answer ({error})"
-            sequences.append(token_ids)
+                is_cut, outcome.fault = False, f"can't read an answer ({error})"
+                sequences.append(None)
             outcome.metrics.append((f"rewards/{self._name}/truncated", float(is_cut)))
             if is_cut and not self._warned:
                 self._warned = True
@@ -61,13 +64,17 @@ class RewardModelClient:
         return sequences
 
     def _whole_scores(self, groups: Sequence[Sequences]) -> list[float]:
-        replicas = self._replicas
-        shares = [groups[rank::replicas] if rank < replicas else [] for rank in range(self._workers.size)]
+        replicas, texts = self._replicas, [[token_ids for token_ids, _ in group] for group in groups]
+        shares = [texts[rank::replicas] if rank < replicas else [] for rank in range(self._workers.size)]
         answers = self._workers.call_each(Worker.classify, [(self._name, share) for share in shares])
         return [score for i in range(len(groups)) for score in answers[i % replicas][i // replicas]]
 
     def _decoder_scores(self, model: Model, groups: Sequence[Sequences]) -> list[float]:
-        batch = PackedBatch.of((self._up_to_score(each), [0], None) for group in groups for each in group)
+        batch = PackedBatch.of(
+            (self._up_to_score(token_ids), [0], None, pictures)
+            for group in groups
+            for token_ids, pictures in group
+        )
         parts, first, dp = list[Part](), 0, model.role.layout.dp
         for group in groups:
             (share,) = share_out(batch.take(range(first, first + len(group))), 1, model.role.budget)

@@ -119,7 +119,14 @@ class Runtime:
             roles.setdefault("reference", replace(roles["policy"], optimizer=None))
         steps, skipped = weights.steps, {"policy": progress.step - progress.optimizer_steps}
         self.models = {
-            name: Model(self.workers.trainers, name, role, steps.get(name, 0), skipped.get(name, 0))
+            name: Model(
+                self.workers.trainers,
+                name,
+                role,
+                inputs.processor_of(role.spec),
+                steps.get(name, 0),
+                skipped.get(name, 0),
+            )
             for name, role in roles.items()
         }
 

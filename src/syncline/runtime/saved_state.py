@@ -13,6 +13,9 @@ class ModelIdentity(BaseModel):
     weights: str
     settings: dict[str, Any]
     code: str | None = None  # its own, if that runs
+    tower: str = "frozen"
+    processor: dict[str, Any] = {}  # as the config has it
+    processor_files: str | None = None  # if it reads pictures
     # Only of a model that reads text. The others are given the policy's tokens.
     tokenizer: str | None = None
     chat_template: str | None = None

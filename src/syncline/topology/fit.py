@@ -44,11 +44,10 @@ def judge(topology: Topology, ranks: Sequence[RankPlan] | None = None) -> Verdic
     beside = 0 if hardware.gpu_bytes else sum(rank.host_copies + _PROCESS_BYTES for rank in ranks)
     capacity, fullest = hardware.capacity, max(ranks, key=lambda rank: rank.peak)
     least_step = over(rank.least_step for rank in ranks)
-    held = fullest.trainer_state + fullest.sampler_weights + fullest.sync_buffers + fullest.reserved
     need: Need = "step" if fullest.activations > fullest.step_buffers / 4 else "weights"
     if least_step > capacity:
         need = "weights"
-    elif fullest.kv_cache and fullest.peak == held + fullest.kv_cache:
+    elif fullest.kv_cache and fullest.peak == fullest.held + fullest.kv_cache:
         need = "cache"
     return Verdict(
         capacity,

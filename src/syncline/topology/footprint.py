@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import torch
 
@@ -13,6 +13,7 @@ from syncline.models.paths import outline
 from syncline.models.sizes import layer_kinds
 from syncline.models.spec import ModelSpec
 from syncline.models.stages import split_layers
+from syncline.models.tower_sizes import TowerSize, tower_size
 from syncline.parallel.mesh import Axis, Layout, Mesh, make_mesh
 from syncline.shards.box import Box
 from syncline.trainer.memory import token_size
@@ -53,6 +54,11 @@ class Footprint:
         self.stages, self._trains = cache(partial(split_layers, spec)), cache(spec.trains)
         self._slice, self._units = cache(self._make_slice), cache(self._make_units)
         self._firsts = [] if spec.general else layer_kinds(spec.config)
+
+    @cached_property
+    def tower(self) -> TowerSize | None:
+        """What trains of it is among the parameters outside the layers."""
+        return None if self.spec.why_blind else tower_size(self.spec)
 
     @property
     def parameters(self) -> int:

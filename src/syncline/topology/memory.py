@@ -12,6 +12,7 @@ from syncline.rollout.scheduler import most_samples, pass_tokens
 from syncline.topology.footprint import footprint
 from syncline.topology.passes import Moment, RoleMemory
 from syncline.topology.topology import Role, SamplerRole, Topology
+from syncline.topology.towers import frozen_towers, picture_bytes
 from syncline.topology.workload import MicroBatches
 from syncline.trainer.sharding import ROUNDED_SHARE
 
@@ -31,6 +32,7 @@ class RankPlan:
     """Bytes on one rank. The parts of a step, and the KV cache, are largest at different times."""
 
     trainer_state: int = 0  # between steps: master weights, optimizer moments, frozen models' weights
+    frozen_towers: int = 0  # from a rank's first picture on
     step_buffers: int = 0  # during a step: gradients and gathered weights
     activations: int = 0
     logits: int = 0
@@ -42,8 +44,16 @@ class RankPlan:
     least_weights: int = 0  # what it is certain to hold in a forward pass, however short the samples
     least_step: int = 0  # and in a step
     kv_missing: int = 0  # what the cache lacks to hold one sample
-    host_copies: int = 0  # in the host's memory, beside the peak: a save's copy, and what is offloaded
+    host_copies: int = (
+        0  # in the host's memory, beside the peak: a save's copy, offload, and pictures' features
+    )
     sync_received: int = 0
+
+    @property
+    def held(self) -> int:
+        """Between steps, beside the KV cache."""
+        weights = self.trainer_state + self.frozen_towers + self.sampler_weights
+        return weights + self.sync_buffers + self.reserved
 
 
 def plan_ranks(topology: Topology, ranks: Iterable[int], *, with_tokens: bool = True) -> list[RankPlan]:
@@ -59,8 +69,13 @@ def plan_ranks(topology: Topology, ranks: Iterable[int], *, with_tokens: bool = 
 
     def plan_rank(rank: int) -> RankPlan:
         plan = sampler.weights(rank) if sampler else RankPlan()
+        towers, features = frozen_towers(topology, rank)
         plan = replace(
-            plan, trainer_state=whole * (rank < topology.whole_replicas), reserved=_reserved(topology)
+            plan,
+            trainer_state=whole * (rank < topology.whole_replicas),
+            frozen_towers=towers,
+            reserved=_reserved(topology),
+            host_copies=features * with_tokens,
         )
         plan = _with_roles(plan, topology, rank, cuts)
         plan = sampler.with_cache(plan, rank) if sampler and with_tokens else plan
@@ -95,8 +110,8 @@ def _with_roles(plan: RankPlan, topology: Topology, rank: int, cuts: dict[str, M
     state += head
     sleeps = topology.sampler is not None and topology.sampler.sleeps
     beside = _SLEEPING_BYTES if sleeps and plan.sampler_weights else plan.sampler_weights + plan.sync_buffers
-    held, gpu_bytes = state + beside + plan.reserved, topology.hardware.gpu_bytes or 0
-    moments, host_copies = [Moment(0)], 0
+    held, gpu_bytes = state + plan.frozen_towers + beside + plan.reserved, topology.hardware.gpu_bytes or 0
+    moments, host_copies = [Moment(0)], plan.host_copies
     for name, model in models.items():
         rounded = int(min(model.roundable, ROUNDED_SHARE * max(0, gpu_bytes - held - model.gradient)))
         moments += [
@@ -206,8 +221,11 @@ class _Sampling:
         tokens = min(pass_tokens(gpu_bytes is not None), workload.tokens(samples))
         scratch = tokens * sampler.dtype.itemsize * self._model.token_size(sampler.layout.tp).layer
         scratch += 3 * 4 * running * config.vocab_size // sampler.layout.tp  # logits, and the draw's copies
-        held = plan.trainer_state + plan.sampler_weights + plan.sync_buffers + plan.reserved
-        held += _CONTEXT_BYTES * sampler.sleeps  # vLLM's process has one of its own
+        own = rank - topology.first_sampler_rank
+        scratch = max(
+            scratch, picture_bytes(topology, sampler.spec, sampler.dtype, sampler.layout, own, False)
+        )
+        held = plan.held + _CONTEXT_BYTES * sampler.sleeps  # vLLM's process has one of its own
         wanted = workload.tokens(samples) * token_bytes + running * state_bytes
         longest = workload.longest
         if sampler.kv_cache_mb is not None:

@@ -1,12 +1,14 @@
 """The bytes that one role holds on one rank, between steps and at the fullest moments of its passes."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from syncline.models.layers.head import CHUNK_LOGITS, KEPT_LOGITS, chunk_rows
 from syncline.parallel.mesh import Axis
 from syncline.pipeline.schedules import make_schedule
 from syncline.topology.footprint import Unit, footprint
 from syncline.topology.topology import Role, Topology
+from syncline.topology.towers import picture_bytes
 from syncline.topology.workload import MicroBatches
 from syncline.trainer.flash import GATHERED_TOKENS
 from syncline.trainer.memory import prefix_key_bytes, recomputes
@@ -61,6 +63,7 @@ class RoleMemory:
         self._table = min(held.ends.whole, self._vocabulary * getattr(role.spec.config, "hidden_size", 0))
         self._layer = max(held.layers, key=lambda unit: unit.whole, default=held.ends)
         layers = sum(unit.copies for unit in held.layers)
+        self._picture = partial(picture_bytes, topology, role.spec, role.dtype, layout, rank)
         self._share = 1.0 if layout.pp == 1 else layers / role.chunks / role.spec.config.num_hidden_layers
 
     @property
@@ -109,6 +112,7 @@ class RoleMemory:
         prefix = self._tokens(cut.prefix) * self._compute * size.keys * self._share * self._role.chunks
         return [
             Moment(self._gathering(ends) + self._gathered_of(ends)),
+            Moment(self.gathered, self._picture(False) * bool(cut.tokens)),
             Moment(self.gathered + self._in_flight(), int(working + prefix) + self._shared_keys()),
             Moment(
                 self.gathered + self._rounded_head(),
@@ -118,7 +122,7 @@ class RoleMemory:
         ]
 
     def _training(self) -> list[Moment]:
-        """The head's backward pass, the last layer's, the first layer's, the embedding's, and the optimizer."""
+        """The backward passes of the head, the last and first layers, a tower and the embedding, and the optimizer."""
         role, cut, ends, layer, compute = self._role, self._cut, self._held.ends, self._layer, self._compute
         is_whole = self._stage is None or self._stage < 2  # until the last backward pass
         accumulates = cut.passes > 1 or role.layout.pp > 1
@@ -127,13 +131,15 @@ class RoleMemory:
         # Where all forward passes come before the first backward one, no gradient lies beside all their activations.
         fills_first = role.chunks == 1 and cut.passes <= slots and not cut.prefix
         earlier, gathered = final * (accumulates and not fills_first), self.gathered
-        table = self._table * (ends.trained >= self._table)
+        is_base_frozen = role.spec.lora and not role.spec.lora.modules_to_save  # a tower may train beside it
+        table = self._table * (ends.trained >= self._table and not is_base_frozen)
         if self._stage is not None and compute < 4:  # summed in float32, beside one in the compute dtype
             head, summing = compute * table, 4 * table
         else:
             head, summing = 4 * table * (not (is_whole and accumulates)), 0
         kept, working = self._activations()
         waiting = kept * (slots - 1) // slots if fills_first else 0
+        picture = self._picture(True) * bool(cut.tokens)
         in_layer = self._in_flight() + self._reducing(layer)
         at_head = gathered + earlier + (head + summing) * self._has_head + self._rounded_head()
         stays = gathered if accumulates and self._stage != 3 else 0  # otherwise, freed layer by layer
@@ -147,6 +153,10 @@ class RoleMemory:
             Moment(at_head, kept, others + logits + self._mask()),
             Moment(gathered + earlier + head * self._has_head + in_layer, kept + working, others),
             Moment(max(stays, self._gathered_of(ends)) + final + in_layer, waiting + working, others),
+            Moment(
+                max(stays, self._gathered_of(ends)) + final,
+                picture and picture + kept * max(0, slots - 1) // max(1, slots),
+            ),
             Moment(
                 max(stays, self._gathered_of(ends)) + final + (head + summing) * (self._stage is not None)
             ),
