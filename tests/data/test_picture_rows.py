@@ -37,7 +37,7 @@ def user(*parts):
 def read(vision_model, tmp_path, monkeypatch):
     """read(rows or a file, kind), in a folder with a.png and b.png."""
     monkeypatch.chdir(tmp_path)
-    for name, picture in {"a.png": A, "b.png": B, "bare": A}.items():
+    for name, picture in {"a.png": A, "b.png": B, "bare": A, "\u00e9.png": A}.items():
         Path(name).write_bytes(picture.data)
 
     def make(source, kind=Prompts, columns=None, model=None, max_length=999, **options):
@@ -56,7 +56,17 @@ def shown(sequence):
 
 
 def test_every_form_of_a_row_is_one_prompt(read, vision_model):
-    values = ["a.png", " a.png ", "bare", Path("a.png"), Path("a.png").absolute().as_uri(), A.data, A, URL]
+    values = [
+        "a.png",
+        " a.png ",
+        "e\u0301.png",
+        "bare",
+        Path("a.png"),
+        Path("a.png").absolute().as_uri(),
+        A.data,
+        A,
+        URL,
+    ]
     values += [URL.partition(",")[2], {"bytes": A.data, "path": "gone.png"}, {"bytes": None, "path": "a.png"}]
     parts = [PLACE | {key: "a.png"} for key in ("image", "path", "url")] + [
         {"type": "image_url", "image_url": {"url": URL, "detail": "low"}},

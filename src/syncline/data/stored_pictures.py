@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 from urllib.parse import unquote, urlsplit
 
 from xxhash import xxh3_128_hexdigest
@@ -113,8 +114,12 @@ class PictureReader:
 
     def _path(self, text: str) -> Path:
         folder = self.folder or Path.cwd()
-        path = folder / os.path.expanduser(text)
-        return folder / text.replace("\\", "/") if "\\" in text and not os.path.exists(path) else path
+        path = folder / (os.path.expanduser(text) if text.startswith("~/") else text)
+        if (text.isascii() and "\\" not in text) or os.path.exists(path):
+            return path
+        # Windows writes backslashes, and macOS may store an accent apart from its letter.
+        others = (folder / normalize(form, text.replace("\\", "/")) for form in ("NFC", "NFD"))
+        return next(filter(os.path.exists, others), path)
 
 
 def _read(path: Path) -> bytes:
