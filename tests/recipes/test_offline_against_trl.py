@@ -77,13 +77,8 @@ def starting_model(config):
     return load_final(start)
 
 
-def run_trl(config, rows, template=None, **options):
-    """TRL's model, its weights at the start, and its logs."""
-    model, (trainer_type, config_type, _) = starting_model(config), TRAINERS[config.algorithm.name]
-    before, tokenizer = trained(model), transformers.AutoTokenizer.from_pretrained(config.model.path)
-    if config.algorithm.name == "sft":
-        tokenizer.chat_template = template or UNPADDED_TEMPLATE
-    arguments = config_type(
+def trl_arguments(config, **options):
+    return TRAINERS[config.algorithm.name][1](
         output_dir=f"{config.output_dir}-trl",
         use_cpu=True,
         bf16=False,
@@ -100,6 +95,15 @@ def run_trl(config, rows, template=None, **options):
         report_to=[],
         **options,
     )
+
+
+def run_trl(config, rows, template=None, **options):
+    """TRL's model, its weights at the start, and its logs."""
+    model, trainer_type = starting_model(config), TRAINERS[config.algorithm.name][0]
+    before, tokenizer = trained(model), transformers.AutoTokenizer.from_pretrained(config.model.path)
+    if config.algorithm.name == "sft":
+        tokenizer.chat_template = template or UNPADDED_TEMPLATE
+    arguments = trl_arguments(config, **options)
     more = {"ref_model": load(config, reference.model.path)} if (reference := config.roles.reference) else {}
     dataset = datasets.Dataset.from_list(rows)
     with mock.patch.object(datasets.Dataset, "shuffle", lambda self, seed: self):  # KTO's has no switch

@@ -5,7 +5,6 @@ import copy
 import datasets
 import pytest
 import torch
-import trl
 from PIL import Image
 
 import syncline
@@ -14,6 +13,7 @@ from syncline.errors import InputError
 from tests import stock, tiny, vision
 from tests.data.test_picture_tokens import says, stock_ids
 from tests.recipes.lessons import ROWS, offline_config
+from tests.recipes.test_offline_against_trl import TRAINERS, trl_arguments
 
 pytestmark = pytest.mark.usefixtures("reused_ranks", "no_report")
 SEEDS = [[1], [], [2, 3], [4], [], [1]]  # of each row's pictures
@@ -55,30 +55,14 @@ def test_updates_equal_trl(algorithm, vision_model, tmp_path):
         processor.chat_template = processor.chat_template.replace(
             "<end_of_utterance>\n", "<end_of_utterance>{{ '\n' if message.role != 'assistant' }}"
         )
-    trainer, settings = (getattr(trl, algorithm.upper() + kind) for kind in ("Trainer", "Config"))
-    arguments = settings(
-        output_dir=str(tmp_path / "trl"),
-        use_cpu=True,
-        bf16=False,
-        optim="sgd",
-        learning_rate=config.optimizer.learning_rate,
-        lr_scheduler_type="constant",
-        max_grad_norm=config.optimizer.max_grad_norm,
-        per_device_train_batch_size=config.batch_size,
-        train_sampling_strategy="sequential",
-        max_steps=config.max_steps,
-        max_length=None,
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-    )
+    trainer, arguments = TRAINERS[algorithm][0], trl_arguments(config)
     more = {"ref_model": vision.load(folder)} if algorithm == "dpo" else {}
     dataset = datasets.Dataset.from_list(rows)
     (
         trained := trainer(model, args=arguments, train_dataset=dataset, processing_class=processor, **more)
     ).train()
     for ours, theirs in zip(tiny.step_metrics(config), trained.state.log_history[:-1], strict=True):
-        for name in ("loss", "grad_norm", *["logps/chosen", "rewards/margins"] * (algorithm == "dpo")):
+        for name in ("loss", "grad_norm", *TRAINERS[algorithm][2]):
             assert ours[name] == pytest.approx(theirs[name], rel=1e-4, abs=1e-5), (ours["step"], name)
     stock.assert_same_update(weights(vision.load(tmp_path / "run/final")), weights(model), before, 1e-3)
 
