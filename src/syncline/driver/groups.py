@@ -10,6 +10,7 @@ from syncline.config.schema import Config
 from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.episodes.runner import EpisodeRequest
 from syncline.episodes.toolbox import Episodes, open_runner
+from syncline.pictures import Pictures, reached
 from syncline.rewards.reasoning import open_reasoning
 from syncline.samples import Completion, Group, Prompt
 from syncline.sampling import Request, Sampler, Sampling, generate, noise_key
@@ -44,18 +45,24 @@ def make_group(draw: int, prompt: Prompt, completions: list[Completion], detoken
 def _group_of_episodes(
     draw: int, prompt: Prompt, episodes: list[Completion], detokenizer: Detokenizer
 ) -> Group:
-    """If they all have one prompt, it becomes the group's."""
+    """If they all have one prompt, with the same pictures, it becomes the group's."""
     episodes = [replace(each, earlier=[*map(replace, each.earlier)]) for each in episodes]
     sequences = [sequence for each in episodes for sequence in each.sequences]
     for each in sequences:
         before = each.after(prompt)
-        each.text = detokenizer.text(before, _shown_ids(each, detokenizer))
+        each.text = detokenizer.text(before, _shown_ids(each, each.shown(prompt), detokenizer))
         if each.last_turn is None and len(each.token_ids):
             each.last_turn = _last_turn(before, each, prompt.continues, detokenizer)
-    if all(each.after(prompt) == before for each in sequences):
-        prompt = replace(prompt, token_ids=before)
+    pictures = reached(before, sequences[-1].shown(prompt))
+    if all(
+        each.after(prompt) == before and reached(before, each.shown(prompt)) == pictures for each in sequences
+    ):
         for each in sequences:
-            each.prompt_ids = None
+            each.prompt_ids, each.pictures = (
+                None,
+                None if each.shown(prompt) == pictures else each.shown(prompt),
+            )
+        prompt = replace(prompt, token_ids=before, pictures=pictures)
     return Group(draw, prompt, episodes)
 
 
@@ -72,10 +79,10 @@ def _last_turn(prompt_ids: list[int], episode: Completion, continues: bool, deto
     return mark + detokenizer.text(before, token_ids[start:])
 
 
-def _shown_ids(episode: Completion, detokenizer: Detokenizer) -> list[int]:
+def _shown_ids(episode: Completion, pictures: Pictures, detokenizer: Detokenizer) -> list[int]:
     """As in verl, an episode's text has the tools' results, and none of the template's special tokens."""
     token_ids, sampled = episode.token_ids, episode.sampled
-    is_hidden = np.isin(token_ids, [*detokenizer.special_token_ids])
+    is_hidden = np.isin(token_ids, [*detokenizer.special_token_ids, *(each.token_id for each in pictures)])
     is_hidden[sampled] = np.isin(token_ids[sampled], [*detokenizer.end_token_ids])
     return token_ids[~is_hidden].tolist()
 

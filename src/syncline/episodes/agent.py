@@ -1,5 +1,7 @@
 """A run's agent: its processes, its endpoint, and one episode from its key's birth to its death."""
 
+import base64
+import io
 import logging
 import re
 import secrets
@@ -15,6 +17,7 @@ import psutil
 from syncline.config.machine import raise_open_files
 from syncline.config.schema import Config
 from syncline.data.prompts import Prompts, agent_template_arguments
+from syncline.data.tokens.parts import with_image_parts
 from syncline.episodes.agent_host import GIVEN, Ending
 from syncline.episodes.agent_pool import AgentPool
 from syncline.episodes.endpoint.callers import MOST_CALLS, EpisodeCaller
@@ -24,6 +27,7 @@ from syncline.episodes.host import Source
 from syncline.episodes.record import as_completion
 from syncline.episodes.runner import EpisodeRequest
 from syncline.errors import InputError
+from syncline.pictures import as_images, opened
 from syncline.processes.pool import Signalled
 from syncline.processes.values import without_middle
 from syncline.samples import Completion, EpisodeRecord, Prompt
@@ -95,7 +99,12 @@ class Agent:
             )
         self._max_tokens = prompts.max_completion_length
         self._model = self._model or ServedModel(
-            self._model_name, prompts.tokenizer, end_token_ids, prompts.max_length, prompts.vocab_size
+            self._model_name,
+            prompts.tokenizer,
+            end_token_ids,
+            prompts.max_length,
+            prompts.vocab_size,
+            prompts.processor,
         )
 
     async def play(self, request: EpisodeRequest, queue: SamplerQueue) -> Completion:
@@ -128,8 +137,11 @@ class Agent:
 
     def _arguments(self, prompt: Prompt, key: str) -> dict[str, Any]:
         contents = self.pool.contents
-        offered = dict.fromkeys(contents.required) | prompt.columns
-        offered |= {"base_url": self.endpoint.url, "api_key": key, "prompt": prompt.content}
+        offered = dict.fromkeys(contents.required) | as_images(prompt.columns)
+        asked = (
+            prompt.content if isinstance(prompt.content, str) else with_image_parts(prompt.content, _as_url)
+        )
+        offered |= {"base_url": self.endpoint.url, "api_key": key, "prompt": asked}
         return {
             name: value for name, value in offered.items() if contents.takes_any or name in contents.named
         }
@@ -161,6 +173,13 @@ class Agent:
             fault = (lines[0] if last == lines[0] else f"{lines[0]} {last}")[:300].removesuffix(" It was at:")
             message = 'The agent "%s" has failed like this %d times, last on %s. It %s'
             logger.warning(message, self.name, count, prompt.place, fault)
+
+
+def _as_url(part: dict[str, Any]) -> dict[str, Any]:
+    """An image part as a client sends it."""
+    with opened(io.BytesIO(data := part["image"].data)) as image:
+        url = f"data:image/{str(image.format).lower()};base64,{base64.b64encode(data).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _max_concurrency(config: Config) -> int:

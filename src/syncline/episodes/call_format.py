@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial, reduce
-from itertools import product, takewhile
+from itertools import groupby, product, takewhile
 from typing import Any, Self
 
 from syncline.data.forms.arguments import template_arguments
@@ -16,13 +16,16 @@ from syncline.data.tokens.chat import Chat
 from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.data.tokens.encoder import Encoder, Rendered
 from syncline.data.tokens.fitting import SHORT_ID, template_of
+from syncline.data.tokens.parts import Processor, image_parts, parts_of, placed, text_of
 from syncline.episodes.formats import FORMATS, NO_CALLS, Format
 from syncline.episodes.parsing import Call, Parameters, Turn, read_parsed, read_turn, reasoning_tags
 from syncline.errors import InputError
+from syncline.pictures import Picture
 from syncline.samples import Messages, common_prefix
 
 _MARK, _RESULT = "Zq7probe", "Zq7result"
 _MOST_SHAPES = 256
+_PICTURE_BELOW = "[The picture is in the next message.]"
 _QUESTION = [{"role": "user", "content": "Hello"}]
 _FIX = "Use a model that was trained to call tools, or set model.chat_template to a template like Qwen's."
 _TRIAL_ARGUMENTS = {"text": f" {_MARK} \"'\\n\n", "digits": "12", "number": 3, "items": ["a", True]}
@@ -44,13 +47,17 @@ class ToolCallFormat:
         end_token_ids: frozenset[int],
         schemas: list[dict[str, Any]],
         has_replies: bool = False,
+        processor: Processor | None = None,
     ) -> None:
         if not tokenizer.chat_template:
             raise InputError(
                 "episodes need a chat template, and the model has none. Set model.chat_template."
             )
         self._tokenizer, self._ends, self._schemas = tokenizer, end_token_ids, schemas
-        self._encoder, self._detokenizer = Encoder(tokenizer), Detokenizer(tokenizer, end_token_ids)
+        self._encoder, self._detokenizer = (
+            Encoder(tokenizer, processor),
+            Detokenizer(tokenizer, end_token_ids),
+        )
         self._parameters = _parameters(schemas)
         self._format: Format | None = NO_CALLS  # None: the tokenizer's response_template reads it
         self._has_ids, self._is_parallel = False, False
@@ -58,6 +65,7 @@ class ToolCallFormat:
             None  # the end token before a tool's result, if it isn't that before the user's
         )
         self._shapes: dict[Any, bool] = {}  # what `shows_in_order` has found
+        self._shows_tools_pictures: bool | None = None
         chat = Chat(self._encoder, end_token_ids, {"tools": schemas or None})
         try:
             self._template = template_of(tokenizer, chat.arguments)
@@ -144,6 +152,45 @@ class ToolCallFormat:
         if end is None:
             raise RowError(f"the chat template doesn't close the model's turn with an end token. {_FIX}")
         return token_ids[end + is_closed :]
+
+    def fitted(self, chat: Chat, messages: Messages) -> Messages:
+        """If the template shows no picture in a tool's result, they follow the results in a message of the user's."""
+        if not (found := image_parts([each for each in messages if each["role"] == "tool"])):
+            return messages
+        if self._shows_tools_pictures is None:
+            placed(
+                [{"role": "tool", "content": found[:1]}], self._encoder.processor
+            )  # not the template's fault
+            result = Call("probe", {}, id="probe0000").result([*parts_of(_RESULT), found[0]])
+            try:
+                text = self._detokenizer.text([], self.between_turns(chat, [result], is_closed=True))
+            except RowError:
+                text = ""
+            self._shows_tools_pictures = _RESULT in text
+        if self._shows_tools_pictures:
+            return messages
+        fitted: Messages = []
+        for are_results, run in groupby(messages, lambda each: each["role"] == "tool"):
+            if (pictures := image_parts(some := list(run))) and are_results:
+                some = [each | {"content": text_of(each["content"], _PICTURE_BELOW)} for each in some]
+                some.append({"role": "user", "content": pictures})
+            fitted += some
+        return fitted
+
+    def try_result(self, chat: Chat, result: dict[str, Any]) -> None:
+        """Raises RowError if the model can't be shown its pictures."""
+        self.between_turns(chat, self.fitted(chat, [result]), is_closed=True)
+
+    def require_pictures(self, tool: str) -> None:
+        from PIL import Image
+
+        part = {"type": "image", "image": Picture.of(Image.new("RGB", (64, 64)))}
+        try:
+            self.try_result(self.chat({}), Call(tool, {}, id="probe0000").result([part]))
+        except RowError as error:
+            raise InputError(
+                f'episodes: the tool "{tool}" returns a picture, but {about_a_result(error)}'
+            ) from None
 
     def shows_in_order(self, chat: Chat, replies: Messages) -> bool:
         """Whether `between_turns` has the text of each. A template may move a system message up, or drop a role."""
@@ -257,6 +304,11 @@ class ToolCallFormat:
         return token_ids
 
 
+def about_a_result(error: RowError) -> str:
+    """For an error that speaks of a row."""
+    return re.sub(r"(this|the) row", "the result", str(error))
+
+
 def _parameters(schemas: list[dict[str, Any]]) -> Parameters:
     functions = (each["function"] for each in schemas)
     return {each["name"]: (each.get("parameters") or {}).get("properties") or {} for each in functions}
@@ -276,9 +328,14 @@ def _exchange(chat: Chat, calls: list[Call]) -> Rendered:
 
 def _shortened(replies: Messages) -> Messages:
     """Results too long to tokenise must end their episode, for want of room, and not the run."""
-    shortened, room = [], MAX_TEXT_BYTES // 2
-    for reply in replies:
-        kept = reply["content"].encode()[:room]
-        shortened.append(reply | {"content": kept.decode(errors="ignore")})
+    room = MAX_TEXT_BYTES // 2
+
+    def shortened(content: Any) -> Any:
+        nonlocal room
+        if isinstance(content, list):
+            return [part | {"text": shortened(part["text"])} if "text" in part else part for part in content]
+        kept = content.encode()[:room]
         room -= len(kept)
-    return shortened
+        return kept.decode(errors="ignore")
+
+    return [reply | {"content": shortened(reply["content"])} for reply in replies]

@@ -1,18 +1,20 @@
 """One episode, from its prompt to its last turn. Its methods block while the user's code runs."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from syncline.config.inputs import EpisodesConfig
 from syncline.data.table import RowError
-from syncline.episodes.call_format import ToolCallFormat
+from syncline.episodes.call_format import ToolCallFormat, about_a_result
+from syncline.episodes.content import Content, appended
 from syncline.episodes.parsing import Call, Turn
 from syncline.episodes.record import Exchange, as_completion
 from syncline.episodes.session import EnvironmentLost, Session, ToolPool
 from syncline.errors import InputError, RunError
+from syncline.pictures import Pictures, as_images
 from syncline.samples import Completion, EpisodeRecord, FinishReason, Messages, Prompt
 
 logger = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ class EpisodeSettings:
     call_format: ToolCallFormat
     max_length: int
     max_completion_length: int
+    unshown: set[str] = field(default_factory=set)  # the tools whose pictures have been warned of
 
     @property
     def has_environment(self) -> bool:
@@ -50,8 +53,9 @@ class Episode:
         self._begun = prompt.content[-1:] if prompt.continues else []
         self._record = EpisodeRecord(prompt.content[: len(prompt.content) - len(self._begun)])
         self.token_ids: list[int] = []
+        self.pictures: Pictures = ()
         self.turns: list[Exchange] = []
-        self._given: tuple[list[int], Messages] = [], []  # since the last turn
+        self._given: tuple[list[int], Messages, Pictures] = [], [], ()  # since the last turn
         self._finish_reason: FinishReason = "length"
         self._limit = 0  # of the whole sequence's tokens
 
@@ -64,7 +68,7 @@ class Episode:
         token_ids, settings = self._prompt.token_ids, self._settings
         if settings.has_environment and (observation := self._reset()):
             *earlier, last = self._record.prompt or [{"role": "user"}]
-            self._record.prompt = [*earlier, {**last, "content": (last.get("content") or "") + observation}]
+            self._record.prompt = [*earlier, {**last, "content": appended(last.get("content"), observation)}]
             token_ids = self._rendered(
                 self._chat.prompt, self._record.prompt + self._begun, bool(self._begun)
             )
@@ -83,7 +87,7 @@ class Episode:
         begun = self._begun.pop() if self._begun else {}
         turn_ids = sampled.token_ids.tolist()
         turn = self._settings.call_format.read(self.token_ids, turn_ids, begun.get("content") or "")
-        (given_ids, asked), parent = self._given, self.turns[-1] if self.turns else None
+        (given_ids, asked, pictures), parent = self._given, self.turns[-1] if self.turns else None
         self.turns.append(
             Exchange(
                 parent,
@@ -92,6 +96,7 @@ class Episode:
                 sampled,
                 begun | turn.message,
                 self._chat.arguments,
+                pictures,
             )
         )
         self.token_ids += turn_ids
@@ -118,8 +123,8 @@ class Episode:
     def close(self) -> None:
         self._session.close()
 
-    def _reset(self) -> str | None:
-        row = {**self._prompt.columns, "prompt": self._prompt.content}
+    def _reset(self) -> Content | None:
+        row = as_images({**self._prompt.columns, "prompt": self._prompt.content})
         for _ in range(2):
             try:
                 return self._session.hook("reset", self._group_seed, row)
@@ -134,7 +139,7 @@ class Episode:
         is_last = limit is not None and len(self.turns) > limit
         replies: Messages = []
         if turn.calls and not is_last:
-            replies = [self._result(call) for call in turn.calls]
+            replies = call_format.fitted(self._chat, [self._result(call) for call in turn.calls])
         elif not turn.calls and "get_reply" in self._hooks:  # it gets the last turn too, to judge it
             reply = self._session.hook("get_reply", self._next_seed(), turn.content)
             replies = [] if reply is None or is_last else [{"role": "user", "content": reply}]
@@ -150,22 +155,39 @@ class Episode:
         return True
 
     def _give(self, token_ids: list[int], messages: Messages) -> None:
+        pictures = self._rendered(self._chat.pictures, messages, token_ids)
         self.token_ids += token_ids
-        self._given = token_ids, messages
+        self.pictures += pictures
+        self._given = token_ids, messages, pictures
 
-    def _result(self, call: Call) -> dict[str, str]:
-        worked, text = False, self._settings.call_format.fault(call)
-        if text is None:
-            worked, text = self._session.call(call.name, call.arguments, self._next_seed())
+    def _result(self, call: Call) -> dict[str, Any]:
+        fault, seed = self._settings.call_format.fault(call), self._next_seed
+        worked, content = (
+            (False, fault) if fault is not None else self._session.call(call.name, call.arguments, seed())
+        )
+        if isinstance(content, list) and (fault := self._why_unshown(call, content)):
+            worked, content = False, fault
         self._record.tool_calls += 1
         self._record.tool_failures += not worked
-        return call.result(text if worked else str({"error": text}))
+        return call.result(content if worked else str({"error": content}))
+
+    def _why_unshown(self, call: Call, content: Content) -> str | None:
+        """The user hears the whole reason, which may have paths that the model shouldn't learn."""
+        try:
+            self._settings.call_format.try_result(self._chat, call.result(content))
+        except RowError as error:
+            if call.name not in self._settings.unshown:
+                self._settings.unshown.add(call.name)
+                message = 'On %s, the model read an error for a result of the tool "%s": %s'
+                logger.warning(message, self._prompt.place, call.name, about_a_result(error))
+            return f"{call.name} returned a picture that can't be shown."
+        return None
 
     def _next_seed(self) -> int:
         self._seed += 1
         return self._seed
 
-    def _rendered(self, render: Any, *arguments: Any, **options: Any) -> list[int]:
+    def _rendered(self, render: Any, *arguments: Any, **options: Any) -> Any:
         try:
             return render(*arguments, **options)
         except RowError as error:

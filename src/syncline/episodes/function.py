@@ -14,6 +14,7 @@ from typing import Any, get_type_hints
 import cloudpickle
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
+from syncline.episodes.content import names_a_picture
 from syncline.errors import InputError
 
 TypeAdapter(int)  # pydantic's first use is slow, and this way it is not repeated in every forked process
@@ -27,6 +28,7 @@ class Description:
     docstring: str | None
     optional: dict[str, bool]  # by parameter
     hints: bytes
+    returns_picture: bool  # by its hint
 
     def schema(self, tokenizer: Any) -> dict[str, Any]:
         """The function's JSON schema, by transformers' `get_json_schema`, which the tokenizer calls on a tool."""
@@ -81,6 +83,7 @@ class Tool:
             inspect.getdoc(inner),
             {each.name: each.default is not each.empty for each in parameters},
             _pickled({name: hints[name] for name in [*self._checks, "return"] if name in hints}, inner),
+            names_a_picture(hints.get("return")),
         )
 
     def call(self, arguments: dict[str, Any]) -> Any:

@@ -10,15 +10,15 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from syncline.config.secrets import scrub_keys
+from syncline.episodes.content import MAX_CHARACTERS, Content, as_content, has_parts
 from syncline.episodes.function import Description, Tool
 from syncline.errors import InputError
 from syncline.processes.user_code import ending_forks, explain, find_function, loading, seed_globals
-from syncline.processes.values import TooDeep, encodable, measure, shown
+from syncline.processes.values import encodable, measure, shown
 
 Source = str | Callable[..., Any]
 
 _HOOKS = ("reset", "get_reply", "get_reward")
-_MAX_OUTPUT_CHARACTERS = 2**20  # more fits in no context, and would take long to tokenise
 _MAX_ATTRIBUTES_CHARACTERS = 2**24  # of all together. They are copied for every episode
 
 
@@ -65,25 +65,25 @@ class ToolHost:
             frozenset(hook for hook in _HOOKS if callable(getattr(self._environment, hook, None))),
         )
 
-    def call(self, name: str, arguments: dict[str, Any]) -> tuple[bool, str]:
+    def call(self, name: str, arguments: dict[str, Any]) -> tuple[bool, Content]:
         """Whether the tool worked, and its output or its error."""
         try:
             if name not in self._tools:
                 raise InputError(f"There is no tool {name}. Use one of: {', '.join(self._tools)}.")
-            return True, _text(self._run(self._tools[name].call, arguments), name)
+            return True, as_content(self._run(self._tools[name].call, arguments), name)
         except BaseException as error:  # sys.exit() in a tool is a mistake like any other
             kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-            text = f"{kind}{error}".removesuffix(": ")[: 2 * _MAX_OUTPUT_CHARACTERS]
-            return False, encodable(scrub_keys(text)[:_MAX_OUTPUT_CHARACTERS])  # a cut key isn't recognised
+            text = f"{kind}{error}".removesuffix(": ")[: 2 * MAX_CHARACTERS]
+            return False, encodable(scrub_keys(text)[:MAX_CHARACTERS])  # a cut key isn't recognised
 
-    def reset(self, row: dict[str, Any]) -> str | None:
+    def reset(self, row: dict[str, Any]) -> Content | None:
         parameters = inspect.signature(self._environment.reset).parameters
         if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             row = {name: value for name, value in row.items() if name in parameters}
-        return _words(self._run(partial(self._environment.reset, **row)))
+        return _said(self._run(partial(self._environment.reset, **row)))
 
-    def get_reply(self, text: str) -> str | None:
-        return _words(self._run(self._environment.get_reply, text))
+    def get_reply(self, text: str) -> Content | None:
+        return _said(self._run(self._environment.get_reply, text))
 
     def get_reward(self) -> float | None:
         return as_reward(self._run(self._environment.get_reward))
@@ -139,20 +139,10 @@ def blaming(key: str, source: Source) -> Any:
         raise InputError(f'{key}, "{getattr(source, "__name__", source)}": {explain(error)}') from None
 
 
-def _text(value: Any, giver: str) -> str:
-    limit, size = _MAX_OUTPUT_CHARACTERS, 0
-    if isinstance(value, bytes | bytearray | list | tuple | set | dict):  # its text may not fit in memory
-        with contextlib.suppress(TooDeep):
-            size = measure(value, limit)
-    if size > limit or len(text := str(value)) > limit:
-        raise InputError(f"{giver} returned more than {limit:,} characters, which is the limit.")
-    return encodable(text)
-
-
-def _words(returned: Any) -> str | None:
-    if returned is not None and not isinstance(returned, str):
-        raise InputError(f"it returned {shown(returned)}. Return text, or None.")
-    return None if returned is None else _text(returned, "it")
+def _said(returned: Any) -> Content | None:
+    if returned is not None and not isinstance(returned, str) and not has_parts(returned):
+        raise InputError(f"it returned {shown(returned)}. Return text, a picture, a list of those, or None.")
+    return None if returned is None else as_content(returned, "it")
 
 
 def _refuse(value: Any) -> int:

@@ -32,8 +32,8 @@ class Call:
     fault: str | None = None  # why it can't be read, for the model
     id: str | None = None
 
-    def result(self, text: str) -> dict[str, str]:
-        message = {"role": "tool", "name": self.name, "content": text}
+    def result(self, content: str | list[dict[str, Any]]) -> dict[str, Any]:
+        message = {"role": "tool", "name": self.name, "content": content}
         return message | ({"tool_call_id": self.id} if self.id else {})
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from syncline.packed import joined
+from syncline.pictures import Pictures
 from syncline.replay import Replay
 from syncline.samples import Completion, EpisodeRecord, Messages
 
@@ -25,6 +26,7 @@ class Exchange:
     sampled: Completion
     message: dict[str, Any]  # and what those say
     template_arguments: Mapping[str, Any] | None = None  # None for a plain prompt
+    given_pictures: Pictures = ()
 
     def path(self) -> list["Exchange"]:
         """From the first turn of its sequence to itself."""
@@ -38,6 +40,10 @@ class Exchange:
         return joined(
             [ids for each in self.path() for ids in (each.given_ids, each.sampled.token_ids)], int
         ).tolist()
+
+    def pictures(self) -> Pictures:
+        """Of its whole sequence."""
+        return tuple(shown for each in self.path() for shown in each.given_pictures)
 
     @property
     def computed_tokens(self) -> int:
@@ -94,6 +100,7 @@ def _sequence(path: list[Exchange], are_learnt: list[bool]) -> Completion:
         last_turn=path[-1].sampled.last_turn,
         prompt_ids=path[0].given_ids,
         replay=_replay(path, are_learnt) or None,
+        pictures=path[-1].pictures(),
     )
 
 

@@ -30,7 +30,8 @@ class _Running:
         episode = self.episode
         key = noise_key(*self.request.coordinates, *([len(episode.turns)] if episode.turns else []))
         known = episode.turns[-1].computed_tokens if episode.turns else 0
-        return Request([*episode.token_ids], episode.room, key, self.request.sampling, session, known)
+        sampling = self.request.sampling
+        return Request([*episode.token_ids], episode.room, key, sampling, session, known, episode.pictures)
 
     def close(self) -> None:
         if self.acting is None:

@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from syncline.config.secrets import scrub, scrub_keys
+from syncline.episodes.content import Content
 from syncline.episodes.host import Contents, Sources, ToolHost
 from syncline.errors import InputError, RunError, Stopped
 from syncline.processes.pool import LOAD_TIMEOUT_S, SIGNAL_SPREAD_S, Pool, ProcessLost, Signalled, UserProcess
@@ -44,7 +45,7 @@ class Session:
         self._history: list[tuple[tuple[Any, ...], Any]] = []
         self._settles_at = 0.0  # by when a stop that changed an answer will be known
 
-    def call(self, name: str, arguments: dict[str, Any], seed: int) -> tuple[bool, str]:
+    def call(self, name: str, arguments: dict[str, Any], seed: int) -> tuple[bool, Content]:
         """Whether the tool worked, and its output or its error."""
         try:
             return self._ask("call", seed, name, arguments)

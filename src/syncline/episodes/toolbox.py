@@ -86,7 +86,12 @@ class Toolbox(AbstractContextManager["Toolbox"]):
         if self.episodes is None:
             self._schemas = [tool.schema(prompts.tokenizer) for tool in self._pool.contents.tools]
             has_replies = "get_reply" in self._pool.contents.hooks
-            call_format = ToolCallFormat(prompts.tokenizer, end_token_ids, self._schemas, has_replies)
+            call_format = ToolCallFormat(
+                prompts.tokenizer, end_token_ids, self._schemas, has_replies, prompts.processor
+            )
+            for tool in self._pool.contents.tools:
+                if tool.returns_picture:
+                    call_format.require_pictures(tool.name)
             self.episodes = EpisodeSettings(
                 self._config, self._pool, call_format, prompts.max_length, prompts.max_completion_length
             )

@@ -45,7 +45,9 @@ def serve(config: Config, host: str, port: int, say: Callable[[str], None]) -> N
             say(f"Other machines can reach {host}, so clients need this key (or set {KEY_VARIABLE}): {key}")
         inputs = read_model(config, trains=False)
         name, size = Path(config.model.path).name, inputs.spec.config.vocab_size
-        model = ServedModel(name, inputs.tokenizer, inputs.end_token_ids, inputs.max_length, size)
+        model = ServedModel(
+            name, inputs.tokenizer, inputs.end_token_ids, inputs.max_length, size, inputs.processor
+        )
         with Runtime.open(inputs, starting_weights(inputs)) as runtime:
             runtime.sync(0)
             queue, sampling = SamplerQueue(runtime), training_sampling(config)

@@ -40,9 +40,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 
 class Stage:
-    def __init__(self, stack, tokenizer, ends, most_calls):
+    def __init__(self, stack, tokenizer, ends, most_calls, processor=None):
         self.tokenizer, self.script, self.stack = tokenizer, Script(tokenizer), stack
-        served, queue = ServedModel("tiny", tokenizer, ends, 6000, len(tokenizer)), SamplerQueue(self.script)
+        served = ServedModel("tiny", tokenizer, ends, 6000, len(tokenizer), processor)
+        queue = SamplerQueue(self.script)
         options = {"coordinates": (0,), "template_arguments": {}, "most_calls": most_calls}
         self.caller = EpisodeCaller(served, queue, Sampling(0.7, 5, 0.9), 400, **options)
         self.endpoint = stack.enter_context(

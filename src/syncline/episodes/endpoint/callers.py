@@ -62,6 +62,7 @@ class Caller(ABC):
         self, question: Question, attempt: Attempt, on_text: OnText | None = None
     ) -> list[Choice]:
         """`on_text` may be given what each choice has said so far."""
+        question = await self.model.pictures.read(question)
         with self._admitted(question, attempt) as question, ExitStack() as stack:
             openings = [
                 self.model.opening(each, question, self._history, attempt.owner) for each in question.prompts
@@ -73,9 +74,9 @@ class Caller(ABC):
                     question.max_tokens or self._max_tokens, self.model.max_length - len(opening.token_ids)
                 )
                 attempt.noise_keys.append(noise := self._noise(opening, question, index))
-                session = stack.enter_context(self._sessions.taken(opening.token_ids))
+                session = stack.enter_context(self._sessions.taken(opening.path))
                 known = opening.parent.computed_tokens if opening.parent else 0
-                request = Request(opening.token_ids, room, noise, sampling, session, known)
+                request = Request(opening.token_ids, room, noise, sampling, session, known, opening.pictures)
                 told = partial(on_text, index) if on_text else None
                 tasks.append(asyncio.create_task(self._choice(opening, question, request, told)))
             try:
@@ -205,7 +206,7 @@ class EpisodeCaller(Caller):
 
     def _noise(self, opening: Opening, question: Question, index: int) -> int:
         """By the prompt, and how often it has been answered. So it doesn't matter in which order calls arrive."""
-        prompt = hashlib.blake2b(array("i", opening.token_ids)).hexdigest()
+        prompt = hashlib.blake2b(array("i", opening.path)).hexdigest()
         keys = (noise_key(*self._coordinates, prompt, count) for count in itertools.count())
         self._noise_keys.add(key := next(each for each in keys if each not in self._noise_keys))
         return key

@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 from syncline.episodes.record import Exchange
+from syncline.pictures import Picture
 from syncline.samples import Messages
 
 _TOKEN_BYTES = 16  # as an exchange holds it, with its text
@@ -26,7 +27,11 @@ def key_after(key: bytes, message: dict[str, Any]) -> bytes:
 
 def _as_json(value: Any) -> bytes:
     """Raises UnicodeError for text that no tokenizer would take."""
-    return json.dumps(value, sort_keys=True, ensure_ascii=False).encode()
+    return json.dumps(value, sort_keys=True, ensure_ascii=False, default=_digest).encode()
+
+
+def _digest(picture: Picture) -> str:
+    return picture.digest
 
 
 class History:
@@ -39,8 +44,9 @@ class History:
         self._continued: set[Exchange | None] = set()
 
     def add(self, key: bytes, exchange: Exchange, tokens: int) -> None:
-        """`tokens` are those of its whole sequence, which it keeps in memory."""
+        """`tokens` are those of its whole sequence, which it keeps in memory, with its pictures."""
         size = len(key) + len(repr(exchange.asked)) + _TOKEN_BYTES * tokens
+        size += sum(len(each.picture.data) for each in exchange.pictures())
         self._replies.setdefault(key, []).append(exchange)
         self._entries[exchange], self._room = (key, size), self._room - size
         if exchange.parent in self._entries:

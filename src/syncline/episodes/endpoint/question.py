@@ -149,7 +149,7 @@ class Body(BaseModel, ABC):
 
 
 def read_messages(items: list[Any], param: str) -> Messages:
-    """In the form that templates take, with no key that only a client knows."""
+    """In the form that templates take, with no key that only a client knows. Pictures are still as they were given."""
     items = [
         each | {"content": ""} if each.get("role") == "assistant" and each.get("content") is None else each
         for each in items
@@ -162,8 +162,10 @@ def read_messages(items: list[Any], param: str) -> Messages:
     for each in found:
         if each["role"] not in _ROLES:
             raise ApiError(f"{param} has the role {excerpt(each['role'])}. Use {', '.join(_ROLES)}.", param)
-        kept = ("role", "content", "reasoning_content", "name", "tool_call_id")
-        message = {key: each[key] for key in kept if isinstance(each.get(key), str)}
+        kept = (
+            key for key in ("reasoning_content", "name", "tool_call_id") if isinstance(each.get(key), str)
+        )
+        message = {key: each[key] for key in ("role", "content", *kept)}
         if calls := list(map(_plain_call, each.get("tool_calls", ()))):
             message["tool_calls"] = calls
             names |= {call["id"]: call["function"]["name"] for call in calls if "id" in call}

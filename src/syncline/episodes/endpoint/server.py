@@ -5,6 +5,7 @@ import hashlib
 import ipaddress
 import json
 import logging
+import re
 import socket
 import threading
 import time
@@ -29,7 +30,9 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-MOST_BODY_BYTES = 16 * 2**20
+MOST_BODY_BYTES = 16 * 2**20  # besides its pictures. Parsed, JSON may take thirty times its size
+MOST_BYTES_WITH_PICTURES = 96 * 2**20  # enough for the largest one, in base64
+_DATA_URL = re.compile(rb'"data:[^"]{1024,}+')
 _BACKLOG = 4096  # agents start together
 _APIS: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
@@ -146,13 +149,10 @@ class Endpoint:
         if request.method != "POST" or path not in _APIS:
             routes = ", ".join([*(f"POST {each}" for each in _APIS), f"GET {_MODELS}"])
             raise ApiError(f"There is no such route. Use {routes}.", status=405 if path in _APIS else 404)
-        if (
-            hdrs.EXPECT in request.headers
-            and request.transport
-            and (request.content_length or 0) <= MOST_BODY_BYTES
-        ):
+        limit = MOST_BYTES_WITH_PICTURES if caller.model.sees else MOST_BODY_BYTES
+        if hdrs.EXPECT in request.headers and request.transport and (request.content_length or 0) <= limit:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        data = await _read(request)
+        data = await _read(request, limit)
         try:
             body = _APIS[path].read(from_json(data, allow_inf_nan=False))
         except ValueError as error:
@@ -217,11 +217,15 @@ def _is_from_a_local_program(request: web.BaseRequest) -> bool:
     return False
 
 
-async def _read(request: web.BaseRequest) -> bytes:
+async def _read(request: web.BaseRequest, limit: int) -> bytes:
     with suppress(web.HTTPRequestEntityTooLarge):
-        if (request.content_length or 0) <= MOST_BODY_BYTES:
-            return await request.clone(client_max_size=MOST_BODY_BYTES + 1).read()
-    raise ApiError(f"The body is over {MOST_BODY_BYTES >> 20} MiB, the limit. Send less.", status=413)
+        if (request.content_length or 0) <= limit:
+            data = await request.clone(client_max_size=limit + 1).read()
+            pictures = (found.end() - found.start() for found in _DATA_URL.finditer(data))
+            if (excess := len(data) - MOST_BODY_BYTES) <= 0 or excess <= sum(pictures):
+                return data
+    more = f", or over {limit >> 20} MiB with its pictures" * (limit > MOST_BODY_BYTES)
+    raise ApiError(f"The body is over {MOST_BODY_BYTES >> 20} MiB{more}, the limit. Send less.", status=413)
 
 
 def _dumps(value: Json) -> bytes:

@@ -15,12 +15,15 @@ from syncline.data.tokens.chat import Chat
 from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.data.tokens.encoder import Arguments, Encoder, Rendered
 from syncline.data.tokens.fitting import TRIAL_TOOL, short_id, template_of
+from syncline.data.tokens.parts import Processor
 from syncline.episodes.call_format import ToolCallFormat
 from syncline.episodes.endpoint.history import History, chat_keys, key_after
+from syncline.episodes.endpoint.pictures import PictureReader
 from syncline.episodes.endpoint.question import ApiError, Choice, Question
 from syncline.episodes.parsing import Turn
 from syncline.episodes.record import Exchange
 from syncline.errors import InputError
+from syncline.pictures import Pictures, locate
 from syncline.samples import Completion, Messages
 
 _CONTEXT_TOKENS = 16  # before a piece of text, which may change how it is cut or decoded
@@ -38,16 +41,37 @@ class Opening:
     forced: int = 0  # how many of them begin the reply
     reader: ToolCallFormat | None = field(default=None, repr=False)  # None for a plain prompt
     template_arguments: Arguments | None = None
+    given_pictures: Pictures = ()  # in what was `asked`
+
+    @property
+    def pictures(self) -> Pictures:
+        return (self.parent.pictures() if self.parent else ()) + self.given_pictures
+
+    @cached_property
+    def path(self) -> list[int]:
+        """Its ids, to compare and not to read: each picture begins with a number of its own, below 0."""
+        path = [*self.token_ids]
+        for shown, places in locate(np.array(path), self.pictures):
+            path[places[0]] = -1 - int(shown.picture.digest[:7], 16)
+        return path
 
 
 class ServedModel:
     """A model's tokenizer and limits. `max_length` bounds a prompt and its reply together."""
 
     def __init__(
-        self, name: str, tokenizer: Any, end_token_ids: frozenset[int], max_length: int, vocab_size: float
+        self,
+        name: str,
+        tokenizer: Any,
+        end_token_ids: frozenset[int],
+        max_length: int,
+        vocab_size: float,
+        processor: Processor | None = None,
     ) -> None:
         self.name, self.max_length, self._vocab_size = name, max_length, vocab_size
         self._tokenizer, self._ends = tokenizer, end_token_ids
+        self._processor, self.pictures = processor, PictureReader(processor)
+        self.sees = processor is not None and not processor.why_blind
         self.detokenizer, self._verbatim = Detokenizer(tokenizer, end_token_ids), Detokenizer(tokenizer)
 
     def opening(self, prompt: Any, question: Question, history: History, owner: str) -> Opening:
@@ -90,7 +114,13 @@ class ServedModel:
         given_ids = np.array(opening.token_ids[opening.known :], np.int32)
         sampled.last_turn = turn.content if cut else None
         exchange = Exchange(
-            opening.parent, given_ids, opening.asked, sampled, turn.message, opening.template_arguments
+            opening.parent,
+            given_ids,
+            opening.asked,
+            sampled,
+            turn.message,
+            opening.template_arguments,
+            opening.given_pictures,
         )
         if opening.reader is None:
             is_text = opening.key.startswith(b"text")
@@ -104,17 +134,17 @@ class ServedModel:
 
     @cached_property
     def _plain(self) -> Chat:
-        return Chat(Encoder(self._tokenizer), self._ends, {}, self.max_length)
+        return Chat(Encoder(self._tokenizer, self._processor), self._ends, {}, self.max_length)
 
     @cached_property
     def _without_tools(self) -> ToolCallFormat:
         if not self._tokenizer.chat_template:
             raise RowError("the model has no chat template. Set model.chat_template, or use /v1/completions.")
-        return ToolCallFormat(self._tokenizer, self._ends, [])
+        return ToolCallFormat(self._tokenizer, self._ends, [], processor=self._processor)
 
     @cached_property
     def _with_tools(self) -> ToolCallFormat:
-        return ToolCallFormat(self._tokenizer, self._ends, [TRIAL_TOOL])
+        return ToolCallFormat(self._tokenizer, self._ends, [TRIAL_TOOL], processor=self._processor)
 
     def _of_chat(self, messages: Messages, question: Question, history: History, owner: str) -> Opening:
         writer = reader = self._without_tools
@@ -123,14 +153,16 @@ class ServedModel:
                 writer = self._with_tools.with_tools(question.tools)
             reader = reader if question.most_calls == 0 else writer
         chat = self._chat(writer, question, messages)
+        messages = writer.fitted(chat, messages)
         keys = chat_keys((ascii(owner), chat.arguments), messages)
         parent, asked = history.extended_by_chat(keys, messages)
         known = parent.token_ids() if parent else []
         if not known or (given := _going_on(writer, chat, known, asked)) is None:
             parent, asked, known, given = None, messages, [], chat.prompt(messages)
         forced = writer.call_opening(chat, question.must_call) if question.must_call else []
+        token_ids, pictures = known + given + forced, chat.pictures(asked, given)
         return Opening(
-            parent, known + given + forced, len(known), asked, keys[-1], len(forced), reader, chat.arguments
+            parent, token_ids, len(known), asked, keys[-1], len(forced), reader, chat.arguments, pictures
         )
 
     def _chat(self, writer: ToolCallFormat, question: Question, messages: Messages) -> Chat:
@@ -168,6 +200,8 @@ class ServedModel:
             given = self._plain.encoder.tokens(Rendered(text), self.max_length, after)
         else:
             text, given = prompt, self._plain.prompt(prompt)
+        if self._plain.encoder.picture_id in given:
+            raise RowError("it has the placeholder of a picture. Send pictures to /v1/chat/completions.")
         return Opening(parent, known + given, len(known), [{"role": "user", "content": text}], key)
 
     def _token_texts(self, prompt_ids: list[int], token_ids: list[int]) -> list[str]:
