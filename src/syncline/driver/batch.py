@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from syncline.packed import TOKEN, PackedBatch, joined, spans, starts
 from syncline.report.metrics import group_metrics, sample_records
+from syncline.report.thumbnails import SAMPLES_PER_STEP, thumbnail_records
 from syncline.runtime.logprob_check import mean_and_largest
 from syncline.runtime.runtime import NOT_FINITE, Runtime
 from syncline.samples import Group, OfflineExample, all_failed
@@ -19,6 +20,9 @@ from syncline.shards.box import split_evenly
 P = TypeVar("P", bound=PackedBatch)
 T = TypeVar("T")
 Record = dict[str, Any]
+Logs = tuple[
+    Record, list[Record], list[Record]
+]  # a step's line of metrics, and those of samples and thumbnails
 
 NOT_SCORED = "no reward function gave any completion a score. Check `rewards`"
 ALL_FAILED = "scoring failed on every completion. See the warnings above, and mend the reward"
@@ -59,9 +63,8 @@ class Batch:
         if self.steps:
             self.steps[-1]["time/update"] += self._lap()
 
-    def logs(self, committed: Mapping[str, float]) -> Iterator[tuple[Record, list[Record]]]:
-        """For each step, its line of metrics and its lines of samples."""
-        return ((step | dict(committed), []) for step in self.steps)
+    def logs(self, committed: Mapping[str, float]) -> Iterator[Logs]:
+        return ((step | dict(committed), [], []) for step in self.steps)
 
     def _lap(self) -> float:
         started, self._clock = self._clock, time.perf_counter()
@@ -160,7 +163,7 @@ class RolloutBatch(Batch):
             self._spans.append(range(0) if span in self._spans else span)
         return happened
 
-    def logs(self, committed: Mapping[str, float]) -> Iterator[tuple[Record, list[Record]]]:
+    def logs(self, committed: Mapping[str, float]) -> Iterator[Logs]:
         """The first step is charged with the sampling and scoring, and the last with the sync."""
         limit = self._config.log.samples_per_step
         shared = self._logprob_metrics() | self.metrics | group_metrics(self.groups)
@@ -176,7 +179,13 @@ class RolloutBatch(Batch):
             records = (
                 sample_records(step["step"], *self._members[i], float(self.advantages[i])) for i in shown
             )
-            yield line, [*chain.from_iterable(records)]
+            pictures = (
+                each.picture
+                for i in shown[:SAMPLES_PER_STEP]
+                for sequence in self.completions[i].sequences
+                for each in sequence.shown(self._members[i][0].prompt)
+            )
+            yield line, [*chain.from_iterable(records)], thumbnail_records(step["step"], pictures)
 
     def _logprob_metrics(self) -> Record:
         """How far the sampler was from the trainer."""

@@ -41,6 +41,7 @@ from syncline.run.sample_folder import (
     differences,
     read_state,
 )
+from syncline.run.sample_pictures import SamplePictures
 from syncline.run.task import Task, read_rows, tokenised
 from syncline.run.time_limit import TimeLimit
 from syncline.runtime.export_folder import refuse_if_read
@@ -81,7 +82,8 @@ def sample(config: Config, out: Path, n: int, started: float | None = None) -> N
         with RunFolder(out, "OUT") as folder:
             state = _resumed(read_state(out), job, rows, out)  # again, now that no other job can write it
             if state.tally.rows < len(rows):
-                sampler = _Batches(inputs, task, written, n, SampleFiles(folder, state), progress, limit)
+                files, pictures = SampleFiles(folder, state), SamplePictures(folder, config.data.columns)
+                sampler = _Batches(inputs, task, written, n, files, pictures, progress, limit)
                 state = sampler.run()
             elif missing := [name for name in NAMES if not (out / name).exists()]:
                 raise InputError(f"{out} is finished, but {missing[0]} is gone. Choose another OUT.")
@@ -160,6 +162,7 @@ class _Batches:
     written: Rows  # as the source has them
     n: int
     files: SampleFiles
+    pictures: SamplePictures
     progress: Progress
     limit: TimeLimit
 
@@ -205,7 +208,7 @@ class _Batches:
         for group, own in zip(groups, verdicts, strict=True):
             rates[group.draw] = rate = pass_rate(own)
             found = _best(group, own if tally.grader else None, runtime.config)
-            best += [row | {"pass_rate": rate} for row in found]
+            best += [self._answer(row, group.draw) | {"pass_rate": rate} for row in found]
             tally.best += bool(found)
             tally.failed += sum(each.failed for each in group.completions)
             if rate is not None:
@@ -218,13 +221,24 @@ class _Batches:
         tally.rows, tally.skipped = rows.stop, tally.skipped + len(skipped)
         lines = {
             SAMPLES: (line for group in groups for line in _sample_lines(group)),
-            ROWS: [_row_line(self.written[row] | {"pass_rate": rates.get(row)}) for row in rows],
+            ROWS: [_row_line(self._row(row) | {"pass_rate": rates.get(row)}) for row in rows],
             BEST: [*map(_row_line, best)],
         }
         self.files.add(lines, tally)
         rate_so_far = f"  pass rate {tally.rate_sum / tally.rated:.1%}" if tally.rated else ""
         self.progress.say(f"row {rows.stop}/{len(self.written)}{rate_so_far}  best answers {tally.best}")
         self.progress.reached(rows.stop, len(self.written))
+
+    def _row(self, index: int) -> Row:
+        rows = self.task.train.rows
+        return (
+            self.pictures.in_written(self.written[index], rows[index])
+            if rows.has_pictures
+            else self.written[index]
+        )
+
+    def _answer(self, row: Row, index: int) -> Row:
+        return self.pictures.in_answer(row, self.task.train.rows[index])
 
     def _scored(self, runtime: Runtime, rows: range) -> list[Group]:
         task, config = self.task, runtime.config

@@ -10,15 +10,16 @@ from typing import Any
 
 from syncline.config.secrets import scrub
 from syncline.errors import InputError
-from syncline.report.folder import Record
-from syncline.report.history import is_figure, spread_samples
+from syncline.report.folder import THUMBNAILS, Record
+from syncline.report.history import is_figure, record_at, spread_samples
+from syncline.report.thumbnails import SAMPLES_PER_STEP, Thumbnails
 
 logger = logging.getLogger(__name__)
 
-_SAMPLE_STEPS, _SAMPLES_PER_STEP, _MOST_CHARACTERS, _MOST_EXTRAS = 6, 16, 1200, 6
+_SAMPLE_STEPS, _MOST_CHARACTERS, _MOST_EXTRAS, _MOST_PICTURES = 6, 1200, 6, 8
 _MOST_TURNS, _MOST_PROMPT_TURNS, _MOST_SEQUENCES = 8, 2, 3
 _SHOWN_APART = {"step", "row", "group", "prompt", "completion", "finish_reason", "reward", "advantage"}
-_SHOWN_APART |= {"episode", "episode_error"}
+_SHOWN_APART |= {"episode", "episode_error", "pictures"}
 _TOO_LONG = {
     "prompt_ids",
     "completion_ids",
@@ -29,21 +30,34 @@ _TOO_LONG = {
     "prompt_messages",
 }
 
-Turn = tuple[str, str]  # the speaker, and what was said
+Turn = tuple[
+    str, str, list[str]
+]  # the speaker, what was said, and the digests of the pictures that were shown
 Counted = list[tuple[dict[str, Any], int]]
 
 
-def sample_excerpts(run_dir: Path) -> dict[int, list[Counted]]:
+def sample_excerpts(run_dir: Path) -> dict[int, tuple[list[Counted], Thumbnails]]:
     """By step, then by group."""
     try:
-        samples = spread_samples(run_dir, _SAMPLE_STEPS, _SAMPLES_PER_STEP, _sample)
+        samples = spread_samples(run_dir, _SAMPLE_STEPS, SAMPLES_PER_STEP, _sample)
     except InputError as error:
         logger.warning("The report shows no samples. %s", error)
         return {}
     return {
-        step: [_counted(group) for _, group in groupby(records, lambda sample: sample["group"])]
+        step: (
+            [_counted(group) for _, group in groupby(records, lambda sample: sample["group"])],
+            thumbnails_at(run_dir, step),
+        )
         for step, records in samples.items()
     }
+
+
+def thumbnails_at(run_dir: Path, step: int) -> Thumbnails:
+    try:
+        return Thumbnails(record_at(run_dir / THUMBNAILS, step))
+    except InputError as error:
+        logger.warning("The report shows no pictures of step %d. %s", step, error)
+        return Thumbnails({})
 
 
 def _counted(group: Iterable[dict[str, Any]]) -> Counted:
@@ -65,7 +79,7 @@ def _sample(lines: Iterable[Record]) -> dict[str, Any]:
     return {
         "row": clipped(str(record.get("row")), 100),
         "group": clipped(str(record.get("group")), 100),
-        "prompt": clipped(str(record.get("prompt", ""))),
+        "prompt": ("", clipped(str(record.get("prompt", ""))), _digests(record.get("pictures"), "digest")),
         "sequences": sequences,
         "error": clipped(str(record.get("episode_error") or "")),
         "reward": record["reward"] if is_figure(record.get("reward")) else None,
@@ -80,7 +94,7 @@ def _turns(record: Record) -> list[Turn]:
     """Who said what. A completion of one turn needs no speaker."""
     messages = _listed(record.get("messages"), dict)
     if "tool_mask" not in record or not messages:
-        return [("", clipped(str(record.get("completion", ""))))]
+        return [("", clipped(str(record.get("completion", ""))), [])]
     return _ends(messages, _MOST_TURNS, _MOST_CHARACTERS // 3)
 
 
@@ -89,14 +103,22 @@ def _ends(messages: list[dict[str, Any]], most: int, characters: int) -> list[Tu
     if (left_out := len(messages) - most) <= 0:
         return list(map(turn, messages))
     first, last = messages[: most // 2], messages[-most // 2 :]
-    return [*map(turn, first), ("", f"[… {left_out} more …]"), *map(turn, last)]
+    return [*map(turn, first), ("", f"[… {left_out} more …]", []), *map(turn, last)]
 
 
 def _turn(message: dict[str, Any], characters: int) -> Turn:
     calls = [as_text(call.get("function", call)) for call in _listed(message.get("tool_calls"), dict)]
     reasoning = f"(reasoning: {message['reasoning_content']})" if message.get("reasoning_content") else ""
-    text = "\n".join(filter(None, [reasoning, str(message.get("content") or ""), *calls]))
-    return clipped(str(message.get("role")), 100), clipped(text, characters)
+    content = message.get("content") or ""
+    said = [str(part.get("text", "")) for part in _listed(content, dict)] or [str(content)]
+    text = "\n".join(filter(None, [reasoning, *said, *calls]))
+    return clipped(str(message.get("role")), 100), clipped(text, characters), _digests(content, "image")
+
+
+def _digests(parts: Any, key: str) -> list[str]:
+    """Past the most that a turn shows, one that no picture has stands for the rest."""
+    found = [str(part[key])[:100] for part in _listed(parts, dict) if key in part]
+    return found[:_MOST_PICTURES] + [""] * (len(found) > _MOST_PICTURES)
 
 
 def _listed(value: Any, kind: type) -> list[Any]:

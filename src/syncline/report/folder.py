@@ -1,4 +1,4 @@
-"""A run's folder: its lock, its config and its two logs."""
+"""A run's folder: its lock, its config and its logs."""
 
 import json
 import math
@@ -14,7 +14,8 @@ from syncline.errors import InputError, RunError
 from syncline.files import replace_file
 
 CONFIG, METRICS, SAMPLES, REPORT = "config.yaml", "metrics.jsonl", "samples.jsonl", "report.html"
-EXAMPLE, TIMELINE, LOCK = "example.txt", "timeline.json", ".lock"
+EXAMPLE, TIMELINE, THUMBNAILS, LOCK = "example.txt", "timeline.json", "thumbnails.jsonl", ".lock"
+LOGS = METRICS, SAMPLES, THUMBNAILS
 Record = Mapping[str, Any]
 
 
@@ -70,16 +71,20 @@ class RunFolder(AbstractContextManager["RunFolder"]):
 
     def flush(self) -> None:
         """Puts the logs on the disk. Call it before a save, as a checkpoint must never be ahead of them."""
-        for name in (METRICS, SAMPLES):
+        for name in self._logs():
             with self.writing(name), (self.path / name).open("ab") as file:
                 os.fsync(file.fileno())
 
     def rewind(self, keep: Callable[[Record], bool]) -> None:
-        """Drops from both logs what `keep` doesn't want, and any line that a kill tore."""
-        for name in (METRICS, SAMPLES):
+        """Drops from the logs what `keep` doesn't want, and any line that a kill tore."""
+        for name in self._logs():
             with self.writing(name), (self.path / name).open("a+b") as file:
                 file.seek(0)
                 self.write(name, (line for line in file if (record := parse_line(line)) and keep(record)))
+
+    def _logs(self) -> list[str]:
+        """Only a run with pictures has thumbnails."""
+        return [name for name in LOGS if name != THUMBNAILS or (self.path / name).exists()]
 
     @contextmanager
     def writing(self, name: str) -> Iterator[None]:

@@ -118,6 +118,16 @@ def spread_samples(
     return found
 
 
+def record_at(log: Path, step: int) -> Record:
+    """The log's first of that step. Empty if it has none."""
+    if not log.is_file():
+        return {}
+    with log.open("rb") as file:
+        _seek_line(file, _offset_of(file, step))
+        record = next(_records(file), None)
+    return record if record and record["step"] == step else {}
+
+
 def by_dotted_key(value: Any, key: str = "") -> dict[str, Any]:
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         value = dict(enumerate(value))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from syncline.samples import Completion, EpisodeRecord, Group, Prompt
+from syncline.samples import Completion, EpisodeRecord, Group, Messages, Prompt
 
 UNFILTERED = "unfiltered/"
 
@@ -99,7 +99,8 @@ def pass_at(k: int, samples: int, passed: int) -> float:
 
 def prompt_text(prompt: Prompt) -> str:
     """Of a conversation, the last message."""
-    return prompt.content if isinstance(prompt.content, str) else str(prompt.content[-1].get("content"))
+    content = prompt.content if isinstance(prompt.content, str) else prompt.content[-1].get("content")
+    return "".join(part.get("text", "") for part in content) if isinstance(content, list) else str(content)
 
 
 def sample_records(step: int, group: Group, index: int, advantage: float) -> list[dict[str, Any]]:
@@ -124,7 +125,23 @@ def _sequence_fields(prompt: Prompt, sequence: Completion) -> dict[str, Any]:
         "logprobs": sequence.logprobs.tolist(),
         "versions": sequence.versions.tolist(),
     }
+    if pictures := sequence.shown(prompt):
+        fields["pictures"] = [
+            {"digest": each.picture.digest, "size": [*each.picture.size], "tokens": each.tokens}
+            for each in pictures
+        ]
     if sequence.episode and sequence.sampled is not None:
-        fields["prompt_messages"], fields["messages"] = sequence.episode.prompt, sequence.episode.messages
+        fields["prompt_messages"] = _with_digests(sequence.episode.prompt)
+        fields["messages"] = _with_digests(sequence.episode.messages)
         fields["tool_mask"] = np.bincount(sequence.sampled, minlength=len(sequence.token_ids)).tolist()
     return fields
+
+
+def _with_digests(messages: Messages) -> Messages:
+    def logged(part: dict[str, Any]) -> dict[str, Any]:
+        return part | {"image": part["image"].digest} if "image" in part else part
+
+    return [
+        each | {"content": [*map(logged, each["content"])]} if isinstance(each.get("content"), list) else each
+        for each in messages
+    ]

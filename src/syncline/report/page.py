@@ -19,8 +19,8 @@ from syncline.errors import InputError
 from syncline.files import replace_file
 from syncline.report import charts
 from syncline.report.example import read_example, shortened
-from syncline.report.excerpts import as_text, clipped, sample_excerpts
-from syncline.report.folder import EXAMPLE, start_of
+from syncline.report.excerpts import as_text, clipped, sample_excerpts, thumbnails_at
+from syncline.report.folder import EXAMPLE, THUMBNAILS, start_of
 from syncline.report.history import Curve, History, by_dotted_key, read_history
 from syncline.report.metrics import UNFILTERED
 from syncline.report.scrubbing import inert
@@ -138,6 +138,7 @@ def _render(runs: Sequence[History], ending: str | None) -> str:
     settings = [by_dotted_key(run.config) for run in runs]
     return _template().render(
         runs=[_summary(*run) for run in zip(runs, _labels(runs), settings, strict=True)],
+        has_pictures=any((run.path / THUMBNAILS).exists() for run in runs),
         ending=ending and clipped(ending),
         sections={
             section: [main_panel(title, name) for name, title in named.items() if name in metrics]
@@ -203,6 +204,7 @@ def _summary(run: History, label: str, settings: dict[str, Any]) -> dict[str, An
         "phases": [(i, name[5:], seconds[name]) for i, name in enumerate(phases) if seconds.get(name, 0) > 0],
         "warnings": run.warnings,
         "example": shortened(read_example(run.path / EXAMPLE)),
+        "example_thumbnails": thumbnails_at(run.path, 0),
         "samples": sample_excerpts(run.path),
     }
 

@@ -21,8 +21,8 @@ _OWN_PREFIXES = (
 _OWN_OF_A_REWARD = ("mean", "std", "failed", "truncated")  # rewards/NAME/...
 _OWN_OF_A_ROLE = ("loss", "grad_norm")  # ROLE/..., and a flow names its roles freely
 _OWN_FIELDS = frozenset(
-    """advantage completion completion_ids episode episode_error finish_reason group logprobs messages prompt
-    prompt_ids prompt_messages reward row scores source step tool_mask versions""".split()  # noqa: SIM905
+    """advantage completion completion_ids episode episode_error finish_reason group logprobs messages pictures
+    prompt prompt_ids prompt_messages reward row scores source step tool_mask versions""".split()  # noqa: SIM905
 )
 
 

@@ -25,11 +25,12 @@ from syncline.driver.producer import RolloutProducer
 from syncline.driver.rollout import RolloutDriver
 from syncline.errors import InputError, Stopped, SynclineError, WorkerLost
 from syncline.report.example import example_text
-from syncline.report.folder import EXAMPLE, RunFolder
+from syncline.report.folder import EXAMPLE, THUMBNAILS, RunFolder
 from syncline.report.monitor import Monitor
 from syncline.report.progress import Progress
+from syncline.report.thumbnails import thumbnail_records
 from syncline.rewards.scorer import TrainerState
-from syncline.run.example import example_pieces
+from syncline.run.example import example_pictures, example_pieces
 from syncline.run.ownership import claim, files_to_read, refuse_foreign_files
 from syncline.run.provenance import Provenance
 from syncline.run.results import describe_export
@@ -176,6 +177,8 @@ class _Attempts:
             claim(folder, config, to_yaml(asked.config))
             folder.write(EXAMPLE, [example_text(example_pieces(data, config)).encode()])
             state = rewind_logs(folder, start, finished)
+            if not start.resumed and (pictures := example_pictures(data)):
+                folder.append(THUMBNAILS, thumbnail_records(0, pictures))
             stack.enter_context(stop_requests())
             stack.enter_context(self.limit)
             if not gc.get_freeze_count():  # or every few steps, a collection would go through all of torch

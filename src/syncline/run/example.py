@@ -11,6 +11,8 @@ from syncline.data.prompts import AgentPrompts
 from syncline.data.tokenised import Tokenised
 from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.data.tokens.markers import any_of
+from syncline.data.tokens.parts import image_parts
+from syncline.pictures import Picture
 from syncline.report.example import Piece
 from syncline.samples import OfflineExample, Prompt
 
@@ -19,7 +21,7 @@ _REPEATED = re.compile(r"(<[^<>]+>)\1{3,}")
 
 
 def example_pieces(data: Tokenised[Any], config: Config) -> list[Piece]:
-    index, item = next((index, item) for index in range(len(data)) if (item := data[index]) is not None)
+    index, item = _first(data)
     if isinstance(data, AgentPrompts):
         said = json.dumps(item.content, ensure_ascii=False, indent=2, default=str)
         pieces: Iterable[Piece] = [
@@ -31,6 +33,19 @@ def example_pieces(data: Tokenised[Any], config: Config) -> list[Piece]:
         pieces = _offline(item, data.tokenizer, config.algorithm.name)
     runs = groupby([(f"Row: {data.rows.place(index)}\n", False), *pieces], lambda piece: piece[1])
     return [("".join(text for text, _ in run), is_learnt) for is_learnt, run in runs]
+
+
+def example_pictures(data: Tokenised[Any]) -> list[Picture]:
+    """Those of the same row."""
+    if not data.rows.has_pictures:
+        return []
+    if isinstance(item := _first(data)[1], Prompt):
+        return [part["image"] for part in image_parts(item.content)]
+    return [each.picture for sequence in item.sequences for each in sequence.pictures]
+
+
+def _first(data: Tokenised[Any]) -> tuple[int, Any]:
+    return next((index, item) for index in range(len(data)) if (item := data[index]) is not None)
 
 
 def _prompt(prompt: Prompt, tokenizer: Any, config: Config) -> Iterator[Piece]:

@@ -15,9 +15,8 @@ from syncline.report.folder import (
     CONFIG,
     EXAMPLE,
     LOCK,
-    METRICS,
+    LOGS,
     REPORT,
-    SAMPLES,
     TIMELINE,
     RunFolder,
     parse_line,
@@ -75,7 +74,7 @@ def claim(folder: RunFolder, config: Config, config_text: str) -> None:
 
 
 def _names(config: Config) -> Iterator[str]:
-    yield from (CONFIG, METRICS, SAMPLES)
+    yield from (CONFIG, *LOGS)
     if config.trainer.pipeline.timeline_step is not None:
         yield TIMELINE
     if "wandb" in config.log.to:
@@ -109,7 +108,7 @@ def _is_own(path: Path, own: OwnFiles, config: Config) -> bool:
         return _KNOWN_BY_CONTENT[path.name](path)
     if path.name not in own or path.is_symlink() or not path.is_file():
         return False
-    if path.name in (METRICS, SAMPLES):
+    if path.name in LOGS:
         with path.open("rb") as file:
             line = file.readline(2**28)
         return parse_line(line) is not None or (not line.endswith(b"\n") and b'{"step"'.startswith(line[:7]))

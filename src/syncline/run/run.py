@@ -13,7 +13,7 @@ from syncline.driver.base import Driver
 from syncline.driver.batch import Batch
 from syncline.errors import InputError, RunError, SynclineError
 from syncline.pipeline.timeline import write_timeline
-from syncline.report.folder import METRICS, SAMPLES, TIMELINE, RunFolder
+from syncline.report.folder import METRICS, SAMPLES, THUMBNAILS, TIMELINE, RunFolder
 from syncline.report.monitor import Monitor
 from syncline.report.progress import Progress
 from syncline.run.results import describe_export, reference_of
@@ -246,7 +246,9 @@ class Run:
 
     def _log(self, batch: Batch, committed: Mapping[str, float]) -> None:
         outputs, policy = self.outputs, self.runtime.models["policy"]
-        for line, samples in batch.logs(committed):
+        for line, samples, thumbnails in batch.logs(committed):
+            if thumbnails:
+                outputs.folder.append(THUMBNAILS, thumbnails)
             outputs.folder.append(SAMPLES, samples)
             outputs.folder.append(METRICS, [line])
             self.metrics |= line
