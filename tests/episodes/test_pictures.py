@@ -250,7 +250,7 @@ def test_no_other_url_is_fetched_or_opened_and_a_bad_picture_is_refused(stage, t
                 it.chat([user([image_url(url(1)), part])])
         with pytest.raises(openai.BadRequestError):
             it.chat([user("Hi") | {"images": [str(path)]}])
-        with pytest.raises(openai.BadRequestError, match="file_id"):
+        with pytest.raises(openai.BadRequestError, match="stores no files"):
             it.chat([user([{"type": "input_image", "file_id": "file-1"}])])
         server.setblocking(False)
         with pytest.raises(BlockingIOError):

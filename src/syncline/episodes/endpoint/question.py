@@ -154,6 +154,12 @@ def read_messages(items: list[Any], param: str) -> Messages:
         each | {"content": ""} if each.get("role") == "assistant" and each.get("content") is None else each
         for each in items
     ]
+    contents = (each.get("content") or each.get("output") for each in items)
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    if any(isinstance(part, dict) and part.get("file_id") for part in parts):
+        raise ApiError(
+            f"{param} has a file_id, and the endpoint stores no files. Send a picture as a data: URL.", param
+        )
     try:
         check_content(found := standard_content(items, param), param)
     except RowError as error:
