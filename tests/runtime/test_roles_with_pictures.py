@@ -102,7 +102,7 @@ def stock_scorer(folder, source):
     ("family", "keys"),
     [
         ("idefics3", []),
-        ("gemma3", ["model.tower=full"]),
+        case("gemma3", ["model.tower=full"], always=False),
         *(case(each, [], always=False) for each in ("gemma3", "gemma4", "qwen3_vl", "qwen3_5", "llava")),
         *(case(each, [LORA, "model.tower=lora"], always=False) for each in ("idefics3", "gemma3")),
     ],
@@ -128,13 +128,9 @@ def test_a_reward_model_keeps_its_tower_and_scores_as_in_transformers(vision_mod
         assert [each["reward"] for each in logged] == pytest.approx(expected, abs=1e-4) and len(logged) == 4
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    "critic",
-    [
-        case("", always=False),
-        case("model: {path: RM, tower: full}", always=True),
-        case("model: {path: RM, tower: lora}, lora: {}", always=False),
-    ],
+    "critic", ["", "model: {path: RM, tower: full}", "model: {path: RM, tower: lora}, lora: {}"]
 )
 def test_ppo_resumes_with_a_critic_that_sees(vision_model, tmp_path, critic):
     with opened(source := vision_model(), "algorithm.name=reward_model") as runtime:
@@ -150,6 +146,7 @@ def test_ppo_resumes_with_a_critic_that_sees(vision_model, tmp_path, critic):
         assert not torch.equal(before[name], after[name])
 
 
+@pytest.mark.exhaustive
 def test_a_teacher_follows_the_policys_processor(vision_model, tmp_path):
     """It is the student's own model, so on the same pictures they don't differ."""
     keys = [f"roles.teacher.model={vision_model()}", "model.processor.image_mean=[0.1, 0.2, 0.3]"]

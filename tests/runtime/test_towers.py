@@ -82,7 +82,7 @@ def folder_of(family, vision_model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", [case(each, always=each == "gemma4") for each in (*vision.FAMILIES, *others.OTHERS)]
+    "family", [case(each, always=each == "gemma3") for each in (*vision.FAMILIES, *others.OTHERS)]
 )
 def test_a_whole_towers_update_is_stocks_in_every_format(vision_model, tmp_path, family):
     source = folder_of(family, vision_model, tmp_path)
@@ -102,13 +102,10 @@ def test_a_whole_towers_update_is_stocks_in_every_format(vision_model, tmp_path,
         )
 
 
-_ALWAYS = {("gemma3", "lora", "dp=2 tp=2"), ("gemma4", "full", "")}
-
-
 @pytest.mark.parametrize(
     ("family", "tower", "layout"),
     [
-        case(family, tower, layout, always=(family, tower, layout) in _ALWAYS)
+        case(family, tower, layout, always=(family, tower, layout) == ("gemma3", "lora", ""))
         for tower in ("lora", "full")
         for family in (*vision.FAMILIES, *others.OTHERS)
         for layout in ["", "dp=2 tp=2", "pp=2"][: 3 if family in ("idefics3", "gemma3", "qwen3_vl") else 1]
@@ -256,7 +253,7 @@ def test_going_on_from_an_adapter(gemma, trained, was, tower, refusal):
 @pytest.mark.parametrize(
     ("was", "now"),
     [
-        case(was, now, always=was == now == "lora, lora")
+        case(was, now, always=(was, now) == ("lora, lora", "frozen"))
         for was in ("lora, lora", "lora, full")
         for now in KINDS
     ],
@@ -339,7 +336,7 @@ def test_every_family_takes_a_processor_setting(vision_model, tmp_path, family):
     read_model(config_of(folder_of(family, vision_model, tmp_path), "model.processor.do_normalize=false"))
 
 
-@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("is_nested", [case(False, always=False), True])
 def test_the_exports_processor_gives_the_ids_and_pixels_of_training(vision_model, tmp_path, is_nested):
     source, asked = shutil.copytree(vision_model(), tmp_path / "source"), [{"type": "image"}]
     if is_nested:  # as transformers 5 saves it
@@ -363,7 +360,9 @@ def test_the_exports_processor_gives_the_ids_and_pixels_of_training(vision_model
         assert torch.equal(found["pixel_values"], processor.inputs(picture)["pixel_values"])
 
 
-@pytest.mark.parametrize("key", ["size={shortest_edge: 64, longest_edge: 256}", "max_pixels=256"])
+@pytest.mark.parametrize(
+    "key", ["size={shortest_edge: 64, longest_edge: 256}", case("max_pixels=256", always=False)]
+)
 def test_qwens_limits_on_pixels_are_exported_as_they_applied(vision_model, tmp_path, key):
     source = shutil.copytree(vision_model("qwen3_vl"), tmp_path / "source")
     edit_json(source / "preprocessor_config.json", min_pixels=64, max_pixels=2048)

@@ -52,9 +52,12 @@ def leaves_whole(spec: ModelSpec) -> bool:
 
 
 def text_scorer(spec: ModelSpec) -> ModelSpec:
-    """A reward model or a critic that needs no tower, without one. Any other model as it is."""
-    if not spec.scores or spec.why_blind or not spec.classifier or spec.source.changed("tower", "processor"):
-        return spec
+    """A reward model that meets no picture needs no tower, unless only the whole model would load it."""
+    is_plain = spec.scores and spec.classifier and not spec.source.changed("tower", "processor")
+    return without_tower(spec) if is_plain else spec
+
+
+def without_tower(spec: ModelSpec) -> ModelSpec:
     return replace(spec, tower_fault="it is trained on text alone. Train it on rows with pictures.")
 
 

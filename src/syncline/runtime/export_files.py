@@ -19,7 +19,7 @@ from syncline.models.saving import (
     save_as_first_release,
 )
 from syncline.models.spec import ModelSpec
-from syncline.models.variants import leaves_whole, text_scorer
+from syncline.models.variants import leaves_whole, without_tower
 from syncline.pretrained.form import carried_tensors, file_assemblies
 from syncline.runtime.adapters import adapter_assemblies, adapter_files
 from syncline.runtime.inputs import Inputs
@@ -80,7 +80,8 @@ def checkpoint_files(inputs: Inputs, files: Files, form: Form) -> Files:
     files |= assembly_files(form.assemblies)
     for role in topology.trained_roles[1:] if "flex" in inputs.config.checkpoint.save_formats else ():
         spec = topology.roles[role].spec
-        spec = spec if spec.lora else text_scorer(spec)  # a checkpoint has no frozen tower of a critic's
+        if spec.scores and not spec.lora and spec.source.tower == "frozen":  # only the policy's is carried
+            spec = without_tower(spec)
         own = adapter_files(spec, _files(spec, inputs)) if spec.lora else _files(spec, inputs)
         own |= assembly_files(adapter_assemblies(spec) if spec.lora else file_assemblies(spec))
         files |= {role_folder(role) + name: data for name, data in own.items()}
@@ -97,8 +98,8 @@ def _files(spec: ModelSpec, inputs: Inputs) -> Files:
     )
     if not spec.scores or leaves_whole(spec):
         files |= read_model_files(spec.folder_with(*PROCESSOR_FILES), PROCESSOR_FILES)
-    for name, settings in processor_settings(spec).items() if spec.source.processor else ():
-        files = with_settings(files, name, settings)
+        for name, settings in processor_settings(spec).items() if spec.source.processor else ():
+            files = with_settings(files, name, settings)
     if policy.source.chat_template is not None:
         if not spec.why_blind and "chat_template.json" not in files:  # a processor reads only these two
             files["chat_template.jinja"] = b""
