@@ -53,7 +53,7 @@ class Gallery:
     """Of one size, so that only the pictures tell episodes apart."""
 
     def reset(self, image=None, alike=True, **_):
-        self.width, self.turns = image and image.width, 0
+        self.width, self.turns, self.said = image and image.width, 0, ""
         return [" And ", drawn(random.random() if alike else random.SystemRandom().random())]
 
     def get_reply(self, text):
