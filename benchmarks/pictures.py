@@ -35,7 +35,7 @@ def make_job(folder: Path, steps: int) -> Job:
     rows = runpy.run_path(str(ROOT / "examples/pictures/make_data.py"))["make_rows"](
         folder, "train", steps * ROWS
     )
-    rows = [row | {"image": Image.open(folder / row["image"])} for row in rows[::2]]
+    rows = [row | {"image": Image.open(folder / row["image"])} for row in rows[::4]]
     return Job(MODEL, rows, ROWS, 12, 1e-6, spread, steps)
 
 

@@ -2,7 +2,7 @@
 
 python examples/pictures/make_data.py
 
-A picture has two shapes, and a row asks on which side one of them is. The model starts out no better than a coin.
+A picture has a shape in each corner, and a row asks for the colour of one of them.
 """
 
 import json
@@ -13,15 +13,15 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 COLOURS = ["red", "green", "blue", "yellow", "purple", "orange"]
-SIDES = ["left", "right"]
-PICTURES = {"train": 96, "test": 32}  # each makes two rows
+CORNERS = {"top left": (64, 64), "top right": (192, 64), "bottom left": (64, 192), "bottom right": (192, 192)}
+PICTURES = {"train": 64, "test": 25}  # each makes four rows
 
 
 def draw(rng: random.Random, colours: list[str]) -> Image.Image:
     image = Image.new("RGB", (256, 256), "white")
     pen = ImageDraw.Draw(image)
-    for x, colour in zip((64, 192), colours, strict=True):
-        circle = x + rng.randint(-10, 10), rng.randint(60, 196), rng.randint(34, 50)
+    for (x, y), colour in zip(CORNERS.values(), colours, strict=True):
+        circle = x + rng.randint(-10, 10), y + rng.randint(-10, 10), rng.randint(34, 50)
         pen.regular_polygon(circle, rng.choice([3, 4, 60]), fill=colour)
     return image
 
@@ -31,11 +31,11 @@ def make_rows(folder: Path, name: str, count: int) -> list[dict[str, Any]]:
     rng, rows = random.Random(name), []
     (folder / name).mkdir(exist_ok=True)
     for index in range(count):
-        colours, path = rng.sample(COLOURS, 2), f"{name}/{index:03}.png"
+        colours, path = rng.sample(COLOURS, 4), f"{name}/{index:03}.png"
         draw(rng, colours).save(folder / path)
-        for colour, side in zip(colours, SIDES, strict=True):
-            question = f"Is the {colour} shape on the left or on the right? Answer with one word."
-            rows.append({"image": path, "prompt": [{"role": "user", "content": question}], "answer": side})
+        for colour, corner in zip(colours, CORNERS, strict=True):
+            question = f"What colour is the shape at the {corner}? Answer with one word."
+            rows.append({"image": path, "prompt": [{"role": "user", "content": question}], "answer": colour})
     return rows
 
 
