@@ -87,7 +87,7 @@ def with_tiny_models(value, model):
 
 
 @pytest.fixture(scope="module")
-def shrunk(tiny_model):
+def shrunk(tiny_model, vision_model):
     """Configs load as they are written, and are then cut down.
 
     A layout of several ranks is planned, and then run on one: starting ranks is slow, and has tests of its own.
@@ -98,9 +98,8 @@ def shrunk(tiny_model):
         small = ["epochs=null", "max_steps=1", "batch_size=2"]
         if config.algorithm.is_online:
             small += ["algorithm.num_generations=2", "rollout.max_completion_length=2"]
-        config = load_config(
-            with_tiny_models(config.model_dump(by_alias=True), tiny_model()), small, **options
-        )
+        model = vision_model() if config.model.processor else tiny_model()
+        config = load_config(with_tiny_models(config.model_dump(by_alias=True), model), small, **options)
         one_rank = [
             f"{key}=1" for key in ("trainer.dp", "trainer.tp", "trainer.pp", "rollout.tp", "rollout.pp")
         ]
@@ -120,7 +119,7 @@ def shrunk(tiny_model):
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory, shrunk):
     with chdir(tmp_path_factory.mktemp("checkout")):
-        shutil.copytree(ROOT / "examples", "examples")
+        shutil.copytree(ROOT / "examples", "examples", ignore=shutil.ignore_patterns("data"))
         run(["syncline", "init", "."])
         for path in Path().rglob("*.jsonl"):
             path.write_text("".join(path.read_text().splitlines(keepends=True)[:2]))

@@ -211,7 +211,7 @@ def logprobs(model, folder, prompt_ids, completion_ids, images, temperature=1.0)
 
 
 def assert_gradients(by_rank, expected):
-    """Every tensor to 1e-4 of its norm. One that is zero but for rounding, as a key's bias's, has no scale of its own."""
+    """Each to 1e-4 of its norm. One that is zero but for rounding, as a key's bias's, has no scale of its own."""
     floor, shards = 1e-3 * max(each.norm() for each in expected.values()), [s for own in by_rank for s in own]
     assert expected.keys() <= {shard.spec.name for shard in shards}
     for shard in shards:

@@ -66,11 +66,6 @@ OTHERS = {
         "processor": {"image_seq_length": 4},
         "named": ["start_image_token", "end_image_token", "video_token"],
     },
-    "kimi_k25": {
-        "config": {"vision_config": {"patch_size": 4}, "projection_hidden_size": 32},
-        "images": {"patch_size": 4},
-        "image": "<|media_pad|>",
-    },
     "lfm2_vl": {
         "config": {"vision_config": {"patch_size": 4}, "projector_hidden_size": 16},
         "images": {"encoder_patch_size": 4, "min_image_tokens": 4, "max_image_tokens": 16, "tile_size": 32},
@@ -125,7 +120,7 @@ OTHERS = {
         }
     },
 }
-NEED_TORCHVISION = ["cohere2_vision", "kimi_k25", "lfm2_vl", "llama4", "mistral3"]
+NEED_TORCHVISION = ["cohere2_vision", "lfm2_vl", "llama4", "mistral3"]
 
 
 def save_model(folder, family):

@@ -44,7 +44,6 @@ VISION = {
     "deepseek_vl": Vision("DeepSeek-VL", ("vision_model", "aligner")),
     "exaone4_5": Vision("EXAONE 4.5", ("visual",)),
     "internvl": Vision("InternVL", _LLAVA),
-    "kimi_k25": Vision("Kimi K2.5", ("vision_tower", "mm_projector")),
     "lfm2_vl": Vision("LFM2-VL", _LLAVA),
     "lighton_ocr": Vision("LightOnOCR", ("vision_encoder", "vision_projection")),
     "llama4": Vision("Llama 4", ("vision_model", "multi_modal_projector")),
