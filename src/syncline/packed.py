@@ -138,14 +138,15 @@ class PackedBatch:
         if not any(self.replays) and not any(self.pictures):
             return paths
         digests = sorted({shown.picture.digest for own in self.pictures for shown in own})
-        keys = {digest: FIRST_KEY + index for index, digest in enumerate(digests)}
+        keys = {digest: FIRST_KEY + 2 * index for index, digest in enumerate(digests)}
         for index, (replay, pictures) in enumerate(zip(self.replays, self.pictures, strict=True)):
             path = np.frombuffer(paths[index], TOKEN).copy()
             located = locate(path, pictures)
             marks = replay.marks[: len(path)] if replay else np.empty(0, np.uint32)
             path[: len(marks)] ^= marks
             for shown, own in located:
-                path[own] = keys[shown.picture.digest] ^ (len(marks) and xxh32_intdigest(path[own].tobytes()))
+                key = keys[shown.picture.digest] + (len(own) < shown.tokens)  # a last token is no input
+                path[own] = key ^ (len(marks) and xxh32_intdigest(path[own].tobytes()))
             paths[index] = path.tobytes()
         return paths
 

@@ -126,6 +126,21 @@ def test_a_prefix_with_a_picture_runs_apart(vision_model, family, monkeypatch):
     assert calls == [False, True, True]  # the forward-only pass, and the step with its recomputation
 
 
+@pytest.mark.parametrize("tokens", [4, 400])
+def test_a_sequence_that_ends_on_a_picture_changes_no_other(vision_model, tokens):
+    """The first has its picture's last token for its last input, and the second has it for no input."""
+    folder, images = vision_model("gemma3"), images_of([1])
+    ids, model = vision.token_ids(folder, "Look at this: {}", images), vision.load(folder)
+    prompt = ids[: np.flatnonzero(np.array(ids) == model.config.image_token_id)[-1] + 1]
+    answers = [[5], [6, 7, 8, 9], [7, 7, 8, 9], [9, 7, 8, 9]]
+    stock = torch.cat([vision.logprobs(model, folder, prompt, each, images) for each in answers]).detach()
+    with ranks.start(folder, f"trainer.micro_batch_tokens={tokens}", publish=False) as runtime:
+        (shown,) = packed(runtime, [(prompt, [5], [1])]).pictures
+        whole = [(prompt, each, None, shown) for each in answers]
+        for rows in (whole, [*whole, (prompt[:2], prompt[2:], [0], shown)]):
+            np.testing.assert_allclose(runtime.forward(PackedBatch.of(rows))[: len(stock)], stock, atol=1e-4)
+
+
 @pytest.mark.parametrize("family", NAMED)
 def test_the_same_text_with_another_picture_has_other_logprobs(vision_model, family):
     folder = vision_model(family)

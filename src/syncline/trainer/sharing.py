@@ -10,6 +10,7 @@ from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 from syncline.packed import TOKEN, PackedBatch, shared_tokens
+from syncline.pictures import Located
 from syncline.trainer.partition import Cuts, partition, sorted_bundles
 
 logger = logging.getLogger(__name__)
@@ -167,7 +168,11 @@ class _Cutter:
         self._batch, self._budget, self._pass_tokens, inputs = batch, budget, pass_tokens, batch.paths()
         self._bundles, self._cuts = sorted_bundles(inputs, batch.bundles.tolist())
         self._all = _Span(0, len(self._bundles))
-        common = [_common_tokens([inputs[index] for index in bundle]) for bundle in self._bundles]
+        longest = list(map(_longest_prefix, inputs, batch.located()))
+        common = [
+            min(_common_tokens([inputs[index] for index in bundle]), *(longest[index] for index in bundle))
+            for bundle in self._bundles
+        ]
         # Before each bundle: the prefix that it may have with the one before.
         self._depths = list(map(min, self._cuts.shared, [0, *common], common))
 
@@ -234,9 +239,13 @@ class _Cutter:
 
 
 def _common_tokens(inputs: list[bytes]) -> int:
-    """The longest prefix of them all that leaves each a token of its own."""
-    shortest = min(map(len, inputs)) // TOKEN.itemsize
-    return max(0, min(shortest - 1, shared_tokens(min(inputs), max(inputs))))
+    return shared_tokens(min(inputs), max(inputs))
+
+
+def _longest_prefix(path: bytes, located: Located) -> int:
+    """It leaves the sequence a token of its own. It never ends inside a picture, whose tokens may see ahead."""
+    last = max(0, len(path) // TOKEN.itemsize - 1)
+    return int(located[-1][1][0]) if located and located[-1][1][-1] == last else last
 
 
 def _gaps(within: _Span, spans: list[_Span]) -> Iterator[_Span]:
