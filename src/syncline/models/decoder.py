@@ -79,9 +79,8 @@ class Decoder(nn.Module):
         self._deepstack = vision.deepstack if vision else 0
         # Later stages' layers get their features beside the hidden states.
         self._handed_on = max(0, self._deepstack - len(spans[0])) if spans else 0
-        self.stage_width = (  # a token's, between stages
-            self._inputs.width if self._inputs else config.hidden_size * (1 + self._handed_on)
-        )
+        # A token's, between stages.
+        self.stage_width = self._inputs.width if self._inputs else config.hidden_size * (1 + self._handed_on)
         self.placements |= {place.spec.name: [place] for place in self._add_ends(original)}
         fuse_norms(self.model, self.family.norms_from_zero)
         for name, parameter in self.named_parameters():
@@ -90,9 +89,8 @@ class Decoder(nn.Module):
         self.placements |= self.sight.placements("sight") if self.sight else {}
         # Rounded to the compute dtype, as transformers rounds it.
         scale = torch.tensor(getattr(original.embed_tokens, "scalar_embed_scale", 1), dtype=dtype).item()
-        self._input_scale = getattr(
-            config, self.family.embedding_multiplier, 1
-        )  # of a picture's features too
+        # This one scales a picture's features too.
+        self._input_scale = getattr(config, self.family.embedding_multiplier, 1)
         self._embedding_scale = scale * self._input_scale
         self._logit_divisor = 1 if spec.scores else getattr(config, self.family.logit_divisor, 1)
         self._rotary = RotaryTables(

@@ -25,6 +25,8 @@ class PassPictures:
 
     def add(self, located: Located, start: int, stop: int) -> None:
         """Those positions of a sequence."""
+        if not located:  # it may be one token of a long one
+            return self._add_text(start, stop)
         length = max([stop, *(own[-1] + 1 for _, own in located)])
         owners = np.full((2, length), -1)
         for shown, own in located:
@@ -35,6 +37,12 @@ class PassPictures:
             self._rotary.append(rotary_positions(length, located)[:, start:stop])
         if self._vision and self._vision.both_ways != "none":
             self._distances.append((run_ends(length, located) - np.arange(length))[start:stop])
+
+    def _add_text(self, start: int, stop: int) -> None:
+        self._owners.append(np.full((2, stop - start), -1))
+        if self._vision and self._vision.mrope:
+            self._rotary.append(np.tile(np.arange(start, stop), (3, 1)))
+        self._distances.append(np.zeros(stop - start, dtype=np.int64))
 
     def seen(
         self, device: torch.device, own: Any = slice(None), kept: KeptFeatures | None = None

@@ -18,17 +18,14 @@ class PassTokens(NamedTuple):
     ids: list[int]
     positions: list[int]
     shifted: list[int] | None = None  # rotary positions, where those of mere text aren't `positions`
-    pictures: PassPictures | None = (
-        None  # if the pass computes a prompt up to one's end. It has the rotary positions
-    )
+    # If the pass computes a prompt up to one's end. It has the rotary positions.
+    pictures: PassPictures | None = None
 
     @classmethod
     def of(cls, spans: Sequence[Span], vision: Vision | None = None) -> Self:
         if all(span.stop - span.start == 1 for span in spans):
-            ids, positions = (
-                [span.branch.tokens[span.start] for span in spans],
-                [span.start for span in spans],
-            )
+            ids = [span.branch.tokens[span.start] for span in spans]
+            positions = [span.start for span in spans]
         else:
             ids = [token for span in spans for token in span.branch.tokens[span.start : span.stop]]
             positions = [position for span in spans for position in range(span.start, span.stop)]
