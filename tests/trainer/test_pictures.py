@@ -11,7 +11,9 @@ from syncline.algorithms.offline_losses import LikelihoodLoss
 from syncline.errors import RunError
 from syncline.models.tower import Tower
 from syncline.packed import PackedBatch
+from syncline.pictures import Shown
 from syncline.pretrained.names import names_of
+from syncline.trainer.partition import partition
 from tests import ranks, vision
 from tests.matrix import case
 from tests.models.folders import edit_weights
@@ -160,6 +162,16 @@ def test_the_policy_and_its_reference_encode_each_picture_once(vision_model, mon
         runtime.forward(batch := packed(runtime, sequences(folder)), "reference")
         runtime.forward_backward(batch, LikelihoodLoss())
     assert len(calls) == len(SIZES)
+
+
+def test_groups_that_differ_only_in_their_pictures_stay_whole():
+    batch = PackedBatch.of(
+        ([1, 9, 9, 2], [10 + member] * length, None, (Shown(vision.picture(seed), 9, 2),))
+        for seed, length in enumerate([20, 20, 23, 23])
+        for member in range(16)
+    )
+    for (places,) in partition(batch, 4, None):
+        assert len({place // 16 for place in places}) == 1
 
 
 def test_a_rank_refuses_a_tower_that_changed_on_disk(tmp_path):

@@ -76,11 +76,15 @@ def partition(
     Every rank gets as many micro-batches, `at_least` or more, since sharded ranks move in step; some
     may be empty. None packs to more than `max_tokens`, except for a longer sequence or bundle, which runs alone.
     """
-    bundles, anywhere = sorted_bundles(batch.paths(), batch.bundles.tolist())
+    bundles, anywhere = sorted_bundles(paths := batch.paths(), batch.bundles.tolist())
     limit = max_tokens or anywhere.most
     per_rank = _per_rank(anywhere, ranks, limit, at_least)
     cuts = anywhere.into(ranks * per_rank)
-    prompts = [batch.prompts[bundle[0]] for bundle in bundles]
+    # The same words about another picture are another group's.
+    prompts = [
+        paths[first][: len(batch.prompts[first])] if batch.pictures[first] else batch.prompts[first]
+        for first, *_ in bundles
+    ]
     groups = [place for place, (a, b) in enumerate(pairwise([None, *prompts, ...])) if a != b]
     whole = anywhere.only(groups).into(ranks * per_rank)
     if max(whole.sizes(), default=0) <= min(limit, max(cuts.sizes(), default=0) * _WHOLE_GROUP_SLACK):
