@@ -13,7 +13,7 @@ from syncline.checkpoint.form import ASSEMBLIES, CARRIED, assemblies_in, in_file
 from syncline.checkpoint.manifest import Manifest
 from syncline.checkpoint.model_files import write_model_files
 from syncline.checkpoint.source import Source
-from syncline.checkpoint.stored import Stored
+from syncline.checkpoint.stored import Stored, of_role
 from syncline.checkpoint.writer import SaveJob, take_receipt
 from syncline.errors import RunError
 
@@ -73,7 +73,7 @@ def complete_folder(
     added = list(files)
     if "hf" in formats:
         # From the shards on disk: gathering from the ranks would stop their training.
-        added += hf.write_stored(folder, in_file_form(weights, assemblies), carried)
+        added += hf.write_stored(folder, in_file_form(weights, assemblies), of_role(carried, "policy"))
     if "flex" in formats:
         if carried:
             hf.write_file(folder / CARRIED, carried)

@@ -13,7 +13,7 @@ from syncline.checkpoint.manifest import has_manifest, read_manifest, write_mani
 from syncline.checkpoint.model_files import read_model_files, role_folder, settings_in, write_model_files
 from syncline.checkpoint.peft import Stack, has_adapters, write_adapters
 from syncline.checkpoint.source import Source, open_source
-from syncline.checkpoint.stored import PUBLISHED, Stored, is_moment
+from syncline.checkpoint.stored import PUBLISHED, Stored, is_moment, of_role, role_of
 from syncline.checkpoint.tensorfile import PIECE_NUMEL
 from syncline.config.checkpoint import Rule
 from syncline.errors import InputError, RunError
@@ -121,12 +121,16 @@ def policy_weights(source: Source) -> dict[str, Stored]:
 
 
 def carried_in(source: Source) -> dict[str, Stored]:
-    """An hf folder has them among its weights."""
-    if source.format == "hf" or source.role not in ("policy", PUBLISHED):
+    """Those of the models that it holds. An hf folder has them among its weights."""
+    if source.format == "hf":
         return {}
     if has_manifest(source.path) and CARRIED in (manifest := read_manifest(source.path)).files:
         flex.verify(source.path, manifest, [CARRIED])
-    return hf.read_tensors(source.path, [CARRIED]) if (source.path / CARRIED).exists() else {}
+    found = hf.read_tensors(source.path, [CARRIED]) if (source.path / CARRIED).exists() else {}
+    if source.role != "policy":
+        return of_role(found, "policy" if source.role == PUBLISHED else source.role)
+    roles = source.roles
+    return {name: each for name, each in found.items() if role_of(name) in roles}
 
 
 def _model_files(source: Source, with_state: bool) -> dict[str, bytes]:

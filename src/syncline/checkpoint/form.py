@@ -21,7 +21,7 @@ from syncline.shards.box import Box
 from syncline.shards.planner import cut
 
 ASSEMBLIES = "hf_tensors.json"  # the hf format's tensors that have other names or shapes than the shards'
-CARRIED = "carried.safetensors"  # the source's tensors that aren't the text model's
+CARRIED = "carried.safetensors"  # the sources' tensors that no decoder holds, named by role as the shards are
 _JSON = TypeAdapter(dict[str, Assembly])
 
 

@@ -11,7 +11,7 @@ import torch
 from syncline.checkpoint import dcp, flex, hf
 from syncline.checkpoint.manifest import MANIFEST, has_manifest, read_manifest
 from syncline.checkpoint.remap import apply_rules, matches
-from syncline.checkpoint.stored import Stored, is_moment, relative, role_of, role_prefix
+from syncline.checkpoint.stored import Stored, is_moment, of_role, relative, role_of, role_prefix
 from syncline.config.checkpoint import Keep, Rule
 from syncline.config.secrets import redacted
 from syncline.errors import InputError
@@ -41,9 +41,8 @@ class Source:
     def of_role(self, role: str) -> "Source":
         """One model's tensors and `keep` rules, under the names that the model has for them."""
         prefix = role_prefix(role)
-        tensors = {name.removeprefix(prefix): t for name, t in self.tensors.items() if role_of(name) == role}
         kept = [pattern.removeprefix(prefix) for pattern in self.kept if role_of(pattern) == role]
-        return replace(self, tensors=tensors, kept=kept, role=role)
+        return replace(self, tensors=of_role(self.tensors, role), kept=kept, role=role)
 
     def keeps(self, name: str) -> bool:
         """Whether a remap rule leaves this tensor at the value that it has before loading."""

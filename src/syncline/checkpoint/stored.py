@@ -88,5 +88,10 @@ def role_prefix(role: str) -> str:
     return "" if role == "policy" else f"roles.{role}."
 
 
+def of_role(tensors: Mapping[str, Stored], role: str) -> dict[str, Stored]:
+    """One model's, under the names that it has for them."""
+    return {name.removeprefix(role_prefix(role)): t for name, t in tensors.items() if role_of(name) == role}
+
+
 def role_of(name: str) -> str:
     return name.split(".")[1] if name.startswith("roles.") else "policy"

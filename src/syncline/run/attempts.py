@@ -87,7 +87,7 @@ def run_recipe(
         Progress() as progress,
         Monitor(folder, config, progress) as monitor,
     ):
-        outputs = Outputs(folder, progress, monitor, files, read_form(inputs.spec, folder.path))
+        outputs = Outputs(folder, progress, monitor, files, read_form(inputs, folder.path))
         restarts = Restarts(config.cluster.max_restarts)
         attempts = _Attempts(recipe, evaluate, inputs, task, outputs, final, read, cluster, restarts, limit)
         while True:

@@ -7,6 +7,7 @@ from typing import Any
 
 from syncline.checkpoint.hf import NotWritten, add_carried
 from syncline.checkpoint.model_files import write_model_files
+from syncline.checkpoint.stored import of_role
 from syncline.cluster.group import WorkerGroup
 from syncline.errors import RunError
 from syncline.models.spec import ModelSpec
@@ -55,8 +56,8 @@ def write_export(
                 surviving, NotWritten, Worker.export, draft, dtype, 0o666, form.assemblies
             )[0]:
                 raise fault
-            elif form.carried:
-                add_carried(draft, form.carried)
+            elif carried := of_role(form.carried, "policy"):
+                add_carried(draft, carried)
             require_held()
             if folder.is_first_release():
                 folder.adopt(unedited_since_first_release(spec, folder.path))

@@ -9,7 +9,7 @@ from typing import Any
 
 from syncline.checkpoint.form import assembly_files, set_aside
 from syncline.checkpoint.model_files import read_model_files, role_folder, settings_in, with_settings
-from syncline.checkpoint.stored import Stored
+from syncline.checkpoint.stored import Stored, role_prefix
 from syncline.models.classifier import SCORES_AFTER_EOS
 from syncline.models.processor_files import processor_settings
 from syncline.models.saving import (
@@ -19,7 +19,7 @@ from syncline.models.saving import (
     save_as_first_release,
 )
 from syncline.models.spec import ModelSpec
-from syncline.models.variants import leaves_whole, without_tower
+from syncline.models.variants import leaves_whole
 from syncline.pretrained.form import carried_tensors, file_assemblies
 from syncline.runtime.adapters import adapter_assemblies, adapter_files
 from syncline.runtime.inputs import Inputs
@@ -54,14 +54,27 @@ class Form:
     """How the policy's tensors go into the hf format, and what goes with them. LoRA reads its base anew."""
 
     assemblies: Mapping[str, Assembly]
-    carried: Mapping[str, Stored]
+    carried: Mapping[str, Stored]  # of every model that trains, by its names in a checkpoint
 
 
-def read_form(spec: ModelSpec, scratch: Path | None = None) -> Form:
-    """It outlasts the model's files, with a copy of what it needs of them in `scratch`."""
-    if spec.lora:
-        return Form(adapter_assemblies(spec), {})
-    return Form(file_assemblies(spec), set_aside(carried_tensors(spec), scratch))
+def read_form(inputs: Inputs, scratch: Path | None = None) -> Form:
+    """It outlasts the models' files, with a copy of what it needs of them in `scratch`."""
+    carried = {
+        role_prefix(role) + name: each
+        for role, spec in {"policy": inputs.spec, **_other_saved_models(inputs)}.items()
+        if not spec.lora
+        for name, each in carried_tensors(spec).items()
+    }
+    return Form(_assemblies(inputs.spec), set_aside(carried, scratch))
+
+
+def _other_saved_models(inputs: Inputs) -> dict[str, ModelSpec]:
+    roles = inputs.topology.trained_roles[1:] if "flex" in inputs.config.checkpoint.save_formats else ()
+    return {role: inputs.topology.roles[role].spec for role in roles}
+
+
+def _assemblies(spec: ModelSpec) -> dict[str, Assembly]:
+    return adapter_assemblies(spec) if spec.lora else file_assemblies(spec)
 
 
 def model_files(inputs: Inputs) -> Files:
@@ -75,15 +88,11 @@ def model_files(inputs: Inputs) -> Files:
 
 def checkpoint_files(inputs: Inputs, files: Files, form: Form) -> Files:
     """`files` are the `model_files`."""
-    topology = inputs.topology
     files = adapter_files(inputs.spec, files) if inputs.spec.lora else dict(files)
     files |= assembly_files(form.assemblies)
-    for role in topology.trained_roles[1:] if "flex" in inputs.config.checkpoint.save_formats else ():
-        spec = topology.roles[role].spec
-        if spec.scores and not spec.lora and spec.source.tower == "frozen":  # only the policy's is carried
-            spec = without_tower(spec)
+    for role, spec in _other_saved_models(inputs).items():
         own = adapter_files(spec, _files(spec, inputs)) if spec.lora else _files(spec, inputs)
-        own |= assembly_files(adapter_assemblies(spec) if spec.lora else file_assemblies(spec))
+        own |= assembly_files(_assemblies(spec))
         files |= {role_folder(role) + name: data for name, data in own.items()}
     return files
 

@@ -79,7 +79,7 @@ class Saver:
 
     def __init__(self, inputs: Inputs, record: SavedState) -> None:
         self._inputs, self._record, self._read = inputs, record, list(inputs.model_folders())
-        self._model_files, self._form = model_files(inputs), read_form(inputs.spec)
+        self._model_files, self._form = model_files(inputs), read_form(inputs)
         self._checkpoint_files = checkpoint_files(inputs, self._model_files, self._form)
 
     def save(
