@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -17,11 +18,13 @@ from syncline.errors import InputError
 from syncline.models.processor import Processor
 from syncline.models.spec import find_model
 from syncline.recipes.check import check
+from syncline.run.task import read_rows
+from syncline.runtime.inputs import read_model
 from syncline.samples import Completion, EpisodeRecord, Prompt
 from tests import tiny, vision
 from tests.matrix import case
-from tests.models.folders import weights_in
-from tests.runtime.test_towers import LORA, assert_close, opened, ours, samples_of
+from tests.models.folders import edit_json, edit_weights, weights_in
+from tests.runtime.test_towers import LORA, assert_close, opened, ours, samples_of, shapes_in, step
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::UserWarning"),
@@ -146,6 +149,54 @@ def test_ppo_resumes_with_a_critic_that_sees(vision_model, tmp_path, critic):
         assert not torch.equal(before[name], after[name])
 
 
+@pytest.mark.parametrize(
+    ("family", "tower"),
+    [
+        ("idefics3", "frozen"),
+        *(case(each, "frozen", always=False) for each in ("gemma3", "qwen3_vl", "llava")),
+        case("gemma4", "full", always=False),
+    ],
+)
+def test_a_converted_critic_sees_as_it_did(vision_model, tmp_path, family, tower):
+    source = vision_model(family)
+    critic = f"roles.critic.model={{path: {source}, tower: {tower}}}"
+    with opened(source, critic, "checkpoint.save_formats=both") as runtime:
+        step(runtime, "critic")
+        runtime.save(tmp_path / "saved")
+        values = ours(runtime, "critic")
+    convert(tmp_path / "saved", tmp_path / "dcp", "dcp")
+    convert(tmp_path / "dcp", tmp_path / "critic", "hf", role="critic")
+    convert(tmp_path / "dcp", tmp_path / "policy", "hf")
+    assert shapes_in(tmp_path / "saved") == shapes_in(tmp_path / "policy") == shapes_in(source)
+    with opened(source, f"roles.critic.model={tmp_path / 'critic'}") as runtime:
+        assert_close(ours(runtime, "critic"), values)
+    assert values.abs().min() > 0
+
+
+def test_a_run_outlasts_files_that_go_before_its_first_picture(vision_model, tmp_path):
+    source = shutil.copytree(vision_model(), tmp_path / "source")
+    config = config_of(source, tmp_path / "rl", "grpo", "batch_size=1", "max_steps=2", "sync.validate=false")
+    rows = [{"prompt": [{"role": "user", "content": "Hi"}]}, {"prompt": asked(image=vision.noise(1, SIZE))}]
+
+    def removing(completions, **_):
+        shutil.rmtree(source, ignore_errors=True)
+        return [*range(len(completions))]
+
+    syncline.train(load_config(config, ["data.train=null", "rewards=[]"]), rewards=[removing], dataset=rows)
+    assert shapes_in(tmp_path / "rl/run/final") == shapes_in(vision_model())
+
+
+def test_rows_of_text_keep_the_tokenizers_template(vision_model, tmp_path):
+    source = shutil.copytree(vision_model(), tmp_path / "source")
+    (source / "chat_template.json").write_text(json.dumps({"chat_template": "{{ messages }}"}))
+    config = config_of(source, tmp_path / "rl", "grpo")
+    rows = read_rows(config, "train", None)
+    assert read_model(config, rows=[rows]).tokenizer.chat_template == "{{ messages }}"
+    rows.has_pictures = False
+    own = (source / "chat_template.jinja").read_text()
+    assert read_model(config, rows=[rows]).tokenizer.chat_template == own
+
+
 @pytest.mark.exhaustive
 def test_a_teacher_follows_the_policys_processor(vision_model, tmp_path):
     """It is the student's own model, so on the same pictures they don't differ."""
@@ -229,3 +280,15 @@ def test_check_covers_pictures(vision_model, tmp_path, family, algorithm, keys, 
     findings = check(config_of(vision_model(family), tmp_path / "checked", algorithm, *keys), layers)
     assert [each for each in findings if not each.passed] == []
     assert any(each.text.startswith("transformers, with pictures: gradient") for each in findings)
+
+
+def test_check_rounds_no_dequantised_weight(vision_model, tmp_path):
+    def quantise(tensors):
+        for name in [name for name in tensors if name.endswith("q_proj.weight")]:  # the tower's too
+            tensors[name] = (tensors[name] / 0.01).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = torch.full((1, 1), 0.01)
+
+    edit_weights(source := shutil.copytree(vision_model(), tmp_path / "source"), quantise)
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    edit_json(source / "config.json", quantization_config=fp8)
+    assert all(each.passed for each in check(config_of(source, tmp_path / "checked", "dpo"), None))

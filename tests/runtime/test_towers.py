@@ -195,12 +195,12 @@ def test_a_tower_resumes_on_another_layout(gemma, trained, kind, layout):
 @pytest.mark.parametrize(
     ("was", "part", "now", "state", "refusal"),
     [
-        ("full", "export", "full", "weights", None),
+        case("full", "export", "full", "weights", None, always=False),
         ("full", "saved", "frozen", "weights", "has its own model.*Set model.tower=full"),
         ("full", "export", "frozen", "weights", "has its own .*or set model.tower=full"),
         ("frozen", "saved", "full", "weights", None),
         ("frozen", "saved", "full", "all", "no optimizer state for model.tower=full"),
-        ("lora, lora", "saved", "lora, frozen", "weights", "has adapters in its vision tower"),
+        case("lora, lora", "saved", "lora, frozen", "weights", "has adapters in its vision", always=False),
         case("lora, frozen", "saved", "lora, lora", "weights", None, always=False),
         case("lora, frozen", "saved", "lora, full", "weights", None, always=False),
         case("lora, full", "saved", "lora, full", "all", None, always=False),

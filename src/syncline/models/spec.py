@@ -72,6 +72,7 @@ class ModelSpec:
     # Once its weights have been looked at: a hash of its vision tower's frozen tensors, or what is wrong with them.
     tower_digest: str = ""
     tower_fault: str | None = None
+    rows_have_pictures: bool | None = None  # None if there are no rows to tell by
 
     def trains(self, name: str) -> bool:
         """Whether training changes the tensor of that name."""
@@ -237,13 +238,19 @@ class ModelSpec:
         if (template := self.source.chat_template) is not None:
             is_text = "{{" in template or "{%" in template
             tokenizer.chat_template = template if is_text else read_text(Path(template), template)
-        elif self.vision or (self.multimodal and not tokenizer.chat_template):
+        elif self._takes_processors_template or (self.multimodal and not tokenizer.chat_template):
             tokenizer.chat_template = self._processors_template() or tokenizer.chat_template
         return tokenizer
 
     def stored_tokenizer(self) -> Any:
         config = self.multimodal or self.config
         return load_tokenizer(self._place, self.tokenizer_folder, config, self.source.trust_remote_code)
+
+    @property
+    def _takes_processors_template(self) -> bool:
+        """For text the tokenizer's is better, as a processor's may show no tools."""
+        is_asked = self.rows_have_pictures is not False or self.source.changed("tower", "processor")
+        return bool(self.vision and is_asked)
 
     def _processors_template(self) -> str | None:
         """From the files that a processor prefers to chat_template.jinja, and that a tokenizer doesn't read."""

@@ -12,8 +12,6 @@ from syncline.models.tower import Tower
 from syncline.pictures import Picture
 from syncline.shards.box import Shard
 
-_TRIED_SIZE = 320, 240
-
 
 def require_sight(spec: ModelSpec) -> None:
     if spec.why_blind and (keys := spec.source.changed("tower", "processor")):
@@ -22,12 +20,15 @@ def require_sight(spec: ModelSpec) -> None:
         )
 
 
-def try_processor(spec: ModelSpec) -> None:
-    """On one picture, and through a tower of one layer, which gives as many features as the whole would."""
+def plain_picture() -> Picture:
     from PIL import Image
 
-    picture = Picture.of(Image.new("RGB", _TRIED_SIZE, "teal"))  # Idefics3 takes tiles of zeros for padding
-    place = f"model.processor={spec.source.processor}"
+    return Picture.of(Image.new("RGB", (320, 240), "teal"))  # Idefics3 takes tiles of zeros for padding
+
+
+def try_processor(spec: ModelSpec) -> None:
+    """On one picture, and through a tower of one layer, which gives as many features as the whole would."""
+    picture, place = plain_picture(), f"model.processor={spec.source.processor}"
     try:
         _, shown = Processor(spec).show(picture)
         tower = Tower(_with_one_layer(spec), torch.device("cpu"), torch.float32, _zero)

@@ -19,9 +19,7 @@ _PATCHES_PER_TOKEN = 4
 class TowerKey(NamedTuple):
     """Models with equal ones share a rank's tower."""
 
-    weights: tuple[
-        Path, tuple[Path, ...], bool
-    ]  # the files, the adapters on them, and whether it trains whole
+    weights: tuple[Path, tuple[Path, ...], bool]  # the files, their adapters, and whether it trains whole
     processor: tuple[Path, str]
 
 

@@ -51,13 +51,10 @@ def leaves_whole(spec: ModelSpec) -> bool:
     return spec.multimodal is not None and not (spec.scores and spec.why_blind)
 
 
-def text_scorer(spec: ModelSpec) -> ModelSpec:
-    """A reward model that meets no picture needs no tower, unless only the whole model would load it."""
-    is_plain = spec.scores and spec.classifier and not spec.source.changed("tower", "processor")
-    return without_tower(spec) if is_plain else spec
-
-
-def without_tower(spec: ModelSpec) -> ModelSpec:
+def text_scorer(spec: ModelSpec, is_exported: bool) -> ModelSpec:
+    """A scorer that meets no picture needs no tower, unless only the whole model would load its export."""
+    if not spec.scores or (is_exported and not spec.classifier) or spec.source.changed("tower", "processor"):
+        return spec
     return replace(spec, tower_fault="it is trained on text alone. Train it on rows with pictures.")
 
 

@@ -54,12 +54,8 @@ def carried_tensors(spec: ModelSpec) -> dict[str, Stored]:
     kept = {
         name: new for name, new in skipped.items() if new not in held and not is_dropped(spec, names, new)
     }
-    if (
-        spec.scores
-        and not classifier_name(spec.multimodal)
-        and not spec.tied_in_files
-        and names.head in found
-    ):
+    has_no_class = spec.scores and not classifier_name(spec.multimodal)
+    if has_no_class and not spec.tied_in_files and names.head in found:
         kept[found[names.head].parts[0].source] = names.head  # the only class that loads it has that head
     is_changed = kept and (spec.adapters or spec.is_resized)  # an adapter may change a tower too
     merged = stored_tensors(spec) if is_changed else {}

@@ -1,8 +1,8 @@
-"""A vision tower's stored tensors. The frozen ones are hashed at the start, and read by a rank at its first picture."""
+"""A vision tower's stored tensors. The frozen ones are hashed at the start, and a rank checks them as it reads them."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from syncline.checkpoint.stored import Stored, is_moment
 from syncline.errors import InputError, RunError
 from syncline.models.spec import ModelSpec
 from syncline.models.tower import Tower, tower_tensors, trained_shapes
+from syncline.models.tower_keys import plain_picture
 from syncline.models.tower_sizes import tower_key
 from syncline.pretrained.names import names_of
 from syncline.pretrained.weights import are_equal, stored_tensors
@@ -79,7 +80,14 @@ class Towers:
     def __init__(self, device: torch.device) -> None:
         self._device, self._towers = device, dict[object, Tower]()
 
-    def get(self, spec: ModelSpec, dtype: torch.dtype) -> Tower:
+    def lender(self, spec: ModelSpec, dtype: torch.dtype) -> Callable[[], Tower]:
+        """Where pictures are certain it reads the files now, since they may be gone by this rank's first one."""
+        get = cache(partial(self._get, spec, dtype))
+        if spec.rows_have_pictures and not spec.why_blind:
+            get().inputs(plain_picture())  # which loads its processor
+        return get
+
+    def _get(self, spec: ModelSpec, dtype: torch.dtype) -> Tower:
         if (key := (tower_key(spec), dtype)) not in self._towers:
             self._towers[key] = Tower(spec, self._device, dtype, partial(_read, spec))
         return self._towers[key]

@@ -75,7 +75,8 @@ def check(config: Config, layers: int | None) -> list[Finding]:
         _FLOAT32 + _UNCUT if is_online else ["dtype=float32"],
     )
     rows = read_rows(config, "train", None)
-    whole = read_model(config, reward_models(config.rewards), must_fit="step" if layers is None else None)
+    models = reward_models(config.rewards)
+    whole = read_model(config, models, must_fit="step" if layers is None else None, rows=[rows])
     split = whole if layers is None else _shortened(whole, layers)
     alone, sources = _in_one_process(split), starting_weights(whole).sources
     if config.lora is not None:  # as adapters start, B is zero, and so would A's gradient be
@@ -314,5 +315,8 @@ def _original(spec: ModelSpec, source: Source, names: Names, is_cut: bool) -> Or
             )
         if not spec.why_blind:
             ours = in_file_form(ours, file_assemblies(spec)) | carried_tensors(spec)
-        weights = {name: each.read(dtype=each.dtype) for name, each in ours.items()}
+        # Not in their own dtype, which would round what is dequantised or merged.
+        weights = {
+            n: t.read() if t.dtype.is_floating_point else t.read(dtype=t.dtype) for n, t in ours.items()
+        }
     return Original(spec, weights, added, names.in_whole)

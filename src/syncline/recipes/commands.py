@@ -96,6 +96,7 @@ def _read_inputs(
         config,
         provenance.pinned_rewards(task.reward_models),
         started=provenance.recorded.started,
+        rows=[rows] if eval_rows is None else [rows, eval_rows],
         is_text_only=not may_see and not (eval_rows and eval_rows.has_pictures),
     )
     for role in () if may_see else inputs.topology.roles.values():
@@ -119,7 +120,7 @@ def evaluate(config: Config, shown_samples: int | None) -> dict[str, float]:
         )
     with Task(config, config.rewards) as task, Progress() as progress:
         rows = read_rows(config, "eval", task.scorer)
-        inputs = read_model(config, task.reward_models, trains=False)
+        inputs = read_model(config, task.reward_models, trains=False, rows=[rows])
         task.held_out = tokenised(inputs, rows, task.toolbox)
         with Runtime.open(inputs, starting_weights(inputs)) as runtime:
             task.use(runtime)

@@ -122,6 +122,8 @@ def plan_example(plan: Plan) -> list[Piece]:
     """From the first rows alone, so that a large dataset is neither read nor downloaded."""
     config = plan.config
     rows = read_rows(config, "train", None, first=EXAMPLE_ROWS)
-    inputs = read_model(config, reward_models(config.rewards), planned_for=plan.topology.hardware)
+    inputs = read_model(
+        config, reward_models(config.rewards), planned_for=plan.topology.hardware, rows=[rows]
+    )
     with Toolbox(config) as toolbox:
         return example_pieces(tokenised(inputs, rows, toolbox), config)

@@ -76,7 +76,7 @@ def sample(config: Config, out: Path, n: int, started: float | None = None) -> N
         written = read_rows(config, "train", None, state={}, as_written=True)
         if len(written) != len(rows):
             raise InputError("data.train changed while it was read. Run the command again once it is whole.")
-        inputs = read_model(config, models, trains=False, started=provenance.recorded.started)
+        inputs = read_model(config, models, trains=False, started=provenance.recorded.started, rows=[rows])
         task.train = tokenised(inputs, rows, task.toolbox)
         job = _job(inputs, rows, n, provenance)
         with RunFolder(out, "OUT") as folder:

@@ -65,7 +65,7 @@ def model_changes(was: ModelIdentity, now: ModelIdentity) -> Iterator[str]:
         yield f"its tower (model.tower) was {was.tower!r} and is now {now.tower!r}"
     if was.processor != now.processor:
         yield f"its processor (model.processor) was {was.processor} and is now {now.processor}"
-    elif was.processor_files not in (None, now.processor_files):
+    elif was.processor_files and now.processor_files not in (None, was.processor_files):
         yield "its processor's files have changed"
     if was.tokenizer != now.tokenizer:
         yield "its tokenizer has changed"

@@ -151,15 +151,22 @@ def read_model(
     planned_for: Hardware | None = None,
     started: datetime | None = None,
     must_fit: Literal["step", "weights"] | None = "step",
+    rows: Sequence[Rows] = (),
     is_text_only: bool = False,
 ) -> Inputs:
     """With `planned_for`, no device is looked for, and no weights are fetched or looked at.
-    `must_fit` is what the caller is certain to hold, and `is_text_only` says that no picture will come."""
+    `must_fit` is what the caller is certain to hold, and `rows` what it will read. `is_text_only` says that no
+    picture will come from elsewhere either."""
     needs_device = planned_for is None
     started, hardware = started or datetime.now(), planned_for or find_hardware(config, needs_device)
     models = find_models(config, reward_models, trains, started)
+    if rows:
+        has_pictures = any(each.has_pictures for each in rows)
+        models = models.changed(lambda spec: replace(spec, rows_have_pictures=has_pictures))
     if is_text_only:
-        models = replace(models, specs={**models.specs, "policy": text_scorer(models.specs["policy"])})
+        models = replace(
+            models, specs={n: text_scorer(each, n == "policy") for n, each in models.specs.items()}
+        )
     # Before any weights are downloaded.
     topology = resolve_topology(config, models, hardware, trains=trains)
     if needs_device and must_fit:

@@ -55,9 +55,10 @@ class Worker:
         with out_of_memory(topology, "while making room for the sampler's weights", "sampler"):
             self.engine = self._make_engine(topology.sampler) if samples and topology.sampler else None
         towers = Towers(rank.device)
-        for decoder in (each.decoder for each in (*self.trainers.values(), self.engine) if each):
-            if decoder.sight:
-                decoder.sight.tower = partial(towers.get, decoder.spec, decoder.dtype)
+        with out_of_memory(topology, "while making room for the vision tower", "weights"):
+            for decoder in (each.decoder for each in (*self.trainers.values(), self.engine) if each):
+                if decoder.sight:
+                    decoder.sight.tower = towers.lender(decoder.spec, decoder.dtype)
         self._sampler_shards = (
             [*self.engine.decoder.shards(), *self.engine.decoder.buffer_shards()] if self.engine else []
         )

@@ -32,7 +32,7 @@ class RankPlan:
     """Bytes on one rank. The parts of a step, and the KV cache, are largest at different times."""
 
     trainer_state: int = 0  # between steps: master weights, optimizer moments, frozen models' weights
-    frozen_towers: int = 0  # from a rank's first picture on
+    frozen_towers: int = 0
     step_buffers: int = 0  # during a step: gradients and gathered weights
     activations: int = 0
     logits: int = 0
@@ -44,9 +44,7 @@ class RankPlan:
     least_weights: int = 0  # what it is certain to hold in a forward pass, however short the samples
     least_step: int = 0  # and in a step
     kv_missing: int = 0  # what the cache lacks to hold one sample
-    host_copies: int = (
-        0  # in the host's memory, beside the peak: a save's copy, offload, and pictures' features
-    )
+    host_copies: int = 0  # on the host, beside the peak: a save's copy, offload, and pictures' features
     sync_received: int = 0
 
     @property
