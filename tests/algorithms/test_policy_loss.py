@@ -8,6 +8,7 @@ from syncline.algorithms.entropy import top_entropy_mask
 from syncline.algorithms.off_policy import Correction
 from syncline.algorithms.policy_loss import PolicyBatch, PolicyLoss, kl_estimate
 from syncline.config.algorithm.policy import GrpoKeys
+from syncline.pictures import Picture, Shown
 
 
 def one_sample(tokens, advantage, scored=None, **more):
@@ -92,6 +93,17 @@ def test_rounding_never_parts_the_entropies_of_tokens_that_follow_the_same_text(
     entropies = np.array([1, 3, 0, 1, 3 + 1e-7, 0.5, 3 - 1e-7, 2.9999])
     mask = top_entropy_mask(PolicyBatch.of(sequences, advantages=np.zeros(8)), entropies, 0.1)
     assert np.flatnonzero(mask).tolist() == [1, 4, 6]
+
+
+def test_the_same_words_with_other_pictures_do_not_tie_in_entropy():
+    shown = [Shown(Picture(b"", digest, (1, 1)), 9, 1) for digest in "abcd"]
+    batch = PolicyBatch.of([([9, 1], [2], None, (each,)) for each in shown], advantages=np.zeros(4))
+    assert top_entropy_mask(batch, np.array([0.1, 0.4, 0.2, 0.3]), 0.25).tolist() == [
+        False,
+        True,
+        False,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(

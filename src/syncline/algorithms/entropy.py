@@ -27,8 +27,8 @@ def top_entropy_mask(batch: PackedBatch, entropies: np.ndarray, share: float) ->
 
 
 def _context_hashes(batch: PackedBatch) -> np.ndarray:
-    """[targets]: of all the tokens before each."""
-    inputs = [np.frombuffer(each, TOKEN) for each in batch.inputs()]
+    """[targets]: of all the tokens and pictures before each."""
+    inputs = [np.frombuffer(each, TOKEN) for each in batch.plain().paths()]
     salts = np.random.default_rng(0).integers(2**64, size=max(map(len, inputs)), dtype=np.uint64)
     targets = np.split(batch.targets, batch.target_counts.cumsum()[:-1])
     hashes = [
