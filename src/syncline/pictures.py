@@ -1,9 +1,8 @@
 """A picture as its file's bytes, and where its tokens lie in a sequence."""
 
 import io
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import accumulate
@@ -20,6 +19,8 @@ MAX_BYTES = 64 * 2**20
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow reads some others by running a program
 TOO_LARGE = "is over 64 MiB, the limit. Scale it down."
 _TOO_MANY_PIXELS = f"has over {MAX_PIXELS:,} pixels, the limit. Scale it down."
+_ORIENTATION = 0x0112
+_TURNS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # from that tag's values to Pillow's `Transpose`
 FIRST_KEY = 2**31  # no token has such an id
 
 
@@ -47,7 +48,19 @@ class Picture:
     def image(self) -> "Image":
         """As a person sees it: upright, in RGB, and on white where it is transparent."""
         with opened(io.BytesIO(self.data)) as image:
-            return _in_rgb(_upright(image))
+            return _seen(image)
+
+    def thumbnail(self, side: int) -> "Image":
+        with opened(io.BytesIO(self.data)) as image:
+            image.draft(None, (2 * side, 2 * side))  # a JPEG is decoded at down to an eighth of its size
+            (small := _seen(image)).thumbnail((side, side))
+            return small
+
+
+def file_kind(data: bytes) -> str:
+    """As in a suffix or a media type. Pillow calls a phone's JPEG with a depth map or a preview MPO."""
+    with opened(io.BytesIO(data)) as image:
+        return str(image.format).lower().replace("mpo", "jpeg")
 
 
 def as_images(value: Any) -> Any:
@@ -96,12 +109,9 @@ def opened(file: Any) -> Iterator["Image"]:
     """With only its header read. Whatever goes wrong in decoding it meanwhile is a PictureError too."""
     from PIL import Image
 
-    with _explained():
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(file, formats=FORMATS)
-        with image:
-            _check_pixels(image)
-            yield image
+    with _explained(), Image.open(file, formats=FORMATS) as image:
+        _check_pixels(image)
+        yield image
 
 
 def as_file(image: "Image") -> bytes:
@@ -109,7 +119,7 @@ def as_file(image: "Image") -> bytes:
         return picture.data
     with _explained():
         _check_pixels(image)
-        _in_rgb(_upright(image)).save(file := io.BytesIO(), "PNG", compress_level=1)
+        _seen(image).save(file := io.BytesIO(), "PNG", compress_level=1)
         return file.getvalue()
 
 
@@ -121,7 +131,7 @@ def _explained() -> Iterator[None]:
         yield
     except (PictureError, MemoryError):
         raise
-    except Image.DecompressionBombError:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise PictureError(_TOO_MANY_PIXELS) from None
     except Image.UnidentifiedImageError:
         raise PictureError("is not a JPEG, PNG, WebP, GIF, BMP or TIFF file. Save it as one.") from None
@@ -132,12 +142,27 @@ def _explained() -> Iterator[None]:
 def _check_pixels(image: "Image") -> None:
     if image.width * image.height > MAX_PIXELS:
         raise PictureError(_TOO_MANY_PIXELS)
+    if image.mode in ("I", "F"):
+        raise PictureError(
+            "has signed, 32-bit or float pixels, of no known range. Save it with 8 or 16 bits."
+        )
+
+
+def _seen(image: "Image") -> "Image":
+    """A copy with no tags: transformers would turn it again, and a comment may be of any size."""
+    (seen := _in_rgb(_upright(image))).info = {}
+    return seen
 
 
 def _upright(image: "Image") -> "Image":
-    from PIL import ImageOps
+    """Pillow's `exif_transpose` writes the other tags again, and fails on one of an odd type."""
+    from PIL import Image
 
-    return ImageOps.exif_transpose(image)
+    image.load()  # which turns a TIFF, and drops its tag
+    turn = None
+    with suppress(Exception):  # a viewer shows a picture whose tags are broken
+        turn = Image.Transpose(_TURNS[image.getexif()[_ORIENTATION]])
+    return image if turn is None else image.transpose(turn)
 
 
 def _in_rgb(image: "Image") -> "Image":

@@ -12,8 +12,9 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pandas
+import pyarrow.parquet
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from syncline import pictures
 from syncline.data.offline_examples import Demonstrations, LabelledAnswers, Preferences, Rankings
@@ -61,6 +62,7 @@ def test_every_form_of_a_row_is_one_prompt(read, vision_model):
         " a.png ",
         "e\u0301.png",
         "bare",
+        ".\\A.PNG",
         Path("a.png"),
         Path("a.png").absolute().as_uri(),
         A.data,
@@ -146,6 +148,44 @@ def test_a_picture_under_another_name_is_only_for_rewards(read):
     assert prompt.content == "What?" and prompt.columns["mask"].tobytes() == A.image().tobytes()
 
 
+def test_an_image_folders_metadata_names_its_pictures(read):
+    rows = [{"file_name": "a.png"}, {"file_names": ["a.png", "b.png"]}, {"file_name": "a.py"}]
+    Path("metadata.jsonl").write_text("\n".join(json.dumps(row | {"prompt": "What?"}) for row in rows))
+    prompts = read("metadata.jsonl")
+    assert [prompts[index].content for index in range(3)] == [ASKED, BOTH, "What?"]
+
+
+def test_a_run_of_the_first_release_keeps_its_columns_for_rewards(read, tiny_model):
+    rows = [{"prompt": "What?", "image": "logo.png", "audio": "a.wav"}]
+    prompt = read(rows, model=tiny_model(), keeps_every_row=True)[0]
+    assert (prompt.content, prompt.columns) == ("What?", {"image": "logo.png", "audio": "a.wav"})
+    with pytest.raises(InputError, match="logo.png is no file.* data.columns.row_image=image"):
+        read(rows)
+
+
+def test_no_url_in_an_image_column_is_fetched(hub):
+    """The hub would answer this one with a picture."""
+    url = f"{hub.url}/owner/model/resolve/{hub.commit_model({'a.png': A.data})}/a.png"
+    dataset = datasets.Dataset.from_list([{"prompt": "What?", "photo": url}])
+    dataset = dataset.cast_column("photo", datasets.Image())
+    pyarrow.parquet.write_table(dataset.data.table, "rows.parquet")
+    hub.commit({"train.parquet": Path("rows.parquet").read_bytes()})
+    sources = dataset, dataset.to_iterable_dataset(), dataset.with_transform(dict), "owner/set"
+    for source, first in (*((each, 4) for each in sources), ("owner/set", None)):
+        assert load_rows(source, {}, "data.train", first=first)[0]["photo"] == {"path": url}
+        with pytest.raises(InputError, match="none is fetched"):
+            load_rows(source, {"image": "photo"}, "data.train", first=first)
+    assert "decode_example" not in vars(dataset.features["photo"])
+
+
+def test_a_glance_reads_the_pictures_that_a_hub_dataset_has_as_files(hub):
+    files = hub.commits[hub.commit({})]
+    files |= {"README.md": b"---\nlicense: mit\n---\n", "a.png": A.data}
+    files["metadata.jsonl"] = b'{"file_name": "a.png", "prompt": "What?"}'
+    for first in (4, None):
+        assert load_rows("owner/set", {}, "data.train", first=first).loaded(0)["image"].image() == A.image()
+
+
 def test_a_large_photo_fits_a_row(read):
     data = vision.file_of(A.image(), "JPEG") + np.random.default_rng(0).bytes(12 * 2**20)
     pandas.DataFrame({"prompt": ["What?"], "Image": [data]}).to_parquet("rows.parquet", compression=None)
@@ -162,7 +202,10 @@ def test_a_bad_row_is_named_at_the_start_with_nothing_decoded(read, tiny_model, 
     monkeypatch.setattr(Picture, "of", None)
     Path("page.png").write_text("<html>")
     Path("vast.png").write_bytes(png_header(9000, 9000))
+    Image.new("F", (8, 8), 0.5).save("float.tif")
     faults = [
+        ({"image": "float.tif"}, "float.tif has signed, 32-bit or float pixels"),
+        ({"image": "file://[/gone.png"}, "gone.png is no file"),
         ({"image": "gone.png"}, r"the picture /.*gone.png is no file"),
         ({"image": "gone"}, "is 'gone', which is no picture, as it is in other rows"),
         ({"image": "page.png"}, "page.png is not a JPEG"),
@@ -279,6 +322,30 @@ def test_a_rotation_tag_is_applied_once(kind):
     assert found.shape == (32, 16, 3) and found[:14].min() > 245 and found[18:].max() < 10
     opened = Image.open(io.BytesIO(vision.file_of(stored, kind, exif=tags)))
     assert (np.asarray(Picture.of(opened).image()) == found).all()
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_every_rotation_is_applied_whatever_the_other_tags_are(kind):
+    for turn in range(10):
+        tags = b"Exif\0\0II*\0" + struct.pack("<IHHHII", 8, 2, 0x0112, 3, 1, turn)
+        sound, odd = (tags + struct.pack("<HHI4sI", tag, 2, 3, b"72", 0) for tag in (0x0131, 0x011A))
+        expected = ImageOps.exif_transpose(
+            Image.open(io.BytesIO(vision.file_of(A.image(), kind, exif=sound)))
+        )
+        found = Picture.of(vision.file_of(A.image(), kind, exif=odd)).image()
+        assert np.array_equal(found, expected) and not found.getexif()
+    assert pixels(A.image(), kind, exif=b"Exif\0\0not tags").shape[1::-1] == A.size
+
+
+def test_a_phones_photo_is_a_jpeg_with_an_upright_thumbnail():
+    stored, tags = Image.new("RGB", (256, 128)), Image.Exif()
+    tags[0x0112] = 6
+    photo = Picture.of(vision.file_of(stored, "MPO", save_all=True, append_images=[stored], exif=tags))
+    assert (pictures.file_kind(photo.data), photo.size, photo.thumbnail(16).size) == (
+        "jpeg",
+        (128, 256),
+        (8, 16),
+    )
 
 
 def test_a_lazy_image_is_a_pil_image():

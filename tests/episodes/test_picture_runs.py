@@ -17,6 +17,7 @@ from syncline.config.load import load_config
 from syncline.data.rows import load_rows
 from syncline.data.tokens.parts import image_parts
 from syncline.pictures import Picture
+from syncline.recipes.commands import evaluate
 from syncline.recipes.sample import sample as sample_rows
 from syncline.report.page import write_report
 from tests import tiny, vision
@@ -27,6 +28,7 @@ from tests.report.pages import Page, write_run
 pytestmark = pytest.mark.usefixtures("reused_ranks")
 ROWS = [{"prompt": "What?", "photo": f"files/{seed}.png"} for seed in range(10, 14)]
 ENVIRONMENT = f"episodes.environment_factory={kit.__file__}:Gallery"
+AGENT = f"episodes.agent={kit.__file__}:viewer"
 IMAGES = {Picture.of(kit.png(kit.drawn(seed))).digest: kit.drawn(seed) for seed in range(10, 14)}
 
 
@@ -59,10 +61,10 @@ def thumbnails(report):
 
 
 def test_a_resumed_run_is_the_unbroken_one_and_its_report_has_the_pictures(configure, tmp_path):
-    overrides = ENVIRONMENT, "driver.mode=one_step_off", "max_steps=3"
+    overrides = ENVIRONMENT, "driver.mode=one_step_off", "max_steps=2"
     unbroken, resumed = configure("unbroken", *overrides), configure("resumed", *overrides)
     syncline.train(unbroken)
-    later = shutil.ignore_patterns("final", "step-00000[23]")
+    later = shutil.ignore_patterns("final", "step-000002")
     shutil.copytree(unbroken.output_dir, resumed.output_dir, ignore=later)
     assert "picture_files" in (runs.checkpoint(resumed, 1) / "lookahead.jsonl").read_text()
     syncline.train(resumed)
@@ -84,7 +86,7 @@ def test_a_resumed_run_is_the_unbroken_one_and_its_report_has_the_pictures(confi
     moved = shutil.move(resumed.output_dir, tmp_path / "moved")
     write_report([Path(moved)], report := tmp_path / "report.html")
     shown = thumbnails(report)
-    assert len(shown) > 12 and "img-src data:;" in report.read_text() and "[picture]" not in Page(report).text
+    assert len(shown) > 8 and "img-src data:;" in report.read_text() and "[picture]" not in Page(report).text
     greys = [np.asarray(each.convert("L")).ravel() for each in (*shown[:2], *IMAGES.values())]
     assert (
         np.corrcoef(greys)[[0, 1], [2, 2 + samples[0]["row"]]] > 0.9
@@ -92,7 +94,7 @@ def test_a_resumed_run_is_the_unbroken_one_and_its_report_has_the_pictures(confi
 
 
 def test_an_agents_update_is_stock_transformers(configure, no_report):
-    config = configure("agent", f"episodes.agent={kit.__file__}:viewer", "rollout.max_completion_length=5")
+    config = configure("agent", AGENT, "rollout.max_completion_length=5")
     syncline.train(config)
     folder, lines = Path(config.model.path), tiny.read_log(config, "samples")
     assert [len(line.get("pictures", ())) for line in lines] == [2, 0] * 4
@@ -109,6 +111,39 @@ def test_an_agents_update_is_stock_transformers(configure, no_report):
         expected = torch.zeros_like(start) if "visual" in name else -0.1 * start.grad
         assert (trained[name] - start - expected).norm() <= 1e-3 * expected.norm(), name
     assert model.lm_head.weight.grad.any()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("more", [AGENT, "algorithm.name=online_dpo"], ids=["agent", "online_dpo"])
+def test_a_run_with_pictures_resumes_on_another_layout(configure, no_report, more):
+    overrides = more, "rollout.max_completion_length=5", "max_steps=3", "driver.mode=one_step_off"
+    options = {} if more == AGENT else {"rewards": [lambda completion_ids, **_: [*map(sum, completion_ids)]]}
+    name = more.partition(".")[0]
+    unbroken, resumed = configure(name, *overrides), configure(f"{name}-2", *overrides, "trainer.tp=2")
+    syncline.train(unbroken, **options)
+    later = shutil.ignore_patterns("final", "step-00000[23]")
+    shutil.copytree(unbroken.output_dir, resumed.output_dir, ignore=later)
+    syncline.train(resumed, **options)
+    assert any(line["grad_norm"] for line in tiny.step_metrics(resumed)[1:])
+    assert tiny.read_log(resumed, "thumbnails") == tiny.read_log(unbroken, "thumbnails")
+    weights = (runs.read_tensors(Path(each.output_dir, "final")) for each in (resumed, unbroken))
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-5)
+
+
+@pytest.mark.exhaustive
+def test_what_sample_writes_is_evaluated_and_trained_on(configure, tmp_path, no_report):
+    sample_rows(configure("best", ENVIRONMENT, "rollout.max_completion_length=400"), tmp_path / "out", 2)
+    best = tmp_path / "out" / "best.jsonl"
+    config = configure("retrained")
+    settings = {"model": config.model.path, "output_dir": config.output_dir, "device": "cpu", "max_steps": 1}
+    settings |= {
+        "algorithm": {"name": "sft"},
+        "data": {"train": str(best), "eval": str(shutil.copy(best, best.with_stem("held")))},
+    }
+    config = load_config(settings | {"batch_size": len(best.read_text().splitlines())})
+    before = evaluate(config, None)["eval/loss"]
+    syncline.train(config)
+    assert tiny.step_metrics(config)[0]["loss"] == pytest.approx(before, abs=1e-5)
 
 
 def test_a_flows_samples_keep_their_pictures_in_its_state(configure, no_report):

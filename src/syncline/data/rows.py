@@ -139,7 +139,7 @@ def load_rows(
 
     rows = Rows(key, partial(fingerprint, read_again, columns, bool(chat)))
     name = f"{key}={os.fspath(source)}" if isinstance(source, str | os.PathLike) else key
-    pictures = PictureReader()
+    pictures = PictureReader(reads_columns=not reading.keeps_every_row)
     standard = dict if as_written else partial(standard_row, rename=rename, chat=chat, pictures=pictures)
     try:
         rows._batch = mapped_rows(islice(rows._pack(read_tables(source, reading), standard, pictures), first))

@@ -10,7 +10,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from xxhash import xxh3_128_hexdigest
 
@@ -56,12 +56,14 @@ def with_loaded(row: Row, load: Callable[[Stored], Picture]) -> Row:
 class PictureReader:
     """Reads the pictures of one source's rows."""
 
-    def __init__(self) -> None:
+    def __init__(self, reads_columns: bool = True) -> None:
+        self.reads_columns = reads_columns
         self.folder: Path | None = None  # where a relative path starts; None: the current one
         self.has_read = False
         # The columns in which a row has had a picture, and those in which one has had something else.
         self.columns, self.other_columns = set[str](), set[str]()
         self._file = lru_cache(_KEPT_FILES)(lambda path: _measured(_read(path)))
+        self._names = lru_cache(_KEPT_FILES)(_names_in)
 
     def read(self, value: Any, name: str) -> Stored:
         """`name` says where in the row it is. Raises RowError."""
@@ -105,7 +107,7 @@ class PictureReader:
             except ValueError:
                 raise PictureError("is not valid base64. Encode the file again.") from None
         if text.lower().startswith("file://"):
-            return self._path(unquote(urlsplit(text).path))
+            return self._path(unquote("/" + text[7:].partition("/")[2]))
         if _URL.match(text):
             raise PictureError(
                 f"is the URL {excerpt(text)}, and none is fetched. Download the picture, and give its path."
@@ -115,11 +117,28 @@ class PictureReader:
     def _path(self, text: str) -> Path:
         folder = self.folder or Path.cwd()
         path = folder / (os.path.expanduser(text) if text.startswith("~/") else text)
-        if (text.isascii() and "\\" not in text) or os.path.exists(path):
+        if os.path.exists(path):
             return path
-        # Windows writes backslashes, and macOS may store an accent apart from its letter.
-        others = (folder / normalize(form, text.replace("\\", "/")) for form in ("NFC", "NFD"))
-        return next(filter(os.path.exists, others), path)
+        for part in Path(text.replace("\\", "/")).parts:  # Windows writes backslashes
+            if not os.path.exists(folder / part):
+                if len(alike := self._names(folder).get(_folded(part), [])) != 1:
+                    return path
+                part = alike[0]
+            folder /= part
+        return folder
+
+
+def _folded(name: str) -> str:
+    """Windows and macOS ignore case, and macOS may store an accent apart from its letter."""
+    return normalize("NFD", name).casefold()
+
+
+def _names_in(folder: Path) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            names.setdefault(_folded(name), []).append(name)
+    return names
 
 
 def _read(path: Path) -> bytes:

@@ -31,6 +31,7 @@ class Reading:
     held_out: str | None = None  # data.eval, whose rows are to be left out
     is_glance: bool = False  # only the first few rows are wanted
     # The run was begun by the first release, which left no row out, and its place in the rows must hold.
+    # It also took no column for pictures.
     keeps_every_row: bool = False
 
 

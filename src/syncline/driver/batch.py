@@ -20,9 +20,7 @@ from syncline.shards.box import split_evenly
 P = TypeVar("P", bound=PackedBatch)
 T = TypeVar("T")
 Record = dict[str, Any]
-Logs = tuple[
-    Record, list[Record], list[Record]
-]  # a step's line of metrics, and those of samples and thumbnails
+Logs = tuple[Record, list[Record], list[Record]]  # a step's lines of metrics, samples and thumbnails
 
 NOT_SCORED = "no reward function gave any completion a score. Check `rewards`"
 ALL_FAILED = "scoring failed on every completion. See the warnings above, and mend the reward"

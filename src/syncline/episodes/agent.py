@@ -1,7 +1,6 @@
 """A run's agent: its processes, its endpoint, and one episode from its key's birth to its death."""
 
 import base64
-import io
 import logging
 import re
 import secrets
@@ -27,7 +26,7 @@ from syncline.episodes.host import Source
 from syncline.episodes.record import as_completion
 from syncline.episodes.runner import EpisodeRequest
 from syncline.errors import InputError
-from syncline.pictures import as_images, opened
+from syncline.pictures import as_images, file_kind
 from syncline.processes.pool import Signalled
 from syncline.processes.values import without_middle
 from syncline.samples import Completion, EpisodeRecord, Prompt
@@ -177,8 +176,8 @@ class Agent:
 
 def _as_url(part: dict[str, Any]) -> dict[str, Any]:
     """An image part as a client sends it."""
-    with opened(io.BytesIO(data := part["image"].data)) as image:
-        url = f"data:image/{str(image.format).lower()};base64,{base64.b64encode(data).decode()}"
+    data = part["image"].data
+    url = f"data:image/{file_kind(data)};base64,{base64.b64encode(data).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}
 
 

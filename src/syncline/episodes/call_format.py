@@ -54,10 +54,8 @@ class ToolCallFormat:
                 "episodes need a chat template, and the model has none. Set model.chat_template."
             )
         self._tokenizer, self._ends, self._schemas = tokenizer, end_token_ids, schemas
-        self._encoder, self._detokenizer = (
-            Encoder(tokenizer, processor),
-            Detokenizer(tokenizer, end_token_ids),
-        )
+        self._encoder = Encoder(tokenizer, processor)
+        self._detokenizer = Detokenizer(tokenizer, end_token_ids)
         self._parameters = _parameters(schemas)
         self._format: Format | None = NO_CALLS  # None: the tokenizer's response_template reads it
         self._has_ids, self._is_parallel = False, False
@@ -158,9 +156,8 @@ class ToolCallFormat:
         if not (found := image_parts([each for each in messages if each["role"] == "tool"])):
             return messages
         if self._shows_tools_pictures is None:
-            placed(
-                [{"role": "tool", "content": found[:1]}], self._encoder.processor
-            )  # not the template's fault
+            # A picture that the processor refuses is not the template's fault.
+            placed([{"role": "tool", "content": found[:1]}], self._encoder.processor)
             result = Call("probe", {}, id="probe0000").result([*parts_of(_RESULT), found[0]])
             try:
                 text = self._detokenizer.text([], self.between_turns(chat, [result], is_closed=True))

@@ -30,9 +30,7 @@ _TOO_LONG = {
     "prompt_messages",
 }
 
-Turn = tuple[
-    str, str, list[str]
-]  # the speaker, what was said, and the digests of the pictures that were shown
+Turn = tuple[str, str, list[str]]  # the speaker, what was said, and its pictures' digests
 Counted = list[tuple[dict[str, Any], int]]
 
 

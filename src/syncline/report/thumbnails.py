@@ -7,7 +7,6 @@ import base64
 import io
 import re
 from collections.abc import Iterable
-from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -27,12 +26,8 @@ def thumbnail_records(step: int, pictures: Iterable[Picture]) -> list[dict[str, 
     return [{"step": step, "thumbnails": found}] if found else []
 
 
-@lru_cache(_MOST_KEPT)
 def _thumbnail(picture: Picture) -> str:
-    image = picture.image()
-    image.thumbnail((_SIDE, _SIDE))
-    image.info.clear()  # the page is passed around, and a comment may be of any size
-    image.save(file := io.BytesIO(), "JPEG", quality=_QUALITY)
+    picture.thumbnail(_SIDE).save(file := io.BytesIO(), "JPEG", quality=_QUALITY)
     return base64.b64encode(file.getvalue()).decode()
 
 

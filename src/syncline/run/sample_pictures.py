@@ -1,12 +1,11 @@
 """The pictures of the rows that `syncline sample` writes, as paths that can be read from its folder."""
 
-import io
 from collections.abc import Mapping
 
 from syncline.data.forms.columns import Renamer
 from syncline.data.stored_pictures import Stored
 from syncline.data.table import Row
-from syncline.pictures import Picture, map_leaves, opened
+from syncline.pictures import Picture, file_kind, map_leaves
 from syncline.report.folder import RunFolder
 
 _FOLDER = "pictures"
@@ -39,8 +38,7 @@ class SamplePictures:
         source = picture.source if isinstance(picture, Stored) else picture.data
         if not isinstance(source, bytes):
             return str(source.absolute())
-        with opened(io.BytesIO(source)) as image:
-            name = f"{_FOLDER}/{picture.digest}.{str(image.format).lower()}"
+        name = f"{_FOLDER}/{picture.digest}.{file_kind(source)}"
         if not (self._folder.path / name).exists():
             with self._folder.writing(_FOLDER):
                 (self._folder.path / _FOLDER).mkdir(exist_ok=True)

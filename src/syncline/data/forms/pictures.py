@@ -33,21 +33,25 @@ def read_columns(row: Row, reader: PictureReader) -> bool:
             reader.other_columns.add(column)
             continue
         if column not in PICTURE_COLUMNS:
-            raise RowError(
-                f'the row has "{column}", but video and audio are not supported. If the model needn\'t '
-                f"see it, give the column another name: data.columns.row_{column}={column}."
-            )
+            raise RowError(f'the row has "{column}", but video and audio are not supported. {_hide(column)}')
         reader.columns.add(column)
         is_list = isinstance(value, list | tuple)
-        found[column] = [
-            reader.read(each, f'picture {number} of "{column}"' if is_list else f'"{column}"')
-            for number, each in enumerate(value if is_list else [value], 1)
-            if not _is_empty(each)
-        ]
+        try:
+            found[column] = [
+                reader.read(each, f'picture {number} of "{column}"' if is_list else f'"{column}"')
+                for number, each in enumerate(value if is_list else [value], 1)
+                if not _is_empty(each)
+            ]
+        except RowError as error:
+            raise (error if reader.has_read else RowError(f"{error} {_hide(column)}")) from None
         _replace(row, column, found[column] if is_list else found[column][0])
     if len({*map(tuple, found.values())}) > 1:
         raise RowError(f'the row has {quoted(found)}, which differ. Put all its pictures in "images".')
     return bool(found)
+
+
+def _hide(column: str) -> str:
+    return f"If the model needn't see it, give the column another name: data.columns.row_{column}={column}."
 
 
 def check_column(row: Row, column: str) -> None:

@@ -31,7 +31,7 @@ def standard_row(record: Any, rename: Renamer, chat: bool | None, pictures: Pict
         record = dict(record)
     row = rename(record)
     if is_rare := not _RARE_COLUMNS.isdisjoint(row):
-        has_pictures = read_columns(row, pictures)
+        has_pictures = pictures.reads_columns and read_columns(row, pictures)
         read_log(row)
         chat = _as_chat(row, chat) if has_pictures else chat
     is_plain = True

@@ -1,8 +1,11 @@
 """Parquet and Arrow files, and `datasets`, with their values as they were before Arrow stored them."""
 
 import json
+import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from copy import copy, deepcopy
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,7 +20,7 @@ from syncline.data.sources.sizes import (
     open_parquet,
     pieces,
 )
-from syncline.data.table import TOO_BIG, Row, Table
+from syncline.data.table import TOO_BIG, Reading, Row, Table
 from syncline.errors import InputError
 
 # What `_restored` must do to the values of a type; None if nothing.
@@ -45,8 +48,8 @@ def read_arrow(path: Path, name: str) -> Table:
     return Table(name, "row", enumerate(_rows(arrow_batches(path), name), 1), is_json=False)
 
 
-def read_dataset(dataset: Any, name: str, undecoded: Collection[str] = ()) -> Table:
-    """`dataset` is a `datasets.Dataset` or a finite `datasets.IterableDataset`. `undecoded` is `Reading`'s."""
+def read_dataset(dataset: Any, name: str, reading: Reading, home: str | None = None) -> Table:
+    """`dataset` is a `datasets.Dataset` or a finite `IterableDataset`. `home` begins the URLs of its own files."""
     kind = getattr(dataset, "format", {}).get("type")
     if hasattr(dataset, "data") and kind != "custom":  # a transform makes other rows
         check_dataset(dataset, name)
@@ -55,12 +58,20 @@ def read_dataset(dataset: Any, name: str, undecoded: Collection[str] = ()) -> Ta
     read, size = dataset, BATCH_ROWS
     if _images(dataset.features):
         size = _PICTURE_ROWS
-        if kind != "custom":  # a transform is written for decoded ones
-            read = dataset.with_format(None)  # a copy, with features of its own
-            features = read.info.features.items()
-            for image in _images([each for column, each in features if column.strip().lower() in undecoded]):
-                image.decode = False
+        # A transform is written for decoded ones, and the first release's rewards got those.
+        undecoded = () if kind == "custom" or reading.keeps_every_row else reading.undecoded
+        read = deepcopy(dataset) if kind == "custom" else dataset.with_format(None)  # with its own features
+        for column, feature in read.info.features.items():
+            for image in _images(feature):
+                image.decode_example = partial(_image, copy(image), column.strip().lower() in undecoded, home)
     return Table(name, "index", enumerate(_dataset_rows(read, size)), is_json=False, arrow=dataset)
+
+
+def _image(feature: Any, as_file: bool, home: str | None, value: Any, **options: Any) -> Any:
+    """In place of `decode_example`, which fetches any URL."""
+    if isinstance(value, dict) and value.get("bytes") is None and "://" in (path := value.get("path") or ""):
+        as_file = not (home and re.fullmatch(rf"(zip://[^:]*::)?{re.escape(home)}[^:]*", path, re.I))
+    return value if as_file else feature.decode_example(value, **options)
 
 
 def _images(feature: Any) -> list[Any]:

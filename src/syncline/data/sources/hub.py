@@ -48,8 +48,9 @@ def read_hub(hub: re.Match[str], reading: Reading) -> Table:
         loaded, source = loaded[split], f"{source}@{split}"
     # A cache that datasets 2 wrote is not named after a commit.
     commit = builder.hash if _COMMIT.fullmatch(builder.hash) else None
-    is_streamed = reading.is_glance and not is_cached  # so its pictures' files are still on the hub
-    return replace(read_dataset(loaded, source, () if is_streamed else reading.undecoded), revision=commit)
+    # When it is streamed, its pictures' files are still on the hub.
+    home = f"hf://datasets/{hub['name']}@" if reading.is_glance and not is_cached else None
+    return replace(read_dataset(loaded, source, reading, home), revision=commit)
 
 
 def _not_held_out(hub: re.Match[str], builder: Any, reading: Reading) -> str | None:

@@ -1,6 +1,7 @@
 """From what a config or a caller names to the tables that hold its rows."""
 
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,6 +26,7 @@ from syncline.data.table import MAX_ROW_BYTES, Reading, Table, quoted
 from syncline.errors import InputError
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+_PICTURE_NAME = re.compile(r"\.(png|jpe?g|jfif|gif|webp|bmp|tiff?|heic|avif)\b", re.I)
 
 
 def read_tables(source: Source, reading: Reading) -> Iterator[Table]:
@@ -44,7 +46,18 @@ def read_tables(source: Source, reading: Reading) -> Iterator[Table]:
             with _opened(part, reading) as table:
                 if not part.is_whole:
                     table = replace(table, records=islice(table.records, part.start, part.stop), arrow=None)
+                if part.path.stem == "metadata" and not reading.keeps_every_row:
+                    table = replace(table, records=((at, _with_image(row)) for at, row in table.records))
                 yield replace(table, folder=part.path.absolute().parent if part.path.is_file() else None)
+
+
+def _with_image(row: Any) -> Any:
+    """A row of an image folder's metadata file, with the column that `datasets` would give it."""
+    if isinstance(row, dict) and row.keys().isdisjoint(("image", "images")):
+        for name, column in {"file_name": "image", "file_names": "images"}.items():
+            if _PICTURE_NAME.search(str(row.get(name))):
+                return row | {column: row[name]}
+    return row
 
 
 def has_text_files(source: str, reading: Reading) -> bool:
@@ -122,7 +135,7 @@ def _in_memory(rows: Any, reading: Reading) -> Table:
     key = reading.key
     datasets = sys.modules.get("datasets")  # whoever passes a Dataset has imported it
     if datasets and isinstance(rows, datasets.Dataset | datasets.IterableDataset):
-        return read_dataset(rows, key, reading.undecoded)
+        return read_dataset(rows, key, reading)
     if isinstance(rows, Mapping):
         raise InputError(
             f"{key} is a mapping with the keys {quoted(rows)}. Pass a list of rows, or a dataset's split."
