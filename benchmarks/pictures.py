@@ -13,7 +13,6 @@ import json
 import runpy
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +47,12 @@ def run_trl(job: Job, folder: str, tower: str) -> list[dict[str, float]]:
     model = transformers.AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
     for part in (model.model.vision_model, model.model.connector):
         part.requires_grad_(tower == "full")
+    config = trl_config(job, folder)
+    config.model_init_kwargs = None
     trainer = trl.GRPOTrainer(
         model,
         job.reward,
-        replace(trl_config(job, folder), model_init_kwargs=None),
+        config,
         datasets.Dataset.from_list(job.rows),
         processing_class=transformers.AutoProcessor.from_pretrained(MODEL, padding_side="left", **PROCESSOR),
     )
