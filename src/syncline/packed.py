@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from xxhash import xxh32_intdigest
 
-from syncline.pictures import FIRST_KEY, Located, Pictures, locate
+from syncline.placeholders import FIRST_KEY, Located, Pictures, locate
 from syncline.replay import Replay
 
 TOKEN = np.dtype(">u4")  # as bytes, sequences of these sort as their tokens do

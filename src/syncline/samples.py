@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from syncline.pictures import Pictures
+from syncline.placeholders import Pictures
 from syncline.replay import Replay
 
 Messages = list[dict[str, Any]]

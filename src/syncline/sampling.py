@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from syncline.errors import WorkerLost
-from syncline.pictures import Pictures
+from syncline.placeholders import Pictures
 from syncline.samples import Completion
 from syncline.stopping import raise_if_overdue
 

@@ -8,7 +8,8 @@ from syncline.algorithms.entropy import top_entropy_mask
 from syncline.algorithms.off_policy import Correction
 from syncline.algorithms.policy_loss import PolicyBatch, PolicyLoss, kl_estimate
 from syncline.config.algorithm.policy import GrpoKeys
-from syncline.pictures import Picture, Shown
+from syncline.pictures import Picture
+from syncline.placeholders import Shown
 
 
 def one_sample(tokens, advantage, scored=None, **more):

@@ -11,7 +11,7 @@ from syncline.algorithms.offline_losses import LikelihoodLoss
 from syncline.errors import RunError
 from syncline.models.tower import Tower
 from syncline.packed import PackedBatch
-from syncline.pictures import Shown
+from syncline.placeholders import Shown
 from syncline.pretrained.names import names_of
 from syncline.trainer.partition import partition
 from tests import ranks, vision

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from syncline.errors import InputError
 from syncline.packed import PackedBatch
-from syncline.pictures import PictureError, Pictures, Shown, as_images, reached
+from syncline.pictures import PictureError, as_images
+from syncline.placeholders import Pictures, Shown, reached
 from syncline.samples import Completion, Drawn, FinishReason, Messages, Prompt, TokenSequence
 from syncline.stopping import terminable_children
 

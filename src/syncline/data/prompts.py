@@ -14,7 +14,8 @@ from syncline.data.table import Row, RowError
 from syncline.data.tokenised import Tokenised
 from syncline.data.tokens.parts import Processor
 from syncline.errors import InputError
-from syncline.pictures import Picture, Pictures
+from syncline.pictures import Picture
+from syncline.placeholders import Pictures
 from syncline.samples import Prompt
 
 _MOST_KEPT_TOKENS = 2**18  # for later epochs and evaluations: about 10 MB

@@ -14,7 +14,7 @@ from syncline.data.tokens.encoder import Arguments, Encoder, Rendered
 from syncline.data.tokens.parts import Processor, image_parts, parts_of, text_of
 from syncline.data.tokens.reasoning import in_tags
 from syncline.errors import InputError
-from syncline.pictures import Pictures, locate
+from syncline.placeholders import Pictures, locate
 from syncline.samples import Completion, EpisodeRecord, Messages, Prompt
 
 

@@ -10,7 +10,7 @@ from syncline.config.schema import Config
 from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.episodes.runner import EpisodeRequest
 from syncline.episodes.toolbox import Episodes, open_runner
-from syncline.pictures import Pictures, reached
+from syncline.placeholders import Pictures, reached
 from syncline.rewards.reasoning import open_reasoning
 from syncline.samples import Completion, Group, Prompt
 from syncline.sampling import Request, Sampler, Sampling, generate, noise_key

@@ -17,7 +17,8 @@ from syncline.config.secrets import scrub_keys
 from syncline.data.tokenised import Tokenised
 from syncline.data.tokens.parts import image_parts, with_image_parts
 from syncline.errors import InputError
-from syncline.pictures import Picture, Pictures, Shown
+from syncline.pictures import Picture
+from syncline.placeholders import Pictures, Shown
 from syncline.processes.values import scrubbed
 from syncline.replay import Replay, dump_kept, dump_piece, read_kept, read_piece
 from syncline.samples import Completion, EpisodeRecord, Group, Prompt

@@ -14,7 +14,8 @@ from syncline.episodes.parsing import Call, Turn
 from syncline.episodes.record import Exchange, as_completion
 from syncline.episodes.session import EnvironmentLost, Session, ToolPool
 from syncline.errors import InputError, RunError
-from syncline.pictures import Pictures, as_images
+from syncline.pictures import as_images
+from syncline.placeholders import Pictures
 from syncline.samples import Completion, EpisodeRecord, FinishReason, Messages, Prompt
 
 logger = logging.getLogger(__name__)

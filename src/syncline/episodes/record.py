@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from syncline.packed import joined
-from syncline.pictures import Pictures
+from syncline.placeholders import Pictures
 from syncline.replay import Replay
 from syncline.samples import Completion, EpisodeRecord, Messages
 

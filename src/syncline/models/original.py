@@ -15,7 +15,7 @@ from syncline.models.hub import blame
 from syncline.models.multimodal import whole_model
 from syncline.models.processor import Processor
 from syncline.models.spec import SCORE, ModelSpec
-from syncline.pictures import Pictures
+from syncline.placeholders import Pictures
 
 
 class Original:

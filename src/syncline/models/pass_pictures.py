@@ -11,7 +11,7 @@ from syncline.models.sight import Seen
 from syncline.models.tower import KeptFeatures
 from syncline.models.vision import Vision
 from syncline.parallel.device import upload
-from syncline.pictures import Located, Shown, rotary_positions, run_ends
+from syncline.placeholders import Located, Shown, rotary_positions, run_ends
 
 
 class PassPictures:

@@ -11,13 +11,15 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 from syncline.errors import InputError
 from syncline.models.hub import blame
 from syncline.models.spec import ModelSpec
-from syncline.pictures import Picture, PictureError, Shown
+from syncline.pictures import Picture, PictureError
+from syncline.placeholders import Shown
 from syncline.shards.files import PROCESSOR_FILES
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 _KEPT_SIZES = 4096
+_SHAPES_ONLY = {"resample": 0, "do_rescale": False, "do_normalize": False}  # 0 takes the nearest pixel
 
 
 class Processor:
@@ -53,7 +55,8 @@ class Processor:
     def _find_layout(self, size: tuple[int, int]) -> tuple[str, int, tuple[int, int] | None]:
         from PIL import Image
 
-        found, whole, vision = self._process(Image.new("RGB", size)), self._spec.multimodal, self._spec.vision
+        found = self._process(Image.new("RGB", size), **_SHAPES_ONLY)
+        whole, vision = self._spec.multimodal, self._spec.vision
         assert vision is not None
         tokens, grid = int((found["input_ids"] == whole.image_token_id).sum()), None
         if not tokens:
@@ -66,10 +69,10 @@ class Processor:
             grid = rows, columns
         return found["text_replacement_offsets"][0][0]["replacement"], tokens, grid
 
-    def _process(self, *images: "Image") -> dict[str, Any]:
+    def _process(self, *images: "Image", **changes: Any) -> dict[str, Any]:
         processor, options = self._loaded, {"return_text_replacement_offsets": True, "return_tensors": "pt"}
         # A picture that is 1 or 3 pixels high would be taken for one whose channels come first.
-        settings = {"input_data_format": "channels_first", **self._spec.source.processor}
+        settings = {"input_data_format": "channels_first", **self._spec.source.processor, **changes}
         text = self.token * len(images)
         try:
             return dict(processor(images=[[*images]], text=[text], images_kwargs=settings, **options))

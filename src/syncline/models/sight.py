@@ -16,7 +16,7 @@ from syncline.models.spec import ModelSpec
 from syncline.models.tower import KeptFeatures, Tower, trained_shapes
 from syncline.parallel.mesh import Mesh
 from syncline.parallel.tensor import leave_split
-from syncline.pictures import Shown
+from syncline.placeholders import Shown
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from syncline.models.original import Original
 from syncline.models.paths import tensor_shapes, trained_rows, tuned_only
 from syncline.models.processor import Processor
 from syncline.models.spec import SCORE, ModelSpec
-from syncline.pictures import locate
+from syncline.placeholders import locate
 from syncline.pretrained.form import carried_tensors, file_assemblies
 from syncline.pretrained.names import Names, names_of
 from syncline.pretrained.rows import with_rows

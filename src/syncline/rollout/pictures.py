@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from syncline.models.vision import Vision
-from syncline.pictures import FIRST_KEY, Located, locate, rotary_positions, run_ends
+from syncline.placeholders import FIRST_KEY, Located, locate, rotary_positions, run_ends
 from syncline.sampling import Request
 
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Container, Hashable, Iterable, Sequence
 from itertools import chain, islice, takewhile
 
-from syncline.pictures import FIRST_KEY
+from syncline.placeholders import FIRST_KEY
 from syncline.rollout.admission import Room
 from syncline.rollout.branches import Branch, Pass, Span
 from syncline.rollout.pages import PAGE_TOKENS, PagePool, pages_for

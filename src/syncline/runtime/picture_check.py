@@ -5,7 +5,8 @@ import numpy as np
 from syncline.errors import InputError
 from syncline.models.processor import Processor
 from syncline.packed import TOKEN, PackedBatch, starts
-from syncline.pictures import PictureError, Shown, reached
+from syncline.pictures import PictureError
+from syncline.placeholders import Shown, reached
 from syncline.topology.topology import Role
 
 

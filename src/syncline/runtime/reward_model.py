@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from syncline.cluster.group import WorkerGroup
 from syncline.data.table import RowError
 from syncline.packed import PackedBatch
-from syncline.pictures import Pictures
+from syncline.placeholders import Pictures
 from syncline.rewards.outcome import Outcome
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.model import Model

@@ -8,7 +8,7 @@ from itertools import filterfalse
 from syncline.cluster.group import WorkerGroup
 from syncline.cluster.remote import RemoteGroup
 from syncline.errors import InputError, RunError, WorkerLost
-from syncline.pictures import Shown
+from syncline.placeholders import Shown
 from syncline.runtime.replica import News, Update
 from syncline.runtime.worker import Worker
 from syncline.samples import Completion

@@ -13,7 +13,8 @@ from PIL.Image import Image
 
 from syncline.algorithms.own_loss import Sample
 from syncline.errors import InputError
-from syncline.pictures import Picture, PictureError, Shown, as_images
+from syncline.pictures import Picture, PictureError, as_images
+from syncline.placeholders import Shown
 from syncline.replay import Replay, dump_kept, dump_piece, read_kept, read_piece
 from syncline.samples import Drawn
 from syncline.shards.box import dtype_name

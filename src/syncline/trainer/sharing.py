@@ -10,7 +10,7 @@ from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 from syncline.packed import TOKEN, PackedBatch, shared_tokens
-from syncline.pictures import Located
+from syncline.placeholders import Located
 from syncline.trainer.partition import Cuts, partition, sorted_bundles
 
 logger = logging.getLogger(__name__)

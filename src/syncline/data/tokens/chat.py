@@ -11,7 +11,8 @@ from syncline.data.tokens.encoder import Arguments, Encoder, Rendered
 from syncline.data.tokens.fitting import Arrangement, template_of
 from syncline.data.tokens.parts import image_parts, placed
 from syncline.data.tokens.turns import EndTokens, Turns
-from syncline.pictures import PictureError, Pictures, reached
+from syncline.pictures import PictureError
+from syncline.placeholders import Pictures, reached
 from syncline.samples import Messages, common_prefix
 
 _end_tokens = lru_cache(maxsize=16)(EndTokens)

@@ -5,7 +5,8 @@ from itertools import count
 from typing import Any, Protocol
 
 from syncline.data.table import RowError
-from syncline.pictures import Picture, PictureError, Shown
+from syncline.pictures import Picture, PictureError
+from syncline.placeholders import Shown
 from syncline.samples import Messages
 
 Message = dict[str, Any]

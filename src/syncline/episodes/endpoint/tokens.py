@@ -23,7 +23,7 @@ from syncline.episodes.endpoint.question import ApiError, Choice, Question
 from syncline.episodes.parsing import Turn
 from syncline.episodes.record import Exchange
 from syncline.errors import InputError
-from syncline.pictures import Pictures, locate
+from syncline.placeholders import Pictures, locate
 from syncline.samples import Completion, Messages
 
 _CONTEXT_TOKENS = 16  # before a piece of text, which may change how it is cut or decoded

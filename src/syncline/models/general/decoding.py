@@ -13,7 +13,7 @@ from syncline.models.pass_pictures import PassPictures
 from syncline.models.sight import Seen
 from syncline.models.tower import KeptFeatures
 from syncline.parallel.device import upload
-from syncline.pictures import Located
+from syncline.placeholders import Located
 
 # What models call their cache, as an argument and in their outputs.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
