@@ -174,13 +174,13 @@ def load(folder):
 def processor(folder):
     """transformers' own, without the parts for video and audio, which need torchvision."""
     settings = json.loads((folder / "processor_config.json").read_text())
-    kind = getattr(transformers, settings["processor_class"])
+    kind = getattr(transformers, settings.pop("processor_class"))
     parts = dict.fromkeys(kind.get_attributes()) | {
         "image_processor": AutoImageProcessor.from_pretrained(folder),
         "tokenizer": transformers.AutoTokenizer.from_pretrained(folder),
     }
     lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
-    return lenient.from_dict(settings, **parts)
+    return lenient(**settings | parts)
 
 
 def token_ids(folder, text, images):

@@ -1,5 +1,6 @@
 """A vision model's own processor: the text that stands for a picture, and the tensors that its tower takes."""
 
+import inspect
 import json
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
@@ -95,7 +96,8 @@ class Processor:
             # A processor may add to its tokenizer, so it gets a copy of its own.
             parts = {"image_processor": images, "tokenizer": spec.stored_tokenizer()}
             unchecked: Any = type(kind.__name__, (kind,), {"check_argument_for_proper_class": _any_class})
-            processor = unchecked.from_dict(settings, **dict.fromkeys(kind.get_attributes()) | parts)
+            settings = {key: settings[key] for key in settings.keys() & inspect.signature(kind).parameters}
+            processor = unchecked(**settings | dict.fromkeys(kind.get_attributes()) | parts)
         known = images.valid_kwargs.__annotations__.keys() - {"return_tensors", "device", "input_data_format"}
         if unknown := sorted(spec.source.processor.keys() - known):
             raise InputError(
