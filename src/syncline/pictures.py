@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
 import xxhash
 
 if TYPE_CHECKING:
@@ -167,6 +166,8 @@ def _in_rgb(image: "Image") -> "Image":
     from PIL import Image
 
     if image.mode.startswith("I;16"):  # `convert` would clip it to white
+        import numpy as np  # a reward's worker starts without it
+
         levels = np.asarray(image)
         if image.has_transparency_data:
             levels = np.where(levels == image.info["transparency"], 0xFFFF, levels)

@@ -29,7 +29,7 @@ def test_keys_named_as_a_samples_fields_overwrite_nothing(scoring, tmp_path):
     record = sample_records(1, score.groups[0], 0, 0.0)[0]
     assert (record["lambda/messages"], record["lambda/tool_mask"]) == ([{"role": "judge"}], 7)
     (tmp_path / "samples.jsonl").write_text(json.dumps(record) + "\n")
-    [[(shown, _)]] = sample_excerpts(tmp_path)[1]
+    [[(shown, _)]], _ = sample_excerpts(tmp_path)[1]
     assert shown["sequences"] == [(1, [], [("", "said")])] and shown["extras"]["lambda/tool_mask"] == "7"
 
 
