@@ -30,7 +30,7 @@ def test_keys_named_as_a_samples_fields_overwrite_nothing(scoring, tmp_path):
     assert (record["lambda/messages"], record["lambda/tool_mask"]) == ([{"role": "judge"}], 7)
     (tmp_path / "samples.jsonl").write_text(json.dumps(record) + "\n")
     [[(shown, _)]], _ = sample_excerpts(tmp_path)[1]
-    assert shown["sequences"] == [(1, [], [("", "said")])] and shown["extras"]["lambda/tool_mask"] == "7"
+    assert shown["sequences"] == [(1, [], [("", "said", [])])] and shown["extras"]["lambda/tool_mask"] == "7"
 
 
 def test_the_batch_form_gets_lists_and_may_return_numbers_or_dicts(scoring):
