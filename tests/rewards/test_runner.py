@@ -97,6 +97,11 @@ def test_a_function_from_a_module_that_only_the_parent_has(scoring, monkeypatch)
     assert scoring(module.one)(["a"]) == [[1]]
 
 
+def test_what_the_shared_supervisor_imports_for_tools_leaves_later_workers_light():
+    code = "import sys, syncline.episodes.agent_host; print(*{'torch', 'numpy', 'PIL'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
+
+
 def test_the_worker_is_light_and_outlasts_the_thread_that_made_it(scoring):
     def pid(completions, **more):
         assert not {"torch", "numpy"} & sys.modules.keys()  # so a file can still set their threads

@@ -1,13 +1,17 @@
 """Messages whose content is a list of texts and pictures, and the text that stands for a picture."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from itertools import count
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from syncline.data.table import RowError
 from syncline.pictures import Picture, PictureError
-from syncline.placeholders import Shown
-from syncline.samples import Messages
+
+if TYPE_CHECKING:  # these import NumPy, and a tool's process starts without it
+    from syncline.placeholders import Shown
+    from syncline.samples import Messages
 
 Message = dict[str, Any]
 
