@@ -45,18 +45,21 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
 
 
-@pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory):
-    """tiny_model(family, **config) -> the folder of a small random model."""
-
+def _saved_once(save, usual, tmp_path_factory):
     made = {}
 
-    def make(family="llama", **changes):
+    def make(family=usual, **changes):
         if (key := repr((family, changes))) not in made:
-            made[key] = tiny.save_model(tmp_path_factory.mktemp(family), family, **changes)
+            made[key] = save(tmp_path_factory.mktemp(family), family, **changes)
         return made[key]
 
     return make
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """tiny_model(family, **config) -> the folder of a small random model."""
+    return _saved_once(tiny.save_model, "llama", tmp_path_factory)
 
 
 @pytest.fixture(scope="session")
@@ -159,11 +162,4 @@ def vision_model(tmp_path_factory):
     """vision_model(family, **text config) -> the folder of a small random vision model, with its processor."""
     from tests import vision
 
-    made = {}
-
-    def make(family="idefics3", **changes):
-        if (key := repr((family, changes))) not in made:
-            made[key] = vision.save_model(tmp_path_factory.mktemp(family), family, **changes)
-        return made[key]
-
-    return make
+    return _saved_once(vision.save_model, "idefics3", tmp_path_factory)

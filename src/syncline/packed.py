@@ -135,7 +135,7 @@ class PackedBatch:
         """The `inputs`, to compare and not to read: a token of another picture, or one that is replayed with other
         experts, is another here. Two paths have all of a picture in common, or none of it."""
         paths = self.inputs()
-        if not any(self.replays) and not any(self.pictures):
+        if not any(self.pictures) and not any(each and each.experts for each in self.replays):
             return paths
         digests = sorted({shown.picture.digest for own in self.pictures for shown in own})
         keys = {digest: FIRST_KEY + 2 * index for index, digest in enumerate(digests)}

@@ -1,6 +1,6 @@
 """A vision tower: transformers' own modules from a picture's pixels to its features, with the projection.
 
-What is frozen of it is no part of a decoder. A rank reads that from the model's files when it first meets a picture,
+What is frozen of it is no part of a decoder. A rank reads that from the model's files when it knows that it needs it,
 and all its roles share it. What trains is a decoder's parameters like any others, and is lent to it for each call.
 """
 
@@ -86,7 +86,7 @@ class Tower:
         self._processor, self._device, self._dtype = Processor(spec), device, dtype
         self._depth = 1 + spec.vision.deepstack
         self._model = model = _bare_tower(spec, dtype)
-        self._encode = _base(model).get_image_features
+        self._encode = parts_owner(model).get_image_features
         self._arguments = inspect.signature(self._encode).parameters.keys()
         self._kept = KeptFeatures()
         stored, shards = tower_tensors(spec).keys() - trained_shapes(spec).keys(), []
@@ -144,7 +144,7 @@ def _bare_tower(spec: ModelSpec, dtype: torch.dtype) -> Any:
         model = transformers.AutoModelForImageTextToText.from_config(
             copy.deepcopy(spec.multimodal), dtype=dtype
         )
-    for owner in (model, base := _base(model)):
+    for owner in (model, base := parts_owner(model)):
         for name, child in [*owner.named_children(), *owner.named_parameters(recurse=False)]:
             if child is not base and not spec.in_tower(name):
                 delattr(owner, name)
@@ -153,7 +153,7 @@ def _bare_tower(spec: ModelSpec, dtype: torch.dtype) -> Any:
     return model.eval()
 
 
-def _base(model: Any) -> Any:
+def parts_owner(model: Any) -> Any:
     return getattr(model, "model", model)  # Llama 4 has its parts itself
 
 

@@ -10,7 +10,7 @@ from syncline.models.general.build import find_layers
 from syncline.models.multimodal import whole_model
 from syncline.models.processor_files import image_settings
 from syncline.models.spec import ModelSpec
-from syncline.models.tower import tower_tensors, trained_shapes
+from syncline.models.tower import parts_owner, tower_tensors, trained_shapes
 from syncline.shards.files import PROCESSOR_FILES
 
 _PATCHES_PER_TOKEN = 4
@@ -50,9 +50,7 @@ class TowerSize(NamedTuple):
 
 def tower_size(spec: ModelSpec) -> TowerSize:
     tensors, trained, model = tower_tensors(spec), trained_shapes(spec), whole_model(spec.multimodal)
-    parts = [
-        module for name, module in getattr(model, "model", model).named_children() if spec.in_tower(name)
-    ]
+    parts = [module for name, module in parts_owner(model).named_children() if spec.in_tower(name)]
     layers = [_kept_by(layer) for part in parts for layer in find_layers(part)] or [0]
     config, settings = spec.multimodal.vision_config, image_settings(spec)
     pixels = settings.get("max_pixels") or _longest_edge(settings, "size")

@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Vision:
-    name: str
     tower: tuple[str, ...]  # the base model's children that make a picture's features
     mrope: bool = False  # a picture's tokens have rows and columns for positions
     # The layers in which a picture's tokens see each other both ways.
@@ -28,30 +27,30 @@ _LLAVA = ("vision_tower", "multi_modal_projector")
 
 # By the whole model's `model_type`.
 VISION = {
-    "idefics3": Vision("Idefics3, SmolVLM", _IDEFICS3),
+    "idefics3": Vision(_IDEFICS3),
     # Its own processor writes a picture alike, and needs the num2words package for videos.
-    "smolvlm": Vision("SmolVLM2", _IDEFICS3, processor="Idefics3Processor"),
-    "qwen2_vl": Vision("Qwen2-VL", ("visual",), mrope=True),
-    "qwen2_5_vl": Vision("Qwen2.5-VL", ("visual",), mrope=True),
-    "qwen3_vl": Vision("Qwen3-VL", ("visual",), mrope=True),
-    "qwen3_vl_moe": Vision("Qwen3-VL-MoE", ("visual",), mrope=True),
-    "qwen3_5": Vision("Qwen3.5", ("visual",), mrope=True),
-    "qwen3_5_moe": Vision("Qwen3.5-MoE", ("visual",), mrope=True),
-    "gemma3": Vision("Gemma 3", _LLAVA, both_ways="all"),
-    "gemma4": Vision("Gemma 4", ("vision_tower", "embed_vision")),
-    "aya_vision": Vision("Aya Vision", _LLAVA),
-    "cohere2_vision": Vision("Command A Vision", _LLAVA),
-    "deepseek_vl": Vision("DeepSeek-VL", ("vision_model", "aligner")),
-    "exaone4_5": Vision("EXAONE 4.5", ("visual",)),
-    "internvl": Vision("InternVL", _LLAVA),
-    "lfm2_vl": Vision("LFM2-VL", _LLAVA),
-    "lighton_ocr": Vision("LightOnOCR", ("vision_encoder", "vision_projection")),
-    "llama4": Vision("Llama 4", ("vision_model", "multi_modal_projector")),
-    "llava": Vision("LLaVA", _LLAVA),
-    "llava_next": Vision("LLaVA-NeXT", (*_LLAVA, "image_newline")),
-    "llava_onevision": Vision("LLaVA-OneVision", (*_LLAVA, "image_newline")),
-    "llava_onevision1_5": Vision("LLaVA-OneVision 1.5", ("visual",)),
-    "mistral3": Vision("Mistral 3", _LLAVA),
+    "smolvlm": Vision(_IDEFICS3, processor="Idefics3Processor"),
+    "qwen2_vl": Vision(("visual",), mrope=True),
+    "qwen2_5_vl": Vision(("visual",), mrope=True),
+    "qwen3_vl": Vision(("visual",), mrope=True),
+    "qwen3_vl_moe": Vision(("visual",), mrope=True),
+    "qwen3_5": Vision(("visual",), mrope=True),
+    "qwen3_5_moe": Vision(("visual",), mrope=True),
+    "gemma3": Vision(_LLAVA, both_ways="all"),
+    "gemma4": Vision(("vision_tower", "embed_vision")),
+    "aya_vision": Vision(_LLAVA),
+    "cohere2_vision": Vision(_LLAVA),
+    "deepseek_vl": Vision(("vision_model", "aligner")),
+    "exaone4_5": Vision(("visual",)),
+    "internvl": Vision(_LLAVA),
+    "lfm2_vl": Vision(_LLAVA),
+    "lighton_ocr": Vision(("vision_encoder", "vision_projection")),
+    "llama4": Vision(("vision_model", "multi_modal_projector")),
+    "llava": Vision(_LLAVA),
+    "llava_next": Vision((*_LLAVA, "image_newline")),
+    "llava_onevision": Vision((*_LLAVA, "image_newline")),
+    "llava_onevision1_5": Vision(("visual",)),
+    "mistral3": Vision(_LLAVA),
 }
 
 

@@ -50,8 +50,8 @@ class Opening:
     @cached_property
     def path(self) -> list[int]:
         """Its ids, to compare and not to read: each picture begins with a number of its own, below 0."""
-        path = [*self.token_ids]
-        for shown, places in locate(np.array(path), self.pictures):
+        path, pictures = [*self.token_ids], self.pictures
+        for shown, places in locate(np.array(path), pictures) if pictures else ():
             path[places[0]] = -1 - int(shown.picture.digest[:7], 16)
         return path
 
