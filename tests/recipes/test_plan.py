@@ -5,7 +5,7 @@ import torch
 
 from syncline.config.load import load_config
 from syncline.packed import PackedBatch
-from syncline.runtime.inputs import find_models
+from syncline.runtime.role_models import find_models
 from syncline.runtime.worker import Worker
 from syncline.topology.memory import plan_ranks
 from syncline.topology.resolve import resolve_topology

@@ -20,12 +20,13 @@ from syncline.pretrained.frozen_head import frozen_head
 from syncline.recipes.plan import make_plan
 from syncline.run.task import read_rows, tokenised
 from syncline.run.untrained import refuse_untrained_ends, refuse_untrained_tokens
-from syncline.runtime.inputs import read_model, require_every_id
+from syncline.runtime.inputs import read_model
 from syncline.runtime.loading import (
     model_weights,
     require_trained,
     starting_weights,
 )
+from syncline.runtime.role_models import require_every_id
 from tests import stock, tiny
 from tests.models.folders import (
     assert_same_logits,

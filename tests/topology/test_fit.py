@@ -9,7 +9,8 @@ from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.recipes.plan import make_plan
 from syncline.runtime.hardware import card_bytes
-from syncline.runtime.inputs import find_models, read_model
+from syncline.runtime.inputs import read_model
+from syncline.runtime.role_models import find_models
 from syncline.topology.advice import advice
 from syncline.topology.resolve import resolve_topology
 from syncline.topology.topology import Hardware

@@ -7,7 +7,8 @@ import transformers
 from syncline import Sample
 from syncline.config.load import load_config
 from syncline.errors import InputError
-from syncline.runtime.inputs import find_models, read_model
+from syncline.runtime.inputs import read_model
+from syncline.runtime.role_models import find_models
 from syncline.topology.resolve import resolve_topology
 from syncline.topology.topology import Hardware
 from syncline.trainer.memory import token_size

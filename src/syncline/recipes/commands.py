@@ -25,8 +25,9 @@ from syncline.run.results import for_evaluation
 from syncline.run.task import Dataset, Task, read_rows, tokenised
 from syncline.run.time_limit import TimeLimit
 from syncline.run.untrained import refuse_untrained
-from syncline.runtime.inputs import Inputs, read_model, require_every_id
+from syncline.runtime.inputs import Inputs, read_model
 from syncline.runtime.loading import starting_weights
+from syncline.runtime.role_models import require_every_id
 from syncline.runtime.runtime import Runtime
 
 RECIPES: dict[str, Recipe] = {"grpo": grpo, "rloo": rloo, "ppo": ppo, "online_dpo": online_dpo}

@@ -17,7 +17,8 @@ from syncline.rewards.entries import reward_models
 from syncline.run.example import example_pieces
 from syncline.run.task import read_rows, tokenised
 from syncline.runtime.hardware import find_hardware
-from syncline.runtime.inputs import find_models, read_model
+from syncline.runtime.inputs import read_model
+from syncline.runtime.role_models import find_models
 from syncline.topology.fit import Verdict, judge
 from syncline.topology.footprint import footprint
 from syncline.topology.memory import RankPlan, cache_bytes, plan_ranks, sync_received

@@ -16,8 +16,9 @@ from syncline.runtime.identity import (
     flattened,
     identify_models,
 )
-from syncline.runtime.inputs import Inputs, read_model, require_every_id
+from syncline.runtime.inputs import Inputs, read_model
 from syncline.runtime.loading import Weights, resumed_weights, starting_weights
+from syncline.runtime.role_models import require_every_id
 from syncline.runtime.saved_state import Pins, SavedState
 
 logger = logging.getLogger(__name__)
