@@ -1,8 +1,8 @@
 """The records that travel between data, sampler, rewards and trainer. Token ids are never re-tokenised."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,7 +19,7 @@ _NO_TOKENS = np.empty(0)
 class Prompt:
     """A dataset row, ready to be answered."""
 
-    row: int  # index in the data, from 0
+    row: int  # index in its source, from 0
     place: str  # where a person finds it, such as "train.jsonl, line 412"
     content: str | Messages
     columns: dict[str, Any]  # the row's other columns, for reward functions
@@ -27,6 +27,14 @@ class Prompt:
     max_new_tokens: int
     continues: bool = False  # the model goes on from the text of the last message, which is its own
     pictures: Pictures = ()
+    source: str = ""  # the name of its source, or of its held-out set
+    offset: int = 0  # the rows of the sources before that one
+    rewards: frozenset[int] | None = None  # the positions of the run's rewards that score it; None: all
+
+    @property
+    def index(self) -> int:
+        """Among the rows of all sources."""
+        return self.offset + self.row
 
 
 @dataclass
@@ -161,6 +169,10 @@ class Group:
     weights: dict[str, float] | None = None  # per reward function, if each is normalised by itself
 
     @property
+    def source(self) -> str:
+        return self.prompt.source
+
+    @property
     def objectives(self) -> list[tuple[float, list[float | None]]]:
         """The scores by which its completions are compared, each with their weight."""
         if self.weights is None:
@@ -201,10 +213,26 @@ class OfflineExample:
     chosen_count: int = 1  # of a pair's sequences; more if the template rewrites the earlier turns of a side
     is_split: bool = False  # whether the row was too long for one sequence
     row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # for a user's loss
+    source: str = ""  # the name of its source, or of its held-out set
 
     @property
     def sides(self) -> tuple[list[TokenSequence], list[TokenSequence]]:
         return self.sequences[: self.chosen_count], self.sequences[self.chosen_count :]
+
+
+_Sourced = TypeVar("_Sourced", Group, OfflineExample)
+
+
+def by_source(items: Iterable[_Sourced]) -> dict[str, list[_Sourced]]:
+    """In the order in which the sources first come."""
+    found: dict[str, list[_Sourced]] = {}
+    for item in items:
+        found.setdefault(item.source, []).append(item)
+    return found
+
+
+def of_source(name: str, metrics: Mapping[str, float]) -> dict[str, float]:
+    return {f"sources/{name}/{metric}": value for metric, value in metrics.items()}
 
 
 def all_failed(groups: Sequence[Group]) -> bool:
