@@ -91,7 +91,7 @@ def test_a_picture_that_overruns_the_room_is_left_out_whole(theatre):
     it = theatre([kit.look])
     tokens = it.play(line, "Done." + END).completions[0].token_ids.tolist()
     room = tokens.index(it.requests[-1].pictures[0].token_id) + 2
-    it.toolbox.episodes = replace(it.toolbox.episodes, max_completion_length=room)
+    it.prompt = replace(it.prompt, max_new_tokens=room)
     (episode,) = (group := it.play(line)).completions
     assert it.tokenizer.decode(episode.token_ids) == line
     assert (episode.finish_reason, episode.shown(group.prompt)) == ("length", ())

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from syncline.config.fields import Count, NonNegative, Section, Whole, listed
+from syncline.config.fields import Count, NonNegative, Positive, Section, Whole, listed
 
 
 class ExportConfig(Section):
@@ -19,6 +19,12 @@ class EvalConfig(Section):
     """0 is greedy."""
     num_generations: Count = 1
     """Completions for each row, for pass@k."""
+    top_p: Annotated[Positive, Field(le=1)] | None = None
+    """By default `rollout.top_p`. 1 is off."""
+    top_k: Whole | None = None
+    """By default `rollout.top_k`. 0 is off."""
+    max_completion_length: Count | None = None
+    """In tokens. By default `rollout.max_completion_length`."""
 
     @model_validator(mode="after")
     def _samples_can_differ(self) -> Self:
@@ -27,12 +33,19 @@ class EvalConfig(Section):
                 f"eval.num_generations={self.num_generations} at eval.temperature=0 would give the same answer "
                 "every time. Set eval.temperature above 0, or eval.num_generations=1."
             )
+        if self.temperature == 0 and (self.top_k or (self.top_p or 1) < 1):
+            raise ValueError(
+                f"eval.{'top_k' if self.top_k else 'top_p'} has no effect at eval.temperature=0, which is greedy. "
+                "Set eval.temperature above 0, or remove it."
+            )
         return self
 
 
 class LogConfig(Section):
     samples_per_step: Whole | Literal["all"] = 16
     """Completions of each step that go to `samples.jsonl`."""
+    samples_per_eval: Whole | Literal["all"] = 2000
+    """Completions of each held-out set that an evaluation adds to `eval_samples.jsonl`, rounded up to whole rows."""
     to: Annotated[
         tuple[Literal["tensorboard", "wandb"], ...],
         BeforeValidator(listed),

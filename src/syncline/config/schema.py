@@ -100,6 +100,12 @@ class Config(Section):
     def has_reference(self) -> bool:
         return bool(self.algorithm.beta or self.roles.reference)
 
+    @property
+    def eval_rollout(self) -> RolloutConfig:
+        """`rollout`, with the settings that `eval` has of its own."""
+        keys = {"temperature", "top_p", "top_k", "max_completion_length"}
+        return self.rollout.model_copy(update=self.eval.model_dump(include=keys, exclude_none=True))
+
     @model_validator(mode="after")
     def _no_idle_keys(self) -> Self:
         unread = {
@@ -109,8 +115,8 @@ class Config(Section):
             "rollout": list(RolloutConfig.model_fields),
             "driver": list(DriverConfig.model_fields),
             "sync": list(SyncConfig.model_fields),
-            "eval": ["temperature", "num_generations"],
-            "log": ["samples_per_step"],
+            "eval": ["temperature", "num_generations", "top_p", "top_k", "max_completion_length"],
+            "log": ["samples_per_step", "samples_per_eval"],
         }
         idle = self.changed("rewards") + [
             f"{section}.{key.removesuffix('_')}"
@@ -141,6 +147,12 @@ class Config(Section):
                 "driver.max_draw_batches": driver.max_draw_batches if driver.dynamic_sampling else 1,
             }
             require_product(held, MOST_COMPLETIONS, "completions at once")
+        length, most = self.eval.max_completion_length, self.data.max_length
+        if length and most and length > most:
+            raise ValueError(
+                f"eval.max_completion_length={length}, but data.max_length={most} bounds prompt and completion "
+                "together. Raise that, or remove it."
+            )
         return self
 
     @model_validator(mode="after")
@@ -205,6 +217,12 @@ class Config(Section):
             and not (may_report and self.algorithm.replay_sampling_mask)
         ):
             raise ValueError(VLLM_LACKS_LOGPROBS)
+        is_uncut = self.eval.temperature and not self.eval_rollout.cuts
+        if is_uncut and may_report and self.algorithm.replay_sampling_mask:
+            raise ValueError(
+                "With eval.top_k=0, a vLLM that reports the kept tokens would send the whole vocabulary with each "
+                "token. Set eval.top_k, such as 1000, or algorithm.replay_sampling_mask=false."
+            )
         if self.sync.changed("bucket_mb"):
             raise ValueError("sync.bucket_mb has no effect with rollout.engine=vllm. Remove it.")
         if self.cluster.address is not None and not self.rollout.vllm.urls:

@@ -96,7 +96,6 @@ class Agent:
                 f'The agent "{self.name}" needs the column "{missing[0]}", which {key} lacks; found '
                 f"{', '.join(sorted(columns))}. Set data.columns.{missing[0]}=COLUMN, or give it a default."
             )
-        self._max_tokens = prompts.max_completion_length
         self._model = self._model or ServedModel(
             self._model_name,
             prompts.tokenizer,
@@ -128,7 +127,7 @@ class Agent:
             self._model,
             queue,
             request.sampling,
-            self._max_tokens,
+            request.prompt.max_new_tokens,
             coordinates=request.coordinates,
             template_arguments=agent_template_arguments(request.prompt.columns),
             most_calls=MOST_CALLS if answered is None else answered + 1,

@@ -29,7 +29,6 @@ class EpisodeSettings:
     pool: ToolPool
     call_format: ToolCallFormat
     max_length: int
-    max_completion_length: int
     unshown: set[str] = field(default_factory=set)  # the tools whose pictures have been warned of
 
     @property
@@ -73,7 +72,7 @@ class Episode:
             token_ids = self._rendered(
                 self._chat.prompt, self._record.prompt + self._begun, bool(self._begun)
             )
-        self._limit = min(len(token_ids) + settings.max_completion_length, settings.max_length)
+        self._limit = min(len(token_ids) + self._prompt.max_new_tokens, settings.max_length)
         if self._limit <= len(token_ids):
             raise InputError(
                 f"{self._prompt.place}: with what the environment's reset returned, the prompt has "

@@ -92,9 +92,7 @@ class Toolbox(AbstractContextManager["Toolbox"]):
             for tool in self._pool.contents.tools:
                 if tool.returns_picture:
                     call_format.require_pictures(tool.name)
-            self.episodes = EpisodeSettings(
-                self._config, self._pool, call_format, prompts.max_length, prompts.max_completion_length
-            )
+            self.episodes = EpisodeSettings(self._config, self._pool, call_format, prompts.max_length)
         return prompts.with_tools(self._schemas)
 
 

@@ -1,5 +1,7 @@
 """Scoring the current weights on held-out rows."""
 
+from dataclasses import replace
+
 from syncline.driver.groups import sample_groups
 from syncline.recipes.distill import mean_divergence, sampled_metrics
 from syncline.recipes.offline import held_out_metrics
@@ -7,7 +9,7 @@ from syncline.report.metrics import group_metrics, pass_metrics
 from syncline.rewards.scorer import TrainerState, logged_metrics
 from syncline.run.task import Task
 from syncline.runtime.runtime import Runtime
-from syncline.samples import Group
+from syncline.samples import Group, Prompt
 from syncline.sampling import Sampling
 
 
@@ -31,14 +33,18 @@ def _given(runtime: Runtime, task: Task) -> dict[str, float]:
     }
 
 
+def _with_room(runtime: Runtime, prompt: Prompt) -> Prompt:
+    room = runtime.inputs.max_length - len(prompt.token_ids)
+    return replace(prompt, max_new_tokens=min(runtime.config.eval_rollout.max_completion_length, room))
+
+
 def _sampled(runtime: Runtime, task: Task, state: TrainerState) -> tuple[dict[str, float], list[Group]]:
     """Each row gets the same noise at every evaluation, so a change in the score is the weights' doing."""
     config, prompts, scorer = runtime.config, task.held_out, task.scorer
     assert prompts is not None and scorer is not None
-    sampling = Sampling(
-        config.eval.temperature, config.rollout.top_k, config.rollout.top_p, config.rollout.stop
-    )
-    draws = [(row, prompt) for row in range(len(prompts)) if (prompt := prompts[row]) is not None]
+    own = config.eval_rollout
+    sampling = Sampling(own.temperature, own.top_k, own.top_p, own.stop)
+    draws = [(row, _with_room(runtime, prompt)) for row in range(len(prompts)) if (prompt := prompts[row])]
     size, stream = config.eval.num_generations, (config.seed, "eval")
     groups = sample_groups(runtime, runtime.detokenizer, draws, size, sampling, stream, task.toolbox.episodes)
     scorer.score(groups, state)

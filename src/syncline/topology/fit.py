@@ -69,9 +69,10 @@ def explain(topology: Topology, verdict: Verdict, is_searched: bool = False) -> 
         assert topology.sampler is not None
         is_set = topology.sampler.kv_cache_mb is not None or topology.device_type == "cpu"
         more = "Raise rollout.kv_cache_mb" if is_set else "Raise rollout.tp"
+        section = "rollout" if topology.workload.of_sampler == topology.workload else "eval"
         return (
             f"The KV cache lacks {size_text(verdict.kv_missing)} to hold one sample. {more}, or lower "
-            "rollout.max_completion_length or data.max_length."
+            f"{section}.max_completion_length or data.max_length."
         )
     return figures
 

@@ -212,7 +212,7 @@ class _Sampling:
     def with_cache(self, plan: RankPlan, rank: int) -> RankPlan:
         if not self._has(rank):
             return plan
-        topology, sampler, workload = self._topology, self._sampler, self._topology.workload
+        topology, sampler, workload = self._topology, self._sampler, self._topology.workload.of_sampler
         (token_bytes, state_bytes), gpu_bytes = self._cache_bytes(), topology.hardware.gpu_bytes
         samples = -(-workload.sampled // sampler.layout.dp)
         running, config = min(samples, most_samples(gpu_bytes is not None)), sampler.spec.config

@@ -1,7 +1,7 @@
 """The step that memory is planned for: a config's samples at their longest, and how a role would cut them up."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from syncline.config.schema import Config
@@ -29,10 +29,18 @@ class Workload:
     sampled: int  # at a time, by all replicas
     max_length: int  # of a sample, whatever is assumed
     is_cut: bool = False  # by top-k or top-p
+    eval_completion_tokens: int = 0  # if an evaluation has a length of its own
 
     @property
     def longest(self) -> int:
         return self.prompt_tokens + self.completion_tokens
+
+    @property
+    def of_sampler(self) -> "Workload":
+        """With an evaluation's completions, if those are the longer."""
+        completion = max(self.completion_tokens, min(self.eval_completion_tokens, self.max_length - 1))
+        prompt = min(self.prompt_tokens, self.max_length - completion)
+        return replace(self, prompt_tokens=prompt, completion_tokens=completion)
 
     @property
     def step_bundles(self) -> int:
@@ -73,7 +81,8 @@ def find_workload(config: Config, context_length: int) -> Workload:
         group = 2 if algorithm.name == "online_dpo" else algorithm.num_generations
         step_samples = -(-config.batch_size * group // algorithm.num_minibatches)
         bundle = 2 if algorithm.name == "online_dpo" else 1
-        return Workload(prompt, completion, group, bundle, step_samples, sampled, limit, config.rollout.cuts)
+        cuts, evaluated = config.rollout.cuts, config.eval.max_completion_length or 0
+        return Workload(prompt, completion, group, bundle, step_samples, sampled, limit, cuts, evaluated)
     # A token of an answer costs more than one of a prompt, which has no logits and which a pair shares.
     longest = longest or min(2 * ASSUMED_TOKENS, context_length)
     prompt, group = min(ASSUMED_TOKENS, longest // 2), 1 if algorithm.name in ("sft", "distill") else 2
