@@ -1,18 +1,23 @@
 """The sections that name what a run is given: `model`, `lora`, `data`, `rewards` and `episodes`."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
+    Discriminator,
     Field,
+    Tag,
     field_validator,
     model_serializer,
     model_validator,
 )
 
 from syncline.config.fields import Auto, Count, Function, Number, Positive, Section, Text, listed
+
+SOURCE_NAME = re.compile(r"[\w.+ -]{1,100}")
 
 
 class ModelConfig(Section):
@@ -84,6 +89,79 @@ class LoraConfig(Section):
         return self.alpha / self.rank
 
 
+def names_model(name: str, folder: Path) -> bool:
+    """Whether an entry written in `folder` is a model's path or hub id, and not a function."""
+    if os.path.isfile(folder / name / "config.json"):
+        return True
+    return "/" in name and ":" not in name and not name.endswith(".py")
+
+
+class RewardConfig(Section):
+    name: Text
+    """A built-in, `FILE.py:FUNCTION`, `MODULE:FUNCTION`, or a reward model's folder or hub id."""
+    weight: Number = 1.0
+    """Multiplies the score."""
+    args: dict[str, Any] = {}
+    """The function's keyword arguments, with `${NAME}` from the environment. A model takes `label`, `revision`
+    and `trust_remote_code`."""
+    timeout_s: Positive = 60.0
+    """The deadline of one call. `code` has none by default, as each test has its own."""
+    workers: Count | Auto = "auto"
+    """Processes that make its calls [side by side](rewards.md#workers). `auto` is 1, or for `code` one a core."""
+    failure_score: Number | None = None
+    """For a sample that it [fails on](rewards.md#failures). Without it, the worst of 0 and the group's scores."""
+    accuracy: bool | None = None
+    """Whether a score of 1 or more means a right answer. Without it, that is [worked out](rewards.md#accuracy)."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+
+class SourceConfig(Section):
+    path: Text
+    """A file, a glob, a folder or a hub dataset. An entry that is only text is short for it."""
+    name: Text | None = None
+    """For its metrics and samples. By default the file's stem, or the folder's or dataset's name."""
+    weight: Positive | None = None
+    """Its [share of the rows](data.md#mixtures) that training draws: 1 if only others have one. If none has, each
+    row is drawn once an epoch."""
+    columns: dict[str, str] = {}
+    """Added to `data.columns`, for its rows."""
+    rewards: Annotated[tuple[RewardConfig, ...] | None, BeforeValidator(listed)] = None
+    """In place of `rewards`, for its rows."""
+    chat: bool | None = None
+    """In place of `data.chat`, for its rows."""
+    revision: Text | None = None
+    """A branch, tag or commit, if it is on the hub."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    @field_validator("name")
+    @classmethod
+    def _suits_a_metric(cls, name: str | None) -> str | None:
+        if name is not None and not SOURCE_NAME.fullmatch(name):
+            raise ValueError("must be up to 100 letters, digits, spaces, dots, hyphens and underscores")
+        return name
+
+
+def _as_sources(value: Any) -> Any:
+    if value in ("", [], ()):
+        raise ValueError("is empty. Name a file, or list some")
+    return [value] if isinstance(value, dict) else value
+
+
+Sources = Annotated[
+    Annotated[Text, Tag("one")] | Annotated[tuple[SourceConfig, ...], Tag("list")],
+    Discriminator(lambda value: "list" if isinstance(value, list | tuple) else "one"),
+    BeforeValidator(_as_sources),
+]
+
+
 class PassRateConfig(Section):
     min: Annotated[Number, Field(ge=0, le=1)] = 0.0
     """A row is passed over if less than this share of its last group was right."""
@@ -98,12 +176,12 @@ class PassRateConfig(Section):
 
 
 class DataConfig(Section):
-    train: Text | None = None
-    """A file, a glob, a folder or a hub dataset. See [data](data.md)."""
+    train: Sources | None = None
+    """A file, a glob, a folder or a hub dataset, or a list of sources to mix. See [data](data.md)."""
     revision: Text | None = None
     """A branch, tag or commit of `train`, if that is on the hub."""
-    eval: Text | None = None
-    """Held-out rows, in the same form."""
+    eval: Sources | None = None
+    """Held-out rows, or a list of sets that are reported apart and together, with no weights."""
     eval_revision: Text | None = None
     """A branch, tag or commit of `eval`, if that is on the hub."""
     encoding: Text | None = None
@@ -136,37 +214,37 @@ class DataConfig(Section):
     def _no_idle_revision(self) -> Self:
         if self.eval_revision is not None and self.eval is None:
             raise ValueError("data.eval_revision has no effect without data.eval. Remove it.")
+        for split, key in {"train": "revision", "eval": "eval_revision"}.items():
+            if getattr(self, key) is not None and isinstance(getattr(self, split), tuple):
+                raise ValueError(
+                    f"data.{key} has no effect, as data.{split} is a list. Give an entry its own `revision`."
+                )
         return self
 
+    @model_validator(mode="after")
+    def _no_held_out_weight(self) -> Self:
+        for key, entry in self.entries.items():
+            if key.startswith("data.eval") and entry.weight is not None:
+                raise ValueError(
+                    f"{key}.weight has no effect, as each held-out row is scored once. Remove it."
+                )
+        return self
 
-def names_model(name: str, folder: Path) -> bool:
-    """Whether an entry written in `folder` is a model's path or hub id, and not a function."""
-    if os.path.isfile(folder / name / "config.json"):
-        return True
-    return "/" in name and ":" not in name and not name.endswith(".py")
+    @property
+    def entries(self) -> dict[str, SourceConfig]:
+        """Those of `train` and `eval`, where these are lists, by their keys."""
+        lists = {
+            split: each for split in ("train", "eval") if isinstance(each := getattr(self, split), tuple)
+        }
+        return {f"data.{split}.{at}": entry for split, each in lists.items() for at, entry in enumerate(each)}
 
-
-class RewardConfig(Section):
-    name: Text
-    """A built-in, `FILE.py:FUNCTION`, `MODULE:FUNCTION`, or a reward model's folder or hub id."""
-    weight: Number = 1.0
-    """Multiplies the score."""
-    args: dict[str, Any] = {}
-    """The function's keyword arguments, with `${NAME}` from the environment. A model takes `label`, `revision`
-    and `trust_remote_code`."""
-    timeout_s: Positive = 60.0
-    """The deadline of one call. `code` has none by default, as each test has its own."""
-    workers: Count | Auto = "auto"
-    """Processes that make its calls [side by side](rewards.md#workers). `auto` is 1, or for `code` one a core."""
-    failure_score: Number | None = None
-    """For a sample that it [fails on](rewards.md#failures). Without it, the worst of 0 and the group's scores."""
-    accuracy: bool | None = None
-    """Whether a score of 1 or more means a right answer. Without it, that is [worked out](rewards.md#accuracy)."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
+    @property
+    def paths(self) -> dict[str, str]:
+        """Of every source and held-out set, by their keys."""
+        alone = {"data.train": self.train, "data.eval": self.eval}
+        return {key: path for key, path in alone.items() if isinstance(path, str)} | {
+            key: entry.path for key, entry in self.entries.items()
+        }
 
 
 class EpisodesConfig(Section):

@@ -126,7 +126,7 @@ def _as_meant(value: Any, annotation: Any, key: Key, document: Document) -> Any:
             for name, item in value.items()
             if item is not None or not _empty_means_default(child(annotation, name))
         }
-    if type(value) in (int, float) and kinds(annotation) - {NoneType} == {str}:
+    if type(value) in (int, float) and kinds(annotation) - {NoneType, tuple} == {str}:
         return document.origin(key).text or str(value)  # `revision: 1.10` is not "1.1"
     return value
 

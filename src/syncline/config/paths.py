@@ -70,6 +70,8 @@ _RULES: dict[tuple[str, ...], Callable[[str, Path], str]] = {
     ("lora", "adapter"): _model,
     ("data", "train"): _data,
     ("data", "eval"): _data,
+    ("train", "path"): _data,
+    ("eval", "path"): _data,
     ("rewards", "name"): _reward,
     ("algorithm", "loss"): _function,
     ("episodes", "tools"): _function,

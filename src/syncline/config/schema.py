@@ -123,6 +123,7 @@ class Config(Section):
             for section, keys in unread.items()
             for key in getattr(self, section).changed(*keys)
         ]
+        idle += [f"{key}.rewards" for key, entry in self.data.entries.items() if entry.rewards is not None]
         if self.algorithm.is_online:
             idle = [key for key in idle if key.startswith("algorithm.")]
         if idle:
