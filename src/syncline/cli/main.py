@@ -76,7 +76,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="End with the figures as on
 
 _SERVING_KEY = re.compile(
     r"(model|lora|device|dtype|rollout|trainer|driver|sync|cluster|data\.max_length)\b|(data|checkpoint)$"
-    r"|checkpoint\.(?!every|keep|save)"
+    r"|checkpoint\.(?!every|keep|save)|data\.(system_prompt|chat_template_kwargs)\b"
 )
 
 

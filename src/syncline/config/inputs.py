@@ -9,13 +9,16 @@ from pydantic import (
     BeforeValidator,
     Discriminator,
     Field,
+    JsonValue,
     Tag,
     field_validator,
     model_serializer,
     model_validator,
 )
 
+from syncline.config.credentials import HIDDEN
 from syncline.config.fields import Auto, Count, Function, Number, Positive, Section, Text, listed
+from syncline.config.template import THINKING_SWITCHES, reserved
 
 SOURCE_NAME = re.compile(r"[\w.+ -]{1,100}")
 
@@ -192,12 +195,37 @@ class DataConfig(Section):
     """`true` makes each text prompt a user's turn in the chat template, and its answer the assistant's.
     `false` leaves text as it is. So does `null`, with a warning if the model has a template, but for Alpaca's rows
     and those with a `system` column, which are chats."""
+    system_prompt: Text | None = None
+    """The system message of [each row that has none](rows.md#a-system-prompt-for-the-run)."""
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    """Given to the chat template, as in `{enable_thinking: false}`. A row's own keys win."""
     shuffle: bool = True
     """Shuffle the rows anew in each epoch."""
     max_length: Count | None = None
     """Tokens of prompt and completion together. By default, and at most, the model's context."""
     pass_rate: PassRateConfig | None = None
     """In RL, draw only the rows [last seen in this range](training.md#pass-rates), and those not yet seen."""
+
+    @field_validator("system_prompt", "chat_template_kwargs")
+    @classmethod
+    def _is_whole(cls, given: Any) -> Any:
+        if HIDDEN in str(given):
+            raise ValueError(f"has {HIDDEN}, which a run stores in place of a key. Give the whole text again")
+        return given
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _are_for_the_template(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if "tools" in given:
+            raise ValueError('may not set "tools". Give the rows a "tools" column, or set episodes.tools')
+        if taken := reserved(given):
+            raise ValueError(
+                f'may not set "{taken[0]}", which is not the template\'s to be given. Remove that'
+            )
+        for key in THINKING_SWITCHES:
+            if isinstance(given.get(key), str):
+                raise ValueError(f'has text for "{key}", which a template takes for true. Use true or false')
+        return given
 
     @field_validator("encoding")
     @classmethod

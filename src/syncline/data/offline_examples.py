@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from syncline.data.forms.arguments import template_arguments
+from syncline.data.forms.defaults import NO_DEFAULTS, Defaults
 from syncline.data.forms.offline import (
     demonstration_of,
     has_classes,
@@ -50,8 +51,9 @@ class OfflineExamples(Tokenised[OfflineExample]):
         end_token_ids: frozenset[int],
         vocab_size: int,
         processor: Processor | None = None,
+        defaults: Defaults = NO_DEFAULTS,
     ) -> None:
-        super().__init__(rows, tokenizer, max_length, vocab_size, processor)
+        super().__init__(rows, tokenizer, max_length, vocab_size, processor, defaults)
         self._end_token_ids = end_token_ids
         for index in self._trials:
             self._tried(index)
@@ -68,9 +70,10 @@ class OfflineExamples(Tokenised[OfflineExample]):
 
     def _tried(self, index: int, load: Callable[[Stored], Picture] = Stored.outline) -> OfflineExample | None:
         try:
-            if (parts := self._with_pictures(row := self.rows.loaded(index, load))) is None:
+            if (parts := self._shown(row := self.rows.loaded(index, load))) is None:
                 return None
-            example = self._example(row, self._chat(parts[-1], template_arguments(row)), *parts)
+            chat = self._chat(parts[-1], template_arguments(self.defaults.with_arguments(row)))
+            example = self._example(row, chat, *parts)
             return example and replace(example, row=row)
         except RowError as error:
             raise self.rows.fault(index, error) from None
@@ -103,12 +106,13 @@ class OfflineExamples(Tokenised[OfflineExample]):
     def _example(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None: ...
 
     def _contents(self, row: Row) -> tuple[Any, ...]:
-        return (self._with_pictures(row) or ())[1:]
+        return (self._shown(row) or ())[1:]
 
-    def _with_pictures(self, row: Row) -> tuple[Any, ...] | None:
-        """What is `read`, with the row's pictures in their places."""
+    def _shown(self, row: Row) -> tuple[Any, ...] | None:
+        """What is `read`, with the run's system prompt and the row's pictures in their places."""
         if (parts := self.read(row)) is None:
             return None
+        parts = self.defaults.shown(row, *parts)
         prompt, wholes = parts[0], [with_pictures(row, whole) for whole in parts[1:]]
         return wholes[0][: len(prompt)] if isinstance(prompt, list) else prompt, *wholes
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from syncline.data.forms.arguments import template_arguments
+from syncline.data.forms.defaults import NO_DEFAULTS, Defaults
 from syncline.data.forms.standard import continues, prompt_of
 from syncline.data.placing import with_pictures
 from syncline.data.rows import Rows
@@ -16,7 +17,7 @@ from syncline.data.tokens.parts import Processor
 from syncline.errors import InputError
 from syncline.pictures import Picture
 from syncline.placeholders import Pictures
-from syncline.samples import Prompt
+from syncline.samples import Messages, Prompt
 
 _MOST_KEPT_TOKENS = 2**18  # for later epochs and evaluations: about 10 MB
 
@@ -34,8 +35,9 @@ class Prompts(Tokenised[Prompt]):
         max_completion_length: int,
         vocab_size: int | None = None,
         processor: Processor | None = None,
+        defaults: Defaults = NO_DEFAULTS,
     ) -> None:
-        super().__init__(rows, tokenizer, max_length, vocab_size, processor)
+        super().__init__(rows, tokenizer, max_length, vocab_size, processor, defaults)
         self.max_completion_length = max_completion_length
         self._tools: list[dict[str, Any]] | None = None
         self._kept: dict[int, list[int]] = {}  # the ids of the rows without pictures that were drawn first
@@ -74,12 +76,16 @@ class Prompts(Tokenised[Prompt]):
         return [prompt for index in sorted({0, *self._trials}) if (prompt := self[index])]
 
     def _contents(self, row: Row) -> list[Any]:
-        return [with_pictures(row, prompt_of(row, self.rows.column_names))]
+        prompt_of(row, self.rows.column_names)
+        return [with_pictures(row, self._shown(row))]
+
+    def _shown(self, row: Row) -> str | Messages:
+        return self.defaults.shown(row, row["prompt"])[0]
 
     def _row(self, index: int, load: Callable[[Stored], Picture] = Stored.outline) -> Row:
         try:
-            row = self.rows.loaded(index, load)
-            row["prompt"] = with_pictures(row, row["prompt"])
+            row = self.defaults.with_arguments(self.rows.loaded(index, load))
+            row["prompt"] = with_pictures(row, self._shown(row))
         except RowError as error:
             raise self.rows.fault(index, error) from None
         if self._tools is not None and isinstance(row["prompt"], str):
@@ -128,6 +134,9 @@ class AgentPrompts(Prompts):
             except RowError as error:
                 raise self.rows.fault(index, error) from None
         return []
+
+    def _shown(self, row: Row) -> str | Messages:
+        return row["prompt"]  # the endpoint gives the run's system prompt to the agent's requests
 
     def _tokenise(self, row: Row, index: int) -> tuple[list[int], Pictures]:
         return self._chat("", {}).prompt("Hello"), ()

@@ -15,6 +15,7 @@ from itertools import islice, pairwise
 from typing import Any, Generic, TypeVar
 
 from syncline.data.forms.arguments import template_arguments
+from syncline.data.forms.defaults import Defaults
 from syncline.data.rows import Rows
 from syncline.data.table import Row, RowError
 from syncline.data.tokens.chat import Chat
@@ -42,11 +43,17 @@ class Tokenised(ABC, Generic[T]):
     _end_token_ids: frozenset[int] = frozenset()
 
     def __init__(
-        self, rows: Rows, tokenizer: Any, max_length: int, vocab_size: int | None, processor: Processor | None
+        self,
+        rows: Rows,
+        tokenizer: Any,
+        max_length: int,
+        vocab_size: int | None,
+        processor: Processor | None,
+        defaults: Defaults,
     ) -> None:
         self.rows, self.tokenizer, self.max_length = rows, tokenizer, max_length
         self.vocab_size, self._encoder = vocab_size or math.inf, Encoder(tokenizer, processor)
-        self.processor = processor
+        self.processor, self.defaults = processor, defaults
         self._trials = self._check_rows()
 
     def __len__(self) -> int:
@@ -73,7 +80,7 @@ class Tokenised(ABC, Generic[T]):
         placeholder = None if picture_id is None else self.tokenizer.convert_ids_to_tokens(picture_id)
         for index, row in enumerate(rows):
             try:
-                arguments = template_arguments(row)
+                arguments = template_arguments(self.defaults.with_arguments(row))
                 for content in self._contents(row):
                     check_can_be_shown(content, arguments, has_template)
                     shapes.add(index, arguments, content)
@@ -88,7 +95,9 @@ class Tokenised(ABC, Generic[T]):
 
     def _chat(self, content: Any, arguments: Arguments) -> Chat:
         if isinstance(content, list):
-            template_of(self.tokenizer, arguments).check_arguments(arguments, content)
+            template_of(self.tokenizer, arguments).check_arguments(
+                arguments, content, self.defaults.arguments
+            )
         return Chat(self._encoder, self._end_token_ids, arguments, self.max_length)
 
     def _check_vocabulary(self, token_ids: list[int]) -> None:

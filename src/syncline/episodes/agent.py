@@ -103,6 +103,7 @@ class Agent:
             prompts.max_length,
             prompts.vocab_size,
             prompts.processor,
+            prompts.defaults,
         )
 
     async def play(self, request: EpisodeRequest, queue: SamplerQueue) -> Completion:

@@ -123,6 +123,7 @@ def _job(inputs: Inputs, rows: Rows, n: int, provenance: Provenance) -> Job:
         "seed": stored["seed"],
         "rollout.dtype": dtype_name(sampler.dtype),
         "data.max_length": inputs.max_length,
+        **{f"data.{key}": stored["data"][key] for key in ("system_prompt", "chat_template_kwargs")},
         "episodes.max_tool_calling_iterations": stored["episodes"]["max_tool_calling_iterations"],
         "the number of rewards": len(stored["rewards"]),
     }

@@ -46,7 +46,13 @@ def serve(config: Config, host: str, port: int, say: Callable[[str], None]) -> N
         inputs = read_model(config, trains=False)
         name, size = Path(config.model.path).name, inputs.spec.config.vocab_size
         model = ServedModel(
-            name, inputs.tokenizer, inputs.end_token_ids, inputs.max_length, size, inputs.processor
+            name,
+            inputs.tokenizer,
+            inputs.end_token_ids,
+            inputs.max_length,
+            size,
+            inputs.processor,
+            inputs.defaults,
         )
         with Runtime.open(inputs, starting_weights(inputs)) as runtime:
             runtime.sync(0)

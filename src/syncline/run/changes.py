@@ -16,7 +16,7 @@ from syncline.runtime.saved_state import Identity, ModelIdentity
 # A change to these makes it another run.
 _FIXED = re.compile(
     r"algorithm\.(?!loss$).*|seed|(roles\.critic\.)?lora|model\.(add_tokens|eos_token)"
-    r"|data\.(shuffle|max_length)|optimizer\.name"
+    r"|data\.(shuffle|max_length|system_prompt|chat_template_kwargs)|optimizer\.name"
 )
 # These leave the updates as they are, or count by the contents that they lead to. Any other key steers the run.
 _FREE = re.compile(
@@ -42,7 +42,7 @@ def config_changes(
     resolved = was.resolved if was else {}
     # A newer key of a loss would change it, as an older one would.
     defaults = AlgorithmConfig().model_dump(mode="json", exclude=BEGAN_WITHOUT)
-    before = (
+    before = {"data.system_prompt": None, "data.chat_template_kwargs": {}} | (
         flattened({**saved, "algorithm": defaults | with_defaults(saved.get("algorithm", {}))}) | resolved
     )
     after = flattened(asked) | {key: now.resolved[key] for key in resolved if key in now.resolved}

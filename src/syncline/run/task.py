@@ -155,7 +155,13 @@ def tokenised(inputs: Inputs, rows: Rows, toolbox: Toolbox | None = None) -> Tok
         inputs.suggest_chat(rows)
         size = inputs.spec.config.vocab_size
         examples = reader(
-            rows, inputs.tokenizer, inputs.max_length, inputs.end_token_ids, size, inputs.processor
+            rows,
+            inputs.tokenizer,
+            inputs.max_length,
+            inputs.end_token_ids,
+            size,
+            inputs.processor,
+            inputs.defaults,
         )
         if config.data.max_length is None:
             examples.check_most_fit()

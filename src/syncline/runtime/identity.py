@@ -118,7 +118,12 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         if key == "lora" and isinstance(value, dict):
             # A stored config may lack the newer keys, and an adapter counts by its contents.
             value = {name: name == "adapter" or each for name, each in value.items() if each}
-        is_section = isinstance(value, dict) and key not in ("columns", "lora", "pass_rate")
+        is_section = isinstance(value, dict) and key not in (
+            "columns",
+            "lora",
+            "pass_rate",
+            "chat_template_kwargs",
+        )
         found |= flattened(value, f"{prefix}{key}.") if is_section else {prefix + key: value}
     return found
 

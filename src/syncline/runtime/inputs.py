@@ -12,6 +12,7 @@ import torch
 
 from syncline.algorithms.off_policy import Correction, resolve_correction
 from syncline.config.schema import Config
+from syncline.data.forms.defaults import Defaults
 from syncline.data.prompts import Prompts
 from syncline.data.rows import Rows
 from syncline.data.tokenised import suggest_chat
@@ -55,6 +56,10 @@ class Inputs:
     @property
     def end_token_ids(self) -> frozenset[int]:
         return self.models.end_token_ids
+
+    @property
+    def defaults(self) -> Defaults:
+        return Defaults.of(self.config.data)
 
     @cached_property
     def processor(self) -> Processor:
@@ -118,10 +123,11 @@ class Inputs:
         self, rows: Rows, max_new_tokens: int | None = None, kind: type[Prompts] = Prompts
     ) -> Prompts:
         room = max_new_tokens or self.config.rollout.max_completion_length
-        return kind(rows, self.tokenizer, self.max_length, room, self.spec.config.vocab_size, self.processor)
+        size = self.spec.config.vocab_size
+        return kind(rows, self.tokenizer, self.max_length, room, size, self.processor, self.defaults)
 
     def suggest_chat(self, rows: Rows) -> None:
-        if self.config.data.chat is None and not self._suggested_chat:
+        if self.config.data.chat is None and not self.defaults and not self._suggested_chat:
             self._suggested_chat = suggest_chat(
                 rows, self.tokenizer, is_online=self.config.algorithm.is_online
             )

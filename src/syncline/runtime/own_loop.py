@@ -24,7 +24,15 @@ from syncline.runtime.saved_state import Pins, SavedState
 logger = logging.getLogger(__name__)
 
 # A change to these makes it another run.
-_FIXED = ("seed", "lora", "model.add_tokens", "model.eos_token", "optimizer.name")
+_FIXED = (
+    "seed",
+    "lora",
+    "model.add_tokens",
+    "model.eos_token",
+    "optimizer.name",
+    "data.system_prompt",
+    "data.chat_template_kwargs",
+)
 
 
 def read_start(

@@ -1,37 +1,36 @@
 """What a row gives the chat template beside its messages: `tools`, `chat_template_kwargs` and the like."""
 
-import re
 from typing import Any
 
+from syncline.config.template import reserved
 from syncline.data.forms.calls import standard_tools
 from syncline.data.forms.cells import as_flag, from_json_text, is_missing
 from syncline.data.table import Row, RowError, excerpt, quoted
 
 _COLUMNS = frozenset(("tools", "chat_template_kwargs", "enable_thinking"))
-# What steers apply_chat_template, and then the names that a template has from it, from Jinja and the tokenizer.
-_RESERVED = re.compile(
-    r"self|conversations?|(chat|compiled)_template|add_generation_prompt|continue_final_message|tokenize"
-    r"|sanitize_control_tokens|padding|truncation|max_length|tokenizer_kwargs"
-    r"|return_(tensors|dict|assistant_tokens_mask)"
-    r"|messages|strftime_now|raise_exception|range|dict|namespace|lipsum|cycler|joiner|\w+_token"
-)
 
 
 def template_arguments(row: Row) -> dict[str, Any]:
     if _COLUMNS.isdisjoint(row):  # as in most rows, and every row is checked at the start
         return {"tools": None}
-    given = _given(row)
+    given = own_arguments(row)
     if asks_to_continue(row) is not None:
         given.pop("continue_final_message", None)
-    if taken := [key for key in given if not isinstance(key, str) or _RESERVED.fullmatch(key)]:
+    if taken := reserved(given):
         raise RowError(
             f'"chat_template_kwargs" may not set {quoted(taken)}, which is not for a row to choose. Remove that.'
         )
-    if (thinks := _flag(row.get("enable_thinking"), "enable_thinking")) is not None:  # verl's column
-        given.setdefault("enable_thinking", thinks)
     tools = from_json_text(given.get("tools"), '"tools"') or from_json_text(row.get("tools"), '"tools"')
     # Given an empty list of tools, some templates still explain how to call one.
     return given | {"tools": standard_tools(tools) if tools else None}
+
+
+def own_arguments(row: Row) -> dict[str, Any]:
+    """Unchecked, and without its `tools` column."""
+    given = _given(row)
+    if (thinks := _flag(row.get("enable_thinking"), "enable_thinking")) is not None:  # verl's column
+        given.setdefault("enable_thinking", thinks)
+    return given
 
 
 def asks_to_continue(row: Row) -> bool | None:

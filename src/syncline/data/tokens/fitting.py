@@ -7,12 +7,13 @@ import base64
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import cached_property, lru_cache
 from typing import Any
 
 import jinja2.meta
 
+from syncline.config.template import THINKING_SWITCHES
 from syncline.data.table import RowError, excerpt
 from syncline.data.tokens.encoder import Arguments
 from syncline.data.tokens.parts import Placed, image_parts, parts_of, text_of
@@ -27,7 +28,6 @@ _FIX = "Set model.chat_template to one that shows it, or take it out of the row.
 SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")  # Mistral's templates refuse any other call id
 _STAND_IN = re.compile(r"7391-(\d+)-1937")
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
 _MOST_SHAPES = 1024
 _QUESTION = {"role": "user", "content": "Hi"}
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}}
@@ -142,16 +142,17 @@ class Template:
                 f"the chat template failed on this row ({error!s:.500}). Mend the row, or set model.chat_template."
             ) from None
 
-    def check_arguments(self, arguments: Arguments, messages: Messages) -> None:
+    def check_arguments(self, arguments: Arguments, messages: Messages, of_run: Container[str] = ()) -> None:
         """Raises RowError for `tools`, or a key of `chat_template_kwargs`, that asks for what won't happen."""
         if arguments.get("tools") and not self._shows_tools:
             raise RowError(f'the row has "tools", which the chat template leaves out. {_FIX}')
         for key, value in arguments.items():
             if key == "tools" or value in (None, "", [], {}) or self._reads(key):
                 continue
-            if not (key in _THINKING_SWITCHES and self._thinks_anyway(value, messages)):
+            if not (key in THINKING_SWITCHES and self._thinks_anyway(value, messages)):
+                name = "data.chat_template_kwargs" if key in of_run else '"chat_template_kwargs"'
                 raise RowError(
-                    f'"chat_template_kwargs" sets {excerpt(key)}, which the chat template never reads. '
+                    f"{name} sets {excerpt(key)}, which the chat template never reads. "
                     "Check its spelling, remove it, or set model.chat_template."
                 )
 
@@ -159,7 +160,7 @@ class Template:
         """The arguments that ask for so much reasoning: that level if it has levels, or else its switch."""
         if self._reads("reasoning_effort"):
             return {"reasoning_effort": effort}
-        return {next(filter(self._reads, _THINKING_SWITCHES), _THINKING_SWITCHES[0]): effort != "none"}
+        return {next(filter(self._reads, THINKING_SWITCHES), THINKING_SWITCHES[0]): effort != "none"}
 
     def with_its_fields(self, messages: Messages) -> Messages:
         """Reasoning under the template's key, and calls with the ids and the arguments that it takes."""
@@ -240,7 +241,7 @@ class Template:
             return False
         if messages[-1]["role"] == "assistant" and self.reasoning.split(messages[-1])[0]:
             return True
-        has_switch = any(map(self._reads, _THINKING_SWITCHES))
+        has_switch = any(map(self._reads, THINKING_SWITCHES))
         return self._opens_reasoning or (not has_switch and self.reasoning.is_named)
 
     @cached_property

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from syncline.data.forms.defaults import NO_DEFAULTS, Defaults
 from syncline.data.table import RowError, excerpt
 from syncline.data.tokens.chat import Chat
 from syncline.data.tokens.detokenizer import Detokenizer
@@ -27,6 +28,7 @@ from syncline.placeholders import Pictures, locate
 from syncline.samples import Completion, Messages
 
 _CONTEXT_TOKENS = 16  # before a piece of text, which may change how it is cut or decoded
+_QUESTION = {"role": "user", "content": "Hi"}
 
 
 @dataclass(frozen=True)
@@ -67,18 +69,35 @@ class ServedModel:
         max_length: int,
         vocab_size: float,
         processor: Processor | None = None,
+        defaults: Defaults = NO_DEFAULTS,
     ) -> None:
         self.name, self.max_length, self._vocab_size = name, max_length, vocab_size
         self._tokenizer, self._ends = tokenizer, end_token_ids
         self._processor, self.pictures = processor, PictureReader(processor)
         self.sees = processor is not None and not processor.why_blind
         self.detokenizer, self._verbatim = Detokenizer(tokenizer, end_token_ids), Detokenizer(tokenizer)
+        self._defaults = defaults
+        if defaults:
+            self.require_chat()
+
+    def require_chat(self) -> None:
+        """Refuses a model with no chat template, or with one that can't show the run's defaults."""
+        if not self._tokenizer.chat_template:
+            raise InputError(
+                f"{self.name} has no chat template. Set model.chat_template, or use an instruct model."
+            )
+        arguments, messages = self._defaults.arguments, self._defaults.with_system([_QUESTION])
+        try:
+            template_of(self._tokenizer, arguments).check_arguments(arguments, messages, arguments)
+            replace(self._plain, arguments=arguments).prompt(messages)
+        except RowError as error:
+            raise InputError(str(error).replace("this row", "a question")) from None
 
     def opening(self, prompt: Any, question: Question, history: History, owner: str) -> Opening:
         """It goes on from the ids of the reply of the `owner`'s that the prompt extends, if there is one."""
         with _blaming(question.param):
             if prompt and isinstance(prompt[0], dict):
-                opening = self._of_chat(prompt, question, history, owner)
+                opening = self._of_chat(self._defaults.with_system(prompt), question, history, owner)
             else:
                 opening = self._of_plain(prompt, history, owner)
         if (length := len(opening.token_ids)) >= self.max_length:
@@ -181,7 +200,8 @@ class ServedModel:
                 param,
                 "unsupported_value",
             ) from None
-        return replace(chat, arguments=asked | dict(chat.arguments), max_length=self.max_length)
+        arguments = {**self._defaults.arguments, **asked, **chat.arguments}
+        return replace(chat, arguments=arguments, max_length=self.max_length)
 
     def _of_plain(self, prompt: str | list[int], history: History, owner: str) -> Opening:
         """The caller has templated it, so its markers are meant."""
