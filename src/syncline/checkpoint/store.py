@@ -168,6 +168,8 @@ class CheckpointStore:
         every = self._config.every
         if isinstance(every, int):
             return step // every > self._last_step // every
+        if every == "epoch":  # which only the run can tell
+            return False
         return waited_s >= (AUTO_EVERY_S if every == "auto" else seconds(every))
 
     @property

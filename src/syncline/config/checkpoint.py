@@ -143,8 +143,9 @@ def _formats(value: Any) -> Any:
 
 
 class CheckpointConfig(Section):
-    every: Count | Duration | Auto = "auto"
-    """Optimizer steps between saves, or a time such as `5m`. `auto` is `10m`. A run always saves at its end."""
+    every: Count | Literal["auto", "epoch"] | Duration = "auto"
+    """Optimizer steps between saves, a time such as `5m`, or `epoch`. `auto` is `10m`. A run always saves at its
+    end."""
     keep: Count = 2
     """How many of the newest checkpoints stay."""
     keep_best: KeepBest | None = None

@@ -1,20 +1,49 @@
 """The `export`, `eval` and `log` sections."""
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from syncline.config.fields import Count, NonNegative, Positive, Section, Whole, listed
+from syncline.config.checkpoint import KeepBest
+from syncline.config.fields import Count, NonNegative, Positive, Section, Text, Whole, listed
+
+
+def _repository(text: str) -> str:
+    part = r"\w([\w.-]{0,94}\w)?"
+    if not re.fullmatch(f"{part}/{part}", text, re.ASCII) or re.search(r"--|\.\.|\.git$", text):
+        raise ValueError("must be OWNER/NAME, such as ada/tiny-sft")
+    return text
 
 
 class ExportConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is the compute dtype, or with `lora` float32."""
+    push_to_hub: Annotated[Text, AfterValidator(_repository)] | None = None
+    """`OWNER/NAME`: [upload `final/`](exports.md#pushing-to-the-hub) there, with a model card."""
+    private: bool = True
+    """Whether that repository is private."""
+
+    @model_validator(mode="after")
+    def _no_idle_keys(self) -> Self:
+        if self.push_to_hub is None and self.changed("private"):
+            raise ValueError("export.private has no effect without export.push_to_hub. Remove it.")
+        return self
+
+
+class EarlyStopping(KeepBest):
+    patience: Count = 1
+    """Evaluations in a row with no improvement, after which the run ends."""
+    threshold: NonNegative = 0.0
+    """An improvement beats the best so far by more than this."""
 
 
 class EvalConfig(Section):
-    every: Count | None = None
-    """Steps between evaluations, beside the first and last."""
+    every: Count | Literal["epoch"] | None = None
+    """Steps between evaluations, or `epoch`, beside the first and last."""
+    early_stopping: EarlyStopping | None = None
+    """[End the run](training.md#early-stopping) once a metric stops improving. `early_stopping: NAME` is short
+    for its `metric`."""
     temperature: NonNegative = 0.0
     """0 is greedy."""
     num_generations: Count = 1

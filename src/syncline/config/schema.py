@@ -204,6 +204,21 @@ class Config(Section):
             raise ValueError(
                 "eval.every has no effect without data.eval. Set data.eval, or remove eval.every."
             )
+        if self.eval.early_stopping is not None and self.eval.every is None:
+            raise ValueError("eval.early_stopping needs evaluations along the way. Set eval.every.")
+        return self
+
+    @model_validator(mode="after")
+    def _rates_fall(self) -> Self:
+        sections = {"": self} | {f"roles.{name}.": role for name, role in self.roles.companions.items()}
+        for prefix, section in sections.items():
+            if optimizer := getattr(section, "optimizer", None):
+                peak = optimizer.resolved(self.algorithm.learning_rate).learning_rate
+                if optimizer.min_learning_rate > peak:
+                    raise ValueError(
+                        f"{prefix}optimizer.min_learning_rate={optimizer.min_learning_rate:g} is above the "
+                        f"learning rate, {peak:g}. It is a rate, and not a share of one: use {peak:g} or less."
+                    )
         return self
 
     @model_validator(mode="after")

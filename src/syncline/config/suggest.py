@@ -49,7 +49,7 @@ _OTHER_NAMES = {
     "optimizer.betas": "adam_beta1 adam_beta2",
     "optimizer.eps": "adam_epsilon",
     "optimizer.schedule": "lr_scheduler_type warmup_style",
-    "optimizer.warmup_steps": "warmup_ratio lr_warmup_steps",
+    "optimizer.warmup_steps": "lr_warmup_steps",
     "optimizer.max_grad_norm": "grad_clip clip_grad",
     "trainer.dp": "n_gpus_per_node nnodes",
     "trainer.cp": "context_parallel_size ulysses_sequence_parallel_size cp_size sp_size",

@@ -19,9 +19,13 @@ class OptimizerConfig(Section):
     eps: Positive = 1e-8
     """Added to AdamW's denominator."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """`linear` and `cosine` fall to 0 at the last step."""
+    """`linear` and `cosine` fall to `min_learning_rate` at the run's end."""
+    min_learning_rate: NonNegative = 0.0
+    """Where `linear` and `cosine` end. The warm-up still rises from 0."""
     warmup_steps: Whole = 0
     """Steps over which the rate rises from 0, as in transformers."""
+    warmup_ratio: Annotated[NonNegative, Field(le=1)] = 0.0
+    """In place of `warmup_steps`: that share of the run's steps, rounded up."""
     weight_decay: NonNegative = 0.0
     """Decoupled from the gradient. Biases, norms and other vectors don't decay."""
     max_grad_norm: Positive | None = 1.0
@@ -35,7 +39,20 @@ class OptimizerConfig(Section):
             raise ValueError(
                 f"optimizer.{keys[0]} has no effect with optimizer.name=sgd. Remove it, or use adamw."
             )
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("warmup_steps and warmup_ratio are both set. Keep one, and set the other to 0.")
+        if self.min_learning_rate and self.schedule == "constant":
+            raise ValueError(
+                "min_learning_rate has no effect with schedule=constant. Remove it, or use linear or cosine."
+            )
         return self
+
+    @property
+    def spanning_setting(self) -> str | None:
+        """The setting, if any, by which a step's rate depends on the run's length."""
+        if self.schedule != "constant":
+            return f"schedule={self.schedule}"
+        return f"warmup_ratio={self.warmup_ratio:g}" if self.warmup_ratio else None
 
     def resolved(self, auto_rate: float) -> Self:
         return self.model_copy(update={"learning_rate": auto_rate}) if self.learning_rate == "auto" else self

@@ -57,8 +57,12 @@ class PromptStream(Generic[T]):
         self._out_of_range = 0  # rows since the last that was drawn for being in range
 
     @property
+    def epoch_size(self) -> int:
+        return len(self.prompts)
+
+    @property
     def epoch(self) -> float:
-        return self._position / len(self.prompts)
+        return self._position / self.epoch_size
 
     @property
     def ended(self) -> bool:

@@ -157,7 +157,7 @@ class _Attempts:
             )
             outputs.monitor.catch_up()
             return {}
-        spanned = ("max_steps", "epochs") * (config.optimizer.schedule != "constant")
+        spanned = ("max_steps", "epochs") * bool(config.optimizer.spanning_setting)
         for change in [
             *start.changes.steering.values(),
             *filter(None, map(start.changes.by_key.get, spanned)),

@@ -16,6 +16,7 @@ from syncline.pipeline.timeline import write_timeline
 from syncline.report.folder import METRICS, SAMPLES, THUMBNAILS, TIMELINE, RunFolder
 from syncline.report.monitor import Monitor
 from syncline.report.progress import Progress
+from syncline.run.cadence import Cadence
 from syncline.run.results import describe_export, reference_of
 from syncline.run.resume import RunState
 from syncline.run.time_limit import TimeLimit
@@ -54,7 +55,7 @@ class Run:
     saved: RunState | None  # what the newest checkpoint holds
     metrics: dict[str, Any] = field(default_factory=dict)  # the latest value of each
 
-    _checked_step: int = 0  # of the last evaluation, or of the start
+    _has_epoch_to_save: bool = False
     _has_buffers: bool = False  # whether the ranks have those that a save copies to
     _save_stall_s: float = 0.0  # for which the last save held up the run
     _batch: Batch | None = None  # that the recipe has been given, until `state` takes it in
@@ -78,7 +79,6 @@ class Run:
 
     def _begin(self) -> None:
         self.outputs.monitor.begin(resumes=self.saved is not None)
-        self._checked_step = self.state.step
         self._note(fault_position=None, **dict(self.driver.mark()))
         self._reserve()
         if self.saved is None or (self.state.evaluation_due and not self.driver.unpublished):
@@ -90,12 +90,13 @@ class Run:
 
     def _reserve(self) -> None:
         """Only once a save is in sight that training will go on beside. The others make no copy."""
-        total, every = self.driver.budget.total, self.config.eval.every
-        if self._has_buffers or self.state.step + 1 >= total:
+        config, state, total = self.config, self.state, self.driver.budget.total
+        if self._has_buffers or state.step + 1 >= total:
             return
-        is_evaluated = every and self.state.step // every < (total - 1) // every
-        may_be_best = self.config.checkpoint.keep_best and is_evaluated
-        if may_be_best or self.store.is_in_sight(self.state.step, total, self.limit.wants_a_save_in_s):
+        ahead = state, total - 1 - state.step, config.batch_size / config.algorithm.steps_per_batch
+        periods = config.checkpoint.every, config.eval.every if config.checkpoint.keep_best else None
+        is_ahead = any(Cadence(every, self.driver.stream).is_ahead(*ahead) for every in periods)
+        if is_ahead or self.store.is_in_sight(state.step, total, self.limit.wants_a_save_in_s):
             reserve_save(self.runtime.workers, self.store)
             self._has_buffers = True
 
@@ -120,7 +121,8 @@ class Run:
             return
         # Saves wait too, since they would otherwise hold both sets of weights.
         may_save = has_effect and not driver.unpublished and not stop_signal()
-        if may_save and (self.store.is_due(self.state.step, evaluation) or self.limit.wants_a_save_in_s < 0):
+        is_wanted = self._has_epoch_to_save or self.limit.wants_a_save_in_s < 0
+        if may_save and (self.store.is_due(self.state.step, evaluation) or is_wanted):
             self._save(evaluation)
         if stop_signal():
             self.rescue(None, evaluation)
@@ -200,15 +202,17 @@ class Run:
         return not is_changed and not self.runtime.workers.trainers.closed
 
     def _note_batch(self) -> None:
-        budget, every = self.driver.budget, self.config.eval.every
+        before, config, stream = self.state, self.config, self.driver.stream
         self.state, self._batch = self.state.adopting(self.asked), None
-        is_due = every is not None and budget.step // every > self._checked_step // every
         self._note(
-            failed_batches=budget.failed_batches,
-            evaluation_due=self.state.evaluation_due or is_due,
+            failed_batches=self.driver.budget.failed_batches,
             **steps_of(self.runtime.models),
             **dict(self.driver.mark()),
         )
+        if Cadence(config.eval.every, stream).has_passed(before, self.state):
+            self._note(evaluation_due=True)
+        if config.checkpoint.every == "epoch" and Cadence("epoch", stream).has_passed(before, self.state):
+            self._has_epoch_to_save = True
 
     def _save(self, evaluation: Mapping[str, float], is_last: bool = False) -> None:
         """Returns once the ranks have copied their state. The writing goes on in the background."""
@@ -219,7 +223,7 @@ class Run:
         self.outputs.folder.flush()
         options = {"with_published": state.unpublished > 0, "is_awaited": is_last}
         begin_save(runtime.workers, self.store, state, files, evaluation, **options)
-        self.saved, self._has_buffers = state, True
+        self.saved, self._has_buffers, self._has_epoch_to_save = state, True, False
         self._save_stall_s = time.monotonic() - began
         self._time_save()
 
@@ -238,7 +242,6 @@ class Run:
         outputs.folder.append(METRICS, [line := {"step": self.state.step, **metrics}])
         outputs.monitor.log(line)
         self.metrics |= metrics
-        self._checked_step = self.state.step
         self._note(evaluated_step=self.state.step, evaluated_to_close=False, evaluation_due=False)
         outputs.progress.evaluation(f"held-out, step {self.state.step}", metrics)
         outputs.progress.doing("training")

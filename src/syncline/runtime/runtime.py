@@ -303,10 +303,10 @@ class Runtime:
         found = self._trained(model)
         role, skipped = found.role, found.skipped
         assert role.optimizer is not None
-        if self.total_steps is None and role.optimizer.schedule != "constant":
+        if self.total_steps is None and (setting := role.optimizer.spanning_setting):
             raise InputError(
-                f"optimizer.schedule={role.optimizer.schedule} needs to know the last step. Set max_steps, or "
-                "give optim_step a learning_rate."
+                f"optimizer.{setting} needs to know the last step. Set max_steps, or give optim_step a "
+                "learning_rate."
             )
         return learning_rate(role.optimizer, steps_done - skipped, (self.total_steps or 0) - skipped)
 

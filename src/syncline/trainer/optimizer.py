@@ -16,12 +16,13 @@ MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}
 
 def learning_rate(config: OptimizerConfig, steps_done: int, total_steps: int) -> float:
     """The rate of the next step, by the formulas of transformers' schedules."""
-    peak = float(config.learning_rate)  # a role's is never `auto`
-    if steps_done < config.warmup_steps:
-        return peak * steps_done / config.warmup_steps
-    progress = min(1.0, (steps_done - config.warmup_steps) / max(1, total_steps - config.warmup_steps))
+    peak, floor = float(config.learning_rate), config.min_learning_rate  # a role's is never `auto`
+    warmup = config.warmup_steps or math.ceil(total_steps * config.warmup_ratio)
+    if steps_done < warmup:
+        return peak * steps_done / warmup
+    progress = min(1.0, (steps_done - warmup) / max(1, total_steps - warmup))
     factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return peak * factors[config.schedule]
+    return floor + (peak - floor) * factors[config.schedule]
 
 
 def _offloaded_zeros(like: Tensor) -> Tensor:
