@@ -80,9 +80,8 @@ class Completion:
     prompt_ids: np.ndarray | None = None  # an episode's own; None: its group's
     earlier: Sequence["Completion"] = ()
     replay: Replay | None = None
-    pictures: Pictures | None = (
-        None  # an episode's own, in its prompt and its tools' results; None: its group's
-    )
+    # An episode's own, in its prompt and its tools' results. None: its group's.
+    pictures: Pictures | None = None
 
     def __post_init__(self) -> None:
         self.token_ids, self.versions = _array(self.token_ids, np.int32), _array(self.versions, np.int32)

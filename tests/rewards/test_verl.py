@@ -58,3 +58,17 @@ def test_a_batch_that_crashes_is_tried_again_one_by_one(scoring):
     score = scoring(lambda solution_strs: [int(text) or os._exit(1) for text in solution_strs])
     assert score(["2", "0", "3"]) == [[2, 0, 3]]
     assert [each.failed for each in score.completions] == [False, True, False]
+
+
+def test_a_scorer_gets_the_token_ids_that_it_names(scoring):
+    def one(solution_str, response_ids, prompt_ids, completion_ids=None):
+        return {"score": 0, "one": [response_ids, prompt_ids, completion_ids]}
+
+    def batch(solution_strs, completion_ids):
+        return [{"score": 0, "batch": completion_ids}] * 2
+
+    score = scoring(one, batch)
+    score.scorer.check_columns({"prompt"}, "data.train")
+    score(["ab", "c"])
+    assert score.completions[0].extras == {"one": [[97, 98], [1], [97, 98]], "batch": [[97, 98], [99]]}
+    assert sample_records(1, score.groups[0], 0, 0.0)[0]["scores"] == {"one": 0, "batch": 0}

@@ -105,8 +105,8 @@ class RewardConfig(Section):
     weight: Number = 1.0
     """Multiplies the score."""
     args: dict[str, Any] = {}
-    """The function's keyword arguments, with `${NAME}` from the environment. A model takes `label`, `revision`
-    and `trust_remote_code`."""
+    """Keyword arguments of the function or its [factory](rewards.md#factories-and-classes), with `${NAME}` from the
+    environment. A model takes `label`, `revision` and `trust_remote_code`."""
     timeout_s: Positive = 60.0
     """The deadline of one call. `code` has none by default, as each test has its own."""
     workers: Count | Auto = "auto"

@@ -10,6 +10,7 @@ import marshal
 import os
 import pickle
 import random
+import re
 import resource
 import sys
 import traceback
@@ -25,6 +26,7 @@ from syncline.errors import InputError
 from syncline.processes.values import clipped, shown
 
 _MAX_ERROR_CHARACTERS = 4000
+_RELATIVE_IMPORT = re.compile(rb"^[ \t]*from +\.[\w.]* +import\b", re.MULTILINE)
 
 _is_loading = False
 
@@ -210,6 +212,8 @@ def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"there is no file {path}. Correct the path.")
     sys.path.insert(0, str(path.parent))  # so that it can import its neighbours
+    if _RELATIVE_IMPORT.search(path.read_bytes()):
+        return _import_in_package(path)
     name = path.stem
     if getattr(sys.modules.get(name), "__file__", None) == str(path):
         return sys.modules[name]
@@ -220,3 +224,21 @@ def _import_file(path: Path) -> ModuleType:
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _import_in_package(path: Path) -> ModuleType:
+    """Its package is its folder, within those above it that have an __init__.py."""
+    top = path.parent
+    while top.parent != top and (top.parent / "__init__.py").is_file():
+        top = top.parent
+    sys.path.insert(0, str(top.parent))
+    name = top.name.replace(".", "_")
+    while name in sys.modules and str(top) not in getattr(sys.modules[name], "__path__", ()):
+        name += "_"
+    if name not in sys.modules:  # made by hand, as another package of that name may be installed
+        spec = importlib.util.spec_from_file_location(name, top / "__init__.py")
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        if (top / "__init__.py").is_file():
+            spec.loader.exec_module(sys.modules[name])
+    return importlib.import_module(".".join([name, *path.relative_to(top).with_suffix("").parts]))

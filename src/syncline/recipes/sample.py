@@ -279,7 +279,7 @@ def _sample_lines(group: Group) -> Iterator[bytes]:
     mean = fmean([each.reward for each in group.completions if each.reward is not None] or [0])
     for index, each in enumerate(group.completions):
         for record in sample_records(0, group, index, 0.0 if each.reward is None else each.reward - mean):
-            yield as_line(record | {"scores": each.scores}).encode()
+            yield as_line(record).encode()
 
 
 def _row_line(row: dict[str, Any]) -> bytes:

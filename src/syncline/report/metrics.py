@@ -107,7 +107,7 @@ def sample_records(step: int, group: Group, index: int, advantage: float) -> lis
     """One for each sequence of the group's completion at that index."""
     completion, number = group.completions[index], group.draw * len(group.completions) + index
     head = {"step": step, "row": group.prompt.row, "group": group.draw, "episode": number}
-    tail: dict[str, Any] = {"reward": completion.reward, "advantage": advantage}
+    tail: dict[str, Any] = {"reward": completion.reward, "scores": completion.scores, "advantage": advantage}
     if completion.episode and completion.episode.fault:
         tail["episode_error"] = completion.episode.fault
     records = [head | _sequence_fields(group.prompt, each) | tail for each in completion.sequences]

@@ -15,12 +15,14 @@ from syncline.samples import Completion, EpisodeRecord, Prompt
 _TRL_GIVEN = {"prompts", "completions", "completion_ids", "trainer_state", "environments", *LOGGERS}
 _VERL_GIVEN = {"data_source", "solution_str", "ground_truth", "extra_info"}
 _VERL_BATCH_GIVEN = {f"{name}s" for name in _VERL_GIVEN}
+# A scorer of verl's gets these only if it names them. `response_ids` is verl's word, and `completion_ids` TRL's.
+_VERL_IDS = {"completion_ids", "response_ids", "prompt_ids"}
 _GROUND_TRUTH_COLUMNS = {"reward_model", "ground_truth", "answer"}
 
 
 def check_columns(reward: Reward, signature: Signature, columns: set[str], key: str) -> None:
     given = _VERL_GIVEN if signature.per_sample else _VERL_BATCH_GIVEN if signature.is_verl else _TRL_GIVEN
-    missing = set(signature.required - columns - given)
+    missing = set(signature.required - columns - given - (_VERL_IDS if signature.is_verl else set()))
     if signature.required & given & {"ground_truth", "ground_truths"} and not columns & _GROUND_TRUTH_COLUMNS:
         missing.add("answer")
     if not missing:
@@ -34,7 +36,7 @@ def check_columns(reward: Reward, signature: Signature, columns: set[str], key: 
     )
     if column in signature.required:
         message += f", or give it a value in the reward's args.{column}"
-    if not signature.named & {"completions", "completion_ids", "solution_str", "solution_strs"}:
+    if not signature.reads_completions:
         message += ". The model's answers are passed as `completions`, or one at a time as `solution_str`"
     raise InputError(message + ".")
 
@@ -61,8 +63,12 @@ def call_arguments(
             offered |= {f"{name}s": [each[name] for each in samples] for name in _VERL_GIVEN}
         else:
             offered |= _trl_lists(prompt, completions) | {"trainer_state": state} | dict.fromkeys(LOGGERS)
-    # The entry's args are bound in the worker, and win over a column of the same name.
-    taken = (offered.keys() if signature.takes_any else signature.named) - reward.args.keys()
+    for name in _VERL_IDS & signature.named if signature.is_verl else ():
+        ids = [
+            each.after(prompt) if name == "prompt_ids" else each.token_ids.tolist() for each in completions
+        ]
+        offered[name] = ids[0] if signature.per_sample else ids
+    taken = (offered.keys() if signature.takes_any else signature.named) - signature.bound
     return {name: value for name, value in offered.items() if name in taken}
 
 

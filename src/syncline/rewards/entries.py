@@ -3,7 +3,8 @@
 import itertools
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from syncline.errors import InputError
 from syncline.processes.user_code import function_name, remember_bound
 from syncline.processes.values import shown
 from syncline.rewards.builtin import BUILT_IN
-from syncline.rewards.loading import Reward
+from syncline.rewards.loading import Reward, Signature
 from syncline.rewards.outcome import MAX_SCORE
 
 RewardEntry = RewardConfig | str | os.PathLike[str] | Callable[..., Any] | Mapping[str, Any]
@@ -63,14 +64,30 @@ def _read_entry(entry: RewardEntry, earlier: list[Reward]) -> Reward:
     if is_model:
         config = _model_entry(config.model_copy(update={"args": expanded}), place)
     stem = Path(config.name).name if is_model else config.name.rpartition(":")[2]
-    candidates = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
-    name = next(name for name in candidates if all(name != reward.name for reward in earlier))
+    name = _unused(stem, [reward.name for reward in earlier])
     fields = dict(config) | {"name": name, "source": source if callable(source) else config.name}
     if config.workers == "auto":
         fields["workers"] = min(_cores(), _MOST_AUTO_WORKERS) if source == "code" else 1
     if source == "code" and not config.changed("timeout_s"):
         fields["timeout_s"] = math.inf
     return Reward(**fields, position=len(earlier), is_model=is_model)
+
+
+def with_made_names(rewards: Sequence[Reward], signatures: Mapping[str, Signature]) -> list[Reward]:
+    """As in TRL, a factory's reward has the name of the function that it made. The others keep theirs."""
+    made = {name: each.made_name for name, each in signatures.items() if each.made_name}
+    taken, named = [reward.name for reward in rewards if reward.name not in made], []
+    for reward in rewards:
+        if reward.name in made:
+            reward = replace(reward, name=_unused(made[reward.name], taken))
+            taken.append(reward.name)
+        named.append(reward)
+    return named
+
+
+def _unused(stem: str, taken: Container[str]) -> str:
+    candidates = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
+    return next(name for name in candidates if name not in taken)
 
 
 def _cores() -> int:

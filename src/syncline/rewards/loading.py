@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from types import CodeType
@@ -10,7 +11,8 @@ from typing import Any
 
 from syncline.config.secrets import expand
 from syncline.errors import InputError
-from syncline.processes.user_code import find_function, suggestion
+from syncline.processes.user_code import find_function, function_name, suggestion
+from syncline.processes.values import shown
 from syncline.rewards.builtin import BUILT_IN
 
 LOGGERS = ("log_metric", "log_extra")  # the worker fills these in
@@ -18,6 +20,13 @@ _ANSWER_NAMES = frozenset(
     name + plural
     for name in ("ground_truth", "reward_model", "answer", "solution", "label", "environment")
     for plural in ("", "s")
+)
+_COMPLETION_NAMES = frozenset(
+    ("completions", "completion_ids", "solution_str", "solution_strs", "environments")
+)
+# Of a function that a factory makes, these say less than the factory's own name.
+_NAMELESS = re.compile(
+    r"_*(lambda|inner|wrapper|wrapped|f|fn|func|function|(reward|score)(_f[a-z]*)?|compute_score)"
 )
 _SWITCHES = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 
@@ -49,8 +58,14 @@ class Signature:
     named: frozenset[str]
     required: frozenset[str]
     takes_any: bool  # it has **kwargs
+    bound: frozenset[str]  # those `args`, which win over a column of the same name
     reads_answer: bool = False
     is_async: bool = False
+    made_name: str | None = None  # that of the function, if a factory made it
+
+    @property
+    def reads_completions(self) -> bool:
+        return bool(self.named & _COMPLETION_NAMES)
 
     @property
     def per_sample(self) -> bool:
@@ -73,33 +88,75 @@ class TrainerState:
 
 
 def load(reward: Reward) -> tuple[Callable[..., Any], Signature]:
-    """The function, with `args` bound."""
+    """The function with `args` bound, or the one that a factory makes of them."""
     source, args = reward.source, expand(reward.args, "args")
     if isinstance(source, str) and source in BUILT_IN:
-        if missing := _signature(BUILT_IN[source], args).required:
-            raise InputError(
-                f"it needs args.{min(missing)}: {{name: {source}, args: {{{min(missing)}: ...}}}}."
-            )
-        function = BUILT_IN[source](**_with_switches(BUILT_IN[source], args))
+        function = _made_by(BUILT_IN[source], args)
         return function, replace(_signature(function, {}), reads_answer=source != "regex")
     if isinstance(source, str) and not all(source.rpartition(":")):
         raise InputError(
             f"no built-in reward has this name.{suggestion(source, list(BUILT_IN))} "
             f"Use {', '.join(BUILT_IN)}, FILE.py:FUNCTION, MODULE:FUNCTION, or a reward model's folder or hub id."
         )
-    function = find_function(source)
+    function, made_name = find_function(source), None
+    if _is_factory(function, args):
+        function, args = _made_by(function, args), {}
+        made_name = None if _NAMELESS.fullmatch(name := function_name(function)) else name
     signature = _signature(function, args)
-    is_async = any(map(inspect.iscoroutinefunction, (inspect.unwrap(function), type(function).__call__)))
-    signature = replace(signature, reads_answer=_reads_answer(function, signature), is_async=is_async)
+    signature = replace(
+        signature,
+        reads_answer=_reads_answer(function, signature),
+        is_async=_is_async(function),
+        made_name=made_name,
+    )
     return functools.partial(function, **_with_switches(function, args)), signature
+
+
+def _is_factory(function: Callable[..., Any], args: dict[str, Any]) -> bool:
+    """Whether it is to be called once, with `args`, for the function that scores."""
+    if isinstance(_innermost(function), type):
+        return any("__call__" in vars(each) for each in _innermost(function).__mro__)
+    signature = _signature(function, {})
+    if signature.reads_completions or _is_async(function):
+        return False
+    if not signature.takes_any and signature.required <= args.keys():  # no call could tell it anything
+        return True
+    # It may get the completions through **kwargs, or be a factory that lacks an argument.
+    if "Callable" in str(inspect.signature(function).return_annotation):
+        return True
+    constants = getattr(getattr(_innermost(function), "__code__", None), "co_consts", ())
+    inner = [each.co_varnames[: each.co_argcount] for each in constants if isinstance(each, CodeType)]
+    return any(_COMPLETION_NAMES & {*names} for names in inner) and not _COMPLETION_NAMES & {*constants}
+
+
+def _made_by(factory: Callable[..., Any], args: dict[str, Any]) -> Callable[..., Any]:
+    if missing := sorted(_signature(factory, args).required):
+        raise InputError(
+            f"it needs args.{missing[0]}. Add args: {{{', '.join(f'{name}: ...' for name in missing)}}}."
+        )
+    function: Callable[..., Any] = factory(**_with_switches(factory, args))
+    if not callable(function):
+        raise InputError(
+            f"it takes neither `completions` nor `solution_str`, so it was called as a factory, and returned "
+            f"{shown(function)}. Take one of those, or return the function that does."
+        )
+    return function
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (inspect.unwrap(function), type(function).__call__)))
+
+
+def _innermost(function: Callable[..., Any]) -> Any:
+    while isinstance(function := inspect.unwrap(function), functools.partial):
+        function = function.func
+    return function
 
 
 def _reads_answer(function: Callable[..., Any], signature: Signature) -> bool:
     """As a parameter or from **kwargs. To name it says little: in verl's form, a length names it too."""
-    while isinstance(function := inspect.unwrap(function), functools.partial):
-        function = function.func
     named = signature.named & _ANSWER_NAMES
-    if (code := getattr(function, "__code__", None)) is None:
+    if (code := getattr(_innermost(function), "__code__", None)) is None:
         return bool(named)
     steps = list(_loads(code))
     variables = {word for kind, word in steps if kind != "LOAD_CONST"}
@@ -140,4 +197,5 @@ def _signature(function: Callable[..., Any], args: dict[str, Any]) -> Signature:
         takes = ", ".join(named) or "no args"
         raise InputError(f"args.{min(unknown)} is not one of its parameters. It takes {takes}.")
     required = {name for name, p in named.items() if p.default is p.empty}
-    return Signature(frozenset(named.keys() - args.keys()), frozenset(required - args.keys()), takes_any)
+    bound = frozenset(args)
+    return Signature(frozenset(named) - bound, frozenset(required) - bound, takes_any, bound)

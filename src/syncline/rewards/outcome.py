@@ -90,6 +90,8 @@ class Collector:
             attached += [None] * (self._size - len(attached))
 
     def _one_each(self, returned: Any, fix: str) -> list[Any]:
+        if callable(returned):
+            fix = "If it is a factory, name its parameters in place of **kwargs, and give each in `args`."
         if not _is_list(returned):
             raise InputError(f"it returned {shown(returned)}, not a list. {fix}")
         values = list(islice(returned, self._size + 1))

@@ -14,7 +14,7 @@ from functools import partial
 from syncline.errors import InputError
 from syncline.processes.values import scrubbed
 from syncline.rewards.arguments import call_arguments, check_columns, pickled
-from syncline.rewards.entries import RewardEntry, read_entries
+from syncline.rewards.entries import RewardEntry, read_entries, with_made_names
 from syncline.rewards.loading import Reward, TrainerState
 from syncline.rewards.names import field_name, metric_name
 from syncline.rewards.outcome import MAX_SCORE, Outcome
@@ -46,7 +46,25 @@ class Scorer(AbstractContextManager["Scorer"]):
     def __init__(
         self, entries: Sequence[RewardEntry], stop: Sequence[str] = (), *, normalizes_each: bool = False
     ) -> None:
-        self._rewards, self._stop = read_entries(entries), tuple(stop)
+        read, self._stop = read_entries(entries), tuple(stop)
+        places: dict[str, tuple[Runner, int]] = {}
+        functions = [reward for reward in read if not reward.is_model]
+        shared = [reward for reward in functions if reward.workers == 1]
+        with ExitStack() as stack:
+            for rewards in filter(None, [shared, *([r] for r in functions if r.workers > 1)]):
+                runner = stack.enter_context(closing(Runner(rewards, rewards[0].workers)))
+                places |= {reward.name: (runner, index) for index, reward in enumerate(rewards)}
+            self._stack = stack.pop_all()
+        self._rewards = with_made_names(
+            read, {name: runner.signatures[i] for name, (runner, i) in places.items()}
+        )
+        # Each function's runner, and its index there. Those with one worker share it.
+        self._places = {
+            new.name: places[old.name]
+            for old, new in zip(read, self._rewards, strict=True)
+            if not old.is_model
+        }
+        self._signatures = {name: runner.signatures[index] for name, (runner, index) in self._places.items()}
         self._weights = {each.name: each.weight for each in self._rewards} if normalizes_each else None
         self.names = [reward.name for reward in self._rewards]
         self.weighted = sum(bool(reward.weight) for reward in self._rewards)  # the others are only measured
@@ -57,15 +75,6 @@ class Scorer(AbstractContextManager["Scorer"]):
         self._columns: set[str] = set()
         self._call_ids = itertools.count()
         self._lock = threading.Lock()
-        # Each function's runner, and its index there. Those with one worker share it.
-        self._places: dict[str, tuple[Runner, int]] = {}
-        shared = [reward for reward in self._functions if reward.workers == 1]
-        with ExitStack() as stack:
-            for rewards in filter(None, [shared, *([r] for r in self._functions if r.workers > 1)]):
-                runner = stack.enter_context(closing(Runner(rewards, rewards[0].workers)))
-                self._places |= {reward.name: (runner, index) for index, reward in enumerate(rewards)}
-            self._stack = stack.pop_all()
-        self._signatures = {name: runner.signatures[index] for name, (runner, index) in self._places.items()}
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -171,7 +180,9 @@ class Scorer(AbstractContextManager["Scorer"]):
                 f'{prompt.place}: a column can\'t be sent to reward "{reward.name}" ({error}). '
                 "Keep plain data in rows."
             ) from None
-        return RewardCall(next(self._call_ids), self._places[reward.name][1], len(completions), sent)
+        return RewardCall(
+            next(self._call_ids), self._places[reward.name][1], reward.name, len(completions), sent
+        )
 
 
 def _is_finished(completion: Completion) -> bool:

@@ -40,6 +40,7 @@ class RewardCall:
 
     id: int  # unique within a scorer
     reward: int  # index of the function
+    name: str  # of the function, in metrics
     size: int  # how many completions it scores
     arguments: bytes  # pickled apart, so that no function sees what another did to its input
 
@@ -105,7 +106,7 @@ class RewardHost:
         _, signature = self._functions[call.reward]
         if signature.is_verl:
             results = [returned] if signature.per_sample else returned
-            collector.read_verl(results, self._rewards[call.reward].name)
+            collector.read_verl(results, call.name)
         else:
             collector.read_trl(returned)
         report(self._parent, ("done", call.id, collector.outcome))
