@@ -55,7 +55,7 @@ def run_step(rank: Rank, config: PipelineConfig, micro_batches: int, task_s: flo
     schedule = make_schedule(config, rank.world_size, micro_batches)
     work = SleepingStages(rank.world_size * chunks - 1, task_s / chunks, schedule.splits_backward)
     dist.barrier()
-    return execute(schedule, work, rank.index, dist.group.WORLD, trace=True).events
+    return execute(schedule, work, rank.index, dist.group.WORLD, trace=True)
 
 
 def step_time(events_by_rank: list[list[Event]]) -> float:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Mapping, Sequence
     from os import PathLike
 
-    from syncline.algorithms.own_loss import Sample
+    from syncline.algorithms.own_samples import Sample
     from syncline.config.schema import Config
     from syncline.recipes.flow import FlowContext
     from syncline.rewards.scorer import RewardEntry
@@ -39,7 +39,7 @@ _IMPORTED_ON_USE = {
     "Config": "config.schema",
     "FlowContext": "recipes.flow",
     "Runtime": "runtime.runtime",
-    "Sample": "algorithms.own_loss",
+    "Sample": "algorithms.own_samples",
     "run_python": "sandbox.client",
     "run_tests": "sandbox.testing",
 }

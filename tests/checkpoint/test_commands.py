@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from typer.testing import CliRunner
 
-from syncline.checkpoint import convert, dcp, hf
+from syncline.checkpoint import convert, dcp, hf_writing
 from syncline.checkpoint.source import open_source
 from syncline.cli.checkpoint import app
 from syncline.errors import InputError
@@ -51,7 +51,7 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_convert_never_holds_a_large_tensor_whole(tmp_path, monkeypatch, format):
-    for module in (convert, dcp, hf):
+    for module in (convert, dcp, hf_writing):
         monkeypatch.setattr(module, "PIECE_NUMEL", 1000)
     folder = Run(tmp_path / "run").save(1, {"w": torch.randn(200, 100)})
     with LargestTensor() as largest:

@@ -10,8 +10,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from syncline.checkpoint import dcp
-from syncline.checkpoint.convert import convert, verify
+from syncline.checkpoint.convert import convert
 from syncline.checkpoint.source import open_source
+from syncline.checkpoint.verify import verify
 from syncline.errors import InputError
 from tests.checkpoint.states import Run, assert_same, flip, load, make_state, weights_of
 from tests.groups import start_group

@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from syncline.checkpoint.convert import verify
 from syncline.checkpoint.source import open_source
 from syncline.checkpoint.tensorfile import CHUNK_BYTES, DamageError
+from syncline.checkpoint.verify import verify
 from syncline.errors import InputError
 from syncline.shards.box import Box, Shard, ShardSpec
 from tests.checkpoint.states import Run, assert_same, flip, lay_out, load, make_state, shapes_of

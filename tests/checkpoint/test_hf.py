@@ -6,11 +6,12 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-from syncline.checkpoint import hf
+from syncline.checkpoint import hf_writing
 from syncline.checkpoint.convert import convert
 from syncline.checkpoint.model_files import read_model_files
 from syncline.checkpoint.source import open_source
 from syncline.errors import InputError
+from syncline.shards.files import INDEX, SINGLE
 from tests.checkpoint.states import Run, assert_same, lay_out, load
 
 
@@ -36,11 +37,13 @@ def test_reads_what_save_pretrained_wrote(tmp_path, llama, max_shard_size):
         assert not [m.path for m in psutil.Process().memory_maps() if m.path.startswith(str(tmp_path))]
 
 
-@pytest.mark.parametrize("file_bytes", [hf.FILE_BYTES, 30_000])
+@pytest.mark.parametrize("file_bytes", [hf_writing.FILE_BYTES, 30_000])
 def test_from_pretrained_loads_what_one_process_wrote(tmp_path, llama, monkeypatch, file_bytes):
-    monkeypatch.setattr(hf, "FILE_BYTES", file_bytes)
+    monkeypatch.setattr(hf_writing, "FILE_BYTES", file_bytes)
     llama.config.save_pretrained(tmp_path)
-    hf.write_weights(tmp_path, lay_out(dict(llama.named_parameters()))[0], torch.float32, torch.device("cpu"))
+    hf_writing.write_weights(
+        tmp_path, lay_out(dict(llama.named_parameters()))[0], torch.float32, torch.device("cpu")
+    )
     assert_loads_as(tmp_path, llama)
 
 
@@ -56,7 +59,7 @@ def test_a_step_folder_gives_from_pretrained_the_master_weights(tmp_path, llama,
 
 
 def write_index(folder, **file_of):
-    (folder / hf.INDEX).write_text(json.dumps({"weight_map": file_of}))
+    (folder / INDEX).write_text(json.dumps({"weight_map": file_of}))
 
 
 @pytest.mark.parametrize(
@@ -64,12 +67,12 @@ def write_index(folder, **file_of):
     [
         (lambda folder: None, "no weights here"),
         (lambda folder: (folder / "pytorch_model.bin").touch(), "truncated"),
-        (lambda folder: (folder / hf.SINGLE).write_bytes((folder / "a").read_bytes()[:-1]), "truncated"),
-        (lambda folder: (folder / hf.SINGLE).touch(), "truncated"),
+        (lambda folder: (folder / SINGLE).write_bytes((folder / "a").read_bytes()[:-1]), "truncated"),
+        (lambda folder: (folder / SINGLE).touch(), "truncated"),
         (lambda folder: write_index(folder, w="a", v="b"), "b: the file is missing"),
         (lambda folder: write_index(folder, w="a", v="a"), "a: it lacks v"),
         (lambda folder: write_index(folder, w="../a"), "not a file inside"),
-        (lambda folder: (folder / hf.INDEX).write_text("{"), "not a JSON index"),
+        (lambda folder: (folder / INDEX).write_text("{"), "not a JSON index"),
     ],
 )
 def test_a_bad_folder_is_refused_clearly(tmp_path, prepare, message):

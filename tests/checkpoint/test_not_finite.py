@@ -4,10 +4,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from syncline.checkpoint import hf
-from syncline.checkpoint.tensorfile import ArraySpec
+from syncline.checkpoint import hf_writing
+from syncline.checkpoint.stored import Stored
 from syncline.errors import RunError
 from syncline.shards.box import Box, Shard, ShardSpec
+from syncline.shards.files import INDEX, SINGLE
 from tests.groups import start_group
 
 CPU = torch.device("cpu")
@@ -20,17 +21,14 @@ def state(value):
 
 
 def stream(folder, value):
-    def fill(targets):
-        for target in targets:
-            target.tensor.copy_(state(value)[target.spec.name])
-
-    hf.stream_weights(folder, [ArraySpec(name, torch.float16, (2, 3)) for name in "ab"], fill)
+    tensors = {name: Stored.of(each)._replace(dtype=torch.float16) for name, each in state(value).items()}
+    hf_writing.write_stored(folder, tensors)
 
 
 def write(folder, value, rows=range(2)):
     box = Box.whole((2, 3)).along(0, rows)
     shards = [Shard(ShardSpec(name, (2, 3), box), t[list(rows)]) for name, t in state(value).items()]
-    hf.write_weights(folder, shards, torch.float16, CPU)
+    hf_writing.write_weights(folder, shards, torch.float16, CPU)
 
 
 @pytest.mark.parametrize("writer", [write, stream])
@@ -44,13 +42,13 @@ def test_the_tensor_is_named_and_no_file_is_left(tmp_path, writer, value, messag
 @pytest.mark.parametrize("writer", [write, stream])
 def test_the_largest_value_that_fits_is_written(tmp_path, writer):
     writer(tmp_path, 65504.0)
-    assert load_file(tmp_path / hf.SINGLE)["b"][1, 1] == 65504
+    assert load_file(tmp_path / SINGLE)["b"][1, 1] == 65504
 
 
-@pytest.mark.parametrize("file_bytes", [hf.FILE_BYTES, 1])
-@pytest.mark.parametrize("name", [hf.SINGLE, hf.INDEX])
+@pytest.mark.parametrize("file_bytes", [hf_writing.FILE_BYTES, 1])
+@pytest.mark.parametrize("name", [SINGLE, INDEX])
 def test_weights_that_are_there_are_not_replaced(tmp_path, monkeypatch, name, file_bytes):
-    monkeypatch.setattr(hf, "FILE_BYTES", file_bytes)
+    monkeypatch.setattr(hf_writing, "FILE_BYTES", file_bytes)
     (tmp_path / name).write_text("the user's")
     with pytest.raises(RunError, match="can't write the weights"):
         write(tmp_path, 5.0)

@@ -6,12 +6,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from syncline.checkpoint import hf
+from syncline.checkpoint import hf_writing
 from syncline.checkpoint.source import open_source
 from syncline.checkpoint.store import CheckpointStore
 from syncline.checkpoint.writer import ShardWriter
 from syncline.config.checkpoint import CheckpointConfig, Transpose
 from syncline.shards.box import Shard
+from syncline.shards.files import INDEX
 from tests.checkpoint.states import assert_same, lay_out, make_state, weights_of
 from tests.groups import start_group
 
@@ -35,8 +36,9 @@ class Worker:
         return [shard.tensor for shard in self.shards]
 
     def export(self, folder):
-        hf.FILE_BYTES, hf.BATCH_BYTES, hf.PIECE_NUMEL = 250, 60, 20  # many files, turns and pieces
-        hf.write_weights(folder, self.shards, torch.bfloat16, self.rank.device)
+        # Many files, turns and pieces.
+        hf_writing.FILE_BYTES, hf_writing.BATCH_BYTES, hf_writing.PIECE_NUMEL = 250, 60, 20
+        hf_writing.write_weights(folder, self.shards, torch.bfloat16, self.rank.device)
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +64,7 @@ def test_two_ranks_save_beside_an_idle_one_and_three_load(group, tmp_path):
 def test_ranks_export_one_indexed_folder(group, tmp_path, layout):
     group.call(Worker.hold, layout)
     group.call(Worker.export, tmp_path)
-    file_of = json.loads((tmp_path / hf.INDEX).read_text())["weight_map"]
+    file_of = json.loads((tmp_path / INDEX).read_text())["weight_map"]
     assert {path.name for path in tmp_path.glob("*.safetensors")} == set(file_of.values())
     assert len(set(file_of.values())) > 3
     exported = {name: load_file(tmp_path / file)[name] for name, file in file_of.items()}

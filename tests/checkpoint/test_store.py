@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from syncline.checkpoint import flex, store
-from syncline.checkpoint.convert import verify
 from syncline.checkpoint.source import open_source
+from syncline.checkpoint.verify import verify
 from syncline.errors import InputError, RunError
 from tests.checkpoint.states import Run, assert_same, flip, lay_out, load, make_state, weights_of
 

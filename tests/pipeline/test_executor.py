@@ -57,12 +57,12 @@ class MlpWork:
     def forward(self, stage, micro_batch, inputs):
         assert (inputs is None) == (stage == 0)
         inputs = self.batches[micro_batch] if inputs is None else inputs.requires_grad_()
-        with torch.set_grad_enabled(not self.schedule.forward_only):
+        with torch.set_grad_enabled(any(self.schedule.peak_slots)):
             outputs = self.layers[stage][2](self.watch("hidden", self.layers[stage][:2](inputs)))
             if stage == self.last:
                 outputs = outputs.square().sum()
                 self.loss += outputs.detach()
-        if not self.schedule.forward_only:
+        if any(self.schedule.peak_slots):
             self.saved[stage, micro_batch] = inputs, outputs
         if self.dp_group is not None:  # as tensor parallelism and FSDP do, while transfers are in flight
             dist.all_reduce(torch.zeros(1), group=self.dp_group)
@@ -109,9 +109,9 @@ class Worker:
         schedule = make_schedule(config, ranks, micro_batches, forward_only=forward_only)
         batches = make_batches(micro_batches, replica)
         work = MlpWork(schedule, stages, range(rank, stages, ranks), batches, self.dp_groups[ranks])
-        execution = execute(schedule, work, rank, self.pp_groups[ranks], trace=True)
+        events = execute(schedule, work, rank, self.pp_groups[ranks], trace=True)
         assert not work.saved
-        return {"rank": rank, "execution": execution} | {
+        return {"rank": rank, "events": events} | {
             name: getattr(work, name) for name in ("loss", "gradients", "most_alive")
         }
 
@@ -148,7 +148,7 @@ def test_gradients_match_plain_autograd_within_the_slots(workers, name, ranks, m
     for result in workers.call(Worker.step, config, ranks, micro_batches):
         rank = result["rank"]
         assert_close(result["gradients"], {stage: gradients[stage] for stage in range(rank, stages, ranks)})
-        assert result["most_alive"]["hidden"] == result["execution"].peak_slots == planned[rank]
+        assert result["most_alive"]["hidden"] == planned[rank]
         assert slots == "auto" or result["most_alive"]["hidden"] <= slots
 
 
@@ -159,7 +159,7 @@ def test_forward_only_gives_the_loss_and_keeps_nothing(workers, name, ranks):
     results = workers.call(Worker.step, config, ranks, 5, True)
     loss, _ = plain_autograd(ranks * resolve_chunks(config, ranks), 5, replicas=4 // ranks)
     assert_close(sum(result["loss"] for result in results), loss)
-    assert [(result["gradients"], result["execution"].peak_slots) for result in results] == [(None, 0)] * 4
+    assert [result["gradients"] for result in results] == [None] * 4
 
 
 @pytest.mark.parametrize("forward_only", [False, True])
@@ -172,7 +172,7 @@ def test_sent_and_received_tensors_do_not_pile_up(workers, name, forward_only):
 
 def test_a_trace_shows_each_task_after_the_one_it_waited_for(workers):
     config = PipelineConfig(schedule="zero_bubble")
-    traces = [result["execution"].events for result in workers.call(Worker.step, config, 4, 3)]
+    traces = [result["events"] for result in workers.call(Worker.step, config, 4, 3)]
     for events, actions in zip(traces, make_schedule(config, 4, 3).actions, strict=True):
         assert [event.task for event in events] == [action for action in actions if isinstance(action, Task)]
     by_task = {event.task: event for events in traces for event in events}
@@ -188,9 +188,9 @@ def test_a_wait_that_times_out_names_its_transfer(workers):
 def test_one_rank_needs_no_process_group():
     schedule = make_schedule(PipelineConfig(), 1, 3)
     work = MlpWork(schedule, 1, [0], make_batches(3, 0))
-    execution = execute(schedule, work, 0, None)
+    events = execute(schedule, work, 0, None)
     assert_close(work.gradients[0], plain_autograd(1, 3, replicas=1)[1][0])
-    assert (execution.peak_slots, execution.events) == (1, [])
+    assert events == []
 
 
 def send_one_row_short(rank):

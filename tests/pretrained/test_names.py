@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import syncline
-from syncline.checkpoint import hf
+from syncline.checkpoint import hf_writing
 from syncline.checkpoint.convert import convert
 from syncline.checkpoint.form import in_file_form
 from syncline.checkpoint.stored import Stored
@@ -45,12 +45,12 @@ def assert_written_back(folder, target):
     spec, tensors = spec_of(folder), our_tensors(folder)
     assemblies, carried = file_assemblies(spec), carried_tensors(spec)
     shards, cpu = lay_out(tensors)[0], torch.device("cpu")
-    hf.write_weights(
+    hf_writing.write_weights(
         target / "a", shards, torch.float32, cpu, buffers=buffer_dtypes(spec), assemblies=assemblies
     )
     if carried:
-        hf.add_carried(target / "a", carried)
-    hf.write_stored(
+        hf_writing.add_carried(target / "a", carried)
+    hf_writing.write_stored(
         target / "b", in_file_form({n: Stored.of(t) for n, t in tensors.items()}, assemblies), carried
     )
     for written in "ab":
@@ -157,7 +157,7 @@ def test_scalars_and_integers_are_written_exactly(tmp_path):
     buffers = {name: tensors[name].dtype for name in ("scale", "table")}
     shards = [Shard(ShardSpec(n, tuple(t.shape), Box.whole(t.shape)), t) for n, t in tensors.items()]
     renamed = {"old": Assembly.copy_of("scale", ())}
-    hf.write_weights(
+    hf_writing.write_weights(
         tmp_path / "a", shards, torch.half, torch.device("cpu"), buffers=buffers, assemblies=renamed
     )
     for old, new in [("a", "flex"), ("flex", "dcp"), ("dcp", "hf")]:

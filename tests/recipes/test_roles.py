@@ -10,7 +10,8 @@ import transformers
 from typer.testing import CliRunner
 
 import syncline
-from syncline.checkpoint.convert import convert, verify
+from syncline.checkpoint.convert import convert
+from syncline.checkpoint.verify import verify
 from syncline.cli import checkpoint as commands
 from syncline.errors import InputError, RunError
 from syncline.shards.box import Shard

@@ -15,7 +15,7 @@ import pytest
 import syncline
 from syncline import stopping
 from syncline.checkpoint import flex
-from syncline.checkpoint.convert import verify
+from syncline.checkpoint.verify import verify
 from syncline.runtime.sampler import BuiltinSampler
 from syncline.stopping import stop_requests, stop_signal
 from tests import tiny

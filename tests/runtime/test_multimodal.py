@@ -10,8 +10,9 @@ import torch
 import transformers
 
 import syncline
-from syncline.checkpoint.convert import convert, verify
+from syncline.checkpoint.convert import convert
 from syncline.checkpoint.tensorfile import DamageError
+from syncline.checkpoint.verify import verify
 from syncline.config.checkpoint import Drop
 from syncline.config.load import load_config
 from syncline.errors import InputError

@@ -161,7 +161,7 @@ def test_experts_have_the_checksums_that_we_expect(run_config, tiny_model, monke
     """After a load, a CPU build holds them as the Triton back end does, though its kernel reads them otherwise."""
     monkeypatch.setattr("syncline.runtime.workers.require_support", lambda settings: None)
     monkeypatch.setattr("syncline.vllm.launch.PLAIN_EXPERTS", "auto")
-    monkeypatch.setattr("syncline.vllm.support.PLAIN_EXPERTS", "auto")
+    monkeypatch.setattr("syncline.vllm.server_settings.PLAIN_EXPERTS", "auto")
     sizes = OWN[family] | {"intermediate_size": 128, "moe_intermediate_size": 128, "num_experts_per_tok": 2}
     run = run_config("run", f"model={tiny_model(family, **HEADS_OF_32, **sizes)}", *STARTED, "rollout.tp=2")
     with syncline.Runtime(run) as runtime:

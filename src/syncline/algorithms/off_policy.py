@@ -28,12 +28,9 @@ class Correction:
         """Of the `weights`. Their effective sample size is 1 if all are equal, and near 0 if one dominates."""
         mean = size = 1.0
         if len(log_ratio):
-            sums = (
-                np.add.reduceat(log_ratio, starts(lengths)).repeat(lengths)
-                if self.per_sequence
-                else log_ratio
-            )
-            weights = np.exp(sums)
+            if self.per_sequence:
+                log_ratio = np.add.reduceat(log_ratio, starts(lengths)).repeat(lengths)
+            weights = np.exp(log_ratio)
             weights[weights > self.cap] = 0.0 if self.masks else self.cap
             mean, square = float(weights.mean()), float(np.square(weights).mean())
             size = mean**2 / square if square else 0.0

@@ -7,12 +7,12 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from syncline.checkpoint import flex, hf
-from syncline.checkpoint.convert import policy_weights
+from syncline.checkpoint import flex
 from syncline.checkpoint.form import ASSEMBLIES, CARRIED, assemblies_in, in_file_form
+from syncline.checkpoint.hf_writing import write_file, write_stored
 from syncline.checkpoint.manifest import Manifest
 from syncline.checkpoint.model_files import write_model_files
-from syncline.checkpoint.source import Source
+from syncline.checkpoint.source import Source, policy_weights
 from syncline.checkpoint.stored import Stored, of_role
 from syncline.checkpoint.writer import SaveJob, take_receipt
 from syncline.errors import RunError
@@ -73,10 +73,10 @@ def complete_folder(
     added = list(files)
     if "hf" in formats:
         # From the shards on disk: gathering from the ranks would stop their training.
-        added += hf.write_stored(folder, in_file_form(weights, assemblies), of_role(carried, "policy"))
+        added += write_stored(folder, in_file_form(weights, assemblies), of_role(carried, "policy"))
     if "flex" in formats:
         if carried:
-            hf.write_file(folder / CARRIED, carried)
+            write_file(folder / CARRIED, carried)
             added.append(CARRIED)
         return Manifest(files={**shards.files, **flex.describe_files(folder, added)}, tensors=shards.tensors)
     for name in shards.files:

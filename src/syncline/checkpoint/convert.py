@@ -1,4 +1,4 @@
-"""Verify and convert checkpoints, in one process and a few rows at a time."""
+"""Converts a checkpoint to another format, in one process and a few rows at a time."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -7,13 +7,14 @@ from pathlib import Path
 
 from torch import Tensor
 
-from syncline.checkpoint import dcp, flex, hf
+from syncline.checkpoint import dcp, flex
 from syncline.checkpoint.form import ASSEMBLIES, CARRIED, assemblies_in, in_file_form
+from syncline.checkpoint.hf_writing import write_file, write_stored
 from syncline.checkpoint.manifest import has_manifest, read_manifest, write_manifest
 from syncline.checkpoint.model_files import read_model_files, role_folder, settings_in, write_model_files
 from syncline.checkpoint.peft import Stack, has_adapters, write_adapters
-from syncline.checkpoint.source import Source, open_source
-from syncline.checkpoint.stored import PUBLISHED, Stored, is_moment, of_role, role_of
+from syncline.checkpoint.source import Source, carried_in, open_source, policy_weights
+from syncline.checkpoint.stored import PUBLISHED, Stored, is_moment
 from syncline.checkpoint.tensorfile import PIECE_NUMEL
 from syncline.config.checkpoint import Rule
 from syncline.errors import InputError, RunError
@@ -26,32 +27,12 @@ from syncline.shards.files import (
     MODEL_FILES,
     code_files,
     first_file,
-    weight_files,
 )
 from syncline.shards.planner import cut
 
 logger = logging.getLogger(__name__)
 
 STATE_FILES = ("flow.json", "pass_rates.npy")  # what checkpoint.load_state=all reads beside the tensors
-
-
-def open_folder(folder: Path) -> Source:
-    """A checkpoint, a model or a PEFT adapter alone, to be looked at."""
-    if first_file(folder, ADAPTER_FILES) and not first_file(folder, weight_files(folder)):
-        return Source(folder, "hf", hf.read_tensors(folder, ADAPTER_FILES))
-    return open_source(folder)
-
-
-def verify(folder: Path) -> str:
-    """Check all that the folder's format allows, and say what that was. Damage raises DamageError."""
-    if has_manifest(folder):
-        manifest = read_manifest(folder)
-        flex.verify(folder, manifest)
-        return f"every byte of its {len(manifest.files) + 1} files matches its checksum"
-    if open_folder(folder).format == "dcp":
-        dcp.verify(folder)
-        return "every tensor matches its CRC-32; the dcp format has no checksum for its index"
-    return "the headers and file sizes agree; the hf format has no checksums, so the values were not checked"
 
 
 def convert(
@@ -88,7 +69,7 @@ def convert(
             own = {name: data for name, data in files.items() if name != ASSEMBLIES or format != "hf"}
             write_model_files(folder, own, [each.dtype for each in policy_weights(source).values()])
             if carried and format != "hf":
-                hf.write_file(folder / CARRIED, carried)
+                write_file(folder / CARRIED, carried)
             if format == "flex":
                 _write_flex(source, folder, [*files, *[CARRIED] * bool(carried)], quantize)
             elif format == "hf":
@@ -113,24 +94,6 @@ def _chosen_models(source: Source, format: str, role: str | None) -> Source:
         )
         source = source.of_role("policy")
     return source
-
-
-def policy_weights(source: Source) -> dict[str, Stored]:
-    """What the hf format holds."""
-    return {name: each for name, each in source.of_role("policy").tensors.items() if not is_moment(name)}
-
-
-def carried_in(source: Source) -> dict[str, Stored]:
-    """Those of the models that it holds. An hf folder has them among its weights."""
-    if source.format == "hf":
-        return {}
-    if has_manifest(source.path) and CARRIED in (manifest := read_manifest(source.path)).files:
-        flex.verify(source.path, manifest, [CARRIED])
-    found = hf.read_tensors(source.path, [CARRIED]) if (source.path / CARRIED).exists() else {}
-    if source.role != "policy":
-        return of_role(found, "policy" if source.role == PUBLISHED else source.role)
-    roles = source.roles
-    return {name: each for name, each in found.items() if role_of(name) in roles}
 
 
 def _model_files(source: Source, with_state: bool) -> dict[str, bytes]:
@@ -166,7 +129,7 @@ def _write_hf(
         weights = {name: each.read(dtype=each.dtype) for name, each in tensors.items()}
         write_adapters(folder, settings_in(files, ADAPTER_CONFIG), weights, stack)
     else:
-        hf.write_stored(folder, tensors, carried)
+        write_stored(folder, tensors, carried)
 
 
 def _write_flex(source: Source, folder: Path, other_files: Sequence[str], quantize: str) -> None:

@@ -180,7 +180,7 @@ def _stored(key: str, saved: Any, archives: Mapping[tuple[str, Any], _Archive]) 
             if box.numel * saved.properties.dtype.itemsize > archive.length:
                 raise ValueError(f"the shape of {key}{box} is larger than its bytes")
             pieces.append(Piece(box, partial(archive.read, box.shape)))
-    whole = ShardSpec(key, saved.size, Box.whole(saved.size))
+    whole = ShardSpec.whole(key, saved.size)
     plan([[whole._replace(box=piece.box) for piece in pieces]], [[whole]])  # refuses gaps and overlaps
     return Stored(saved.size, saved.properties.dtype, pieces)
 

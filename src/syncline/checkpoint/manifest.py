@@ -171,7 +171,7 @@ def _fault_in_names(manifest: Manifest) -> str | None:
 def _fault_in_boxes(manifest: Manifest) -> str | None:
     tensors = manifest.tensors.items()
     held = [ShardSpec(name, tensor.shape, shard.box) for name, tensor in tensors for shard in tensor.shards]
-    whole = [ShardSpec(name, tensor.shape, Box.whole(tensor.shape)) for name, tensor in tensors]
+    whole = [ShardSpec.whole(name, tensor.shape) for name, tensor in tensors]
     try:
         plan([held], [whole])
     except PlanError as error:

@@ -43,8 +43,9 @@ def _is_as_torch_zips(file: BinaryIO) -> bool:
 
 
 def _stored(path: Path, name: str, tensor: Tensor) -> Stored:
-    read = reader_of(tensor, name, path) if tensor.is_meta else partial(_copy, tensor.detach())
-    return Stored.whole(tuple(tensor.shape), tensor.dtype, read)
+    if not tensor.is_meta:
+        return Stored.of(tensor.detach())
+    return Stored.whole(tuple(tensor.shape), tensor.dtype, reader_of(tensor, name, path))
 
 
 def reader_of(meta: Tensor, name: str, path: Path, archive_offset: int = 0) -> Callable[[Box, Tensor], None]:
@@ -53,7 +54,3 @@ def reader_of(meta: Tensor, name: str, path: Path, archive_offset: int = 0) -> C
     offset = start + int(meta.storage_offset()) * meta.itemsize
     array = StoredArray(path, offset, ArraySpec(name, meta.dtype, tuple(meta.shape)))
     return array.read if meta.is_contiguous() else partial(read_box, array.read_flat, meta.stride())
-
-
-def _copy(tensor: Tensor, box: Box, out: Tensor) -> None:
-    out.copy_(tensor[box.within(Box.whole(tuple(tensor.shape)))])

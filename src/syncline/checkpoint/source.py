@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from syncline.checkpoint import dcp, flex, hf
+from syncline.checkpoint.form import CARRIED
 from syncline.checkpoint.manifest import MANIFEST, has_manifest, read_manifest
 from syncline.checkpoint.remap import apply_rules, matches
-from syncline.checkpoint.stored import Stored, is_moment, of_role, relative, role_of, role_prefix
+from syncline.checkpoint.stored import PUBLISHED, Stored, is_moment, of_role, relative, role_of, role_prefix
 from syncline.config.checkpoint import Keep, Rule
 from syncline.config.secrets import redacted
 from syncline.errors import InputError
@@ -151,3 +152,21 @@ def detect_format(folder: Path) -> str:
     if steps := sorted([*folder.glob("step-*"), *folder.glob("checkpoints/step-*")]):
         raise InputError(f"{folder} holds checkpoints, and is not one itself. Name one, such as {steps[-1]}.")
     return "flex" if (folder / MANIFEST).exists() else "hf"
+
+
+def policy_weights(source: Source) -> dict[str, Stored]:
+    """What the hf format holds."""
+    return {name: each for name, each in source.of_role("policy").tensors.items() if not is_moment(name)}
+
+
+def carried_in(source: Source) -> dict[str, Stored]:
+    """Those of the models that it holds. An hf folder has them among its weights."""
+    if source.format == "hf":
+        return {}
+    if has_manifest(source.path) and CARRIED in (manifest := read_manifest(source.path)).files:
+        flex.verify(source.path, manifest, [CARRIED])
+    found = hf.read_tensors(source.path, [CARRIED]) if (source.path / CARRIED).exists() else {}
+    if source.role != "policy":
+        return of_role(found, "policy" if source.role == PUBLISHED else source.role)
+    roles = source.roles
+    return {name: each for name, each in found.items() if role_of(name) in roles}

@@ -125,6 +125,7 @@ def _span(box: Box, strides: Sequence[int]) -> tuple[int, int]:
 
 def as_bytes(tensor: Tensor) -> memoryview:
     """The memory of a contiguous CPU tensor."""
+    # NumPy has no bfloat16. The stride is spelt out because a lone element may have any.
     flat = tensor.detach().as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8).numpy().data
 

@@ -14,7 +14,7 @@ from syncline.checkpoint import flex
 from syncline.checkpoint.manifest import Manifest
 from syncline.errors import RunError
 from syncline.files import replace_file
-from syncline.shards.box import Box, Shard, ShardSpec
+from syncline.shards.box import Shard, ShardSpec
 from syncline.shards.planner import plan
 
 
@@ -40,7 +40,7 @@ class SaveJob:
 def assign_writers(held: Sequence[Sequence[ShardSpec]]) -> list[list[ShardSpec]]:
     """What each rank writes, given what each holds: every element once, replicas spread over the ranks."""
     shapes = {spec.name: spec.shape for specs in held for spec in specs}
-    wholes = [ShardSpec(name, shape, Box.whole(shape)) for name, shape in shapes.items()]
+    wholes = [ShardSpec.whole(name, shape) for name, shape in shapes.items()]
     wholes.sort(key=lambda spec: -spec.box.numel)  # the small ones then even out the ranks
     shares: list[list[ShardSpec]] = [[] for _ in held]
     for move in plan(held, [wholes]):

@@ -27,7 +27,7 @@ def inspect(
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
 ) -> None:
     """Describe a checkpoint, from its headers alone."""
-    from syncline.checkpoint.convert import open_folder
+    from syncline.checkpoint.verify import open_folder
 
     source = open_folder(folder)
     for label, value in _summary(source):
@@ -41,7 +41,7 @@ def inspect(
 @app.command()
 def verify(folder: Folder) -> None:
     """Check every byte of a checkpoint, and name each damaged file."""
-    from syncline.checkpoint.convert import verify
+    from syncline.checkpoint.verify import verify
 
     say(f"{folder} is sound: {verify(folder)}.")
 

@@ -1,6 +1,5 @@
 """Reads a model's config.json, and refuses a model that can't be trained."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from syncline.errors import InputError
-from syncline.models.hub import FETCH_AGAIN, blame
+from syncline.models.hub import FETCH_AGAIN, blame, read_json
 from syncline.models.multimodal import text_config
 from syncline.models.remote import needs_trust
 from syncline.shards.files import CONFIG
@@ -25,8 +24,7 @@ def read_settings(place: str, folder: Path) -> dict[str, Any]:
         raise InputError(
             f"{place} has no config.json. Give a folder written by save_pretrained. {FETCH_AGAIN}"
         )
-    with blame(place, "its config.json can't be read", FETCH_AGAIN):
-        return dict(json.loads((folder / CONFIG).read_bytes()))
+    return read_json(place, folder / CONFIG)
 
 
 def find_quantization(place: str, settings: dict[str, Any]) -> dict[str, Any] | None:
@@ -50,6 +48,7 @@ def read_configs(
     """The text model's config, and that of the multimodal model around it, if there is one."""
     family, auto_map = settings.get("model_type"), settings.get("auto_map") or {}
     has_own_class = "AutoModelForCausalLM" in auto_map
+    runs_own_class = trust_remote_code and has_own_class
     is_known = isinstance(family, str) and family in transformers.CONFIG_MAPPING
     if not is_known and not (trust_remote_code and "AutoConfig" in auto_map):
         if "AutoConfig" in auto_map:
@@ -64,14 +63,12 @@ def read_configs(
             raise InputError(f"{place} is an encoder-decoder ({family}). {_CAUSAL}")
         for each in (whole, text := whole.get_text_config(decoder=True)):
             vars(each).pop("quantization_config", None)
-        if text is not whole and trust_remote_code and has_own_class:
+        if text is not whole and runs_own_class:
             raise InputError(
                 f"{place} is multimodal and has code of its own, so its text model can't be found."
             )
         config = whole if text is whole else text_config(place, whole)
-    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not (
-        trust_remote_code and has_own_class
-    ):
+    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not runs_own_class:
         if has_own_class:
             raise needs_trust(place, "model")
         raise InputError(f"{place} is of the family {family!r}, which has no causal model. {_CAUSAL}")

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ from syncline.models.spec import SCORE, ModelSpec
 from syncline.models.split import LayerSplitter
 from syncline.models.stages import split_layers
 from syncline.parallel.mesh import Mesh
-from syncline.shards.box import Box, Shard, ShardSpec
+from syncline.shards.box import Shard
 
 EMBEDDING = "model.embed_tokens"
 
@@ -181,10 +181,7 @@ class Decoder(nn.Module):
 
     def buffer_shards(self) -> list[Shard]:
         """The buffers that the model's files hold. Every dp and tp rank has them whole."""
-        return [
-            Shard(ShardSpec(name, tuple(buffer.shape), Box.whole(buffer.shape)), buffer)
-            for name, buffer in self.named_buffers()
-        ]
+        return [Shard.whole(name, buffer) for name, buffer in self.named_buffers()]
 
     def forward(
         self,
@@ -260,12 +257,3 @@ class Decoder(nn.Module):
     def head_inputs(self, hidden: Tensor) -> Tensor:
         normed = getattr(self.model, self.family.final_norm)(hidden).to(self.dtype)
         return normed if self._logit_divisor == 1 else normed / self._logit_divisor
-
-
-def first_layers(spec: ModelSpec, count: int) -> ModelSpec:
-    """The same model cut down to its first `count` layers."""
-    config = copy.deepcopy(spec.config)
-    config.num_hidden_layers = count
-    if getattr(config, "layer_types", None):
-        config.layer_types = config.layer_types[:count]
-    return replace(spec, config=config)

@@ -1,9 +1,11 @@
 """Finds a model's folder, and downloads into it what is needed of a model on the hub."""
 
 import glob
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
@@ -74,6 +76,12 @@ def _download(
             f"{place} is gated. Accept its licence at https://huggingface.co/{name}, and once you have been "
             "given access, log in as that user with `hf auth login`."
         ) from error
+
+
+def read_json(place: str, path: Path) -> dict[str, Any]:
+    """The object in one of a model's files."""
+    with blame(place, f"its {path.name} can't be read", FETCH_AGAIN):
+        return dict(json.loads(path.read_bytes()))
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from syncline.models.hub import blame
 from syncline.models.multimodal import whole_model
 from syncline.models.processor import Processor
 from syncline.models.spec import SCORE, ModelSpec
+from syncline.models.variants import cut_layers
 from syncline.placeholders import Pictures
 
 
@@ -41,7 +42,7 @@ class Original:
             "config": as_run(_whole_config(spec) if is_whole else spec.config),
             "dtype": torch.float32,
         }
-        with blame(f"model: {spec.source.path}", "transformers can't load it"), _quiet():
+        with blame(spec.place, "transformers can't load it"), _quiet():
             folder = spec.weights_folder if weights is None else None
             self._model: Any = kind.from_pretrained(folder, state_dict=weights, **options)
         fixed = {name for name, each in spec.skeleton.named_parameters() if not each.requires_grad}
@@ -95,9 +96,7 @@ def _whole_config(spec: ModelSpec) -> Any:
     whole = copy.deepcopy(spec.multimodal)
     text = whole.get_text_config(decoder=True)
     if text.num_hidden_layers != spec.config.num_hidden_layers:
-        text.num_hidden_layers = spec.config.num_hidden_layers
-        if getattr(text, "layer_types", None):
-            text.layer_types = text.layer_types[: text.num_hidden_layers]
+        cut_layers(text, spec.config.num_hidden_layers)
     if spec.untied:
         whole.tie_word_embeddings = text.tie_word_embeddings = False
     return whole

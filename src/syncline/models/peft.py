@@ -1,13 +1,12 @@
 """PEFT's adapter_config.json."""
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from syncline.errors import InputError
-from syncline.models.hub import FETCH_AGAIN, blame
+from syncline.models.hub import read_json
 from syncline.shards.files import ADAPTER_CONFIG
 
 # These are honoured, or show in the stored tensors, or change nothing in a trained adapter. PEFT often
@@ -67,8 +66,7 @@ def read_adapter(place: str, folder: Path) -> Adapter | None:
     """Refuses one that isn't a sum of low-rank products and whole tensors."""
     if not (folder / ADAPTER_CONFIG).exists():
         return None
-    with blame(place, f"its {ADAPTER_CONFIG} can't be read", FETCH_AGAIN):
-        config = dict(json.loads((folder / ADAPTER_CONFIG).read_bytes()))
+    config = read_json(place, folder / ADAPTER_CONFIG)
     refused = [key for key, value in config.items() if value and key not in _KNOWN]
     if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
         refused.insert(0, "init_lora_weights")

@@ -86,8 +86,8 @@ class Processor:
         """With no part for video or audio: some of those need torchvision."""
         spec, vision = self._spec, self._spec.vision
         assert vision is not None
-        folder, place = spec.folder_with(*PROCESSOR_FILES), f"model: {spec.source.path}"
-        with blame(place, "its processor can't be loaded"):
+        folder = spec.folder_with(*PROCESSOR_FILES)
+        with blame(spec.place, "its processor can't be loaded"):
             own = vision.processor
             kind: Any = getattr(transformers, own) if own else PROCESSOR_MAPPING[type(spec.multimodal)]
             images = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)

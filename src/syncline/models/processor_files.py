@@ -1,10 +1,9 @@
 """A processor's files as plain JSON objects, with `model.processor` written in."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
-from syncline.models.hub import FETCH_AGAIN, blame
+from syncline.models.hub import read_json
 from syncline.models.spec import ModelSpec
 from syncline.shards.files import PROCESSOR_FILES
 
@@ -14,10 +13,10 @@ _OVER_SIZE = ("min_pixels", "max_pixels")  # in a file, Qwen's take the place of
 
 def processor_settings(spec: ModelSpec) -> dict[str, dict[str, Any]]:
     """By file. transformers makes of them the processor that training has."""
-    folder, own, files = spec.folder_with(*PROCESSOR_FILES), spec.source.processor, {}
-    for name in (name for name in (_WHOLE, _IMAGES) if (folder / name).exists()):
-        with blame(f"model: {spec.source.path}", f"its {name} can't be read", FETCH_AGAIN):
-            files[name] = dict(json.loads((folder / name).read_bytes()))
+    folder, own = spec.folder_with(*PROCESSOR_FILES), spec.source.processor
+    files = {
+        name: read_json(spec.place, folder / name) for name in (_WHOLE, _IMAGES) if (folder / name).exists()
+    }
     for key in files.get(_WHOLE, {}).keys() & {"image_processor", "images_kwargs"}:
         files[_WHOLE][key] = _with(files[_WHOLE][key], own)
     return files | {name: _with(files[name], own) for name in files.keys() & {_IMAGES}}

@@ -145,10 +145,8 @@ def _tokens_holding(strings: Collection[str], tokenizer: Any) -> set[int]:
 
 def save_as_first_release(spec: ModelSpec, folder: Path) -> None:
     """The config and the tokenizer as the first release exported them, to tell which a user has edited since."""
-    config, tokenizer = (
-        transformers.AutoConfig.from_pretrained(spec.config_folder, trust_remote_code=False),
-        spec.load_tokenizer(),
-    )
+    config = transformers.AutoConfig.from_pretrained(spec.config_folder, trust_remote_code=False)
+    tokenizer = spec.load_tokenizer()
     if spec.scores:
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         config.architectures, config.num_labels = [classifier_name(config)], 1

@@ -79,9 +79,8 @@ def layer_size(config: Any) -> LayerSize:
         outputs = 2 if block.kind == "attention" and any(map(is_norm, module.children())) else 1
         is_fused = block.kind == "mlp" and block.fused and is_swiglu(module)
         inputs = 1 if is_fused or block.kind == "attention" else 2
-        inputs += (
-            block.kind == "mlp" and len(block.fused) > 1 and not is_fused
-        )  # `Joined` copies the last part
+        # `Joined` copies the last part.
+        inputs += block.kind == "mlp" and len(block.fused) > 1 and not is_fused
         for name, cut in block.parts.items():
             if isinstance(part := getattr(module, name, None), nn.Linear):
                 size.weights += share * part.weight.numel()

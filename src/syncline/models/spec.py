@@ -15,7 +15,7 @@ from syncline.config.text import read_text
 from syncline.errors import InputError
 from syncline.models.configs import find_quantization, read_configs, read_settings
 from syncline.models.end_tokens import closing_token_ids
-from syncline.models.hub import FETCH_AGAIN, blame, download_weights, find_folder
+from syncline.models.hub import FETCH_AGAIN, blame, download_weights, find_folder, read_json
 from syncline.models.known import rope_settings, why_general
 from syncline.models.peft import Adapter, read_adapter
 from syncline.models.remote import RemoteCode, find_code, needs_trust
@@ -24,6 +24,8 @@ from syncline.models.vision import Vision, vision_of
 from syncline.models.vocabulary import SIZE_KEYS, AddedTokens, add_tokens, find_added, resized
 from syncline.shards.files import (
     ADAPTER_FILES,
+    CONFIG,
+    GENERATION_CONFIG,
     PROCESSOR_FILES,
     TOKENIZER_CONFIG,
     auto_classes,
@@ -129,17 +131,15 @@ class ModelSpec:
     @property
     def skeleton(self) -> Any:
         """transformers' causal model, with no weights."""
-        with blame(self._place, "transformers can't build it"):
+        with blame(self.place, "transformers can't build it"):
             return skeleton(self.config, self.source.trust_remote_code)
 
     @property
     def token_tensors(self) -> list[str]:
         """Those with a row for each token: the embedding, and the head's weight and bias."""
         size = self.config.vocab_size
-        ours, larger = (
-            each.skeleton.state_dict()
-            for each in (self, replace(self, config=resized(self.config, size + 1)))
-        )
+        ours = self.skeleton.state_dict()
+        larger = replace(self, config=resized(self.config, size + 1)).skeleton.state_dict()
         names = [name for name, tensor in ours.items() if tensor.shape != larger[name].shape]
         if not names or any(larger[name].shape != (size + 1, *ours[name].shape[1:]) for name in names):
             raise InputError(
@@ -220,7 +220,7 @@ class ModelSpec:
     def fetch_own_weights(self) -> None:
         if self.commit is not None:
             files = ADAPTER_FILES if self.base else weight_files(self.folder)
-            download_weights(self._place, self.source.path, self.folder, files)
+            download_weights(self.place, self.source.path, self.folder, files)
 
     @property
     def commit(self) -> str | None:
@@ -228,7 +228,8 @@ class ModelSpec:
         return None if Path(self.source.path).expanduser().is_dir() else self.folder.name
 
     @property
-    def _place(self) -> str:
+    def place(self) -> str:
+        """Starts a message about it."""
         return f"model: {self.source.path}"
 
     def load_tokenizer(self) -> Any:
@@ -244,7 +245,7 @@ class ModelSpec:
 
     def stored_tokenizer(self) -> Any:
         config = self.multimodal or self.config
-        return load_tokenizer(self._place, self.tokenizer_folder, config, self.source.trust_remote_code)
+        return load_tokenizer(self.place, self.tokenizer_folder, config, self.source.trust_remote_code)
 
     @property
     def _takes_processors_template(self) -> bool:
@@ -255,9 +256,8 @@ class ModelSpec:
     def _processors_template(self) -> str | None:
         """From the files that a processor prefers to chat_template.jinja, and that a tokenizer doesn't read."""
         for path in (self.tokenizer_folder / name for name in (PROCESSOR_FILES[0], "chat_template.json")):
-            with blame(self._place, f"its {path.name} can't be read", FETCH_AGAIN):
-                if path.exists() and (template := json.loads(path.read_bytes()).get("chat_template")):
-                    return template
+            if path.exists() and (template := read_json(self.place, path).get("chat_template")):
+                return template
         return None
 
     def end_token_ids(self, tokenizer: Any) -> frozenset[int]:
@@ -265,8 +265,8 @@ class ModelSpec:
         found = {token for token in closing_token_ids(tokenizer) if token < self.config.vocab_size}
         for holder in (self.config, self.multimodal, tokenizer):
             found.update(token_ids(getattr(holder, "eos_token_id", None)))
-        if (path := self.folder_with("generation_config.json") / "generation_config.json").exists():
-            with blame(self._place, "its generation_config.json can't be read", FETCH_AGAIN):
+        if (path := self.folder_with(GENERATION_CONFIG) / GENERATION_CONFIG).exists():
+            with blame(self.place, "its generation_config.json can't be read", FETCH_AGAIN):
                 settings = json.loads(path.read_bytes())
                 found |= set(token_ids(settings.get("eos_token_id"))) - set(settings.get(STOP_TOKEN_IDS, ()))
         return frozenset(found)
@@ -313,7 +313,7 @@ def find_model(source: ModelConfig, above: Sequence[Path] = ()) -> ModelSpec:
     folder = find_folder(place, source.path, source.revision)
     adapter = read_adapter(place, folder)
     # from_pretrained takes the weights beside an adapter only in a local folder.
-    has_weights = is_local and (folder / "config.json").exists() and first_file(folder, weight_files(folder))
+    has_weights = is_local and (folder / CONFIG).exists() and first_file(folder, weight_files(folder))
     if adapter is None or has_weights:
         spec = replace(_read_model(place, source, folder), adapter=adapter)
     else:

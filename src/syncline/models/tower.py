@@ -22,10 +22,10 @@ from syncline.models.processor import Processor
 from syncline.models.skeleton import parameters_on_meta
 from syncline.models.spec import ModelSpec
 from syncline.pictures import Picture
-from syncline.shards.box import Box, Shard, ShardSpec
+from syncline.shards.box import Shard
+from syncline.shards.files import LORA_A, LORA_B
 
 KEPT_FEATURE_BYTES = 2**30
-_A, _B = ".lora_A.weight", ".lora_B.weight"
 
 
 def tower_tensors(spec: ModelSpec) -> dict[str, Tensor]:
@@ -46,7 +46,7 @@ def trained_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     for name, layer in whole_model(spec.multimodal).named_modules():
         # MultiheadAttention has a subclass, and multiplies by its weight without calling it.
         if spec.in_tower(name) and type(layer) is nn.Linear:
-            shapes |= {name + _A: (rank, layer.in_features), name + _B: (layer.out_features, rank)}
+            shapes |= {name + LORA_A: (rank, layer.in_features), name + LORA_B: (layer.out_features, rank)}
     return shapes
 
 
@@ -99,7 +99,7 @@ class Tower:
                 if (whole := f"{path}.{name}") in stored:
                     value = torch.empty(tensor.shape, device=device, dtype=tensor.dtype)
                     (module._parameters if name in module._parameters else module._buffers)[name] = value
-                    shards.append(Shard(ShardSpec(whole, tuple(value.shape), Box.whole(value.shape)), value))
+                    shards.append(Shard.whole(whole, value))
         read(shards)
 
     def frozen_features(self, picture: Picture) -> Tensor:
@@ -126,11 +126,11 @@ class Tower:
     def _lent(self, trained: Mapping[str, Tensor], scale: float) -> Iterator[None]:
         with ExitStack() as undo:
             for name, tensor in trained.items():
-                if name.endswith(_A):
-                    path, first = name.removesuffix(_A), tensor.to(self._dtype)
-                    adapt = partial(_adapt, first, trained[path + _B].to(self._dtype), scale)
+                if name.endswith(LORA_A):
+                    path, first = name.removesuffix(LORA_A), tensor.to(self._dtype)
+                    adapt = partial(_adapt, first, trained[path + LORA_B].to(self._dtype), scale)
                     undo.enter_context(self._model.get_submodule(path).register_forward_hook(adapt))
-                elif not name.endswith(_B):
+                elif not name.endswith(LORA_B):
                     path, _, key = name.rpartition(".")
                     slots = self._model.get_submodule(path)._parameters
                     undo.callback(slots.__setitem__, key, slots[key])

@@ -82,10 +82,8 @@ def _patches(config: Any, settings: dict[str, Any]) -> int | None:
         return settings.get("max_soft_tokens", 280) * pooled**2
     if not getattr(config, "image_size", None) or config.model_type == "pixtral" or "merge_size" in settings:
         return None
-    tile, edges = (
-        _area(config.image_size),
-        [_longest_edge(settings, key) for key in ("size", "max_image_size")],
-    )
+    tile = _area(config.image_size)
+    edges = [_longest_edge(settings, key) for key in ("size", "max_image_size")]
     crops = [math.prod(each) // tile for each in settings.get("image_grid_pinpoints") or ()]
     if settings.get("do_pan_and_scan"):
         crops.append(settings.get("pan_and_scan_max_num_crops") or 4)

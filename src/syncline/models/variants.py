@@ -129,6 +129,18 @@ def _with_saved_modules(spec: ModelSpec, lora: LoraConfig) -> ModelSpec:
     return spec
 
 
+def first_layers(spec: ModelSpec, count: int) -> ModelSpec:
+    """The same model cut down to its first `count` layers."""
+    cut_layers(config := copy.deepcopy(spec.config), count)
+    return replace(spec, config=config)
+
+
+def cut_layers(config: Any, count: int) -> None:
+    config.num_hidden_layers = count
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[:count]
+
+
 def untied(spec: ModelSpec) -> ModelSpec:
     config = copy.deepcopy(spec.config)
     config.tie_word_embeddings = False

@@ -69,10 +69,8 @@ class TokenSplit:
         if self.cp.size == 1:
             return key_grad, value_grad
         own = key_grad.new_empty((max(self._counts), 2, *key_grad.shape[1:]), dtype=torch.float32)
-        everyone, places = (
-            own.new_zeros((self.cp.size * len(own), *own.shape[1:])),
-            self._places_on(own.device),
-        )
+        everyone = own.new_zeros((self.cp.size * len(own), *own.shape[1:]))
+        places = self._places_on(own.device)
         everyone[places, 0], everyone[places, 1] = key_grad.float(), value_grad.float()
         _reduce_scatter(own, everyone, group=self.cp.group)
         key_grad, value_grad = own[: self._counts[self.cp.index]].unbind(1)

@@ -17,10 +17,8 @@ def download(tensor: Tensor) -> Callable[[], Tensor]:
     """Starts a copy to the host. The function that it gives waits for that, and not for what is queued later."""
     if not tensor.is_cuda:
         return lambda: tensor
-    copy, copied = (
-        tensor.to("cpu", non_blocking=True),
-        torch.cuda.current_stream(tensor.device).record_event(),
-    )
+    copy = tensor.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(tensor.device).record_event()
 
     def arrival() -> Tensor:
         copied.synchronize()

@@ -4,7 +4,6 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -45,26 +44,18 @@ class StageWork(Protocol):
         """A new, contiguous, empty tensor like the one that this task returns."""
 
 
-@dataclass(frozen=True)
-class Execution:
-    peak_slots: int  # the most forwards at once whose last backward task had not run
-    events: list[Event]  # empty unless traced
-
-
 def execute(
     schedule: Schedule, work: StageWork, rank: int, group: ProcessGroup | None, *, trace: bool = False
-) -> Execution:
+) -> list[Event]:
     """Run a step. Every rank of the pp `group` must call this; `rank` is its index there.
 
-    Each wait ends at the group's timeout. `group` is None if there is one rank.
+    Each wait ends at the group's timeout. `group` is None if there is one rank. Only a `trace` has events.
     """
     size = 1 if group is None else group.size()
     if size != len(schedule.actions):
         raise ValueError(f"The schedule is for {len(schedule.actions)} ranks, but the group has {size}.")
     transfers = _Transfers(work, group)
-    frees_slot = "weight_gradient" if schedule.splits_backward else "backward"
     events: list[Event] = []
-    held = peak_slots = 0
     for action in schedule.actions[rank]:
         if isinstance(action, Send):
             transfers.send(action)
@@ -79,11 +70,8 @@ def execute(
             del received
             if trace:
                 events.append(Event(action, start_s, device_time()))
-            if not schedule.forward_only:
-                held += (action.kind == "forward") - (action.kind == frees_slot)
-                peak_slots = max(peak_slots, held)
     transfers.finish_sends()
-    return Execution(peak_slots, events)
+    return events
 
 
 def _run(work: StageWork, task: Task, received: Tensor | None) -> Tensor | None:

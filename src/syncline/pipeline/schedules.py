@@ -23,7 +23,6 @@ class Schedule:
     bubble: float  # idle share, if forward, input gradient and weight gradient take equally long
     peak_slots: list[int]  # by rank; all 0 if forward-only
     splits_backward: bool
-    forward_only: bool
 
 
 @dataclass(frozen=True)
@@ -182,4 +181,4 @@ def make_schedule(
             peak_slots[rank] = max(peak_slots[rank], held[rank])
     busy = sum(firing.end - firing.start for firing in firings.values())
     bubble = 1 - busy / (ranks * max(firing.end for firing in firings.values()))
-    return Schedule(order_actions(graph, firings), bubble, peak_slots, splits_backward, forward_only)
+    return Schedule(order_actions(graph, firings), bubble, peak_slots, splits_backward)

@@ -44,12 +44,16 @@ def dequantized(
     return tensors
 
 
+def _without_scales(place: str) -> InputError:
+    return InputError(
+        f"{place} has no scales that fit it, so it can't be dequantised. Use the original model."
+    )
+
+
 def _mxfp4(place: str, blocks: Stored, scales: Stored | None) -> Stored:
     """`blocks` is [experts, out, groups, bytes], with a scale for each group. The weight is [experts, in, out]."""
     if scales is None or len(blocks.shape) != 4 or scales.shape != blocks.shape[:-1]:
-        raise InputError(
-            f"{place} has no scales that fit it, so it can't be dequantised. Use the original model."
-        )
+        raise _without_scales(place)
     experts, rows, groups, width = blocks.shape
     return Stored.whole((experts, groups * width * 2, rows), _DTYPE, partial(_read_mxfp4, blocks, scales))
 
@@ -78,9 +82,7 @@ def _fp8(place: str, weight: Stored, scales: Stored | None, quantization: Mappin
         for block in (stated, even):
             if all(block) and tuple(-(-n // b) for n, b in zip(weight.shape, block, strict=False)) == grid:
                 return Stored.whole(weight.shape, _DTYPE, partial(_read_fp8, weight, scales, block))
-    raise InputError(
-        f"{place} has no scales that fit it, so it can't be dequantised. Use the original model."
-    )
+    raise _without_scales(place)
 
 
 def _read_fp8(weight: Stored, scales: Stored, block: tuple[int, ...], box: Box, out: Tensor) -> None:

@@ -47,9 +47,8 @@ class FrozenHead:
 
         One of the `ends` is as good as another."""
         whole = Box.whole(self._head.shape)
-        if not (
-            tokens := [token for token in tokens if token < whole.shape[0] and token not in self._trained]
-        ):
+        tokens = [token for token in tokens if token < whole.shape[0] and token not in self._trained]
+        if not tokens:
             return {}
         rows = torch.cat([self._rows(whole.along(0, range(token, token + 1))) for token in tokens])
         own, end_ids = torch.tensor(tokens)[:, None], torch.tensor([*ends])

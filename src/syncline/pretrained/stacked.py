@@ -52,7 +52,7 @@ def stack_adapters(
         if f"{module}.bias" in tensors:
             tensors[f"{module}.base_layer.bias"] = tensors.pop(f"{module}.bias")
     tensors = {names.in_whole(name): tensor for name, tensor in tensors.items()}
-    whole = {names.in_whole(f"{module}.")[:-1] for module in whole}
+    whole = {names.module_in_whole(module) for module in whole}
     ranks = {names.in_whole(module): rank for module, rank in ranks.items()}
     patterns = {re.escape(module): rank for module, rank in ranks.items()}
     plain = spec.chain[-1]

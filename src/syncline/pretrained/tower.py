@@ -7,9 +7,8 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from syncline.checkpoint.convert import carried_in
 from syncline.checkpoint.digest import weights_digest
-from syncline.checkpoint.source import Source
+from syncline.checkpoint.source import Source, carried_in
 from syncline.checkpoint.stored import Stored, is_moment
 from syncline.errors import InputError, RunError
 from syncline.models.spec import ModelSpec

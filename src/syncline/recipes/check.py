@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from syncline.algorithms.distill_loss import DistillLoss
-from syncline.algorithms.own_loss import Sample
+from syncline.algorithms.own_samples import Sample
 from syncline.algorithms.policy_loss import PolicyBatch, PolicyLoss
 from syncline.checkpoint.form import in_file_form
 from syncline.checkpoint.source import Source
@@ -22,11 +22,11 @@ from syncline.config.trainer import TrainerConfig
 from syncline.data.stream import PromptStream
 from syncline.driver.groups import sample_groups
 from syncline.errors import InputError
-from syncline.models.decoder import first_layers
 from syncline.models.original import Original
 from syncline.models.paths import tensor_shapes, trained_rows, tuned_only
 from syncline.models.processor import Processor
 from syncline.models.spec import SCORE, ModelSpec
+from syncline.models.variants import first_layers
 from syncline.placeholders import locate
 from syncline.pretrained.form import carried_tensors, file_assemblies
 from syncline.pretrained.names import Names, names_of
@@ -41,7 +41,7 @@ from syncline.runtime.loading import Weights, model_weights, starting_weights
 from syncline.runtime.runtime import Runtime
 from syncline.samples import Completion, OfflineExample, Prompt, TokenSequence
 from syncline.sampling import Sampling
-from syncline.shards.box import Box, Shard, ShardSpec
+from syncline.shards.box import Shard
 from syncline.shards.files import TOKEN_ROWS
 from syncline.topology.resolve import resolve_topology
 from syncline.topology.topology import Role
@@ -252,11 +252,7 @@ def _role_trial(
         if role.optimizer is not None:
             runtime.forward_backward(_samples(role, sequences), _loss)
             return runtime.models["policy"].gradients()
-        return [[_whole("its outputs", torch.cat(runtime.forward(_samples(role, sequences))))]]
-
-
-def _whole(name: str, tensor: Tensor) -> Shard:
-    return Shard(ShardSpec(name, tuple(tensor.shape), Box.whole(tuple(tensor.shape))), tensor)
+        return [[Shard.whole("its outputs", torch.cat(runtime.forward(_samples(role, sequences))))]]
 
 
 def _against_transformers(
@@ -289,7 +285,7 @@ def _against_transformers(
             wanted[table + TOKEN_ROWS] = wanted.pop(f"{table}.weight")[list(ids)]
         # transformers' model may have more, such as a tower or a tied tensor's second name.
         held |= {key for key in wanted if wanted[key].any()} - {key for group in names.tied for key in group}
-        shards = [_whole(key, each) for key, each in wanted.items() if key in held]
+        shards = [Shard.whole(key, each) for key, each in wanted.items() if key in held]
         findings.append(compare_gradients(gradients, shards, f"{subject}: gradient"))
     return findings
 

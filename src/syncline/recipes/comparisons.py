@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from syncline.samples import Completion
-from syncline.shards.box import Box, Shard, ShardSpec
+from syncline.shards.box import Shard, ShardSpec
 
 GRADIENT_TOLERANCE = 1e-4  # of each tensor's norm
 LOGPROB_TOLERANCE = 1e-3
@@ -49,7 +49,7 @@ def _joined(shards: Sequence[Shard]) -> dict[str, Shard]:
     for shard in (shard for shard in shards if shard.spec.box.shape != shard.spec.shape):
         name, shape, box = shard.spec
         if name not in wholes:
-            wholes[name] = Shard(ShardSpec(name, shape, Box.whole(shape)), torch.zeros(shape))
+            wholes[name] = Shard(ShardSpec.whole(name, shape), torch.zeros(shape))
         wholes[name].view(box).copy_(shard.tensor)
     return wholes
 

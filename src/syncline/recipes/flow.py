@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from syncline.algorithms.own_loss import Item, Sample, make_sample, model_inputs
+from syncline.algorithms.own_samples import Item, Sample, make_sample, model_inputs
 from syncline.config.schema import Config
 from syncline.driver.batch import RolloutBatch
 from syncline.errors import InputError

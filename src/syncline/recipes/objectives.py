@@ -11,7 +11,8 @@ from syncline.algorithms.distill_loss import DistillLoss
 from syncline.algorithms.dpo_loss import PairBatch, PairLoss
 from syncline.algorithms.kto_loss import KtoLoss, LabelledBatch, estimate_kl
 from syncline.algorithms.offline_losses import Forward, LikelihoodLoss, RankingBatch, RankingLoss
-from syncline.algorithms.own_loss import OwnLoss, Sample, as_earlier, pack_samples
+from syncline.algorithms.own_loss import OwnLoss
+from syncline.algorithms.own_samples import Sample, as_earlier, pack_samples
 from syncline.packed import PackedBatch
 from syncline.pictures import as_images
 from syncline.runtime.inputs import Inputs

@@ -8,8 +8,9 @@ from typing import Any
 from syncline.errors import InputError
 from syncline.rewards.outcome import GaveUp
 from syncline.rewards.reasoning import final_answer
+from syncline.sandbox.cases import read_tests
 from syncline.sandbox.client import ServerLost, read_limits, run
-from syncline.sandbox.testing import failures, read_tests
+from syncline.sandbox.testing import failures
 
 # Models also open a block after some words or a tag, and close one at the end of its last line.
 _OPENS = re.compile(r"\s*+(`{3,}+|~{3,}+)[^`]*+$|(?:(?!```).)*+(`{3,}+)\w*+\s*+$")

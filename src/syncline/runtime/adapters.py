@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from syncline.checkpoint.form import in_file_form
-from syncline.checkpoint.hf import write_stored
+from syncline.checkpoint.hf_writing import write_stored
 from syncline.checkpoint.model_files import with_settings
 from syncline.checkpoint.peft import BASE_IS_ADAPTER, write_adapters
 from syncline.cluster.group import WorkerGroup

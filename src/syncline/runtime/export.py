@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
-from syncline.checkpoint.hf import NotWritten, add_carried
+from syncline.checkpoint.hf_writing import NotWritten, add_carried
 from syncline.checkpoint.model_files import write_model_files
 from syncline.checkpoint.stored import of_role
 from syncline.cluster.group import WorkerGroup

@@ -7,7 +7,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from syncline.checkpoint.stored import Piece, Stored
+from syncline.checkpoint.stored import Stored
 from syncline.models.paths import tensor_shapes, trained_rows
 from syncline.models.spec import SCORE, ModelSpec
 from syncline.pretrained.weights import stored_tensors
@@ -27,7 +27,7 @@ def fresh_tensors(spec: ModelSpec, seed: int, *, inert: bool = True) -> Mapping[
             if spec.lora is not None and ".lora_B." in name:
                 spread *= 0.0 if inert else 0.1 / spec.lora.scale  # a small change, whatever the scale
             read = partial(_read, name, shape, seed, spread)
-            tensors[name] = Stored(shape, torch.float32, [Piece(Box.whole(shape), read)])
+            tensors[name] = Stored.whole(shape, torch.float32, read)
     return tensors | _token_rows(spec, inert)
 
 

@@ -7,10 +7,10 @@ from functools import cache, partial
 from pathlib import Path
 
 from syncline.checkpoint import dcp, flex
-from syncline.checkpoint.convert import STATE_FILES, carried_in
+from syncline.checkpoint.convert import STATE_FILES
 from syncline.checkpoint.manifest import has_manifest, read_manifest
 from syncline.checkpoint.model_files import role_folder
-from syncline.checkpoint.source import Source, open_source
+from syncline.checkpoint.source import Source, carried_in, open_source
 from syncline.checkpoint.stored import Stored, is_moment, role_prefix
 from syncline.errors import InputError
 from syncline.models.configs import find_quantization, read_settings

@@ -6,14 +6,12 @@ import torch
 from torch import Tensor
 
 from syncline.checkpoint.gather import Gatherer
-from syncline.checkpoint.hf import BATCH_BYTES
+from syncline.checkpoint.hf_writing import BATCH_BYTES
 from syncline.checkpoint.tensorfile import PIECE_NUMEL
 from syncline.models.spec import ModelSpec
 from syncline.shards.box import Box, Shard, ShardSpec
-from syncline.shards.files import TOKEN_ROWS, is_adapter
+from syncline.shards.files import LORA_A, LORA_B, TOKEN_ROWS, is_adapter
 from syncline.shards.planner import cut
-
-_A, _B = ".lora_A.weight", ".lora_B.weight"
 
 
 class Merger:
@@ -27,11 +25,10 @@ class Merger:
         gatherer = Gatherer([each for each in held if is_adapter(each.spec.name)], torch.float32, {}, {})
         modules = dict.fromkeys(each.spec.name.removesuffix(".weight") for each in self.shards)
         arrays = filter(
-            None, (gatherer.arrays.get(each + end) for each in modules for end in (_A, _B, TOKEN_ROWS))
+            None,
+            (gatherer.arrays.get(each + end) for each in modules for end in (LORA_A, LORA_B, TOKEN_ROWS)),
         )
-        wanted = gatherer.world.all_gather(
-            [ShardSpec(name, shape, Box.whole(shape)) for name, _, shape in arrays]
-        )
+        wanted = gatherer.world.all_gather([ShardSpec.whole(name, shape) for name, _, shape in arrays])
         self._adapters = {
             each.spec.name: each.tensor for each in gatherer.gather(wanted, device, BATCH_BYTES)
         }
@@ -39,8 +36,8 @@ class Merger:
     @torch.no_grad()
     def merged(self, shard: Shard) -> Shard:
         module = shard.spec.name.removesuffix(".weight")
-        if module + _A in self._adapters:
-            return self._with_factors(shard, self._adapters[module + _A], self._adapters[module + _B])
+        if module + LORA_A in self._adapters:
+            return self._with_factors(shard, self._adapters[module + LORA_A], self._adapters[module + LORA_B])
         if module + TOKEN_ROWS in self._adapters:
             return self._with_rows(shard, self._spec.token_rows[module], self._adapters[module + TOKEN_ROWS])
         return shard

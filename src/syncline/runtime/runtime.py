@@ -17,15 +17,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from syncline.algorithms.own_loss import (
-    Item,
-    OwnLoss,
-    Sample,
-    SampleBatch,
-    make_sample,
-    model_inputs,
-    pack_samples,
-)
+from syncline.algorithms.own_loss import OwnLoss
+from syncline.algorithms.own_samples import Item, Sample, SampleBatch, make_sample, model_inputs, pack_samples
 from syncline.cluster.group import torch_defaults
 from syncline.cluster.start import Cluster, open_cluster
 from syncline.config.load import load_config

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from PIL.Image import Image
 
-from syncline.algorithms.own_loss import Sample
+from syncline.algorithms.own_samples import Sample
 from syncline.errors import InputError
 from syncline.pictures import Picture, PictureError, as_images
 from syncline.placeholders import Shown

@@ -10,18 +10,18 @@ from typing import Any
 
 import torch
 
-from syncline.checkpoint.hf import write_weights
+from syncline.checkpoint.hf_writing import write_weights
 from syncline.checkpoint.source import Source, open_source
 from syncline.checkpoint.stored import PUBLISHED, is_moment, role_prefix
 from syncline.checkpoint.tensorfile import PIECE_NUMEL
 from syncline.checkpoint.writer import SaveJob, ShardWriter
 from syncline.cluster.group import Rank
 from syncline.errors import InputError, RunError, SynclineError
-from syncline.models.classifier import TransformersClassifier
 from syncline.models.general.decoder import GeneralDecoder
 from syncline.models.layers.head import Teacher
 from syncline.models.layers.lora import adapters_off
 from syncline.models.paths import buffer_dtypes, make_decoder
+from syncline.models.whole_classifier import TransformersClassifier
 from syncline.parallel.allocator import keep_freed_memory
 from syncline.parallel.bridge import Bridge, MeetingPoint
 from syncline.parallel.device import free_cached_memory

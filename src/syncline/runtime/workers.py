@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from syncline.checkpoint.hf import NotWritten
+from syncline.checkpoint.hf_writing import NotWritten
 from syncline.cluster.group import WorkerGroup, call_together
 from syncline.cluster.start import Cluster
 from syncline.errors import RunError, WorkerLost
@@ -21,9 +21,10 @@ from syncline.runtime.sampler import BuiltinSampler, losing_the_sampler
 from syncline.runtime.worker import Worker, surviving
 from syncline.sampling import SamplerLost, Sampling
 from syncline.vllm.sampler import VllmSampler
+from syncline.vllm.server_settings import require_logprobs
 from syncline.vllm.settings import VllmSettings, vllm_settings
 from syncline.vllm.sleeping import SleepingSampler, memory_share
-from syncline.vllm.support import needs_own_folder, require_logprobs, require_support
+from syncline.vllm.support import needs_own_folder, require_support
 from syncline.vllm.sync import VllmSync
 
 logger = logging.getLogger(__name__)

@@ -250,10 +250,8 @@ class Peer:
 
     def receive(self) -> Any:
         with suppress(Exception):
-            if (
-                type(message := marshal.loads(self._reader.read(int.from_bytes(self._reader.read(8)))))
-                is tuple
-            ):
+            size = int.from_bytes(self._reader.read(8))
+            if type(message := marshal.loads(self._reader.read(size))) is tuple:
                 return message or ("",)
         self._give_up("The program ended before the test did.")
 

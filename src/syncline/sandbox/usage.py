@@ -68,12 +68,8 @@ class Usage:
                     self._queued_s[task] = int(fields[1]) / 1e9
         test_s = cpu_s.pop(self._test, 0)
         unhindered_s = self._elapsed_s - sum(self._queued_s.values()) - test_s
-        if (
-            max(
-                self.ended_cpu_s + sum(cpu_s.values()), test_s, unhindered_s, self._elapsed_s / _MOST_SLOWDOWN
-            )
-            > seconds
-        ):
+        program_s = self.ended_cpu_s + sum(cpu_s.values())
+        if max(program_s, test_s, unhindered_s, self._elapsed_s / _MOST_SLOWDOWN) > seconds:
             return "time"
         if len(family) > 1 and sum(map(_memory_bytes, family)) > self._limits.memory_mb * MIB:
             return "memory"

@@ -55,6 +55,10 @@ class ShardSpec(NamedTuple):
     shape: tuple[int, ...]  # of the whole tensor
     box: Box
 
+    @classmethod
+    def whole(cls, name: str, shape: tuple[int, ...]) -> ShardSpec:
+        return cls(name, shape, Box.whole(shape))
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -62,6 +66,10 @@ class Shard:
 
     spec: ShardSpec
     tensor: Tensor
+
+    @classmethod
+    def whole(cls, name: str, tensor: Tensor) -> Shard:
+        return cls(ShardSpec.whole(name, tuple(tensor.shape)), tensor)
 
     def view(self, box: Box) -> Tensor:
         return self.tensor[box.within(self.spec.box)]

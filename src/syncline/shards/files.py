@@ -13,9 +13,9 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-TOKEN_ROWS = (
-    ".token_adapter.trainable_tokens_delta"  # after a table's name: those of its rows that LoRA trains
-)
+LORA_A, LORA_B = ".lora_A.weight", ".lora_B.weight"  # after a layer's name: its adapter's factors
+# After a table's name: those of its rows that LoRA trains.
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"

@@ -4,6 +4,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from syncline.checkpoint.tensorfile import as_bytes
 from syncline.shards.box import Box, Shard
 from syncline.shards.planner import cut
 
@@ -23,15 +24,10 @@ class Digest:
         state = xxhash.xxh3_128(repr(box).encode())
         values = shard.view(box).detach()
         if values.is_contiguous() and values.dtype == self._scratch.dtype and values.is_cpu:
-            state.update(_bytes(values))
+            state.update(as_bytes(values))
         else:
             for tile in cut(box, len(self._scratch)):  # in row-major order
                 packed = self._scratch[: tile.numel]
                 packed.view(tile.shape).copy_(values[tile.within(box)])
-                state.update(_bytes(packed))
+                state.update(as_bytes(packed))
         return torch.frombuffer(bytearray(state.digest()), dtype=torch.int32)
-
-
-def _bytes(values: Tensor) -> memoryview:
-    # NumPy has no bfloat16. The stride is spelt out because a lone element may have any.
-    return values.as_strided((values.numel(),), (1,)).view(torch.uint8).numpy().data

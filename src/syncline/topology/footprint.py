@@ -19,6 +19,7 @@ from syncline.shards.box import Box
 from syncline.trainer.memory import token_size
 from syncline.trainer.sharding import kept_rows
 
+TEMPORARIES = 0.7  # of one layer's forward or backward pass, as a share of what it keeps
 _KEPT = 16
 _known: dict[int, "Footprint"] = {}  # by the id of the spec that each holds
 

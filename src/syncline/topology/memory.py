@@ -17,10 +17,8 @@ from syncline.topology.workload import MicroBatches
 from syncline.trainer.sharding import ROUNDED_SHARE
 
 _GIB = 2**30
-_CONTEXT_BYTES, _NCCL_BYTES = (
-    _GIB,
-    2 * _GIB,
-)  # CUDA's context with its libraries, and the communicators' buffers
+_CONTEXT_BYTES = _GIB  # CUDA's context, with its libraries
+_NCCL_BYTES = 2 * _GIB  # the communicators' buffers
 _GAPS_SHARE = 0.05  # of a GPU: between the allocator's blocks
 _HEAP_GAPS_SHARE = 0.13  # the same on a CPU, of what a rank holds: about the middle of what is measured
 _SLEEPING_BYTES = 3 * _GIB  # what vLLM keeps of a GPU meanwhile
@@ -119,15 +117,11 @@ def _with_roles(plan: RankPlan, topology: Topology, rank: int, cuts: dict[str, M
         if optimizer := roles[name].optimizer:
             host_copies += (model.gradient + model.moments) // roles[name].layout.replicate
             host_copies += model.moments * (optimizer.offload and gpu_bytes > 0)  # a CPU's are in a file
-    if "policy" in models and topology.sampler and topology.sampler.sync.every > 1:
-        host_copies += 2 * models["policy"].gradient  # the published weights, and a save's copy of them
-    if (
-        "policy" in models and topology.sampler and topology.sampler.is_vllm
-    ):  # a sync's files, in shared memory
-        policy = roles["policy"]
-        host_copies += (
-            topology.sampler.dtype.itemsize * footprint(policy.spec).parameters // policy.layout.ranks
-        )
+    if (policy := roles.get("policy")) and (sampler := topology.sampler):
+        if sampler.sync.every > 1:  # the published weights, and a save's copy of them
+            host_copies += 2 * models["policy"].gradient
+        if sampler.is_vllm:  # a sync's files, in shared memory
+            host_copies += sampler.dtype.itemsize * footprint(policy.spec).parameters // policy.layout.ranks
     least = state + plan.sampler_weights * (not sleeps)
     least_weights = max(
         state + plan.sampler_weights, least + max((model.gathered for model in models.values()), default=0)
@@ -160,11 +154,8 @@ def _of_teacher(topology: Topology, rank: int, cuts: dict[str, MicroBatches]) ->
 
     # The teacher's own will do where it is there, and not sharded.
     is_shared = hidden(teacher) and teacher.layout.shard == 1 and teacher.layout.tp in (1, student.layout.tp)
-    head = (
-        row
-        * -(-student.spec.config.vocab_size // student.layout.tp)
-        * bool(hidden(student) and not is_shared)
-    )
+    rows = -(-student.spec.config.vocab_size // student.layout.tp)
+    head = row * rows if hidden(student) and not is_shared else 0
     return head, {"teacher": hidden(teacher) + hidden(student), "policy": hidden(student)}
 
 
@@ -174,9 +165,8 @@ def cache_bytes(sampler: SamplerRole) -> tuple[int, int]:
         return 0, 0
     ranks, stages = tuple(range(sampler.layout.tp)), footprint(sampler.spec).stages(sampler.layout.pp)
     shapes = [cache_shapes(sampler.spec.config, Axis(ranks, i), span) for i in ranks for span in stages]
-    return max(each.token_bytes(sampler.dtype) for each in shapes), max(
-        each.sequence_bytes for each in shapes
-    )
+    token_bytes = max(each.token_bytes(sampler.dtype) for each in shapes)
+    return token_bytes, max(each.sequence_bytes for each in shapes)
 
 
 class _Sampling:
@@ -199,11 +189,8 @@ class _Sampling:
         topology, sampler, size = self._topology, self._sampler, self._sampler.dtype.itemsize
         if "policy" not in topology.roles or sampler.is_vllm or sampler.shares_weights:
             return 0
-        source, target, on_gpu = (
-            topology.roles["policy"].layout,
-            sampler.layout,
-            topology.device_type == "cuda",
-        )
+        source, target = topology.roles["policy"].layout, sampler.layout
+        on_gpu = topology.device_type == "cuda"
         # With equal layouts, only the norms that tp's first rank answers for move.
         packing = 4 if sampler.is_apart or source != target else int(source.tp > 1)
         bucket = bucket_size(int(sampler.sync.bucket_mb * MB), on_gpu)
@@ -233,9 +220,8 @@ class _Sampling:
         else:
             spare = None if gpu_bytes is None else max(0, gpu_bytes - held)
             room = int(auto_cache_bytes(spare, topology.hardware.host_bytes, sampler.layout.ranks))
-        if (
-            sampler.is_vllm and gpu_bytes
-        ):  # it takes all its room at the start, and wants a whole context to fit
+        if sampler.is_vllm and gpu_bytes:
+            # It takes all its room at the start, and wants a whole context to fit.
             wanted, longest = room, workload.max_length
         kv_cache = min(room, wanted) + scratch
         return replace(

@@ -6,7 +6,7 @@ from functools import partial
 from syncline.models.layers.head import CHUNK_LOGITS, KEPT_LOGITS, chunk_rows
 from syncline.parallel.mesh import Axis
 from syncline.pipeline.schedules import make_schedule
-from syncline.topology.footprint import Unit, footprint
+from syncline.topology.footprint import TEMPORARIES, Unit, footprint
 from syncline.topology.topology import Role, Topology
 from syncline.topology.towers import picture_bytes
 from syncline.topology.workload import MicroBatches
@@ -16,7 +16,6 @@ from syncline.trainer.optimizer import MOMENTS
 from syncline.trainer.sharding import running_stage
 
 _KEPT_CHUNKS = KEPT_LOGITS // CHUNK_LOGITS
-_TEMPORARIES = 0.7  # of one layer's forward or backward pass, as a share of what it keeps
 
 
 @dataclass(frozen=True)
@@ -36,9 +35,8 @@ def peak_slots(role: Role, micro_batches: int) -> list[int]:
     """By pp rank."""
     pipeline, pp = role.trainer.pipeline, role.trainer.pp
     if pipeline.schedule == "gpipe":
-        return [
-            micro_batches if pipeline.num_slots == "auto" else min(micro_batches, pipeline.num_slots)
-        ] * pp
+        cap = micro_batches if pipeline.num_slots == "auto" else pipeline.num_slots
+        return [min(micro_batches, cap)] * pp
     # More micro-batches than this take no more slots, and would make a long dry run.
     return make_schedule(pipeline, pp, min(micro_batches, 2 * pp)).peak_slots
 
@@ -108,7 +106,7 @@ class RoleMemory:
 
     def _forward_only(self) -> list[Moment]:
         cut, size, ends = self._cut, self._size, self._held.ends
-        working = self._tokens(max(cut.tokens, cut.prefix)) * self._compute * size.layer * _TEMPORARIES
+        working = self._tokens(max(cut.tokens, cut.prefix)) * self._compute * size.layer * TEMPORARIES
         prefix = self._tokens(cut.prefix) * self._compute * size.keys * self._share * self._role.chunks
         return [
             Moment(self._gathering(ends) + self._gathered_of(ends)),
@@ -149,17 +147,13 @@ class RoleMemory:
         logits = self._logits(max(2, chunks + 1)) + self._logits(1) * compute // 4
         assert role.optimizer is not None
         fetched = 8 * max(ends.largest, layer.largest) * role.optimizer.offload
+        late = max(stays, self._gathered_of(ends)) + final  # from the first layer on
         return [
             Moment(at_head, kept, others + logits + self._mask()),
             Moment(gathered + earlier + head * self._has_head + in_layer, kept + working, others),
-            Moment(max(stays, self._gathered_of(ends)) + final + in_layer, waiting + working, others),
-            Moment(
-                max(stays, self._gathered_of(ends)) + final,
-                picture and picture + kept * max(0, slots - 1) // max(1, slots),
-            ),
-            Moment(
-                max(stays, self._gathered_of(ends)) + final + (head + summing) * (self._stage is not None)
-            ),
+            Moment(late + in_layer, waiting + working, others),
+            Moment(late, picture and picture + kept * max(0, slots - 1) // max(1, slots)),
+            Moment(late + (head + summing) * (self._stage is not None)),
             Moment(
                 stays + final + 4 * ends.trained if role.layout.pp > 1 and self._stage else last_reduction
             ),
@@ -173,19 +167,18 @@ class RoleMemory:
         is_again = recomputes(role.trainer, cut.tokens, role.kept_tokens)
         own = self._tokens(cut.tokens) * self._compute
         kept = own * (size.inputs if is_again else size.layers) * self._share * slots
-        kept += (
-            own * 3 * getattr(role.spec.config, "hidden_size", 0)
-        )  # the head's inputs, or a stage's outputs
+        # The head's inputs, or a stage's outputs.
+        kept += own * 3 * getattr(role.spec.config, "hidden_size", 0)
         if is_again and role.trainer.pipeline.schedule == "zero_bubble":
             # A weight gradient that is put off holds what was recomputed for it. Later stages put more of them off.
             kept += own * (size.layers - size.inputs) * self._share * min(slots, self._pp_index + 1)
-        working = own * size.layer * (is_again + _TEMPORARIES)
+        working = own * size.layer * (is_again + TEMPORARIES)
         if cut.prefix:
             is_again = recomputes(role.trainer, cut.prefix + cut.tokens, role.kept_tokens)
             token_bytes = self._compute * (size.inputs if is_again else size.layers)
             token_bytes += prefix_key_bytes(size, role.dtype)
             kept += self._tokens(cut.prefix) * token_bytes * self._share * role.chunks
-            of_prefix = self._tokens(cut.prefix) * self._compute * size.layer * (is_again + _TEMPORARIES)
+            of_prefix = self._tokens(cut.prefix) * self._compute * size.layer * (is_again + TEMPORARIES)
             working = max(working, of_prefix - own * size.layers * self._share * (not is_again))
         return int(kept), int(working) + self._shared_keys() + self._path_keys()
 
@@ -238,6 +231,5 @@ class RoleMemory:
         if self._stage is None:
             return 0
         numel = unit.trained - unit.local_trained
-        return numel * (4 + (self._compute if self._gpu_bytes else 4)) + 4 * (
-            unit.kept_trained - unit.local_trained
-        )
+        result = 4 * (unit.kept_trained - unit.local_trained)
+        return numel * (4 + (self._compute if self._gpu_bytes else 4)) + result

@@ -67,9 +67,8 @@ class _Search:
         self._too_large: Keys = {}
         for name, section in (*others.items(), ("reward_model", config.roles.reward_model)):
             if section is not None and section.trainer is not None:
-                (self._too_large if section.trainer.ranks > gpus else self._loose)[
-                    f"roles.{name}.trainer"
-                ] = None
+                keys = self._too_large if section.trainer.ranks > gpus else self._loose
+                keys[f"roles.{name}.trainer"] = None
 
     def best(self) -> Choice:
         loosenings = [{}, *({key: value} for key, value in self._loose.items()), self._loose]
@@ -140,11 +139,8 @@ class _Search:
         if self._spec.general:
             return [(1, 1)]
         assert self._hardware.gpu_bytes is not None
-        least = (
-            2
-            * footprint(self._spec).parameters
-            / (_SAMPLER_SHARE * (1 + is_apart) * self._hardware.gpu_bytes)
-        )
+        room = _SAMPLER_SHARE * (1 + is_apart) * self._hardware.gpu_bytes
+        least = 2 * footprint(self._spec).parameters / room
         heads = self._spec.config.num_attention_heads
         sizes = [(tp, 1) for tp in (1, 2, 4, HOST_GPUS) if heads % tp == 0]
         if self._config.rollout.engine == "vllm":  # it splits KV heads evenly, or copies them evenly

@@ -63,9 +63,8 @@ class Role:
         if (count := config.pipeline.num_micro_batches) != "auto":
             return count, None if config.micro_batch_tokens == "auto" else self.token_budget
         # A pipeline needs a few micro-batches to keep its stages busy.
-        return 1 if config.pp == 1 else min(
-            2 * config.pp, math.ceil(sequences / config.dp)
-        ), self.token_budget
+        count = 1 if config.pp == 1 else min(2 * config.pp, math.ceil(sequences / config.dp))
+        return count, self.token_budget
 
     def micro_batches(self, workload: Workload) -> MicroBatches:
         count, tokens = self.least_micro_batches(workload.step_samples)

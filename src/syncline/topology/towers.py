@@ -5,10 +5,8 @@ import torch
 from syncline.models.spec import ModelSpec
 from syncline.models.tower import KEPT_FEATURE_BYTES
 from syncline.parallel.mesh import Layout
-from syncline.topology.footprint import footprint
+from syncline.topology.footprint import TEMPORARIES, footprint
 from syncline.topology.topology import Topology
-
-_TEMPORARIES = 0.7  # of a layer's pass, as a share of what it keeps
 
 
 def frozen_towers(topology: Topology, rank: int) -> tuple[int, int]:
@@ -33,7 +31,7 @@ def picture_bytes(
         return 0
     patches, trains = tower.picture_patches(topology.workload.prompt_tokens), trains and tower.trained > 0
     rounded = tower.trained * trains * (dtype != torch.float32)
-    return dtype.itemsize * int(patches * (tower.layers * trains + tower.layer * _TEMPORARIES) + rounded)
+    return dtype.itemsize * int(patches * (tower.layers * trains + tower.layer * TEMPORARIES) + rounded)
 
 
 def _is_first_stage(layout: Layout, rank: int) -> bool:

@@ -97,7 +97,7 @@ def _by_sequence(hidden: Tensor, batch: Any) -> Iterator[Shard]:
     """Of [targets, width]. Each sequence's rows are a tensor of their own, named by its index."""
     counts = batch.target_counts.tolist()
     for index, rows in zip(batch.indices.tolist(), hidden[: sum(counts)].split(counts), strict=True):
-        yield Shard(ShardSpec(str(index), tuple(rows.shape), Box.whole(tuple(rows.shape))), rows)
+        yield Shard.whole(str(index), rows)
 
 
 def _exchange(sources: Sequence[Shard], targets: Sequence[Shard], dtype: torch.dtype) -> None:

@@ -165,11 +165,11 @@ class Trainer:
         splits = schedule.splits_backward
         work = Work(*rank, job, gradients, backward=backward, splits_backward=splits, prices=prices)
         with self._replicas.during_call(backward):
-            execution = execute(schedule, work, pp.index, pp.group, trace=job.trace and backward)
+            events = execute(schedule, work, pp.index, pp.group, trace=job.trace and backward)
         if not backward:
             self._replicas.release()
-        self._report.peak_slots = max(self._report.peak_slots, execution.peak_slots)
-        self._report.events += execution.events
+        self._report.peak_slots = max(self._report.peak_slots, schedule.peak_slots[pp.index])
+        self._report.events += events
         return work
 
     def _result(self, job: Job, work: Work, gradients: LossGradients | None) -> Result:

@@ -66,12 +66,9 @@ class Checksums:
         faults, packed, comparable = [], 0, {}
         held: dict[tuple[str, int], set[str]] = {("0", rank): set() for rank in range(tp)}
         for key, digest in found.items():
-            if (place := _KEY.fullmatch(key)) and (
-                own := self._parameter(place["name"], tp, int(place["tp"]))
-            ):
-                held.setdefault((place["dp"], int(place["tp"])), set()).update(
-                    part.name for part in own.parts
-                )
+            place = _KEY.fullmatch(key)
+            if place and (own := self._parameter(place["name"], tp, rank := int(place["tp"]))):
+                held.setdefault((place["dp"], rank), set()).update(part.name for part in own.parts)
                 if digest == _NOTHING:
                     packed += 1
                 else:
@@ -132,7 +129,7 @@ class Checksums:
             return self._part(name, 0, self._rows(layer, shape[0], tp, rank))
         if layer in ("o_proj", "down_proj") and len(shape) == 2:
             return self._part(name, 1, split_evenly(shape[1], tp, rank))
-        return ShardSpec(name, shape, Box.whole(shape))
+        return ShardSpec.whole(name, shape)
 
     def _rows(self, layer: str, size: int, tp: int, rank: int) -> range:
         """With more ranks than KV heads, neighbours hold the same head."""

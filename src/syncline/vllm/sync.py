@@ -21,7 +21,8 @@ from syncline.processes.supervisor import Supervisor
 from syncline.shards.files import is_adapter
 from syncline.topology.topology import SamplerRole
 from syncline.vllm.checksums import Checksums
-from syncline.vllm.sampler import Replica, on_each
+from syncline.vllm.replica import Replica
+from syncline.vllm.sampler import on_each
 from syncline.vllm.server import Refusal, Server
 from syncline.vllm.settings import VllmSettings
 
@@ -65,9 +66,8 @@ class VllmSync:
         folder, expected = self._new_folder(), None
         try:
             self._write(folder, self._mode & 0o666)
-            if (
-                self._role.sync.validate_ or self._role.sleeps
-            ):  # after a sleep, what a load leaves out is garbage
+            # After a sleep, what a load leaves out is garbage.
+            if self._role.sync.validate_ or self._role.sleeps:
                 tp_sizes = {replica.settings.tp for replica in replicas}
                 expected = Checksums(open_source(folder, "hf"), self._role.spec, tp_sizes)
         except BaseException:

@@ -65,9 +65,8 @@ def add_token_rows(model: nn.Module, token_rows: Mapping[str, Sequence[int]], dt
             vars(table)["token_adapter"] = made[table.weight]
         elif name in token_rows:
             size, width = table.weight.shape
-            table.token_adapter = made[table.weight] = TokenRows(token_rows[name], width, range(size)).to(
-                dtype
-            )
+            rows = TokenRows(token_rows[name], width, range(size)).to(dtype)
+            table.token_adapter = made[table.weight] = rows
         else:
             continue
         table.register_forward_hook(_with_own_rows)

@@ -44,10 +44,8 @@ def build_model(spec: ModelSpec, dtype: torch.dtype) -> Any:
     """Parameters are on the meta device. Buffers and other tensors are on torch's default one, with their values."""
     if reason := _REFUSED.get(spec.config.model_type):
         raise refusal(spec, f"{reason}. Use another model.")
-    config, options = (
-        as_run(spec.config),
-        {"dtype": dtype, "trust_remote_code": spec.source.trust_remote_code},
-    )
+    config = as_run(spec.config)
+    options = {"dtype": dtype, "trust_remote_code": spec.source.trust_remote_code}
     if getattr(config, "attn_logit_softcapping", None):  # torch's fused attention would leave the cap out
         options["attn_implementation"] = "eager"
     if spec.scores:  # some families tie more than their head by this key
