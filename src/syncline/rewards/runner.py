@@ -1,7 +1,5 @@
 """Runs calls in workers, each under its deadline, and replaces a worker that hangs or crashes."""
 
-import itertools
-import math
 import tempfile
 import time
 from collections import deque
@@ -13,8 +11,8 @@ from typing import TypeVar
 
 from syncline.config.secrets import scrub
 from syncline.errors import InputError
-from syncline.processes.deadline import POLL_S, Deadline
 from syncline.processes.pool import LOAD_TIMEOUT_S, Answer, Pool, Signalled, UserProcess
+from syncline.rewards.clocks import Clocks
 from syncline.rewards.loading import Reward, Signature
 from syncline.rewards.outcome import Outcome
 from syncline.rewards.worker import RewardCall, RewardHost
@@ -50,50 +48,6 @@ class CallError(Exception):
         self.call = call
 
 
-class _Clocks:
-    """The time each unfinished call has left. While one holds the worker, the others' clocks stand still."""
-
-    def __init__(self, timeouts_s: dict[int, float]) -> None:
-        self.running: int | None = None
-        self._timeouts_s, self.left_s = timeouts_s, dict(timeouts_s)
-        self._held_s = 0.0  # how long the running call has held the worker
-        self._begun: set[int] = set()
-        self._waited: set[int] = set()  # those that let go of the worker unfinished, as async calls do
-        self._time = Deadline(math.inf)
-
-    def ticking(self) -> list[int]:
-        if self.running is not None and self.running in self._begun:
-            return [self.running]
-        return list(self._begun) or list(itertools.islice(self.left_s, 1))
-
-    def wait_s(self) -> float:
-        return min(POLL_S, *(self.left_s[call_id] for call_id in self.ticking()))
-
-    def advance(self) -> None:
-        elapsed_s = self._time.advance()
-        self._held_s += elapsed_s
-        for call_id in self.ticking():
-            self.left_s[call_id] -= elapsed_s
-
-    def switch_to(self, call_id: int | None) -> None:
-        if self.running is not None and self.running in self._begun:
-            self._waited.add(self.running)
-        self.running, self._held_s = call_id, 0.0
-        if call_id is not None and call_id in self.left_s:
-            self._begun.add(call_id)
-
-    def remove(self, call_id: int) -> None:
-        del self.left_s[call_id]
-        self._begun.discard(call_id)
-
-    def lost(self, call_id: int, reason: str) -> Lost:
-        blocks = call_id == self.running and self._held_s > self._timeouts_s[call_id] / 2
-        return Lost(reason, call_id in self._waited and len(self._waited) > 1 and not blocks)
-
-    def overdue(self) -> list[int]:
-        return [call_id for call_id in self._begun.union(self.ticking()) if self.left_s[call_id] <= 0]
-
-
 class Runner:
     """Functions that share their processes, of which there are `workers`. Only those import the functions' files.
 
@@ -102,6 +56,7 @@ class Runner:
 
     def __init__(self, rewards: Sequence[Reward], workers: int = 1) -> None:
         self._rewards, self._workers = rewards, workers
+        self._answered: list[RewardCall] = []  # in the current try
         self._threads = ThreadPoolExecutor(workers, "syncline_rewards")
         self._pool = Pool(RewardHost, rewards, self._load)
         self.signatures = self._pool.contents
@@ -153,6 +108,7 @@ class Runner:
 
     def _try(self, calls: list[RewardCall]) -> Results:
         """Results for at least one call. A free worker takes the next plain call, and async ones are shared out."""
+        self._answered = []
         is_queued = self._workers > 1 and not self.signatures[0].is_async
         count = len(calls) if is_queued else min(self._workers, len(calls))
         shares = deque(calls[start::count] for start in range(count))
@@ -194,38 +150,37 @@ class Runner:
 
     def _watch(self, process: UserProcess, calls: list[RewardCall], results: Results) -> Answer | None:
         """Collects results until every call has one or the worker is of no use. None means a missed deadline."""
-        by_id = {call.id: call for call in calls}
-        timeouts_s = {call.id: self._rewards[call.reward].timeout_s for call in calls}
-        clocks, any_overdue = _Clocks(timeouts_s), False
+        clocks = Clocks(calls, [reward.timeout_s for reward in self._rewards], self._answered)
         process.send(("run", (calls,)))
         while pending := clocks.left_s:
-            self._pool.check_stop(failed=any_overdue)
+            self._pool.check_stop(failed=clocks.any_overdue)
             time.sleep(min(_NAP_PER_CALL_S * len(pending), _MAX_NAP_S))
             messages = process.receive(max(0, clocks.wait_s()))
             clocks.advance()
             for message in messages:
                 if isinstance(message, Answer):
-                    results |= {lost: clocks.lost(lost, scrub(message.value)) for lost in clocks.ticking()}
-                    return None if any_overdue else message
+                    for lost in clocks.under_way():
+                        results[lost] = Lost(scrub(message.value), clocks.had_company(lost))
+                    return None if clocks.any_overdue else message
                 kind, call_id, value = message
                 if kind == "running":
                     clocks.switch_to(call_id)
+                elif kind == "queued":
+                    clocks.queued = value
                 elif call_id in pending:
                     if kind == "error":
                         self._pool.verify(process, failed=True)
-                        raise CallError(by_id[call_id], scrub(value))
+                        raise CallError(clocks.calls[call_id], scrub(value))
                     results[call_id] = value
-                    clocks.remove(call_id)
-            overdue = clocks.overdue()
-            for late in overdue:
-                results[late] = clocks.lost(late, f"missed its deadline (timeout_s={timeouts_s[late]:g})")
-                clocks.remove(late)
-                any_overdue = True
+                    clocks.note_answer(call_id)
+            for late in (overdue := clocks.take_overdue()):
+                reason = f"missed its deadline (timeout_s={clocks.timeouts_s[late]:g})"
+                results[late] = Lost(reason, clocks.had_company(late))
             # One that blocks the others ends them, and they are sent again. One that only waits lets them finish.
             if clocks.running in overdue:
                 return None
-        if not any_overdue:
-            return self._pool.await_answer(process, max(timeouts_s.values()))
+        if not clocks.any_overdue:
+            return self._pool.await_answer(process, max(clocks.timeouts_s.values()))
         results |= self._with_places(process, calls, results)
         return None
 

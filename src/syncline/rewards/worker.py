@@ -1,7 +1,7 @@
 """What calls reward functions, in a pool's process. It says which call is running, and the parent keeps the time.
 
-Its messages are (kind, call's id, value): "running" (with no id when the call lets go), "done" with an outcome, or
-"error". Told to leave while async calls wait, it answers with their stacks.
+Its messages are (kind, call's id, value): "running" (with no id when the call lets go), "queued" with the ids of all
+that are, "done" with an outcome, or "error". Told to leave while async calls wait, it answers with their stacks.
 """
 
 import asyncio
@@ -11,27 +11,17 @@ import inspect
 import math
 import os
 import pickle
-import sys
-import threading
-import traceback
-import weakref
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from types import FrameType
 from typing import Any, NoReturn
 
 from syncline.errors import InputError
 from syncline.processes.pool import Answer, crashed, report
 from syncline.processes.user_code import ending_forks, explain, is_crash, loading
 from syncline.rewards.loading import LOGGERS, Reward, Signature, load
+from syncline.rewards.loop import CALL_ID, ReportingLoop
 from syncline.rewards.outcome import Collector, GaveUp, Outcome
-
-_CALL_ID: contextvars.ContextVar[int] = contextvars.ContextVar("call_id")
-
-Stack = tuple[tuple[str, int], ...]  # files and lines
 
 
 @dataclass(frozen=True)
@@ -50,7 +40,7 @@ class RewardHost:
         self._rewards, self._parent = rewards, parent
         self._functions: list[tuple[Callable[..., Any], Signature]] = []
         self._metric_names = [set[str]() for _ in rewards]
-        self._loop = _ReportingLoop(parent)  # one for the whole run, since clients bind themselves to it
+        self._loop = ReportingLoop(parent)  # one for the whole run, since clients bind themselves to it
         asyncio.set_event_loop(self._loop)
 
     def load_next(self) -> Signature:
@@ -67,7 +57,7 @@ class RewardHost:
         for call in calls:
             collector = Collector(call.size, self._metric_names[call.reward])
             context = contextvars.copy_context()
-            context.run(_CALL_ID.set, call.id)
+            context.run(CALL_ID.set, call.id)
             with self._loop.running(call.id), self._reporting_errors(call):
                 returned = context.run(self._invoke, call, collector)
                 if inspect.isawaitable(returned):
@@ -78,7 +68,7 @@ class RewardHost:
             tasks = [self._loop.create_task(coroutine, context=context) for coroutine, context in waiting]
             self._loop.add_reader(self._parent, self._send_stacks)
             try:
-                self._loop.run_until_complete(asyncio.wait(tasks))
+                self._loop.run_calls(tasks)
             except BaseException as error:  # asyncio lets an exit in any task end the loop
                 self._crash(error)
             self._loop.remove_reader(self._parent)
@@ -129,64 +119,3 @@ class RewardHost:
             report(self._parent, crashed(error))
         finally:
             os._exit(1)
-
-
-class _ReportingLoop(asyncio.SelectorEventLoop):
-    """Says whose code it runs: when one of many async calls blocks the loop, only that one is to blame."""
-
-    def __init__(self, parent: Connection) -> None:
-        super().__init__()
-        self._parent = parent
-        self._call_id: int | None = None
-        self._tasks = weakref.WeakKeyDictionary[asyncio.Task[Any], int | None]()
-        self._threads: dict[int, int | None] = {}
-
-    @contextlib.contextmanager
-    def running(self, call_id: int) -> Iterator[None]:
-        outer, self._call_id = self._call_id, call_id  # a plain function may run the loop itself
-        report(self._parent, ("running", call_id, None))
-        try:
-            yield
-        finally:
-            self._call_id = outer
-            report(self._parent, ("running", outer, None))
-
-    def stacks(self) -> dict[int | None, set[Stack]]:
-        """Where the tasks and threads of each call stand."""
-        found = defaultdict(set)
-        for task, call_id in list(self._tasks.items()):
-            found[call_id].add(tuple((f.f_code.co_filename, f.f_lineno) for f in _frames(task.get_coro())))
-        for thread, top in sys._current_frames().items():
-            stack = tuple((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(top))
-            found[self._threads.get(thread)].add(stack)
-        return {call_id: stacks - {()} for call_id, stacks in found.items()}
-
-    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
-        # Every step of a task comes through here, and the tasks that a call starts inherit its context.
-        call_id = None if context is None else context.get(_CALL_ID)
-        if call_id is not None:
-            callback = self.running(call_id)(callback)
-        return super().call_soon(callback, *args, context=context)
-
-    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
-        task = super().create_task(coro, **options)
-        self._tasks[task] = (options.get("context") or contextvars.copy_context()).get(_CALL_ID)
-        return task
-
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
-        if executor is None or isinstance(executor, ThreadPoolExecutor):
-            func, args = self._in_thread, (_CALL_ID.get(None), func, *args)
-        return super().run_in_executor(executor, func, *args)
-
-    def _in_thread(self, call_id: int | None, func: Any, *args: Any) -> Any:
-        self._threads[threading.get_ident()] = call_id
-        try:
-            return func(*args)
-        finally:
-            del self._threads[threading.get_ident()]
-
-
-def _frames(coroutine: Any) -> Iterator[FrameType]:
-    while frame := getattr(coroutine, "cr_frame", None):
-        yield frame
-        coroutine = coroutine.cr_await

@@ -1,0 +1,47 @@
+"""A call's time in a queue is no part of its deadline."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+
+def judge(queue):
+    """It answers one completion at a time, each in 0.04 s."""
+    turn, threads, ends = asyncio.Semaphore(1), [], [0]
+
+    async def ask():
+        async with turn:
+            return await asyncio.sleep(0.04, 1)
+
+    async def in_turns(completions):  # so no group ends until nearly all do
+        return [await asyncio.wait_for(ask(), 60) for _ in completions]
+
+    async def in_a_thread(completions):
+        threads[:] = threads or [ThreadPoolExecutor(1)]
+        loop = asyncio.get_running_loop()
+        return [await loop.run_in_executor(threads[0], time.sleep, 0.04) or 1 for _ in completions]
+
+    async def at_a_server(completions):
+        ends.append(max(ends[-1], time.monotonic()) + 0.04 * len(completions))
+        return await asyncio.sleep(ends[-1] - time.monotonic(), [1] * len(completions))
+
+    return {"semaphore": in_turns, "thread": in_a_thread, "server": at_a_server}[queue]
+
+
+@pytest.mark.parametrize("queue", ["semaphore", "thread", "server"])
+def test_a_batch_may_take_longer_than_the_deadline(scoring, caplog, queue):
+    score = scoring({"name": judge(queue), "timeout_s": 0.6})
+    assert score(*[["a"] * 3] * 10) == [[1] * 3] * 10
+    assert not caplog.messages  # none was tried again
+
+
+def test_a_queue_that_never_moves_ends_in_failures(scoring):
+    never = asyncio.Semaphore(0)
+
+    async def stuck(solution_str):
+        await never.acquire()
+
+    score = scoring({"name": stuck, "timeout_s": 0.15})
+    assert score(["a", "b"]) == [[0, 0]] and score.metrics == {"rewards/stuck/failed": 2}
