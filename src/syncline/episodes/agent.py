@@ -91,7 +91,7 @@ class Agent:
                 f'{key} has a column "{taken[0]}", but the agent gets the endpoint\'s under that name. '
                 f"Give it another: data.columns.row_{taken[0]}={taken[0]}."
             )
-        if missing := sorted(self.pool.contents.required - {*GIVEN, *columns}):
+        if missing := sorted(self.pool.contents.parameters.required - {*GIVEN, *columns}):
             raise InputError(
                 f'The agent "{self.name}" needs the column "{missing[0]}", which {key} lacks; found '
                 f"{', '.join(sorted(columns))}. Set data.columns.{missing[0]}=COLUMN, or give it a default."
@@ -135,15 +135,12 @@ class Agent:
         )
 
     def _arguments(self, prompt: Prompt, key: str) -> dict[str, Any]:
-        contents = self.pool.contents
-        offered = dict.fromkeys(contents.required) | as_images(prompt.columns)
+        parameters = self.pool.contents.parameters
+        offered = dict.fromkeys(parameters.required) | as_images(prompt.columns)
         asked = (
             prompt.content if isinstance(prompt.content, str) else with_image_parts(prompt.content, _as_url)
         )
-        offered |= {"base_url": self.endpoint.url, "api_key": key, "prompt": asked}
-        return {
-            name: value for name, value in offered.items() if contents.takes_any or name in contents.named
-        }
+        return parameters.taken(offered | {"base_url": self.endpoint.url, "api_key": key, "prompt": asked})
 
     def _completion(self, prompt: Prompt, caller: EpisodeCaller, ending: Ending) -> Completion:
         choices = caller.delivered

@@ -8,13 +8,12 @@ import sys
 import sysconfig
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 from multiprocessing.connection import Connection
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -23,6 +22,7 @@ import psutil
 from syncline.episodes.host import Source, as_reward, blaming
 from syncline.errors import InputError
 from syncline.processes.forkserver import ForkRequest
+from syncline.processes.inspection import Parameters, awaiting, users_stack, users_traceback
 from syncline.processes.parents import adopt_orphans
 from syncline.processes.pool import report
 from syncline.processes.user_code import (
@@ -33,7 +33,6 @@ from syncline.processes.user_code import (
     loading,
     seed_globals,
 )
-from syncline.processes.values import encodable, without_middle
 
 STACK_SIGNAL = signal.SIGQUIT  # asks where the agent is
 GIVEN = ("base_url", "api_key", "prompt")
@@ -45,9 +44,7 @@ _OPENAI = (
     ),
     *("httpcore2", "anyio._backends._asyncio", "encodings.idna"),
 )
-_OURS = (f"{Path(__file__).parents[1]}/", f"{Path(asyncio.__file__).parent}/")
 _LIBRARIES = (sysconfig.get_path("stdlib"), "/site-packages/", "/dist-packages/")
-_MOST_CHARACTERS = 2**16  # of a traceback
 _LAST_TASKS_S = 0.05  # for such as close a client
 
 
@@ -56,9 +53,7 @@ class AgentContents:
     """What loading found."""
 
     name: str
-    named: frozenset[str]  # its parameters
-    required: frozenset[str]
-    takes_any: bool
+    parameters: Parameters
     imports: ForkRequest | None  # the libraries that other processes can start with
 
 
@@ -83,10 +78,9 @@ class AgentHost:
         asyncio.set_event_loop(self._loop)
         with loading(), blaming("episodes.agent", self._source):
             self._function = function = find_function(self._source)
-            parameters = inspect.signature(function).parameters.values()
-            named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-            takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-            if not takes_any and (missing := [name for name in GIVEN[:2] if name not in named]):
+            parameters = Parameters.of(function)
+            missing = [name for name in GIVEN[:2] if name not in parameters.named]
+            if missing and not parameters.takes_any:
                 raise InputError(
                     f'it has no parameter "{missing[0]}". Write run(base_url, api_key, prompt, **row).'
                 )
@@ -95,13 +89,8 @@ class AgentHost:
         while isinstance(function, partial):
             function = function.func
         self._package = str(getattr(function, "__module__", "")).partition(".")[0]
-        return AgentContents(
-            function_name(function),
-            frozenset(named),
-            frozenset(name for name, each in named.items() if each.default is each.empty),
-            takes_any,
-            _libraries(function, self._package) if is_first else None,
-        )
+        imports = _libraries(function, self._package) if is_first else None
+        return AgentContents(function_name(function), parameters, imports)
 
     def run(self, seed: int, arguments: dict[str, Any]) -> Ending:
         seed_globals(seed)
@@ -117,9 +106,7 @@ class AgentHost:
                     self._task = asyncio.ensure_future(returned, loop=self._loop)
                     returned = self._loop.run_until_complete(self._task)
         except BaseException as error:  # sys.exit() in an agent is a mistake like any other
-            summary = traceback.TracebackException.from_exception(error)
-            summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(_OURS)]
-            returned, fault = None, _shortened("raised:\n" + "".join(summary.format()))
+            returned, fault = None, f"raised:\n{users_traceback(error)}"
         signal.alarm(0)
         left_work = self._has_tasks(tasks) or self._has_threads(threads)
         return Ending(as_reward(returned), fault, left_work or not self._children() <= self._own_children)
@@ -149,9 +136,8 @@ class AgentHost:
         outwards = (each for each, _ in traceback.walk_stack(frame))
         frames = [*takewhile(lambda each: each.f_code.co_filename != __file__, outwards)][::-1]
         if isinstance(self._task, asyncio.Task) and asyncio.current_task(self._loop) is None:
-            frames = list(_awaiting(self._task.get_coro()))
-        theirs = [(each, each.f_lineno) for each in frames if not each.f_code.co_filename.startswith(_OURS)]
-        report(self._parent, _shortened("".join(traceback.StackSummary.extract(theirs).format())))
+            frames = list(awaiting(self._task))
+        report(self._parent, users_stack(frames))
 
 
 def _bypass_proxy(host: str) -> None:
@@ -160,17 +146,6 @@ def _bypass_proxy(host: str) -> None:
     direct = next(filter(None, map(os.environ.get, names)), "")
     if direct != "*" and host not in direct.split(","):
         os.environ.update(dict.fromkeys(names, f"{direct},{host}".lstrip(",")))
-
-
-def _awaiting(coroutine: Any) -> Iterator[FrameType]:
-    while frame := getattr(coroutine, "cr_frame", None):
-        yield frame
-        coroutine = coroutine.cr_await
-
-
-def _shortened(text: str) -> str:
-    """Only this process knows the credentials that the agent has put in its environment, as from a .env file."""
-    return encodable(without_middle(text, _MOST_CHARACTERS)).rstrip()
 
 
 def _is_library(file: object) -> bool:

@@ -13,6 +13,7 @@ from syncline.config.secrets import scrub_keys
 from syncline.episodes.content import MAX_CHARACTERS, Content, as_content, has_parts
 from syncline.episodes.function import Description, Tool
 from syncline.errors import InputError
+from syncline.processes.inspection import Parameters
 from syncline.processes.user_code import ending_forks, explain, find_function, loading, seed_globals
 from syncline.processes.values import encodable, measure, shown
 
@@ -77,10 +78,8 @@ class ToolHost:
             return False, encodable(scrub_keys(text)[:MAX_CHARACTERS])  # a cut key isn't recognised
 
     def reset(self, row: dict[str, Any]) -> Content | None:
-        parameters = inspect.signature(self._environment.reset).parameters
-        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-            row = {name: value for name, value in row.items() if name in parameters}
-        return _said(self._run(partial(self._environment.reset, **row)))
+        reset = self._environment.reset
+        return _said(self._run(partial(reset, **Parameters.of(reset).taken(row))))
 
     def get_reply(self, text: str) -> Content | None:
         return _said(self._run(self._environment.get_reply, text))

@@ -11,6 +11,7 @@ from typing import Any
 
 from syncline.config.secrets import expand
 from syncline.errors import InputError
+from syncline.processes.inspection import Parameters
 from syncline.processes.user_code import find_function, function_name, suggestion
 from syncline.processes.values import shown
 from syncline.rewards.builtin import BUILT_IN
@@ -191,11 +192,9 @@ def _signature(function: Callable[..., Any], args: dict[str, Any]) -> Signature:
         raise InputError("its parameters can't be read. Wrap it in a Python function.") from None
     if positional := [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY and p.default is p.empty]:
         raise InputError(f'rewards are called by keyword, but "{positional[0]}" is positional-only.')
-    named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    if not takes_any and (unknown := args.keys() - named.keys()):
+    named, required, takes_any = Parameters.of(function)
+    if not takes_any and (unknown := args.keys() - named):
         takes = ", ".join(named) or "no args"
         raise InputError(f"args.{min(unknown)} is not one of its parameters. It takes {takes}.")
-    required = {name for name, p in named.items() if p.default is p.empty}
     bound = frozenset(args)
-    return Signature(frozenset(named) - bound, frozenset(required) - bound, takes_any, bound)
+    return Signature(frozenset(named) - bound, required - bound, takes_any, bound)

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from types import FrameType
 from typing import Any
 
+from syncline.processes.inspection import awaiting
 from syncline.processes.pool import report
 
 CALL_ID: contextvars.ContextVar[int] = contextvars.ContextVar("call_id")
@@ -81,7 +81,7 @@ class ReportingLoop(asyncio.SelectorEventLoop):
         found, tops = defaultdict(set), sys._current_frames()
         for future, work in self._unfinished():
             in_thread = traceback.walk_stack(tops[work.thread]) if work.thread in tops else ()
-            frames = [*_frames(future), *(frame for frame, _ in in_thread)]
+            frames = [*awaiting(future), *(frame for frame, _ in in_thread)]
             found[work.call_id].add(tuple((frame.f_code.co_filename, frame.f_lineno) for frame in frames))
         return {call_id: stacks - {()} for call_id, stacks in found.items()}
 
@@ -117,12 +117,5 @@ class ReportingLoop(asyncio.SelectorEventLoop):
 def _waits_its_turn(future: asyncio.Future[Any], work: _Work) -> bool:
     """For a thread, or in `acquire`, as locks, semaphores, rate limiters and pools all name it."""
     if isinstance(future, asyncio.Task):
-        return any(frame.f_code.co_name == "acquire" for frame in _frames(future))
+        return any(frame.f_code.co_name == "acquire" for frame in awaiting(future))
     return work.thread is None
-
-
-def _frames(future: asyncio.Future[Any]) -> Iterator[FrameType]:
-    coroutine: Any = future.get_coro() if isinstance(future, asyncio.Task) else None
-    while frame := getattr(coroutine, "cr_frame", None):
-        yield frame
-        coroutine = coroutine.cr_await

@@ -6,10 +6,11 @@ import math
 import statistics
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from syncline.errors import InputError
 from syncline.processes.values import scrubbed
@@ -35,6 +36,15 @@ class _Request:
     group: Group
     completions: list[Completion]
     is_split: bool = False  # from a call for several completions, which gave no answer
+
+
+class Fault(NamedTuple):
+    """Why a reward failed on a completion."""
+
+    reward: str
+    place: str
+    completion: Completion
+    reason: str  # to follow "it"
 
 
 _Answer = tuple[_Request, Outcome | Lost]
@@ -72,6 +82,8 @@ class Scorer(AbstractContextManager["Scorer"]):
         # The function that scores with each of those, by name. The run adds them once its workers hold the models.
         self.reward_models: dict[str, Callable[[Sequence[Group]], list[Outcome]]] = {}
         self._functions = [reward for reward in self._rewards if not reward.is_model]
+        # With a list here, failures go to it in place of warnings, and a function's exception is one more of them.
+        self.faults: list[Fault] | None = None
         self._columns: set[str] = set()
         self._call_ids = itertools.count()
         self._lock = threading.Lock()
@@ -111,7 +123,8 @@ class Scorer(AbstractContextManager["Scorer"]):
             group.logged, group.weights = {}, self._weights
             for completion in group.completions:
                 completion.scores, completion.extras, completion.failed = unscored.copy(), {}, False
-        _record(sorted(answers, key=lambda answer: answer[0].reward.position))
+        faults = _record(sorted(answers, key=lambda answer: answer[0].reward.position))
+        (_warn_of if self.faults is None else self.faults.extend)(faults)
         for group in groups:
             _settle(group, self._rewards)
         return logged_metrics(groups)
@@ -180,9 +193,8 @@ class Scorer(AbstractContextManager["Scorer"]):
                 f'{prompt.place}: a column can\'t be sent to reward "{reward.name}" ({error}). '
                 "Keep plain data in rows."
             ) from None
-        return RewardCall(
-            next(self._call_ids), self._places[reward.name][1], reward.name, len(completions), sent
-        )
+        index, survives = self._places[reward.name][1], self.faults is not None
+        return RewardCall(next(self._call_ids), index, reward.name, len(completions), sent, survives)
 
 
 def _is_finished(completion: Completion) -> bool:
@@ -210,9 +222,14 @@ def _warn_of_retries(answers: list[_Answer]) -> None:
         logger.warning('Reward "%s" on %s: it %s. The samples are tried again.', name, place, reason)
 
 
-def _record(answers: list[_Answer]) -> None:
-    """Writes results into their groups and completions, and warns of the failures, whose scores it leaves."""
-    faults: Counter[tuple[str, str, str]] = Counter()
+def _warn_of(faults: Iterable[Fault]) -> None:
+    for (name, place, reason), count in Counter((f.reward, f.place, f.reason) for f in faults).items():
+        logger.warning('Reward "%s" on %s: it %s. Failed samples: %d.', name, place, reason, count)
+
+
+def _record(answers: list[_Answer]) -> list[Fault]:
+    """Writes results into their groups and completions, and returns the failures, whose scores it leaves."""
+    faults = []
     logs = scrubbed([(r.metrics, r.extras) if isinstance(r, Outcome) else ([], {}) for _, r in answers])
     for (request, result), (metrics, extras) in zip(answers, logs, strict=True):
         name, group = request.reward.name, request.group
@@ -227,11 +244,11 @@ def _record(answers: list[_Answer]) -> None:
             if score is None or abs(score) <= most:
                 completion.scores[name] = score
             else:
-                faults[name, group.prompt.place, result.fault_at(position) or _oversize(request, score)] += 1
+                reason = result.fault_at(position) or _oversize(request, score)
+                faults.append(Fault(name, group.prompt.place, completion, reason))
             for key, values in extras.items():
                 completion.extras[field_name(name, key, completion.extras)] = values[position]
-    for (name, place, fault), count in faults.items():
-        logger.warning('Reward "%s" on %s: it %s. Failed samples: %d.', name, place, fault, count)
+    return faults
 
 
 def _oversize(request: _Request, score: float) -> str:

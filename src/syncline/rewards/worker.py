@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from syncline.errors import InputError
+from syncline.processes.inspection import users_traceback
 from syncline.processes.pool import Answer, crashed, report
 from syncline.processes.user_code import ending_forks, explain, is_crash, loading
 from syncline.rewards.loading import LOGGERS, Reward, Signature, load
@@ -33,6 +34,7 @@ class RewardCall:
     name: str  # of the function, in metrics
     size: int  # how many completions it scores
     arguments: bytes  # pickled apart, so that no function sees what another did to its input
+    survives: bool = False  # an exception only fails its samples, and they get its traceback
 
 
 class RewardHost:
@@ -106,12 +108,19 @@ class RewardHost:
         try:
             yield
         except GaveUp as reason:
-            outcome = Outcome(call.size, [math.nan] * call.size, fault=str(reason))
-            report(self._parent, ("done", call.id, outcome))
+            self._fail(call, str(reason))
         except BaseException as error:
             if is_crash(error):
                 self._crash(error)
-            report(self._parent, ("error", call.id, explain(error)))
+            if not call.survives:
+                report(self._parent, ("error", call.id, explain(error)))
+            elif isinstance(error, InputError):
+                self._fail(call, f"would stop a run: {explain(error)}")
+            else:
+                self._fail(call, f"would stop a run, as it raised:\n{users_traceback(error)}")
+
+    def _fail(self, call: RewardCall, fault: str) -> None:
+        report(self._parent, ("done", call.id, Outcome(call.size, [math.nan] * call.size, fault=fault)))
 
     def _crash(self, error: BaseException) -> NoReturn:
         """Code that was cut off at any point may have left its state in any shape, so none of it is kept."""
