@@ -85,6 +85,7 @@ _SAMPLING_KEY = re.compile(
     r"|time_limit$|(data|checkpoint|roles|driver(\.mode)?|algorithm\.name)$|data\.(?!shuffle|pass_rate)"
     r"|checkpoint\.(load_from|load_format|remap)"
 )
+_SCORING_KEY = re.compile(f"(?!batch_size|time_limit)(?:{_SAMPLING_KEY.pattern})|max_steps$")
 
 
 def _refuse_idle(overrides: list[str] | None, used: re.Pattern[str], activity: str, advice: str) -> None:
@@ -160,6 +161,39 @@ def sample(
         from syncline.recipes import sample
 
     sample.sample(loaded, Path(os.path.expanduser(out)).absolute(), n, started)
+
+
+@app.command()
+def score(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    rows: Annotated[int, typer.Option(min=1, help="How many of each source's first rows.")] = 3,
+    completion: Annotated[list[str] | None, typer.Option(help="A text to score. May be repeated.")] = None,
+    column: Annotated[list[str] | None, typer.Option(help="A column to score as the completion.")] = None,
+    n: Annotated[
+        int | None, typer.Option("--n", min=1, help="Without those, completions to sample; 2 by default.")
+    ] = None,
+    held_out: Annotated[bool, typer.Option("--eval", help="Take the rows from data.eval.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run the rewards on a few rows and given or sampled completions. Exits 1 if any fails."""
+    if (is_given := bool(completion or column)) and n is not None:
+        raise InputError("--n has no effect with --completion or --column, as nothing is sampled. Remove it.")
+    loaded = load_config(config, overrides or ())
+    _refuse_idle(overrides, _SCORING_KEY, "scoring", "--rows and --n say how much is scored")
+    require_room(loaded)
+    with _importing_torch():
+        from syncline.cli import score as printing
+        from syncline.recipes import score
+
+    sampled = 0 if is_given else n or 2
+    trial = score.Trial("eval" if held_out else "train", rows, sampled, completion or [], column or [])
+    scored = score.score(loaded, trial)
+    say(printing.as_text(scored))
+    if as_json:
+        say_json(printing.as_json(scored))
+    if any(each.failed for group in scored.groups for each in group.completions):
+        raise typer.Exit(1)
 
 
 @app.command()

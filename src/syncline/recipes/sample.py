@@ -68,7 +68,8 @@ def sample(config: Config, out: Path, n: int, started: float | None = None) -> N
         f"episodes.{key}": getattr(config.episodes, key) for key in ("tools", "environment_factory", "agent")
     }
     pins = {"pins": saved.job.pins} if saved else {}
-    provenance = recall(config, {"rewards": config.rewards, **code}, pins)
+    rewards = [{"name": each.name, "args": each.args} for each in config.rewards]  # so that `args` count
+    provenance = recall(config, {"rewards": rewards, **code}, pins)
     with Task(config, config.rewards) as task, Progress() as progress:
         rows = read_rows(provenance.pinned_config(), "train", task.scorer, state={})
         provenance.note_rows(rows)

@@ -75,7 +75,8 @@ class Scorer(AbstractContextManager["Scorer"]):
             if not old.is_model
         }
         self._signatures = {name: runner.signatures[index] for name, (runner, index) in self._places.items()}
-        self._weights = {each.name: each.weight for each in self._rewards} if normalizes_each else None
+        self.weights = {each.name: each.weight for each in self._rewards}
+        self._weights = self.weights if normalizes_each else None
         self.names = [reward.name for reward in self._rewards]
         self.weighted = sum(bool(reward.weight) for reward in self._rewards)  # the others are only measured
         self.models = [reward for reward in self._rewards if reward.is_model]
