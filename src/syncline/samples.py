@@ -166,6 +166,7 @@ class Group:
     logged: dict[str, list[float]] = field(default_factory=dict)  # metrics that reward functions gave
     failed: dict[str, int] = field(default_factory=dict)  # per reward function, samples it failed on
     weights: dict[str, float] | None = None  # per reward function, if each is normalised by itself
+    verdicts: list[float | None] | None = None  # in an evaluation, how right each completion is
 
     @property
     def source(self) -> str:

@@ -115,6 +115,10 @@ def evaluations(config):
     return [line for line in tiny.read_log(config, "metrics") if "loss" not in line]
 
 
+def held_out_samples(config):
+    return [path.read_text() for path in Path(config.output_dir).glob("eval_samples.jsonl")]
+
+
 def assert_same_bits(found, expected):
     assert expected
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
@@ -128,6 +132,7 @@ def assert_same_run(found, expected):
     assert tiny.step_metrics(found) == tiny.step_metrics(expected)
     assert evaluations(found) == evaluations(expected)
     assert tiny.read_log(found, "samples") == tiny.read_log(expected, "samples")
+    assert held_out_samples(found) == held_out_samples(expected)
     assert_same_bits(tiny.final_weights(found), tiny.final_weights(expected))
 
 

@@ -68,7 +68,7 @@ def test_runs_are_overlaid_with_the_settings_that_differ(tmp_path, monkeypatch):
     page = Page("report.html")
     assert page.curves("loss") == [{1: 2}, {1: 3, 2: 1}]
     assert page.curves("reward") == [{1: 1}]
-    assert "Settings that differ a/run b/run seed 1 2 Config" in page.text
+    assert "Settings that differ a/run b/run seed 1 2 Over seeds" in page.text
 
 
 def test_text_from_outside_stays_text_and_nothing_is_fetched(tmp_path):

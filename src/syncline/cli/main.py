@@ -290,7 +290,7 @@ def report(
         typer.Option(help="By default report.html: in the run's folder or, for several, in the current one."),
     ] = None,
 ) -> None:
-    """Write one self-contained HTML page of a run, or of several overlaid."""
+    """Write one self-contained HTML page of a run, or of several, and name the best checkpoints."""
     from syncline.report.folder import REPORT
     from syncline.report.history import read_config
     from syncline.report.page import write_report
@@ -300,7 +300,8 @@ def report(
         raise InputError(f"--output {output} is not an HTML file's name. Use one that ends in .html.")
     for path in run_dirs:
         read_config(path)  # refuses one that `train` would
-    write_report(run_dirs, output)
+    if gist := write_report(run_dirs, output):
+        say(gist)
     say(f"The report is {output}")
 
 

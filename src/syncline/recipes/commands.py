@@ -129,6 +129,6 @@ def evaluate(config: Config, shown_samples: int | None) -> dict[str, float]:
                 runtime.sync(0)
             progress.doing("evaluating")
             metrics, groups = evaluate_held_out(runtime, task, TrainerState(0, 0, 0.0))
-        progress.samples(groups[: 3 if shown_samples is None else shown_samples])
+        progress.samples(groups, 3 if shown_samples is None else shown_samples)
         progress.scored_rows(len(task.held_out), metrics)
     return metrics

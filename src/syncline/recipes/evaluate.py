@@ -51,6 +51,8 @@ def _sampled(runtime: Runtime, task: Task, state: TrainerState) -> tuple[dict[st
     metrics, best = logged_metrics(groups) | group_metrics(groups), config.checkpoint.keep_best
     if verdicts := scorer.verdicts(groups, best is not None and best.metric.startswith("eval/pass@")):
         metrics |= pass_metrics(verdicts)
+        for group, row in zip(groups, verdicts, strict=True):
+            group.verdicts = row
     if config.algorithm.name == "distill":
         metrics |= sampled_metrics(runtime, groups)
     return metrics | {"skipped_rows": len(prompts) - len(draws)}, groups

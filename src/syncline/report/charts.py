@@ -39,9 +39,14 @@ class _Bucket:
     high: float
 
 
-def chart(title: str, metric: str, curves: Sequence[Curve], last_step: int) -> Chart:
-    """One curve for each run, which may be empty. At least one is not."""
+def chart(
+    title: str, metric: str, curves: Sequence[Curve], last_step: int, deviations: Sequence[Curve] = ()
+) -> Chart:
+    """One curve for each run, which may be empty. At least one is not. `deviations` make the bands, if given."""
     runs = {run: _buckets(curve) for run, curve in enumerate(curves) if curve}
+    for run in runs if deviations else ():
+        pairs = zip(runs[run], _buckets(deviations[run]), strict=True)
+        runs[run] = [_Bucket(b.step, b.mean, b.mean - d.mean, b.mean + d.mean) for b, d in pairs]
     buckets = [bucket for run in runs.values() for bucket in run]
     levels = _levels(min(b.low for b in buckets), max(b.high for b in buckets))
     last_step = max(1, last_step)
@@ -56,7 +61,7 @@ def chart(title: str, metric: str, curves: Sequence[Curve], last_step: int) -> C
     for run, own in runs.items():
         points = [(x(b.step), y(b.mean)) for b in own]
         outline = [(x(b.step), y(b.high)) for b in own] + [(x(b.step), y(b.low)) for b in reversed(own)]
-        band = _joined(outline) if len(own) < len(curves[run]) else ""
+        band = _joined(outline) if deviations or len(own) < len(curves[run]) else ""
         readings = " ".join(f"{b.step}:{figure(b.mean)}" for b in own)
         lines.append(Line(run, _joined(points), band, points if len(own) <= _MOST_DOTS else [], readings))
     steps = range(0, last_step + 1, max(1, int(_round_up(last_step / 5))))

@@ -4,22 +4,23 @@ import json
 import logging
 from collections.abc import Iterable
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 from syncline.config.secrets import scrub
 from syncline.errors import InputError
 from syncline.report.folder import THUMBNAILS, Record
-from syncline.report.history import is_figure, record_at, spread_samples
+from syncline.report.history import is_figure, records_at, spread_samples
 from syncline.report.thumbnails import SAMPLES_PER_STEP, Thumbnails
 
 logger = logging.getLogger(__name__)
 
 _SAMPLE_STEPS, _MOST_CHARACTERS, _MOST_EXTRAS, _MOST_PICTURES = 6, 1200, 6, 8
-_MOST_TURNS, _MOST_PROMPT_TURNS, _MOST_SEQUENCES = 8, 2, 3
+_MOST_TURNS, _MOST_PROMPT_TURNS, _MOST_SEQUENCES, _MOST_SCORES = 8, 2, 3, 12
 _SHOWN_APART = {"step", "row", "group", "prompt", "completion", "finish_reason", "reward", "advantage"}
-_SHOWN_APART |= {"episode", "episode_error", "pictures"}
+_SHOWN_APART |= {"episode", "episode_error", "pictures", "source", "scores"}
+_OF_EVALUATION = {"completion_tokens", "verdict", "thumbnails"}
 _TOO_LONG = {
     "prompt_ids",
     "completion_ids",
@@ -37,7 +38,7 @@ Counted = list[tuple[dict[str, Any], int]]
 def sample_excerpts(run_dir: Path) -> dict[int, tuple[list[Counted], Thumbnails]]:
     """By step, then by group."""
     try:
-        samples = spread_samples(run_dir, _SAMPLE_STEPS, SAMPLES_PER_STEP, _sample)
+        samples = spread_samples(run_dir, _SAMPLE_STEPS, SAMPLES_PER_STEP, excerpt)
     except InputError as error:
         logger.warning("The report shows no samples. %s", error)
         return {}
@@ -52,7 +53,7 @@ def sample_excerpts(run_dir: Path) -> dict[int, tuple[list[Counted], Thumbnails]
 
 def thumbnails_at(run_dir: Path, step: int) -> Thumbnails:
     try:
-        return Thumbnails(record_at(run_dir / THUMBNAILS, step))
+        return Thumbnails(next(records_at(run_dir / THUMBNAILS, step), {}))
     except InputError as error:
         logger.warning("The report shows no pictures of step %d. %s", step, error)
         return Thumbnails({})
@@ -64,25 +65,33 @@ def _counted(group: Iterable[dict[str, Any]]) -> Counted:
     return [(sample, samples.count(sample)) for i, sample in enumerate(samples) if sample not in samples[:i]]
 
 
-def _sample(lines: Iterable[Record]) -> dict[str, Any]:
+def excerpt(lines: Iterable[Record]) -> dict[str, Any]:
     """Of an episode's sequences, the first few and the last: each one's number, its prompt and what followed."""
-    sequences, tokens = list[tuple[int, list[Turn], list[Turn]]](), 0
+    sequences, tokens, thumbnails = list[tuple[int, list[Turn], list[Turn]]](), 0, {}
     for number, record in enumerate(lines, 1):
         opening = _ends(_listed(record.get("prompt_messages"), dict), _MOST_PROMPT_TURNS, _MOST_CHARACTERS)
         sequences[_MOST_SEQUENCES - 1 :] = [(number, opening, _turns(record))]
         # The model's own, as in the metrics: branches repeat the rest.
         own = _listed(record.get("tool_mask"), int).count(1)
         tokens += own or len(_listed(record.get("completion_ids"), int))
-    extras = [(name, value) for name, value in record.items() if name not in _SHOWN_APART | _TOO_LONG]
+        if is_held_out := "completion_ids" not in record and type(record.get("completion_tokens")) is int:
+            tokens += record["completion_tokens"]
+            thumbnails |= _named(record.get("thumbnails"), _MOST_PICTURES)
+    apart = _SHOWN_APART | _TOO_LONG | (_OF_EVALUATION if is_held_out else set())
+    extras = [(name, value) for name, value in record.items() if name not in apart]
+    scores = _named(record.get("scores"), _MOST_SCORES).items()
     return {
         "row": clipped(str(record.get("row")), 100),
+        "source": clipped(str(record.get("source") or ""), 100),
         "group": clipped(str(record.get("group")), 100),
         "prompt": ("", clipped(str(record.get("prompt", ""))), _digests(record.get("pictures"), "digest")),
         "sequences": sequences,
         "error": clipped(str(record.get("episode_error") or "")),
         "reward": record["reward"] if is_figure(record.get("reward")) else None,
         "advantage": record["advantage"] if is_figure(record.get("advantage")) else None,
+        "scores": {clipped(name, 100): score if is_figure(score) else None for name, score in scores},
         "tokens": tokens,
+        "thumbnails": thumbnails,
         "is_cut_off": record.get("finish_reason") == "length",
         "extras": {clipped(name, 100): clipped(as_text(value), 100) for name, value in extras[:_MOST_EXTRAS]},
     }
@@ -91,7 +100,7 @@ def _sample(lines: Iterable[Record]) -> dict[str, Any]:
 def _turns(record: Record) -> list[Turn]:
     """Who said what. A completion of one turn needs no speaker."""
     messages = _listed(record.get("messages"), dict)
-    if "tool_mask" not in record or not messages:
+    if not (messages and record.keys() & {"tool_mask", "prompt_messages"}):
         return [("", clipped(str(record.get("completion", ""))), [])]
     return _ends(messages, _MOST_TURNS, _MOST_CHARACTERS // 3)
 
@@ -121,6 +130,10 @@ def _digests(parts: Any, key: str) -> list[str]:
 
 def _listed(value: Any, kind: type) -> list[Any]:
     return [item for item in value if isinstance(item, kind)] if isinstance(value, list) else []
+
+
+def _named(value: Any, most: int) -> dict[str, Any]:
+    return dict(islice(value.items(), most)) if isinstance(value, dict) else {}
 
 
 def clipped(text: str, most: int = _MOST_CHARACTERS) -> str:

@@ -15,7 +15,8 @@ from syncline.files import replace_file
 
 CONFIG, METRICS, SAMPLES, REPORT = "config.yaml", "metrics.jsonl", "samples.jsonl", "report.html"
 EXAMPLE, TIMELINE, THUMBNAILS, LOCK = "example.txt", "timeline.json", "thumbnails.jsonl", ".lock"
-LOGS = METRICS, SAMPLES, THUMBNAILS
+EVAL_SAMPLES = "eval_samples.jsonl"
+LOGS = METRICS, SAMPLES, THUMBNAILS, EVAL_SAMPLES
 Record = Mapping[str, Any]
 
 
@@ -76,15 +77,27 @@ class RunFolder(AbstractContextManager["RunFolder"]):
                 os.fsync(file.fileno())
 
     def rewind(self, keep: Callable[[Record], bool]) -> None:
-        """Drops from the logs what `keep` doesn't want, and any line that a kill tore."""
+        """Drops from the logs what `keep` doesn't want, and any line that a kill tore.
+
+        An evaluation's completions stay if its line of metrics does.
+        """
+        evaluated: set[int] = set()
+
+        def is_kept(name: str, record: Record | None) -> bool:
+            if record is None or name == EVAL_SAMPLES:
+                return record is not None and record["step"] in evaluated
+            if (kept := keep(record)) and name == METRICS and any(key.startswith("eval/") for key in record):
+                evaluated.add(record["step"])
+            return kept
+
         for name in self._logs():
             with self.writing(name), (self.path / name).open("a+b") as file:
                 file.seek(0)
-                self.write(name, (line for line in file if (record := parse_line(line)) and keep(record)))
+                self.write(name, (line for line in file if is_kept(name, parse_line(line))))
 
     def _logs(self) -> list[str]:
-        """Only a run with pictures has thumbnails."""
-        return [name for name in LOGS if name != THUMBNAILS or (self.path / name).exists()]
+        """Only a run with pictures has thumbnails, and only one that samples held-out rows has those."""
+        return [name for name in LOGS if name in (METRICS, SAMPLES) or (self.path / name).exists()]
 
     @contextmanager
     def writing(self, name: str) -> Iterator[None]:

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby, islice
+from functools import cached_property
+from itertools import groupby, islice, takewhile
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -33,6 +34,16 @@ class History:
     config: dict[str, Any]  # not checked, since another release may have had other keys
     curves: dict[str, Curve]
     warnings: list[str]  # those that the run's diagnosis gave
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return by_dotted_key(self.config)
+
+    @cached_property
+    def start(self) -> int:
+        """The step of the weights that it began with: 0, unless it took over a checkpoint's count."""
+        firsts = (curve[0][0] for name, curve in self.curves.items() if not name.startswith("eval/"))
+        return max(0, min(firsts, default=1) - 1)
 
 
 def read_history(path: Path) -> History:
@@ -118,14 +129,11 @@ def spread_samples(
     return found
 
 
-def record_at(log: Path, step: int) -> Record:
-    """The log's first of that step. Empty if it has none."""
-    if not log.is_file():
-        return {}
-    with log.open("rb") as file:
-        _seek_line(file, _offset_of(file, step))
-        record = next(_records(file), None)
-    return record if record and record["step"] == step else {}
+def records_at(log: Path, step: int) -> Iterator[Record]:
+    if log.is_file():
+        with log.open("rb") as file:
+            _seek_line(file, _offset_of(file, step))
+            yield from takewhile(lambda record: record["step"] == step, _records(file))
 
 
 def by_dotted_key(value: Any, key: str = "") -> dict[str, Any]:

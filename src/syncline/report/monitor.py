@@ -65,7 +65,8 @@ class Monitor(AbstractContextManager["Monitor"]):
             ending = f"The run failed: {str(error) or type(error).__name__}"
         path = self._run_dir / REPORT
         try:
-            write_report([self._run_dir], path, ending)
+            if (gist := write_report([self._run_dir], path, ending)) and error is None:
+                self._progress.say(gist)
             self._progress.say(f"The report is {path}")
         except Exception as fault:
             logger.warning(

@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any, Self
 
 from rich import progress
 from rich.console import Console
 
 from syncline.report.metrics import before_filter, prompt_text
-from syncline.report.scrubbing import inert
-from syncline.samples import Group
+from syncline.report.scrubbing import inert, one_line
+from syncline.report.sections import by_set
+from syncline.samples import Group, by_source
 
 _STEP_COLUMNS = {
     "reward": "reward {:.3f}",
@@ -32,6 +34,7 @@ _EVALUATION_COLUMNS = {
     "eval/completions/mean_length": "length {:.1f}",
 }
 _SHOWN_CHARACTERS = 300
+_MOST_SOURCES = 6  # in a step's line
 
 
 class _Console(Console):
@@ -80,6 +83,12 @@ class Progress:
     def step(self, metrics: Mapping[str, Any], total: int) -> None:
         metrics = before_filter(metrics)
         figures = [form.format(metrics[name]) for name, form in _STEP_COLUMNS.items() if name in metrics]
+        sources = [
+            f"{source} {metrics[names[name]]:.3f}"
+            for source, names in islice(by_set(metrics, "").items(), _MOST_SOURCES)
+            if (name := "reward" if "reward" in metrics else "loss") in names
+        ]
+        figures[:1] = [f"{figures[0]} ({', '.join(sources)})"] if sources and figures else figures[:1]
         self.say("  ".join([f"step {metrics['step']:>{len(str(total))}}/{total}", *figures]))
         self.reached(metrics["step"], total)
 
@@ -87,6 +96,11 @@ class Progress:
         self._bar.update(self._task, completed=done, total=total)
 
     def evaluation(self, title: str, metrics: Mapping[str, float]) -> None:
+        self._held_out(title, metrics)
+        for source, names in by_set(metrics).items():
+            self._held_out(f"  {one_line(source)}", {name: metrics[own] for name, own in names.items()})
+
+    def _held_out(self, title: str, metrics: Mapping[str, float]) -> None:
         figures = [f"accuracy (pass@1) {metrics['eval/pass@1']:.1%}"] if "eval/pass@1" in metrics else []
         figures += [
             f"{name.removeprefix('eval/')} {value:.1%}"
@@ -104,13 +118,15 @@ class Progress:
         skipped = metrics["eval/skipped_rows"]
         self.evaluation(f"{rows - skipped} rows" + (f" ({skipped} skipped)" if skipped else ""), metrics)
 
-    def samples(self, groups: Sequence[Group]) -> None:
-        for group in groups:
+    def samples(self, groups: Sequence[Group], most: int) -> None:
+        """So many of each set."""
+        for group in (group for own in by_source(groups).values() for group in own[:most]):
             prompt, completion = prompt_text(group.prompt), group.completions[0]
             self.say(f"{group.prompt.place}\n  prompt      {_shown(prompt)}")
             self.say(f"  completion  {_shown(completion.text)}")
             if completion.scores:
-                self.say(f"  reward      {completion.reward}")
+                scores = ", ".join(f"{name} {score}" for name, score in completion.scores.items())
+                self.say(f"  reward      {completion.reward}" + f" ({scores})" * (len(completion.scores) > 1))
 
 
 def _shown(text: str) -> str:

@@ -185,7 +185,7 @@ class _Attempts:
                 gc.freeze()
                 stack.callback(gc.unfreeze)
             evaluate = self.task.held_out and (
-                lambda: self.evaluate(runtime, self.task, driver.trainer_state)[0]
+                lambda: self.evaluate(runtime, self.task, driver.trainer_state)
             )
             saved = state if start.resumed else None
             return self._run(

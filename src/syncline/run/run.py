@@ -13,7 +13,8 @@ from syncline.driver.base import Driver
 from syncline.driver.batch import Batch
 from syncline.errors import InputError, RunError, SynclineError
 from syncline.pipeline.timeline import write_timeline
-from syncline.report.folder import METRICS, SAMPLES, THUMBNAILS, TIMELINE, RunFolder
+from syncline.report.eval_samples import eval_records
+from syncline.report.folder import EVAL_SAMPLES, METRICS, SAMPLES, THUMBNAILS, TIMELINE, RunFolder
 from syncline.report.monitor import Monitor
 from syncline.report.progress import Progress
 from syncline.run.cadence import Cadence
@@ -26,6 +27,7 @@ from syncline.runtime.identity import require_same_base
 from syncline.runtime.runtime import Runtime
 from syncline.runtime.saving import begin_save, finish_save, require_sound_weights, reserve_save, steps_of
 from syncline.runtime.state import dump_state
+from syncline.samples import Group
 from syncline.stopping import OUT_OF_TIME, exit_as_asked, stop_signal
 
 logger = logging.getLogger(__name__)
@@ -49,7 +51,7 @@ class Run:
     outputs: Outputs
     store: CheckpointStore
     limit: TimeLimit
-    evaluate: Callable[[], dict[str, float]] | None
+    evaluate: Callable[[], tuple[dict[str, float], list[Group]]] | None
     asked: RunState  # the run that the config describes
     state: RunState  # as of the end of the last batch that changed anything
     saved: RunState | None  # what the newest checkpoint holds
@@ -238,7 +240,9 @@ class Run:
             return {}
         outputs = self.outputs
         outputs.progress.doing("evaluating")
-        metrics = self.driver.while_paused(self.evaluate)
+        metrics, groups = self.driver.while_paused(self.evaluate)
+        if groups and (most := self.config.log.samples_per_eval):
+            outputs.folder.append(EVAL_SAMPLES, eval_records(self.state.step, groups, most))
         outputs.folder.append(METRICS, [line := {"step": self.state.step, **metrics}])
         outputs.monitor.log(line)
         self.metrics |= metrics
