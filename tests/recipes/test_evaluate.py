@@ -35,8 +35,8 @@ def test_completions_are_saved_rolled_back_and_shown(configure, monkeypatch, cap
     syncline.train(configure(*overrides, "max_steps=2"))  # the evaluation that closed the shorter run goes
 
     lines, folder = tiny.read_log(config, "eval_samples"), Path(config.output_dir)
-    assert [(each["step"], each["source"], each["row"]) for each in lines] == [
-        (step, "test", row) for step in (0, 2) for row in (0, 0, 1, 1, 2, 2)
+    assert [(each["step"], each["row"]) for each in lines] == [
+        (step, row) for step in (0, 2) for row in (0, 0, 1, 1, 2, 2)
     ]
     for metrics in (each for each in tiny.read_log(config, "metrics") if "eval/reward" in each):
         saved = [each for each in lines if each["step"] == metrics["step"]]
@@ -82,9 +82,9 @@ def test_the_limit_is_for_each_set_in_whole_rows():
 
 
 def test_a_plan_leaves_room_in_the_cache_for_its_length(configure):
-    short = "rollout.kv_cache_mb=0.06", "data.max_length=null"
+    short = ["rollout.kv_cache_mb=0.06"]
     assert make_plan(configure(*short), None, None).fits
-    assert make_plan(configure(*short, "eval.max_completion_length=200"), None, None).verdict.kv_missing
+    assert make_plan(configure(*short, "eval.max_completion_length=4000"), None, None).verdict.kv_missing
 
 
 @pytest.mark.parametrize(

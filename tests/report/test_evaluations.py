@@ -106,7 +106,9 @@ def test_names_and_completions_stay_text(tmp_path):
     assert len(lines) == len(plain_lines) and "\x1b" not in "".join(lines) + page.text
 
 
-@pytest.mark.parametrize("damage", ['{"step": 4, "ro', "no json\n" * 1001, '{"step": 4, "scores": 3, "row": []}\n'])
+@pytest.mark.parametrize(
+    "damage", ['{"step": 4, "ro', "no json\n" * 1001, '{"step": 4, "scores": 3, "row": []}\n']
+)
 def test_a_damaged_file_costs_no_report(tmp_path, damage):
     with (evaluated_run(tmp_path) / "eval_samples.jsonl").open("a") as file:
         file.write(damage)
@@ -117,7 +119,9 @@ def test_sets_and_sources_are_shown_apart(tmp_path, capsys):
     step = {"step": 1, "reward": 0.5, "sources/math/reward": 0.25, "sources/code/reward": 1}
     held_out = {"eval/reward": 0.5, "eval/sources/aime/pass@1": 0.125, "eval/sources/lcb/reward": 0.75}
     _, page = report(write_run(tmp_path, [step, {"step": 1} | held_out]))
-    assert {"math: Reward", "code: Reward", "aime: Accuracy", "lcb: Reward", "aime: accuracy"} <= {*page.texts}
+    assert {"math: Reward", "code: Reward", "aime: Accuracy", "lcb: Reward", "aime: accuracy"} <= {
+        *page.texts
+    }
     assert page.curves("eval/sources/aime/pass@1") == [{1: 0.125}]
     with Progress() as progress:
         progress.step(step, 1)

@@ -128,7 +128,10 @@ def evaluate(
     config: ConfigFile,
     overrides: Overrides = None,
     show: Annotated[
-        int | None, typer.Option(min=0, help="In RL, how many rows' outputs to show; 3 by default.")
+        int | None, typer.Option(min=0, help="In RL, how many outputs of each set to show; 3 by default.")
+    ] = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="In RL, write every completion to a new JSONL file.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -138,7 +141,7 @@ def evaluate(
     with _importing_torch():
         from syncline.recipes import commands
 
-    metrics = commands.evaluate(loaded, show)
+    metrics = commands.evaluate(loaded, show, save and Path(os.path.expanduser(save)))
     if as_json:
         say_json(metrics)
 

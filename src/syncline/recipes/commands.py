@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from syncline.config.schema import Config
@@ -15,6 +16,7 @@ from syncline.recipes.offline import offline
 from syncline.recipes.online_dpo import online_dpo
 from syncline.recipes.ppo import ppo
 from syncline.recipes.rloo import rloo
+from syncline.report.eval_samples import require_new_file, save_completions
 from syncline.report.progress import Progress
 from syncline.report.trackers import require_trackers
 from syncline.rewards.scorer import RewardEntry, TrainerState
@@ -113,12 +115,15 @@ def _read_inputs(
     return inputs
 
 
-def evaluate(config: Config, shown_samples: int | None) -> dict[str, float]:
+def evaluate(config: Config, shown_samples: int | None, save: Path | None = None) -> dict[str, float]:
     config = for_evaluation(config)
-    if shown_samples and not config.algorithm.is_online:
+    if (shown_samples or save) and not config.algorithm.is_online:
         raise InputError(
-            f"--show has no effect with {config.algorithm.setting}, which samples nothing. Remove it."
+            f"--{'save' if save else 'show'} has no effect with {config.algorithm.setting}, which samples nothing. "
+            "Remove it. To see what the model writes, use `syncline chat`."
         )
+    if save:
+        require_new_file(save)
     with Task(config, config.rewards) as task, Progress() as progress:
         rows = read_rows(config, "eval", task.scorer)
         inputs = read_model(config, task.reward_models, trains=False, rows=[rows])
@@ -131,4 +136,6 @@ def evaluate(config: Config, shown_samples: int | None) -> dict[str, float]:
             metrics, groups = evaluate_held_out(runtime, task, TrainerState(0, 0, 0.0))
         progress.samples(groups, 3 if shown_samples is None else shown_samples)
         progress.scored_rows(len(task.held_out), metrics)
+    if save:
+        save_completions(save, groups)
     return metrics

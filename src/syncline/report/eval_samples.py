@@ -1,6 +1,7 @@
 """eval_samples.jsonl: the completions of each evaluation, as they are written and as they are read back."""
 
 import logging
+import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -10,7 +11,7 @@ from typing import Any, Literal
 from syncline.config.secrets import scrub_keys
 from syncline.errors import InputError
 from syncline.processes.values import scrubbed
-from syncline.report.folder import EVAL_SAMPLES, Record
+from syncline.report.folder import EVAL_SAMPLES, Record, as_line
 from syncline.report.history import is_figure, records_at
 from syncline.report.metrics import sample_records
 from syncline.report.thumbnails import thumbnail_records
@@ -38,11 +39,27 @@ def eval_records(step: int, groups: Sequence[Group], most: int | Literal["all"])
                 yield from _lines(step, group, index, index == 0 and place < _ROWS_WITH_THUMBNAILS)
 
 
+def require_new_file(path: Path) -> None:
+    if os.path.lexists(path):
+        raise InputError(f"--save {path} exists, and is not replaced. Name another file.")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InputError(
+            f"--save {path}: {path.parent} is not a folder that can be written to. Name another."
+        )
+
+
+def save_completions(path: Path, groups: Sequence[Group]) -> None:
+    """All of them, for `syncline eval`."""
+    with path.open("x", encoding="utf-8") as file:
+        file.writelines(map(as_line, eval_records(0, groups, "all")))
+
+
 def _lines(step: int, group: Group, index: int, with_thumbnails: bool) -> Iterator[Record]:
     sequences = group.completions[index].sequences
     for sequence, record in zip(sequences, sample_records(step, group, index, 0.0), strict=True):
         line = {f"logged/{k}" if k in _ADDED else k: v for k, v in record.items() if k not in _LEFT_OUT}
-        line["source"], line["completion_tokens"] = group.source, len(sequence.of_sampled(sequence.token_ids))
+        line["source"] = group.source
+        line["completion_tokens"] = len(sequence.of_sampled(sequence.token_ids))
         if group.verdicts is not None:
             line["verdict"] = group.verdicts[index]
         pictures = [each.picture for each in sequence.shown(group.prompt) if with_thumbnails]
