@@ -6,6 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from syncline.rewards.clocks import Clocks
+from syncline.rewards.worker import RewardCall
+
 
 def judge(queue):
     """It answers one completion at a time, each in 0.04 s."""
@@ -45,3 +48,15 @@ def test_a_queue_that_never_moves_ends_in_failures(scoring):
 
     score = scoring({"name": stuck, "timeout_s": 0.15})
     assert score(["a", "b"]) == [[0, 0]] and score.metrics == {"rewards/stuck/failed": 2}
+
+
+@pytest.mark.parametrize(("answered", "overdue"), [(0, []), (2, [1]), (3, [])])
+def test_only_an_answer_that_may_have_been_ahead_restarts_a_clock(answered, overdue):
+    """Calls 0 to 2 share a worker, and 3 has another."""
+    calls, answers = [RewardCall(n, 0, "judge", 1, b"") for n in range(4)], []
+    clocks = Clocks(calls[:3], [5], answers)
+    for call_id in (0, 1, 2, None):
+        clocks.switch_to(call_id)
+    clocks.left_s[1] = 0
+    answers.append(calls[answered])
+    assert clocks.take_overdue() == overdue

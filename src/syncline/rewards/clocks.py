@@ -84,7 +84,9 @@ class Clocks:
     def _restart_those_behind(self) -> None:
         first: dict[int, int] = {}  # by function
         for call in (new := self._answered[self._answers_seen :]):
-            first[call.reward] = min(call.id, first.get(call.reward, call.id))
+            # Workers send their async calls all at once, so any of another's may have been ahead.
+            place = -1 if self._waited and call.id not in self.calls else call.id
+            first[call.reward] = min(place, first.get(call.reward, place))
         self._answers_seen += len(new)
         for call_id in self._begun if first else ():
             if call_id > first.get(self.calls[call_id].reward, call_id):
