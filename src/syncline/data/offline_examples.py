@@ -12,36 +12,43 @@ from typing import Any
 from syncline.data.forms.arguments import template_arguments
 from syncline.data.forms.defaults import NO_DEFAULTS, Defaults
 from syncline.data.forms.offline import (
+    compared_ids,
+    demonstrated_ids,
     demonstration_of,
     has_classes,
     label_of,
+    labelled_ids,
     labelled_of,
     margin_of,
     pair_of,
 )
+from syncline.data.forms.token_ids import Ids, check_source, may_have_ids
 from syncline.data.placing import with_pictures
 from syncline.data.rows import Rows
 from syncline.data.stored_pictures import Stored
 from syncline.data.table import Row, RowError
 from syncline.data.tokenised import Tokenised
-from syncline.data.tokens.answers import Answers, answers_of, as_context
+from syncline.data.tokens.answers import Answers, answers_of, as_context, sequence_of
 from syncline.data.tokens.chat import Chat
 from syncline.data.tokens.parts import Processor
 from syncline.errors import InputError
 from syncline.pictures import Picture
+from syncline.placeholders import Pictures
 from syncline.samples import Messages, OfflineExample, TokenSequence, common_prefix
 
 logger = logging.getLogger(__name__)
 
 _SAMPLE = 63  # rows from which to tell whether most fit
 _PICTURE_SAMPLE = 9  # the processor runs once for each size of picture
+_TEXT_SAMPLE = 8  # rows whose ids are compared with the text beside them
 _NO_TOKEN = "the row has no token to learn. Check it and model.chat_template."
 
 
 class OfflineExamples(Tokenised[OfflineExample]):
     """Rows as tokenised examples for SFT, DPO, KTO or a reward model."""
 
-    unwanted = 'says not to learn it, with "label": false or "weight": 0 on every answer'
+    unwanted = 'says not to learn it, with "label": false, "weight": 0 on every answer, or labels or a mask'
+    _compared_with_text = 0
 
     def __init__(
         self,
@@ -57,7 +64,7 @@ class OfflineExamples(Tokenised[OfflineExample]):
         self._end_token_ids = end_token_ids
         for index in self._trials:
             self._tried(index)
-        if not any(map(self.read, rows)):
+        if not any(map(self.is_wanted, rows)):
             raise InputError(f"every row of {rows.key} {self.unwanted}. Check those columns.")
         if all(self._tried(index) is None for index in range(len(self))):
             raise InputError(
@@ -70,16 +77,20 @@ class OfflineExamples(Tokenised[OfflineExample]):
 
     def _tried(self, index: int, load: Callable[[Stored], Picture] = Stored.outline) -> OfflineExample | None:
         try:
-            if (parts := self._shown(row := self.rows.loaded(index, load))) is None:
+            row = self.rows.loaded(index, load)
+            if (given := self.ids(row)) is not None:
+                example = self._of_ids(row, given) if given else None
+            elif parts := self._shown(row):
+                chat = self._chat(parts[-1], template_arguments(self.defaults.with_arguments(row)))
+                example = self._example(row, chat, *parts)
+            else:
                 return None
-            chat = self._chat(parts[-1], template_arguments(self.defaults.with_arguments(row)))
-            example = self._example(row, chat, *parts)
             return example and replace(example, row=row)
         except RowError as error:
             raise self.rows.fault(index, error) from None
 
     def why_skipped(self, index: int) -> str:
-        if self.read(self.rows[index]) is None:
+        if not self.is_wanted(self.rows[index]):
             return f"the row {self.unwanted}. Such rows are skipped and counted."
         return super().why_skipped(index)
 
@@ -87,9 +98,11 @@ class OfflineExamples(Tokenised[OfflineExample]):
         """For a `max_length` that nobody chose. It tries rows from all over the data."""
         size = _PICTURE_SAMPLE if self.rows.has_pictures else _SAMPLE
         spread = sorted({step * len(self) // size for step in range(size)})
-        tried = {index: parts for index in spread if (parts := self.read(self.rows[index]))}
+        tried = {index: row for index in spread if self.is_wanted(row := self.rows[index])}
         # A text alone is split into windows, and so always fits.
-        whole = (index for index, parts in tried.items() if parts != (None, self.rows[index].get("text")))
+        whole = (
+            at for at, row in tried.items() if self.ids(row) or self.read(row) != (None, row.get("text"))
+        )
         unfit = [index for index in whole if self._tried(index) is None]
         if len(unfit) > len(tried) / 2:
             raise InputError(
@@ -97,6 +110,19 @@ class OfflineExamples(Tokenised[OfflineExample]):
                 f"don't fit the model's context of {self.max_length} tokens, such as {self.rows.place(unfit[0])}. "
                 f"Shorten them, or set data.max_length={self.max_length} to use only the rest."
             )
+
+    def is_wanted(self, row: Row) -> bool:
+        return bool(self.read(row) if (given := self.ids(row)) is None else given)
+
+    def ids(self, row: Row) -> list[Ids] | None:
+        """The sequences of a row that is already tokenised: none if it is to be skipped. Raises RowError."""
+        return self._read_ids(row) if self.rows.reads_ids and may_have_ids(row) else None
+
+    @abstractmethod
+    def _read_ids(self, row: Row) -> list[Ids] | None: ...
+
+    @abstractmethod
+    def _of_ids(self, row: Row, given: list[Ids]) -> OfflineExample | None: ...
 
     @abstractmethod
     def read(self, row: Row) -> tuple[Any, ...] | None:
@@ -106,7 +132,14 @@ class OfflineExamples(Tokenised[OfflineExample]):
     def _example(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None: ...
 
     def _contents(self, row: Row) -> tuple[Any, ...]:
-        return (self._shown(row) or ())[1:]
+        if (given := self.ids(row)) is None:
+            return (self._shown(row) or ())[1:]
+        for each in given:
+            self._check_ids(row, each.token_ids)
+        if given and self._compared_with_text < _TEXT_SAMPLE:
+            self._compared_with_text += 1
+            check_source(row, self.tokenizer.decode(given[0].token_ids, skip_special_tokens=True))
+        return ()
 
     def _shown(self, row: Row) -> tuple[Any, ...] | None:
         """What is `read`, with the run's system prompt and the row's pictures in their places."""
@@ -130,6 +163,16 @@ class OfflineExamples(Tokenised[OfflineExample]):
                 raise RowError("the chat template writes a picture into an answer. Set model.chat_template.")
         return answers
 
+    def _fitting(self, given: list[Ids]) -> list[TokenSequence]:
+        """All of them, each up to its last learnt token, or none."""
+        found = []
+        for each in given:
+            if (sequence := sequence_of(each.token_ids, each.learnt or [])) is None:
+                raise RowError("the row has an answer with no token to learn. Check its labels and masks.")
+            found.append(sequence)
+        fits = all(len(each.prompt_ids) + len(each.completion_ids) <= self.max_length for each in found)
+        return found if fits else []
+
     def _text(self, chat: Chat, text: str) -> list[int]:
         token_ids = self._checked(chat.finished(text))
         chat.pictures(text, token_ids)  # which refuses a placeholder
@@ -149,6 +192,20 @@ class Demonstrations(OfflineExamples):
 
     def read(self, row: Row) -> tuple[Any, ...] | None:
         return demonstration_of(row, "label" in row and self._has_classes)
+
+    def _read_ids(self, row: Row) -> list[Ids] | None:
+        return demonstrated_ids(row, "label" in row and self._has_classes)
+
+    def _of_ids(self, row: Row, given: list[Ids]) -> OfflineExample | None:
+        """A sequence that is learnt whole is split as a text is. Any other that is too long is left out."""
+        parts = [
+            self._windows(each.token_ids)
+            if each.learnt is None or len(set(each.learnt) - {0}) == len(each.token_ids) - 1
+            else self._fitting([each])
+            for each in given
+        ]
+        sequences = [each for part in parts for each in part]
+        return OfflineExample(sequences, is_split=set(map(len, parts)) != {1}) if sequences else None
 
     @cached_property
     def _has_classes(self) -> bool:
@@ -192,6 +249,9 @@ class _Pairs(OfflineExamples):
     def read(self, row: Row) -> tuple[Any, ...] | None:
         return pair_of(row)
 
+    def _read_ids(self, row: Row) -> list[Ids] | None:
+        return compared_ids(row)
+
 
 class Preferences(_Pairs):
     """For DPO: each side's answers, given the prompt."""
@@ -209,14 +269,22 @@ class Preferences(_Pairs):
             sequences = [new._replace(pictures=old.pictures) for new, old in alike]
         return OfflineExample(sequences, chosen_count=len(answers[0].sequences))
 
+    def _of_ids(self, row: Row, given: list[Ids]) -> OfflineExample | None:
+        if given[0].learnt is None:
+            return self._of_sides(None, [each.token_ids for each in given])
+        return OfflineExample(sequences) if (sequences := self._fitting(given)) else None
+
     def _of_texts(self, chat: Chat, prompt: str | None, wholes: tuple[str, ...]) -> OfflineExample | None:
         sides = [self._text(chat, _with_one_bos(chat, prompt or "", side)) for side in wholes]
+        return self._of_sides(None if prompt is None else chat.prompt(prompt), sides)
+
+    def _of_sides(self, prompt_ids: list[int] | None, sides: list[list[int]]) -> OfflineExample | None:
         if min(map(len, sides)) < 2:
             raise RowError(_NO_TOKEN)
         if max(map(len, sides)) > self.max_length:
             return None
         # With no prompt it is all that the two share, which would cancel in the loss anyway.
-        return OfflineExample(_from_one_start(sides[0] if prompt is None else chat.prompt(prompt), sides))
+        return OfflineExample(_from_one_start(sides[0] if prompt_ids is None else prompt_ids, sides))
 
 
 class LabelledAnswers(Preferences):
@@ -228,8 +296,15 @@ class LabelledAnswers(Preferences):
     def read(self, row: Row) -> tuple[Any, ...] | None:
         return labelled_of(row)
 
+    def _read_ids(self, row: Row) -> list[Ids] | None:
+        return labelled_ids(row)
+
+    def _of_ids(self, row: Row, given: list[Ids]) -> OfflineExample | None:
+        example = super()._of_ids(row, given)
+        return example and replace(example, chosen_count=int(label_of(row) is not False))
+
     def warn_if_unbalanced(self, desirable_weight: float, undesirable_weight: float) -> None:
-        counts = Counter(label_of(row) for row in self.rows if self.read(row))
+        counts = Counter(label_of(row) for row in self.rows if self.is_wanted(row))
         good, bad = counts[True] + counts[None], counts[False] + counts[None]
         if not (good and bad):
             fix = 'Check the "label" column, unless that is meant'
@@ -273,6 +348,18 @@ class Rankings(_Pairs):
 
     def _example(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None:
         sides = [self._checked(chat.finished(side)) for side in wholes]
+        return self._scored(row, sides, lambda at: chat.pictures(wholes[at], sides[at]))
+
+    def _read_ids(self, row: Row) -> list[Ids] | None:
+        margin_of(row)
+        return compared_ids(row, over_text=True)
+
+    def _of_ids(self, row: Row, given: list[Ids]) -> OfflineExample | None:
+        return self._scored(row, [each.token_ids for each in given], lambda _: ())
+
+    def _scored(
+        self, row: Row, sides: list[list[int]], pictures: Callable[[int], Pictures]
+    ) -> OfflineExample | None:
         if max(map(len, sides)) > self.max_length:
             return None
         # transformers' classifiers score the last token that isn't padding, even if that is the end token.
@@ -280,6 +367,5 @@ class Rankings(_Pairs):
         for token_ids in sides:
             while len(token_ids) > 1 and token_ids[-1] == pad:
                 token_ids.pop()
-        pairs = zip(wholes, sides, strict=True)
-        sequences = [TokenSequence(ids, [0], None, chat.pictures(whole, ids)) for whole, ids in pairs]
+        sequences = [TokenSequence(ids, [0], None, pictures(at)) for at, ids in enumerate(sides)]
         return OfflineExample(sequences, margin_of(row))

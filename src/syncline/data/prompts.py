@@ -8,6 +8,7 @@ from typing import Any, Self
 from syncline.data.forms.arguments import template_arguments
 from syncline.data.forms.defaults import NO_DEFAULTS, Defaults
 from syncline.data.forms.standard import continues, prompt_of
+from syncline.data.forms.token_ids import prompt_ids_of
 from syncline.data.placing import with_pictures
 from syncline.data.rows import Rows
 from syncline.data.stored_pictures import Stored
@@ -26,6 +27,7 @@ class Prompts(Tokenised[Prompt]):
     """Rows as tokenised prompts. `max_length` bounds prompt and completion together."""
 
     too_long = "the prompt leaves no room to answer"
+    _has_ids = False  # whether any row is already tokenised
 
     def __init__(
         self,
@@ -51,6 +53,7 @@ class Prompts(Tokenised[Prompt]):
                 f'{self.rows.key} has a "tools" column, but in episodes the model is shown the tools that can '
                 "be run. Remove the column, or give it another name: data.columns.row_tools=tools."
             )
+        self._require_text()
         offered = copy.copy(self)
         offered._tools, offered._kept, offered._kept_tokens = schemas, {}, 0
         offered._check_tokens()
@@ -65,6 +68,8 @@ class Prompts(Tokenised[Prompt]):
         room = self.max_length - len(token_ids)
         if room < 1:
             return None
+        if self._has_ids and prompt_ids_of(row):  # rewards get its text
+            row["prompt"] = self.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
         goes_on, content = continues(row), row.pop("prompt")
         max_new_tokens = min(self.max_completion_length, room)
         return Prompt(
@@ -76,8 +81,19 @@ class Prompts(Tokenised[Prompt]):
         return [prompt for index in sorted({0, *self._trials}) if (prompt := self[index])]
 
     def _contents(self, row: Row) -> list[Any]:
+        if (token_ids := prompt_ids_of(row)) is not None:
+            self._has_ids = True
+            self._check_ids(row, token_ids)
+            return []
         prompt_of(row, self.rows.column_names)
         return [with_pictures(row, self._shown(row))]
+
+    def _require_text(self) -> None:
+        if self._has_ids:
+            index = next(index for index, row in enumerate(self.rows) if prompt_ids_of(row))
+            raise self.rows.fault(
+                index, RowError("the prompt is token ids, but an episode needs text or messages. Give those.")
+            )
 
     def _shown(self, row: Row) -> str | Messages:
         return self.defaults.shown(row, row["prompt"])[0]
@@ -85,6 +101,8 @@ class Prompts(Tokenised[Prompt]):
     def _row(self, index: int, load: Callable[[Stored], Picture] = Stored.outline) -> Row:
         try:
             row = self.defaults.with_arguments(self.rows.loaded(index, load))
+            if self._has_ids and prompt_ids_of(row):
+                return row
             row["prompt"] = with_pictures(row, self._shown(row))
         except RowError as error:
             raise self.rows.fault(index, error) from None
@@ -108,6 +126,8 @@ class Prompts(Tokenised[Prompt]):
         )
 
     def _tokenise(self, row: Row, index: int) -> tuple[list[int], Pictures]:
+        if self._has_ids and (given := prompt_ids_of(row)):
+            return given, ()
         try:
             arguments = template_arguments(row) | ({"tools": self._tools} if self._tools else {})
             chat = self._chat(row["prompt"], arguments)
@@ -133,6 +153,7 @@ class AgentPrompts(Prompts):
                 agent_template_arguments(row)
             except RowError as error:
                 raise self.rows.fault(index, error) from None
+        self._require_text()
         return []
 
     def _shown(self, row: Row) -> str | Messages:

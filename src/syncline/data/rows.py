@@ -38,6 +38,7 @@ class Rows:
         self.revision: str | None = None  # the commit that was read, if they are from the hub
         self.large: list[int] = []  # the rows that may have more text than can be tokenised
         self.has_pictures = False
+        self.reads_ids = True  # False in a run that the first release began, which read only text
         self._batch: Any = None  # of `mapped_rows`
         self._table_starts: list[int] = []
         self._table_labels: list[str] = []
@@ -151,7 +152,7 @@ def load_rows(
         raise InputError(f"{name} has no rows. Add some, or name other data.")
     if len(rows) != first and not as_written:  # or a later row may have the column
         _check_mapping(rename, rows, name)
-    rows.has_pictures = pictures.has_read
+    rows.has_pictures, rows.reads_ids = pictures.has_read, not reading.keeps_every_row
     for column in sorted(pictures.columns & pictures.other_columns):
         for index, row in enumerate(rows):
             try:

@@ -16,6 +16,7 @@ from typing import Any, Generic, TypeVar
 
 from syncline.data.forms.arguments import template_arguments
 from syncline.data.forms.defaults import Defaults
+from syncline.data.forms.pictures import PICTURE_COLUMNS, stored_in
 from syncline.data.rows import Rows
 from syncline.data.table import Row, RowError
 from syncline.data.tokens.chat import Chat
@@ -99,6 +100,19 @@ class Tokenised(ABC, Generic[T]):
                 arguments, content, self.defaults.arguments
             )
         return Chat(self._encoder, self._end_token_ids, arguments, self.max_length)
+
+    def _check_ids(self, row: Row, token_ids: list[int]) -> None:
+        """Those that a row brings. No template sees them, so nothing can be added."""
+        if self.defaults:
+            self.defaults.refuse("it is token ids", "Put that into the ids")
+        if (token := max(token_ids)) >= self.vocab_size:
+            raise RowError(
+                f"the row has the id {token}, but the model has embeddings for {self.vocab_size} tokens. "
+                "Tokenise it with the model's own tokenizer."
+            )
+        has_pictures = self.rows.has_pictures and any(stored_in(row.get(name)) for name in PICTURE_COLUMNS)
+        if has_pictures or self._encoder.picture_id in token_ids:
+            raise RowError("the row has token ids and a picture or its placeholder. Give it as messages.")
 
     def _check_vocabulary(self, token_ids: list[int]) -> None:
         """Refuses a token that only the tokenizer has, which the model would embed as zeros."""

@@ -77,15 +77,22 @@ def _refusal(inputs: Inputs, need: str, token: int, untrained: Mapping[int, floa
 def _one_of_each_ending(examples: OfflineExamples, texts: Collection[str]) -> Iterator[OfflineExample]:
     """An answer ends as a text, a turn or a tool call does, or with one of `texts` that the row itself spells."""
     seen: set[Any] = set()
+    ids = set(examples.tokenizer.convert_tokens_to_ids(list(texts)))
     for index, row in enumerate(examples.rows):
-        if (parts := examples.read(row)) is None:
+        if not examples.is_wanted(row):
             continue
-        prompt, whole = parts[:2]
-        answer: Any = whole[len(prompt or "") :]
-        if isinstance(answer, str):
-            ending: Any = tuple(text in answer for text in texts)
+        ending: Any
+        if given := examples.ids(row):
+            ending = frozenset(ids.intersection(given[0].token_ids))
+        elif isinstance(answer := _answer_of(examples.read(row)), str):
+            ending = tuple(text in answer for text in texts)
         else:
             ending = frozenset(bool(each.get("tool_calls")) for each in answer if each["role"] == "assistant")
         if ending not in seen and (example := examples[index]) and example.chosen_count:
             seen.add(ending)
             yield example
+
+
+def _answer_of(parts: Any) -> Any:
+    prompt, whole = parts[:2]
+    return whole[len(prompt or "") :]

@@ -41,7 +41,8 @@ def _listed(prompts: Iterable[Any], n: int) -> list[Any]:
     found = list(prompts) if is_many else []
     if not is_many or not all(map(_is_prompt, found)):
         raise InputError(
-            "sample() takes a list of prompts, each a text, a list of messages or a row. Put a single one in a list."
+            "sample() takes a list of prompts, each a text, a list of messages or of token ids, or a row. "
+            "Put a single one in a list."
         )
     if len(found) * n > MOST_COMPLETIONS:
         raise InputError(

@@ -10,16 +10,17 @@ from syncline.data.forms.cells import as_flag, is_missing, maybe_json
 from syncline.data.forms.context import SYSTEM_COLUMNS, history_of, with_system
 from syncline.data.forms.messages import check_content, turn
 from syncline.data.forms.standard import QUESTION_COLUMNS
+from syncline.data.forms.token_ids import MASK_COLUMNS, Ids, column_of, demonstration_ids, pair_ids
 from syncline.data.table import Row, RowError, excerpt, quoted
 from syncline.samples import Messages, common_prefix
 
 _PROMPT_PARTS = ("instruction", "input")
-_MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask")
+_ANSWER_COLUMNS = ("completion", "messages", "completion_ids", "completion_input_ids")
 _OPENING_ROLES = ("system", "developer", "user")
 _LABEL_WORDS = dict.fromkeys(("yes", "good", "desirable", "positive", "chosen"), True)
 _LABEL_WORDS |= dict.fromkeys(("no", "bad", "undesirable", "negative", "rejected"), False)
 LEARNING_COLUMNS = frozenset(
-    ("label", "kto_tag", "weight", "labels", "input_ids", "completions", *_MASK_COLUMNS)
+    ("label", "kto_tag", "weight", "labels", "input_ids", "completions", *MASK_COLUMNS)
 )
 
 
@@ -31,7 +32,6 @@ def has_classes(rows: Iterable[Row]) -> bool:
 def demonstration_of(row: Row, label_is_class: bool = False) -> tuple[Any, Any] | None:
     """For SFT: the prompt, or None, and the whole text or conversation. None if the row says not to learn it."""
     if not LEARNING_COLUMNS.isdisjoint(row):
-        _refuse_token_ids(row)
         if not _is_wanted(row, label_is_class):
             return None
         steps = maybe_json(row.get("completions"))
@@ -94,27 +94,41 @@ def _refuse_to_continue(row: Row) -> None:
         )
 
 
-def _refuse_token_ids(row: Row) -> None:
-    """Ids beside the text that they came from, with nothing masked, say no more than the text."""
-    masks = dict.fromkeys(_MASK_COLUMNS, 0) | {"labels": -100}
-    found = [
-        column
-        for column, masked in masks.items()
-        if isinstance(mask := maybe_json(row.get(column)), list) and masked in mask
-    ]
-    has_text = any(row.get(column) is not None for column in ("text", "messages", "completion"))
-    if found or (row.get("input_ids") is not None and not has_text):
-        found = ["input_ids", *found] if row.get("input_ids") is not None else found
-        raise RowError(
-            f"the row has {quoted(found)}, but rows that are already tokenised are not supported. Remove that, "
-            'and give the row as "prompt" and "completion", or as "messages" with "weight": 0 on what not to learn.'
-        )
+def demonstrated_ids(row: Row, label_is_class: bool) -> list[Ids] | None:
+    """For SFT: its sequences that have a token to learn. None if the row is to be read as text."""
+    if (found := demonstration_ids(row)) is None:
+        return None
+    return [each for each in found if _has_targets(each)] if _is_wanted(row, label_is_class) else []
+
+
+def compared_ids(row: Row, *, over_text: bool = False) -> list[Ids] | None:
+    """A pair's two sequences. None if the row is to be read as text."""
+    if (pair := pair_ids(row, over_text=over_text)) is not None:
+        _refuse_weight(row.get("weight", 1), (1,), "every pair counts alike")
+    return pair
+
+
+def labelled_ids(row: Row) -> list[Ids] | None:
+    """For KTO: its answer after the prompt, or a pair's two. None if the row is to be read as text."""
+    if label_of(row) is None:
+        return compared_ids(row)
+    if (found := demonstration_ids(row)) is None:
+        return None
+    if len(found) > 1 or found[0].learnt is None:
+        raise RowError('kto needs one answer, and where it starts. Give "prompt_ids" and "completion_ids".')
+    _refuse_weight(row.get("weight", 1), (1, 0), "only its label weighs a row")
+    return [] if as_flag(row.get("weight")) is False else found
+
+
+def _has_targets(sequence: Ids) -> bool:
+    """Nothing predicts the first token."""
+    return len(sequence.token_ids) > 1 if sequence.learnt is None else any(sequence.learnt)
 
 
 def _is_wanted(row: Row, label_is_class: bool) -> bool:
     label, weight = row.get("label"), row.get("weight", 1)
     if as_flag(label) is False and str(label).strip().lower() != "false":
-        if not label_is_class and (row.get("completion") is not None or row.get("messages") is not None):
+        if not label_is_class and any(row.get(name) is not None for name in _ANSWER_COLUMNS):
             raise RowError(
                 f'"label" is {excerpt(label)}, which may be a class, or may mean that the answer is bad. Make it '
                 "false to skip the row, or give the column another name: data.columns.row_label=label."
@@ -181,7 +195,7 @@ def pair_of(row: Row) -> tuple[Any, Any, Any]:
 
 def label_of(row: Row) -> bool | None:
     """For KTO: whether the row's answer is desirable. None for a pair, which has one of each."""
-    if not is_missing(row.get("chosen")) or not is_missing(row.get("rejected")):
+    if any(not is_missing(row.get(side)) or column_of(row, side) for side in ("chosen", "rejected")):
         return None
     labels = set()
     for column in ("label", "kto_tag"):
@@ -208,7 +222,6 @@ def labelled_of(row: Row) -> tuple[Any, ...] | None:
     """For KTO: the prompt, and the whole text or conversation, or a pair's two. None if the row says to skip it."""
     if label_of(row) is None:
         return pair_of(row)
-    _refuse_token_ids(row)
     _refuse_to_continue(row)
     _refuse_weight(row.get("weight", 1), (1, 0), "only its label weighs a row")
     if row.get("prompt") is not None and row.get("completion") is not None:

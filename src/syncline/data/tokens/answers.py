@@ -29,7 +29,7 @@ def as_context(messages: Messages) -> Messages:
     return [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
 
 
-def _sequence_of(token_ids: list[int], scored: list[int]) -> TokenSequence | None:
+def sequence_of(token_ids: list[int], scored: list[int]) -> TokenSequence | None:
     """`scored` are positions in `token_ids`, in order. Nothing predicts the first token."""
     if not (scored := [position for position in scored if position]):
         return None
@@ -100,7 +100,7 @@ class _SequenceBuilder:
         self._finished: list[TokenSequence | None] = []
 
     def sequences(self) -> list[TokenSequence]:
-        return list(filter(None, [*self._finished, _sequence_of(self._token_ids, self._scored)]))
+        return list(filter(None, [*self._finished, sequence_of(self._token_ids, self._scored)]))
 
     def add(self, turn: Turn) -> bool:
         """False if it doesn't fit, after which no more can be added."""
@@ -128,7 +128,7 @@ class _SequenceBuilder:
         new = token_ids[: len(old)]
         is_closed = len(new) == len(old) > 0 and new[-1] in self._chat.end_token_ids
         if new != old and not (is_closed and new[:-1] == old[:-1]):
-            self._finished.append(_sequence_of(self._token_ids, self._scored))
+            self._finished.append(sequence_of(self._token_ids, self._scored))
             self._scored = []
         self._token_ids[start:] = token_ids
 
