@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import PurePosixPath
 from urllib.parse import parse_qs, unquote, urlsplit
 
 CARD = b"""---
@@ -26,8 +27,12 @@ class Hub(ThreadingHTTPServer):
     def commit(self, files, *tags):
         """Each file is named after its split."""
         splits = ", ".join(f"{{split: {name.partition('.')[0]}, path: {name}}}" for name in files)
+        return self.commit_folder({"README.md": CARD % splits.encode(), **files}, *tags)
+
+    def commit_folder(self, files, *tags):
+        """With the files as they are, and a card only if they have one."""
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
-        self.commits[commit] = {"README.md": CARD % splits.encode(), **files}
+        self.commits[commit] = files
         self.refs |= dict.fromkeys(["main", commit, *tags], commit)
         return commit
 
@@ -38,18 +43,25 @@ class Hub(ThreadingHTTPServer):
         return commit
 
 
+def _tree(files, folder, is_recursive):
+    folders = {str(parent) for each in files for parent in PurePosixPath(each["path"]).parents} - {"."}
+    entries = [{"type": "directory", "path": path, "oid": "0" * 40} for path in sorted(folders)] + files
+    inside = slice(None if is_recursive else 1)
+    return [each for each in entries if PurePosixPath(folder) in PurePosixPath(each["path"]).parents[inside]]
+
+
 class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_): ...
 
     def do_GET(self):
         asked = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
-        path = unquote(urlsplit(self.path).path)
+        path = urlsplit(self.path).path
         route = re.fullmatch(
             r"(?:/api)?(/datasets/owner/set|(?:/models)?/owner/model)(?:/([\w-]+)/([^/]+)/?(.*))?", path
         )
         if not route:
             return self.send(404, b"", {"X-Error-Code": "RepoNotFound"})
-        repository, kind, revision, name = route.groups()
+        repository, kind, revision, name = (part and unquote(part) for part in route.groups())
         refs = self.server.refs if "datasets" in repository else self.server.model_refs
         if not (commit := refs.get(revision or "main")):
             return self.send(404, b"", {"X-Error-Code": "RevisionNotFound"})
@@ -60,10 +72,12 @@ class Handler(BaseHTTPRequestHandler):
         ]
         if kind == "resolve" and name in files:
             return self.send(200, files[name], headers | {"ETag": hashlib.sha1(files[name]).hexdigest()})
-        if name:
+        if kind == "tree":
+            listing = _tree(listing, name, "recursive=true" in self.path.lower())
+        if name and not (kind == "tree" and listing):
             return self.send(404, b"", headers | {"X-Error-Code": "EntryNotFound"})
         if kind == "paths-info":
-            listing = [entry for entry in listing if entry["path"] in parse_qs(asked)["paths"]]
+            listing = [entry for entry in _tree(listing, "", True) if entry["path"] in parse_qs(asked)["paths"]]
         answer = (
             listing
             if kind in ("tree", "paths-info")

@@ -215,10 +215,6 @@ def test_steps_are_learnt_if_all_are_right():
         ({"prompt": "Add.", "input": "1, 2", "completion": "3"}, "data.columns.row_input=input"),
         ({"prompt": [ASKED], "instruction": "Be fair.", "completion": "3"}, 'has "instruction", which'),
         ({"text": "a", "system": "Be brief."}, 'has "system", which its "text" doesn'),
-        ({"input_ids": [1, 2]}, 'has "input_ids", but rows that are already tokenised'),
-        ({"text": "ab", "input_ids": [1, 2], "labels": [-100, 2]}, '"input_ids", "labels"'),
-        ({"text": "ab", "input_ids": [1, 2], "completion_mask": [0, 1]}, '"completion_mask"'),
-        ({"messages": [ASKED, GOOD], "assistant_masks": "[0, 1]"}, '"assistant_masks"'),
         ({"messages": [ASKED, GOOD], "weight": "0.5"}, '"weight" is 0.5'),
         ({"prompt": "a", "completions": ["b"], "labels": [0.7]}, "one true or false for each"),
         ({"prompt": [ASKED], "completion": [ASKED | {"content": "b"}]}, '"completion" has no answer'),
@@ -257,10 +253,6 @@ def test_0_among_three_classes_is_a_class(ascii_tokenizer):
     rows = [{"prompt": "a", "completion": "b", "label": label} for label in (0, 1, 2, False)]
     data = Demonstrations(load_rows(rows, {}, "dataset"), ascii_tokenizer, 9, frozenset([2]), 128)
     assert [data[index] is None for index in range(4)] == [False, False, False, True]
-
-
-def test_token_ids_that_mask_nothing_leave_the_text():
-    assert demonstration_of(read({"text": "ab", "input_ids": [1, 2], "labels": [1, 2]})) == (None, "ab")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 import errno
 import gc
+import json
+import math
 import os
 import re
 import sys
@@ -16,8 +18,10 @@ import typer
 from typer.core import TyperGroup
 
 from syncline.cli import checkpoint
+from syncline.cli.chat import talk
 from syncline.cli.init import init
 from syncline.cli.output import complain, say, say_json, terminal
+from syncline.cli.served import config_of
 from syncline.config.credentials import HIDDEN, is_random
 from syncline.config.limits import MOST_RANKS
 from syncline.config.load import load_config
@@ -74,6 +78,7 @@ Overrides = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="End with the figures as one line of JSON.")]
 
+_SERVED = "A hub id, the folder of a model, an adapter, a checkpoint or a run, or a YAML file."
 _SERVING_KEY = re.compile(
     r"(model|lora|device|dtype|rollout|trainer|driver|sync|cluster|data\.max_length)\b|(data|checkpoint)$"
     r"|checkpoint\.(?!every|keep|save)|data\.(system_prompt|chat_template_kwargs)\b"
@@ -201,18 +206,13 @@ def score(
 
 @app.command()
 def serve(
-    source: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL_OR_CONFIG", help="A hub id, a model's or a run's folder, or a YAML file."
-        ),
-    ],
+    source: Annotated[str, typer.Argument(metavar="MODEL_OR_CONFIG", help=_SERVED)],
     overrides: Overrides = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
 ) -> None:
     """Serve a model through an OpenAI-compatible endpoint."""
-    loaded = load_config(_config_of(source), overrides or (), runs_algorithm=False)
+    loaded = load_config(config_of(source), overrides or (), runs_algorithm=False)
     _refuse_idle(overrides, _SERVING_KEY, "serving", "a request may give its own")
     require_room(loaded)
     with _importing_torch():
@@ -222,18 +222,37 @@ def serve(
         serve.serve(loaded, host, port, say)
 
 
-def _config_of(source: str) -> Path | dict[str, str]:
-    path = Path(os.path.expanduser(source))
-    if os.path.isfile(path) or path.suffix.lower() in (".yaml", ".yml"):
-        return path
-    if os.path.isdir(path / "final"):
-        return {"model": str(path / "final")}
-    if os.path.isdir(path / "checkpoints"):
-        raise InputError(
-            f"{source} is a run that has not finished. Finish it, or serve its config with "
-            f"checkpoint.load_from={path / 'checkpoints'}/step-NNNNNN."
-        )
-    return {"model": source}
+@app.command()
+def chat(
+    source: Annotated[str, typer.Argument(metavar="MODEL_OR_RUN", help=_SERVED)],
+    overrides: Overrides = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt, in place of the run's.")] = None,
+    temperature: Annotated[float | None, typer.Option(min=0, max=100, help="0 is greedy.")] = None,
+    top_p: Annotated[
+        float | None, typer.Option(help="Draw from the likeliest tokens with this share.")
+    ] = None,
+    top_k: Annotated[int | None, typer.Option(min=0, max=10**9, help="Draw from so many. 0 is all.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="The most in one reply.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes the replies the same each time.")] = None,
+) -> None:
+    """Talk to a model. From a pipe, each line is a message. Sampling is by default as the config's rollout."""
+    if top_p is not None and not 0 < top_p <= 1:
+        raise InputError(f"--top-p {top_p:g} is not a share. Use one above 0, and at most 1.")
+    if temperature is not None and math.isnan(temperature):
+        raise InputError("--temperature nan is not a number. Use one, such as 0.7.")
+    changes = (
+        [] if system is None else [f"data.system_prompt={json.dumps(system or None, ensure_ascii=False)}"]
+    )
+    loaded = load_config(config_of(source), [*(overrides or ()), *changes], runs_algorithm=False)
+    _refuse_idle(overrides, _SERVING_KEY, "a chat", "--help lists the options for it")
+    require_room(loaded)
+    with _importing_torch():
+        from syncline.recipes.chat import conversation
+
+    given = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
+    settings = {name: value for name, value in given.items() if value is not None}
+    with conversation(loaded, settings, max_tokens, seed) as opened:
+        talk(opened)
 
 
 @app.command()

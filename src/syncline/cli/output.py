@@ -14,10 +14,10 @@ from syncline.config.secrets import scrub
 from syncline.report.scrubbing import inert
 
 
-def say(text: str) -> None:
+def say(text: str, end: str = "\n") -> None:
     encoding = sys.stdout.encoding or "utf-8"  # a row may have characters that the terminal lacks
     try:
-        print(inert(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        print(inert(text).encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
     except OSError as error:
         if error.errno not in (errno.EPIPE, errno.EIO):  # a pipe's reader has gone, or the terminal
             raise
@@ -29,9 +29,13 @@ def say_json(values: dict[str, Any]) -> None:
 
 
 def complain(kind: str, text: str) -> None:
+    note(f"{kind}: {text}")
+
+
+def note(text: str, end: str = "\n") -> None:
     # Looked up each time, because the progress bar swaps sys.stderr to keep lines above itself.
     with suppress(OSError):
-        print(f"{kind}: {inert(text)}", file=sys.stderr, flush=True)
+        print(inert(text), end=end, file=sys.stderr, flush=True)
 
 
 class _Warnings(logging.Handler):

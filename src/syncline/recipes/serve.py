@@ -18,7 +18,7 @@ from syncline.episodes.endpoint.server import Endpoint, is_loopback, listen
 from syncline.episodes.endpoint.tokens import ServedModel
 from syncline.errors import InputError
 from syncline.run.results import for_evaluation
-from syncline.runtime.inputs import read_model
+from syncline.runtime.inputs import Inputs, read_model
 from syncline.runtime.loading import starting_weights
 from syncline.runtime.runtime import Runtime
 
@@ -26,11 +26,38 @@ KEY_VARIABLE = "SYNCLINE_API_KEY"
 _PASSES = {"cpu": 2, "cuda": 16}  # between two looks at new requests
 
 
-def serve(config: Config, host: str, port: int, say: Callable[[str], None]) -> NoReturn:
-    """Until it is interrupted. Of the config it takes the model, with any starting weights, and the sampler."""
+def read_served(config: Config) -> tuple[Inputs, ServedModel]:
+    """Of the config it takes the model, with any starting weights, the sampler, and the defaults for a chat."""
     config = for_evaluation(config).model_copy(
         update={"algorithm": AlgorithmConfig(), "roles": RolesConfig()}
     )
+    inputs = read_model(config, trains=False)
+    name, size = Path(config.model.path).name, inputs.spec.config.vocab_size
+    return inputs, ServedModel(
+        name,
+        inputs.tokenizer,
+        inputs.end_token_ids,
+        inputs.max_length,
+        size,
+        inputs.processor,
+        inputs.defaults,
+    )
+
+
+def open_caller(runtime: Runtime, model: ServedModel, queue: SamplerQueue) -> OpenCaller:
+    runtime.sync(0)
+    return OpenCaller(
+        model,
+        queue,
+        training_sampling(runtime.config),
+        runtime.config.rollout.max_completion_length,
+        check=runtime.workers.require_support,
+        streams_live=not runtime.inputs.spec.general,  # which would compute its prompt again for each piece
+    )
+
+
+def serve(config: Config, host: str, port: int, say: Callable[[str], None]) -> NoReturn:
+    """Until it is interrupted."""
     try:
         listening = listen(host, port)
     except (OSError, UnicodeError) as error:
@@ -43,34 +70,15 @@ def serve(config: Config, host: str, port: int, say: Callable[[str], None]) -> N
         if not key and not is_loopback(listening.getsockname()[0]):
             key = secrets.token_hex(16)
             say(f"Other machines can reach {host}, so clients need this key (or set {KEY_VARIABLE}): {key}")
-        inputs = read_model(config, trains=False)
-        name, size = Path(config.model.path).name, inputs.spec.config.vocab_size
-        model = ServedModel(
-            name,
-            inputs.tokenizer,
-            inputs.end_token_ids,
-            inputs.max_length,
-            size,
-            inputs.processor,
-            inputs.defaults,
-        )
+        inputs, model = read_served(config)
         with Runtime.open(inputs, starting_weights(inputs)) as runtime:
-            runtime.sync(0)
-            queue, sampling = SamplerQueue(runtime), training_sampling(config)
-            caller = OpenCaller(
-                model,
-                queue,
-                sampling,
-                config.rollout.max_completion_length,
-                check=runtime.workers.require_support,
-                streams_live=not inputs.spec.general,  # which would compute its prompt again for each piece
-            )
+            caller = open_caller(runtime, model, queue := SamplerQueue(runtime))
 
             def find(given: str) -> OpenCaller | None:
                 return caller if not key or secrets.compare_digest(ascii(given), ascii(key)) else None
 
             with closing(Endpoint(listening, find, is_keyless=not key)) as endpoint:
-                say(f"Serving {config.checkpoint.load_from or config.model.path} at {endpoint.url}")
+                say(f"Serving {inputs.config.checkpoint.load_from or config.model.path} at {endpoint.url}")
                 while True:
                     try:
                         queue.work(_PASSES[inputs.topology.device_type])

@@ -10,6 +10,7 @@ import cloudpickle
 
 from syncline.algorithms.own_loss import OwnLoss
 from syncline.config.schema import Config
+from syncline.data.forms.token_ids import PROMPT_COLUMNS
 from syncline.data.offline_examples import Demonstrations, LabelledAnswers, Preferences, Rankings
 from syncline.data.prompts import AgentPrompts, Prompts
 from syncline.data.rows import Rows, load_rows
@@ -142,7 +143,7 @@ def read_rows(
         as_written=as_written,
         keeps_every_row=pins_of(state).first_release,
     )
-    if scorer is not None and "prompt" in rows.column_names:  # a missing prompt gets its own message
+    if scorer is not None and PROMPT_COLUMNS & rows.column_names:  # a missing prompt gets its own message
         scorer.check_columns(rows.column_names, key)
     return rows
 

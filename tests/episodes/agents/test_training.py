@@ -250,6 +250,20 @@ def test_rows_are_the_agents_to_read_and_only_their_template_arguments_reach_the
         assert tokenizer.decode(line["prompt_ids"]).startswith("Calm<|im_start|>user\nlosearch<|im_end|>")
 
 
+def test_a_request_gets_the_system_prompt_and_template_arguments_that_it_lacks(configure):
+    def agent(base_url, api_key, prompt):
+        return len(kit.ask(base_url, api_key, prompt))
+
+    defaults = ["data.system_prompt=Be brief.", "data.chat_template_kwargs={mood: Calm}"]
+    template = f"model.chat_template={json.dumps('{{ mood }}' + tiny.CHAT_TEMPLATE)}"
+    config = load_config(configure("defaults", "max_steps=1"), [*defaults, template])
+    assert syncline.train(config, dataset=[{"prompt": "Hi"}] * 2, agent=agent)["episodes/failed"] == 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained(config.model.path)
+    assert {tokenizer.decode(line["prompt_ids"]) for line in tiny.read_log(config, "samples")} == {
+        "Calm<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    }
+
+
 def test_async_with_evaluations_and_a_reward_beside_an_agent_that_gives_none(configure):
     def agent(base_url, api_key, prompt):
         kit.ask(base_url, api_key, kit.ask(base_url, api_key, prompt[-1]["content"]) or "Nothing")

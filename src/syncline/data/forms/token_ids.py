@@ -17,6 +17,7 @@ _SPELLINGS = {"input": ("input_ids",)} | {
     for part in ("prompt", "completion", "chosen", "rejected")
 }
 _COLUMNS = frozenset(("labels", *MASK_COLUMNS, *(name for names in _SPELLINGS.values() for name in names)))
+PROMPT_COLUMNS = frozenset(("prompt", "input_ids", *_SPELLINGS["prompt"]))
 _FEWEST_PIECES = 16  # of a text that can be told from another
 
 

@@ -13,6 +13,7 @@ from syncline.data.table import Reading, Table
 from syncline.errors import InputError
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_STREAMABLE = re.compile(r"(?P<split>[\w.]*)(\[0?:(?P<stop>\d+)\])?")  # a split, or its first rows
 
 
 def revision_key(key: str) -> str:
@@ -23,10 +24,13 @@ def read_hub(hub: re.Match[str], reading: Reading) -> Table:
     """`hub` has the `name`, `subset` and `split` that the config gives."""
     source, split, key, revision = hub[0], hub["split"], reading.key, reading.revision
     try:
-        builder = _builder(hub["name"], hub["subset"], revision)
+        builder = _builder_of(hub, reading)
         is_cached = Path(builder.cache_dir).is_dir()
-        if reading.is_glance and not is_cached:
-            loaded = builder.as_streaming_dataset(split and re.split(r"[\[+]", split)[0])  # it takes no slice
+        start = _STREAMABLE.fullmatch(split or "")
+        is_streamed = reading.is_glance and not is_cached and start is not None
+        if is_streamed and start:
+            loaded = builder.as_streaming_dataset(start["split"] or None)
+            loaded = loaded.take(int(start["stop"])) if start["stop"] else loaded
         else:
             if not is_cached:
                 check_files(_downloaded(builder, f"{key}={source}"), keeps_all=False)
@@ -38,9 +42,10 @@ def read_hub(hub: re.Match[str], reading: Reading) -> Table:
         raise
     except Exception as error:  # the hub, the network and each file format raise their own kinds
         pinned = f" at {revision_key(key)}={revision}" if revision else ""
+        cause = f" ({error.__cause__!s:.500})" if type(error).__name__ == "DatasetGenerationError" else ""
         raise InputError(
             f"{key}={source} is not a local file, and did not load as a hub dataset{pinned}: "
-            f"{str(error).strip()}\n"
+            f"{str(error).strip()}{cause}\n"
             "Name a file, or a dataset as owner/name[:subset][@split], such as openai/gsm8k:main@test."
         ) from None
     if split is None:
@@ -49,7 +54,7 @@ def read_hub(hub: re.Match[str], reading: Reading) -> Table:
     # A cache that datasets 2 wrote is not named after a commit.
     commit = builder.hash if _COMMIT.fullmatch(builder.hash) else None
     # When it is streamed, its pictures' files are still on the hub.
-    home = f"hf://datasets/{hub['name']}@" if reading.is_glance and not is_cached else None
+    home = f"hf://datasets/{hub['name']}@" if is_streamed else None
     return replace(read_dataset(loaded, source, reading, home), revision=commit)
 
 
@@ -86,6 +91,22 @@ def _downloaded(builder: Any, name: str) -> list[tuple[Path, str]]:
     urls = [url for files in builder.config.data_files.values() for url in files]
     paths = datasets.DownloadManager(record_checksums=False).download(urls)
     return [(Path(path), f"{name}: {url.rpartition('/')[2]}") for path, url in zip(paths, urls, strict=True)]
+
+
+def _builder_of(hub: re.Match[str], reading: Reading) -> Any:
+    try:
+        return _builder(hub["name"], hub["subset"], reading.revision)
+    except ValueError:
+        import datasets
+
+        names = datasets.get_dataset_config_names(hub["name"], revision=reading.revision)
+        if hub["subset"] in names or (hub["subset"] is None and len(names) < 2):
+            raise
+    split = f"@{hub['split']}" if hub["split"] else ""
+    raise InputError(
+        f"{reading.key}={hub[0]}: the dataset has the subsets {', '.join(names):.500}. Choose one, as in "
+        f"{reading.key}={hub['name']}:{names[0]}{split}."
+    )
 
 
 def _builder(name: str, subset: str | None, revision: str | None) -> Any:
