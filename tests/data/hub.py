@@ -77,7 +77,9 @@ class Handler(BaseHTTPRequestHandler):
         if name and not (kind == "tree" and listing):
             return self.send(404, b"", headers | {"X-Error-Code": "EntryNotFound"})
         if kind == "paths-info":
-            listing = [entry for entry in _tree(listing, "", True) if entry["path"] in parse_qs(asked)["paths"]]
+            listing = [
+                entry for entry in _tree(listing, "", True) if entry["path"] in parse_qs(asked)["paths"]
+            ]
         answer = (
             listing
             if kind in ("tree", "paths-info")

@@ -56,8 +56,12 @@ def test_subsets_splits_and_revisions(hub):
 
 
 def test_a_glance_at_a_slice_gives_that_slice_s_rows(hub):
-    hub.commit_folder({"data/train-00000-of-00001.parquet": shard("a", 6), **shards("data/test-0")})
-    sources = [f"owner/set@{split}" for split in ("train[3:]", "train[:1]+test", "train[-3:]", "train[50%:]")]
+    hub.commit_folder(
+        {"data/train-00000-of-00001.parquet": shard("a", 6), **shards("data/test-00000-of-00001")}
+    )
+    sources = [
+        f"owner/set@{split}" for split in ("train[3:]", "train[1:4]+test", "train[-3:]", "train[50%:]")
+    ]
     glances = [read(first=2, train=source) for source in sources]
     assert glances == [read(train=source)[:2] for source in sources]
     assert read("eval", eval="owner/set") == datasets.load_dataset("owner/set", split="test").to_list()

@@ -26,11 +26,12 @@ GREEDY = ("--temperature", "0", "--max-tokens", "40")
 
 
 @pytest.fixture(scope="module")
-def run(project):
+def run(project, tiny_model):
     """A LoRA run of one large step."""
     (data := project.folder / "texts.jsonl").write_text('{"prompt": "Hi", "answer": "a"}\n' * 3)
     return project.train(
         project.folder / "chatty",
+        f"model={tiny_model(num_hidden_layers=2)}",
         *(f"data.{split}={data}" for split in ("train", "eval")),
         *("max_steps=1", "lora={rank: 2}", "optimizer.learning_rate=0.1", "optimizer.schedule=constant"),
         f"model.chat_template={json.dumps(TEMPLATE)}",
@@ -59,7 +60,9 @@ def generated(folder, texts, system=None, **arguments):
     for text in texts:
         messages.append({"role": "user", "content": text})
         asked = tokenizer.apply_chat_template(messages, add_generation_prompt=True, **arguments)["input_ids"]
-        ids = model.generate(torch.tensor([asked]), do_sample=False, max_new_tokens=40)[0, len(asked) :].tolist()
+        ids = model.generate(torch.tensor([asked]), do_sample=False, max_new_tokens=40)[
+            0, len(asked) :
+        ].tolist()
         reply = tokenizer.decode(ids[:-1] if ids[-1] in tiny.END_TOKENS else ids)
         messages.append({"role": "assistant", "content": reply})
         said += inert(reply) + "\n"
@@ -78,7 +81,10 @@ def test_greedy_turns_are_those_of_transformers(tiny_model, chat):
 def test_all_that_a_run_wrote_talks_as_it_was_trained(run, chat, tmp_path):
     folder = Path(run.output_dir)
     expected = generated(folder / "final", ["Hi", "Go"], "Be brief.", mood="Calm")
-    assert expected != generated(run.model.path, ["Hi", "Go"], "Be brief.", mood="Calm", chat_template=TEMPLATE)
+    assert expected != generated(
+        run.model.path, ["Hi", "Go"], "Be brief.", mood="Calm", chat_template=TEMPLATE
+    )
+    assert expected != generated(folder / "final", ["Hi", "Go"], "Be brief.")
     unfinished = shutil.copytree(folder, tmp_path / "unfinished", ignore=shutil.ignore_patterns("final"))
     for source in (folder, folder / "final/adapter", runs.checkpoint(run, 1), unfinished):
         status, out, err = chat("Hi\nGo", source, *GREEDY)
@@ -129,7 +135,12 @@ def test_at_a_terminal_a_fault_costs_only_its_turn(tiny_model, monkeypatch, caps
     keyboard, terminal = pty.openpty()
     os.write(keyboard, b"a" * 99 + b"\nHi\n\x04")
     monkeypatch.setattr(sys, "argv", ["syncline", "chat", str(model), *GREEDY, "data.max_length=99"])
-    with open(keyboard), open(terminal) as typed, mock.patch.dict(os.environ), pytest.raises(SystemExit) as ending:
+    with (
+        open(keyboard),
+        open(terminal) as typed,
+        mock.patch.dict(os.environ),
+        pytest.raises(SystemExit) as ending,
+    ):
         monkeypatch.setattr(sys, "stdin", typed)
         main()
     out, err = capsys.readouterr()

@@ -36,7 +36,9 @@ def pair(rng, count):
 )
 def test_the_rows_that_trl_takes_as_they_are(algorithm, make, options, tiny_model, tmp_path):
     rows = [make(random.Random(count), count) for count in range(4, 10)]
-    config = offline_config(tiny_model(num_hidden_layers=1), tmp_path / "a", algorithm, "max_steps=2", rows=rows)
+    config = offline_config(
+        tiny_model(num_hidden_layers=1), tmp_path / "a", algorithm, "max_steps=2", rows=rows
+    )
     syncline.train(config)
     assert_as_trl(config, *run_trl(config, rows, **options))
 
@@ -49,7 +51,9 @@ def test_the_ids_that_trl_makes_of_texts(algorithm, tiny_model, tmp_path):
     def tokenised(row):
         asked = template(row["prompt"], add_generation_prompt=True)["input_ids"]
         sides = row.keys() & {"chosen", "rejected", "completion"}
-        found = {f"{side}_ids": template(row["prompt"] + row[side])["input_ids"][len(asked) :] for side in sides}
+        found = {
+            f"{side}_ids": template(row["prompt"] + row[side])["input_ids"][len(asked) :] for side in sides
+        }
         return {"prompt_ids": asked, **found, "label": row.get("label")}
 
     rows = list(map(tokenised, ROWS[algorithm]))

@@ -13,7 +13,8 @@ from syncline.data.table import Reading, Table
 from syncline.errors import InputError
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_STREAMABLE = re.compile(r"(?P<split>[\w.]*)(\[0?:(?P<stop>\d+)\])?")  # a split, or its first rows
+# A split, or a slice of one whose start can be found without counting the rows.
+_STREAMABLE = re.compile(r"(?P<split>[\w.]*)(\[((?P<start>\d+)|0%)?:.*\])?")
 
 
 def revision_key(key: str) -> str:
@@ -26,11 +27,11 @@ def read_hub(hub: re.Match[str], reading: Reading) -> Table:
     try:
         builder = _builder_of(hub, reading)
         is_cached = Path(builder.cache_dir).is_dir()
-        start = _STREAMABLE.fullmatch(split or "")
-        is_streamed = reading.is_glance and not is_cached and start is not None
-        if is_streamed and start:
-            loaded = builder.as_streaming_dataset(start["split"] or None)
-            loaded = loaded.take(int(start["stop"])) if start["stop"] else loaded
+        first_part = _STREAMABLE.fullmatch((split or "").partition("+")[0].strip())
+        streamed = first_part if reading.is_glance and not is_cached else None
+        if streamed:
+            loaded = builder.as_streaming_dataset(streamed["split"] or None)
+            loaded = loaded.skip(int(streamed["start"])) if streamed["start"] else loaded
         else:
             if not is_cached:
                 check_files(_downloaded(builder, f"{key}={source}"), keeps_all=False)
@@ -54,7 +55,7 @@ def read_hub(hub: re.Match[str], reading: Reading) -> Table:
     # A cache that datasets 2 wrote is not named after a commit.
     commit = builder.hash if _COMMIT.fullmatch(builder.hash) else None
     # When it is streamed, its pictures' files are still on the hub.
-    home = f"hf://datasets/{hub['name']}@" if is_streamed else None
+    home = f"hf://datasets/{hub['name']}@" if streamed else None
     return replace(read_dataset(loaded, source, reading, home), revision=commit)
 
 
