@@ -2,7 +2,6 @@ import gc
 import json
 import os
 import signal
-import threading
 from contextlib import suppress
 
 import psutil
@@ -128,33 +127,11 @@ def quick_config(run_config, tiny_model):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     """A hub on loopback, which `datasets` and `huggingface_hub` take for the real one."""
-    import datasets
-    import huggingface_hub.constants
-
-    from tests.data.hub import Hub
+    from tests.data.hub import serving
 
     monkeypatch.chdir(tmp_path)
-    with Hub() as hub:
-        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
-        for name, value in {
-            "HF_ENDPOINT": hub.url,
-            "HF_DATASETS_CACHE": tmp_path / "datasets",
-            "DOWNLOADED_DATASETS_PATH": tmp_path / "downloads",
-            "HF_HUB_OFFLINE": False,
-            "HF_UPDATE_DOWNLOAD_COUNTS": False,  # these two would call other hosts
-            "USE_PARQUET_EXPORT": False,
-        }.items():
-            monkeypatch.setattr(datasets.config, name, value)
-        for name, value in {
-            "ENDPOINT": hub.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "hub"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }.items():
-            monkeypatch.setattr(huggingface_hub.constants, name, value)
+    with serving(tmp_path) as hub:
         yield hub
-        hub.shutdown()
 
 
 @pytest.fixture(scope="session")

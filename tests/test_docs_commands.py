@@ -8,6 +8,7 @@ with its reason. The few that have no parser here are in UNCHECKED, and are no t
 import argparse
 import ast
 import inspect
+import json
 import os
 import re
 import runpy
@@ -25,14 +26,15 @@ import typer
 
 from syncline.cli import main as cli
 from syncline.config.load import load_config
-from syncline.data.table import Table
 from syncline.recipes.plan import make_plan
+from tests.data.hub import serving
 from tests.manual import PAGES, QUOTES_SOURCE, ROOT, blocks, commands
 
 UNCHECKED = r"(vllm serve|python -m venv|pip install vllm==|mkdir|chgrp|chmod)"
 ONLY_PARSED = {
     r"^sbatch ": "needs Slurm",
     r"^syncline serve": "never ends",
+    r"^syncline chat": "waits for a person",
     r"^ray |backend=ray": "needs a cluster",
     r"^syncline train.*vllm": "needs vLLM",
     r"^(pip|make (?!quickstart))": "installs or tests the project",
@@ -87,7 +89,7 @@ def with_tiny_models(value, model):
 
 
 @pytest.fixture(scope="module")
-def shrunk(tiny_model, vision_model):
+def shrunk(tiny_model, vision_model, tmp_path_factory):
     """Configs load as they are written, and are then cut down.
 
     A layout of several ranks is planned, and then run on one: starting ranks is slow, and has tests of its own.
@@ -111,8 +113,8 @@ def shrunk(tiny_model, vision_model):
     with ExitStack() as stack:
         for module in ("cli.main", "runtime.runtime", "config.load"):
             stack.enter_context(mock.patch(f"syncline.{module}.load_config", load))
-        gsm8k = lambda *_: Table("gsm8k", "index", enumerate(GSM8K), True)  # noqa: E731
-        stack.enter_context(mock.patch("syncline.data.sources.reading.read_hub", gsm8k))
+        hub = stack.enter_context(serving(tmp_path_factory.mktemp("hub"), "openai/gsm8k"))
+        hub.commit({f"{split}.json": json.dumps(GSM8K).encode() for split in ("train", "test")})
         yield
 
 

@@ -3,9 +3,15 @@
 import hashlib
 import json
 import re
+import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import PurePosixPath
 from urllib.parse import parse_qs, unquote, urlsplit
+
+import datasets
+import huggingface_hub.constants
+import pytest
 
 CARD = b"""---
 configs:
@@ -17,11 +23,11 @@ configs:
 
 
 class Hub(ThreadingHTTPServer):
-    """It has one dataset, owner/set, and one model, owner/model."""
+    """It has one dataset, and one model, owner/model."""
 
-    def __init__(self):
+    def __init__(self, dataset):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.dataset, self.url = dataset, f"http://127.0.0.1:{self.server_port}"
         self.commits, self.refs, self.model_refs = {}, {}, {}
 
     def commit(self, files, *tags):
@@ -57,7 +63,8 @@ class Handler(BaseHTTPRequestHandler):
         asked = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         path = urlsplit(self.path).path
         route = re.fullmatch(
-            r"(?:/api)?(/datasets/owner/set|(?:/models)?/owner/model)(?:/([\w-]+)/([^/]+)/?(.*))?", path
+            rf"(?:/api)?(/datasets/{self.server.dataset}|(?:/models)?/owner/model)(?:/([\w-]+)/([^/]+)/?(.*))?",
+            path,
         )
         if not route:
             return self.send(404, b"", {"X-Error-Code": "RepoNotFound"})
@@ -83,7 +90,7 @@ class Handler(BaseHTTPRequestHandler):
         answer = (
             listing
             if kind in ("tree", "paths-info")
-            else {"id": repository[repository.index("owner") :], "sha": commit}
+            else {"id": "/".join(repository.split("/")[-2:]), "sha": commit}
         )
         self.send(200, json.dumps(answer).encode(), headers)
 
@@ -96,3 +103,29 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(body)
+
+
+@contextmanager
+def serving(caches, dataset="owner/set"):
+    """Meanwhile the two libraries take it for the real one."""
+    with Hub(dataset) as hub, pytest.MonkeyPatch.context() as monkeypatch:
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        for name, value in {
+            "HF_ENDPOINT": hub.url,
+            "HF_DATASETS_CACHE": caches / "datasets",
+            "DOWNLOADED_DATASETS_PATH": caches / "downloads",
+            "HF_HUB_OFFLINE": False,
+            "HF_UPDATE_DOWNLOAD_COUNTS": False,  # these two would call other hosts
+            "USE_PARQUET_EXPORT": False,
+        }.items():
+            monkeypatch.setattr(datasets.config, name, value)
+        for name, value in {
+            "ENDPOINT": hub.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(caches / "hub"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        yield hub
+        hub.shutdown()

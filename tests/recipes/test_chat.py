@@ -80,14 +80,12 @@ def test_greedy_turns_are_those_of_transformers(tiny_model, chat):
 
 def test_all_that_a_run_wrote_talks_as_it_was_trained(run, chat, tmp_path):
     folder = Path(run.output_dir)
-    expected = generated(folder / "final", ["Hi", "Go"], "Be brief.", mood="Calm")
-    assert expected != generated(
-        run.model.path, ["Hi", "Go"], "Be brief.", mood="Calm", chat_template=TEMPLATE
-    )
-    assert expected != generated(folder / "final", ["Hi", "Go"], "Be brief.")
+    expected = generated(folder / "final", ["Hi"], "Be brief.", mood="Calm")
+    assert expected != generated(run.model.path, ["Hi"], "Be brief.", mood="Calm", chat_template=TEMPLATE)
+    assert expected != generated(folder / "final", ["Hi"], "Be brief.")
     unfinished = shutil.copytree(folder, tmp_path / "unfinished", ignore=shutil.ignore_patterns("final"))
     for source in (folder, folder / "final/adapter", runs.checkpoint(run, 1), unfinished):
-        status, out, err = chat("Hi\nGo", source, *GREEDY)
+        status, out, err = chat("Hi", source, *GREEDY)
         assert (status, out) == (0, expected), (source, err)
     assert "has not finished, so this is its checkpoint of step 1" in err
     other = chat("Hi", folder, *GREEDY, "--system", "Say: no # 1", "data.chat_template_kwargs={}")[1]

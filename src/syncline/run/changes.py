@@ -42,7 +42,7 @@ def config_changes(
     resolved = was.resolved if was else {}
     # A newer key of a loss would change it, as an older one would.
     defaults = AlgorithmConfig().model_dump(mode="json", exclude=BEGAN_WITHOUT)
-    before = {"data.system_prompt": None, "data.chat_template_kwargs": {}} | (
+    before: dict[str, Any] = {"data.system_prompt": None, "data.chat_template_kwargs": {}} | (
         flattened({**saved, "algorithm": defaults | with_defaults(saved.get("algorithm", {}))}) | resolved
     )
     after = flattened(asked) | {key: now.resolved[key] for key in resolved if key in now.resolved}
