@@ -131,6 +131,16 @@ def test_a_run_with_pictures_resumes_on_another_layout(configure, no_report, mor
 
 
 @pytest.mark.exhaustive
+def test_an_evaluation_s_episodes_have_its_length_and_the_report_their_pictures(configure):
+    held_out = f"data.eval={configure('a').data.train}", "eval.max_completion_length=3"
+    syncline.train(config := configure("held-out", ENVIRONMENT, *held_out, "log.samples_per_step=0"))
+    lines = tiny.read_log(config, "eval_samples")
+    assert max(line["completion_tokens"] for line in lines) == 3
+    assert [next(iter(line["thumbnails"])) for line in lines] == [*IMAGES] * 2
+    # The example's, and for each row its own and the environment's.
+    assert len(thumbnails(Path(config.output_dir, "report.html"))) == 1 + 2 * len(IMAGES)
+
+
 def test_what_sample_writes_is_evaluated_and_trained_on(configure, tmp_path, no_report):
     sample_rows(configure("best", ENVIRONMENT, "rollout.max_completion_length=400"), tmp_path / "out", 2)
     best = tmp_path / "out" / "best.jsonl"

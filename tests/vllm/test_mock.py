@@ -122,6 +122,8 @@ def test_eval_and_check_use_the_servers(config, serve, tmp_path):
     assert mock.routes().count(GENERATE) == len(tiny.ROWS)
     assert found.status == 0
     assert set(found.out.split()) <= set(builtin.out.split())
+    as_greedy = "eval={temperature: 2, top_k: 1}"
+    assert command("eval", run, as_greedy).out == found.out
     checked = command("check", run)
     assert checked.status == 0 and "2 of 2 equal" in checked.out
     assert command("check", run, "--layers", "1").status == 2

@@ -67,7 +67,7 @@ def _counted(group: Iterable[dict[str, Any]]) -> Counted:
 
 def excerpt(lines: Iterable[Record]) -> dict[str, Any]:
     """Of an episode's sequences, the first few and the last: each one's number, its prompt and what followed."""
-    sequences, tokens, thumbnails = list[tuple[int, list[Turn], list[Turn]]](), 0, {}
+    sequences, tokens, thumbnails = list[tuple[int, list[Turn], list[Turn]]](), 0, dict[str, Any]()
     for number, record in enumerate(lines, 1):
         opening = _ends(_listed(record.get("prompt_messages"), dict), _MOST_PROMPT_TURNS, _MOST_CHARACTERS)
         sequences[_MOST_SEQUENCES - 1 :] = [(number, opening, _turns(record))]

@@ -272,10 +272,13 @@ def test_async_with_evaluations_and_a_reward_beside_an_agent_that_gives_none(con
         assert all(len(each) == 1 for each in prompts + completions)
         return [index % 2 == 0 for index in range(len(completions))]
 
-    config = configure("async", "driver.mode=async", f"data.eval={configure('a').data.train}", "eval.every=1")
+    held_out = f"data.eval={configure('a').data.train}", "eval={every: 1, max_completion_length: 3}"
+    config = configure("async", "driver.mode=async", *held_out)
     metrics = syncline.train(config, every_other, tiny.ROWS, agent=agent)
     assert metrics["eval/pass@1"] == metrics["eval/reward"] > 0 == metrics["episodes/failed"]
     assert len(episodes(config)) == 16
+    assert max(line["completion_tokens"] for line in tiny.read_log(config, "eval_samples")) == 3
+    assert max(sum(line["tool_mask"]) for line in tiny.read_log(config, "samples")) == 8
 
 
 def test_sample_gives_each_sequence_of_the_best_episode_for_sft(configure):
