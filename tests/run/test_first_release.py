@@ -1,6 +1,9 @@
 """Runs that the first release stopped midway resume to the result that it would have reached.
 
-Never make the folders in version-1/ anew: they stand for the runs that users have on disk.
+Never make the folders in version-1/ anew: they stand for the runs that users have on disk. Commit ce8bcf8 wrote
+them in one process on a CPU, from the configs beside them. rewards.py sent each a SIGTERM at the step that STOP_AT
+named. expected.json and NAME-unbroken/ come from the same configs, run to the end. All but run/ lost their report.html,
+and the unbroken ones keep only their samples, their last checkpoint and their exported weights.
 """
 
 import json
