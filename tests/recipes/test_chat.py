@@ -143,3 +143,11 @@ def test_at_a_terminal_a_fault_costs_only_its_turn(tiny_model, monkeypatch, caps
         main()
     out, err = capsys.readouterr()
     assert (ending.value.code, out) == (0, generated(model, ["Hi"])) and "no room to answer" in err
+
+
+def test_reasoning_stays_out_of_the_answer(tiny_model, chat):
+    template = tiny.CHAT_TEMPLATE.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
+    model = tiny_model(num_hidden_layers=2)
+    thought = generated(model, ["Hi"], chat_template=template).strip()
+    status, out, err = chat("Hi", model, *GREEDY, f"model.chat_template={json.dumps(template)}")
+    assert thought and (status, out) == (0, "\n") and f"(reasoning) {thought}\n" in err
