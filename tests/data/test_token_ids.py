@@ -78,7 +78,9 @@ def test_every_way_to_store_them_gives_the_same(read, tmp_path):
     rows = [{"input_ids": IDS, "labels": [-100, -100, 7, 8, 9]}, {"text": "ab"}]
     full = [dict.fromkeys(["input_ids", "labels", "text"]) | row for row in rows]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    (tmp_path / "a.csv").write_text(f'Input_IDs,labels,text\r\n"{IDS}","{rows[0]["labels"]}",\r\n,,ab\r\n')
+    (tmp_path / "a.csv").write_text(
+        f'My rows\r\nInput_IDs,labels,text\r\n"{IDS}","{rows[0]["labels"]}",\r\n,,ab\r\n'
+    )
     parquet.write_table(pyarrow.Table.from_pylist(full), tmp_path / "a.parquet")
     arrays = [[{k: make(v) for k, v in rows[0].items()}, rows[1]] for make in (np.array, torch.tensor, tuple)]
     for source in [*tmp_path.iterdir(), *arrays]:

@@ -200,7 +200,9 @@ def test_lora_on_an_untrained_end_token_is_refused_with_a_fix_that_works(folder,
     assert Path(config.output_dir, "final/adapter").is_dir()
 
 
-@pytest.mark.parametrize("odd", [ROWS["sft"][0], {"text": "Hi<|im_end|>"}], ids=["chat", "spelled"])
+@pytest.mark.parametrize(
+    "odd", [ROWS["sft"][0], {"text": "Hi<|im_end|>"}, {"input_ids": [5, 2]}], ids=["chat", "spelled", "ids"]
+)
 def test_one_row_among_many_that_needs_it_is_found(folder, tmp_path, odd):
     leave_untrained(folder, 1, 258)
     rows = [{"text": TEXT}] * 200

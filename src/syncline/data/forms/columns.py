@@ -6,7 +6,16 @@ from typing import Any
 from syncline.data.table import RowError, quoted
 
 TEXT_COLUMNS = ("prompt", "messages", "completion", "chosen", "rejected", "text")
-_USUAL_COLUMNS = (*TEXT_COLUMNS, "conversations", "answer", "question", "problem", "instruction")
+_ID_COLUMNS = ("input_ids", "prompt_ids", "chosen_ids", "chosen_input_ids")
+_USUAL_COLUMNS = (
+    *TEXT_COLUMNS,
+    *_ID_COLUMNS,
+    "conversations",
+    "answer",
+    "question",
+    "problem",
+    "instruction",
+)
 
 
 class Renamer:
