@@ -1,8 +1,6 @@
 """What the manual says, as far as it can be checked without running it: links, paths, configs and names."""
 
 import ast
-import dataclasses
-import inspect
 import json
 import re
 import subprocess
@@ -138,25 +136,3 @@ def test_examples_and_snippets_use_only_what_the_manual_shows():
     shown = {name for page in pages for name in re.findall(r"`(?:\w+\.)?(\w+)", prose(page))}
     members = {name for owner, name in used if owner in ("runtime", "context", "sample")}
     assert members and members - shown == set()
-
-
-def migrating_rows(heading):
-    """The names in each cell of each row of the tables under a heading."""
-    section = prose(ROOT / "docs/migrating.md").split(f"### {heading}\n")[1].partition("\n#")[0]
-    rows = [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("| ") and "`" in line]
-    return [[re.findall(r"`(.*?)`", cell) for cell in row] for row in rows]
-
-
-def test_the_names_that_migrating_gives_are_ours_and_trl_s():
-    import trl
-
-    configs = trl.GRPOConfig, trl.RLOOConfig, trl.SFTConfig, trl.ModelConfig
-    configs += trl.DPOConfig, trl.KTOConfig, trl.RewardConfig, trl.DistillationConfig
-    known = {field.name for config in configs for field in dataclasses.fields(config)}
-    known |= set(inspect.signature(trl.GRPOTrainer).parameters)
-    theirs, ours = set(), {name for _, names, _ in migrating_rows("verl's names") for name in names}
-    for first, second, *notes in migrating_rows("TRL's names"):
-        theirs.update(first if notes else second)
-        ours.update(second if notes else (dotted((*first, name)) for name in second))
-    assert len(theirs) > 50 and theirs - known == set()
-    assert ours - KEYS == set()

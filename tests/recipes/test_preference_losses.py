@@ -205,7 +205,7 @@ def test_online_dpo_sorts_each_step_s_pairs_and_adds_the_chosen_tokens_likelihoo
         ("name: dpo, loss_type: [ipo, simple]", r'^[^\n]*"simple", which .* one of sigmoid, .*, sft.$'),
         ("name: grpo, loss_type: [dapo]", "grpo takes one loss. Use one of dapo, .*, vespo.$"),
         ("name: sft, loss_type: nll", "loss_type has no effect with algorithm.name=sft. Remove it.$"),
-        ("name: sft, packing: true", "The keys of sft are name, loss, router_aux_loss_coef.$"),
+        ("name: sft, colour: blue", "The keys of sft are name, loss, router_aux_loss_coef.$"),
         ("name: kto", "batch_size=1, but KTO"),
     ],
 )

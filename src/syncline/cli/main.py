@@ -20,6 +20,7 @@ from typer.core import TyperGroup
 from syncline.cli import checkpoint
 from syncline.cli.chat import talk
 from syncline.cli.init import init
+from syncline.cli.migrate import migrate
 from syncline.cli.output import complain, say, say_json, terminal
 from syncline.cli.served import config_of
 from syncline.config.credentials import HIDDEN, is_random
@@ -71,6 +72,7 @@ class _Commands(TyperGroup):
 app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(checkpoint.app, name="checkpoint")
 app.command()(init)
+app.command()(migrate)
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
 Overrides = Annotated[

@@ -102,8 +102,8 @@ class Document:
         return self.origins[key]
 
 
-def to_yaml(values: Any) -> str:
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False)
+def to_yaml(values: Any, **style: Any) -> str:
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, **style)
 
 
 def read_yaml(name: str, under: Key = ()) -> Document:

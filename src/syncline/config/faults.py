@@ -15,7 +15,7 @@ from syncline.config.document import Document
 from syncline.config.keys import Key, child, choices, describe, dotted, fields, kinds, options
 from syncline.config.schema import Config
 from syncline.config.secrets import redacted, scrub
-from syncline.config.suggest import closest, suggest_keys
+from syncline.config.suggest import closest, suggest
 
 _UNKNOWN = ("extra_forbidden", "invalid_key")
 
@@ -51,7 +51,7 @@ def _message(details: list[ErrorDetails], document: Document) -> str:
     key, annotation, section = _locate(first)
     place = document.origin(key).place
     if first["type"] in _UNKNOWN:
-        return f"{place}: {_unknown(key, list(fields(section)), document)}"
+        return f"{place}: {_unknown(key, first['input'], list(fields(section)), document)}"
     if first["type"] == "missing":
         return f"{place}: {dotted(key)} is missing. Set it to {_wanted(annotation)}."
     value = first["input"]
@@ -81,15 +81,12 @@ def _wanted(annotation: Any) -> str:
     return describe(annotation)
 
 
-def _unknown(key: Key, siblings: list[str], document: Document) -> str:
+def _unknown(key: Key, value: Any, siblings: list[str], document: Document) -> str:
     fault = f'unknown key "{redacted(dotted(key))}".'
     if "\xa0" in str(key[-1]):
         return f"{fault} Replace its no-break space (U+00A0) with a plain space."
-    guesses = suggest_keys(key, siblings)
-    if dotted(key) in guesses:
-        return f"{fault} Only overrides use dots: here, nest each name inside the one before it."
-    if guesses:
-        return f"{fault} Did you mean {' or '.join(guesses)}?"
+    if advice := suggest(key, value, siblings):
+        return f"{fault} {advice}"
     owner = dotted(key[:-1]) or "a config"
     if owner == "algorithm" and (name := str(document.values[owner].get("name", "grpo"))) in ALGORITHMS:
         owner, siblings = name, list(ALGORITHMS[name].read)

@@ -1,6 +1,7 @@
 """From a file, a dict or a Config, and any overrides, to one checked Config."""
 
 import os
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, islice
 from pathlib import Path
@@ -13,6 +14,7 @@ from syncline.config.checkpoint import Rule
 from syncline.config.credentials import HIDDEN
 from syncline.config.document import MAX_DEPTH, Document, Origin, read_yaml
 from syncline.config.faults import explain
+from syncline.config.foreign.table import whose
 from syncline.config.keys import Key, child, dotted, fields, kinds, options
 from syncline.config.overrides import apply_override
 from syncline.config.paths import with_absolute_paths
@@ -91,6 +93,13 @@ def _read(source: str | os.PathLike[str] | Mapping[str, Any] | Config) -> Docume
         raise InputError(
             f'{name}, line 1: a config is made of "key: value" lines, such as "model: owner/name".'
         )
+    if not document.values.keys() <= fields(Config).keys():
+        framework, theirs, ours = whose(document.values)
+        if theirs > 2 + 4 * ours:  # a few such keys in a config of ours get a hint each
+            raise InputError(
+                f"{name} is a config for {framework.name}. Translate it, and train the result: "
+                f"syncline migrate {shlex.quote(name)} > syncline.yaml"
+            )
     return document
 
 

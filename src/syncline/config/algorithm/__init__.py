@@ -52,6 +52,7 @@ ALGORITHMS = {
     ),
     "reward_model": _Algorithm("A reward model", 1e-4, ("loss", *_keys(RankingKeys)), is_online=False),
 }
+_OWNERS = ("grpo", "dpo", "kto")  # between them they have every loss
 _GIVEN_COMPLETIONS = _Algorithm("Distillation", 2e-5, _keys(DivergenceKeys), is_online=False)
 # What distillation reads only where it has rewards to learn from.
 ONLY_WITH_REWARDS = ("loss_type", "beta", "distill_coef", *_keys(ClippedKeys, GrpoKeys))
@@ -103,6 +104,8 @@ class AlgorithmConfig(
                 fault = f'has "{each!s:.40}", which isn\'t' if is_list else "isn't"
                 guesses = get_close_matches(str(each).lower(), own, n=1, cutoff=0.8)
                 fix = f'Did you mean "{guesses[0]}"? Its losses are' if guesses else "Use one of"
+                if owner := next((other for other in _OWNERS if each in ALGORITHMS[other].loss_types), None):
+                    fix = f"For that loss, set algorithm.name={owner}. Otherwise use one of"
                 raise ValueError(f"{fault} a loss of {name}. {fix} {', '.join(own)}")
         return value
 
