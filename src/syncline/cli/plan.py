@@ -99,9 +99,11 @@ def _micro_batches(plan: Plan) -> str:
 def _assumptions(plan: Plan) -> str:
     workload, is_set = plan.topology.workload, plan.config.data.max_length is not None
     answers = "completions" if plan.topology.sampler else "answers"
+    sampled = workload.of_sampler.completion_tokens
     return (
         f"Predictions, for prompts of {workload.prompt_tokens:,} tokens and {answers} of "
         f"{workload.completion_tokens:,}. "
+        + f"The sampler's are for an evaluation's {sampled:,}. " * (sampled > workload.completion_tokens)
         + ("That is all of data.max_length." if is_set else "If samples are longer, set data.max_length.")
     )
 

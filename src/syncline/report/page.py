@@ -67,12 +67,13 @@ def write_report(run_dirs: Sequence[Path], output: Path, ending: str | None = No
 
 
 def _gist(runs: Sequence[History], summaries: list[dict[str, Any]], groups: list[SeedGroup]) -> Iterator[str]:
-    if several := len(runs) > 1:
+    if len(runs) > 1:
         yield from comparison_lines(runs, [each["label"] for each in summaries], groups)
-    for each in summaries:
-        if each["best"]:
-            first, *rest = each["best"].lines()
-            yield from (f"{one_line(each['label'])}: " * several + first, *rest)
+    for each in (each for each in summaries if each["best"]):
+        heading, place, *rest = each["best"].lines()
+        yield from (
+            (f"{one_line(each['label'])}: {heading}", place) if len(runs) > 1 else (heading, place, *rest)
+        )
 
 
 def _render(

@@ -175,7 +175,7 @@ class BaseEngine(ABC, Generic[D]):
         return InputError(
             f"rollout.kv_cache_mb={self.kv_cache_mb or 'auto'} holds {held_tokens} tokens, but one "
             f"prompt and its completion may need {longest}. Set it to "
-            f"{math.ceil(100 * needed_bytes / MB) / 100} or more, or lower rollout.max_completion_length."
+            f"{math.ceil(100 * needed_bytes / MB) / 100} or more, or lower max_completion_length, in rollout or eval."
         )
 
     def _by_tokens(self, request_ids: Sequence[Hashable]) -> dict[tuple[int, ...], list[Hashable]]:
