@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 from syncline.errors import InputError, RunError, SynclineError
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Mapping, Sequence
+    from collections.abc import Callable, Mapping, Sequence
     from os import PathLike
 
     from syncline.algorithms.own_samples import Sample
     from syncline.config.schema import Config
     from syncline.recipes.flow import FlowContext
     from syncline.rewards.scorer import RewardEntry
+    from syncline.run.sources import Datasets
     from syncline.runtime.runtime import Runtime
     from syncline.sandbox.client import run_python
     from syncline.sandbox.testing import run_tests
@@ -48,8 +49,9 @@ _IMPORTED_ON_USE = {
 def train(
     config: str | PathLike[str] | Mapping[str, Any] | Config,
     rewards: Sequence[RewardEntry] | RewardEntry | None = None,
-    dataset: Iterable[Mapping[str, Any]] | None = None,
+    dataset: Datasets | None = None,
     *,
+    eval_dataset: Datasets | None = None,
     tools: Sequence[Callable[..., Any] | str] | None = None,
     environment_factory: Callable[[], Any] | str | None = None,
     agent: Callable[..., Any] | str | None = None,
@@ -58,8 +60,9 @@ def train(
 ) -> dict[str, Any]:
     """Trains as `syncline train` does, resuming if `output_dir` has a checkpoint.
 
-    `rewards` takes the place of the config's, and may hold functions. `dataset` takes the place of
-    data.train, and `tools`, `environment_factory` and `agent` that of the same keys in `episodes`.
+    `rewards` takes the place of the config's, and may hold functions. `dataset` and `eval_dataset` take that of
+    data.train and data.eval, and may be dicts by name. `tools`, `environment_factory` and `agent` take that of the
+    same keys in `episodes`.
     `flow` makes each batch's steps under algorithm.name=flow, and `loss` takes the place of an offline
     algorithm's; see docs/extending.md.
     Returns the latest value of each metric, or an empty dict if the run was already finished.
@@ -80,6 +83,7 @@ def train(
             loaded,
             entries,
             dataset,
+            eval_dataset=eval_dataset,
             tools=tools,
             environment_factory=environment_factory,
             agent=agent,

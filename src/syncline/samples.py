@@ -28,8 +28,8 @@ class Prompt:
     continues: bool = False  # the model goes on from the text of the last message, which is its own
     pictures: Pictures = ()
     source: str = ""  # the name of its source, or of its held-out set
+    source_key: str = ""  # such as "data.eval.1": a source and a held-out set may share a name
     offset: int = 0  # the rows of the sources before that one
-    rewards: frozenset[int] | None = None  # the positions of the run's rewards that score it; None: all
 
     @property
     def index(self) -> int:

@@ -122,6 +122,6 @@ def test_a_run_that_release_began_keeps_its_rows_and_its_args(is_resumed_again, 
     if is_resumed_again:
         state = {"pins": pins_of(state).model_dump(mode="json")}
     state["config"] = {"rewards": [{"args": stored}]}
-    monkeypatch.setattr("syncline.run.task.stored_run_state", lambda _: state)
+    monkeypatch.setattr("syncline.run.sources.stored_run_state", lambda _: state)
     assert [row["prompt"] for row in read_rows(config, "train", None)] == ["(text)", "a", "b"]
     assert with_stored_switches(config, state).rewards[0].args == stored

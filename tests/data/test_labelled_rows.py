@@ -3,7 +3,8 @@
 import pytest
 import transformers
 
-from syncline.data.offline_examples import LabelledAnswers
+from syncline.data.mixture import Mixture
+from syncline.data.offline_examples import LabelledAnswers, warn_if_unbalanced
 from syncline.data.rows import load_rows
 from syncline.errors import InputError
 from tests import tiny
@@ -116,5 +117,6 @@ def test_lopsided_labels_get_a_warning_with_the_weight_that_balances_them(
     read, caplog, good, bad, weights, advice
 ):
     skipped = [{**ROW, "label": False, "weight": 0}] * 3
-    read([{**ROW, "label": at < good} for at in range(good + bad)] + skipped).warn_if_unbalanced(*weights)
+    rows = [{**ROW, "label": at < good} for at in range(good + bad)] + skipped
+    warn_if_unbalanced(Mixture([read(rows)]), *weights)
     assert advice in caplog.text if advice else not caplog.text

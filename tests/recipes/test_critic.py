@@ -14,7 +14,7 @@ from syncline.algorithms.value_loss import explained_variance
 from syncline.checkpoint.convert import convert
 from syncline.config.load import load_config
 from syncline.errors import InputError
-from syncline.run.first_release import without_centring
+from syncline.run.first_release import without_newer_defaults
 from syncline.run.provenance import pins_of
 from tests import command, stock, tiny
 from tests.recipes import plain, runs
@@ -202,6 +202,10 @@ def test_a_run_of_the_first_release_stays_uncentred_at_every_resume():
     config = load_config(load_config({"model": "any", "algorithm": {"name": "ppo"}}), ["max_steps=2"])
     first = {"fingerprints": {}}
     states = {}, first, {"pins": pins_of(first).model_dump(mode="json")}
-    assert [without_centring(config, each).algorithm.center_values for each in states] == [True, False, False]
+    assert [without_newer_defaults(config, each).algorithm.center_values for each in states] == [
+        True,
+        False,
+        False,
+    ]
     with pytest.raises(InputError, match="center_values=true, but the run .* began without it"):
-        without_centring(load_config(config, ["algorithm.center_values=true"]), first)
+        without_newer_defaults(load_config(config, ["algorithm.center_values=true"]), first)

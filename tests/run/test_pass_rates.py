@@ -29,7 +29,8 @@ DYNAMIC, AHEAD = "driver.dynamic_sampling=true", "driver.mode=one_step_off"
 @pytest.fixture
 def configure(quick_config, tmp_path):
     def make(name, *overrides, rows=ROWS):
-        (path := tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        (folder := tmp_path / f"{name}-rows").mkdir(exist_ok=True)
+        (path := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         fixed = [f"data.train={path}", "data.chat=false", f"rewards=[{RIGHT}]", "batch_size=2"]
         return quick_config(name, *fixed, "rollout.max_completion_length=2", *overrides)
 

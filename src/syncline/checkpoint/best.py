@@ -52,7 +52,12 @@ class Ranking:
             return None
         if best.metric not in metrics:
             fix = f"Use one of {', '.join(evaluated)}."
-            if best.metric.startswith("eval/pass@") and "eval/pass@1" not in metrics:
+            of, is_accuracy, _ = best.metric.partition("/pass@")
+            if (
+                is_accuracy
+                and any(name.startswith(f"{of}/") for name in evaluated)
+                and f"{of}/pass@1" not in metrics
+            ):
                 fix = f"No reward told right from wrong: give the one that does `accuracy: true`. {fix}"
                 # That follows from the scores, which mustn't end a run that is under way.
                 if self._has_scored:

@@ -122,7 +122,32 @@ class RewardConfig(Section):
         return {"name": value} if isinstance(value, str) else value
 
 
-class SourceConfig(Section):
+class _WithDefaults(Section):
+    """The checks of `system_prompt` and `chat_template_kwargs`, which the data and each source have."""
+
+    @field_validator("system_prompt", "chat_template_kwargs", check_fields=False)
+    @classmethod
+    def _is_whole(cls, given: Any) -> Any:
+        if HIDDEN in str(given):
+            raise ValueError(f"has {HIDDEN}, which a run stores in place of a key. Give the whole text again")
+        return given
+
+    @field_validator("chat_template_kwargs", check_fields=False)
+    @classmethod
+    def _are_for_the_template(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if "tools" in given:
+            raise ValueError('may not set "tools". Give the rows a "tools" column, or set episodes.tools')
+        if taken := reserved(given):
+            raise ValueError(
+                f'may not set "{taken[0]}", which is not the template\'s to be given. Remove that'
+            )
+        for key in THINKING_SWITCHES:
+            if isinstance(given.get(key), str):
+                raise ValueError(f'has text for "{key}", which a template takes for true. Use true or false')
+        return given
+
+
+class SourceConfig(_WithDefaults):
     path: Text
     """A file, a glob, a folder or a hub dataset. An entry that is only text is short for it."""
     name: Text | None = None
@@ -136,6 +161,10 @@ class SourceConfig(Section):
     """In place of `rewards`, for its rows."""
     chat: bool | None = None
     """In place of `data.chat`, for its rows."""
+    system_prompt: Text | None = None
+    """In place of `data.system_prompt`, for its rows."""
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    """Added to `data.chat_template_kwargs`, for its rows."""
     revision: Text | None = None
     """A branch, tag or commit, if it is on the hub."""
 
@@ -178,7 +207,7 @@ class PassRateConfig(Section):
         return self
 
 
-class DataConfig(Section):
+class DataConfig(_WithDefaults):
     train: Sources | None = None
     """A file, a glob, a folder or a hub dataset, or a list of sources to mix. See [data](data.md)."""
     revision: Text | None = None
@@ -205,27 +234,6 @@ class DataConfig(Section):
     """Tokens of prompt and completion together. By default, and at most, the model's context."""
     pass_rate: PassRateConfig | None = None
     """In RL, draw only the rows [last seen in this range](training.md#pass-rates), and those not yet seen."""
-
-    @field_validator("system_prompt", "chat_template_kwargs")
-    @classmethod
-    def _is_whole(cls, given: Any) -> Any:
-        if HIDDEN in str(given):
-            raise ValueError(f"has {HIDDEN}, which a run stores in place of a key. Give the whole text again")
-        return given
-
-    @field_validator("chat_template_kwargs")
-    @classmethod
-    def _are_for_the_template(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        if "tools" in given:
-            raise ValueError('may not set "tools". Give the rows a "tools" column, or set episodes.tools')
-        if taken := reserved(given):
-            raise ValueError(
-                f'may not set "{taken[0]}", which is not the template\'s to be given. Remove that'
-            )
-        for key in THINKING_SWITCHES:
-            if isinstance(given.get(key), str):
-                raise ValueError(f'has text for "{key}", which a template takes for true. Use true or false')
-        return given
 
     @field_validator("encoding")
     @classmethod

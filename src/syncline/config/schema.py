@@ -97,6 +97,14 @@ class Config(Section):
         return redacted(self.model_dump(mode="json", by_alias=True))
 
     @property
+    def every_reward(self) -> dict[str, RewardConfig]:
+        """Those of `rewards`, and the sources' own, by their places."""
+        lists = {"rewards": self.rewards} | {
+            f"{key}.rewards": each.rewards for key, each in self.data.entries.items()
+        }
+        return {f"{key}[{at}]": each for key, own in lists.items() for at, each in enumerate(own or ())}
+
+    @property
     def has_reference(self) -> bool:
         return bool(self.algorithm.beta or self.roles.reference)
 
@@ -197,12 +205,6 @@ class Config(Section):
             raise ValueError(
                 "checkpoint.save_formats has hf, but with lora a checkpoint holds only the adapters. "
                 "Use flex; final/ has the merged model."
-            )
-        if self.checkpoint.keep_best is not None and self.data.eval is None:
-            raise ValueError("checkpoint.keep_best needs evaluations. Set data.eval, or remove it.")
-        if self.eval.every is not None and self.data.eval is None:
-            raise ValueError(
-                "eval.every has no effect without data.eval. Set data.eval, or remove eval.every."
             )
         if self.eval.early_stopping is not None and self.eval.every is None:
             raise ValueError("eval.early_stopping needs evaluations along the way. Set eval.every.")

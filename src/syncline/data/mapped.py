@@ -137,9 +137,9 @@ def _batches(rows: Iterable[tuple[bytes, int, int]]) -> Iterator[list[tuple[byte
         yield batch
 
 
-def shuffled(seed: int, epoch: int, count: int) -> np.ndarray:
+def shuffled(seed: int, epoch: int, count: int, source: int = 0) -> np.ndarray:
     """The stable argsort of PCG64's first `count` outputs, which NumPy keeps across releases, unlike `permutation`."""
-    generator = np.random.PCG64([seed, epoch])
+    generator = np.random.PCG64([seed, epoch, source] if source else [seed, epoch])
     if count <= _CHUNK:
         return np.argsort(generator.random_raw(count), kind="stable")
     starts = range(0, count, _CHUNK)

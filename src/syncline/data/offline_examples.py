@@ -23,6 +23,7 @@ from syncline.data.forms.offline import (
     pair_of,
 )
 from syncline.data.forms.token_ids import Ids, check_source, may_have_ids
+from syncline.data.mixture import Mixture
 from syncline.data.placing import with_pictures
 from syncline.data.rows import Rows
 from syncline.data.stored_pictures import Stored
@@ -303,18 +304,10 @@ class LabelledAnswers(Preferences):
         example = super()._of_ids(row, given)
         return example and replace(example, chosen_count=int(label_of(row) is not False))
 
-    def warn_if_unbalanced(self, desirable_weight: float, undesirable_weight: float) -> None:
+    def label_counts(self) -> tuple[int, int]:
+        """Of its desirable answers, and of its undesirable ones."""
         counts = Counter(label_of(row) for row in self.rows if self.is_wanted(row))
-        good, bad = counts[True] + counts[None], counts[False] + counts[None]
-        if not (good and bad):
-            fix = 'Check the "label" column, unless that is meant'
-        elif (ratio := good * desirable_weight / (bad * undesirable_weight)) < 2 / 3:
-            fix = f"To balance them, set algorithm.desirable_weight={desirable_weight / ratio:.3g}"
-        elif ratio > 2:
-            fix = f"To balance them, set algorithm.undesirable_weight={undesirable_weight * ratio:.3g}"
-        else:
-            return
-        logger.warning("%s has %d desirable and %d undesirable answers. %s.", self.rows.key, good, bad, fix)
+        return counts[True] + counts[None], counts[False] + counts[None]
 
     def _example(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None:
         if prompt is None:  # it is what the two sides share
@@ -326,6 +319,24 @@ class LabelledAnswers(Preferences):
             sides.append(alone.sequences)
         desirable = 0 if label_of(row) is False else len(sides[0])
         return OfflineExample([each for side in sides for each in side], chosen_count=desirable)
+
+
+def warn_if_unbalanced(data: Mixture[Any], desirable_weight: float, undesirable_weight: float) -> None:
+    """For `LabelledAnswers`, as an epoch draws them."""
+    weights, good, bad = data.weights or [*map(len, data.parts)], 0, 0
+    for part, weight in zip(data.parts, weights, strict=True):
+        assert isinstance(part, LabelledAnswers)
+        passes, counts = weight * len(data) / (sum(weights) * len(part)), part.label_counts()
+        good, bad = good + math.ceil(passes * counts[0]), bad + math.ceil(passes * counts[1])
+    if not (good and bad):
+        fix = 'Check the "label" column, unless that is meant'
+    elif (ratio := good * desirable_weight / (bad * undesirable_weight)) < 2 / 3:
+        fix = f"To balance them, set algorithm.desirable_weight={desirable_weight / ratio:.3g}"
+    elif ratio > 2:
+        fix = f"To balance them, set algorithm.undesirable_weight={undesirable_weight * ratio:.3g}"
+    else:
+        return
+    logger.warning("%s has %d desirable and %d undesirable answers. %s.", data.key, good, bad, fix)
 
 
 def _with_one_bos(chat: Chat, prompt: str, whole: str) -> str:

@@ -25,22 +25,16 @@ class PassRates:
         self._rates = np.zeros(size)
         self._retry_epochs = np.zeros(size, np.int64)  # 0 for a row with no rate
         self._marked: dict[int, tuple[float, int]] = {}  # of the rows that have changed since `mark`
-        self._given: list[float | None] = []  # by the rows' own column
+        self._given = np.full(size if wanted else 0, np.nan)  # by the rows' own column
 
     def is_out_of_range(self, row: int) -> bool:
         if self.wanted is None or not self._retry_epochs[row]:
             return False
         return not self.wanted.min <= self._rates[row] <= self.wanted.max
 
-    def is_due(self, row: int, epoch: int) -> bool:
-        """Whether it is drawn whatever its rate."""
-        return epoch >= self._retry_epochs[row]
-
-    def resting(self, rows: np.ndarray, epoch: int) -> int:
-        """How many of these are passed over in that epoch, whatever happens until then."""
-        assert self.wanted is not None
-        rates = self._rates[rows[self._retry_epochs[rows] > epoch]]
-        return int(((rates < self.wanted.min) | (rates > self.wanted.max)).sum())
+    def rests(self, row: int, epoch: int) -> bool:
+        """Whether it is passed over in that epoch of its source."""
+        return self.is_out_of_range(row) and bool(epoch < self._retry_epochs[row])
 
     @property
     def last_retry_epoch(self) -> int:
@@ -50,10 +44,11 @@ class PassRates:
         self._marked.setdefault(row, (self._rates[row], self._retry_epochs[row]))
         self._set(row, rate, epoch)
 
-    def forget(self) -> None:
+    def forget(self, rows: range) -> None:
         """All but the column's rates, which a resume would bring back."""
-        for row in np.flatnonzero(self._retry_epochs).tolist():
-            self.note(row, self._given[row] if self._given else None, -1)
+        for row in filter(rows.__contains__, np.flatnonzero(self._retry_epochs).tolist()):
+            is_given = self.wanted and not np.isnan(self._given[row])
+            self.note(row, self._given[row] if is_given else None, -1)
 
     def mark(self) -> None:
         self._marked = {}
@@ -78,19 +73,21 @@ class PassRates:
         except (ValueError, LookupError, EOFError) as error:
             raise InputError(f"{folder / NAME}: not the pass rates of these rows ({error!r}).") from error
 
-    def read_column(self, rows: Rows) -> None:
-        """Takes the rows' own `pass_rate`, as if they had been seen just before the first epoch."""
+    def read_column(self, rows: Rows, start: int) -> None:
+        """Takes the rows' own `pass_rate`, as if they had been seen just before the first epoch. `start` is the
+        index of their first among those of all sources."""
         if self.wanted is None or "pass_rate" not in rows.column_names:
             return
         for index, row in enumerate(rows):
             try:
-                self._given.append(_as_rate(row.get("pass_rate")))
+                rate = _as_rate(row.get("pass_rate"))
             except RowError as error:
                 raise rows.fault(index, error) from None
-            self._set(index, self._given[index], -1)
+            self._given[start + index] = np.nan if rate is None else rate
+            self._set(start + index, rate, -1)
 
-    def require_some_in_range(self, key: str) -> None:
-        if self.wanted and all(map(self.is_out_of_range, range(len(self._rates)))):
+    def require_some_in_range(self, rows: range, key: str) -> None:
+        if self.wanted and all(map(self.is_out_of_range, rows)):
             raise InputError(
                 f"data.pass_rate is from {self.wanted.min:g} to {self.wanted.max:g}, and no row of {key} has a "
                 '"pass_rate" in that range. Widen it, or use other rows.'

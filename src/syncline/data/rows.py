@@ -19,7 +19,17 @@ from syncline.data.mapped import mapped_rows
 from syncline.data.packing import pack, unpack
 from syncline.data.sources.reading import Source, read_tables
 from syncline.data.stored_pictures import PictureReader, Stored, with_loaded
-from syncline.data.table import MAX_TEXT_BYTES, TOO_DEEP, Reading, Row, RowError, Table, quoted
+from syncline.data.table import (
+    MAX_TEXT_BYTES,
+    TOO_DEEP,
+    DataSource,
+    Reading,
+    Row,
+    RowError,
+    Table,
+    is_held_out,
+    quoted,
+)
 from syncline.errors import InputError
 from syncline.pictures import Picture
 
@@ -30,8 +40,11 @@ class Rows:
     Each reader gets its own copy of a row. A forked process shares the mapping, and a pickle holds the rows.
     """
 
-    def __init__(self, key: str, first_release_fingerprint: Callable[[], str]) -> None:
-        self.key = key  # "data.train", "data.eval" or "dataset"
+    def __init__(self, source: DataSource, first_release_fingerprint: Callable[[], str]) -> None:
+        # Without what a pickle of the rows might not hold.
+        self.key, self.source = source.key, replace(source, origin=None, rewards=None)
+        # The entries of data.columns that no row has. One source of a list may do without them.
+        self.unmatched: dict[str, InputError] = {}
         # What that release's checkpoints hold in place of `digests`. It reads the source again.
         self.first_release_fingerprint = first_release_fingerprint
         self.column_names: set[str] = set()
@@ -113,7 +126,7 @@ class Rows:
 def load_rows(
     source: Source,
     columns: Mapping[str, str],
-    key: str,
+    key: str | DataSource,
     *,
     chat: bool | None = None,
     first: int | None = None,
@@ -125,6 +138,8 @@ def load_rows(
     `columns` maps our names to the source's. `options` are fields of `Reading`. With `as_written`, the rows keep
     the source's names and forms, and aren't checked.
     """
+    entry = DataSource(key, key) if isinstance(key, str) else key
+    key = entry.key
     rename = Renamer(columns)
     reading = Reading(
         key,
@@ -135,10 +150,10 @@ def load_rows(
     )
 
     def read_again(expected: Collection[str]) -> Iterator[Table]:
-        held_out = None if reading.keeps_every_row else reading.held_out
+        held_out = () if reading.keeps_every_row else reading.held_out
         return read_tables(source, replace(reading, expected=expected, held_out=held_out))
 
-    rows = Rows(key, partial(fingerprint, read_again, columns, bool(chat)))
+    rows = Rows(entry, partial(fingerprint, read_again, columns, bool(chat)))
     name = f"{key}={os.fspath(source)}" if isinstance(source, str | os.PathLike) else key
     pictures = PictureReader(reads_columns=not reading.keeps_every_row)
     standard = dict if as_written else partial(standard_row, rename=rename, chat=chat, pictures=pictures)
@@ -164,12 +179,16 @@ def load_rows(
 
 def _check_mapping(rename: Renamer, rows: Rows, name: str) -> None:
     for new, old in rename.unmatched.items():
-        if new in rows.column_names and rows.key == "data.eval":
+        is_own = new in rows.source.columns
+        if new in rows.column_names and is_held_out(rows.key) and not is_own:
             continue  # one mapping serves both sets, and this one already has our name
+        key = rows.key if is_own else "data"
         fix = "Name one of those."
         if new in rows.column_names and old in (*TEXT_COLUMNS, "answer"):
-            fix = f"The name in the data goes on the right: data.columns.{old}={new}."
-        raise InputError(
-            f'data.columns.{new}={old}, but {name} has no "{old}" column; '
+            fix = f"The name in the data goes on the right: {key}.columns.{old}={new}."
+        rows.unmatched[new] = InputError(
+            f'{key}.columns.{new}={old}, but {name} has no "{old}" column; '
             f"found {quoted(rename.written)}. {fix}"
         )
+        if is_own or not rows.source.is_listed:
+            raise rows.unmatched[new]

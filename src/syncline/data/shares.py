@@ -54,7 +54,9 @@ def _search(weights: tuple[int, ...], most: int) -> tuple[int, ...] | None:
 
     def options(leads: _Leads) -> Iterator[tuple[int, _Leads]]:
         """The sources that may come next, the most pressing first, each with the leads that follow."""
-        room = [(lead - high + most) // weight for (lead, _, high), weight in zip(leads, weights, strict=True)]
+        room = [
+            (lead - high + most) // weight for (lead, _, high), weight in zip(leads, weights, strict=True)
+        ]
         pressed = [source for source, turns in enumerate(room) if not turns]
         if len(pressed) > 1:
             return

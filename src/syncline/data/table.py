@@ -1,7 +1,8 @@
 """The options and the result that all readers of data share, and the limits on a row."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +21,41 @@ class RowError(Exception):
 
 
 @dataclass(frozen=True)
+class DataSource:
+    """A source of training rows, or a held-out set. Its other fields are those of an entry of data.train."""
+
+    key: str  # as messages call it: "data.train", "data.eval.1", "dataset" and so on
+    name: str
+    origin: Any = None  # a path, a hub id or the rows
+    is_listed: bool = False  # it is one of a list or a dict, even if the only one
+    weight: float | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    rewards: Sequence[Any] | None = None
+    chat: bool | None = None
+    system_prompt: str | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    revision: str | None = None
+
+
+def whole_key(key: str) -> str:
+    """That of the list or the dict which has the source, if any."""
+    return re.split(r"\.\d|\[", key)[0]
+
+
+def is_held_out(key: str) -> bool:
+    return whole_key(key) in ("data.eval", "eval_dataset")
+
+
+@dataclass(frozen=True)
 class Reading:
     """How to read a source."""
 
-    key: str  # "data.train", "data.eval" or "dataset"
+    key: str  # a `DataSource`'s
     expected: Collection[str] = ()  # the lower-case column names that a header is likely to hold
     undecoded: Collection[str] = ()  # the lower-case names of those whose pictures are wanted as their files
     revision: str | None = None
     encoding: str | None = None
-    held_out: str | None = None  # data.eval, whose rows are to be left out
+    held_out: Sequence[str] = ()  # the paths of the held-out sets, whose rows are to be left out
     is_glance: bool = False  # only the first few rows are wanted
     # The run was begun by the first release, which left no row out, and its place in the rows must hold.
     # It also took no column for pictures.

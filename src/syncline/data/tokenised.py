@@ -54,7 +54,7 @@ class Tokenised(ABC, Generic[T]):
     ) -> None:
         self.rows, self.tokenizer, self.max_length = rows, tokenizer, max_length
         self.vocab_size, self._encoder = vocab_size or math.inf, Encoder(tokenizer, processor)
-        self.processor, self.defaults = processor, defaults
+        self.processor, self.defaults = processor, defaults.for_source(rows.source)
         self._trials = self._check_rows()
 
     def __len__(self) -> int:

@@ -18,7 +18,7 @@ class Pending(BaseModel):
     """A row that was drawn and not yet trained on."""
 
     draw: int
-    row: int
+    row: int  # among those of all sources
     version: int
     step: int | None = None  # with `epoch`, where the run stood when it was drawn, as rewards are told
     epoch: float | None = None
@@ -33,7 +33,7 @@ class DriverState(BaseModel):
     pending: list[Pending] = []
     off_policy_consumed: int = 0
     dropped_stale: int = 0
-    grader: str | None = None  # the reward by which the rows' pass rates were found
+    graders: dict[int, str | None] = {}  # for each source, the reward by which its pass rates were found
 
 
 class Driver:
@@ -42,7 +42,7 @@ class Driver:
     def __init__(self, stream: PromptStream[Any], budget: Budget, batch_size: int) -> None:
         self.stream, self.budget, self._batch_size = stream, budget, batch_size
         self.unpublished = 0  # batches that made a step since the sampler last got the weights
-        self._batch_started = 0.0
+        self._batch_started, self._source_metrics = 0.0, dict[str, float]()
 
     @property
     def trainer_state(self) -> TrainerState:
@@ -57,7 +57,9 @@ class Driver:
         while not self.is_done:
             self._batch_started = time.perf_counter()
             if draws := self.stream.take(self._batch_size):
-                yield OfflineBatch([example for _, example in draws], self.budget.left)
+                examples = [example for _, example in draws]
+                self._source_metrics = self.stream.source_metrics(each.source for each in examples)
+                yield OfflineBatch(examples, self.budget.left)
 
     def commit(
         self, steps: int, idle_reason: str, is_fault: bool = True, trains_policy: bool = True
@@ -70,6 +72,7 @@ class Driver:
             "skipped_rows": stream.skipped,
             "split_rows": stream.split,
             "step_time": elapsed,
+            **self._source_metrics,
         }
 
     def while_paused(self, use: Callable[[], T]) -> T:

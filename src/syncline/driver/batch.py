@@ -78,6 +78,8 @@ class OfflineBatch(Batch):
 class RolloutBatch(Batch):
     """Scored groups. Its arrays have an entry for each completion, unless they are said to be of tokens."""
 
+    applies_correction = True  # if its recipe doesn't, the log has nothing on importance weights
+
     def __init__(
         self, runtime: Runtime, groups: list[Group], metrics: Record, trainer_version: int | None, room: int
     ) -> None:
@@ -190,7 +192,9 @@ class RolloutBatch(Batch):
         gaps = self._gaps(known := np.flatnonzero(self._has_old))
         names = "sampling/sampling_logp_difference/mean", "sampling/sampling_logp_difference/max"
         metrics = dict(zip(names, mean_and_largest(gaps), strict=True))
-        return metrics | (self._correction.metrics(gaps, self.lengths[known]) if self._correction else {})
+        if self._correction and self.applies_correction:
+            metrics |= self._correction.metrics(gaps, self.lengths[known])
+        return metrics
 
     def _gaps(self, indices: np.ndarray) -> np.ndarray:
         tokens = self._tokens(indices)

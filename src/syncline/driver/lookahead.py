@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from syncline.config.secrets import scrub_keys
-from syncline.data.tokenised import Tokenised
+from syncline.data.mixture import Mixture
 from syncline.data.tokens.parts import image_parts, with_image_parts
 from syncline.errors import InputError
 from syncline.pictures import Picture
@@ -51,7 +51,7 @@ def _record(group: Group, stored: set[Picture]) -> dict[str, Any]:
     places = {key: place for place, key in enumerate(pieces)}
     record = {
         "draw": group.draw,
-        "row": group.prompt.row,
+        "row": group.prompt.index,
         "prompt_ids": group.prompt.token_ids,  # an environment may have added to the row's
         "completions": [_unscored(completion, places, name) for completion in group.completions],
     }
@@ -64,9 +64,7 @@ def _record(group: Group, stored: set[Picture]) -> dict[str, Any]:
     return record | {key: value for key, value in optional.items() if value}
 
 
-def read_lookahead(
-    folder: Path, prompts: Tokenised[Prompt], mended_rows: Collection[int]
-) -> dict[int, Group]:
+def read_lookahead(folder: Path, prompts: Mixture[Prompt], mended_rows: Collection[int]) -> dict[int, Group]:
     """By draw. Rows in flight that the file lacks are sampled again, as are those that now ask something else."""
     if not (folder / NAME).exists():
         return {}

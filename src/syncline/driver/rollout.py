@@ -15,11 +15,11 @@ from syncline.driver.buffer import Draw, StalenessBound
 from syncline.driver.lookahead import dump_lookahead
 from syncline.driver.producer import RolloutProducer
 from syncline.errors import InputError, Stopped, SynclineError
-from syncline.report.metrics import unfiltered_metrics
+from syncline.report.metrics import group_metrics, unfiltered_metrics
 from syncline.rewards.scorer import TrainerState, logged_metrics
 from syncline.rewards.verdicts import pass_rate, verdicts_of
 from syncline.runtime.runtime import Runtime
-from syncline.samples import Group, Prompt, all_failed
+from syncline.samples import Group, Prompt, all_failed, by_source, of_source
 from syncline.sampling import SamplerLost
 from syncline.stopping import stop_signal
 
@@ -40,7 +40,7 @@ class RolloutDriver(Driver):
         self._owed: deque[tuple[int, Prompt]] = deque()  # drawn before a resume, and waiting for room
         self.version = 0
         self._off_policy_consumed = self._dropped_stale = 0
-        self._grader: str | None = None
+        self._graders: dict[int, str | None] = {}
         self._batch: list[Group] = []
         self._marked: list[Draw] = []  # in flight at the last `mark`
         self._interruption: SynclineError | None = None  # of the last publish
@@ -62,7 +62,7 @@ class RolloutDriver(Driver):
         If `state.unpublished`, the trainer must have loaded the checkpoint's published weights as its copy.
         """
         self._off_policy_consumed, self._dropped_stale = state.off_policy_consumed, state.dropped_stale
-        self._grader = state.grader
+        self._graders = dict(state.graders)
         lags = bool(state.unpublished) and self._keeps_published
         self.version = state.version + bool(state.unpublished and not lags)
 
@@ -122,6 +122,7 @@ class RolloutDriver(Driver):
                 metrics |= {"dropped_uniform": len(dropped), **unfiltered_metrics(self._batch + dropped)}
             if self._config.data.pass_rate:
                 metrics["passed_over_rows"] = self.stream.passed_over
+            metrics |= self._by_source()
             comparable = not self.unpublished and not any(draw.restored for draw in draws)
             yield RolloutBatch(
                 self._runtime, self._batch, metrics, self.version if comparable else None, self.budget.left
@@ -167,7 +168,7 @@ class RolloutDriver(Driver):
         pending = [
             Pending(
                 draw=draw.draw,
-                row=draw.prompt.row,
+                row=draw.prompt.index,
                 version=draw.version,
                 step=draw.trainer_state.global_step,
                 epoch=draw.trainer_state.epoch,
@@ -175,7 +176,7 @@ class RolloutDriver(Driver):
             for draw in self._draws
         ]
         pending += [
-            Pending(draw=number, row=prompt.row, version=self.version) for number, prompt in self._owed
+            Pending(draw=number, row=prompt.index, version=self.version) for number, prompt in self._owed
         ]
         unpublished = self.unpublished * self._keeps_published
         first_sync_publishes = self.unpublished > unpublished  # on a resume
@@ -186,7 +187,7 @@ class RolloutDriver(Driver):
             pending=pending,
             off_policy_consumed=self._off_policy_consumed,
             dropped_stale=self._dropped_stale,
-            grader=self._grader,
+            graders=dict(self._graders),
         )
 
     def files(self) -> dict[str, bytes]:
@@ -206,6 +207,12 @@ class RolloutDriver(Driver):
         """Of each of the batch's completions that has tokens."""
         return [found for group in self._batch for each in group.completions if (found := each.version_range)]
 
+    def _by_source(self) -> dict[str, float]:
+        metrics = self.stream.source_metrics(group.source for group in self._batch)
+        for name, groups in by_source(self._batch).items() if self.stream.listed else ():
+            metrics |= of_source(name, logged_metrics(groups) | group_metrics(groups))
+        return metrics
+
     def _assemble(self) -> tuple[list[Draw], list[Group]]:
         """A batch, and the groups that dynamic sampling dropped on the way."""
         driver = self._config.driver
@@ -220,7 +227,8 @@ class RolloutDriver(Driver):
             if all_failed(groups := [draw.group for draw in chosen if draw.group]):
                 uniform = []  # a fault, which dropping would hide
             else:
-                self._note_pass_rates(groups)
+                for own in by_source(groups).values():
+                    self._note_pass_rates(own)
             leaving = set(uniform or chosen)
             self._draws = [draw for draw in self._draws if draw not in leaving]
             if not uniform:
@@ -228,20 +236,22 @@ class RolloutDriver(Driver):
             dropped += [draw.group for draw in uniform if draw.group]
 
     def _note_pass_rates(self, groups: list[Group]) -> None:
-        """Here, and not as they are scored, so that the rows that are drawn next never depend on timing."""
+        """Of one source. Here, and not as they are scored, so that the next rows never depend on timing."""
         if not any(each.reward is not None for group in groups for each in group.completions):
             return
-        grader = self._producer.grader(groups, self._grader)
+        source = self.stream.source_of(groups[0].prompt.index)
+        grader = self._producer.grader(groups, earlier := self._graders.get(source))
         if grader is None and self._config.data.pass_rate:
+            where = f"of {groups[0].prompt.source_key}" if self.stream.listed else "here"
             raise InputError(
-                "data.pass_rate needs a reward that tells right from wrong, and none here does. Set accuracy: true "
-                "on the one whose score of 1 or more means a right answer, or remove data.pass_rate."
+                f"data.pass_rate needs a reward that tells right from wrong, and none {where} does. "
+                "Set accuracy: true on the one whose score of 1 or more means a right answer, or remove data.pass_rate."
             )
-        if self._grader not in (None, grader):
-            self.stream.rates.forget()
-        self._grader = grader
+        if earlier not in (None, grader):
+            self.stream.forget_pass_rates(source)
+        self._graders[source] = grader
         for group, verdicts in zip(groups, verdicts_of(groups, grader) if grader else (), strict=False):
-            self.stream.note_pass_rate(group.prompt.row, pass_rate(verdicts))
+            self.stream.note_pass_rate(group.prompt.index, pass_rate(verdicts))
 
     def _wait_for(self, find: Callable[[], T | None]) -> T:
         return self._recovering(lambda: self._producer.wait_for(find))

@@ -181,7 +181,9 @@ def _as_url(part: dict[str, Any]) -> dict[str, Any]:
 def _max_concurrency(config: Config) -> int:
     given, allowed = config.episodes.max_concurrency, raise_open_files()
     # Under async, the episodes of training keep their processes during an evaluation.
-    each = _FILES_EACH * (2 if config.driver.mode == "async" and config.data.eval else 1)
+    each = _FILES_EACH * (
+        2 if config.driver.mode == "async" and (config.data.eval or config.eval.every) else 1
+    )
     room = max(1, (allowed - _OTHER_FILES) // each)
     if given == "auto":
         return min(_MOST_AGENTS, psutil.virtual_memory().total // _AGENT_BYTES, room)

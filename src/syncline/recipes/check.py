@@ -34,7 +34,8 @@ from syncline.pretrained.rows import with_rows
 from syncline.recipes.comparisons import Finding, compare_gradients, compare_greedy, compare_outputs
 from syncline.recipes.objectives import prepare
 from syncline.rewards.entries import reward_models
-from syncline.run.task import load_own_loss, read_rows, tokenised
+from syncline.run.sources import all_rewards, read_sources
+from syncline.run.task import load_own_loss, mixed
 from syncline.runtime.fresh import fresh_tensors
 from syncline.runtime.inputs import Inputs, read_model
 from syncline.runtime.loading import Weights, model_weights, starting_weights
@@ -74,9 +75,9 @@ def check(config: Config, layers: int | None) -> list[Finding]:
         config.model_copy(update={"algorithm": uncapped}),
         _FLOAT32 + _UNCUT if is_online else ["dtype=float32"],
     )
-    rows = read_rows(config, "train", None)
-    models = reward_models(config.rewards)
-    whole = read_model(config, models, must_fit="step" if layers is None else None, rows=[rows])
+    rows = read_sources(config, "train", None)
+    models = reward_models(all_rewards(config))
+    whole = read_model(config, models, must_fit="step" if layers is None else None, rows=rows)
     split = whole if layers is None else _shortened(whole, layers)
     alone, sources = _in_one_process(split), starting_weights(whole).sources
     if config.lora is not None:  # as adapters start, B is zero, and so would A's gradient be
@@ -88,7 +89,7 @@ def check(config: Config, layers: int | None) -> list[Finding]:
     in_step = ["policy", "teacher"] if config.algorithm.name == "distill" else ["policy"]
     names = in_step if is_online else list(split.topology.roles)
     weights = Weights({name: sources[name] for name in names})
-    stream = PromptStream(tokenised(whole, rows), shuffle=config.data.shuffle, seed=config.seed, epochs=None)
+    stream = PromptStream(mixed(whole, rows), shuffle=config.data.shuffle, seed=config.seed, epochs=None)
     draws, trial = stream.take(config.batch_size), _online_trial if is_online else _offline_trial
     expected = trial(_holding(alone, names), weights, draws, [])
     found = trial(_holding(split, names), weights, draws, expected.sequences)

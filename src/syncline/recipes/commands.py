@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from syncline.config.schema import Config
+from syncline.data.table import whole_key
 from syncline.episodes.host import Source
 from syncline.errors import InputError
 from syncline.recipes.distill import distill_recipe
@@ -21,10 +22,11 @@ from syncline.report.progress import Progress
 from syncline.report.trackers import require_trackers
 from syncline.rewards.scorer import RewardEntry, TrainerState
 from syncline.run.attempts import Recipe, require_output_dir, run_recipe
-from syncline.run.first_release import with_stored_switches, without_centring, without_replay
+from syncline.run.first_release import with_stored_switches, without_newer_defaults
 from syncline.run.provenance import Provenance, recall, stored_run_state
 from syncline.run.results import for_evaluation
-from syncline.run.task import Dataset, Task, read_rows, tokenised
+from syncline.run.sources import Datasets, own_rewards, read_sources, sources_of
+from syncline.run.task import Task, mixed
 from syncline.run.time_limit import TimeLimit
 from syncline.run.untrained import refuse_untrained
 from syncline.runtime.inputs import Inputs, read_model
@@ -38,8 +40,9 @@ RECIPES: dict[str, Recipe] = {"grpo": grpo, "rloo": rloo, "ppo": ppo, "online_dp
 def train(
     config: Config,
     rewards: Sequence[RewardEntry],
-    dataset: Dataset | None,
+    dataset: Datasets | None,
     *,
+    eval_dataset: Datasets | None = None,
     tools: Sequence[Source] | Source | None = None,
     environment_factory: Source | None = None,
     agent: Source | None = None,
@@ -52,16 +55,18 @@ def train(
     require_trackers(config.log)
     require_flow(config, flow)
     require_output_dir(config)
+    if eval_dataset is None and config.data.eval is None:
+        _refuse_evaluation_keys(config)
     name, state = config.algorithm.name, stored_run_state(config)
     given = {"rewards": rewards, "tools": tools, "environment_factory": environment_factory, "agent": agent}
     if not config.algorithm.is_online and (idle := [key for key, value in given.items() if value]):
         raise InputError(f"{idle[0]} has no effect with {config.algorithm.setting}. Remove it.")
     written = config
-    for as_it_began in (with_stored_switches, without_replay, without_centring):
-        config = as_it_began(config, state)
+    config = without_newer_defaults(with_stored_switches(config, state), state)
     rewards = config.rewards if rewards is written.rewards else rewards
     code = {
         "rewards": rewards,
+        **own_rewards(sources_of(config, "train", dataset)),
         "episodes.tools": config.episodes.tools if tools is None else tools,
         "episodes.environment_factory": environment_factory or config.episodes.environment_factory,
         "episodes.agent": agent or config.episodes.agent,
@@ -74,44 +79,71 @@ def train(
     }
     provenance = recall(config, code, state)
     with (
-        Task(config, rewards, tools, environment_factory, agent, loss) as task,
+        Task(
+            config,
+            rewards,
+            tools,
+            environment_factory,
+            agent,
+            loss,
+            dataset=dataset,
+            eval_dataset=eval_dataset,
+        ) as task,
         ending_its_processes(flow) as flow,
     ):
         recipe: Recipe = partial(offline, own_loss=task.own_loss)
         if task.scorer and name == "distill":
-            recipe = distill_recipe(config, task.scorer.weighted, len(task.toolbox.rewards))
+            recipe = distill_recipe(config, task.weighted_rewards, len(task.toolbox.rewards))
         elif task.scorer:
             recipe = RECIPES[name] if flow is None else partial(run_flow, flow)
-        inputs = _read_inputs(provenance, task, dataset, state)
+        inputs = _read_inputs(provenance, task, dataset, eval_dataset, state)
         return run_recipe(recipe, evaluate_held_out, inputs, task, provenance, limit)
 
 
+def _refuse_evaluation_keys(config: Config) -> None:
+    """Not as the config is read, since a script may bring the rows."""
+    keys = {"checkpoint.keep_best": config.checkpoint.keep_best, "eval.every": config.eval.every}
+    if idle := [key for key, value in keys.items() if value is not None]:
+        raise InputError(
+            f"{idle[0]} has no effect without data.eval. Set data.eval, pass eval_dataset from Python, "
+            f"or remove {idle[0]}."
+        )
+
+
 def _read_inputs(
-    provenance: Provenance, task: Task, dataset: Dataset | None, state: dict[str, Any]
+    provenance: Provenance,
+    task: Task,
+    dataset: Datasets | None,
+    eval_dataset: Datasets | None,
+    state: dict[str, Any],
 ) -> Inputs:
     """Fills in the task's rows."""
     config = provenance.pinned_config()
-    rows = read_rows(config, "train", task.scorer, dataset, state=state)
-    eval_rows = read_rows(config, "eval", task.scorer, state=state) if config.data.eval else None
-    provenance.note_rows(rows, eval_rows)
-    may_see = rows.has_pictures or task.toolbox.episodes is not None or config.algorithm.name == "flow"
+    rows = read_sources(config, "train", task.scorer, dataset, eval_dataset=eval_dataset, state=state)
+    evaluates = eval_dataset is not None or config.data.eval is not None
+    eval_rows = read_sources(config, "eval", task.scorer, eval_dataset, state=state) if evaluates else []
+    provenance.note_rows(*rows, *eval_rows)
+    has_pictures = any(each.has_pictures for each in rows)
+    may_see = has_pictures or task.toolbox.episodes is not None or config.algorithm.name == "flow"
     inputs = read_model(
         config,
         provenance.pinned_rewards(task.reward_models),
         started=provenance.recorded.started,
-        rows=[rows] if eval_rows is None else [rows, eval_rows],
-        is_text_only=not may_see and not (eval_rows and eval_rows.has_pictures),
+        rows=rows + eval_rows,
+        is_text_only=not may_see and not any(each.has_pictures for each in eval_rows),
     )
     for role in () if may_see else inputs.topology.roles.values():
         if (tower := role.spec.source.tower) != "frozen":
             key = f"{role.key}.model.tower".removeprefix(".")
-            raise InputError(f"{key}={tower} has no effect, as {rows.key} has no pictures. Remove it.")
-    task.train = tokenised(inputs, rows, task.toolbox)
-    if not state:  # a run under way can't be mended
-        refuse_untrained(inputs, task.train)
+            raise InputError(
+                f"{key}={tower} has no effect, as {whole_key(rows[0].key)} has no pictures. Remove it."
+            )
+    task.train = mixed(inputs, rows, task.toolbox)
+    for part in () if state else task.train.parts:  # a run under way can't be mended
+        refuse_untrained(inputs, part)
     if task.scorer and not provenance.recorded.first_release:  # a run under way can't be given another model
         require_every_id(inputs.topology.companions.values(), inputs.spec)
-    task.held_out = None if eval_rows is None else tokenised(inputs, eval_rows, task.toolbox)
+    task.held_out = mixed(inputs, eval_rows, task.toolbox) if eval_rows else None
     return inputs
 
 
@@ -125,9 +157,9 @@ def evaluate(config: Config, shown_samples: int | None, save: Path | None = None
     if save:
         require_new_file(save)
     with Task(config, config.rewards) as task, Progress() as progress:
-        rows = read_rows(config, "eval", task.scorer)
-        inputs = read_model(config, task.reward_models, trains=False, rows=[rows])
-        task.held_out = tokenised(inputs, rows, task.toolbox)
+        rows = read_sources(config, "eval", task.scorer)
+        inputs = read_model(config, task.reward_models, trains=False, rows=rows)
+        task.held_out = mixed(inputs, rows, task.toolbox)
         with Runtime.open(inputs, starting_weights(inputs)) as runtime:
             task.use(runtime)
             if task.scorer:

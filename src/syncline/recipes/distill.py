@@ -1,7 +1,7 @@
 """Distillation on the student's own samples, alone or beside rewards. On given completions, it trains as SFT does."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from syncline.recipes.grpo import grpo_loss, grpo_samples
 from syncline.run.attempts import Recipe
 from syncline.run.run import Run
 from syncline.runtime.runtime import Runtime
-from syncline.samples import Group
+from syncline.samples import Group, by_source, of_source
 from syncline.stopping import raise_if_overdue
 
 logger = logging.getLogger(__name__)
@@ -45,8 +45,8 @@ def distill_recipe(config: Config, weighted: int, of_episodes: int) -> Recipe:
 
 def _alone(runtime: Runtime, run: Run) -> None:
     loss = DistillLoss(run.config.algorithm.teacher_share)
-    runtime.inputs.correction = None  # or the log would describe importance weights that nothing applies
     for batch in run.batches():
+        batch.applies_correction = False
         samples = batch.pack(np.flatnonzero(batch.counts), PackedBatch)
         for span in batch.passes(batch.cut()):
             minibatch = samples.within(span)
@@ -64,25 +64,35 @@ def _beside_rewards(runtime: Runtime, run: Run) -> None:
             batch.log_minibatch(finish_step(runtime, batch, minibatch, policy_loss, logprobs), span)
 
 
-def sampled_metrics(runtime: Runtime, groups: Sequence[Group]) -> dict[str, float]:
+def sampled_metrics(runtime: Runtime, groups: Sequence[Group], listed: Sequence[str]) -> dict[str, float]:
     """Of an evaluation's samples, at the temperature of training."""
-    rows = [
-        [
-            (each.after(group.prompt), each.token_ids, each.sampled, each.shown(group.prompt))
-            for c in group.completions
-            for each in c.sequences
+    rows = {
+        name: [
+            [
+                (each.after(group.prompt), each.token_ids, each.sampled, each.shown(group.prompt))
+                for c in group.completions
+                for each in c.sequences
+            ]
+            for group in own
         ]
-        for group in groups
-    ]
-    return mean_divergence(runtime, rows, runtime.config.rollout.temperature)
+        for name, own in by_source(groups).items()
+    }
+    return mean_divergence(runtime, rows, runtime.config.rollout.temperature, listed)
 
 
-def mean_divergence(runtime: Runtime, rows: Sequence[Sequence[Any]], temperature: float) -> dict[str, float]:
-    """Over all the rows' tokens, a batch at a time."""
-    total, count, size = 0.0, 0, runtime.config.batch_size
-    for start in range(0, len(rows), size):
-        raise_if_overdue()
-        sequences = [each for row in rows[start : start + size] for each in row if len(each[1])]
-        divergences = runtime.divergences(PackedBatch.of(sequences, temperature))
-        total, count = total + divergences.sum(), count + len(divergences)
-    return {"divergence": float(total / count)} if count else {}
+def mean_divergence(
+    runtime: Runtime, sets: Mapping[str, Sequence[Sequence[Any]]], temperature: float, listed: Sequence[str]
+) -> dict[str, float]:
+    """Over all the tokens of the sets' rows, a batch at a time, and over those of each `listed` set."""
+    totals, counts, size = dict.fromkeys(sets, 0.0), dict.fromkeys(sets, 0), runtime.config.batch_size
+    for name, rows in sets.items():
+        for start in range(0, len(rows), size):
+            raise_if_overdue()
+            sequences = [each for row in rows[start : start + size] for each in row if len(each[1])]
+            divergences = runtime.divergences(PackedBatch.of(sequences, temperature))
+            totals[name] += float(divergences.sum())
+            counts[name] += len(divergences)
+    metrics = {"divergence": sum(totals.values()) / count} if (count := sum(counts.values())) else {}
+    for name in filter(counts.get, listed):
+        metrics |= of_source(name, {"divergence": totals[name] / counts[name]})
+    return metrics

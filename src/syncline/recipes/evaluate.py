@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from syncline.config.schema import Config
 from syncline.driver.groups import sample_groups
 from syncline.recipes.distill import mean_divergence, sampled_metrics
 from syncline.recipes.offline import held_out_metrics
@@ -9,7 +10,7 @@ from syncline.report.metrics import group_metrics, pass_metrics
 from syncline.rewards.scorer import TrainerState, logged_metrics
 from syncline.run.task import Task
 from syncline.runtime.runtime import Runtime
-from syncline.samples import Group, Prompt
+from syncline.samples import Group, OfflineExample, Prompt, by_source, of_source
 from syncline.sampling import Sampling
 
 
@@ -23,14 +24,19 @@ def _given(runtime: Runtime, task: Task) -> dict[str, float]:
     data = task.held_out
     assert data is not None
     examples = [example for row in range(len(data)) if (example := data[row]) is not None]
+    sets = by_source(examples)
     if runtime.config.algorithm.name == "distill":
-        metrics = mean_divergence(runtime, [example.sequences for example in examples], 1.0)
+        rows = {name: [example.sequences for example in own] for name, own in sets.items()}
+        metrics = mean_divergence(runtime, rows, 1.0, data.listed)
     else:
-        metrics = held_out_metrics(runtime, examples, task.own_loss)
-    return metrics | {
-        "skipped_rows": len(data) - len(examples),
-        "split_rows": sum(example.is_split for example in examples),
-    }
+        metrics = held_out_metrics(runtime, examples, task.own_loss, data.listed)
+
+    def counts(size: int, used: list[OfflineExample]) -> dict[str, float]:
+        return {"skipped_rows": size - len(used), "split_rows": sum(example.is_split for example in used)}
+
+    for name, part in zip(data.listed, data.parts, strict=False):
+        metrics |= of_source(name, counts(len(part), sets[name]))
+    return metrics | counts(len(data), examples)
 
 
 def _with_room(runtime: Runtime, prompt: Prompt) -> Prompt:
@@ -39,20 +45,36 @@ def _with_room(runtime: Runtime, prompt: Prompt) -> Prompt:
 
 
 def _sampled(runtime: Runtime, task: Task, state: TrainerState) -> tuple[dict[str, float], list[Group]]:
-    """Each row gets the same noise at every evaluation, so a change in the score is the weights' doing."""
+    """Each row gets the same noise at every evaluation, so a change in the score is the weights' doing.
+    No set's noise depends on the others."""
     config, prompts, scorer = runtime.config, task.held_out, task.scorer
     assert prompts is not None and scorer is not None
     own = config.eval_rollout
     sampling = Sampling(own.temperature, own.top_k, own.top_p, own.stop)
-    draws = [(row, _with_room(runtime, prompt)) for row in range(len(prompts)) if (prompt := prompts[row])]
+    draws = [
+        (prompt.row, _with_room(runtime, prompt)) for at in range(len(prompts)) if (prompt := prompts[at])
+    ]
     size, stream = config.eval.num_generations, (config.seed, "eval")
     groups = sample_groups(runtime, runtime.detokenizer, draws, size, sampling, stream, task.toolbox.episodes)
     scorer.score(groups, state)
-    metrics, best = logged_metrics(groups) | group_metrics(groups), config.checkpoint.keep_best
-    if verdicts := scorer.verdicts(groups, best is not None and best.metric.startswith("eval/pass@")):
-        metrics |= pass_metrics(verdicts)
-        for group, row in zip(groups, verdicts, strict=True):
+    metrics, verdicts = logged_metrics(groups) | group_metrics(groups), []
+    for part, (name, its_groups) in zip(prompts.parts, by_source(groups).items(), strict=True):
+        its_verdicts = scorer.verdicts(its_groups, _wants_accuracy(config, name)) or []
+        verdicts += its_verdicts
+        for group, row in zip(its_groups, its_verdicts, strict=False):
             group.verdicts = row
+        if prompts.listed:
+            figures = logged_metrics(its_groups) | group_metrics(its_groups)
+            figures |= pass_metrics(its_verdicts) if its_verdicts else {}
+            metrics |= of_source(name, figures | {"skipped_rows": len(part) - len(its_groups)})
+    if verdicts:  # of the sets that have a reward to tell
+        metrics |= pass_metrics(verdicts)
     if config.algorithm.name == "distill":
-        metrics |= sampled_metrics(runtime, groups)
+        metrics |= sampled_metrics(runtime, groups, prompts.listed)
     return metrics | {"skipped_rows": len(prompts) - len(draws)}, groups
+
+
+def _wants_accuracy(config: Config, name: str) -> bool:
+    """Whether the run is steered by the pass@k of that set, or of all."""
+    watchers = filter(None, [config.checkpoint.keep_best, config.eval.early_stopping])
+    return any(str(each.metric).startswith(("eval/pass@", f"eval/sources/{name}/pass@")) for each in watchers)

@@ -26,6 +26,8 @@ class Objective(NamedTuple):
     loss: Loss
     divisor: float
     metrics: Callable[[np.ndarray], dict[str, float]]  # of the policy's outputs
+    sources: list[str]  # of each sequence
+    take: Callable[[np.ndarray], "Objective"]  # the same, for the sequences at these places
 
 
 class _Answer(NamedTuple):
@@ -50,18 +52,28 @@ def prepare(
     has_reference = runtime.config.has_reference  # a user's loss may do without
     batch, loss = build(runtime.inputs, packed, answers, forward if has_reference else _zeros)
 
-    def metrics(outputs: np.ndarray) -> dict[str, float]:
-        found = loss.metrics(outputs, batch).items()
-        return {
-            name: value for name, value in found if has_reference or not name.startswith(("rewards/", "kl"))
-        }
+    own = None
+    if own_loss is not None:
+        samples = _samples(runtime, answers, batch, loss)
+        items = samples if bundle == 1 else zip(samples[::2], samples[1::2], strict=True)
+        own = pack_samples(items, runtime.inputs.spec.config.vocab_size, 1.0)
 
-    if own_loss is None:
-        return Objective(batch, loss, loss.divisor(batch), metrics)
-    samples = _samples(runtime, answers, batch, loss)
-    items = samples if bundle == 1 else zip(samples[::2], samples[1::2], strict=True)
-    packed = pack_samples(items, runtime.inputs.spec.config.vocab_size, 1.0)
-    return Objective(packed, own_loss, loss.divisor(batch), metrics)
+    def objective(batch: PackedBatch, own: PackedBatch | None) -> Objective:
+        def metrics(outputs: np.ndarray) -> dict[str, float]:
+            found = loss.metrics(outputs, batch).items()
+            return {
+                name: value
+                for name, value in found
+                if has_reference or not name.startswith(("rewards/", "kl"))
+            }
+
+        def take(chosen: np.ndarray) -> Objective:
+            return objective(batch.take(chosen), own and own.take(chosen))
+
+        sources = [answers[at].example.source for at in batch.indices]
+        return Objective(own or batch, own_loss or loss, loss.divisor(batch), metrics, sources, take)
+
+    return objective(batch, own)
 
 
 def _zeros(batch: PackedBatch, model: str) -> np.ndarray:

@@ -15,7 +15,8 @@ from syncline.pipeline.schedules import Schedule, make_schedule
 from syncline.report.example import Piece
 from syncline.rewards.entries import reward_models
 from syncline.run.example import example_pieces
-from syncline.run.task import read_rows, tokenised
+from syncline.run.sources import all_rewards, read_sources
+from syncline.run.task import mixed
 from syncline.runtime.hardware import find_hardware
 from syncline.runtime.inputs import read_model
 from syncline.runtime.role_models import find_models
@@ -63,7 +64,7 @@ def make_plan(config: Config, gpus: int | None = None, gpu_bytes: int | None = N
     """With `gpus` or `gpu_bytes`, it is for GPUs whatever the config's device."""
     if gpus or gpu_bytes:
         config = load_config(config, ["device=cuda"])
-    models = find_models(config, reward_models(config.rewards))
+    models = find_models(config, reward_models(all_rewards(config)))
     hardware = Hardware(gpu_bytes) if gpu_bytes else find_hardware(config, needs_device=False)
     overrides, is_found = pick_layout(config, models, hardware, gpus) if gpus else ([], True)
     config = load_config(config, overrides) if overrides else config
@@ -122,9 +123,9 @@ def _other_models(topology: Topology) -> list[OtherModel]:
 def plan_example(plan: Plan) -> list[Piece]:
     """From the first rows alone, so that a large dataset is neither read nor downloaded."""
     config = plan.config
-    rows = read_rows(config, "train", None, first=EXAMPLE_ROWS)
+    rows = read_sources(config, "train", None, first=EXAMPLE_ROWS)
     inputs = read_model(
-        config, reward_models(config.rewards), planned_for=plan.topology.hardware, rows=[rows]
+        config, reward_models(all_rewards(config)), planned_for=plan.topology.hardware, rows=rows
     )
     with Toolbox(config) as toolbox:
-        return example_pieces(tokenised(inputs, rows, toolbox), config)
+        return example_pieces(mixed(inputs, rows, toolbox), config)

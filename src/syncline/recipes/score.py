@@ -13,7 +13,8 @@ from syncline.errors import InputError
 from syncline.processes.values import shown
 from syncline.rewards.scorer import Fault, TrainerState
 from syncline.run.results import for_evaluation
-from syncline.run.task import Task, read_rows, tokenised
+from syncline.run.sources import read_sources
+from syncline.run.task import Task, mixed
 from syncline.runtime.hardware import find_hardware
 from syncline.runtime.inputs import Inputs, read_model
 from syncline.runtime.loading import starting_weights
@@ -55,13 +56,14 @@ def score(config: Config, trial: Trial) -> Scored:
         assert scorer is not None
         _require_scorable(task, trial)
         scorer.faults, needs_weights = [], bool(trial.sampled or task.reward_models)
-        rows = read_rows(config, trial.split, scorer, first=max(trial.rows, _ROWS_READ), state={})
+        rows = read_sources(config, trial.split, scorer, first=max(trial.rows, _ROWS_READ), state={})
         hardware = None if needs_weights else find_hardware(config, needs_device=False)
-        inputs = read_model(config, task.reward_models, trains=False, planned_for=hardware, rows=[rows])
-        data = tokenised(inputs, rows, task.toolbox)
-        draws = list(islice(((row, p) for row in range(len(data)) if (p := data[row])), trial.rows))
+        inputs = read_model(config, task.reward_models, trains=False, planned_for=hardware, rows=rows)
+        data, draws = mixed(inputs, rows, task.toolbox), list[tuple[int, Prompt]]()
+        for span in data.spans:
+            draws += islice(((row, prompt) for row in span if (prompt := data[row])), trial.rows)
         if not draws:
-            raise InputError(f"{rows.place(0)}: {data.why_skipped(0)}")
+            raise InputError(f"{data.place(0)}: {data.parts[0].why_skipped(0)}")
         groups = [] if trial.sampled else [_given(inputs, *draw, trial) for draw in draws]
         with Runtime.open(inputs, starting_weights(inputs)) if needs_weights else nullcontext() as runtime:
             if runtime is not None:

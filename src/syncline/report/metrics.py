@@ -106,7 +106,13 @@ def prompt_text(prompt: Prompt) -> str:
 def sample_records(step: int, group: Group, index: int, advantage: float) -> list[dict[str, Any]]:
     """One for each sequence of the group's completion at that index."""
     completion, number = group.completions[index], group.draw * len(group.completions) + index
-    head = {"step": step, "row": group.prompt.row, "group": group.draw, "episode": number}
+    head = {
+        "step": step,
+        "source": group.source,
+        "row": group.prompt.row,
+        "group": group.draw,
+        "episode": number,
+    }
     tail: dict[str, Any] = {"reward": completion.reward, "scores": completion.scores, "advantage": advantage}
     if completion.episode and completion.episode.fault:
         tail["episode_error"] = completion.episode.fault

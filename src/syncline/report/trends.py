@@ -48,7 +48,7 @@ class Trends:
 
     def __init__(self, config: Config) -> None:
         self._needs_rewards = config.algorithm.needs_rewards
-        self._has_costs = any(reward.weight < 0 for reward in config.rewards)
+        self._has_costs = any(reward.weight < 0 for reward in config.every_reward.values())
         self._rewards: dict[str, _Curve] = {}
         self._total, self._entropy, self._uniform = _Curve(), _Curve(), _Curve()
         self._batches = self._step = 0

@@ -6,7 +6,7 @@ import math
 import statistics
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -54,8 +54,14 @@ class Scorer(AbstractContextManager["Scorer"]):
     """Calls a run's rewards, from any thread. It holds child processes until `close()`. `stop` is `rollout.stop`."""
 
     def __init__(
-        self, entries: Sequence[RewardEntry], stop: Sequence[str] = (), *, normalizes_each: bool = False
+        self,
+        entries: Sequence[RewardEntry],
+        stop: Sequence[str] = (),
+        *,
+        normalizes_each: bool = False,
+        positions: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
+        """By each source's key, `positions` has those of the entries that score its rows. By default all do."""
         read, self._stop = read_entries(entries), tuple(stop)
         places: dict[str, tuple[Runner, int]] = {}
         functions = [reward for reward in read if not reward.is_model]
@@ -76,13 +82,12 @@ class Scorer(AbstractContextManager["Scorer"]):
         }
         self._signatures = {name: runner.signatures[index] for name, (runner, index) in self._places.items()}
         self.weights = {each.name: each.weight for each in self._rewards}
-        self._weights = self.weights if normalizes_each else None
+        self._normalizes_each = normalizes_each
+        self._by_source = {key: [self._rewards[at] for at in own] for key, own in (positions or {}).items()}
         self.names = [reward.name for reward in self._rewards]
-        self.weighted = sum(bool(reward.weight) for reward in self._rewards)  # the others are only measured
         self.models = [reward for reward in self._rewards if reward.is_model]
         # The function that scores with each of those, by name. The run adds them once its workers hold the models.
         self.reward_models: dict[str, Callable[[Sequence[Group]], list[Outcome]]] = {}
-        self._functions = [reward for reward in self._rewards if not reward.is_model]
         # With a list here, failures go to it in place of warnings, and a function's exception is one more of them.
         self.faults: list[Fault] | None = None
         self._columns: set[str] = set()
@@ -95,10 +100,15 @@ class Scorer(AbstractContextManager["Scorer"]):
     def close(self) -> None:
         self._stack.close()
 
+    def rewards_of(self, key: str) -> list[Reward]:
+        """Those that score the rows of the source with that key."""
+        return self._by_source.get(key, self._rewards)
+
     def check_columns(self, columns: set[str], key: str) -> None:
         """Refuses data that lacks a column some function needs. `key` names the data, as in the config."""
-        for reward in self._functions:
-            check_columns(reward, self._signatures[reward.name], columns, key)
+        for reward in self.rewards_of(key):
+            if not reward.is_model:
+                check_columns(reward, self._signatures[reward.name], columns, key)
         self._columns |= columns  # so that a batch whose rows all lack a column still passes it, as None
 
     def score(self, groups: Sequence[Group], state: TrainerState) -> dict[str, float]:
@@ -111,7 +121,8 @@ class Scorer(AbstractContextManager["Scorer"]):
             _Request(reward, group, completions)
             for reward in self._rewards
             for group in groups
-            if (completions := list(filter(_is_finished, group.completions)))
+            if any(reward is own for own in self.rewards_of(group.prompt.source_key))
+            and (completions := list(filter(_is_finished, group.completions)))
         ]
         with self._lock:
             answers = self._ask_functions([r for r in sound if not r.reward.is_model], state)
@@ -119,29 +130,31 @@ class Scorer(AbstractContextManager["Scorer"]):
             if requests := [request for request in sound if request.reward is reward]:
                 asked = [replace(request.group, completions=request.completions) for request in requests]
                 answers += zip(requests, self.reward_models[reward.name](asked), strict=True)
-        unscored: dict[str, float | None] = dict.fromkeys(self.names, math.nan)
         for group in groups:
-            group.logged, group.weights = {}, self._weights
+            weights = {reward.name: reward.weight for reward in self.rewards_of(group.prompt.source_key)}
+            unscored: dict[str, float | None] = dict.fromkeys(weights, math.nan)
+            group.logged, group.weights = {}, weights if self._normalizes_each else None
             for completion in group.completions:
                 completion.scores, completion.extras, completion.failed = unscored.copy(), {}, False
         faults = _record(sorted(answers, key=lambda answer: answer[0].reward.position))
         (_warn_of if self.faults is None else self.faults.extend)(faults)
         for group in groups:
-            _settle(group, self._rewards)
+            _settle(group, self.rewards_of(group.prompt.source_key))
         return logged_metrics(groups)
 
     def verdicts(
         self, groups: Sequence[Group], is_asked_for: bool = False
     ) -> list[list[float | None]] | None:
-        """For scored groups, how right each completion is, from 0 to 1. None if no reward tells."""
+        """For one source's scored groups, how right each completion is, from 0 to 1. None if no reward tells."""
         grader = self.grader(groups, is_asked_for=is_asked_for)
         return None if grader is None else verdicts_of(groups, grader)
 
     def grader(
         self, groups: Sequence[Group], earlier: str | None = None, is_asked_for: bool = False
     ) -> str | None:
-        """The name of the reward that tells right from wrong in these scored groups, if one does."""
-        return find_grader(groups, self._rewards, self._signatures, is_asked_for, earlier)
+        """The name of the reward that tells right from wrong in these scored groups of one source, if one does."""
+        rewards = self.rewards_of(groups[0].prompt.source_key) if groups else self._rewards
+        return find_grader(groups, rewards, self._signatures, is_asked_for, earlier)
 
     def _ask_functions(self, whole: list[_Request], state: TrainerState) -> list[_Answer]:
         """All the calls together, and then a call for each sample of those that gave no answer."""

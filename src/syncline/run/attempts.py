@@ -80,7 +80,7 @@ def run_recipe(
     if not final.exists():  # otherwise, only if it comes to be replaced
         final.refuse_foreign_files(read)
     provenance.note_models(topology)
-    asked = asked_state(inputs, task.train.rows, provenance)
+    asked = asked_state(inputs, task.train, provenance)
     with (
         RunFolder(path) as folder,
         open_cluster(config.cluster, topology.device_type, topology.ranks) as cluster,
@@ -100,7 +100,7 @@ def run_recipe(
                     raise SystemExit(os.EX_TEMPFAIL) from loss
                 restarts.spend(loss, "Starting again from the last checkpoint")
                 # The models are read again, and their files may not be what they were.
-                asked = asked_state(inputs, task.train.rows, provenance)
+                asked = asked_state(inputs, task.train, provenance)
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class _Attempts:
     def attempt(self, asked: RunState) -> dict[str, Any]:
         """`asked` is the run that the config describes, before its first step."""
         inputs, config, data, outputs = self.inputs, self.inputs.config, self.task.train, self.outputs
-        files = checkpoint_files(inputs, outputs.model_files, outputs.form) | {ROWS: row_digests(data.rows)}
+        files = checkpoint_files(inputs, outputs.model_files, outputs.form) | {ROWS: row_digests(data)}
         folder, spared = outputs.folder, [path for _, path in self.read]
         store = CheckpointStore(
             folder.path / "checkpoints", config.checkpoint, files, spared=spared, carried=outputs.form.carried
@@ -143,7 +143,7 @@ class _Attempts:
             epochs=_epochs(config),
             pass_rate=config.data.pass_rate,
         )
-        start = find_start(inputs, stream, asked, store.newest())
+        start = find_start(inputs, data, stream, asked, store.newest())
         draws = restore_stream(stream, start)
         total = _total_steps(config, draws, stream, start.state)
         budget = Budget(total, start.state.step, failed_batches=start.state.failed_batches)
@@ -212,9 +212,11 @@ class _Attempts:
         is_stale = any(key.startswith("episodes.") for key in start.changes.steering)
         stored = None if is_stale else start.resumed
         sampled = read_lookahead(stored, prompts, start.mended_rows) if stored else {}
-        assert isinstance(prompts, Prompts)
         first = next(prompt for row in range(len(prompts)) if (prompt := prompts[row]) is not None)
-        tried = [first, *prompts.examples()]
+        tried = [
+            first,
+            *(each for part in prompts.parts if isinstance(part, Prompts) for each in part.examples()),
+        ]
         policy, temperature = runtime.models["policy"], config.rollout.temperature
         driver.start(
             start.state, sampled, lambda: runtime.logprob_check.probe(policy, runtime, tried, temperature)

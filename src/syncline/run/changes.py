@@ -16,7 +16,7 @@ from syncline.runtime.saved_state import Identity, ModelIdentity
 # A change to these makes it another run.
 _FIXED = re.compile(
     r"algorithm\.(?!loss$).*|seed|(roles\.critic\.)?lora|model\.(add_tokens|eos_token)"
-    r"|data\.(shuffle|max_length|system_prompt|chat_template_kwargs)|optimizer\.name"
+    r"|data\.(shuffle|max_length|system_prompt|chat_template_kwargs)( of each source)?|optimizer\.name"
 )
 # These leave the updates as they are, or count by the contents that they lead to. Any other key steers the run.
 _FREE = re.compile(

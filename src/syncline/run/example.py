@@ -1,4 +1,4 @@
-"""The first row that a run can use, decoded from the very ids that the model is given."""
+"""The first row of each source that a run can use, decoded from the very ids that the model is given."""
 
 import json
 import re
@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from syncline.config.schema import Config
+from syncline.data.mixture import Mixture
 from syncline.data.prompts import AgentPrompts
 from syncline.data.tokenised import Tokenised
 from syncline.data.tokens.detokenizer import Detokenizer
@@ -20,7 +21,18 @@ _MOST_SEQUENCES = 3  # of a row, or of each side of a pair
 _REPEATED = re.compile(r"(<[^<>]+>)\1{3,}")
 
 
-def example_pieces(data: Tokenised[Any], config: Config) -> list[Piece]:
+def example_pieces(data: Mixture[Any], config: Config) -> list[Piece]:
+    pieces = [piece for part in data.parts for piece in (("\n", False), *_of_source(part, config))]
+    runs = groupby(pieces[1:], lambda piece: piece[1])
+    return [("".join(text for text, _ in run), is_learnt) for is_learnt, run in runs]
+
+
+def example_pictures(data: Mixture[Any]) -> list[Picture]:
+    """Those of the same rows."""
+    return [picture for part in data.parts for picture in _pictures(part)]
+
+
+def _of_source(data: Tokenised[Any], config: Config) -> list[Piece]:
     index, item = _first(data)
     if isinstance(data, AgentPrompts):
         said = json.dumps(item.content, ensure_ascii=False, indent=2, default=str)
@@ -31,12 +43,11 @@ def example_pieces(data: Tokenised[Any], config: Config) -> list[Piece]:
         pieces = _prompt(item, data.tokenizer, config)
     else:
         pieces = _offline(item, data.tokenizer, config.algorithm.name)
-    runs = groupby([(f"Row: {data.rows.place(index)}\n", False), *pieces], lambda piece: piece[1])
-    return [("".join(text for text, _ in run), is_learnt) for is_learnt, run in runs]
+    source = f" ({data.rows.source.name})" * data.rows.source.is_listed
+    return [(f"Row: {data.rows.place(index)}{source}\n", False), *pieces]
 
 
-def example_pictures(data: Tokenised[Any]) -> list[Picture]:
-    """Those of the same row."""
+def _pictures(data: Tokenised[Any]) -> list[Picture]:
     if not data.rows.has_pictures:
         return []
     if isinstance(item := _first(data)[1], Prompt):

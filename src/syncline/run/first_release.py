@@ -22,30 +22,18 @@ def with_stored_switches(config: Config, state: Mapping[str, Any]) -> Config:
     return config.model_copy(update={"rewards": tuple(rewards)})
 
 
-def without_replay(config: Config, state: Mapping[str, Any]) -> Config:
-    if not pins_of(state).first_release or not config.algorithm.is_online:
-        return config
-    for key in ("replay_sampling_mask", "replay_routing"):
-        if getattr(config.algorithm, key) is True:
-            raise _began_without(key, config)
-        config = config.model_copy(update={"algorithm": config.algorithm.model_copy(update={key: False})})
-    return config
-
-
-def without_centring(config: Config, state: Mapping[str, Any]) -> Config:
+def without_newer_defaults(config: Config, state: Mapping[str, Any]) -> Config:
     algorithm = config.algorithm
-    if not pins_of(state).first_release or algorithm.name != "ppo":
+    if not pins_of(state).first_release or not algorithm.is_online:
         return config
-    if algorithm.center_values and "center_values" in algorithm.model_fields_set:
-        raise _began_without("center_values", config)
-    return config.model_copy(update={"algorithm": algorithm.model_copy(update={"center_values": False})})
-
-
-def _began_without(key: str, config: Config) -> InputError:
-    return InputError(
-        f"algorithm.{key}=true, but the run in {config.output_dir} began without it. Remove it, or choose "
-        "another output_dir and set checkpoint.load_from."
-    )
+    keys = [key for key in sorted(BEGAN_WITHOUT) if key not in algorithm.unread_keys]
+    for key in keys:
+        if getattr(algorithm, key) is True and key in algorithm.model_fields_set:
+            raise InputError(
+                f"algorithm.{key}=true, but the run in {config.output_dir} began without it. Remove it, or choose "
+                "another output_dir and set checkpoint.load_from."
+            )
+    return config.model_copy(update={"algorithm": algorithm.model_copy(update=dict.fromkeys(keys, False))})
 
 
 def _switched(value: Any, stored: Any) -> Any:

@@ -31,13 +31,12 @@ _KNOWN_BY_CONTENT = {REPORT: is_report, EXAMPLE: is_example}
 
 def files_to_read(config: Config) -> list[tuple[str, Path]]:
     named = {
-        "data.train": config.data.train,
-        "data.eval": config.data.eval,
+        **config.data.paths,
         "model.chat_template": config.model.chat_template,
         "checkpoint.load_from": config.checkpoint.load_from,
     }
     arguments = {
-        f"rewards[{i}].args.{k}": v for i, each in enumerate(config.rewards) for k, v in each.args.items()
+        f"{key}.args.{k}": v for key, each in config.every_reward.items() for k, v in each.args.items()
     }
     named |= {key: text for key, text in arguments.items() if isinstance(text, str) and os.path.exists(text)}
     return [

@@ -3,9 +3,11 @@
 Checkpoints record these, so that a resume sees the same world, or says how it differs.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,9 @@ from syncline.rewards.loading import Reward
 from syncline.run.code_digest import code_digest, source_file
 from syncline.runtime.saved_state import Pins
 from syncline.topology.topology import Topology
+
+_REVISIONS = {"data.train": "data.revision", "data.eval": "data.eval_revision"}
+_PLACE_IN_LIST = re.compile(r"(?<=^data\.train)\.\d+|(?<=^data\.eval)\.\d+")  # a pin holds if its entry moves
 
 
 def stored_run_state(config: Config) -> dict[str, Any]:
@@ -40,7 +45,7 @@ class Provenance:
     recorded: Pins
     code_digests: dict[str, list[str]]  # of the entries of `rewards`, `episodes.tools` and so on, by that key
     code_files: list[tuple[str, Path]]
-    _asked: dict[str, str] = field(default_factory=dict)  # NAME@REVISION, by config key
+    _asked: dict[str, str] = field(default_factory=dict)  # what its pin is called, by config key
     _found: dict[str, str] = field(default_factory=dict)  # the commit that was read, by config key
 
     def pinned_config(self) -> Config:
@@ -48,9 +53,10 @@ class Provenance:
         config = self.written
         for key, source in _models(config).items():
             config = _with(config, f"{key}.revision", self._commit(key, source.path, source.revision))
-        data = config.data
-        config = _with(config, "data.revision", self._commit("data.train", data.train, data.revision))
-        return _with(config, "data.eval_revision", self._commit("data.eval", data.eval, data.eval_revision))
+        for key, path in config.data.paths.items():
+            at = _REVISIONS.get(key, f"{key}.revision")
+            config = _with(config, at, self._commit(key, path, reduce(_part, at.split("."), config)))
+        return config
 
     def pinned_rewards(self, models: Sequence[Reward]) -> list[Reward]:
         commits = [self._commit(f"rewards.{m.name}", str(m.source), m.args.get("revision")) for m in models]
@@ -59,8 +65,8 @@ class Provenance:
             for model, commit in zip(models, commits, strict=True)
         ]
 
-    def note_rows(self, *read: Rows | None) -> None:
-        self._found |= {rows.key: rows.revision for rows in read if rows is not None and rows.revision}
+    def note_rows(self, *read: Rows) -> None:
+        self._found |= {rows.key: rows.revision for rows in read if rows.revision}
 
     def note_models(self, topology: Topology) -> None:
         read: dict[str, Any] = {"model": topology.spec}
@@ -74,12 +80,12 @@ class Provenance:
     @property
     def pins(self) -> Pins:
         found = {key: commit for key, commit in self._found.items() if key in self._asked}
-        commits = {f"{key} {self._asked[key]}": commit for key, commit in found.items()}
+        commits = {self._asked[key]: commit for key, commit in found.items()}
         return self.recorded.model_copy(update={"commits": commits})
 
     def _commit(self, key: str, name: str | None, revision: str | None) -> str | None:
-        self._asked[key] = asked = f"{name}@{revision or 'main'}"
-        return self._found.get(key) or self.recorded.commits.get(f"{key} {asked}") or revision
+        self._asked[key] = asked = f"{_PLACE_IN_LIST.sub('', key)} {name}@{revision or 'main'}"
+        return self._found.get(key) or self.recorded.commits.get(asked) or revision
 
 
 def recall(config: Config, code: Mapping[str, Any], state: Mapping[str, Any]) -> Provenance:
@@ -98,11 +104,19 @@ def _models(config: Config) -> dict[str, ModelConfig]:
     return {"model": config.model, **own}
 
 
+def _part(section: Any, name: str) -> Any:
+    if isinstance(section, tuple):
+        return section[int(name)]
+    return section[name] if isinstance(section, dict) else getattr(section, name)
+
+
 def _with(section: Any, key: str, value: Any) -> Any:
     """A copy with another value at a dotted key."""
     name, _, rest = key.partition(".")
-    old = section[name] if isinstance(section, dict) else getattr(section, name)
+    old = _part(section, name)
     new = _with(old, rest, value) if rest else value
     if new is old or new == old:
         return section
+    if isinstance(section, tuple):
+        return (*section[: int(name)], new, *section[int(name) + 1 :])
     return section | {name: new} if isinstance(section, dict) else section.model_copy(update={name: new})

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,8 +14,9 @@ from syncline.checkpoint.digest import weights_digest
 from syncline.checkpoint.source import Source
 from syncline.checkpoint.stored import PUBLISHED
 from syncline.config.algorithm import ALGORITHMS
-from syncline.data.rows import Rows
-from syncline.data.stream import PromptStream
+from syncline.config.secrets import redacted
+from syncline.data.mixture import Mixture
+from syncline.data.stream import PromptStream, source_sizes
 from syncline.driver.base import DriverState
 from syncline.errors import InputError
 from syncline.report.folder import Record, RunFolder
@@ -58,7 +60,7 @@ class Start:
     mended_rows: Collection[int] = ()
 
 
-def asked_state(inputs: Inputs, rows: Rows, provenance: Provenance) -> RunState:
+def asked_state(inputs: Inputs, rows: Mixture[Any], provenance: Provenance) -> RunState:
     """That of the run that the config describes, before its first step."""
     config, topology = inputs.config, inputs.topology
     resolved = {
@@ -67,6 +69,7 @@ def asked_state(inputs: Inputs, rows: Rows, provenance: Provenance) -> RunState:
         "data.max_length": inputs.max_length,
         "driver.mode": config.driver.mode.replace("disaggregated", "colocated"),  # the same samples
         "the names in roles.extra": sorted(config.roles.extra),
+        **_of_each_source(rows, config.stored()["data"]["train"]),
     }
     for role in topology.roles.values():
         if role.optimizer:
@@ -74,7 +77,7 @@ def asked_state(inputs: Inputs, rows: Rows, provenance: Provenance) -> RunState:
                 role.optimizer.model_dump(mode="json"), f"{role.key}.optimizer.".lstrip(".")
             )
     more = {
-        "rows": xxhash.xxh3_128_hexdigest(row_digests(rows)),
+        "rows": rows_digest(rows),
         "code": provenance.code_digests,
         "resolved": resolved,
     }
@@ -82,14 +85,35 @@ def asked_state(inputs: Inputs, rows: Rows, provenance: Provenance) -> RunState:
     return RunState(config=provenance.pinned_config().stored(), identity=identity, pins=provenance.pins)
 
 
-def row_digests(rows: Rows) -> bytes:
+def _of_each_source(rows: Mixture[Any], stored: Any) -> dict[str, Any]:
+    """From the sources themselves, which a script may have given. Its functions count by their code."""
+    found: dict[str, list[Any]] = {
+        "the weight of each source": rows.weights or [],
+        "rewards of each source": [each["rewards"] for each in stored] if isinstance(stored, list) else [],
+        "data.system_prompt of each source": [each.system_prompt for each in rows.sources],
+        "data.chat_template_kwargs of each source": [each.chat_template_kwargs for each in rows.sources],
+    }
+    return {key: redacted(values) if any(values) else None for key, values in found.items()}
+
+
+def rows_digest(rows: Mixture[Any], count: int | None = None) -> str:
+    """Of all the rows or the first few, and of where each source ends among them."""
+    digest = xxhash.xxh3_128(row_digests(rows)[: None if count is None else 8 * count])
+    for end in accumulate(map(len, rows.parts[:-1])):
+        if count is None or end < count:
+            digest.update(b"%d," % end)
+    return digest.hexdigest()
+
+
+def row_digests(rows: Mixture[Any]) -> bytes:
     """A view, since the digests are memory-mapped."""
     return cast(bytes, rows.digests.astype("<u8", copy=False).view("u1").data)
 
 
-def find_start(inputs: Inputs, stream: PromptStream[Any], asked: RunState, newest: Source | None) -> Start:
+def find_start(
+    inputs: Inputs, rows: Mixture[Any], stream: PromptStream[Any], asked: RunState, newest: Source | None
+) -> Start:
     assert asked.identity is not None
-    rows = stream.prompts.rows
     if newest is None:
         return _new_run(inputs, rows, asked, asked.identity)
     saved, mended = RunState.of(newest), []
@@ -102,7 +126,7 @@ def find_start(inputs: Inputs, stream: PromptStream[Any], asked: RunState, newes
     else:
         add_content_changes(changes, was, asked.identity)
         if was.rows != asked.identity.rows:
-            mended = _check_rows(changes, saved, newest.path, stream)
+            mended = _check_rows(changes, saved, newest.path, rows, stream)
     started_from = was.load_from if was else None
     _check_load_from(changes, inputs, saved, newest, started_from)
     changes.refused += changed_roles(inputs.topology, newest)
@@ -118,7 +142,7 @@ def find_start(inputs: Inputs, stream: PromptStream[Any], asked: RunState, newes
     )
 
 
-def _new_run(inputs: Inputs, rows: Rows, asked: RunState, identity: Identity) -> Start:
+def _new_run(inputs: Inputs, rows: Mixture[Any], asked: RunState, identity: Identity) -> Start:
     source, weights = open_load_from(inputs), starting_weights(inputs)
     identity = identity.model_copy(update={"load_from": None if source is None else weights_digest(source)})
     if weights.checkpoint is None:
@@ -136,7 +160,7 @@ def _new_run(inputs: Inputs, rows: Rows, asked: RunState, identity: Identity) ->
         "fault_position": None,
     }
     if not (saved.stream["position"] and _reads_alike(saved, asked) and _has_rows(saved, rows, identity)):
-        changed |= {"stream": asked.stream, "pending": [], "grader": None, "stage_step": saved.step}
+        changed |= {"stream": asked.stream, "pending": [], "graders": {}, "stage_step": saved.step}
     return Start(saved.model_copy(update=changed), weights)
 
 
@@ -150,18 +174,20 @@ def _reads_alike(saved: RunState, asked: RunState) -> bool:
 def restore_stream(stream: PromptStream[Any], start: Start) -> float:
     """Returns the most rows that it draws from its beginning, which is the same at every resume."""
     stream.restore(start.state.stream)
-    stream.rates.read_column(rows := stream.prompts.rows)
+    stream.read_pass_rates()
     draws = max(1, stream.most_draws(0))  # with none, the run says that the data ran out
     if start.weights.checkpoint is not None and start.state.stream["position"]:
         stream.rates.read_checkpoint(start.weights.checkpoint.path, start.mended_rows)
     else:
-        stream.rates.require_some_in_range(rows.key)
+        stream.require_some_in_range()
     return draws
 
 
-def _has_rows(saved: RunState, rows: Rows, identity: Identity) -> bool:
+def _has_rows(saved: RunState, rows: Mixture[Any], identity: Identity) -> bool:
     if saved.identity is None:
-        return saved.fingerprints.get("data.train") == rows.first_release_fingerprint()
+        return [saved.fingerprints.get("data.train")] == [
+            each.rows.first_release_fingerprint() for each in rows.parts
+        ]
     return saved.identity.rows == identity.rows
 
 
@@ -188,33 +214,44 @@ def _another_run(checkpoint: Path, differences: list[str]) -> InputError:
     )
 
 
-def _check_rows(changes: Changes, saved: RunState, checkpoint: Path, stream: PromptStream[Any]) -> list[int]:
+def _check_rows(
+    changes: Changes, saved: RunState, checkpoint: Path, rows: Mixture[Any], stream: PromptStream[Any]
+) -> list[int]:
     """The rows that differ. After bad input stopped the run, those that may be to blame can be mended."""
-    rows = stream.prompts.rows
     causes = [text for key, text in changes.by_key.items() if key in _ROW_KEYS]
     if not (checkpoint / ROWS).exists():  # `convert` leaves it out
         changes.refused += [*causes, f"the rows of {rows.key} have changed"]
         return []
     before = np.fromfile(checkpoint / ROWS, "<u8")
-    if len(before) != len(rows):
+    if resized := _resized(source_sizes(saved.stream) or [len(before)], rows):
         hint = "" if saved.fault_position is None else ". Mend a bad row in its place, and add or remove none"
-        changes.refused += [*causes, f"{rows.key} had {len(before)} rows and now has {len(rows)}{hint}"]
+        changes.refused += [*causes, resized + hint]
         return []
     differing = np.flatnonzero(before != rows.digests).tolist()
     mendable: set[int] = set()
     if saved.fault_position is not None:
-        ahead = range(saved.stream["position"], max(saved.fault_position, len(rows)))
-        mendable = {*(pending.row for pending in saved.pending), *map(stream.row_at, ahead)}
+        ahead = stream.rows_ahead(saved.stream, saved.fault_position)
+        mendable = {*(pending.row for pending in saved.pending), *ahead}
     if fixed := [row for row in differing if row not in mendable]:
-        changes.refused += [*causes, f"the rows of {rows.key} have changed: {_places(fixed, stream)}"]
+        changes.refused += [*causes, f"the rows of {rows.key} have changed: {_places(fixed, rows)}"]
     else:
-        changes.steering["data.train"] = f"rows of {rows.key} have been mended: {_places(differing, stream)}"
+        changes.steering["data.train"] = f"rows of {rows.key} have been mended: {_places(differing, rows)}"
     return differing
 
 
-def _places(indices: list[int], stream: PromptStream[Any]) -> str:
+def _resized(sizes: list[int], rows: Mixture[Any]) -> str | None:
+    if len(sizes) != len(rows.parts):
+        return f"the number of sources in {rows.key} was {len(sizes)} and is now {len(rows.parts)}"
+    pairs = zip(sizes, rows.parts, strict=True)
+    return next(
+        (f"{now.rows.key} had {was} rows and now has {len(now)}" for was, now in pairs if was != len(now)),
+        None,
+    )
+
+
+def _places(indices: list[int], rows: Mixture[Any]) -> str:
     more = f" and {len(indices) - 1} more" if len(indices) > 1 else ""
-    return stream.prompts.rows.place(indices[0]) + more
+    return rows.place(indices[0]) + more
 
 
 def _check_load_from(

@@ -112,10 +112,12 @@ class Run:
         self.limit.end_batch(has_effect := bool(batch.steps) or batch.has_effect)
         self._time_save()
         if has_effect:
-            grader = self.state.grader
+            graders = self.state.graders
             self._note_batch()
-            if self.config.data.pass_rate and self.state.grader != grader:
-                self.outputs.progress.say(f'data.pass_rate goes by the reward "{self.state.grader}"')
+            for source, grader in self.state.graders.items() if self.config.data.pass_rate else ():
+                if grader != graders.get(source):
+                    of = f" in {driver.stream.listed[source]}" if driver.stream.listed else ""
+                    self.outputs.progress.say(f'data.pass_rate goes by the reward "{grader}"{of}')
             # Between publishes the sampler's weights aren't the trainer's, so evaluations wait for one.
             if self.state.evaluation_due and not driver.unpublished and not stop_signal():
                 evaluation = self._evaluate()

@@ -34,7 +34,7 @@ class Tally(BaseModel):
     mixed: int = 0  # rows that were neither always right nor always wrong
     best: int = 0  # rows that are in best.jsonl
     failed: int = 0  # completions
-    grader: str | None = None
+    graders: dict[str, str | None] = {}  # by the source's key
 
 
 class SampleState(BaseModel):

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -10,12 +10,17 @@ import cloudpickle
 
 from syncline.algorithms.own_loss import OwnLoss
 from syncline.config.schema import Config
-from syncline.data.forms.token_ids import PROMPT_COLUMNS
-from syncline.data.offline_examples import Demonstrations, LabelledAnswers, Preferences, Rankings
+from syncline.data.mixture import Mixture
+from syncline.data.offline_examples import (
+    Demonstrations,
+    LabelledAnswers,
+    Preferences,
+    Rankings,
+    warn_if_unbalanced,
+)
 from syncline.data.prompts import AgentPrompts, Prompts
-from syncline.data.rows import Rows, load_rows
-from syncline.data.sources.reading import has_text_files
-from syncline.data.table import Reading
+from syncline.data.rows import Rows
+from syncline.data.table import DataSource, is_held_out
 from syncline.data.tokenised import Tokenised
 from syncline.episodes.host import Source
 from syncline.episodes.toolbox import Toolbox
@@ -24,7 +29,7 @@ from syncline.processes.user_code import find_function, loading
 from syncline.rewards.loading import Reward
 from syncline.rewards.scorer import RewardEntry, Scorer
 from syncline.run.code_digest import source_file
-from syncline.run.provenance import pins_of, stored_run_state
+from syncline.run.sources import Datasets, all_rewards, gathered_rewards, read_sources, sources_of
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.reward_model import RewardModelClient
 from syncline.runtime.runtime import Runtime
@@ -32,7 +37,6 @@ from syncline.sampling import Sampling
 
 logger = logging.getLogger(__name__)
 
-Dataset = Iterable[Mapping[str, Any]]
 _READERS: dict[str, Any] = {
     "sft": Demonstrations,
     "distill": Demonstrations,
@@ -45,8 +49,8 @@ _READERS: dict[str, Any] = {
 class Task:
     """What a run learns from. Holds the processes of the user's rewards and tools until it is left."""
 
-    train: Tokenised[Any]
-    held_out: Tokenised[Any] | None = None
+    train: Mixture[Any]
+    held_out: Mixture[Any] | None = None
 
     def __init__(
         self,
@@ -56,20 +60,20 @@ class Task:
         environment_factory: Source | None = None,
         agent: Source | None = None,
         loss: Source | None = None,
+        *,
+        dataset: Datasets | None = None,
+        eval_dataset: Datasets | None = None,
     ) -> None:
         self.own_loss = load_own_loss(config, loss)
+        self.sources = sources_of(config, "train", dataset)
+        sources = self.sources + sources_of(config, "eval", eval_dataset)
         with ExitStack() as stack:
             self.toolbox = stack.enter_context(Toolbox(config, tools, environment_factory, agent))
+            _refuse_idle(config, rewards, sources, self.toolbox.agent is not None)
             self.scorer = None
             if config.algorithm.is_online:
-                entries, normalizes = (
-                    [*rewards, *self.toolbox.rewards],
-                    config.algorithm.normalizes_each_reward,
-                )
-                if not entries and config.algorithm.name != "distill":
-                    raise InputError("rewards is empty. Name at least one, such as `rewards: [exact_match]`.")
                 self.scorer = stack.enter_context(
-                    Scorer(entries, config.rollout.stop, normalizes_each=normalizes)
+                    _open_scorer(config, rewards, sources, self.toolbox.rewards)
                 )
             self._stack = stack.pop_all()
 
@@ -83,6 +87,13 @@ class Task:
     def reward_models(self) -> list[Reward]:
         return self.scorer.models if self.scorer else []
 
+    @property
+    def weighted_rewards(self) -> int:
+        """How many training learns from. The others are only measured."""
+        assert self.scorer is not None
+        scoring = (reward for source in self.sources for reward in self.scorer.rewards_of(source.key))
+        return len({reward.name for reward in scoring if reward.weight})
+
     def use(self, runtime: Runtime) -> None:
         """The reward models on that runtime's ranks score from now on, and its sampler answers the agent."""
         if agent := self.toolbox.agent:
@@ -93,6 +104,29 @@ class Task:
             self.scorer.reward_models[name] = RewardModelClient(
                 runtime.workers.trainers, runtime.inputs, name
             )
+
+
+def _open_scorer(
+    config: Config,
+    shared: Sequence[RewardEntry],
+    sources: Sequence[DataSource],
+    of_episodes: Sequence[RewardEntry],
+) -> Scorer:
+    """An environment's or an agent's own rewards score the rows of every source."""
+    entries, positions = gathered_rewards(shared, sources)
+    if config.algorithm.name != "distill" and not of_episodes:
+        if not entries:
+            raise InputError("rewards is empty. Name at least one, such as `rewards: [exact_match]`.")
+        if bare := [key for key, own in positions.items() if not own]:
+            raise InputError(
+                f"No reward scores {bare[0]}. Name one in `rewards`, or list the source with `rewards` of its own."
+            )
+    for own in positions.values():
+        own += range(len(entries), len(entries) + len(of_episodes))
+    normalizes = config.algorithm.normalizes_each_reward
+    return Scorer(
+        [*entries, *of_episodes], config.rollout.stop, normalizes_each=normalizes, positions=positions
+    )
 
 
 def load_own_loss(config: Config, given: Source | None = None) -> OwnLoss | None:
@@ -111,41 +145,17 @@ def load_own_loss(config: Config, given: Source | None = None) -> OwnLoss | None
     return loss
 
 
-def read_rows(
-    config: Config,
-    split: str,
-    scorer: Scorer | None,
-    dataset: Dataset | None = None,
-    *,
-    first: int | None = None,
-    state: Mapping[str, Any] | None = None,
-    as_written: bool = False,
-) -> Rows:
-    """The rows of `dataset` if one is given, and otherwise of data.train or data.eval. With `first`, only so many."""
-    data = config.data
-    key, source = (f"data.{split}", getattr(data, split)) if dataset is None else ("dataset", dataset)
-    if source is None:
-        raise InputError(f"{key} is not set. Name a file, such as {key}={split}.jsonl.")
-    if data.encoding is not None and first is None:
-        _require_text_files(data.encoding, data.train if dataset is None else None, data.eval)
-    state = stored_run_state(config) if state is None else state
-    if isinstance(source, Iterator) and "fingerprints" in state:
-        source = list(source)  # to check a checkpoint of the first release, it is read twice
-    rows = load_rows(
-        source,
-        data.columns,
-        key,
-        chat=data.chat,
-        revision=data.eval_revision if split == "eval" else data.revision,
-        encoding=data.encoding,
-        held_out=None if split == "eval" else data.eval,
-        first=first,
-        as_written=as_written,
-        keeps_every_row=pins_of(state).first_release,
-    )
-    if scorer is not None and PROMPT_COLUMNS & rows.column_names:  # a missing prompt gets its own message
-        scorer.check_columns(rows.column_names, key)
-    return rows
+def read_rows(config: Config, split: str, scorer: Scorer | None, dataset: Any = None, **options: Any) -> Rows:
+    """Of the first source."""
+    return read_sources(config, split, scorer, dataset, **options)[0]
+
+
+def mixed(inputs: Inputs, sources: Sequence[Rows], toolbox: Toolbox | None = None) -> Mixture[Any]:
+    data = Mixture([tokenised(inputs, rows, toolbox) for rows in sources])
+    algorithm = inputs.config.algorithm
+    if algorithm.name == "kto" and not is_held_out(data.key) and not algorithm.loss:
+        warn_if_unbalanced(data, algorithm.desirable_weight, algorithm.undesirable_weight)
+    return data
 
 
 def tokenised(inputs: Inputs, rows: Rows, toolbox: Toolbox | None = None) -> Tokenised[Any]:
@@ -166,12 +176,8 @@ def tokenised(inputs: Inputs, rows: Rows, toolbox: Toolbox | None = None) -> Tok
         )
         if config.data.max_length is None:
             examples.check_most_fit()
-        if isinstance(examples, LabelledAnswers) and rows.key != "data.eval" and not config.algorithm.loss:
-            examples.warn_if_unbalanced(
-                config.algorithm.desirable_weight, config.algorithm.undesirable_weight
-            )
         return examples
-    if config.algorithm.name == "distill" and "completion" in rows.column_names and not config.rewards:
+    if config.algorithm.name == "distill" and "completion" in rows.column_names and not all_rewards(config):
         logger.warning(
             "The student writes its own completions. For the rows', set algorithm.on_policy=false."
         )
@@ -187,9 +193,28 @@ def tokenised(inputs: Inputs, rows: Rows, toolbox: Toolbox | None = None) -> Tok
     return prompts
 
 
-def _require_text_files(encoding: str, train: str | None, held_out: str | None) -> None:
-    named = {"data.train": train, "data.eval": held_out}
-    if not any(has_text_files(each, Reading(key, encoding=encoding)) for key, each in named.items() if each):
-        raise InputError(
-            f"data.encoding={encoding} has no effect, as the data has no local JSON or CSV file. Remove it."
-        )
+def _refuse_idle(
+    config: Config, rewards: Sequence[RewardEntry], sources: Sequence[DataSource], has_agent: bool
+) -> None:
+    """What every source replaces with its own, and what none can have."""
+    shared = {
+        "rewards": rewards or None,
+        "data.chat": config.data.chat,
+        "data.system_prompt": config.data.system_prompt,
+    }
+    trains = any(not is_held_out(each.key) for each in sources)  # or a script may yet bring its rows
+    for key, value in shared.items():
+        own = [getattr(each, key.removeprefix("data.")) for each in sources]
+        if trains and value is not None and all(each is not None for each in own):
+            raise InputError(f"{key} has no effect, as each source has its own. Remove it.")
+    for source in sources:
+        if source.rewards is not None and not config.algorithm.is_online:
+            raise InputError(
+                f"{source.key}.rewards has no effect with {config.algorithm.setting}. Remove it."
+            )
+        for key in ("system_prompt", "chat_template_kwargs"):
+            if has_agent and getattr(source, key):
+                raise InputError(
+                    f"{source.key}.{key} has no effect with an agent, whose endpoint serves all sources. "
+                    f"Set data.{key}, or have the agent send it."
+                )

@@ -127,7 +127,8 @@ class Inputs:
         return kind(rows, self.tokenizer, self.max_length, room, size, self.processor, self.defaults)
 
     def suggest_chat(self, rows: Rows) -> None:
-        if self.config.data.chat is None and not self.defaults and not self._suggested_chat:
+        is_told = self.config.data.chat is not None or rows.source.chat is not None
+        if not is_told and not self.defaults.for_source(rows.source) and not self._suggested_chat:
             self._suggested_chat = suggest_chat(
                 rows, self.tokenizer, is_online=self.config.algorithm.is_online
             )

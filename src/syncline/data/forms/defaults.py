@@ -8,7 +8,7 @@ from syncline.config.inputs import DataConfig
 from syncline.data.forms.arguments import own_arguments
 from syncline.data.forms.context import SYSTEM_COLUMNS, TEMPLATED
 from syncline.data.forms.messages import turn
-from syncline.data.table import Row, RowError
+from syncline.data.table import DataSource, Row, RowError
 from syncline.samples import Messages
 
 
@@ -21,6 +21,13 @@ class Defaults:
     @classmethod
     def of(cls, data: DataConfig) -> Self:
         return cls(data.system_prompt, data.chat_template_kwargs, data.chat is False)
+
+    def for_source(self, source: DataSource) -> Self:
+        return type(self)(
+            source.system_prompt or self.system_prompt,
+            {**self.arguments, **source.chat_template_kwargs},
+            self.keeps_text if source.chat is None else not source.chat,
+        )
 
     def __bool__(self) -> bool:
         return bool(self.system_prompt or self.arguments)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from syncline.config.paths import dataset_folder, hub_dataset
-from syncline.data.table import Reading, quoted
+from syncline.data.table import Reading, is_held_out, quoted
 from syncline.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ def find_parts(source: str, key: str, count_rows: Callable[[Part], int]) -> list
 
 
 def default_split(splits: Collection[str], key: str, source: str) -> str:
-    wanted = ("test", "validation") if key == "data.eval" else ("train",)
+    wanted = ("test", "validation") if is_held_out(key) else ("train",)
     if split := next((option for option in wanted if option in splits), None):
         return split
     raise InputError(
@@ -173,11 +173,13 @@ def sliced(splits: Mapping[str, list[Part]], asked: str, count_rows: Callable[[P
     return chosen
 
 
-def leave_out(parts: list[Part], others: Sequence[Part], source: str, reading: Reading) -> list[Part]:
-    """Keeps the rows of data.eval, which are `others`, out of training. `parts` are those of `source`."""
-    kept, held_out, key = _without(parts, others), reading.held_out, reading.key
+def leave_out(
+    parts: list[Part], others: Sequence[Part], source: str, held_out: str, reading: Reading
+) -> list[Part]:
+    """Keeps the rows of `held_out`, which are `others`, out of training. `parts` are those of `source`."""
+    kept, key = _without(parts, others), reading.key
     whole = set(kept)
-    if held_out is None or not (shared := [part.name for part in parts if part not in whole]):
+    if not (shared := [part.name for part in parts if part not in whole]):
         return parts
     names = quoted(shared[:3]) + (f" and {len(shared) - 3} more" if shared[3:] else "")
     # One name for both is a wish to see how well the rows are learnt, but a folder's is a wish for its splits.

@@ -9,7 +9,7 @@ from syncline.config.paths import hub_dataset
 from syncline.data.sources.arrow import read_dataset
 from syncline.data.sources.files import Part, default_split, leave_out, sliced
 from syncline.data.sources.sizes import check_files
-from syncline.data.table import Reading, Table
+from syncline.data.table import Reading, Table, is_held_out, whole_key
 from syncline.errors import InputError
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -18,7 +18,9 @@ _STREAMABLE = re.compile(r"(?P<split>[\w.]*)(\[((?P<start>\d+)|0%)?:.*\])?")
 
 
 def revision_key(key: str) -> str:
-    return "data.eval_revision" if key == "data.eval" else "data.revision"
+    if key != whole_key(key):
+        return f"{key}.revision"
+    return "data.eval_revision" if is_held_out(key) else "data.revision"
 
 
 def read_hub(hub: re.Match[str], reading: Reading) -> Table:
@@ -61,13 +63,8 @@ def read_hub(hub: re.Match[str], reading: Reading) -> Table:
 
 def _not_held_out(hub: re.Match[str], builder: Any, reading: Reading) -> str | None:
     """The slices to read, if data.eval has some of the rows that `hub` asks for."""
-    other = reading.held_out and hub_dataset(reading.held_out, Path.cwd())
-    if not other or other["name"].lower() != hub["name"].lower():
-        return None
-    subset = other["subset"]
-    if hub["subset"] and not subset:  # it may be the default
-        subset = _builder(hub["name"], None, reading.revision).config.name
-    if subset and subset != builder.config.name:
+    named = (hub_dataset(each, Path.cwd()) for each in reading.held_out)
+    if not (others := [each for each in named if each and _is_same_subset(each, hub, builder, reading)]):
         return None
     sizes = {name: split.num_examples for name, split in builder.info.splits.items()}
     splits = {name: [Part(Path(builder.cache_dir, name), name)] for name in sizes}
@@ -77,12 +74,23 @@ def _not_held_out(hub: re.Match[str], builder: Any, reading: Reading) -> str | N
         return sliced(splits, asked, lambda part: sizes[part.name])
 
     try:
-        parts, others = parts_of(hub, reading.key), parts_of(other, "data.eval")
+        kept = parts = parts_of(hub, reading.key)
+        held_out = {other[0]: parts_of(other, "data.eval") for other in others}
     except (ValueError, InputError):  # whoever reads that split reports it
         return None
-    kept = leave_out(parts, others, hub[0], reading)
+    for name, its_parts in held_out.items():
+        kept = leave_out(kept, its_parts, hub[0], name, reading)
     slices = (f"{part.name}[{part.start}:{min(part.stop, sizes[part.name])}]" for part in kept)
     return None if kept == parts else "+".join(slices)
+
+
+def _is_same_subset(other: re.Match[str], hub: re.Match[str], builder: Any, reading: Reading) -> bool:
+    if other["name"].lower() != hub["name"].lower():
+        return False
+    subset = other["subset"]
+    if hub["subset"] and not subset:  # it may be the default
+        subset = _builder(hub["name"], None, reading.revision).config.name
+    return not subset or subset == builder.config.name
 
 
 def _downloaded(builder: Any, name: str) -> list[tuple[Path, str]]:

@@ -71,11 +71,13 @@ def _parts(source: str, reading: Reading) -> list[Part]:
 
 
 def _not_held_out(source: str, reading: Reading) -> list[Part]:
-    parts, others = _parts(source, reading), []
-    if reading.held_out is not None:
+    parts = _parts(source, reading)
+    for held_out in reading.held_out:
+        others = []
         with suppress(InputError):  # whoever reads data.eval reports it
-            others = _parts(reading.held_out, replace(reading, key="data.eval"))
-    return leave_out(parts, others, source, reading)
+            others = _parts(held_out, replace(reading, key="data.eval"))
+        parts = leave_out(parts, others, source, held_out, reading)
+    return parts
 
 
 def _check_sizes(parts: list[Part], reading: Reading) -> None:
