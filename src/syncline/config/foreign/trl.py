@@ -297,7 +297,8 @@ _OUTPUTS = [
     moot("run_name project wandb_* trackio_*", rows.RUN_NAME),
     moot("logging_*", "Every step is logged."),
     moot("overwrite_output_dir", "A run never overwrites its folder: the same command again resumes."),
-    lacking("callbacks benchmarks", "Callbacks are given from Python, to syncline.train."),
+    lacking("callbacks", "Callbacks are given from Python, to syncline.train."),
+    moot("benchmarks", "Name held-out sets to score instead.", "data.eval"),
     lacking("env.*", "Export these variables before the run."),
 ]
 

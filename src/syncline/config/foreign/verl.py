@@ -145,7 +145,7 @@ _ALGORITHM = [
         f"{ROLLOUT}.n",
         "algorithm.num_generations",
         "It counts completions for each row, and batch_size counts rows.",
-        default={"ppo": 1},
+        default=1,
     ),
     copied(
         "algorithm.norm_adv_by_std_in_grpo",
@@ -236,7 +236,8 @@ _SAMPLING = [
     derived(f"{ROLLOUT}.val_kwargs.n", "eval.num_generations"),
     lacking(f"{ROLLOUT}.do_sample {ROLLOUT}.repetition_penalty", rows.NO_SUCH_SAMPLING, True),
     lacking(
-        f"{ROLLOUT}.ignore_eos {ROLLOUT}.over_sample_rate {ROLLOUT}.quantization*", rows.NO_SUCH_SAMPLING
+        f"{ROLLOUT}.ignore_eos {ROLLOUT}.use_fire_sampling {ROLLOUT}.over_sample_rate {ROLLOUT}.quantization*",
+        rows.NO_SUCH_SAMPLING,
     ),
     lacking(
         f"{ROLLOUT}.multi_turn.enable *.tool_config_path *.interaction_config_path *.agent_loop_config_path",
@@ -244,7 +245,7 @@ _SAMPLING = [
         ours="episodes.tools",
     ),
     lacking(f"{ROLLOUT}.agent.default_agent_loop", _TOOLS, "single_turn_agent", ours="episodes.agent"),
-    moot(f"{ROLLOUT}.multi_turn.max_*_turns", _TOOLS, "episodes.max_tool_calling_iterations"),
+    moot(f"{ROLLOUT}.multi_turn.max_*turns", _TOOLS, "episodes.max_tool_calling_iterations"),
     moot(f"{ROLLOUT}.multi_turn.* {ROLLOUT}.agent.*", _TOOLS),
     moot(f"{ROLLOUT}.name", rows.BUILT_IN_SAMPLER, "rollout.engine"),
     moot(f"{ROLLOUT}.tensor_model_parallel_size", rows.LAYOUT, "rollout.tp"),
