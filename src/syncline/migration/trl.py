@@ -249,7 +249,7 @@ def _interval(t: Translation, ours: str, strategy: str, steps: str) -> None:
     elif every and t.value("max_steps"):
         t.put(ours, math.ceil(every * t.value("max_steps")), strategy, steps)
     elif every:
-        t.leave(steps, f"{ours} takes steps or epoch, and not a share of the run.")
+        t.leave(steps, f"{ours} takes steps or epoch, and not a share of the run.", matters=False)
 
 
 def _evaluation(t: Translation) -> None:

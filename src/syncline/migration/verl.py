@@ -26,6 +26,7 @@ def translate(name: str, values: dict[str, Any], algorithm: str | None, gpus: in
     is_sft = is_sft and not any(key.startswith("actor_rollout_ref") for key in keys)
     is_sft = algorithm == "sft" if algorithm else is_sft
     given = dict(VERL.leaves(interpolated(name, files.values, "sft" if is_sft else "")))
+    given |= {"defaults": values["defaults"]} if "defaults" in values else {}
     estimator = str(given.get(_ESTIMATOR) or "gae")
     t = Translation(VERL, given, algorithm or ("sft" if is_sft else _ESTIMATORS.get(estimator, "grpo")))
     if files.found:
