@@ -53,9 +53,8 @@ class Watch:
 
         self._mallinfo = ctypes.CDLL(None).mallinfo2
         fields = {"_fields_": [(name, ctypes.c_size_t) for name in MALLINFO_FIELDS.split()]}
-        self._mallinfo.restype = type(
-            "Mallinfo", (ctypes.Structure,), fields
-        )  # made here, as it can't be pickled
+        # Made here, as it can't be pickled.
+        self._mallinfo.restype = type("Mallinfo", (ctypes.Structure,), fields)
         plain = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
         storages = [each.untyped_storage() for each in plain if each.is_cpu]
         self._tensors = sum({each.data_ptr(): each.nbytes() for each in storages}.values())

@@ -233,9 +233,8 @@ class KernelPasses:
 
         self._stream.wait_stream(current)
         with torch.cuda.stream(self._stream):
-            expected = (
-                self._last()
-            )  # compiles kernels and makes workspaces. Writing the same keys again does no harm
+            # Compiles kernels and makes workspaces. Writing the same keys again does no harm.
+            expected = self._last()
             captured = kernels.agrees("A CUDA graph", capture, lambda: expected)
         current.wait_stream(self._stream)
         self._may_replay = self._on_all_ranks(captured) and self._on_all_ranks(

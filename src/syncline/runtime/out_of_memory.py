@@ -53,8 +53,7 @@ def _which_memory(error: Exception, need: Need) -> str | None:
         return "host" if getattr(error, "errno", errno.ENOMEM) == errno.ENOMEM else None
     if isinstance(error, RunError):
         return None
-    if _GPU_WORDS.search(
-        str(error)
-    ):  # a save only pins the host's memory, which CUDA reports in the same way
+    # A save only pins the host's memory, which CUDA reports in the same way.
+    if _GPU_WORDS.search(str(error)):
         return "host" if need == "save" else "GPU"
     return "host" if _HOST_WORDS.search(str(error)) else None

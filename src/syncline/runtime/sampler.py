@@ -59,9 +59,8 @@ class BuiltinSampler:
         for rank, number, sampled in updates:
             if not isinstance(sampled, InputError):
                 self._receive(number, sampled)
-            elif (
-                number >= self._told[self._replicas[rank]]
-            ):  # or else the request may have been cancelled since
+            # Or else the request may have been cancelled since.
+            elif number >= self._told[self._replicas[rank]]:
                 refusals.append(sampled)
         if refusals:
             self._paused = None

@@ -80,9 +80,8 @@ class Optimizer:
             moments = [[shards[index].tensor for index in chosen] for shards in self.moments.values()]
             self._adamw_in_place(chosen, grads, moments, shrink, rate, decay)
             return
-        for index, grad in zip(
-            chosen, grads, strict=True
-        ):  # a tensor at a time, so the device never has them all
+        # A tensor at a time, so the device never has them all.
+        for index, grad in zip(chosen, grads, strict=True):
             stored = [shards[index].tensor for shards in self.moments.values()]
             moments = [[tensor.to(grad.device, copy=True)] for tensor in stored]
             self._adamw_in_place([index], [grad], moments, shrink, rate, decay)

@@ -36,9 +36,8 @@ class RotaryTables:
 def fuse_rotation(attention: nn.Module) -> None:
     """transformers' attention blocks find their rotation by a global name. This block alone gets a copy of `forward`
     that finds ours, so other models in the process are left as they are."""
-    original: Any = inspect.unwrap(
-        type(attention).forward
-    )  # its decorator only renames arguments that we don't pass
+    # Its decorator only renames arguments that we don't pass.
+    original: Any = inspect.unwrap(type(attention).forward)
     if _ROTATION_NAME in original.__code__.co_names:
         names = original.__globals__ | {_ROTATION_NAME: rotate_both}
         forward = FunctionType(
