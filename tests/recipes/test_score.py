@@ -66,10 +66,24 @@ def test_sampled_completions_get_what_syncline_sample_gives_them(config, tmp_pat
     assert changed.status == 2 and "the arguments of rewards have changed" in changed.err
 
 
+def test_each_source_has_its_own_rewards_and_columns(config, tmp_path):
+    (tmp_path / "chats.jsonl").write_text(
+        json.dumps({"prompt": "Hi", "best": [{"role": "assistant", "content": "Hello"}]})
+    )
+    own = "rewards: [{name: regex, args: {pattern: ^Hello}}]"
+    sources = f"data.train=[{tmp_path}/sums.jsonl, {{path: {tmp_path}/chats.jsonl, {own}}}]"
+    ended = syncline("score", config(sources), "--rows=1", "--column=answer", "--column=best", "--json")
+    assert ended.status == 0
+    assert [(each["source"], each["completion"], each["scores"]) for each in samples(ended)] == [
+        ("sums", "1", {"exact_match": 1, "length": 4}),
+        ("chats", "Hello", {"regex": 1}),
+    ]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--column=solution"], 'line 1: --column solution is missing; found "answer"'),
+        (["--column=solution"], 'no such column; found "answer"'),
         (["--completion=a", "--n=2"], "--n has no effect"),
         (["--eval"], "data.eval is not set"),
         (["optimizer.learning_rate=1"], "no effect on scoring"),

@@ -71,9 +71,8 @@ def sample(config: Config, out: Path, n: int, started: float | None = None) -> N
         f"episodes.{key}": getattr(config.episodes, key) for key in ("tools", "environment_factory", "agent")
     }
     pins = {"pins": saved.job.pins} if saved else {}
-    rewards = [
-        {"name": each.name, "args": each.args} for each in config.every_reward.values()
-    ]  # so that `args` count
+    # As mappings, whose digests cover their `args`.
+    rewards = [{"name": each.name, "args": each.args} for each in config.every_reward.values()]
     provenance = recall(config, {"rewards": rewards, **code}, pins)
     with Task(config, config.rewards) as task, Progress() as progress:
         read = read_sources(provenance.pinned_config(), "train", task.scorer, state={})

@@ -1,5 +1,6 @@
 """`syncline score`: the rewards, tried on the first rows with given or sampled completions."""
 
+import logging
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
@@ -7,6 +8,7 @@ from typing import Any
 
 from syncline.config.limits import MOST_COMPLETIONS, require_product
 from syncline.config.schema import Config
+from syncline.data.mixture import Mixture
 from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.driver.groups import make_group, sample_groups, training_sampling
 from syncline.errors import InputError
@@ -20,6 +22,8 @@ from syncline.runtime.inputs import Inputs, read_model
 from syncline.runtime.loading import starting_weights
 from syncline.runtime.runtime import Runtime
 from syncline.samples import Completion, Group, Prompt
+
+logger = logging.getLogger(__name__)
 
 _ROWS_READ = 1000  # at least, of each source: some may be skipped, and some may lack a column
 
@@ -59,12 +63,8 @@ def score(config: Config, trial: Trial) -> Scored:
         rows = read_sources(config, trial.split, scorer, first=max(trial.rows, _ROWS_READ), state={})
         hardware = None if needs_weights else find_hardware(config, needs_device=False)
         inputs = read_model(config, task.reward_models, trains=False, planned_for=hardware, rows=rows)
-        data, draws = mixed(inputs, rows, task.toolbox), list[tuple[int, Prompt]]()
-        for span in data.spans:
-            draws += islice(((row, prompt) for row in span if (prompt := data[row])), trial.rows)
-        if not draws:
-            raise InputError(f"{data.place(0)}: {data.parts[0].why_skipped(0)}")
-        groups = [] if trial.sampled else [_given(inputs, *draw, trial) for draw in draws]
+        draws = _first_rows(mixed(inputs, rows, task.toolbox), trial.rows)
+        groups = [] if trial.sampled else _given(inputs, draws, trial)
         with Runtime.open(inputs, starting_weights(inputs)) if needs_weights else nullcontext() as runtime:
             if runtime is not None:
                 task.use(runtime)
@@ -83,36 +83,59 @@ def _require_scorable(task: Task, trial: Trial) -> None:
         )
 
 
+def _first_rows(data: Mixture[Prompt], count: int) -> list[tuple[int, Prompt]]:
+    draws = []
+    for part, span in zip(data.parts, data.spans, strict=True):
+        if not (own := list(islice(((row, prompt) for row in span if (prompt := data[row])), count))):
+            raise InputError(f"{part.rows.place(0)}: {part.why_skipped(0)}")
+        draws += own
+    return draws
+
+
 def _sampled(runtime: Runtime, task: Task, draws: list[tuple[int, Prompt]], size: int) -> list[Group]:
     runtime.sync(0)
     sampling, stream = training_sampling(runtime.config), (runtime.config.seed, "sample")
     return sample_groups(runtime, runtime.detokenizer, draws, size, sampling, stream, task.toolbox.episodes)
 
 
-def _given(inputs: Inputs, draw: int, prompt: Prompt, trial: Trial) -> Group:
+def _given(inputs: Inputs, draws: list[tuple[int, Prompt]], trial: Trial) -> list[Group]:
+    """Each source may have its answers in another column."""
+    for column in trial.columns:
+        if all(_text_in(prompt, column) is None for _, prompt in draws):
+            found = ", ".join(sorted({f'"{name}"' for _, prompt in draws for name in prompt.columns}))
+            raise InputError(f"--column {column}: these rows have no such column; found {found or 'none'}.")
+    groups = []
+    for draw, prompt in draws:
+        own = [text for column in trial.columns if (text := _text_in(prompt, column)) is not None]
+        if texts := own + trial.texts:
+            groups.append(_as_written(inputs, draw, prompt, texts))
+        else:
+            logger.warning("%s is left out, as it has no %s.", prompt.place, " or ".join(trial.columns))
+    return groups
+
+
+def _as_written(inputs: Inputs, draw: int, prompt: Prompt, texts: list[str]) -> Group:
     """As if the model had written those texts, and then ended."""
-    texts = [*(_text_in(prompt, column) for column in trial.columns), *trial.texts]
     tokenizer, ends = inputs.tokenizer, inputs.end_token_ids
     end = [tokenizer.eos_token_id] if tokenizer.eos_token_id in ends else sorted(ends)[:1]
     encoded = tokenizer(texts, add_special_tokens=False)["input_ids"]
     completions = [Completion(ids + end, finish_reason="stop") for ids in encoded]
     group = make_group(draw, prompt, completions, Detokenizer(tokenizer, ends))
-    for each, text in zip(
-        completions, texts, strict=True
-    ):  # a tokenizer may add a space, or lack a character
+    # A tokenizer may add a space, or lack a character.
+    for each, text in zip(completions, texts, strict=True):
         each.last_turn = each.last_turn and each.last_turn.removesuffix(each.text) + text
         each.text = text
     return group
 
 
-def _text_in(prompt: Prompt, column: str) -> str:
+def _text_in(prompt: Prompt, column: str) -> str | None:
     value: Any = prompt.columns
     for key in [column] if column in value else column.split("."):
         value = value.get(key) if isinstance(value, dict) else None
     if isinstance(value, list) and value and isinstance(value[-1], dict):
         value = value[-1].get("content")
-    if not isinstance(value, str | int | float):
-        found = ", ".join(f'"{name}"' for name in prompt.columns) or "no column but the prompt"
-        what = f"is missing; found {found}" if value is None else f"is {shown(value)}"
-        raise InputError(f"{prompt.place}: --column {column} {what}. Name one with text or messages.")
-    return str(value)
+    if not isinstance(value, str | int | float | None):
+        raise InputError(
+            f"{prompt.place}: --column {column} is {shown(value)}. Name one with text or messages."
+        )
+    return None if value is None else str(value)

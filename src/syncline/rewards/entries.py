@@ -73,13 +73,13 @@ def _read_entry(entry: RewardEntry, earlier: list[Reward]) -> Reward:
     return Reward(**fields, position=len(earlier), is_model=is_model)
 
 
-def with_made_names(rewards: Sequence[Reward], signatures: Mapping[str, Signature]) -> list[Reward]:
+def with_made_names(rewards: Sequence[Reward], signatures: Mapping[int, Signature]) -> list[Reward]:
     """As in TRL, a factory's reward has the name of the function that it made. The others keep theirs."""
-    made = {name: each.made_name for name, each in signatures.items() if each.made_name}
-    taken, named = [reward.name for reward in rewards if reward.name not in made], []
+    made = {position: each.made_name for position, each in signatures.items() if each.made_name}
+    taken, named = [reward.name for reward in rewards if reward.position not in made], []
     for reward in rewards:
-        if reward.name in made:
-            reward = replace(reward, name=_unused(made[reward.name], taken))
+        if reward.position in made:
+            reward = replace(reward, name=_unused(made[reward.position], taken))
             taken.append(reward.name)
         named.append(reward)
     return named

@@ -63,24 +63,12 @@ class Scorer(AbstractContextManager["Scorer"]):
     ) -> None:
         """By each source's key, `positions` has those of the entries that score its rows. By default all do."""
         read, self._stop = read_entries(entries), tuple(stop)
-        places: dict[str, tuple[Runner, int]] = {}
-        functions = [reward for reward in read if not reward.is_model]
-        shared = [reward for reward in functions if reward.workers == 1]
         with ExitStack() as stack:
-            for rewards in filter(None, [shared, *([r] for r in functions if r.workers > 1)]):
-                runner = stack.enter_context(closing(Runner(rewards, rewards[0].workers)))
-                places |= {reward.name: (runner, index) for index, reward in enumerate(rewards)}
+            self._places = _start_runners([reward for reward in read if not reward.is_model], stack)
             self._stack = stack.pop_all()
-        self._rewards = with_made_names(
-            read, {name: runner.signatures[i] for name, (runner, i) in places.items()}
-        )
-        # Each function's runner, and its index there. Those with one worker share it.
-        self._places = {
-            new.name: places[old.name]
-            for old, new in zip(read, self._rewards, strict=True)
-            if not old.is_model
-        }
-        self._signatures = {name: runner.signatures[index] for name, (runner, index) in self._places.items()}
+        signatures = {at: runner.signatures[index] for at, (runner, index) in self._places.items()}
+        self._rewards = with_made_names(read, signatures)
+        self._signatures = {self._rewards[at].name: signature for at, signature in signatures.items()}
         self.weights = {each.name: each.weight for each in self._rewards}
         self._normalizes_each = normalizes_each
         self._by_source = {key: [self._rewards[at] for at in own] for key, own in (positions or {}).items()}
@@ -181,7 +169,7 @@ class Scorer(AbstractContextManager["Scorer"]):
         calls = [self._call(request, columns, state) for request in requests]
         by_runner: dict[Runner, list[RewardCall]] = defaultdict(list)
         for request, call in zip(requests, calls, strict=True):
-            by_runner[self._places[request.reward.name][0]].append(call)
+            by_runner[self._places[request.reward.position][0]].append(call)
         results: Results = {}
         try:
             for runner, its_calls in by_runner.items():
@@ -207,8 +195,18 @@ class Scorer(AbstractContextManager["Scorer"]):
                 f'{prompt.place}: a column can\'t be sent to reward "{reward.name}" ({error}). '
                 "Keep plain data in rows."
             ) from None
-        index, survives = self._places[reward.name][1], self.faults is not None
+        index, survives = self._places[reward.position][1], self.faults is not None
         return RewardCall(next(self._call_ids), index, reward.name, len(completions), sent, survives)
+
+
+def _start_runners(functions: Sequence[Reward], stack: ExitStack) -> dict[int, tuple[Runner, int]]:
+    """By its position, each function's runner and its index there. Those with one worker share it."""
+    places: dict[int, tuple[Runner, int]] = {}
+    shared = [reward for reward in functions if reward.workers == 1]
+    for rewards in filter(None, [shared, *([reward] for reward in functions if reward.workers > 1)]):
+        runner = stack.enter_context(closing(Runner(rewards, rewards[0].workers)))
+        places |= {reward.position: (runner, index) for index, reward in enumerate(rewards)}
+    return places
 
 
 def _is_finished(completion: Completion) -> bool:
