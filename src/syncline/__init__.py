@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from syncline.config.schema import Config
     from syncline.recipes.flow import FlowContext
     from syncline.rewards.scorer import RewardEntry
+    from syncline.run.callbacks import Event
     from syncline.run.sources import Datasets
     from syncline.runtime.runtime import Runtime
     from syncline.sandbox.client import run_python
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Config",
+    "Event",
     "FlowContext",
     "InputError",
     "RunError",
@@ -38,6 +40,7 @@ __all__ = [
 ]
 _IMPORTED_ON_USE = {
     "Config": "config.schema",
+    "Event": "run.callbacks",
     "FlowContext": "recipes.flow",
     "Runtime": "runtime.runtime",
     "Sample": "algorithms.own_samples",
@@ -57,6 +60,7 @@ def train(
     agent: Callable[..., Any] | str | None = None,
     flow: Callable[[list[list[Sample]], FlowContext], None] | None = None,
     loss: Callable[..., Any] | None = None,
+    callbacks: Sequence[Callable[[Event], object]] | Callable[[Event], object] | None = None,
 ) -> dict[str, Any]:
     """Trains as `syncline train` does, resuming if `output_dir` has a checkpoint.
 
@@ -64,7 +68,7 @@ def train(
     data.train and data.eval, and may be dicts by name. `tools`, `environment_factory` and `agent` take that of the
     same keys in `episodes`.
     `flow` makes each batch's steps under algorithm.name=flow, and `loss` takes the place of an offline
-    algorithm's; see docs/extending.md.
+    algorithm's. `callbacks` see each step and evaluation, and may stop the run. See docs/extending.md.
     Returns the latest value of each metric, or an empty dict if the run was already finished.
     """
     started = time.monotonic()
@@ -89,6 +93,7 @@ def train(
             agent=agent,
             flow=flow,
             loss=loss,
+            callbacks=callbacks,
             started=started,
         )
 

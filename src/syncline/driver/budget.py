@@ -16,11 +16,12 @@ class Budget:
     step: int = 0
     idle_batches: int = 0  # in a row
     failed_batches: int = 0  # in all: those that a fault, and not the lack of anything to learn, left idle
+    is_stopped: bool = False  # by early stopping or a callback, which leaves no step
     _faults: list[str] = field(default_factory=list)  # of the failed batches since the last step
 
     @property
     def left(self) -> int:
-        return max(0, self.total - self.step)
+        return 0 if self.is_stopped else max(0, self.total - self.step)
 
     def spend(self, steps: int, idle_reason: str, is_fault: bool = True) -> None:
         """Commits one batch. `idle_reason` says why it made no step, if it made none."""

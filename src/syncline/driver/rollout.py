@@ -99,6 +99,7 @@ class RolloutDriver(Driver):
             if self._interruption:
                 raise self._interruption
             if self.is_done:
+                self._recovering(self._publish)  # if the run was stopped between publishes
                 return
             self._batch_started = time.perf_counter()
             draws, dropped = self._assemble()

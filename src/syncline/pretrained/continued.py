@@ -1,5 +1,7 @@
 """`lora.adapter`: a PEFT adapter that a run goes on training."""
 
+import logging
+import os
 from dataclasses import replace
 from functools import partial
 
@@ -18,6 +20,8 @@ from syncline.pretrained.names import names_of
 from syncline.pretrained.rows import tokens_new_to, with_rows
 from syncline.pretrained.weights import are_equal, stored_tensors
 from syncline.shards.files import TOKEN_ROWS, is_adapter
+
+logger = logging.getLogger(__name__)
 
 _AS_MODEL = "Give it as `model` instead, to train new adapters over it."
 _FIRST_FACTOR = ".lora_A.weight"
@@ -51,6 +55,15 @@ def with_continued_adapter(spec: ModelSpec, lora: LoraConfig) -> ModelSpec:
             f"lora.{key}={getattr(lora, key)}, but {lora.adapter} has {own[key]}. Remove the key."
         )
     _require_same_tensors(place, adapted, tensors)
+    if dropout := adapter.config.get("lora_dropout"):
+        logger.warning("%s has lora_dropout=%s, and goes on training with none.", place, dropout)
+    # A folder may hold any model, so only two hub ids can be told apart.
+    bases = [str(adapter.config.get("base_model_name_or_path") or ""), spec.source.path]
+    if (
+        all(each.count("/") == 1 and not os.path.exists(each) for each in bases)
+        and bases[0].lower() != bases[1].lower()
+    ):
+        logger.warning("%s was trained on %s, and now lies on `model`, %s.", place, *bases)
     return adapted
 
 

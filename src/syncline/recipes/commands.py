@@ -22,8 +22,10 @@ from syncline.report.progress import Progress
 from syncline.report.trackers import require_trackers
 from syncline.rewards.scorer import RewardEntry, TrainerState
 from syncline.run.attempts import Recipe, require_output_dir, run_recipe
+from syncline.run.callbacks import Callback, checked_callbacks
 from syncline.run.first_release import with_stored_switches, without_newer_defaults
 from syncline.run.provenance import Provenance, recall, stored_run_state
+from syncline.run.push import push_result, require_access
 from syncline.run.results import for_evaluation
 from syncline.run.sources import Datasets, own_rewards, read_sources, sources_of
 from syncline.run.task import Task, mixed
@@ -48,13 +50,14 @@ def train(
     agent: Source | None = None,
     flow: Flow | None = None,
     loss: Source | None = None,
+    callbacks: Sequence[Callback] | Callback | None = None,
     started: float | None = None,
 ) -> dict[str, Any]:
     """Starts the run, or resumes it. Returns the latest value of each metric that this call logged."""
     limit = TimeLimit(config.time_limit, started)
     require_trackers(config.log)
     require_flow(config, flow)
-    require_output_dir(config)
+    folder, callbacks = require_output_dir(config), checked_callbacks(callbacks)
     if eval_dataset is None and config.data.eval is None:
         _refuse_evaluation_keys(config)
     name, state = config.algorithm.name, stored_run_state(config)
@@ -97,7 +100,13 @@ def train(
         elif task.scorer:
             recipe = RECIPES[name] if flow is None else partial(run_flow, flow)
         inputs = _read_inputs(provenance, task, dataset, eval_dataset, state)
-        return run_recipe(recipe, evaluate_held_out, inputs, task, provenance, limit)
+        require_access(config.export, is_under_way=bool(state))
+        metrics = run_recipe(recipe, evaluate_held_out, inputs, task, provenance, limit, callbacks)
+    given_rows = {"data.train": dataset, "data.eval": eval_dataset}
+    push_result(
+        provenance.pinned_config(), folder, [key for key, rows in given_rows.items() if rows is not None]
+    )
+    return metrics
 
 
 def _refuse_evaluation_keys(config: Config) -> None:

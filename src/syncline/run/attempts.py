@@ -5,7 +5,7 @@ import gc
 import logging
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +30,9 @@ from syncline.report.monitor import Monitor
 from syncline.report.progress import Progress
 from syncline.report.thumbnails import thumbnail_records
 from syncline.rewards.scorer import TrainerState
+from syncline.run.callbacks import Callback, Callbacks, stays_stopped
 from syncline.run.example import example_pictures, example_pieces
+from syncline.run.outputs import Outputs
 from syncline.run.ownership import claim, files_to_read, refuse_foreign_files
 from syncline.run.provenance import Provenance
 from syncline.run.results import describe_export
@@ -44,7 +46,7 @@ from syncline.run.resume import (
     rewind_logs,
     row_digests,
 )
-from syncline.run.run import Outputs, Run
+from syncline.run.run import Run
 from syncline.run.task import Task
 from syncline.run.time_limit import TimeLimit
 from syncline.runtime.export import export_folder
@@ -69,7 +71,13 @@ def require_output_dir(config: Config) -> Path:
 
 
 def run_recipe(
-    recipe: Recipe, evaluate: Evaluate, inputs: Inputs, task: Task, provenance: Provenance, limit: TimeLimit
+    recipe: Recipe,
+    evaluate: Evaluate,
+    inputs: Inputs,
+    task: Task,
+    provenance: Provenance,
+    limit: TimeLimit,
+    callbacks: Sequence[Callback],
 ) -> dict[str, Any]:
     """Starts the run, or resumes it. Returns the latest value of each metric that this call logged."""
     config, topology, path = inputs.config, inputs.topology, require_output_dir(inputs.config)
@@ -89,7 +97,9 @@ def run_recipe(
     ):
         outputs = Outputs(folder, progress, monitor, files, read_form(inputs, folder.path))
         restarts = Restarts(config.cluster.max_restarts)
-        attempts = _Attempts(recipe, evaluate, inputs, task, outputs, final, read, cluster, restarts, limit)
+        attempts = _Attempts(
+            recipe, evaluate, inputs, task, outputs, final, read, cluster, restarts, limit, callbacks
+        )
         while True:
             try:
                 return attempts.attempt(asked)
@@ -117,6 +127,7 @@ class _Attempts:
     cluster: Cluster
     restarts: Restarts
     limit: TimeLimit
+    callbacks: Sequence[Callback]
 
     def attempt(self, asked: RunState) -> dict[str, Any]:
         """`asked` is the run that the config describes, before its first step."""
@@ -146,14 +157,17 @@ class _Attempts:
         start = find_start(inputs, data, stream, asked, store.newest())
         draws = restore_stream(stream, start)
         total = _total_steps(config, draws, stream, start.state)
-        budget = Budget(total, start.state.step, failed_batches=start.state.failed_batches)
+        cause, way_on = self._early_end(start) or ("", "raise max_steps or epochs")
+        budget = Budget(
+            total, start.state.step, failed_batches=start.state.failed_batches, is_stopped=bool(cause)
+        )
         finished = not budget.left or (stream.ended and not start.state.pending)
         if finished:
-            _refuse_if_unanswered(config, start, stream, self.final)
+            _refuse_if_unanswered(config, start, stream, self.final, way_on)
         if self._is_exported(start, finished):
             store.accept(was_loaded=False)
             outputs.progress.say(
-                f"{folder.path} is already finished, at step {budget.step}. Raise max_steps or epochs to go on."
+                f"{folder.path} is already finished, at step {budget.step}{cause}. {way_on.capitalize()} to go on."
             )
             outputs.monitor.catch_up()
             return {}
@@ -188,9 +202,30 @@ class _Attempts:
                 lambda: self.evaluate(runtime, self.task, driver.trainer_state)
             )
             saved = state if start.resumed else None
+            callbacks = Callbacks(self.callbacks, start.resumed)
             return self._run(
-                Run(runtime, driver, outputs, store, self.limit, evaluate or None, asked, state, saved)
+                Run(
+                    runtime,
+                    driver,
+                    outputs,
+                    store,
+                    self.limit,
+                    evaluate or None,
+                    callbacks,
+                    asked,
+                    state,
+                    saved,
+                )
             )
+
+    def _early_end(self, start: Start) -> tuple[str, str] | None:
+        """If the run was stopped early and would be again: why, and how to go on."""
+        if verdict := start.state.watched.verdict(self.inputs.config.eval.early_stopping):
+            return f": {verdict}", "raise eval.early_stopping.patience"
+        if stays_stopped(start, self.callbacks):
+            cause = f': the callback "{start.state.stopped_by}" stopped it'
+            return cause, "leave that callback out or change max_steps or epochs"
+        return None
 
     def _start_driver(
         self, stack: ExitStack, runtime: Runtime, stream: PromptStream[Any], budget: Budget, start: Start
@@ -255,7 +290,7 @@ class _Attempts:
 
 
 def _refuse_if_unanswered(
-    config: Config, start: Start, stream: PromptStream[Any], final: ExportFolder
+    config: Config, start: Start, stream: PromptStream[Any], final: ExportFolder, way_on: str
 ) -> None:
     """With no step left to make, the checkpoint becomes the result, so it must be this config's."""
     state = start.state
@@ -279,7 +314,7 @@ def _refuse_if_unanswered(
     ]:
         raise InputError(
             f"{path} ends a run that was trained otherwise:\n  " + "\n  ".join(changes) + "\n"
-            "Choose another output_dir, raise max_steps or epochs to go on with the change, or undo it."
+            f"Choose another output_dir, {way_on} to go on with the change, or undo it."
         )
 
 

@@ -26,6 +26,13 @@ _FREE = re.compile(
     r"|rollout\.(dp|tp|pp|kv_cache_mb|vllm\.(executable|urls|weights_dir))|sync\.(validate|bucket_mb)"
     r"|roles\.(\w+|extra\.\w+)(\.optimizer|\.(model|trainer)(\..*)?)?"
 )
+# What these were, in effect, for a run from before there were such keys.
+_ONCE_ABSENT: dict[str, Any] = {
+    "data.system_prompt": None,
+    "data.chat_template_kwargs": {},
+    "optimizer.warmup_ratio": 0.0,
+    "optimizer.min_learning_rate": 0.0,
+}
 
 
 @dataclass
@@ -42,7 +49,7 @@ def config_changes(
     resolved = was.resolved if was else {}
     # A newer key of a loss would change it, as an older one would.
     defaults = AlgorithmConfig().model_dump(mode="json", exclude=BEGAN_WITHOUT)
-    before: dict[str, Any] = {"data.system_prompt": None, "data.chat_template_kwargs": {}} | (
+    before = _ONCE_ABSENT | (
         flattened({**saved, "algorithm": defaults | with_defaults(saved.get("algorithm", {}))}) | resolved
     )
     after = flattened(asked) | {key: now.resolved[key] for key in resolved if key in now.resolved}

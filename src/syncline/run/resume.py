@@ -21,6 +21,7 @@ from syncline.driver.base import DriverState
 from syncline.errors import InputError
 from syncline.report.folder import Record, RunFolder
 from syncline.run.changes import Changes, add_content_changes, config_changes
+from syncline.run.early_stopping import Watched
 from syncline.run.provenance import Provenance
 from syncline.runtime.identity import changed_fingerprints, changed_roles, flattened, identify_models
 from syncline.runtime.inputs import Inputs
@@ -43,6 +44,8 @@ class RunState(SavedState, DriverState):
     evaluation_due: bool = False  # and not made, because it failed
     # If bad input stopped the run, a place in the data past what it had drawn.
     fault_position: int | None = None
+    watched: Watched = Watched()  # by eval.early_stopping
+    stopped_by: str | None = None  # the callback that ended the run
 
     def adopting(self, asked: "RunState") -> "RunState":
         """With the config and the code that were asked for, once they have made a step or ended the run."""
@@ -158,6 +161,8 @@ def _new_run(inputs: Inputs, rows: Mixture[Any], asked: RunState, identity: Iden
         "failed_batches": 0,
         "evaluated_step": None,
         "fault_position": None,
+        "watched": Watched(),
+        "stopped_by": None,
     }
     if not (saved.stream["position"] and _reads_alike(saved, asked) and _has_rows(saved, rows, identity)):
         changed |= {"stream": asked.stream, "pending": [], "graders": {}, "stage_step": saved.step}

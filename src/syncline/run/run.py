@@ -1,4 +1,4 @@
-"""What happens around a recipe's loop: logging, evaluating, saving, stopping and exporting."""
+"""What happens between a recipe's batches: when the run evaluates, saves, stops and ends."""
 
 import logging
 import time
@@ -12,18 +12,11 @@ from syncline.config.schema import Config
 from syncline.driver.base import Driver
 from syncline.driver.batch import Batch
 from syncline.errors import InputError, RunError, SynclineError
-from syncline.pipeline.timeline import write_timeline
-from syncline.report.eval_samples import eval_records
-from syncline.report.folder import EVAL_SAMPLES, METRICS, SAMPLES, THUMBNAILS, TIMELINE, RunFolder
-from syncline.report.monitor import Monitor
-from syncline.report.progress import Progress
 from syncline.run.cadence import Cadence
-from syncline.run.results import describe_export, reference_of
+from syncline.run.callbacks import Callbacks
+from syncline.run.outputs import Outputs
 from syncline.run.resume import RunState
 from syncline.run.time_limit import TimeLimit
-from syncline.runtime.export import export_folder, write_export
-from syncline.runtime.export_files import Form
-from syncline.runtime.identity import require_same_base
 from syncline.runtime.runtime import Runtime
 from syncline.runtime.saving import begin_save, finish_save, require_sound_weights, reserve_save, steps_of
 from syncline.runtime.state import dump_state
@@ -31,17 +24,6 @@ from syncline.samples import Group
 from syncline.stopping import OUT_OF_TIME, exit_as_asked, stop_signal
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Outputs:
-    """Where a run's results go. They outlast a restart of the workers."""
-
-    folder: RunFolder
-    progress: Progress
-    monitor: Monitor
-    model_files: dict[str, bytes]  # read once, since the source may change or go while the run lasts
-    form: Form
 
 
 @dataclass
@@ -52,6 +34,7 @@ class Run:
     store: CheckpointStore
     limit: TimeLimit
     evaluate: Callable[[], tuple[dict[str, float], list[Group]]] | None
+    callbacks: Callbacks
     asked: RunState  # the run that the config describes
     state: RunState  # as of the end of the last batch that changed anything
     saved: RunState | None  # what the newest checkpoint holds
@@ -82,9 +65,12 @@ class Run:
     def _begin(self) -> None:
         self.outputs.monitor.begin(resumes=self.saved is not None)
         self._note(fault_position=None, **dict(self.driver.mark()))
+        if not self.driver.budget.is_stopped:
+            self._note(stopped_by=None)
         self._reserve()
         if self.saved is None or (self.state.evaluation_due and not self.driver.unpublished):
             evaluation = self._evaluate()
+            self._heed(evaluation)
             # is_due comes first: it refuses a keep_best metric that evaluations don't give.
             if self.store.is_due(self.state.step, evaluation) and self.saved is not None:
                 self._save(evaluation)
@@ -106,9 +92,11 @@ class Run:
         """A batch with no step and no other effect isn't noted, so that a resume tries its rows again."""
         driver, evaluation = self.driver, {}
         batch.close()
-        self._log(
-            batch, driver.commit(len(batch.steps), batch.idle_reason, batch.is_fault, batch.trains_policy)
-        )
+        committed = driver.commit(len(batch.steps), batch.idle_reason, batch.is_fault, batch.trains_policy)
+        policy = self.runtime.models["policy"]
+        for line in self.outputs.log_steps(batch.logs(committed), driver.budget.total, policy):
+            self.metrics |= line
+            self.callbacks.tell("step", line)
         self.limit.end_batch(has_effect := bool(batch.steps) or batch.has_effect)
         self._time_save()
         if has_effect:
@@ -119,8 +107,10 @@ class Run:
                     of = f" in {driver.stream.listed[source]}" if driver.stream.listed else ""
                     self.outputs.progress.say(f'data.pass_rate goes by the reward "{grader}"{of}')
             # Between publishes the sampler's weights aren't the trainer's, so evaluations wait for one.
-            if self.state.evaluation_due and not driver.unpublished and not stop_signal():
+            may_evaluate = not (driver.unpublished or stop_signal() or self.callbacks.fault)
+            if self.state.evaluation_due and may_evaluate:
                 evaluation = self._evaluate()
+            self._heed(evaluation)
         if driver.is_done:
             return
         # Saves wait too, since they would otherwise hold both sets of weights.
@@ -132,39 +122,43 @@ class Run:
             self.rescue(None, evaluation)
             exit_as_asked()
 
+    def _heed(self, evaluation: Mapping[str, float]) -> None:
+        """Ends the run, if early stopping or a callback asks for that. `evaluation` has just been made, or is empty."""
+        rule, callbacks, budget = self.config.eval.early_stopping, self.callbacks, self.driver.budget
+        if evaluation:
+            self._note(watched=self.state.watched.after(rule, self.state.step, evaluation))
+            callbacks.tell("evaluation", {"step": self.state.step, **evaluation})
+        self._note(stopped_by=self.state.stopped_by or callbacks.stopped_by)
+        self._raise_if_a_callback_did(evaluation)
+        reason = self.state.watched.verdict(rule)
+        if budget.left and (reason or self.state.stopped_by):
+            budget.is_stopped = True
+            reason = reason or f'the callback "{self.state.stopped_by}" asked for it'
+            self.outputs.progress.say(f"Stopping early at step {self.state.step}: {reason}.")
+
+    def _raise_if_a_callback_did(self, evaluation: Mapping[str, float]) -> None:
+        if fault := self.callbacks.fault:
+            self.rescue(RunError(f"A callback raised {fault!r}."), evaluation)
+            raise fault
+
     def _finish(self) -> None:
-        driver, inputs, outputs = self.driver, self.runtime.inputs, self.outputs
-        folder, files = outputs.folder, outputs.model_files
+        driver, outputs = self.driver, self.outputs
         if driver.budget.left:
             driver.budget.require_progress(self.config.algorithm.steps_per_batch)
         self._note(**dict(driver.mark()))  # the data may have ended on rows that made no batch
         if self.state.evaluated_step != self.state.step and self.evaluate is not None:
             if stop_signal():  # the job may be killed before the evaluation ends
                 self._save({})
-            self._evaluate()
+            evaluation = self._evaluate()
             self._note(evaluated_to_close=True)
+            self.callbacks.tell("evaluation", {"step": self.state.step, **evaluation}, is_closing=True)
+            self._raise_if_a_callback_did(evaluation)
         outputs.progress.doing("saving")
         if self.state != self.saved:
             self.state = self.state.adopting(self.asked)
             self._save({n: value for n, value in self.metrics.items() if n.startswith("eval/")}, is_last=True)
         finish_save(self.runtime.workers, self.store)
-        folder.require_held()
-        require_same_base(inputs.spec, self.state.identity)
-        description = describe_export(
-            inputs, self.state.step, step_folder(self.store.folder, self.state.step)
-        )
-        description["reference"] = reference_of(self.state.config)
-        final = export_folder(inputs.spec, files, folder.path / "final")
-        write_export(
-            self.runtime.workers.trainers,
-            inputs,
-            files,
-            outputs.form,
-            final,
-            description,
-            folder.require_held,
-        )
-        outputs.progress.say(f"Done at step {self.state.step}. The model is in {final.path}")
+        outputs.export(self.runtime, self.state, step_folder(self.store.folder, self.state.step))
 
     def rescue(self, fault: SynclineError | None, evaluation: Mapping[str, float] | None = None) -> None:
         """On a stop, or after a `fault` that left the weights as the last batch did, keeps the work done so far."""
@@ -223,7 +217,7 @@ class Run:
         runtime, state, began = self.runtime, self.state, time.monotonic()
         kept = f"The checkpoint of step {self.saved.step} stays. " if self.saved else ""
         require_sound_weights(runtime.workers, runtime.models["policy"], kept)
-        files = self.driver.files() | dump_state(runtime.state)
+        files = self.driver.files() | dump_state(runtime.state) | self.callbacks.files
         self.outputs.folder.flush()
         options = {"with_published": state.unpublished > 0, "is_awaited": is_last}
         begin_save(runtime.workers, self.store, state, files, evaluation, **options)
@@ -240,29 +234,10 @@ class Run:
     def _evaluate(self) -> dict[str, float]:
         if self.evaluate is None:
             return {}
-        outputs = self.outputs
-        outputs.progress.doing("evaluating")
+        self.outputs.progress.doing("evaluating")
         metrics, groups = self.driver.while_paused(self.evaluate)
-        if groups and (most := self.config.log.samples_per_eval):
-            outputs.folder.append(EVAL_SAMPLES, eval_records(self.state.step, groups, most))
-        outputs.folder.append(METRICS, [line := {"step": self.state.step, **metrics}])
-        outputs.monitor.log(line)
+        self.outputs.log_evaluation(self.state.step, metrics, groups, self.config.log)
         self.metrics |= metrics
         self._note(evaluated_step=self.state.step, evaluated_to_close=False, evaluation_due=False)
-        outputs.progress.evaluation(f"held-out, step {self.state.step}", metrics)
-        outputs.progress.doing("training")
+        self.outputs.progress.doing("training")
         return metrics
-
-    def _log(self, batch: Batch, committed: Mapping[str, float]) -> None:
-        outputs, policy = self.outputs, self.runtime.models["policy"]
-        for line, samples, thumbnails in batch.logs(committed):
-            if thumbnails:
-                outputs.folder.append(THUMBNAILS, thumbnails)
-            outputs.folder.append(SAMPLES, samples)
-            outputs.folder.append(METRICS, [line])
-            self.metrics |= line
-            outputs.progress.step(line, self.driver.budget.total)
-            outputs.monitor.log(line)
-        if policy.timeline:
-            write_timeline(outputs.folder.path / TIMELINE, policy.timeline)
-            policy.timeline = []

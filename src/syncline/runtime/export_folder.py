@@ -20,7 +20,7 @@ from syncline.files import fsync, replace_file
 from syncline.shards.files import CONFIG, TOKENIZER_CONFIG
 
 MARKER = ".syncline-step"  # says what the folder holds, and lists the run's own files with their digests
-_WEIGHTS = re.compile(
+WEIGHTS = re.compile(
     r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|adapter/adapter_model\.safetensors"
 )
 
@@ -40,13 +40,13 @@ class ExportFolder:
 
     def holds(self, description: Mapping[str, Any]) -> bool:
         """Whether it is whole and is what `description` says."""
-        marker, own = read_marker(self.path), self._own()
+        marker, own = read_marker(self.path), self.own_files()
         if "step" not in marker or any(marker.get(key, value) != value for key, value in description.items()):
             return False
-        return any(map(_WEIGHTS.fullmatch, own)) and all(self._is_sound(*file) for file in own.items())
+        return any(map(WEIGHTS.fullmatch, own)) and all(self._is_sound(*file) for file in own.items())
 
     def refuse_foreign_files(self, read: Read = ()) -> None:
-        own = self._own()
+        own = self.own_files()
         if self.exists() and not read_marker(self.path):
             raise in_the_way(self.path / MARKER, self._option, was_own=False)
         if own:
@@ -83,18 +83,18 @@ class ExportFolder:
             fsync(self.path.parent)
             return
         self.refuse_foreign_files()  # which may have come while the run trained
-        old = self._own()
+        old = self.own_files()
         edited = {name: digest for name, digest in old.items() if self._is_edited(name, digest)}
         doomed = old.keys() - edited.keys()
         if TOKENIZER_CONFIG in edited:  # it may rely on files that the new one doesn't, such as a template's
-            doomed = {name for name in doomed if name in names or _WEIGHTS.fullmatch(name)}
+            doomed = {name for name in doomed if name in names or WEIGHTS.fullmatch(name)}
         _write_marker(self.path, {"files": old})
-        for name in sorted(doomed, key=lambda name: not _WEIGHTS.fullmatch(name)):
+        for name in sorted(doomed, key=lambda name: not WEIGHTS.fullmatch(name)):
             (self.path / name).unlink(missing_ok=True)
         marker["files"] = {name: old[name] for name in old.keys() - doomed} | marker["files"]
         _write_marker(self.path, {"files": marker["files"]})
         # The weights come last, so that nothing loads them without their settings.
-        for name in sorted(names, key=lambda name: bool(_WEIGHTS.fullmatch(name))):
+        for name in sorted(names, key=lambda name: bool(WEIGHTS.fullmatch(name))):
             path = self.path / name
             if not os.path.lexists(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -111,26 +111,26 @@ class ExportFolder:
 
     def adopt(self, unedited: Collection[str]) -> None:
         """Lists the files of a first release's folder, so that the `unedited` ones are replaced."""
-        files = self._own() | {name: file_digest(self.path / name) for name in unedited}
+        files = self.own_files() | {name: file_digest(self.path / name) for name in unedited}
         _write_marker(self.path, read_marker(self.path) | {"files": files})
 
     def _is_edited(self, name: str, digest: str | None) -> bool:
         path = self.path / name
-        return not _WEIGHTS.fullmatch(name) and path.is_file() and file_digest(path) != digest
+        return not WEIGHTS.fullmatch(name) and path.is_file() and file_digest(path) != digest
 
     def _is_sound(self, name: str, digest: str | None) -> bool:
         """Weights must be as they were written. The user may edit any other file, and it then stays."""
         path = self.path / name
         if not path.is_file():
             return False
-        if _WEIGHTS.fullmatch(name):
+        if WEIGHTS.fullmatch(name):
             return not path.is_symlink() and digest in (None, file_digest(path))
         try:
             return not name.endswith(".json") or isinstance(json.loads(path.read_bytes()), dict)
         except (ValueError, RecursionError):
             return False
 
-    def _own(self) -> OwnFiles:
+    def own_files(self) -> OwnFiles:
         if not (marker := read_marker(self.path)):
             return {}
         if not isinstance(files := marker.get("files"), dict):  # the first release listed none
@@ -143,7 +143,7 @@ class ExportFolder:
             p.relative_to(self.path).as_posix() for p in [*self.path.glob("*"), *self.path.glob("adapter/*")]
         )
         named = (name for name in self._names if os.path.lexists(self.path / name))
-        return [*filter(_WEIGHTS.fullmatch, found), *named]
+        return [*filter(WEIGHTS.fullmatch, found), *named]
 
 
 def read_marker(folder: Path) -> dict[str, Any]:

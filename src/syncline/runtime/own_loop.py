@@ -67,6 +67,7 @@ def _refuse_unread_keys(config: Config) -> None:
         )
     unread = _changed(config, "eval") + _changed(config, "log") + config.changed("epochs", "time_limit")
     unread += _changed(config, "checkpoint", "every", "keep", "keep_best")
+    unread += _changed(config, "export", "push_to_hub", "private")
     unread += ["trainer.pipeline.timeline_step"] * bool(config.trainer.pipeline.timeline_step)
     if unread:
         logger.warning(

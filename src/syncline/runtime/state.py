@@ -22,18 +22,18 @@ from syncline.shards.box import dtype_name
 NAME = "flow.json"
 
 
-def dump_state(state: dict[str, Any]) -> dict[str, bytes]:
-    return {NAME: json.dumps(_encode(state, "state", set())).encode()} if state else {}
+def dump_state(state: dict[str, Any], name: str = NAME) -> dict[str, bytes]:
+    return {name: json.dumps(_encode(state, "state", set())).encode()} if state else {}
 
 
-def read_state(folder: Path) -> dict[str, Any]:
+def read_state(folder: Path, name: str = NAME) -> dict[str, Any]:
     """Empty if the checkpoint has none."""
-    if not (folder / NAME).exists():
+    if not (folder / name).exists():
         return {}
     try:
-        return json.loads((folder / NAME).read_bytes(), object_hook=partial(_decode, {}))
+        return json.loads((folder / name).read_bytes(), object_hook=partial(_decode, {}))
     except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
-        raise InputError(f"{folder / NAME}: not a saved state ({error!r}).") from error
+        raise InputError(f"{folder / name}: not a saved state ({error!r}).") from error
 
 
 def _encode(value: Any, place: str, stored: set[Picture]) -> Any:
