@@ -239,6 +239,7 @@ def test_trl_s_meaning_is_carried(text, options, expected):
             + "data.val_files: [a/test.parquet, b/test.parquet]\ndata.seed: ${actor_rollout_ref.rollout.n}",
             {"data.eval.0.name": "a-test", "data.eval.1.name": "b-test", "seed": 4},
         ),
+        (GRPO + "trainer.test_freq: 5", {"eval.every": None}),
         (GRPO + "actor_rollout_ref.actor.kl_loss_coef: 0.3", {"algorithm.beta": 0, "algorithm.delta": 3}),
         (
             GRPO + "actor_rollout_ref.actor: {use_kl_loss: true, loss_agg_mode: seq-mean-token-mean}",

@@ -269,7 +269,9 @@ def _steps(t: Translation) -> None:
         t.put("epochs", t.get("trainer.total_epochs"), "trainer.total_epochs")
     _in_steps(t, "algorithm.critic_warmup", "trainer.critic_warmup")
     for ours, name in {"checkpoint.every": "trainer.save_freq", "eval.every": "trainer.test_freq"}.items():
-        if t.get(name) == "after_each_epoch":
+        if ours == "eval.every" and "data.eval" not in t.settings:
+            t.leave(name, "There are no held-out rows to evaluate.", matters=False)
+        elif t.get(name) == "after_each_epoch":
             t.put(ours, "epoch", name)
         else:
             _in_steps(t, ours, name)
