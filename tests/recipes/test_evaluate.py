@@ -35,8 +35,8 @@ def test_completions_are_saved_rolled_back_and_shown(configure, monkeypatch, cap
     syncline.train(configure(*overrides, "max_steps=2"))  # the evaluation that closed the shorter run goes
 
     lines, folder = tiny.read_log(config, "eval_samples"), Path(config.output_dir)
-    assert [(each["step"], each["row"]) for each in lines] == [
-        (step, row) for step in (0, 2) for row in (0, 0, 1, 1, 2, 2)
+    assert [(each["step"], each["source"], each["row"]) for each in lines] == [
+        (step, "test", row) for step in (0, 2) for row in (0, 0, 1, 1, 2, 2)
     ]
     for metrics in (each for each in tiny.read_log(config, "metrics") if "eval/reward" in each):
         saved = [each for each in lines if each["step"] == metrics["step"]]
@@ -68,6 +68,11 @@ def test_a_file_of_the_users_is_not_replaced(configure):
     (folder / "eval_samples.jsonl").write_text('{"step": 1, "mine": true}\n')
     with pytest.raises(InputError, match=r"eval_samples\.jsonl"):
         syncline.train(configure())
+
+
+def test_its_settings_need_rows(quick_config):
+    with pytest.raises(InputError, match=r"eval\.max_completion_length has no effect without data\.eval"):
+        syncline.train(quick_config("run", "eval.max_completion_length=9"))
 
 
 def test_the_limit_is_for_each_set_in_whole_rows():

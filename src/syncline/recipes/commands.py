@@ -111,8 +111,12 @@ def train(
 
 def _refuse_evaluation_keys(config: Config) -> None:
     """Not as the config is read, since a script may bring the rows."""
-    keys = {"checkpoint.keep_best": config.checkpoint.keep_best, "eval.every": config.eval.every}
-    if idle := [key for key, value in keys.items() if value is not None]:
+    keys = {
+        "checkpoint": ["keep_best"],
+        "eval": ["every", "top_p", "top_k", "max_completion_length"],
+        "log": ["samples_per_eval"],
+    }
+    if idle := [f"{name}.{key}" for name, own in keys.items() for key in getattr(config, name).changed(*own)]:
         raise InputError(
             f"{idle[0]} has no effect without data.eval. Set data.eval, pass eval_dataset from Python, "
             f"or remove {idle[0]}."

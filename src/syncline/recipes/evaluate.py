@@ -57,21 +57,24 @@ def _sampled(runtime: Runtime, task: Task, state: TrainerState) -> tuple[dict[st
     size, stream = config.eval.num_generations, (config.seed, "eval")
     groups = sample_groups(runtime, runtime.detokenizer, draws, size, sampling, stream, task.toolbox.episodes)
     scorer.score(groups, state)
-    metrics, verdicts = logged_metrics(groups) | group_metrics(groups), []
-    for part, (name, its_groups) in zip(prompts.parts, by_source(groups).items(), strict=True):
-        its_verdicts = scorer.verdicts(its_groups, _wants_accuracy(config, name)) or []
-        verdicts += its_verdicts
-        for group, row in zip(its_groups, its_verdicts, strict=False):
+    sets = by_source(groups)
+    for name, its_groups in sets.items():
+        verdicts = scorer.verdicts(its_groups, _wants_accuracy(config, name)) or []
+        for group, row in zip(its_groups, verdicts, strict=False):
             group.verdicts = row
-        if prompts.listed:
-            figures = logged_metrics(its_groups) | group_metrics(its_groups)
-            figures |= pass_metrics(its_verdicts) if its_verdicts else {}
-            metrics |= of_source(name, figures | {"skipped_rows": len(part) - len(its_groups)})
-    if verdicts:  # of the sets that have a reward to tell
-        metrics |= pass_metrics(verdicts)
+    metrics = _scores(groups, len(prompts))
+    for name, part in zip(prompts.listed, prompts.parts, strict=False):
+        metrics |= of_source(name, _scores(sets[name], len(part)))
     if config.algorithm.name == "distill":
         metrics |= sampled_metrics(runtime, groups, prompts.listed)
-    return metrics | {"skipped_rows": len(prompts) - len(draws)}, groups
+    return metrics, groups
+
+
+def _scores(groups: list[Group], rows: int) -> dict[str, float]:
+    """pass@k is of the sets that have a reward to tell."""
+    verdicts = [group.verdicts for group in groups if group.verdicts]
+    passes = pass_metrics(verdicts) if verdicts else {}
+    return logged_metrics(groups) | group_metrics(groups) | passes | {"skipped_rows": rows - len(groups)}
 
 
 def _wants_accuracy(config: Config, name: str) -> bool:

@@ -58,7 +58,6 @@ def _lines(step: int, group: Group, index: int, with_thumbnails: bool) -> Iterat
     sequences = group.completions[index].sequences
     for sequence, record in zip(sequences, sample_records(step, group, index, 0.0), strict=True):
         line = {f"logged/{k}" if k in _ADDED else k: v for k, v in record.items() if k not in _LEFT_OUT}
-        line["source"] = group.source
         line["completion_tokens"] = len(sequence.of_sampled(sequence.token_ids))
         if group.verdicts is not None:
             line["verdict"] = group.verdicts[index]
