@@ -204,6 +204,7 @@ def test_a_saved_lookahead_is_scored_by_the_reward_as_it_is_now(quick_config, tm
     assert (runs.checkpoint(train(1, 1), 1) / "lookahead.jsonl").exists()
     lines = tiny.read_log(train(2, 22), "samples")
     assert {(line["step"], line["versions"][0], line["reward"]) for line in lines} == {(1, 0, 1), (2, 0, 22)}
+    assert all(line["scores"] == {"score": line["reward"]} for line in lines)
     assert "the code or the arguments of rewards have changed" in caplog.text
 
 
