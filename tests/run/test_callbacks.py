@@ -2,6 +2,7 @@
 
 import math
 import random
+import signal
 import sys
 from types import SimpleNamespace
 
@@ -165,3 +166,36 @@ def test_early_stopping_counts_on_across_a_resume(project, tmp_path, driver, cap
     assert "Raise eval.early_stopping.patience to go on" in capsys.readouterr().out
     longer = project.train(tmp_path, *keys, "max_steps=9", "eval.early_stopping.patience=3")
     assert saved_steps(longer)[-1] == 6
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("driver", ["driver.mode=colocated", "sync.every=3", "driver.mode=one_step_off"])
+def test_signals_change_nothing_in_a_run_that_stops_early(project, tmp_path, driver):
+    """Each comes as an epoch ends, so the resume makes the evaluation, and the last resume makes no step."""
+    rule = "eval.early_stopping={metric: eval/reward, patience: 2, threshold: 10}"
+    keys = (rule, driver, "eval.every=epoch", "checkpoint.every=epoch", "max_steps=9")
+    config = project.config(tmp_path / "broken", *keys)
+
+    def signals(event):
+        if event.kind == "step" and event.step in (3, 5):
+            signal.raise_signal(signal.SIGTERM)
+
+    for _ in range(2):
+        with pytest.raises(SystemExit):
+            syncline.train(config, callbacks=[signals])
+    syncline.train(config)
+    assert_same_run(config, project.train(tmp_path / "whole", *keys))
+    assert saved_steps(config)[-1] == (6 if "sync" in driver else 5)
+
+
+@pytest.mark.exhaustive
+def test_a_flow_and_a_callback_each_keep_their_state(quick_config):
+    def flow(groups, context):
+        context.state["steps"] = context.state.get("steps", 10) + 1
+        context.log("count", context.state["steps"])
+        context.step(groups[0], lambda logprobs, sample: -logprobs)
+
+    for steps in (2, 9):
+        config = quick_config("run", "algorithm={name: flow, num_generations: 2}", f"max_steps={steps}")
+        metrics = syncline.train(config, flow=flow, callbacks=[stops_at_its_third_step])
+    assert (metrics["step"], metrics["flow/count"]) == (3, 13)

@@ -73,7 +73,7 @@ def _takes_one_argument(function: Callable[..., object]) -> bool:
 
 def stays_stopped(start: Start, callbacks: Sequence[Callback]) -> bool:
     """Whether the callback that ended the run is given again, for a run of the same length."""
-    is_given = start.state.stopped_by in map(function_name, callbacks)
+    is_given = start.state.stopped_by in [function_name(each) for each in callbacks]
     return is_given and not start.changes.by_key.keys() & {"max_steps", "epochs"}
 
 

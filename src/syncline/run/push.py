@@ -62,7 +62,7 @@ def push_result(config: Config, path: Path, from_python: Collection[str]) -> Non
                 say(f"{repository} has a {CARD} of your own, which stays.")
             else:
                 files.setdefault(CARD, card.encode())
-            changes = [
+            changes: list[CommitOperationAdd | CommitOperationDelete] = [
                 *(CommitOperationDelete(name) for name in there if name not in files and _is_part(name)),
                 *(CommitOperationAdd(name, content) for name, content in files.items()),
             ]
