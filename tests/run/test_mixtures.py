@@ -187,6 +187,71 @@ def test_sample_writes_each_row_of_each_source_once(configure, tmp_path):
     assert [row["pass_rate"] is None for row in rows] == [at == 2 for at in range(10)]
 
 
+@pytest.mark.exhaustive
+def test_the_other_commands_take_lists(configure):
+    config = configure("commands")
+    assert command("check", config).status == 0
+    assert command("plan", config).out.count("Row: ") == 2
+    scored = json.loads(command("score", config, "--completion", "a", "--rows", "1", "--json").out)
+    assert [(each["source"], *each["scores"]) for each in scored["samples"]] == [
+        ("math", "right"),
+        ("code", "letters"),
+    ]
+    assert json.loads(command("eval", config, "--json").out)["eval/sources/easy/pass@1"] == 1
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["algorithm.name=ppo"],
+        ["algorithm.name=rloo", "lora={}"],
+        ["algorithm={name: online_dpo, num_generations: 2}"],
+        ["algorithm.multi_objective_aggregation=normalize_then_sum"],
+    ],
+)
+def test_other_algorithms_draw_the_same_rows(configure, unbroken, overrides, tmp_path):
+    syncline.train(config := configure("other", f"output_dir={tmp_path}/run", "max_steps=2", *overrides))
+    assert drawn(config) == drawn(unbroken)[:6] and "sources/math/reward" in tiny.step_metrics(config)[0]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("on_policy", [True, False])
+def test_each_set_has_the_divergence_that_it_has_alone(on_policy, tiny_model, tmp_path):
+    def evaluated(name, eval_dataset):
+        keys = [f"algorithm={{name: distill, on_policy: {on_policy}}}", f"roles.teacher.model={teacher}"]
+        keys += [
+            "data={}",
+            "max_steps=1",
+            *["rollout.max_completion_length=3", "eval.temperature=1"] * on_policy,
+        ]
+        config = lessons.offline_config(tiny_model(num_hidden_layers=1), tmp_path / name, "sft", *keys)
+        syncline.train(config, dataset={"a": rows[:5], "b": rows[5:]}, eval_dataset=eval_dataset)
+        return runs.evaluations(config)[-1]
+
+    rows, teacher = lessons.ROWS["sft"], tiny_model("qwen3", num_hidden_layers=2, hidden_size=36)
+    both, alone = evaluated("both", {"a": rows[:5], "b": rows[5:]}), evaluated("alone", rows[5:])
+    assert both["eval/sources/b/divergence"] == pytest.approx(alone["eval/divergence"], rel=1e-5)
+    assert both["eval/divergence"] != both["eval/sources/b/divergence"]
+
+
+@pytest.mark.exhaustive
+def test_a_loss_of_your_own_is_given_for_each_set(tiny_model, tmp_path):
+    config = lessons.offline_config(
+        tiny_model(num_hidden_layers=1), tmp_path / "run", "sft", "data={}", "max_steps=1"
+    )
+    sets = {
+        name: [row | {"size": size} for row in lessons.ROWS["sft"]] for name, size in [("a", 2), ("b", 5)]
+    }
+    metrics = syncline.train(
+        config,
+        dataset=sets,
+        eval_dataset=sets,
+        loss=lambda logprobs, sample: 0 * logprobs + sample.columns["size"],
+    )
+    assert [metrics[f"eval/{of}loss"] for of in ("sources/a/", "sources/b/", "")] == [2, 5, 3.5]
+
+
 @pytest.mark.parametrize(
     "algorithm",
     ["dpo", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("sft", "kto", "reward_model"))],

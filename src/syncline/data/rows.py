@@ -51,6 +51,7 @@ class Rows:
         self.revision: str | None = None  # the commit that was read, if they are from the hub
         self.large: list[int] = []  # the rows that may have more text than can be tokenised
         self.has_pictures = False
+        self.scored_by: set[str] | None = None  # the names of its rewards, where those are known
         self.reads_ids = True  # False in a run that the first release began, which read only text
         self._batch: Any = None  # of `mapped_rows`
         self._table_starts: list[int] = []

@@ -55,7 +55,8 @@ class Provenance:
             config = _with(config, f"{key}.revision", self._commit(key, source.path, source.revision))
         for key, path in config.data.paths.items():
             at = _REVISIONS.get(key, f"{key}.revision")
-            config = _with(config, at, self._commit(key, path, reduce(_part, at.split("."), config)))
+            revision: Any = reduce(_part, at.split("."), config)
+            config = _with(config, at, self._commit(key, path, revision))
         return config
 
     def pinned_rewards(self, models: Sequence[Reward]) -> list[Reward]:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -104,11 +105,17 @@ def gathered_rewards(
     for source in sources:
         own = positions[source.key] = list(range(len(shared))) if source.rewards is None else []
         for entry in source.rewards or ():
-            alike = (at for at, other in enumerate(entries) if at not in own and other == entry)
+            alike = (at for at, other in enumerate(entries) if at not in own and _is_alike(other, entry))
             own.append(next(alike, len(entries)))
             if own[-1] == len(entries):
                 entries.append(entry)
     return entries, positions
+
+
+def _is_alike(one: RewardEntry, other: RewardEntry) -> bool:
+    with suppress(ValueError, RuntimeError):  # of arrays or tensors among their args
+        return bool(one == other)
+    return False
 
 
 def own_rewards(sources: Iterable[DataSource]) -> dict[str, Sequence[RewardEntry]]:
@@ -163,6 +170,8 @@ def read_sources(
         )
         if scorer is not None and PROMPT_COLUMNS & rows.column_names:  # a missing prompt gets its own message
             scorer.check_columns(rows.column_names, source.key)
+        if scorer is not None:
+            rows.scored_by = {reward.name for reward in scorer.rewards_of(source.key)}
         found.append(rows)
     if split == "train" and first is None and not as_written:
         _require_matches(data.columns, found, held_out)

@@ -187,8 +187,8 @@ def tokenised(inputs: Inputs, rows: Rows, toolbox: Toolbox | None = None) -> Tok
     prompts = toolbox.offer(prompts, inputs.end_token_ids)
     if toolbox.episodes is None:  # episodes are always chats
         inputs.suggest_chat(rows)
-    for transcriber in inputs.transcribers.values():
-        for prompt in prompts.examples():
+    for name, transcriber in inputs.transcribers.items():
+        for prompt in prompts.examples() if rows.scored_by is None or name in rows.scored_by else ():
             transcriber.check(prompt, toolbox.episodes is not None)
     return prompts
 
