@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from syncline.config.load import load_config
 from syncline.data.rows import load_rows
 from syncline.errors import InputError
-from syncline.run.task import read_rows
 from tests.properties import nested, seeded
+from tests.rows import read_rows
 
 TURKISH = "prompt,answer\nbir,1\nbaşka,2\n"
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]

@@ -13,7 +13,7 @@ from syncline.config.load import load_config
 from syncline.data.rows import load_rows
 from syncline.run.first_release import with_stored_switches
 from syncline.run.provenance import pins_of
-from syncline.run.task import read_rows
+from tests.rows import read_rows
 
 ASKED = {"role": "user", "content": "Café?"}
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}

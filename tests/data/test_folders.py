@@ -9,7 +9,7 @@ import pytest
 
 from syncline.config.load import load_config
 from syncline.errors import InputError
-from syncline.run.task import read_rows
+from tests.rows import read_rows
 
 CARD = """---
 configs:

@@ -12,7 +12,7 @@ from pyarrow import parquet
 from syncline.config.load import load_config
 from syncline.data.sources import sizes
 from syncline.errors import InputError
-from syncline.run.task import read_rows
+from tests.rows import read_rows
 
 
 def files(text, *splits):

@@ -10,11 +10,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import syncline
 from syncline.models.end_tokens import closing_token_ids
-from syncline.run.task import read_rows, tokenised
+from syncline.run.task import tokenised
 from syncline.runtime.inputs import read_model
 from tests import stock, tiny
 from tests.models.folders import edit_json
 from tests.recipes.lessons import offline_config
+from tests.rows import read_rows
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}CLOSER{% endfor %}"

@@ -192,12 +192,14 @@ def test_the_other_commands_take_lists(configure):
     config = configure("commands")
     assert command("check", config).status == 0
     assert command("plan", config).out.count("Row: ") == 2
-    scored = json.loads(command("score", config, "--completion", "a", "--rows", "1", "--json").out)
+    scored = json.loads(
+        command("score", config, "--completion", "a", "--rows", "1", "--json").out.splitlines()[-1]
+    )
     assert [(each["source"], *each["scores"]) for each in scored["samples"]] == [
         ("math", "right"),
         ("code", "letters"),
     ]
-    assert json.loads(command("eval", config, "--json").out)["eval/sources/easy/pass@1"] == 1
+    assert json.loads(command("eval", config, "--json").out.splitlines()[-1])["eval/sources/easy/pass@1"] == 1
 
 
 @pytest.mark.exhaustive

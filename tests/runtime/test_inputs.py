@@ -8,10 +8,11 @@ import pytest
 from syncline.config.load import load_config
 from syncline.episodes.call_format import ToolCallFormat
 from syncline.errors import InputError
-from syncline.run.task import read_rows, tokenised
+from syncline.run.task import tokenised
 from syncline.runtime.inputs import read_model
 from tests import tiny
 from tests.command import syncline
+from tests.rows import read_rows
 
 ROW = {"question": "2 + 2?", "answer": "It is <<2+2=4>>4.\n#### 4", "wrong": "5"}
 ASKED = "<|im_start|>user\n2 + 2?<|im_end|>\n<|im_start|>assistant\n"

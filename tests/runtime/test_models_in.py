@@ -18,7 +18,7 @@ from syncline.models.classifier import find_classifier
 from syncline.models.spec import find_model
 from syncline.pretrained.frozen_head import frozen_head
 from syncline.recipes.plan import make_plan
-from syncline.run.task import read_rows, tokenised
+from syncline.run.task import tokenised
 from syncline.run.untrained import refuse_untrained_ends, refuse_untrained_tokens
 from syncline.runtime.inputs import read_model
 from syncline.runtime.loading import (
@@ -38,6 +38,7 @@ from tests.models.folders import (
     spec_of,
 )
 from tests.recipes.lessons import ROWS, offline_config
+from tests.rows import read_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, about tied embeddings
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

@@ -17,10 +17,11 @@ from syncline.episodes.toolbox import Toolbox
 from syncline.errors import InputError
 from syncline.recipes.commands import evaluate
 from syncline.rewards.entries import read_entries
-from syncline.run.task import read_rows, tokenised
+from syncline.run.task import tokenised
 from syncline.runtime.inputs import read_model
 from tests import tiny
 from tests.driver import faults
+from tests.rows import read_rows
 
 pytestmark = pytest.mark.usefixtures("no_report", "reused_ranks")
 SHORT = ["max_steps=2", "rollout.max_completion_length=8"]

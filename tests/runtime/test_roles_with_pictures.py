@@ -18,12 +18,12 @@ from syncline.errors import InputError
 from syncline.models.processor import Processor
 from syncline.models.spec import find_model
 from syncline.recipes.check import check
-from syncline.run.task import read_rows
 from syncline.runtime.inputs import read_model
 from syncline.samples import Completion, EpisodeRecord, Prompt
 from tests import tiny, vision
 from tests.matrix import case
 from tests.models.folders import edit_json, edit_weights, weights_in
+from tests.rows import read_rows
 from tests.runtime.test_towers import LORA, assert_close, opened, ours, samples_of, shapes_in, step
 
 pytestmark = [

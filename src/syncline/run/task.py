@@ -29,7 +29,7 @@ from syncline.processes.user_code import find_function, loading
 from syncline.rewards.loading import Reward
 from syncline.rewards.scorer import RewardEntry, Scorer
 from syncline.run.code_digest import source_file
-from syncline.run.sources import Datasets, all_rewards, gathered_rewards, read_sources, sources_of
+from syncline.run.sources import Datasets, all_rewards, gathered_rewards, sources_of
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.reward_model import RewardModelClient
 from syncline.runtime.runtime import Runtime
@@ -143,11 +143,6 @@ def load_own_loss(config: Config, given: Source | None = None) -> OwnLoss | None
     if source_file(source) and (module := inspect.getmodule(loss.function)):
         cloudpickle.register_pickle_by_value(module)  # a rank may not find the file
     return loss
-
-
-def read_rows(config: Config, split: str, scorer: Scorer | None, dataset: Any = None, **options: Any) -> Rows:
-    """Of the first source."""
-    return read_sources(config, split, scorer, dataset, **options)[0]
 
 
 def mixed(inputs: Inputs, sources: Sequence[Rows], toolbox: Toolbox | None = None) -> Mixture[Any]:
