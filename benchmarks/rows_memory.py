@@ -89,7 +89,7 @@ def load(name: str, path: str) -> None:
     seconds = time.process_time() - started
     assert sum(1 for _ in rows) == len(rows) and rows.digests.max()
     stream: Any = PromptStream(Drawn(rows=rows), shuffle=True, seed=0, epochs=1)
-    assert rows.place(stream.row_at(0))
+    assert rows.place(next(stream.rows_ahead(stream.state(), [0])))
     print(json.dumps([seconds, anonymous_bytes("self")]))
 
 

@@ -300,3 +300,38 @@ def test_each_source_on_the_hub_is_pinned_and_held_out_slices_are_left_out(hub):
     first, pins = read({})
     hub.commit(files(b"c"), "v1")
     assert first == read(pins)[0] == [["b1", "b3"], ["a1", "a3"]] and read({})[0] == [["c1", "c3"]] * 2
+
+
+@pytest.mark.exhaustive
+def test_a_reward_model_scores_only_its_source_and_an_agent_s_reward_every_source(
+    configure, tiny_model, tmp_path
+):
+    def agent(base_url, api_key, prompt, **_):
+        return 0.5
+
+    syncline.train(
+        lessons.offline_config(tiny_model(num_hidden_layers=1), tmp_path / "judge", "reward_model")
+    )
+    keys = ["data.eval=null", "checkpoint={}", "max_steps=1", "data.train.1.system_prompt=null"]
+    syncline.train(config := configure("judged", *keys, f"data.train.1.rewards=[{tmp_path}/judge/final]"))
+    scored = {(line["source"], *line["scores"]) for line in tiny.read_log(config, "samples")}
+    assert scored == {("math", "right"), ("code", "final")}
+    with pytest.raises(syncline.InputError, match="data.train.1.system_prompt has no effect with an agent"):
+        syncline.train(configure("refused"), agent=agent)
+    with pytest.raises(syncline.RunError, match="no optimizer step"):  # it never calls the model
+        syncline.train(configure("agent", *keys, "rewards=[]", "data.train.1.rewards=[]"), agent=agent)
+
+
+def test_a_row_that_stopped_the_run_can_be_mended(configure, monkeypatch, tmp_path):
+    rows = [{"prompt": f"More {row}", "answer": "mixed"} for row in range(3)]
+    keys = ["data.eval=null", "checkpoint={}", "data.shuffle=false", "max_steps=3", "batch_size=4"]
+    config = configure("mended", *keys, f"data.train.1={write(tmp_path / 'more.jsonl', rows)}")
+    monkeypatch.setenv("RIGHT_TRAP", json.dumps({"prompt": "More 1"}))
+    with pytest.raises(syncline.InputError, match="more.jsonl, line 2"):
+        syncline.train(config)
+    write(tmp_path / "more.jsonl", [rows[2], rows[1], rows[2]])
+    with pytest.raises(syncline.InputError, match="have changed: more.jsonl, line 1"):
+        syncline.train(config)
+    write(tmp_path / "more.jsonl", [rows[0], rows[2], rows[2]])
+    syncline.train(config)
+    assert [row for name, row in drawn(config) if name == "more"] == [0, 1, 2]

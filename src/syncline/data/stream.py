@@ -4,7 +4,7 @@ import logging
 import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import accumulate, count, takewhile
@@ -194,12 +194,15 @@ class PromptStream(Generic[T]):
             cursor.skipped = state.get(f"{at}.skipped", self.skipped)
             self._turns[at] = state[f"{at}.turns"] if is_alike else 0
 
-    def rows_ahead(self, state: Mapping[str, int], position: int) -> Iterator[int]:
-        """Those that a stream in that state has never come to, or may come to before that position."""
-        for cursor in self._cursors:
+    def past_each_source(self) -> list[int]:
+        """A position in each, beyond the row that it may be reading."""
+        return [cursor.position + 1 for cursor in self._cursors]
+
+    def rows_ahead(self, state: Mapping[str, int], stops: Sequence[int]) -> Iterator[int]:
+        """Those that a stream in that state has never come to, or comes to before these positions in its sources."""
+        for cursor, stop in zip(self._cursors, stops, strict=True):
             start = state.get(f"{cursor.number}.position", state["position"])
-            stop = max(start + position - state["position"], len(cursor.rows))
-            yield from map(cursor.row_at, range(start, stop))
+            yield from map(cursor.row_at, range(start, max(stop, len(cursor.rows))))
 
     def _read(self, cursor: _Cursor) -> T | None:
         """The source's next row, unless it is passed over or skipped."""

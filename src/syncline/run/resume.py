@@ -42,8 +42,8 @@ class RunState(SavedState, DriverState):
     evaluated_step: int | None = None
     evaluated_to_close: bool = False  # that evaluation was only made because the run ended
     evaluation_due: bool = False  # and not made, because it failed
-    # If bad input stopped the run, a place in the data past what it had drawn.
-    fault_position: int | None = None
+    # If bad input stopped the run, a place in each source past what it had drawn.
+    fault_position: list[int] | None = None
     watched: Watched = Watched()  # by eval.early_stopping
     stopped_by: str | None = None  # the callback that ended the run
 

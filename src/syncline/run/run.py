@@ -168,7 +168,7 @@ class Run:
         if fault is None and stop_signal() == OUT_OF_TIME:
             say("Stopping before the time limit.")
         if isinstance(fault, InputError):
-            self._note(fault_position=self.driver.stream.state()["position"] + 1)
+            self._note(fault_position=self.driver.stream.past_each_source())
         try:
             if self._is_worth_saving(fault) and self._is_between_batches():
                 self._save(evaluation or {}, is_last=True)
