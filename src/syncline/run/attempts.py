@@ -3,7 +3,6 @@ that again if workers are lost."""
 
 import gc
 import logging
-import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -15,14 +14,8 @@ from syncline.checkpoint.store import CheckpointStore
 from syncline.cluster.start import Cluster, open_cluster
 from syncline.config.document import to_yaml
 from syncline.config.schema import Config
-from syncline.data.prompts import Prompts
 from syncline.data.stream import PromptStream
-from syncline.driver.base import Driver
 from syncline.driver.budget import Budget
-from syncline.driver.groups import training_sampling
-from syncline.driver.lookahead import read_lookahead
-from syncline.driver.producer import RolloutProducer
-from syncline.driver.rollout import RolloutDriver
 from syncline.errors import InputError, Stopped, SynclineError, WorkerLost
 from syncline.report.example import example_text
 from syncline.report.folder import EXAMPLE, THUMBNAILS, RunFolder
@@ -30,8 +23,10 @@ from syncline.report.monitor import Monitor
 from syncline.report.progress import Progress
 from syncline.report.thumbnails import thumbnail_records
 from syncline.rewards.scorer import TrainerState
-from syncline.run.callbacks import Callback, Callbacks, stays_stopped
+from syncline.run.callbacks import Callback, Callbacks
+from syncline.run.driving import start_driver
 from syncline.run.example import example_pictures, example_pieces
+from syncline.run.length import early_end, epochs_of, refuse_if_unanswered, total_steps
 from syncline.run.outputs import Outputs
 from syncline.run.ownership import claim, files_to_read, refuse_foreign_files
 from syncline.run.provenance import Provenance
@@ -51,7 +46,7 @@ from syncline.run.task import Task
 from syncline.run.time_limit import TimeLimit
 from syncline.runtime.export import export_folder
 from syncline.runtime.export_files import checkpoint_files, model_files, read_form
-from syncline.runtime.export_folder import ExportFolder, Read, read_marker
+from syncline.runtime.export_folder import ExportFolder, Read
 from syncline.runtime.inputs import Inputs
 from syncline.runtime.runtime import Runtime
 from syncline.runtime.workers import Restarts
@@ -151,19 +146,19 @@ class _Attempts:
             data,
             shuffle=config.data.shuffle,
             seed=config.seed,
-            epochs=_epochs(config),
+            epochs=epochs_of(config),
             pass_rate=config.data.pass_rate,
         )
         start = find_start(inputs, data, stream, asked, store.newest())
         draws = restore_stream(stream, start)
-        total = _total_steps(config, draws, stream, start.state)
-        cause, way_on = self._early_end(start) or ("", "raise max_steps or epochs")
+        total = total_steps(config, draws, stream, start.state)
+        cause, way_on = early_end(config, start, self.callbacks) or ("", "raise max_steps or epochs")
         budget = Budget(
             total, start.state.step, failed_batches=start.state.failed_batches, is_stopped=bool(cause)
         )
         finished = not budget.left or (stream.ended and not start.state.pending)
         if finished:
-            _refuse_if_unanswered(config, start, stream, self.final, way_on)
+            refuse_if_unanswered(config, start, stream, self.final, way_on)
         if self._is_exported(start, finished):
             store.accept(was_loaded=False)
             outputs.progress.say(
@@ -187,7 +182,7 @@ class _Attempts:
             stack.push(lambda _, ending, __: self.limit.end_attempt(store.has_completed_a_save, ending))
             stack.enter_context(closing(store))  # before the workers end, since they may still be writing
             runtime.total_steps = total
-            driver = self._start_driver(stack, runtime, stream, budget, start)
+            driver = start_driver(stack, runtime, self.task, stream, budget, start)
             claim(folder, config, to_yaml(asked.config))
             folder.write(EXAMPLE, [example_text(example_pieces(data, config)).encode()])
             state = rewind_logs(folder, start, finished)
@@ -218,46 +213,6 @@ class _Attempts:
                 )
             )
 
-    def _early_end(self, start: Start) -> tuple[str, str] | None:
-        """If the run was stopped early and would be again: why, and how to go on."""
-        if verdict := start.state.watched.verdict(self.inputs.config.eval.early_stopping):
-            return f": {verdict}", "raise eval.early_stopping.patience"
-        if stays_stopped(start, self.callbacks):
-            cause = f': the callback "{start.state.stopped_by}" stopped it'
-            return cause, "leave that callback out or change max_steps or epochs"
-        return None
-
-    def _start_driver(
-        self, stack: ExitStack, runtime: Runtime, stream: PromptStream[Any], budget: Budget, start: Start
-    ) -> Driver:
-        config, task, prompts = runtime.config, self.task, self.task.train
-        if task.scorer is None:
-            return Driver(stream, budget, config.batch_size)
-        task.use(runtime)
-        topology = runtime.inputs.topology
-        episodes, on_gpu = task.toolbox.episodes, topology.device_type == "cuda"
-        scores_last = bool(topology.classifiers and topology.sampler and topology.sampler.sleeps)
-        sampling = runtime.inputs.for_training(training_sampling(config))
-        producer = RolloutProducer(
-            config, runtime, task.scorer, runtime.detokenizer, episodes, on_gpu, scores_last, sampling
-        )
-        stack.callback(producer.close)
-        driver = RolloutDriver(runtime, producer, stream, budget)
-        # An episode holds what its code answered and scored, so other code plays it again.
-        is_stale = any(key.startswith("episodes.") for key in start.changes.steering)
-        stored = None if is_stale else start.resumed
-        sampled = read_lookahead(stored, prompts, start.mended_rows) if stored else {}
-        first = next(prompt for row in range(len(prompts)) if (prompt := prompts[row]) is not None)
-        tried = [
-            first,
-            *(each for part in prompts.parts if isinstance(part, Prompts) for each in part.examples()),
-        ]
-        policy, temperature = runtime.models["policy"], config.rollout.temperature
-        driver.start(
-            start.state, sampled, lambda: runtime.logprob_check.probe(policy, runtime, tried, temperature)
-        )
-        return driver
-
     def _run(self, run: Run) -> dict[str, Any]:
         try:
             self.recipe(run.runtime, run)
@@ -287,51 +242,6 @@ class _Attempts:
             return True
         self.final.refuse_foreign_files(self.read)
         return False
-
-
-def _refuse_if_unanswered(
-    config: Config, start: Start, stream: PromptStream[Any], final: ExportFolder, way_on: str
-) -> None:
-    """With no step left to make, the checkpoint becomes the result, so it must be this config's."""
-    state = start.state
-    if not start.resumed:
-        raise InputError(
-            f"checkpoint.load_state=all starts at step {state.step}, which leaves nothing to do. "
-            "Raise max_steps or epochs, or use load_state=weights."
-        )
-    path, epochs = start.resumed, _epochs(config)
-    if (config.max_steps or math.inf) < state.step or stream.end < state.stream["position"]:
-        asked = f"max_steps={config.max_steps}" if config.max_steps else f"epochs={epochs:g}"
-        raise InputError(
-            f"{asked}, but {path} is past that, at step {state.step} and epoch {stream.epoch:.4g}. To take it as "
-            f"it is, set max_steps={state.step} epochs=null. For a shorter run, choose another output_dir."
-        )
-    # What failed in the closing evaluation may be mended.
-    is_mending = state.fault_position is not None and read_marker(final.path).get("step") != state.step
-    steering = start.changes.steering.items()
-    if changes := [
-        text for key, text in steering if not (is_mending and key.startswith(("rewards", "episodes.")))
-    ]:
-        raise InputError(
-            f"{path} ends a run that was trained otherwise:\n  " + "\n  ".join(changes) + "\n"
-            f"Choose another output_dir, {way_on} to go on with the change, or undo it."
-        )
-
-
-def _epochs(config: Config) -> float | None:
-    return config.epochs or (None if config.max_steps else 1)
-
-
-def _total_steps(config: Config, draws: float, stream: PromptStream[Any], state: RunState) -> int:
-    if config.max_steps:
-        return config.max_steps
-    per_batch = config.algorithm.steps_per_batch
-    # Before a resume, batches may have been smaller: the last of an epoch, or under another batch_size.
-    left = stream.most_draws(state.stream["position"]) + len(state.pending)
-    return max(
-        state.stage_step + math.ceil(draws / config.batch_size) * per_batch,
-        state.step + math.ceil(left / config.batch_size) * per_batch,
-    )
 
 
 def _describe(inputs: Inputs, start: Start, budget: Budget) -> str:
