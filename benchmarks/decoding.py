@@ -18,7 +18,8 @@ import transformers
 from measure import MODEL
 
 from syncline.config.load import load_config
-from syncline.models.spec import ModelSpec, find_model
+from syncline.models.finding import find_model
+from syncline.models.spec import ModelSpec
 from syncline.runtime.inputs import read_model
 from syncline.runtime.loading import starting_weights
 from syncline.runtime.runtime import Runtime

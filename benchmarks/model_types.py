@@ -25,7 +25,7 @@ from measure import ROOT
 
 from syncline import InputError
 from syncline.config.inputs import ModelConfig
-from syncline.models.spec import find_model
+from syncline.models.finding import find_model
 
 sys.path.insert(0, str(ROOT))
 from tests.models import against_stock, every_type

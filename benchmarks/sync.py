@@ -22,7 +22,8 @@ from syncline.cluster.start import open_cluster
 from syncline.config.cluster import ClusterConfig
 from syncline.config.inputs import ModelConfig
 from syncline.models.decoder import Decoder
-from syncline.models.spec import ModelSpec, find_model
+from syncline.models.finding import find_model
+from syncline.models.spec import ModelSpec
 from syncline.parallel.mesh import Layout, make_mesh
 from syncline.shards.box import Box, Shard
 from syncline.shards.planner import plan

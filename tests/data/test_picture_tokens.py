@@ -13,8 +13,8 @@ from syncline.data.tokens.chat import Chat
 from syncline.data.tokens.encoder import Encoder
 from syncline.data.tokens.parts import image_parts, parts_of, with_image_parts
 from syncline.models.end_tokens import closing_token_ids
+from syncline.models.finding import find_model
 from syncline.models.processor import Processor
-from syncline.models.spec import find_model
 from tests import templates, vision
 
 A, B, C = (vision.picture(seed) for seed in (1, 5, 7))

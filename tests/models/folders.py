@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from syncline.config.inputs import ModelConfig
-from syncline.models.spec import find_model
+from syncline.models.finding import find_model
 from syncline.pretrained.weights import with_head_as_stored
 from syncline.runtime.loading import model_weights
 from syncline.shards.box import Box, Shard, ShardSpec

@@ -13,8 +13,8 @@ from syncline.checkpoint.model_files import read_model_files, write_model_files
 from syncline.config.inputs import ModelConfig
 from syncline.errors import InputError
 from syncline.models.families import FAMILIES
+from syncline.models.finding import find_model
 from syncline.models.layers import head
-from syncline.models.spec import find_model
 from syncline.recipes.plan import make_plan
 from syncline.runtime.worker import Worker
 from syncline.sampling import Request, Sampling

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save
 from syncline.config.inputs import ModelConfig
 from syncline.errors import InputError
 from syncline.models.classifier import find_classifier
-from syncline.models.spec import find_model
+from syncline.models.finding import find_model
 from tests.data.hub import Handler
 from tests.models.folders import our_tensors, save_adapter, spec_of
 

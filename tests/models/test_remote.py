@@ -15,7 +15,7 @@ from syncline.config.inputs import ModelConfig
 from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.models.classifier import find_classifier
-from syncline.models.spec import find_model
+from syncline.models.finding import find_model
 from syncline.recipes.commands import evaluate
 from syncline.runtime.loading import model_weights
 from tests import stock, tiny

@@ -5,7 +5,7 @@ import pytest
 
 from syncline.config.inputs import ModelConfig
 from syncline.errors import InputError
-from syncline.models.spec import find_model
+from syncline.models.finding import find_model
 from tests import tiny
 
 

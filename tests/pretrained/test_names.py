@@ -12,8 +12,8 @@ from syncline.checkpoint.form import in_file_form
 from syncline.checkpoint.stored import Stored
 from syncline.config.inputs import ModelConfig
 from syncline.errors import InputError
+from syncline.models.finding import find_model
 from syncline.models.paths import buffer_dtypes
-from syncline.models.spec import find_model
 from syncline.models.variants import with_score_head
 from syncline.pretrained.form import carried_tensors, file_assemblies
 from syncline.shards.assembly import Assembly

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from syncline.config.inputs import ModelConfig
+from syncline.models.finding import find_model
 from syncline.models.layers import rotary
 from syncline.models.original import Original
-from syncline.models.spec import find_model
 from syncline.recipes.comparisons import compare_gradients, compare_greedy
 from syncline.rollout.cache import KVCache
 from syncline.samples import Completion

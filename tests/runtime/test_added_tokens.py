@@ -14,8 +14,8 @@ from syncline.checkpoint.convert import convert
 from syncline.checkpoint.source import open_source
 from syncline.config.inputs import ModelConfig
 from syncline.config.load import load_config
+from syncline.models.finding import find_model
 from syncline.models.identity import tokenizer_digest
-from syncline.models.spec import find_model
 from syncline.runtime.inputs import read_model
 from tests import stock, tiny
 from tests.command import syncline as command

@@ -15,8 +15,8 @@ from syncline.config.inputs import ModelConfig
 from syncline.config.load import load_config
 from syncline.data.transcripts import Transcriber
 from syncline.errors import InputError
+from syncline.models.finding import find_model
 from syncline.models.processor import Processor
-from syncline.models.spec import find_model
 from syncline.recipes.check import check
 from syncline.runtime.inputs import read_model
 from syncline.samples import Completion, EpisodeRecord, Prompt

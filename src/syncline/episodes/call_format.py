@@ -59,9 +59,8 @@ class ToolCallFormat:
         self._parameters = _parameters(schemas)
         self._format: Format | None = NO_CALLS  # None: the tokenizer's response_template reads it
         self._has_ids, self._is_parallel = False, False
-        self.end_of_call: int | None = (
-            None  # the end token before a tool's result, if it isn't that before the user's
-        )
+        # The end token before a tool's result, if it isn't that before the user's.
+        self.end_of_call: int | None = None
         self._shapes: dict[Any, bool] = {}  # what `shows_in_order` has found
         self._shows_tools_pictures: bool | None = None
         chat = Chat(self._encoder, end_token_ids, {"tools": schemas or None})

@@ -12,11 +12,12 @@ import transformers
 from syncline.config.inputs import ModelConfig
 from syncline.data.transcripts import Transcriber
 from syncline.errors import InputError
+from syncline.models.finding import find_model
 from syncline.models.hub import FETCH_AGAIN, blame, download_weights, find_folder
 from syncline.models.processor import Processor
 from syncline.models.remote import RemoteCode, find_code, needs_trust
 from syncline.models.skeleton import skeleton
-from syncline.models.spec import ModelSpec, classifier_name, find_model, load_tokenizer, reserved_positions
+from syncline.models.spec import ModelSpec, classifier_name, load_tokenizer, reserved_positions
 from syncline.models.templates import pin_templates
 from syncline.models.variants import with_value_head
 from syncline.shards.files import ADAPTER_CONFIG, CONFIG, auto_classes, first_file, weight_files

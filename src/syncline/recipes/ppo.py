@@ -50,9 +50,8 @@ def _warm_up(runtime: Runtime, batch: RolloutBatch, returns: ValueBatch) -> None
 def _estimate(runtime: Runtime, batch: RolloutBatch) -> tuple[PolicyBatch, ValueBatch]:
     """What the policy learns from, and what the critic does."""
     config = runtime.config.algorithm
-    batch.counts &= [
-        each.reward is not None for each in batch.completions
-    ]  # with no score, there is no return
+    # With no score, there is no return.
+    batch.counts &= [each.reward is not None for each in batch.completions]
     kept = batch.pack(np.flatnonzero(batch.counts), PackedBatch)
     outputs, lengths = runtime.forward(kept, model="critic"), kept.sample_counts
     penalties, reference = kl_penalties(runtime, batch, kept)
@@ -80,9 +79,8 @@ def _step_critic(runtime: Runtime, samples: ValueBatch, steps_done: int) -> dict
     step = runtime.optim_step("critic", config.vf_coef * runtime.learning_rate("critic", steps_done))
     if not math.isfinite(step["grad_norm"]):
         return {}
-    metrics = {name: step[name] for name in ("loss", "grad_norm", "learning_rate")} | loss.metrics(
-        outputs, samples
-    )
+    metrics = {name: step[name] for name in ("loss", "grad_norm", "learning_rate")}
+    metrics |= loss.metrics(outputs, samples)
     return {f"critic/{name}": value for name, value in metrics.items()}
 
 

@@ -17,10 +17,11 @@ from syncline.cluster.group import WorkerGroup
 from syncline.config.inputs import LoraConfig, ModelConfig
 from syncline.errors import InputError
 from syncline.models.classifier import SCORES_AFTER_EOS
+from syncline.models.finding import find_model
 from syncline.models.multimodal import whole_model
 from syncline.models.paths import buffer_dtypes, tensor_shapes, trained_rows
 from syncline.models.peft import VOCAB_SIZE, Adapter
-from syncline.models.spec import SCORE, ModelSpec, classifier_name, find_model
+from syncline.models.spec import SCORE, ModelSpec, classifier_name
 from syncline.models.variants import modules_named, with_score_head, with_tower_held
 from syncline.pretrained.adapters import with_adapter
 from syncline.pretrained.form import carried_tensors, file_assemblies

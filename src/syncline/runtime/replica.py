@@ -20,9 +20,8 @@ class News(NamedTuple):
     """From the controller."""
 
     number: int  # higher than that of any before
-    new: dict[
-        Hashable, tuple[Any, ...]
-    ]  # each request's fields, which pickle several times faster than it does
+    # Each request's fields, which pickle several times faster than it does.
+    new: dict[Hashable, tuple[Any, ...]]
     cancelled: Set[Hashable]
     paused: Set[Hashable]
 

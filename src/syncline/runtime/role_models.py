@@ -10,7 +10,8 @@ from syncline.config.roles import CriticConfig
 from syncline.config.schema import Config
 from syncline.errors import InputError
 from syncline.models.classifier import find_classifier
-from syncline.models.spec import ModelSpec, find_model
+from syncline.models.finding import find_model
+from syncline.models.spec import ModelSpec
 from syncline.models.tower_keys import require_sight, try_processor
 from syncline.models.tower_sizes import tower_key
 from syncline.models.variants import with_adapters, with_score_head, with_value_head
