@@ -178,6 +178,20 @@ def test_no_url_in_an_image_column_is_fetched(hub):
     assert "decode_example" not in vars(dataset.features["photo"])
 
 
+@pytest.mark.parametrize("feature", [datasets.Audio(), datasets.Video(), datasets.Pdf()])
+def test_other_files_in_a_dataset_are_neither_decoded_nor_fetched(hub, feature):
+    files = [{"bytes": None, "path": f"{hub.url}/a.bin"}, {"bytes": b"sound", "path": None}]
+    table = pyarrow.table({"prompt": ["a", "b"], "clip": pyarrow.array(files, feature.pa_type)})
+    features = datasets.Features(prompt=datasets.Value("string"), clip=feature)
+    dataset = datasets.Dataset(table, datasets.DatasetInfo(features=features))
+    for source in (dataset, dataset.to_iterable_dataset()):
+        clips = [row["clip"] for row in load_rows(source, {}, "data.train")]
+        assert clips == [{"path": files[0]["path"]}, {"bytes": b"sound"}]
+        with pytest.raises(InputError, match="video and audio are not supported"):
+            load_rows(source, {"audio": "clip"}, "data.train")
+    assert load_rows(dataset.select([0]).with_transform(dict), {}, "data.train")[0]["clip"] == clips[0]
+
+
 def test_a_glance_reads_the_pictures_that_a_hub_dataset_has_as_files(hub):
     files = hub.commits[hub.commit({})]
     files |= {"README.md": b"---\nlicense: mit\n---\n", "a.png": A.data}

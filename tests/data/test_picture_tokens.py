@@ -11,7 +11,7 @@ from syncline.data.table import RowError
 from syncline.data.tokens.answers import answers_of
 from syncline.data.tokens.chat import Chat
 from syncline.data.tokens.encoder import Encoder
-from syncline.data.tokens.parts import image_parts, parts_of, with_image_parts
+from syncline.messages import image_parts, parts_of, with_image_parts
 from syncline.models.end_tokens import closing_token_ids
 from syncline.models.finding import find_model
 from syncline.models.processor import Processor

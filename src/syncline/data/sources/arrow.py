@@ -56,35 +56,34 @@ def read_dataset(dataset: Any, name: str, reading: Reading, home: str | None = N
     if kind not in (None, "custom"):
         dataset = dataset.with_format(None)  # Python values, not tensors
     read, size = dataset, BATCH_ROWS
-    if _images(dataset.features):
+    if _media(dataset.features):
         size = _PICTURE_ROWS
         # A transform is written for decoded ones, and the first release's rewards got those.
-        undecoded = () if kind == "custom" or reading.keeps_every_row else reading.undecoded
+        decodes = kind == "custom" or reading.keeps_every_row
         read = deepcopy(dataset) if kind == "custom" else dataset.with_format(None)  # with its own features
         for column, feature in read.info.features.items():
-            for image in _images(feature):
-                image.decode_example = partial(_image, copy(image), column.strip().lower() in undecoded, home)
+            for each in _media(feature):
+                is_picture = type(each).__name__ == "Image"  # sound, video and the like need other packages
+                as_file = not decodes and (not is_picture or column.strip().lower() in reading.undecoded)
+                each.decode_example = partial(_decoded, copy(each), as_file, home)
     return Table(name, "index", enumerate(_dataset_rows(read, size)), is_json=False, arrow=dataset)
 
 
-def _image(feature: Any, as_file: bool, home: str | None, value: Any, **options: Any) -> Any:
+def _decoded(feature: Any, as_file: bool, home: str | None, value: Any, **options: Any) -> Any:
     """In place of `decode_example`, which fetches any URL."""
     if isinstance(value, dict) and value.get("bytes") is None and "://" in (path := value.get("path") or ""):
         as_file = not (home and re.fullmatch(rf"(zip://[^:]*::)?{re.escape(home)}[^:]*", path, re.I))
     return value if as_file else feature.decode_example(value, **options)
 
 
-def _images(feature: Any) -> list[Any]:
-    """Each `datasets.Image` in it."""
+def _media(feature: Any) -> list[Any]:
+    """Each feature in it whose values are files, such as `datasets.Image` and `datasets.Audio`."""
     if isinstance(feature, dict | list):
-        return [
-            image
-            for each in (feature.values() if isinstance(feature, dict) else feature)
-            for image in _images(each)
-        ]
+        return [*chain.from_iterable(map(_media, feature.values() if isinstance(feature, dict) else feature))]
     if hasattr(feature, "feature"):
-        return _images(feature.feature)
-    return [feature] if type(feature).__name__ == "Image" else []
+        return _media(feature.feature)
+    is_file = hasattr(feature, "decode_example") and "path" in getattr(feature.pa_type, "names", ())
+    return [feature] if is_file else []
 
 
 def _batch_rows(row_bytes: int) -> int:
