@@ -15,7 +15,7 @@ from PIL import Image
 import syncline
 from syncline.config.load import load_config
 from syncline.data.rows import load_rows
-from syncline.data.tokens.parts import image_parts
+from syncline.messages import image_parts
 from syncline.pictures import Picture
 from syncline.recipes.commands import evaluate
 from syncline.recipes.sample import sample as sample_rows

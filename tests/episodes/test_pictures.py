@@ -14,11 +14,11 @@ from syncline.config.load import load_config
 from syncline.data.prompts import Prompts
 from syncline.data.rows import load_rows
 from syncline.data.tokens.detokenizer import Detokenizer
-from syncline.data.tokens.parts import image_parts
 from syncline.driver.lookahead import NAME, dump_lookahead, read_lookahead
 from syncline.episodes.endpoint.server import MOST_BODY_BYTES
 from syncline.episodes.toolbox import Toolbox
 from syncline.errors import InputError
+from syncline.messages import image_parts
 from syncline.pictures import Picture
 from tests import templates, vision
 from tests.data.test_picture_tokens import chat_of, says, stock_ids

@@ -6,7 +6,7 @@ from typing import Any
 from syncline.data.forms.pictures import PICTURE_COLUMNS, stored_in
 from syncline.data.stored_pictures import Stored
 from syncline.data.table import Row, RowError
-from syncline.data.tokens.parts import Message, image_parts, parts_of, with_image_parts
+from syncline.messages import Message, image_parts, parts_of, with_image_parts
 from syncline.pictures import Picture
 from syncline.samples import Messages
 

@@ -11,9 +11,10 @@ from syncline.data.forms.messages import turn
 from syncline.data.table import RowError
 from syncline.data.tokens.chat import Chat
 from syncline.data.tokens.encoder import Arguments, Encoder, Rendered
-from syncline.data.tokens.parts import Processor, image_parts, parts_of, text_of
+from syncline.data.tokens.parts import Processor
 from syncline.data.tokens.reasoning import in_tags
 from syncline.errors import InputError
+from syncline.messages import image_parts, parts_of, text_of
 from syncline.placeholders import Pictures, locate
 from syncline.samples import Completion, EpisodeRecord, Messages, Prompt
 

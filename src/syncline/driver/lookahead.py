@@ -15,8 +15,8 @@ import numpy as np
 
 from syncline.config.secrets import scrub_keys
 from syncline.data.mixture import Mixture
-from syncline.data.tokens.parts import image_parts, with_image_parts
 from syncline.errors import InputError
+from syncline.messages import image_parts, with_image_parts
 from syncline.pictures import Picture
 from syncline.placeholders import Pictures, Shown
 from syncline.processes.values import scrubbed

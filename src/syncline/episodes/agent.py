@@ -16,7 +16,6 @@ import psutil
 from syncline.config.machine import raise_open_files
 from syncline.config.schema import Config
 from syncline.data.prompts import Prompts, agent_template_arguments
-from syncline.data.tokens.parts import with_image_parts
 from syncline.episodes.agent_host import GIVEN, Ending
 from syncline.episodes.agent_pool import AgentPool
 from syncline.episodes.endpoint.callers import MOST_CALLS, EpisodeCaller
@@ -26,6 +25,7 @@ from syncline.episodes.host import Source
 from syncline.episodes.record import as_completion
 from syncline.episodes.runner import EpisodeRequest
 from syncline.errors import InputError
+from syncline.messages import with_image_parts
 from syncline.pictures import as_images, file_kind
 from syncline.processes.pool import Signalled
 from syncline.processes.values import without_middle

@@ -16,10 +16,11 @@ from syncline.data.tokens.chat import Chat
 from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.data.tokens.encoder import Encoder, Rendered
 from syncline.data.tokens.fitting import SHORT_ID, template_of
-from syncline.data.tokens.parts import Processor, image_parts, parts_of, placed, text_of
+from syncline.data.tokens.parts import Processor, placed
 from syncline.episodes.formats import FORMATS, NO_CALLS, Format
 from syncline.episodes.parsing import Call, Parameters, Turn, read_parsed, read_turn, reasoning_tags
 from syncline.errors import InputError
+from syncline.messages import image_parts, parts_of, text_of
 from syncline.pictures import Picture
 from syncline.samples import Messages, common_prefix
 

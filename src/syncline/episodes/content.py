@@ -4,8 +4,8 @@ import contextlib
 import sys
 from typing import Any, get_args
 
-from syncline.data.tokens.parts import parts_of
 from syncline.errors import InputError
+from syncline.messages import parts_of, text_of
 from syncline.pictures import MAX_BYTES, Picture, PictureError
 from syncline.processes.values import TooDeep, encodable, measure
 
@@ -19,7 +19,7 @@ def as_content(value: Any, giver: str) -> Content:
     """Anything but parts is its `str`. An InputError begins with the `giver`."""
     if (parts := _parts(value)) is None:
         return _text(value, giver)
-    text = _text("".join(part["text"] for part in parts if part["type"] == "text"), giver)
+    text = _text(text_of(parts), giver)
     if not (count := sum(part["type"] == "image" for part in parts)):
         return text
     if count > _MOST_PICTURES:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from syncline.messages import text_of, with_image_parts
 from syncline.samples import Completion, EpisodeRecord, Group, Messages, Prompt
 
 UNFILTERED = "unfiltered/"
@@ -100,7 +101,7 @@ def pass_at(k: int, samples: int, passed: int) -> float:
 def prompt_text(prompt: Prompt) -> str:
     """Of a conversation, the last message."""
     content = prompt.content if isinstance(prompt.content, str) else prompt.content[-1].get("content")
-    return "".join(part.get("text", "") for part in content) if isinstance(content, list) else str(content)
+    return text_of(content) if isinstance(content, list) else str(content)
 
 
 def sample_records(step: int, group: Group, index: int, advantage: float) -> list[dict[str, Any]]:
@@ -144,10 +145,4 @@ def _sequence_fields(prompt: Prompt, sequence: Completion) -> dict[str, Any]:
 
 
 def _with_digests(messages: Messages) -> Messages:
-    def logged(part: dict[str, Any]) -> dict[str, Any]:
-        return part | {"image": part["image"].digest} if "image" in part else part
-
-    return [
-        each | {"content": [*map(logged, each["content"])]} if isinstance(each.get("content"), list) else each
-        for each in messages
-    ]
+    return with_image_parts(messages, lambda part: part | {"image": part["image"].digest})

@@ -12,7 +12,7 @@ from syncline.data.prompts import AgentPrompts
 from syncline.data.tokenised import Tokenised
 from syncline.data.tokens.detokenizer import Detokenizer
 from syncline.data.tokens.markers import any_of
-from syncline.data.tokens.parts import image_parts
+from syncline.messages import image_parts
 from syncline.pictures import Picture
 from syncline.report.example import Piece
 from syncline.samples import OfflineExample, Prompt

@@ -10,9 +10,8 @@ from typing import Any
 from syncline.data.forms.calls import split_calls, standard_calls
 from syncline.data.forms.cells import as_flag, is_missing, number_as_text
 from syncline.data.table import RowError, excerpt, quoted
+from syncline.messages import Message
 from syncline.samples import Messages
-
-Message = dict[str, Any]
 
 _ROLES = ("user", "assistant", "system", "tool", "developer")
 _ALIASES = {

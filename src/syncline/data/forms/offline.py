@@ -12,6 +12,7 @@ from syncline.data.forms.messages import check_content, turn
 from syncline.data.forms.standard import QUESTION_COLUMNS
 from syncline.data.forms.token_ids import MASK_COLUMNS, Ids, column_of, demonstration_ids, pair_ids
 from syncline.data.table import Row, RowError, excerpt, quoted
+from syncline.messages import text_of
 from syncline.samples import Messages, common_prefix
 
 _PROMPT_PARTS = ("instruction", "input")
@@ -79,7 +80,7 @@ def _refuse_left_out(row: Row, shown: Any, columns: tuple[str, ...], holder: str
     for column in columns:
         if not isinstance(text := row.get(column), str) or isinstance(maybe_json(text), dict | list):
             continue
-        whole = shown if isinstance(shown, str) else " ".join(map(_text, shown))
+        whole = shown if isinstance(shown, str) else " ".join(text_of(each["content"]) for each in shown)
         if "".join(text.split()) not in "".join(whole.split()):
             raise RowError(
                 f'the row has "{column}", which its "{holder}" doesn\'t hold, so the model would never see it. '
@@ -272,17 +273,16 @@ def _repeat_of(prompt: Any, answer: Any) -> int | None:
     if not isinstance(answer, list) or answer[0]["role"] not in _OPENING_ROLES:
         return None
     last = turn("user", prompt) if isinstance(prompt, str) else prompt[-1]
-    asked = _text(last).strip()
-    said = [(at, _text(each).strip()) for at, each in enumerate(answer) if each["role"] == last["role"]]
+    asked = text_of(last["content"]).strip()
+    said = [
+        (at, text_of(each["content"]).strip())
+        for at, each in enumerate(answer)
+        if each["role"] == last["role"]
+    ]
     found = [at for at, text in said if asked == text] or [at for at, text in said if asked in text]
     if isinstance(prompt, str):  # which may be the conversation in some other format
         return min(found or [at for at, text in said if text and text in asked], default=None)
     return min(found, key=lambda at: abs(at + 1 - len(prompt)), default=None)
-
-
-def _text(message: dict[str, Any]) -> str:
-    content = message["content"]
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
 def _joined(row: Row, column: str) -> tuple[Any, Any]:
@@ -309,7 +309,7 @@ def _joined(row: Row, column: str) -> tuple[Any, Any]:
 def _with_history(history: Messages, prompt: Any) -> Any:
     check_content(history or "none", "history")
     if isinstance(prompt, str):
-        is_there = all(_text(each) in prompt for each in history)
+        is_there = all(text_of(each["content"]) in prompt for each in history)
         return prompt if is_there else [*history, turn("user", prompt)]
     if all(each in prompt for each in history):
         return prompt

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from syncline.data.tokens.chat import Chat, Conversation
 from syncline.data.tokens.encoder import Rendered
-from syncline.data.tokens.fitting import SYSTEM_ROLES, Message
+from syncline.data.tokens.fitting import SYSTEM_ROLES
 from syncline.data.tokens.turns import Turn
+from syncline.messages import Message
 from syncline.samples import Messages, TokenSequence, common_prefix
 
 _WINDOW = 8  # answers that are rendered together at first

@@ -9,8 +9,9 @@ from typing import Any
 from syncline.data.table import RowError
 from syncline.data.tokens.encoder import Arguments, Encoder, Rendered
 from syncline.data.tokens.fitting import Arrangement, template_of
-from syncline.data.tokens.parts import image_parts, placed
+from syncline.data.tokens.parts import placed
 from syncline.data.tokens.turns import EndTokens, Turns
+from syncline.messages import image_parts
 from syncline.pictures import PictureError
 from syncline.placeholders import Pictures, reached
 from syncline.samples import Messages, common_prefix

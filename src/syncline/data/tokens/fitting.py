@@ -16,11 +16,11 @@ import jinja2.meta
 from syncline.config.template import THINKING_SWITCHES
 from syncline.data.table import RowError, excerpt
 from syncline.data.tokens.encoder import Arguments
-from syncline.data.tokens.parts import Placed, image_parts, parts_of, text_of
+from syncline.data.tokens.parts import Placed
 from syncline.data.tokens.reasoning import KEYS, Reasoning, in_tags
+from syncline.messages import Message, image_parts, parts_of, text_of
 from syncline.samples import Messages
 
-Message = dict[str, Any]
 Arrangement = Callable[[Messages], Messages]
 
 SYSTEM_ROLES = ("system", "developer")

@@ -1,19 +1,17 @@
-"""Messages whose content is a list of texts and pictures, and the text that stands for a picture."""
+"""A message's pictures as a template gets them, and the text that stands for each."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from itertools import count
 from typing import TYPE_CHECKING, Any, Protocol
 
 from syncline.data.table import RowError
+from syncline.messages import Message, image_parts, with_image_parts
 from syncline.pictures import Picture, PictureError
 
 if TYPE_CHECKING:  # these import NumPy, and a tool's process starts without it
     from syncline.placeholders import Shown
     from syncline.samples import Messages
-
-Message = dict[str, Any]
 
 
 class Processor(Protocol):
@@ -37,29 +35,6 @@ class Placed(dict[str, Any]):
         super().__init__(type="image")
         self.text, self.shown = processor.show(picture)
         self.token = processor.token
-
-
-def parts_of(content: Any) -> list[Message]:
-    return content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
-
-
-def text_of(content: Any, picture: str = "") -> str:
-    """With `picture` for each of its pictures."""
-    return "".join(part["text"] if part["type"] == "text" else picture for part in parts_of(content))
-
-
-def image_parts(content: str | Messages) -> list[Any]:
-    found = () if isinstance(content, str) else (message.get("content") for message in content)
-    return [part for parts in found if isinstance(parts, list) for part in parts if part["type"] == "image"]
-
-
-def with_image_parts(messages: Messages, change: Callable[[Message], Message]) -> Messages:
-    return [
-        each | {"content": [change(part) if part["type"] == "image" else part for part in each["content"]]}
-        if isinstance(each.get("content"), list)
-        else each
-        for each in messages
-    ]
 
 
 def placed(messages: Messages, processor: Processor | None) -> Messages:

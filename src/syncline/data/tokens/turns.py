@@ -9,8 +9,9 @@ from uuid import uuid4
 
 from syncline.data.table import RowError
 from syncline.data.tokens.encoder import Arguments
-from syncline.data.tokens.fitting import Message, Template
+from syncline.data.tokens.fitting import Template
 from syncline.data.tokens.markers import any_of, is_tag
+from syncline.messages import Message
 from syncline.samples import Messages, common_prefix
 
 _FENCE = uuid4().hex  # which no row holds

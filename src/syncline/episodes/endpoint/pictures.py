@@ -10,8 +10,9 @@ from typing import Any
 import xxhash
 
 from syncline.data.table import excerpt
-from syncline.data.tokens.parts import Processor, image_parts, with_image_parts
+from syncline.data.tokens.parts import Processor
 from syncline.episodes.endpoint.question import ApiError, Question
+from syncline.messages import image_parts, with_image_parts
 from syncline.pictures import MAX_BYTES, TOO_LARGE, Picture, PictureError
 
 MOST_PICTURES = 256  # in a request
