@@ -318,6 +318,15 @@ def test_an_offline_config_has_no_sampler_and_a_schedule_needs_its_end(tiny_mode
         assert runtime.optim_step(learning_rate=1e-3)["step"] == 1
 
 
+def test_a_runtime_names_the_keys_of_a_source_and_of_a_role_s_schedule(tiny_model, caplog):
+    keys = {"data": {"train": [{"path": "owner/set", "system_prompt": "Be brief."}]}}
+    keys |= {"roles": {"extra": {"second": {"optimizer": {"warmup_ratio": 0.1}}}}}
+    with open_runtime(tiny_model(), **keys) as runtime:
+        assert "A Runtime doesn't read data.train.0.system_prompt" in caplog.text
+        with pytest.raises(InputError, match="^roles.extra.second.optimizer.warmup_ratio=0.1 needs"):
+            runtime.optim_step("second")
+
+
 def test_a_sampler_with_the_wrong_weights_is_caught_though_its_checksums_agree(tiny_model, monkeypatch):
     faults.plant(monkeypatch, faults.sampler_lists_gate_as_up)
     with (

@@ -33,6 +33,8 @@ _FIXED = (
     "data.system_prompt",
     "data.chat_template_kwargs",
 )
+# `sample` isn't told which source a row is of.
+_OF_A_SOURCE = ("columns", "chat", "system_prompt", "chat_template_kwargs")
 
 
 def read_start(
@@ -69,6 +71,8 @@ def _refuse_unread_keys(config: Config) -> None:
     unread += _changed(config, "checkpoint", "every", "keep", "keep_best")
     unread += _changed(config, "export", "push_to_hub", "private")
     unread += ["trainer.pipeline.timeline_step"] * bool(config.trainer.pipeline.timeline_step)
+    for key, entry in config.data.entries.items():
+        unread += [f"{key}.{name}" for name in entry.changed(*_OF_A_SOURCE)]
     if unread:
         logger.warning(
             "A Runtime doesn't read %s. Your loop finds the config in runtime.config.", ", ".join(unread)

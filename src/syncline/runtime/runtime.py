@@ -297,8 +297,10 @@ class Runtime:
         role, skipped = found.role, found.skipped
         assert role.optimizer is not None
         if self.total_steps is None and (setting := role.optimizer.spanning_setting):
+            section = self.config.roles.companions.get(role.key.removeprefix("roles."))
+            key = f"{role.key}.optimizer" if getattr(section, "optimizer", None) else "optimizer"
             raise InputError(
-                f"optimizer.{setting} needs to know the last step. Set max_steps, or give optim_step a "
+                f"{key}.{setting} needs to know the last step. Set max_steps, or give optim_step a "
                 "learning_rate."
             )
         return learning_rate(role.optimizer, steps_done - skipped, (self.total_steps or 0) - skipped)
