@@ -99,6 +99,17 @@ def test_sources_hold_their_shares_and_have_their_own_columns_rewards_and_metric
     assert Path(unbroken.output_dir, "example.txt").read_text().count("Row: ") == 2
 
 
+def test_a_flow_is_told_each_sample_s_source(configure):
+    seen = set()
+
+    def flow(groups, context):
+        seen.update((sample.source, *sample.scores) for group in groups for sample in group)
+        context.step(groups[0], lambda logprobs, sample: -logprobs)
+
+    syncline.train(configure("told", "algorithm.name=flow", "max_steps=2"), flow=flow)
+    assert seen == {("math", "right"), ("code", "letters")}
+
+
 def test_held_out_sets_report_apart_and_together(unbroken):
     line = runs.evaluations(unbroken)[-1]
     assert [line[f"eval/sources/{name}/pass@1"] for name in ("easy", "hard")] == [1, 0]

@@ -24,6 +24,7 @@ class Sample:
 
     prompt: str | Messages = ""
     columns: dict[str, Any] = field(default_factory=dict)
+    source: str = ""  # the name of its row's source, or held-out set
     prompt_ids: list[int]
     completion: str = ""
     completion_ids: list[int]
@@ -59,6 +60,7 @@ def make_sample(prompt: Prompt, completion: Completion, temperature: float, arch
     return Sample(
         prompt=deepcopy(as_images(prompt.content)),
         columns=deepcopy(as_images(prompt.columns)),
+        source=prompt.source,
         prompt_ids=prompt_ids,
         completion=completion.text,
         completion_ids=completion_ids,

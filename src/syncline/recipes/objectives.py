@@ -88,6 +88,7 @@ def _samples(runtime: Runtime, answers: Sequence[_Answer], batch: PackedBatch, l
         sample = Sample(
             prompt=columns.pop("prompt", None) or "",
             columns=columns,
+            source=example.source,
             prompt_ids=last.prompt_ids,
             completion_ids=last.completion_ids,
             sampled=last.scored,
