@@ -19,9 +19,8 @@ def plant(monkeypatch, fault):
         return sound(cluster, build if len(seats) > 1 else factory, seats, *args, **kwargs)
 
     monkeypatch.setattr(LocalCluster, "start", faulty)
-    monkeypatch.setattr(
-        "syncline.cluster.local.RankProcess", RankProcess
-    )  # a reused rank would keep the fault
+    # A reused rank would keep the fault.
+    monkeypatch.setattr("syncline.cluster.local.RankProcess", RankProcess)
 
 
 def sampler_lists_gate_as_up():

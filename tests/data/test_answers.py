@@ -61,10 +61,8 @@ def test_ids_equal_the_template_s_and_only_answers_are_learnt(name, kind):
 
     data = read(name, {"messages": talk, "tools": tools}, kind=kind)
     last = data[0].sequences[-1]
-    ours, whole = (
-        ids_of(last)[: -1 if name == "glm4moe" else None],
-        stock(talk),
-    )  # GLM's writes no last end token
+    # GLM's writes no last end token.
+    ours, whole = ids_of(last)[: -1 if name == "glm4moe" else None], stock(talk)
     assert ours == whole[: len(ours)]
     assert tokenizer.decode(whole[len(ours) :]) in ("", "\n", "\n<|endoftext|>")
     text = "".join(learnt(data))
@@ -128,11 +126,8 @@ def test_a_turn_of_weight_0_is_only_context(name):
     [
         ("deepseek_r1_distill_v2", "\uff5c>", f"<think> b </think> c{DEEPSEEK_END}"),
         ("deepseek_r1_distill", "\uff5c><think>\n", f" b </think> c{DEEPSEEK_END}"),
-        (
-            "deepseekv3_v5",
-            "\uff5c>",
-            f"<think> b </think> c{DEEPSEEK_END}",
-        ),  # it writes a </think> of its own
+        # It writes a </think> of its own.
+        ("deepseekv3_v5", "\uff5c>", f"<think> b </think> c{DEEPSEEK_END}"),
         ("qwen3_8", "assistant\n<think>\n", f" b </think> c{END}"),  # it would add an empty pair of tags
         ("olmo3_think", "assistant\n<think>", " b </think> c<|endoftext|>"),
         ("qwen2_5", "assistant\n", f"<think> b </think> c{END}"),

@@ -85,11 +85,8 @@ def fail(how: str) -> str:
 
 class Counter:
     def reset(self, start=0):
-        self.total, self.target, self.clock = (
-            start,
-            random.randrange(10, 100),
-            time,
-        )  # a module isn't plain data
+        # A module isn't plain data.
+        self.total, self.target, self.clock = start, random.randrange(10, 100), time
         return f" Reach {self.target}."
 
     def add(self, a: int) -> int:

@@ -77,9 +77,8 @@ def test_tools_pictures_have_the_processors_tokens_and_are_not_learnt(theatre, v
     images = [[kit.drawn(seed) for seed in range(4)]]
     stock = vision.processor(vision_model(family))(text=[text], images=images, add_special_tokens=False)
     assert token_ids == [*stock["input_ids"][0]][-1 - len(token_ids) : -1]
-    assert any(each["role"] == "user" for each in record.messages) == (
-        name == "gemma4"
-    )  # it drops a result's
+    # It drops a result's.
+    assert any(each["role"] == "user" for each in record.messages) == (name == "gemma4")
     assert [pixels(it.requests[turn].pictures) for turn in (0, -1)] == [drawn(0), drawn(0, 1, 2, 3)]
     assert pixels(group.prompt.pictures) == drawn(0) and episode.pictures == it.requests[-1].pictures
     assert it.tokenizer.decode(episode.of_sampled(episode.token_ids)) == "".join(lines)

@@ -79,10 +79,8 @@ def test_float32_matches_stock(tiny_model, family, monkeypatch):
         ("gemma3_text", {"query_pre_attn_scalar": 100}),  # at 7, stock bfloat16 is itself off by 0.2
         ("olmo2", {}),
         ("lfm2", {}),
-        (
-            "qwen3_5_text",
-            {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
-        ),  # with fla-core, its kernels
+        # With fla-core, its kernels.
+        ("qwen3_5_text", {"linear_key_head_dim": 32, "linear_value_head_dim": 32}),
         ("gpt_oss", {"intermediate_size": 96, "num_experts_per_tok": 5}),
         ("deepseek_v3", {"head_dim": 4, "qk_nope_head_dim": 28, "topk_group": 3, "num_experts_per_tok": 6}),
         ("mixtral", {"intermediate_size": 96, "num_experts_per_tok": 4}),  # so that rounding can't reroute

@@ -69,9 +69,8 @@ def stepped_aside(message, *arguments):
 @contextmanager
 def as_on_a_gpu(outcome):
     launch, call = InterpretedFunction.run, InterpretedFunction.__call__
-    patched = (
-        set()
-    )  # modules whose `tl` this launch has had replaced, which Triton does again at every inner call
+    # Modules whose `tl` this launch has had replaced, which Triton does again at every inner call.
+    patched = set()
 
     def noted_launch(self, *arguments, grid, warmup, **options):
         outcome.launches.add(Launch.of(self.fn, arguments, options))

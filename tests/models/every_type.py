@@ -100,9 +100,8 @@ CHANGES = {
     "roc_bert": {"shape_embed_dim": 8, "pronunciation_embed_dim": 8},
     "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
-    "youtu": {
-        "pad_token_id": None
-    },  # its default. With one, from_pretrained zeroes that row of the embedding
+    # Its default. With one, from_pretrained zeroes that row of the embedding.
+    "youtu": {"pad_token_id": None},
     "zamba": _MIXED | {"num_hidden_layers": 7, "attention_hidden_size": 64},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
     "zaya": {"num_experts_per_tok": 1},

@@ -20,9 +20,8 @@ from tests.ranks import depth, trainer_keys
 pytestmark = pytest.mark.usefixtures("reused_ranks", "no_report")
 
 EXAMPLES = stock.ragged_examples(groups=3)
-SHORT = [
-    syncline.Sample(prompt_ids=[7, 9], completion_ids=[2], advantage=0.5)
-]  # two tokens, so some experts get none
+# Two tokens, so some experts get none.
+SHORT = [syncline.Sample(prompt_ids=[7, 9], completion_ids=[2], advantage=0.5)]
 COEF = 5.0  # so that the balance loss's gradient is as large as the policy's
 
 
@@ -214,9 +213,8 @@ def test_at_ep_2_a_rank_holds_half_of_the_experts_state_as_planned(model_of, sta
         run.step(EXAMPLES, 0.01)
         experts, totals = zip(*run.trainers.call(state_of), strict=True)
     files = read_files(folder)
-    whole = 3 * sum(
-        tensor.nbytes for name, tensor in files.items() if ".experts." in name
-    )  # with two moments
+    # With two moments.
+    whole = 3 * sum(tensor.nbytes for name, tensor in files.items() if ".experts." in name)
     assert experts == (whole // 2, whole // 2)
     plan = make_plan(run.config)
     assert tuple(rank.trainer_state for rank in plan.ranks) == totals

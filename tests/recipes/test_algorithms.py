@@ -13,6 +13,7 @@ import syncline
 from syncline.config.load import load_config
 from tests import stock, tiny
 from tests.recipes import plain, runs
+from tests.recipes.trl_runs import trained_on_samples
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("reused_ranks", "no_report")]
 
@@ -55,48 +56,11 @@ def assert_same_policy(config, model):
 
 
 def assert_trl_agrees(config, names):
-    import datasets
-    import trl
-
-    algorithm, optimizer, samples = config.algorithm, config.optimizer, tiny.read_log(config, "samples")
-
-    def logged(name):
-        return [sample[name] for sample in samples if sample["step"] == trainer.state.global_step + 1]
-
+    algorithm = config.algorithm
     own = {"grpo": "loss_type importance_sampling_level entropy_coef", "rloo": "normalize_advantages"}
     shared = "num_generations num_iterations beta epsilon epsilon_high"
-    arguments = getattr(trl, f"{algorithm.name.upper()}Config")(
-        config.output_dir + "-trl",
-        **{key: getattr(algorithm, key) for key in f"{shared} {own[algorithm.name]}".split()},
-        max_steps=config.max_steps,
-        per_device_train_batch_size=config.batch_size * algorithm.num_generations,
-        temperature=config.rollout.temperature,
-        optim={"sgd": "sgd", "adamw": "adamw_torch"}[optimizer.name],
-        learning_rate=optimizer.learning_rate,
-        adam_epsilon=optimizer.eps,
-        max_grad_norm=optimizer.max_grad_norm or 0,
-        lr_scheduler_type="constant",
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-        model_init_kwargs={"dtype": torch.float32},
-    )
-    rows = datasets.Dataset.from_list([{"prompt": "unused"}] * 18)
-    parts = config.model.path, lambda **_: logged("reward"), arguments, rows
-    if algorithm.name == "grpo":
-        fields = ["prompt_ids", "completion_ids", "logprobs"]
-        fields = {name: name for name in fields} | (
-            {"env_mask": "tool_mask"} if "tool_mask" in samples[0] else {}
-        )
-        trainer = trl.GRPOTrainer(*parts, rollout_func=lambda *_: {k: logged(v) for k, v in fields.items()})
-    else:  # which has no rollout_func
-        trainer = trl.RLOOTrainer(*parts)
-        trainer._tokenize_prompts = lambda _: (logged("prompt_ids"), None, {})
-        trainer._generate_single_turn = lambda *_: logged("completion_ids")
-    trainer.train()
+    given = {key: getattr(algorithm, key) for key in f"{shared} {own[algorithm.name]}".split()}
+    trainer = trained_on_samples(config, **given)
     assert_same_policy(config, trainer.model)
     for name in ["loss", "grad_norm", *names]:
         theirs = {i: line[name] for i, line in enumerate(trainer.state.log_history) if name in line}

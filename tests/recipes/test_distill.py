@@ -15,6 +15,7 @@ from syncline.recipes.commands import evaluate
 from tests import stock, tiny
 from tests.episodes.agents import kit
 from tests.recipes.lessons import ROWS, offline_config
+from tests.recipes.trl_runs import PLAIN
 
 pytestmark = pytest.mark.usefixtures("reused_ranks", "no_report")
 
@@ -67,20 +68,15 @@ def test_updates_equal_trl(config, student, teacher, keys, beta):
     rows, completions = [tiny.ROWS[s["row"]] for s in samples], (s["completion_ids"] for s in samples)
     arguments = trl.DistillationConfig(
         output_dir=f"{ours.output_dir}-trl",
-        use_cpu=True,
-        bf16=False,
         optim="sgd",
         learning_rate=0.1,
-        lr_scheduler_type="constant",
         max_grad_norm=0,
         per_device_train_batch_size=6,
         shuffle_dataset=False,
         max_steps=2,
         beta=beta,
         temperature=0.8,
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
+        **PLAIN,
     )
     model, tokenizer = stock.load(student), transformers.AutoTokenizer.from_pretrained(student)
     trainer = trl.DistillationTrainer(

@@ -13,6 +13,7 @@ import transformers
 import syncline
 from syncline.config.load import load_config
 from tests import stock, tiny
+from tests.recipes.trl_runs import trained_on_samples
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -92,46 +93,11 @@ def test_reused_batches_are_clipped_and_max_steps_ends_a_batch_early(run_config)
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_trl_makes_the_same_steps_from_the_same_samples(run_config, tmp_path):
-    import datasets
-    import trl
-
+def test_trl_makes_the_same_steps_from_the_same_samples(run_config):
     config = train(
         run_config("run", "algorithm.beta=0.3", "rollout.temperature=0.7", "optimizer.max_grad_norm=1")
     )
-    samples = tiny.read_log(config, "samples")
-
-    def logged(state, name):
-        return [sample[name] for sample in samples if sample["step"] == state.global_step + 1]
-
-    arguments = trl.GRPOConfig(
-        str(tmp_path / "trl"),
-        max_steps=3,
-        per_device_train_batch_size=12,
-        num_generations=4,
-        beta=0.3,
-        temperature=0.7,
-        optim="sgd",
-        learning_rate=0.1,
-        lr_scheduler_type="constant",
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-        model_init_kwargs={"dtype": torch.float32},
-    )
-    trainer = trl.GRPOTrainer(
-        config.model.path,
-        lambda trainer_state, **_: logged(trainer_state, "reward"),
-        arguments,
-        datasets.Dataset.from_list([{"prompt": "unused"}] * 9),
-        rollout_func=lambda _, trainer: {
-            name: logged(trainer.state, name) for name in ["prompt_ids", "completion_ids", "logprobs"]
-        },
-    )
-    trainer.train()
+    trainer = trained_on_samples(config, num_generations=4, beta=0.3)
     start = stock.weights(stock.load(config.model.path))
     stock.assert_same_update(tiny.final_weights(config), stock.weights(trainer.model), start)
     for name in ["loss", "grad_norm", "kl", "entropy", "reward", "reward_std", "completions/mean_length"]:
@@ -224,9 +190,8 @@ def test_a_schedule_over_a_fraction_of_an_epoch_spans_the_steps_that_happen(run_
     overrides = (
         "max_steps=null epochs=0.56 batch_size=7 optimizer.schedule=linear rollout.max_completion_length=1"
     )
-    config = train(
-        run_config("run", *overrides.split()), dataset=[{"prompt": "a"}] * 25
-    )  # 0.56 * 25 > 14 in floats
+    # 0.56 * 25 > 14 in floats.
+    config = train(run_config("run", *overrides.split()), dataset=[{"prompt": "a"}] * 25)
     assert column(config, "learning_rate") == pytest.approx([0.1, 0.05])
 
 
@@ -235,9 +200,8 @@ def test_fewer_rows_than_a_batch_are_trained_on(run_config, overrides, groups):
     config = train(run_config("run", *overrides.split()), dataset=tiny.ROWS[:2])
     samples = tiny.read_log(config, "samples")
     assert len({sample["group"] for sample in samples}) == groups
-    assert (
-        len({str(sample["completion_ids"]) for sample in samples}) > 3 * groups
-    )  # a row drawn twice differs
+    # A row drawn twice differs.
+    assert len({str(sample["completion_ids"]) for sample in samples}) > 3 * groups
 
 
 def test_a_row_with_no_room_to_answer_is_skipped_and_no_prompt_is_cut(run_config):

@@ -17,6 +17,7 @@ from syncline.config.load import load_config
 from tests import stock, tiny
 from tests.matrix import case
 from tests.recipes.lessons import PAIRS, ROWS, TALKS, offline_config, turn
+from tests.recipes.trl_runs import PLAIN
 
 pytestmark = pytest.mark.usefixtures("reused_ranks", "no_report")
 
@@ -80,19 +81,14 @@ def starting_model(config):
 def trl_arguments(config, **options):
     return TRAINERS[config.algorithm.name][1](
         output_dir=f"{config.output_dir}-trl",
-        use_cpu=True,
-        bf16=False,
         optim="sgd",
         learning_rate=config.optimizer.learning_rate,
-        lr_scheduler_type="constant",
         max_grad_norm=config.optimizer.max_grad_norm,
         per_device_train_batch_size=config.batch_size,
         train_sampling_strategy="sequential",
         max_steps=config.max_steps,
         max_length=config.data.max_length,
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
+        **PLAIN,
         **options,
     )
 

@@ -123,9 +123,8 @@ def test_70b_on_512_ranks_from_config_json_alone(run_config, tmp_path):
     assert planned["bubble"] == pytest.approx(3 / 19)
     assert planned["kv_bytes_per_token"] == 2 * 80 * 128 * 2
     assert sum(rank["trainer_state"] for rank in planned["ranks"]) == pytest.approx(12 * parameters, rel=1e-3)
-    assert planned["sync_bytes"] == pytest.approx(
-        63 * 2 * parameters, rel=1e-3
-    )  # 64 replicas, less what is local
+    # 64 replicas, less what is local.
+    assert planned["sync_bytes"] == pytest.approx(63 * 2 * parameters, rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from syncline.config.load import load_config
 from tests import stock, tiny
 from tests.episodes.agents import kit
 from tests.recipes.patchy_reward import patchy, sparse
+from tests.recipes.trl_runs import trained_on_samples
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("reused_ranks", "no_report")]
 
@@ -49,45 +50,12 @@ def train(quick_config):
 
 
 def assert_trl_agrees(config, scorers=None):
-    """TRL has each step as one micro-batch. Returns its lines of metrics."""
-    import datasets
-    import trl
-
-    algorithm, samples = config.algorithm, tiny.read_log(config, "samples")
-
-    def logged(name):
-        return [sample[name] for sample in samples if sample["step"] == trainer.state.global_step + 1]
-
-    arguments = trl.GRPOConfig(
-        config.output_dir + "-trl",
-        # Only those that were set, so that the defaults are compared too.
-        **{key: getattr(algorithm, key) for key in algorithm.changed(*GrpoKeys.model_fields)},
-        reward_weights=scorers and [reward.weight for reward in config.rewards],
-        max_steps=config.max_steps,
-        max_completion_length=config.rollout.max_completion_length,
-        per_device_train_batch_size=config.batch_size * algorithm.num_generations,
-        optim="sgd",
-        learning_rate=config.optimizer.learning_rate,
-        max_grad_norm=0,
-        lr_scheduler_type="constant",
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-        model_init_kwargs={"dtype": torch.float32},
-    )
-    fields = {name: name for name in ("prompt_ids", "completion_ids", "logprobs")}
-    fields |= {"env_mask": "tool_mask"} if "tool_mask" in samples[0] else {}
-    trainer = trl.GRPOTrainer(
-        config.model.path,
-        scorers or (lambda **_: logged("reward")),
-        arguments,
-        datasets.Dataset.from_list([{"prompt": "unused"}] * 18),
-        rollout_func=lambda *_: {theirs: logged(ours) for theirs, ours in fields.items()},
-    )
-    trainer.train()
+    """Returns TRL's lines of metrics."""
+    algorithm = config.algorithm
+    # Only those that were set, so that the defaults are compared too.
+    given = {key: getattr(algorithm, key) for key in algorithm.changed(*GrpoKeys.model_fields)}
+    weights = scorers and [reward.weight for reward in config.rewards]
+    trainer = trained_on_samples(config, scorers, reward_weights=weights, **given)
     start = stock.weights(stock.load(config.model.path))
     stock.assert_same_update(tiny.final_weights(config), stock.weights(trainer.model), start, 3e-4)
     lines = trainer.state.log_history[: config.max_steps]

@@ -171,9 +171,8 @@ def test_a_run_of_the_first_release_goes_on_without(tmp_path):
     for steps in (3, 4):
         syncline.train(config := load_config(folder / "lora.yaml", [*keys, f"max_steps={steps}"]))
         last = [each for each in tiny.read_log(config, "samples") if each["step"] == steps]
-        assert (
-            max(value for each in last for value in each["logprobs"]) < -1
-        )  # among two, most would be above that
+        # Among two, most would be above that.
+        assert max(value for each in last for value in each["logprobs"]) < -1
 
 
 def test_forcing_one_on_where_it_cannot_work_is_refused(quick_config, tiny_model, caplog):

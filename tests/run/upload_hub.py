@@ -26,11 +26,8 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repositories, self.blobs, self.failing = (
-            {},
-            {},
-            (),
-        )  # `failing`: parts of the paths that give 500
+        # `failing`: parts of the paths that give 500.
+        self.repositories, self.blobs, self.failing = {}, {}, ()
 
 
 def is_large(name):

@@ -80,9 +80,8 @@ def test_only_a_whole_checkpoint_resumes(config, halfway, tmp_path):
         syncline.Runtime(config, resume_from=config["model"])
     with pytest.raises(InputError, match="no such folder"):
         syncline.Runtime(config, resume_from=tmp_path / "saved")
-    shutil.copytree(
-        halfway[0], tmp_path / ".replaced-saved"
-    )  # as a kill between a save's two renames leaves it
+    # As a kill between a save's two renames leaves it.
+    shutil.copytree(halfway[0], tmp_path / ".replaced-saved")
     with syncline.Runtime(config, resume_from=tmp_path / "saved") as runtime:
         assert runtime.steps_done == 2
         for leftover in (".saving-saved-0123abcd", ".deleting-0123abcd"):  # and one before or after them

@@ -71,11 +71,8 @@ def test_every_bundle_is_placed_once_behind_its_own_prefix_and_ranks_move_in_ste
     [
         (groups(1, 8, 1180, 31), [], [1180 + 8 * 31]),  # a pass apart would save nothing
         (groups(1, 8, 5000, 180), [5000], [360] * 4),
-        (
-            groups(2, 8, 300, 200),
-            [300, 300],
-            [400] * 8,
-        ),  # the prefix and a micro-batch fit the budget together
+        # The prefix and a micro-batch fit the budget together.
+        (groups(2, 8, 300, 200), [300, 300], [400] * 8),
         (groups(8, 2, 20, 80, system=3000), [3000], [360] * 4),
         (groups(2, 4, 2000, 190, system=100), [2100, 2100], [380] * 4),
     ],

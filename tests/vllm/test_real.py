@@ -32,11 +32,8 @@ QUICKSTART = Path(__file__).parents[2] / "examples/quickstart.yaml"
 GAP = "sampling/sampling_logp_difference/max"
 ON_CPU = ["device=cpu", "rollout.engine=vllm", "driver.mode=disaggregated", "log.samples_per_step=all"]
 COUNTING = ", ".join(map(str, range(1, 40))) + ","  # which the model goes on with for long
-HEADS_OF_32 = {
-    "hidden_size": 128,
-    "num_attention_heads": 4,
-    "num_hidden_layers": 2,
-}  # the least that it takes
+# The least that it takes.
+HEADS_OF_32 = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 2}
 STARTED = [*ON_CPU, f"rollout.vllm.executable={VLLM}"]
 
 pytestmark = pytest.mark.skipif(

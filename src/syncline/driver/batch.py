@@ -94,9 +94,8 @@ class RolloutBatch(Batch):
         logprobs = [each.sampled_logprobs for each in completions]
         self.lengths = np.array([len(each) for each in logprobs])  # without a tool's tokens
         is_cut = np.array([each.finish_reason == "length" for each in completions])
-        self.counts = (self.lengths > 0) & ~(
-            is_cut & config.algorithm.mask_truncated_completions
-        )  # in the loss
+        # Which are in the loss.
+        self.counts = (self.lengths > 0) & ~(is_cut & config.algorithm.mask_truncated_completions)
         self.advantages = np.zeros(len(completions))  # as `samples.jsonl` will have them
         self._sampler_logprobs = joined(logprobs)  # [tokens]
         self._old_logprobs, self._has_old = (

@@ -19,9 +19,8 @@ from syncline.samples import Group, by_source
 
 logger = logging.getLogger(__name__)
 
-RowKey = tuple[
-    str, str, int
-]  # its set, its index there, and a hash of its prompt, as a resume may change the rows
+# A row's set, its index there, and a hash of its prompt, as a resume may change the rows.
+RowKey = tuple[str, str, int]
 
 # Only training has a use for these, and ids would spell out a key that the text hides.
 _LEFT_OUT = {"group", "advantage", "prompt_ids", "completion_ids", "logprobs", "versions", "tool_mask"}

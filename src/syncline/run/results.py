@@ -78,10 +78,8 @@ def _run_config(model: Path) -> dict[str, Any]:
 
 def _find_reference(recorded: dict[str, Any], config: Config, written: Config | None) -> ModelConfig:
     path, recorded = Path(recorded["path"]), dict(recorded)
-    trust, base = (
-        config.model.trust_remote_code,
-        recorded.pop("base", None),
-    )  # a folder can't ask for trust itself
+    # A folder can't ask for trust itself.
+    trust, base = config.model.trust_remote_code, recorded.pop("base", None)
     if not path.is_absolute() or path.is_dir():
         if base is not None:
             _require_base(recorded["path"], base, config)
