@@ -1,5 +1,7 @@
 """`export.push_to_hub`, through the real client, against a hub on loopback."""
 
+import json
+import shutil
 import threading
 from html.parser import HTMLParser
 from pathlib import Path
@@ -14,7 +16,7 @@ import syncline
 from syncline.config.load import load_config
 from syncline.config.outputs import ExportConfig
 from syncline.run.model_card import is_unedited, model_card
-from syncline.run.push import require_access
+from syncline.run.push import push_result, require_access
 from tests import stock, tiny
 from tests.recipes.runs import evaluations
 from tests.run.upload_hub import TOKEN, Hub, Repository
@@ -56,10 +58,17 @@ def test_a_failed_push_is_tried_again_and_what_is_the_users_stays(hub, project, 
     (final / "notes.txt").write_text("not for the hub")
     repository.files |= dict.fromkeys(["model-00001-of-00002.safetensors", "adapter_config.json"], b"stale")
     repository.files["demo/config.json"] = b"mine"
+    adapter = json.loads(written.pop("adapter/adapter_config.json"))
+    assert adapter["base_model_name_or_path"] == config.model.path
     hub.failing = ()
     assert syncline.train(config) == {}
     card = repository.files["README.md"].decode()
-    assert repository.files == written | {"demo/config.json": b"mine", "README.md": card.encode()}
+    pushed = dict(repository.files)
+    assert not any(str(tmp_path.parent).encode() in data for data in pushed.values())
+    assert json.loads(pushed.pop("adapter/adapter_config.json")) == adapter | {
+        "base_model_name_or_path": None
+    }
+    assert pushed == written | {"demo/config.json": b"mine", "README.md": card.encode()}
     first, last = (f"{line['eval/reward']:.4g}" for line in evaluations(config))
     assert f"| `eval/reward` | {first} | {last} |" in card and "| `lora.rank` | `2` |" in card
     assert "GRPO with LoRA" in card and "`train.jsonl` (local)" in card and "Rewards: `letters`" in card
@@ -87,6 +96,20 @@ def test_a_longer_run_replaces_the_model_and_its_card(hub, project, tmp_path):
     assert repository.files["model.safetensors"] == (tmp_path / "run/final/model.safetensors").read_bytes()
     card = repository.files["README.md"].decode()
     assert "| Step 0 | Step 2 |" in card and "Data: rows given from Python" in card
+
+
+def test_a_result_of_the_first_release_goes_up_whole_and_with_no_path(hub, tmp_path):
+    run = shutil.copytree(Path(__file__).with_name("version-1") / "run", tmp_path / "run")
+    names = {file.name for file in run.glob("final/[!.]*")}
+    kept = {"_name_or_path": "org/base", "eos_token": "/end"}
+    local = {"tokenizer_file": "C:\\Users\\ada\\t.json", "text_config": {"_name_or_path": "/home/ada/base"}}
+    (run / "final/config.json").write_text(json.dumps(kept | local))
+    (run / "final/notes.txt").write_text("not for the hub")
+    push_result(load_config({"model": "org/base"}, [PUSH]), run, ())
+    files = hub.repositories["ada/tiny"].files
+    assert files.keys() == {*names, "README.md"}
+    blanked = {"tokenizer_file": None, "text_config": {"_name_or_path": None}}
+    assert json.loads(files["config.json"]) == kept | blanked
 
 
 def test_a_push_that_cannot_succeed_is_refused_before_training(hub, project, tmp_path, monkeypatch, caplog):

@@ -1,13 +1,16 @@
 """`export.push_to_hub`: a finished run's `final/`, uploaded in one commit with a model card."""
 
 import logging
+import re
 import tempfile
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 
+from syncline.checkpoint.model_files import settings_in, with_settings
 from syncline.config.outputs import ExportConfig
 from syncline.config.schema import Config
 from syncline.errors import InputError, RunError
@@ -23,6 +26,8 @@ logger = logging.getLogger(__name__)
 CARD = "README.md"
 # What an earlier model in the repository may have left, and a reader would take for part of this one.
 _PARTS = {*MODEL_FILES, ADAPTER_CONFIG, *ADAPTER_FILES} - {*LICENCE_FILES}
+# By the key too, as a token or a template may begin with a slash.
+_NAMES_A_FILE, _LOCAL = re.compile(r"(path|file|dir|folder|name)$"), re.compile(r"[/~]|\.\.?/|[A-Za-z]:[/\\]")
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
 
 
@@ -49,15 +54,10 @@ def push_result(config: Config, path: Path, from_python: Collection[str]) -> Non
         return
     api, final, say = HfApi(), path / "final", Progress().say
     with RunFolder(path):
-        own = ExportFolder(final, ()).own_files()
-        added = [
-            file.name for pattern in (CARD, *LICENCE_FILES) for file in final.glob(pattern) if file.is_file()
-        ]
-        files: dict[str, Path | bytes] = {name: final / name for name in sorted({*own, *added})}
         card = model_card(config, read_metrics(path) if (path / METRICS).exists() else (), from_python)
         say(f"Pushing {final} to {repository}")
         try:
-            there = _open_repository(api, config.export)
+            files, there = _uploads(final), _open_repository(api, config.export)
             if CARD not in files and CARD in there and not _has_our_card(api, repository):
                 say(f"{repository} has a {CARD} of your own, which stays.")
             else:
@@ -73,6 +73,30 @@ def push_result(config: Config, path: Path, from_python: Collection[str]) -> Non
                 "command tries the push again."
             ) from error
     say(f"Pushed to {api.endpoint}/{repository}")
+
+
+def _uploads(final: Path) -> dict[str, Path | bytes]:
+    found = (file.relative_to(final).as_posix() for file in final.rglob("*") if file.is_file())
+    own = ExportFolder(final, [*filter(_is_part, found)]).own_files()  # the first release listed none
+    added = [
+        file.name for pattern in (CARD, *LICENCE_FILES) for file in final.glob(pattern) if file.is_file()
+    ]
+    return {
+        name: _without_paths(final / name) if name.endswith("config.json") else final / name
+        for name in sorted({*own, *added})
+    }
+
+
+def _without_paths(file: Path) -> bytes:
+    """A folder's name in place of its path could be taken for somebody's model on the hub, so null stands there."""
+    files = {file.name: file.read_bytes()}
+    return with_settings(files, file.name, _blanked(settings_in(files, file.name)))[file.name]
+
+
+def _blanked(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _blanked(each, name) for name, each in value.items()}
+    return None if isinstance(value, str) and _NAMES_A_FILE.search(key) and _LOCAL.match(value) else value
 
 
 def _open_repository(api: HfApi, export: ExportConfig) -> list[str]:
