@@ -1,9 +1,15 @@
 """A run that goes on from an adapter which PEFT wrote starts where PEFT stands, or is refused by name."""
 
+import json
+from dataclasses import replace
+
 import pytest
 import torch
 
 import syncline
+from syncline.config.inputs import LoraConfig, ModelConfig
+from syncline.models.finding import find_model
+from syncline.pretrained.continued import with_continued_adapter
 from tests.models.folders import save_adapter
 from tests.runtime.tokens import exhaustive
 
@@ -63,3 +69,15 @@ def test_any_other_kind_is_refused_by_name(tiny_model, tmp_path, settings, fault
     save_adapter(base := tiny_model(), tmp_path, **settings)
     with pytest.raises(syncline.InputError, match=f"lora.adapter.*{fault}"):
         going_on(base, tmp_path)
+
+
+def test_only_another_base_on_the_hub_is_warned_of(tiny_model, tmp_path, caplog):
+    save_adapter(base := tiny_model(), tmp_path)
+    spec, file = find_model(ModelConfig(path=str(base))), tmp_path / "adapter_config.json"
+    spec = replace(spec, source=spec.source.model_copy(update={"path": "org/base"}))
+    for named in ("org/other", "Org/Base", "/elsewhere/base", None):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": named}))
+        with_continued_adapter(spec, LoraConfig(adapter=str(tmp_path)))
+    assert caplog.messages == [
+        f"lora.adapter: {tmp_path} was trained on org/other, and now lies on `model`, org/base."
+    ]
