@@ -3,47 +3,61 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from syncline.checkpoint.manifest import read_manifest
-from syncline.config.checkpoint import KeepBest
+from syncline.config.checkpoint import SETUP_CHANGES, KeepBest
 from syncline.errors import InputError, SynclineError
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    setup: float  # only scores of one setup compare
+    score: float  # higher is better
+    # It closed a run that has since been made longer, which takes it out of the log.
+    is_taken_back: bool
 
 
 class Ranking:
     def __init__(self, keep_best: KeepBest | None, saved: Mapping[int, Path]) -> None:
         """`saved` are the checkpoints that there are already, by step."""
         self._keep_best = keep_best
-        self._scores: dict[int, float] = {}  # by step; higher is better. Replaced, as two threads read it
+        self._entries: dict[int, _Entry] = {}  # by step. Replaced, as two threads read it
         self._has_scored = self._has_warned = False
         if keep_best is None:
             return
         for step, path in saved.items():
             try:
-                metrics = read_manifest(path).metrics
+                manifest = read_manifest(path)
             except SynclineError as error:
                 logger.warning("checkpoint.keep_best passes over %s. %s", path.name, error)
                 continue
-            if keep_best.metric in metrics:
-                self.add(step, metrics)
+            if keep_best.metric in manifest.metrics:
+                self.add(step, manifest.metrics, bool((manifest.run_state or {}).get("evaluated_to_close")))
 
-    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+    def add(self, step: int, metrics: Mapping[str, float], is_taken_back: bool = False) -> None:
         if (score := self._score(metrics)) is not None:
-            self._scores = {**self._scores, step: score}
+            entry = _Entry(metrics.get(SETUP_CHANGES, 0), score, is_taken_back)
+            self._entries = {**self._entries, step: entry}
 
     def keep_only(self, is_kept: Callable[[int], bool]) -> None:
-        self._scores = {step: score for step, score in self._scores.items() if is_kept(step)}
+        self._entries = {step: entry for step, entry in self._entries.items() if is_kept(step)}
 
     def is_new_best(self, metrics: Mapping[str, float]) -> bool:
-        score = self._score(metrics)
-        return score is not None and score > max(self._scores.values(), default=-math.inf)
+        score, setup = self._score(metrics), metrics.get(SETUP_CHANGES, 0)
+        rivals = (each for each in self._entries.values() if each.setup == setup and not each.is_taken_back)
+        return score is not None and all(score > each.score for each in rivals)
 
-    def best_of(self, steps: Sequence[int]) -> int | None:
-        return max(
-            (step for step in steps if step in self._scores), key=self._scores.__getitem__, default=None
-        )
+    def best_of(self, steps: Sequence[int]) -> set[int]:
+        """Under each setup: the best, and the best that the log has. Of equals, the earliest."""
+        entries, best = self._entries, dict[tuple[float, bool], int]()
+        for step in sorted(filter(entries.__contains__, steps), key=lambda step: -entries[step].score):
+            best.setdefault((entries[step].setup, True), step)
+            best.setdefault((entries[step].setup, entries[step].is_taken_back), step)
+        return set(best.values())
 
     def _score(self, metrics: Mapping[str, float]) -> float | None:
         best = self._keep_best

@@ -288,7 +288,7 @@ class CheckpointStore:
         best = self._ranking.best_of(steps)
         for step in steps[: -self._config.keep]:
             real = os.path.realpath(self._path(step))
-            if step != best and not any(path.is_relative_to(real) for path in self._spared):
+            if step not in best and not any(path.is_relative_to(real) for path in self._spared):
                 delete(self._path(step))
 
     def _hide_older_credentials(self, newest: int) -> None:

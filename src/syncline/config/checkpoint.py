@@ -11,6 +11,8 @@ from syncline.config.fields import Auto, Count, Section, Text, Whole, listed
 Format = Literal["flex", "hf", "dcp"]
 Quantize = Literal["none", "int8", "int4"]
 WILDCARD = re.compile(r"\{\w+\}|\*")  # {name} stands for one part of a dotted name, and * for any text
+# In an evaluation's metrics, once a resume has changed what it measures. Figures compare only where it is equal.
+SETUP_CHANGES = "eval/setup_changes"
 
 
 def _same_wildcards(*patterns: str) -> None:

@@ -85,6 +85,10 @@ def find_best(run: History, saved: SavedEvaluations) -> Best | None:
         notes.append(f"checkpoint.keep_best={metric} would keep the best.")
     if run.start in values and sign * values[run.start] >= sign * values[best]:
         notes.append("It is no better than the model that the run started from.")
+    if run.comparable_from:
+        notes.append(
+            f"Evaluations before step {run.comparable_from} measured something else, and are left out."
+        )
     if any(each.lead and each.noise is None for each in rivals):
         notes.append("Noise can't be told, as no file has this metric for every row.")
     return Best(metric, best, reason + (f" (the metric of {key})." if key else "."), place, rivals, notes)

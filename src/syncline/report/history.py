@@ -5,7 +5,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, islice, takewhile
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from pydantic import ValidationError
 
+from syncline.config.checkpoint import SETUP_CHANGES
 from syncline.config.document import OverLimit, read_yaml
 from syncline.config.schema import Config
 from syncline.config.secrets import redacted, remember
@@ -44,6 +45,22 @@ class History:
         """The step of the weights that it began with: 0, unless it took over a checkpoint's count."""
         firsts = (curve[0][0] for name, curve in self.curves.items() if not name.startswith("eval/"))
         return max(0, min(firsts, default=1) - 1)
+
+    @cached_property
+    def comparable_from(self) -> int:
+        """The first step whose evaluation compares with the last: 0, unless a resume changed what is measured."""
+        changes = self.curves.get(SETUP_CHANGES, [])
+        return next((step for step, count in changes if count == changes[-1][1]), 0)
+
+    def comparable(self) -> "History":
+        """Without the evaluations before that."""
+        curves = {
+            name: [point for point in curve if point[0] >= self.comparable_from]
+            if name.startswith("eval/")
+            else curve
+            for name, curve in self.curves.items()
+        }
+        return replace(self, curves={name: curve for name, curve in curves.items() if curve})
 
 
 def read_history(path: Path) -> History:

@@ -167,7 +167,7 @@ def _summary(run: History, label: str) -> dict[str, Any]:
     seconds = {name: sum(min(value, _LARGEST) for _, value in curve) for name, curve in run.curves.items()}
     others = [name for name in seconds if name.startswith("time/") and name not in _PHASES]
     phases = [*_PHASES, *others][:MOST_METRICS]
-    settings, saved = run.settings, SavedEvaluations(run.path)
+    run, settings, saved = run.comparable(), run.settings, SavedEvaluations(run.path)
     best = find_best(run, saved)
     return {
         "label": label,

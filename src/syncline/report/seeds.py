@@ -58,7 +58,7 @@ def seed_groups(runs: Sequence[History]) -> list[SeedGroup]:
             list(members.values()),
             list(members),
             {key: as_text(value) for key, value in zip(keys, values, strict=True) if value is not _MISSING},
-            _figures([runs[index] for index in members.values()]),
+            _figures([runs[index].comparable() for index in members.values()]),
         )
         for values, members in found
     ]

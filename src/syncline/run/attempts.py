@@ -25,6 +25,7 @@ from syncline.report.thumbnails import thumbnail_records
 from syncline.rewards.scorer import TrainerState
 from syncline.run.callbacks import Callback, Callbacks
 from syncline.run.driving import start_driver
+from syncline.run.eval_setup import setup_digest, with_scoring_changes
 from syncline.run.example import example_pictures, example_pieces
 from syncline.run.length import early_end, epochs_of, refuse_if_unanswered, total_steps
 from syncline.run.outputs import Outputs
@@ -197,6 +198,7 @@ class _Attempts:
                 lambda: self.evaluate(runtime, self.task, driver.trainer_state)
             )
             saved = state if start.resumed else None
+            state = with_scoring_changes(state, start)
             callbacks = Callbacks(self.callbacks, start.resumed)
             return self._run(
                 Run(
@@ -206,6 +208,7 @@ class _Attempts:
                     store,
                     self.limit,
                     evaluate or None,
+                    setup_digest(config, self.task),
                     callbacks,
                     asked,
                     state,

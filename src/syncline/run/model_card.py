@@ -13,6 +13,7 @@ import xxhash
 import yaml
 
 from syncline.config.algorithm import ALGORITHMS
+from syncline.config.checkpoint import SETUP_CHANGES
 from syncline.config.paths import hub_dataset
 from syncline.config.schema import Config
 from syncline.report.folder import Record
@@ -77,11 +78,13 @@ def _sealed(text: str) -> str:
 
 
 def _summary(log: Iterable[Record]) -> tuple[list[Record], list[Record], list[str]]:
-    """The first and last step, the first and last evaluation, and the rewards that scored any step."""
+    """The first and last step, the first and last evaluation that compare, and the rewards that scored any step."""
     steps: list[Record] = []
     evaluations: list[Record] = []
     names: set[str] = set()
     for line in log:
+        if evaluations and line.get(SETUP_CHANGES, 0) > evaluations[0].get(SETUP_CHANGES, 0):
+            evaluations.clear()
         (steps if "loss" in line else evaluations)[1:] = [line]
         names.update(line)
     rewards = (re.fullmatch(r"rewards/(.*)/mean", name) for name in sorted(names))

@@ -44,6 +44,8 @@ class RunState(SavedState, DriverState):
     evaluation_due: bool = False  # and not made, because it failed
     # If bad input stopped the run, a place in each source past what it had drawn.
     fault_position: list[int] | None = None
+    eval_setup: str | None = None  # the `setup_digest` of the last evaluation
+    eval_setup_changes: int = 0
     watched: Watched = Watched()  # by eval.early_stopping
     stopped_by: str | None = None  # the callback that ended the run
 
@@ -161,6 +163,8 @@ def _new_run(inputs: Inputs, rows: Mixture[Any], asked: RunState, identity: Iden
         "failed_batches": 0,
         "evaluated_step": None,
         "fault_position": None,
+        "eval_setup": None,
+        "eval_setup_changes": 0,
         "watched": Watched(),
         "stopped_by": None,
     }

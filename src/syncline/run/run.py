@@ -8,12 +8,14 @@ from typing import Any
 
 from syncline.checkpoint.folders import step_folder
 from syncline.checkpoint.store import CheckpointStore
+from syncline.config.checkpoint import SETUP_CHANGES
 from syncline.config.schema import Config
 from syncline.driver.base import Driver
 from syncline.driver.batch import Batch
 from syncline.errors import InputError, RunError, SynclineError
 from syncline.run.cadence import Cadence
 from syncline.run.callbacks import Callbacks
+from syncline.run.early_stopping import Watched
 from syncline.run.outputs import Outputs
 from syncline.run.resume import RunState
 from syncline.run.time_limit import TimeLimit
@@ -34,6 +36,7 @@ class Run:
     store: CheckpointStore
     limit: TimeLimit
     evaluate: Callable[[], tuple[dict[str, float], list[Group]]] | None
+    eval_setup: str | None  # the digest of what that measures
     callbacks: Callbacks
     asked: RunState  # the run that the config describes
     state: RunState  # as of the end of the last batch that changed anything
@@ -231,11 +234,24 @@ class Run:
     def _note(self, **changes: Any) -> None:
         self.state = self.state.model_copy(update=changes)
 
+    def _note_eval_setup(self) -> None:
+        if self.state.eval_setup not in (None, self.eval_setup):
+            self._note(eval_setup_changes=self.state.eval_setup_changes + 1, watched=Watched())
+            logger.warning(
+                "The held-out rows, or how they are sampled or scored, have changed. So the best checkpoint and "
+                "early stopping go by the evaluations from step %d on.",
+                self.state.step,
+            )
+        self._note(eval_setup=self.eval_setup)
+
     def _evaluate(self) -> dict[str, float]:
         if self.evaluate is None:
             return {}
         self.outputs.progress.doing("evaluating")
         metrics, groups = self.driver.while_paused(self.evaluate)
+        self._note_eval_setup()
+        if changes := self.state.eval_setup_changes:
+            metrics[SETUP_CHANGES] = changes
         self.outputs.log_evaluation(self.state.step, metrics, groups, self.config.log)
         self.metrics |= metrics
         self._note(evaluated_step=self.state.step, evaluated_to_close=False, evaluation_due=False)
