@@ -138,6 +138,33 @@ def test_a_silent_file_means_what_trl_s_defaults_do(algorithm, kind):
         ),
         ("beta: 0.2\noutput_dir: a-kto", {}, {"algorithm.name": "kto", "algorithm.beta": 0.2}),
         ("lora_task_type: SEQ_CLS\nuse_peft: yes", {}, {"algorithm.name": "reward_model", "lora.alpha": 32}),
+        ("max_seq_length: 9\nbeta: 0.2", {}, {"algorithm.name": "dpo"}),
+        ("packing: true\nmax_new_tokens: 9", {}, {"algorithm.name": "sft"}),
+        ("num_generations: 4\nbeta: 0.2\nmax_new_tokens: 9", {}, {"algorithm.name": "grpo"}),
+        ("beta: 0.2\noutput_dir: online-dpo", {}, {"algorithm.name": "online_dpo"}),
+        ("max_grad_norm: null", {}, {"optimizer.max_grad_norm": None}),
+        ("sft_model_path: a/sft", {}, {"model.path": "a/sft", "roles.reference": None}),
+        (
+            "rloo_k: 4\nwarmup_steps: 3\nsave_steps: 5",
+            {},
+            {"algorithm.num_iterations": 4, "optimizer.warmup_steps": 12, "checkpoint.every": 20},
+        ),
+        (
+            "eval_strategy: epoch\nearly_stopping_patience: 3\nearly_stopping_threshold: 0.5",
+            {},
+            {"eval.early_stopping": {"metric": "eval/loss", "mode": "min", "patience": 3, "threshold": 0.5}},
+        ),
+        (
+            "dataset_mixer: {a/b: 0, a/c: 1}\ndataset_configs: [x, y]\ndataset_splits: [train]",
+            {},
+            {"data.train": "a/c:y"},
+        ),
+        (
+            "datasets: [{id: a/b, weight: 0.2}, {id: a/c, split: 'x[:50]'}]\ntest_split_size: 0.2\ndo_eval: true",
+            {},
+            {"data.eval.0.path": "a/b@train[:4%]", "data.eval.1.path": "a/c@x[:10]"},
+        ),
+        ("datasets: [{path: json, data_files: {train: a.json, test: b.json}}]", {}, {"data.train": "a.json"}),
         ("lora_r: 4", {}, {"lora": None}),
         (
             "num_generations: 4\ngradient_accumulation_steps: 2\nsteps_per_generation: 6",
@@ -158,7 +185,8 @@ def test_a_silent_file_means_what_trl_s_defaults_do(algorithm, kind):
             "total_episodes: 80\nnum_mini_batches: 2\nreward_model_path: a/rm\nvf_coef: 0.1",
             {},
             {
-                "max_steps": 10 * 2 * 4,
+                "batch_size": 8 * 2,
+                "max_steps": 5 * 2 * 4,
                 "algorithm.vf_coef": 1,
                 "roles.critic.model.path": "a/rm",
                 "algorithm.beta": 0.05,
@@ -239,6 +267,18 @@ def test_trl_s_meaning_is_carried(text, options, expected):
             + "data.val_files: [a/test.parquet, b/test.parquet]\ndata.seed: ${actor_rollout_ref.rollout.n}",
             {"data.eval.0.name": "a-test", "data.eval.1.name": "b-test", "seed": 4},
         ),
+        (
+            GRPO + "defaults: [ppo_trainer]\nactor_rollout_ref.actor.clip_ratio: 0.1",
+            {"algorithm.epsilon": 0.2},
+        ),
+        (
+            "model.path: a/model\noptim: {lr_scheduler_type: constant, lr_scheduler: cosine}",
+            {"optimizer.schedule": "cosine"},
+        ),
+        (
+            "defaults: [{engine@engine: fsdp}, {optim@optim: fsdp}]\nmodel.path: a/model",
+            {"optimizer.schedule": "constant", "optimizer.warmup_ratio": 0, "optimizer.learning_rate": 1e-3},
+        ),
         (GRPO + "trainer.test_freq: 5", {"eval.every": None}),
         (GRPO + "actor_rollout_ref.actor.kl_loss_coef: 0.3", {"algorithm.beta": 0, "algorithm.delta": 3}),
         (
@@ -269,6 +309,7 @@ def test_trl_s_meaning_is_carried(text, options, expected):
                 "algorithm.epsilon": 0.1,
                 "algorithm.epsilon_high": 0.3,
                 "algorithm.importance_sampling_level": "sequence",
+                "algorithm.loss_type": "grpo",
             },
         ),
         (
@@ -300,6 +341,10 @@ def test_verl_s_meaning_is_carried(text, expected):
     [
         (RECIPE, "push_to_hub min_p mine.own"),
         (TRL_BASE + "beta: 0.1\nloss_type: kto_pair\nlabel_smoothing: 0.1\nlora_dropout: 0.1", "loss_type"),
+        (TRL_BASE + "beta: 0.1\nlabel_smoothing: 0.1\nsystem_prompt: x", "label_smoothing system_prompt"),
+        (TRL_BASE + "num_generations: 2\nmax_completion_length: null", "max_completion_length"),
+        (TRL_BASE + "datasets: [{path: json, data_files: a.json, split: 'train[:9]'}]", "datasets.0.split"),
+        (GRPO + "data.filter_overlong_prompts: true", "data.filter_overlong_prompts"),
         (
             TRL_BASE + "lr_scheduler_type: polynomial\noptim: adamw_8bit\nseed: x",
             "lr_scheduler_type optim seed",
@@ -329,12 +374,18 @@ def test_any_value_at_every_key_gives_a_config_that_loads(value):
         load_config("ours.yaml", ["model=a/model"])
 
 
+def test_a_guess_among_trainers_is_a_warning():
+    assert "For kto or" in "".join(warnings(translated(TRL_BASE + "beta: 0.1")))
+    assert "--algorithm" not in "".join(warnings(translated(TRL_BASE + "packing: true")))
+
+
 def test_hydra_s_defaults_are_merged_in_order_and_interpolated():
     files = {
-        "base/trainer.yaml": "defaults: [{actor@actor_rollout_ref.actor: dp}, {data: small}, _self_]\n"
+        "base/trainer.yaml": "defaults: [{engine: x}, {actor@actor_rollout_ref.actor: '${engine}'}, {data: small}]\n"
         "trainer: {total_epochs: 7, project_name: p}",
         "base/actor/dp.yaml": "defaults: [common, {../optim@optim: adam}]\nppo_epochs: ${oc.select:.none,3}",
         "base/actor/common.yaml": "ppo_epochs: 9\nppo_mini_batch_size: ${data.train_batch_size}",
+        "base/engine/dp.yaml": "",
         "base/optim/adam.yaml": "lr: 1e-4",
         "base/data/small.yaml": "train_batch_size: 6\nmax_prompt_length: ${.train_batch_size}",
     }
@@ -342,7 +393,7 @@ def test_hydra_s_defaults_are_merged_in_order_and_interpolated():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
     config = migrated(
-        "hydra: {searchpath: ['file://base']}\ndefaults: [trainer, gone, _self_]\n"
+        "hydra: {searchpath: ['file://base']}\ndefaults: [trainer, gone, {override engine: dp}, _self_]\n"
         "actor_rollout_ref: {model: {path: a/model}}\ndata: {train_batch_size: 10}\n"
         "trainer:\n  default_local_dir: ${trainer.project_name}-${oc.env:UNSET,${data.max_response_length}}"
     )
@@ -369,6 +420,9 @@ def test_hydra_s_defaults_are_merged_in_order_and_interpolated():
         (TRL_BASE + "seed: !!python/name:os.getpid", "not valid YAML"),
         ("model: a/model\nbatch_size: 2", "syncline's already"),
         ("- a", "key: value"),
+        ("base_model: a/model\nsequence_len: 9\nlora_r: 4", "for axolotl"),
+        (TRL_BASE + "stage: kto\nfinetuning_type: lora", "for LLaMA-Factory"),
+        ("defaults: [base]\ngkd: {lmbda: 0, beta: 0.5}", "such as gkd.lmbda"),
         (TRL_BASE + "beta: 0.1\noutput_dir: x-orpo", "ORPO, which isn't built in"),
     ],
     ids=lambda value: value[-16:],
@@ -453,6 +507,17 @@ def test_their_file_in_place_of_ours_gets_one_message(text, name):
         ("loss_type: ipo", "algorithm.loss_type? Each algorithm has its own"),
         ("algorithm: {loss_type: ipo}", "set algorithm.name=dpo"),
         ("lora: {lora_dropout: 0.1}", "Remove it. There is no dropout."),
+        ("lora: {dropout: 0.1}", "Remove it. There is no dropout."),
+        ("rollout: {system_prompt: x}", "Did you mean data.system_prompt?"),
+        ("enable_thinking: false", "Did you mean data.chat_template_kwargs?"),
+        ("early_stopping_patience: 3", "Did you mean eval.early_stopping.patience?"),
+        ("eval: {n: 4}", "Did you mean eval.num_generations?"),
+        ("eval: {max_tokens: 4}", "Did you mean eval.max_completion_length?"),
+        ("eval: {steps: 4}", "Did you mean eval.every?"),
+        ("eval: {batch_size: 4}", "Remove it."),
+        ("roles: {critic: {lr: 1}}", "Did you mean roles.critic.optimizer.learning_rate?"),
+        ("roles: {critic: {learning_rate: 1}}", "Did you mean roles.critic.optimizer.learning_rate?"),
+        ("data: {train: [{path: a/b, split: x}]}", "Write owner/name:subset@split."),
         ("logging_steps: 1", "Remove it. Every step is logged."),
     ],
 )

@@ -14,7 +14,7 @@ from syncline.config.checkpoint import Rule
 from syncline.config.credentials import HIDDEN
 from syncline.config.document import MAX_DEPTH, Document, Origin, read_yaml
 from syncline.config.faults import explain
-from syncline.config.foreign.table import whose
+from syncline.config.foreign.table import stranger, whose
 from syncline.config.keys import Key, child, dotted, fields, kinds, options
 from syncline.config.overrides import apply_override
 from syncline.config.paths import with_absolute_paths
@@ -93,7 +93,7 @@ def _read(source: str | os.PathLike[str] | Mapping[str, Any] | Config) -> Docume
         raise InputError(
             f'{name}, line 1: a config is made of "key: value" lines, such as "model: owner/name".'
         )
-    if not document.values.keys() <= fields(Config).keys():
+    if not document.values.keys() <= fields(Config).keys() and not stranger(document.values):
         framework, theirs, ours = whose(document.values)
         if theirs > 2 + 4 * ours:  # a few such keys in a config of ours get a hint each
             raise InputError(

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from syncline.config.foreign.rows import Row
-from syncline.config.foreign.table import TABLE, TRL, VERL
+from syncline.config.foreign.table import OTHERS, TABLE, TRL, VERL, is_ours
 from syncline.config.keys import Key, all_keys, dotted
 from syncline.config.schema import Config
 
@@ -22,7 +22,7 @@ def suggest(key: Key, value: Any, siblings: Iterable[str]) -> str | None:
     """What to do about an unknown key, given the names that its section does have."""
     written = str(key[-1]).strip(" -\xa0").lower().replace("-", "_")
     whole, name = dotted((*key[:-1], written)), written.rpartition(".")[2]
-    known = {dotted(other): str(other[-1]) for other in all_keys(Config)}
+    known = {dotted(other): other for other in all_keys(Config)}
     if dotted(key) in known:
         return "Only overrides use dots: here, nest each name inside the one before it."
 
@@ -31,28 +31,50 @@ def suggest(key: Key, value: Any, siblings: Iterable[str]) -> str | None:
         return sibling and _offer(dotted((*key[:-1], sibling)))
 
     def anywhere(cutoff: float) -> str | None:
-        match = closest(name, known.values(), cutoff)
-        return match and _offer(" or ".join(whole for whole, last in known.items() if last == match))
+        """Not among the entries of another section's lists, nor in a role, which repeats the policy's keys."""
+        names = {
+            whole: str(other[-1])
+            for whole, other in known.items()
+            if 0 not in other or other[0] in (key[0], "rewards")
+        }
+        match = closest(name, names.values(), cutoff)
+        matches = [whole for whole, last in names.items() if last == match]
+        matches = [whole for whole in matches if not whole.startswith("roles.")] or matches
+        return _offer(" or ".join(dict.fromkeys(_near(key, each) for each in matches))) if matches else None
 
+    joined = whole.replace(".", "_")  # as eval.steps is TRL's eval_steps
     return (
         _within(whole, value)
         or _advice(TRL.by_name.get(whole) or VERL.by_name.get(whole))
         or beside(1.0)
+        or (_advice(TRL.by_name.get(joined) or OTHERS.by_name.get(joined)) if len(key) > 1 else None)
         or anywhere(1.0)
-        or _advice(_by_ending(whole))
+        or _advice(_by_ending(whole), key)
         or beside(0.7)
         or anywhere(0.8)
         or _advice(TRL.row(name) or VERL.row(whole))
     )
 
 
+def _near(key: Key, ours: str) -> str:
+    """Evaluation and the roles have keys of their own for the policy's. The policy's would change its training."""
+    own = ""
+    if key[:1] == ("eval",) and ours.startswith(("rollout.", "algorithm.")):
+        own = f"eval.{ours.partition('.')[2]}"
+    elif key[:1] == ("roles",):
+        own = dotted((*key[: 3 if key[1:2] == ("extra",) else 2], ours))
+    return own if own and is_ours(own) else ours
+
+
 def _offer(ours: str) -> str:
     return f"Did you mean {ours}?"
 
 
-def _advice(row: Row | None) -> str | None:
+def _advice(row: Row | None, key: Key = ()) -> str | None:
     if row is None:
         return None
+    if row.ours and (own := _near(key, row.ours)) != row.ours:
+        return _offer(own)
     return f"{_offer(row.ours)} {row.note}".rstrip() if row.ours else f"Remove it. {row.note}"
 
 

@@ -5,6 +5,7 @@ import posixpath
 import re
 from dataclasses import dataclass
 from functools import reduce
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,8 @@ class Composition:
         self.name, self.budget = name, _Budget(name)
         self.found: list[str] = []
         self.missing: list[str] = []
+        self.options: dict[str, str] = {}  # by group, for `override GROUP: NAME` and `${GROUP}`
+        self.overridden: dict[str, Any] = {}
         self.folders = self._search_path(Path(os.path.abspath(os.path.expanduser(name))).parent, values)
         self.values = self._composed(values, "", [], 0)
 
@@ -66,10 +69,8 @@ class Composition:
         for entry in entries[:MAX_DEPTH] if isinstance(entries, list) else ():
             scheme, _, path = str(entry).rpartition("://")
             path = path.replace(".", "/") if scheme == "pkg" else path
-            # verl is started from its checkout, which is here or around the file.
-            folders += [root / path for root in (Path.cwd(), *folder.parents) if os.path.isdir(root / path)][
-                :1
-            ]
+            roots = Path.cwd(), *folder.parents  # verl is started from its checkout
+            folders += islice(filter(os.path.isdir, (root / path for root in roots)), 1)
         return folders
 
     def _composed(self, values: dict[str, Any], group: str, package: list[str], depth: int) -> dict[str, Any]:
@@ -82,12 +83,16 @@ class Composition:
                 _merge(own, reduce(lambda inner, part: {part: inner}, reversed(parts), value))
         entries = values.get("defaults") or []
         entries = entries if isinstance(entries, list) else [entries]
+        for entry in entries:
+            for target, option in entry.items() if isinstance(entry, dict) else ():
+                if target.startswith("override "):
+                    self.overridden.setdefault(target.removeprefix("override ").strip("/ "), option)
         merged: dict[str, Any] = {}
         for entry in entries if "_self_" in entries else [*entries, "_self_"]:
             self.budget.spend(values=1)
             if entry == "_self_":
                 _merge(merged, own)
-            elif not (isinstance(entry, dict) and list(entry.values()) == [None]):
+            else:
                 _merge(merged, self._included(entry, group, package, depth))
             own = {} if entry == "_self_" else own
         return merged
@@ -95,8 +100,13 @@ class Composition:
     def _included(self, entry: Any, group: str, package: list[str], depth: int) -> dict[str, Any]:
         """`NAME`, `GROUP/NAME` or `GROUP: NAME`, where `@PACKAGE` says under which key it goes."""
         target, option = next(iter(entry.items())) if isinstance(entry, dict) and entry else (entry, "")
-        target, at, place = str(target).removeprefix("optional ").partition("@")
-        stem = posixpath.join(target, str(option)) if option else target
+        target = str(target).removeprefix("optional ")
+        if target.startswith("override ") or (option := self.overridden.get(target, option)) is None:
+            return {}
+        self.budget.spend(characters=len(option := str(option)))
+        option = self.options[target] = re.sub(r"\$\{(\w+)\}", self._option, option)
+        target, at, place = target.partition("@")
+        stem = posixpath.join(target, option) if option else target
         if not at:
             place = posixpath.dirname(stem).replace("/", ".")
         stem = posixpath.normpath(posixpath.join(group, stem)).lstrip("/").removesuffix(".yaml")
@@ -119,6 +129,10 @@ class Composition:
         parts = [part for part in place.split(".") if part not in ("", "_here_", "_global_")]
         package = parts if place.startswith("_global_") else [*package, *parts]
         return self._composed(document.values or {}, posixpath.dirname(stem), package, depth + 1)
+
+    def _option(self, reference: re.Match[str]) -> str:
+        self.budget.spend(characters=len(option := self.options.get(reference[1], reference[0])))
+        return option
 
 
 def _merge(into: dict[str, Any], values: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from syncline.config.algorithm import ALGORITHMS
 from syncline.config.credentials import HIDDEN
 from syncline.config.document import Document, Origin, read_yaml
 from syncline.config.faults import explain
-from syncline.config.foreign.table import TRL, whose
+from syncline.config.foreign.table import TRL, Framework, is_ours, stranger, whose
 from syncline.config.schema import Config
 from syncline.config.secrets import redacted, remember, scrub
 from syncline.errors import InputError
@@ -28,14 +28,7 @@ def migrate(name: str, algorithm: str | None = None, gpus: int | None = None) ->
             f'{name}, line 1: a config is made of "key: value" lines. Name a TRL or verl YAML file.'
         )
     remember(values)
-    framework, theirs, ours = whose(values)
-    if "compute_environment" in values:
-        raise InputError(
-            f"{name} is accelerate's. Name the recipe instead, and give num_processes as --gpus."
-        )
-    if theirs <= ours:
-        kind = "syncline's already" if ours else "neither TRL's nor verl's"
-        raise InputError(f"{name}: its keys are {kind}. Name a TRL or verl YAML file.")
+    framework = _framework(name, values)
     if algorithm not in (None, *_CHOICES[framework.name]):
         raise InputError(
             f"For {framework.name}, --algorithm is one of {', '.join(_CHOICES[framework.name])}."
@@ -50,6 +43,29 @@ def migrate(name: str, algorithm: str | None = None, gpus: int | None = None) ->
         pass
     _find_gaps(t)
     return t
+
+
+def _framework(name: str, values: dict[str, Any]) -> Framework:
+    if (tool := stranger(values)) == "accelerate":
+        raise InputError(
+            f"{name} is accelerate's. Name the recipe instead, and give num_processes as --gpus."
+        )
+    if tool:
+        raise InputError(
+            f"{name} is a config for {tool}, which isn't translated. Name a TRL or verl YAML file."
+        )
+    framework, theirs, ours = whose(values)
+    unknown = [key for key, _ in framework.leaves(values) if not (framework.row(key) or is_ours(key))]
+    buried = [key for key in unknown if key.rpartition(".")[2] in TRL.by_name]
+    if len(buried) > max(theirs, ours):
+        raise InputError(
+            f"{name}: TRL's keys are in sections that only its own script knows, such as {redacted(buried[0])}. "
+            "Move those that the trainer is given to the top level."
+        )
+    if theirs <= ours:
+        kind = "syncline's already" if ours else "neither TRL's nor verl's"
+        raise InputError(f"{name}: its keys are {kind}. Name a TRL or verl YAML file.")
+    return framework
 
 
 def nested(t: Translation) -> dict[str, Any]:

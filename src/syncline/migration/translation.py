@@ -38,7 +38,7 @@ class Translation:
         if sum(map(len, given)) > MAX_CONFIG_BYTES:
             raise OverLimit("The file's keys, as dotted names, are over 1 MiB, the limit. Make it smaller.")
         self.framework, self.given, self.algorithm = framework, given, algorithm
-        self.variant = variant or algorithm  # whose defaults hold
+        self.variant = variant  # a trainer of theirs whose defaults differ from the algorithm's
         self.settings: dict[str, Setting] = {}
         self.notes: list[str] = []
         self.to_do: list[str] = []
@@ -54,7 +54,14 @@ class Translation:
 
     def get(self, name: str) -> Any:
         key = self.spelling(name)
-        return self.given[key] if key else self.framework.by_name[name].default_for(self.variant)
+        if key:
+            return self.given[key]
+        return self.framework.by_name[name].default_for(self.variant, self.algorithm)
+
+    def null(self, name: str) -> str | None:
+        """The key by which the file sets it to null, which may not mean what silence does."""
+        nulls = (key for key in self.framework.by_name[name].names if self.given.get(key, 0) is None)
+        return None if self.spelling(name) else next(nulls, None)
 
     def _checked(self, name: str, convert: Any, wanted: str) -> Any:
         while (value := self.get(name)) is not None and (converted := convert(value)) is None:
@@ -97,7 +104,7 @@ class Translation:
         setting = self.settings.setdefault(ours, Setting(value, [], []))
         setting.value = value
         for name in names:
-            if key := self.spelling(name):
+            if key := self.spelling(name) or (value is None and self.null(name)):
                 setting.given.append(key)
             elif (default := self.get(name)) is not None:
                 setting.assumed.append(f"{self.framework.name}'s default {_short(name)}={default}")
@@ -127,8 +134,9 @@ class Translation:
             if row.kind != "copied" or (row.only and self.algorithm not in row.only):
                 continue
             name = row.names[0]
-            is_null = not self.spelling(name) and any(self.given.get(key, 0) is None for key in row.names)
-            if is_null or (value := self.get(name)) is None:
+            if self.null(name) and None in row.values:
+                self.put(row.ours, row.values[None], name)
+            if self.null(name) or (value := self.get(name)) is None:
                 continue
             if not isinstance(value, list | dict):
                 value = row.values.get(_SWITCHES.get(value, value), value)

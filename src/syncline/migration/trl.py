@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -13,53 +14,76 @@ from syncline.migration.translation import Translation, as_number
 from syncline.migration.trl_data import datasets
 from syncline.migration.trl_rewards import rewards
 
-# A file doesn't name its trainer. The first line with one of its keys gives those that it may be for.
+# A file doesn't name its trainer. Each of these keys is a vote for those that read it, and the first wins a tie.
 _SIGNS: tuple[tuple[str, tuple[str, ...]], ...] = (
-    ("teacher_model_name_or_path lmbda", ("distill",)),
     ("rloo_k normalize_advantages reward_clip_range", ("rloo",)),
-    ("vf_coef cliprange_value lam whiten_rewards", ("ppo",)),
-    ("total_episodes num_ppo_epochs num_mini_batches kl_coef response_length", ("ppo", "rloo")),
+    ("vf_coef cliprange_value lam", ("ppo",)),
+    (
+        "total_episodes num_ppo_epochs num_mini_batches kl_coef response_length sft_model_path",
+        ("ppo", "rloo"),
+    ),
     ("desirable_weight undesirable_weight", ("kto",)),
     ("center_rewards_coefficient", ("reward_model",)),
-    ("max_new_tokens missing_eos_penalty reward_model_path", ("online_dpo",)),
-    ("reward_funcs reward_model_name_or_path num_generations use_vllm", ("grpo", "rloo", "online_dpo")),
-    ("max_completion_length temperature epsilon", ("grpo", "rloo", "dpo", "kto")),
+    ("reward_funcs reward_model_name_or_path use_vllm", ("grpo", "rloo", "online_dpo")),
+    ("num_generations num_iterations epsilon", ("grpo", "rloo")),
+    ("reward_model_path missing_eos_penalty", ("online_dpo", "ppo", "rloo")),
+    ("max_completion_length", ("grpo", "rloo", "dpo", "kto")),
+    ("beta max_prompt_length", ("dpo", "kto", "grpo", "rloo", "online_dpo")),
+    ("rpo_alpha label_smoothing precompute_ref_log_probs", ("dpo", "kto")),
     ("packing dataset_text_field assistant_only_loss completion_only_loss max_seq_length", ("sft",)),
-    (
-        "beta max_prompt_length rpo_alpha label_smoothing precompute_ref_log_probs",
-        ("dpo", "kto", "grpo", "rloo"),
-    ),
+    ("max_new_tokens", ("online_dpo",)),
+    ("temperature", ("grpo", "rloo", "online_dpo", "ppo")),
 )
-_WORDS = {"reward_model": "reward|rm", "online_dpo": "online.dpo", "distill": "gkd"}
+_OF_GKD = ("lmbda", "max_new_tokens", "seq_kd")
+_OF_EARLY_RLOO = (
+    "rloo_k",
+    "total_episodes",
+    "num_ppo_epochs",
+    "num_mini_batches",
+    "response_length",
+    "kl_coef",
+)
+_WORDS = {"reward_model": "reward|rm", "online_dpo": "online.dpo", "dpo": "(?<!online.)dpo"}
 _ANY: tuple[str, ...] = ("sft", "dpo", "kto", "reward_model", "grpo", "rloo")
 _METRICS = {"loss": "eval/loss", "reward": "eval/reward", "accuracy": "eval/accuracy"}
 
 
 def translate(name: str, given: dict[str, Any], algorithm: str | None, gpus: int | None) -> Translation:
-    chosen, why = (algorithm, "--algorithm") if algorithm else _algorithm(Path(name), given)
-    is_gkd = chosen == "distill" and not given.keys().isdisjoint(("lmbda", "max_new_tokens", "seq_kd"))
-    t = Translation(TRL, given, chosen, "gkd" if is_gkd else "")
+    candidates, why = ([algorithm], "--algorithm") if algorithm else _algorithms(Path(name), given)
+    chosen, *others = candidates
+    variant, signs = {"distill": ("gkd", _OF_GKD), "rloo": ("early_rloo", _OF_EARLY_RLOO)}.get(
+        chosen, ("", ())
+    )
+    t = Translation(TRL, given, chosen, "" if given.keys().isdisjoint(signs) else variant)
     t.put("algorithm.name", chosen, assumed=why)
+    if others:
+        t.notes.append(
+            f"The file doesn't say which trainer it is for, and {chosen} is assumed. For {' or '.join(others)}, "
+            "add --algorithm."
+        )
     t.copy_rows()
     for rule in (_model, _lora, _loss, _optimizer, _lengths, datasets, rewards):
         rule(t)
     _batch(t, gpus)
-    for rule in (_budget, _evaluation, _saving):
+    for rule in (_budget, _schedule, _evaluation, _best, _saving):
         rule(t)
     shared.loggers(t, "report_to")
     return t
 
 
-def _algorithm(file: Path, given: dict[str, Any]) -> tuple[str, str]:
-    sign, candidates = next(
-        ((key, names) for keys, names in _SIGNS for key in keys.split() if key in given), ("", _ANY)
-    )
+def _algorithms(file: Path, given: dict[str, Any]) -> tuple[list[str], str]:
+    """Those that the file may be for, the likeliest first, and what tells."""
+    signs = {key: names for keys, names in _SIGNS for key in keys.split() if key in given}
     if given.get("lora_task_type") == "SEQ_CLS":
-        sign, candidates = "lora_task_type", ("reward_model",)
+        signs = {"lora_task_type": ("reward_model",)}
+    if teaching := [key for key in ("teacher_model_name_or_path", "lmbda") if key in given]:
+        signs = {teaching[0]: ("distill",)}
     loss = given.get("loss_type")
     loss = loss[0] if isinstance(loss, list) and loss else loss
-    if having := tuple(name for name in candidates if loss in ALGORITHMS[name].loss_types):
-        sign, candidates = sign or "loss_type", having
+    if having := tuple(name for name in (*_ANY, "online_dpo") if loss in ALGORITHMS[name].loss_types):
+        signs |= {} if teaching else {"loss_type": having}
+    votes = Counter(name for names in signs.values() for name in names) or Counter(_ANY)
+    candidates = [name for name, count in votes.items() if count == max(votes.values())]
     titles = {
         "its name": file.stem,
         "output_dir": given.get("output_dir"),
@@ -73,8 +97,9 @@ def _algorithm(file: Path, given: dict[str, Any]) -> tuple[str, str]:
             )
         named = [name for name in candidates if _word(_WORDS.get(name, name), title)]
         if len(named) == 1 and len(candidates) > 1:
-            return named[0], f"guessed from {place}: --algorithm sets another"
-    return candidates[0], f"guessed{f' from {sign}' * bool(sign)}: --algorithm sets another"
+            return named, f"guessed from {place}: --algorithm sets another"
+    sign = next((f" from {key}" for key, names in signs.items() if candidates[0] in names), "")
+    return candidates, f"guessed{sign}: --algorithm sets another"
 
 
 def _word(pattern: str, title: Any) -> str | None:
@@ -98,9 +123,12 @@ def _model(t: Translation) -> None:
     elif t.flag("bf16") is False and not t.flag("fp16"):
         t.put("dtype", "float32", "bf16", "dtype")
     t.agree("bf16", "dtype")
-    if t.value("roles.reference.model.path") == t.value("model.path") and t.spelling("sft_model_path"):
-        del t.settings["roles.reference.model.path"]
-        t.agree("sft_model_path")
+    if policy := t.text("sft_model_path"):
+        if t.value("model.path") not in (None, policy):
+            t.withdraw(
+                "model.path", "TRL takes only its tokenizer. That of sft_model_path is used.", matters=True
+            )
+        t.put("model.path", policy, "sft_model_path")
 
 
 def _lora(t: Translation) -> None:
@@ -137,6 +165,12 @@ def _loss(t: Translation) -> None:
     if t.flag("vllm_importance_sampling_correction") is False:
         t.put("algorithm.off_policy_correction", "none", "vllm_importance_sampling_correction")
     t.agree("vllm_importance_sampling_correction")
+    if t.algorithm == "dpo" and t.number("label_smoothing") and t.items("loss_type") in ([], ["sigmoid"]):
+        t.withdraw(
+            "algorithm.label_smoothing",
+            "Early TRL smoothed the sigmoid loss with it. Here, as in 1.20, that takes a loss such as robust.",
+            matters=True,
+        )
     if t.algorithm == "ppo":
         t.put("algorithm.center_values", False, assumed="TRL doesn't centre them")
     if t.algorithm == "sft" and not t.spelling("assistant_only_loss"):
@@ -152,15 +186,17 @@ def _distillation(t: Translation) -> None:
         t.put("algorithm.on_policy", sampled > 0, "lmbda")
         if 0 < sampled < 1:
             t.notes.append(f"lmbda={sampled} mixes sampled and given completions. Here all are sampled.")
+    if t.variant == "gkd" and sampled and t.number("temperature") != 1:
+        t.notes.append(
+            "GKD only samples at its temperature. Here student and teacher are also compared at rollout.temperature."
+        )
 
 
 def _optimizer(t: Translation) -> None:
     name = t.text("optim") or ""
     if name == "sgd":
         t.put("optimizer.name", name, "optim")
-    elif re.fullmatch(r"(paged_)?adamw(_(torch|hf|apex|32bit)\w*)?", name) and "bit" not in name.replace(
-        "32bit", ""
-    ):
+    elif re.fullmatch(r"(paged_)?adamw(_32bit|_(torch|hf|apex)[a-z_]*)?", name):
         t.agree("optim")
     else:
         t.leave(
@@ -168,12 +204,22 @@ def _optimizer(t: Translation) -> None:
         )
     if t.spelling("adam_beta1") or t.spelling("adam_beta2"):
         t.put("optimizer.betas", [t.get("adam_beta1"), t.get("adam_beta2")], "adam_beta1", "adam_beta2")
+
+
+def _steps_per_count(t: Translation) -> int:
+    """TRL's PPO and its early RLOO count batches, where the other trainers count optimizer steps."""
+    return shared.steps_per_batch(t) if t.algorithm == "ppo" or t.variant == "early_rloo" else 1
+
+
+def _schedule(t: Translation) -> None:
     steps = t.number("warmup_steps")
     if t.get("lr_scheduler_type") == "constant":
         for name in ("warmup_steps", "warmup_ratio"):
             t.leave(name, "transformers' constant schedule has no warm-up.", matters=False)
+    elif steps and steps < 1:
+        t.put("optimizer.warmup_ratio", steps, "warmup_steps")
     elif steps:
-        t.put(f"optimizer.warmup_{'ratio' if steps < 1 else 'steps'}", steps, "warmup_steps")
+        t.put("optimizer.warmup_steps", steps * _steps_per_count(t), "warmup_steps")
     elif ratio := t.number("warmup_ratio"):
         t.put("optimizer.warmup_ratio", ratio, "warmup_ratio")
     if least := t.number("lr_scheduler_kwargs.min_lr"):
@@ -183,13 +229,18 @@ def _optimizer(t: Translation) -> None:
 
 def _lengths(t: Translation) -> None:
     if ALGORITHMS[t.algorithm].is_online:
+        if key := t.null("max_completion_length"):
+            t.leave_key(key, "A completion always has a limit. Set rollout.max_completion_length.")
         if t.spelling("max_length"):
             t.put("data.max_length", t.get("max_length"), "max_length")
         else:
             shared.total_length(t, "max_prompt_length")
         return
-    if t.spelling("max_length") or "max_length" not in t.given:  # null is no limit
+    if not t.null("max_length"):
         t.put("data.max_length", t.get("max_length"), "max_length")
+        if t.algorithm != "reward_model":  # which skips them too
+            fate = "split, or skipped if it can't be" if t.algorithm == "sft" else "skipped"
+            t.notes.append(f"TRL cuts a row at max_length. Here a longer one is {fate}.")
     for name in ("max_prompt_length", "max_completion_length"):
         t.leave(
             name, "data.max_length bounds prompt and completion together, and neither has a limit of its own."
@@ -211,6 +262,8 @@ def _batch(t: Translation, gpus: int | None) -> None:
     micro, accumulation = t.count(names[0]) * devices, t.count(names[1])
     size = step = micro * accumulation
     how = f"{micro // devices} x {accumulation} x {devices} device{'s' * (devices > 1)}"
+    if _steps_per_count(t) > 1 and (parts := t.count("num_mini_batches")):
+        size, how = step * parts, f"{how} x {parts} minibatches"
     if t.algorithm in ("grpo", "rloo"):
         if drawn := t.count(name := "generation_batch_size") or micro * (
             t.count(name := "steps_per_generation") or 0
@@ -244,8 +297,7 @@ def _interval(t: Translation, ours: str, strategy: str, steps: str) -> None:
     if t.get(strategy) == "epoch":
         t.put(ours, "epoch", strategy)
     elif (every := t.number(steps)) and every >= 1:
-        # TRL's PPO counts batches.
-        t.put(ours, int(every) * (shared.steps_per_batch(t) if t.algorithm == "ppo" else 1), strategy, steps)
+        t.put(ours, int(every) * _steps_per_count(t), strategy, steps)
     elif every and t.value("max_steps"):
         t.put(ours, math.ceil(every * t.value("max_steps")), strategy, steps)
     elif every:
@@ -265,14 +317,34 @@ def _evaluation(t: Translation) -> None:
         t.put("eval.temperature", t.value("rollout.temperature") or 1.0, assumed=why)
         name = "num_generations_eval" if t.count("num_generations_eval") else "num_generations"
         t.put("eval.num_generations", t.count(name), name)
-    if t.flag("load_best_model_at_end") or t.spelling("metric_for_best_model"):
-        if metric := _METRICS.get(t.text("metric_for_best_model").removeprefix("eval_")):
-            t.put("checkpoint.keep_best.metric", metric, "load_best_model_at_end", "metric_for_best_model")
-            if (greater := t.flag("greater_is_better")) is not None:
-                t.put("checkpoint.keep_best.mode", "max" if greater else "min", "greater_is_better")
-            t.notes.append("The best checkpoint is kept, but final/ has the last step's weights.")
-        else:
-            t.leave("metric_for_best_model", "Set checkpoint.keep_best to its name in metrics.jsonl.")
+
+
+def _best(t: Translation) -> None:
+    """The best checkpoint and early stopping go by one metric."""
+    name, stopping = "metric_for_best_model", "eval.early_stopping"
+    is_kept, patience = (
+        t.flag("load_best_model_at_end") or t.spelling(name),
+        t.count("early_stopping_patience"),
+    )
+    metric = _METRICS.get(t.text(name).removeprefix("eval_"))
+    if "data.eval" not in t.settings or metric is None:
+        why = "Set checkpoint.keep_best or eval.early_stopping to its name in metrics.jsonl."
+        for each in (name, "early_stopping_patience"):
+            t.leave(
+                each, why if "data.eval" in t.settings else "The file names no held-out rows. Set data.eval."
+            )
+        return
+    if is_kept:
+        t.put("checkpoint.keep_best.metric", metric, "load_best_model_at_end", name)
+        t.notes.append("The best checkpoint is kept, but final/ has the last step's weights.")
+    if stops := bool(patience and "eval.every" in t.settings):
+        t.put(f"{stopping}.metric", metric, name)
+        t.put(f"{stopping}.patience", patience, "early_stopping_patience")
+        if threshold := t.number("early_stopping_threshold"):
+            t.put(f"{stopping}.threshold", threshold, "early_stopping_threshold")
+    if (greater := t.flag("greater_is_better")) is not None:
+        for section in ["checkpoint.keep_best"] * bool(is_kept) + [stopping] * stops:
+            t.put(f"{section}.mode", "max" if greater else "min", "greater_is_better")
 
 
 def _saving(t: Translation) -> None:

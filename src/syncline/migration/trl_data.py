@@ -1,5 +1,7 @@
 """TRL's dataset, and the three ways to write a mixture: TRL's, open-r1's and the alignment handbook's first."""
 
+import re
+from itertools import zip_longest
 from typing import Any
 
 from syncline.migration import shared
@@ -16,24 +18,13 @@ def datasets(t: Translation) -> None:
         names, train = ["datasets"], _mixture(t)
         held_out, held_by = _held_out(t, train) if evaluates else [], ["test_split_size"]
     elif isinstance(mixer := t.get("dataset_mixer"), dict):
-        names, splits = ["dataset_mixer", "dataset_splits"], list(map(str, t.items("dataset_splits")[:10]))
-        train = [
-            {"path": _source(path, None, split + _part(t, share))}
-            for path, share in mixer.items()
-            for split in splits
-            if "train" in split
-        ]
-        held_out = [
-            {"path": _source(path, None, split)} for path in mixer for split in splits if "test" in split
-        ]
-        held_by = names
+        names = held_by = ["dataset_mixer", "dataset_configs", "dataset_splits"]
+        train, held_out = _mixer(t, mixer)
     elif path := t.text("dataset_name"):
         names, subset = ["dataset_name", "dataset_config", "dataset_train_split"], t.text("dataset_config")
         train = [{"path": _source(path, subset, t.text("dataset_train_split"))}]
-        held_out, held_by = (
-            [{"path": _source(path, subset, t.text("dataset_test_split"))}],
-            ["dataset_test_split"],
-        )
+        held_out = [{"path": _source(path, subset, t.text("dataset_test_split"))}]
+        held_by = ["dataset_test_split"]
     else:
         return t.leave("dataset_mixer", "It isn't a mapping.")
     if train:
@@ -45,6 +36,10 @@ def datasets(t: Translation) -> None:
         t.leave("test_split_size", "Nothing is evaluated, so no rows are held out.")
     if t.value("data.system_prompt"):
         t.put("data.chat", True, "system_prompt")
+    else:
+        t.leave(
+            "system_prompt", "open-r1 reads it only in RL. To show it to the model, set data.system_prompt."
+        )
 
 
 def _source(path: str, subset: Any, split: str | None) -> str:
@@ -63,6 +58,18 @@ def _part(t: Translation, share: Any) -> str:
     return f"[:{max(1, round(100 * share))}%]"
 
 
+def _mixer(t: Translation, mixer: dict[str, Any]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    splits = list(map(str, t.items("dataset_splits")[:10]))
+    train, held_out = [], []
+    for (path, share), subset in zip_longest(mixer.items(), t.items("dataset_configs")[: len(mixer)]):
+        for split in splits:
+            if "train" in split and as_number(share) != 0:
+                train.append({"path": _source(path, subset, split + _part(t, share))})
+            elif "test" in split:
+                held_out.append({"path": _source(path, subset, split)})
+    return train, held_out
+
+
 def _mixture(t: Translation) -> list[dict[str, Any]]:
     sources = []
     for at, entry in enumerate(t.items("datasets")):
@@ -78,25 +85,37 @@ def _mixture(t: Translation) -> list[dict[str, Any]]:
             t.leave_key(key, "Its share is 0.", matters=False)
             continue
         weight = {"weight": entry["fraction"]} if entry.get("fraction") else {}
-        files = entry.get("data_files")
+        files, split = entry.get("data_files"), str(entry.get("split") or "train")
+        if path in _READERS and isinstance(files, dict):
+            files = files.get(split.partition("[")[0], files)
         if path in _READERS and isinstance(files, str | list):
             files = files if isinstance(files, list) else [files]
             if weight and len(files) > 1:
                 weight = {"weight": (as_number(weight["weight"]) or 1) / len(files)}
             sources += [{"path": str(file), **weight} for file in files]
-            if entry.get("weight") not in (None, 1):
-                t.leave_key(f"{key}.weight", "A file is read whole.")
+            for name, is_part in {
+                "weight": entry.get("weight") not in (None, 1),
+                "split": "[" in split,
+            }.items():
+                if is_part:
+                    t.leave_key(f"{key}.{name}", "A file is read whole.")
             continue
         if files:
             t.leave_key(
                 f"{key}.data_files", "A hub dataset is read by subset and split. Download these files."
             )
-        split = str(entry.get("split") or "train") + _part(t, entry.get("weight"))
+        if "[" not in split:
+            split += _part(t, entry.get("weight"))
+        elif entry.get("weight") not in (None, 1):
+            t.leave_key(f"{key}.weight", "Its split is a slice already. Make that smaller.")
         sources.append(
             {"path": _source(str(path), entry.get("name") or entry.get("config"), split), **weight}
         )
     if any("weight" in source for source in sources):
-        t.notes.append("TRL cuts a mixture where its first source runs out. Here that source starts again.")
+        t.notes.append(
+            "TRL cuts a mixture where its first source runs out. Here that source starts again, and an epoch has as "
+            "many rows as all the sources."
+        )
     return sources
 
 
@@ -109,8 +128,19 @@ def _held_out(t: Translation, train: list[dict[str, Any]]) -> list[dict[str, Any
             "test_split_size", "A file can't be sliced. Move some rows to another, and name it as data.eval."
         )
         return []
+    parts = [re.fullmatch(r"([^[]*)(?:\[:(\d{1,18})(%?)\])?", path) for path in paths]
+    if None in parts:
+        t.leave("test_split_size", "A source is a slice that starts late. Name a part of it as data.eval.")
+        return []
     t.notes.append(
-        "The held-out rows are each source's first, and not a random choice. Training leaves them out."
+        "The held-out rows are each source's first, in whole percent, and not a random choice. Training leaves "
+        "them out."
     )
-    part = f"[:{max(1, round(100 * size))}%]" if size < 1 else f"[:{-(-int(size) // max(1, len(paths)))}]"
-    return [{"path": (path if "@" in path else f"{path}@train").partition("[")[0] + part} for path in paths]
+    held_out = []
+    for whole, end, unit in (part.groups() for part in parts if part):
+        if size >= 1:
+            stop = f"{-(-int(size) // len(paths))}"
+        else:
+            stop = f"{max(1, round(int(end or 100) * size))}{unit if end else '%'}"
+        held_out.append({"path": f"{whole}{'@train' * ('@' not in whole)}[:{stop}]"})
+    return held_out

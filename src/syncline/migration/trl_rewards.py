@@ -95,6 +95,8 @@ def rewards(t: Translation) -> None:
 def _entries(t: Translation, name: str, at: int, sources: list[str]) -> list[dict[str, Any]]:
     if name in _ACCURACY:
         t.notes.append(f"{name} is the built-in math, which grades only what follows the reasoning.")
+        if name == "reasoning_accuracy_reward":
+            t.notes.append("TRL gives 0 to an answer with no </think> before it. math grades that too.")
         return [{"name": "math"}]
     if name in _PATTERNS:
         t.notes.append(f"{name} is the built-in regex{', once for each tag' * (name == 'tag_count')}.")

@@ -28,7 +28,11 @@ def translate(name: str, values: dict[str, Any], algorithm: str | None, gpus: in
     given = dict(VERL.leaves(interpolated(name, files.values, "sft" if is_sft else "")))
     given |= {"defaults": values["defaults"]} if "defaults" in values else {}
     estimator = str(given.get(_ESTIMATOR) or "gae")
-    t = Translation(VERL, given, algorithm or ("sft" if is_sft else _ESTIMATORS.get(estimator, "grpo")))
+    has_engine = any(
+        stem.startswith(("engine/", "sft_trainer_engine")) for stem in files.found + files.missing
+    )
+    chosen = algorithm or ("sft" if is_sft else _ESTIMATORS.get(estimator, "grpo"))
+    t = Translation(VERL, given, chosen, "sft_engine" if is_sft and has_engine else "")
     if files.found:
         t.notes.append(f"Its defaults were read from {', '.join(dict.fromkeys(files.found))}.")
     if files.missing:
@@ -50,7 +54,8 @@ def translate(name: str, values: dict[str, Any], algorithm: str | None, gpus: in
     if is_sft:
         _demonstrations(t)
     else:
-        for rule in (_minibatches, _loss, _correction, _other_models, _rewards, _evaluation):
+        _loss(t, is_whole=not files.missing)
+        for rule in (_minibatches, _correction, _other_models, _rewards, _evaluation):
             rule(t)
         _kl(t, is_whole=not files.missing)
     _steps(t)
@@ -128,7 +133,13 @@ def _minibatches(t: Translation) -> None:
         t.leave("algorithm.filter_groups.metric", "It has no effect without enable.", matters=False)
 
 
-def _loss(t: Translation) -> None:
+def _clip(t: Translation, side: str, *, is_whole: bool) -> str:
+    """The key that sets one side. verl's defaults have both sides, so under them clip_ratio is never read."""
+    name = f"{ACTOR}.clip_ratio_{side}"
+    return f"{ACTOR}.clip_ratio" if t.null(name) or (is_whole and not t.spelling(name)) else name
+
+
+def _loss(t: Translation, *, is_whole: bool) -> None:
     mode_key, mean_key, dual = (
         f"{ACTOR}.policy_loss.loss_mode",
         f"{ACTOR}.loss_agg_mode",
@@ -141,16 +152,17 @@ def _loss(t: Translation) -> None:
         )
         mode = "vanilla"
     t.agree(mode_key, mean_key)
-    low, high = (
-        f"{ACTOR}.clip_ratio{side if t.spelling(f'{ACTOR}.clip_ratio{side}') else ''}"
-        for side in ("_low", "_high")
-    )
+    if mode in ("gspo", "sapo"):  # verl averages these over each completion, whatever loss_agg_mode says
+        mean = "grpo"
+    low, high = (_clip(t, side, is_whole=is_whole) for side in ("low", "high"))
+    if f"{ACTOR}.clip_ratio" not in (low, high) and t.number(f"{ACTOR}.clip_ratio") != t.number(low):
+        t.leave(f"{ACTOR}.clip_ratio", "verl reads clip_ratio_low and clip_ratio_high in its place.")
     if mode == "cispo":
-        t.put("algorithm.epsilon_high", 1 + (t.number(high) or 0.2), high, assumed="as the largest ratio")
+        t.put("algorithm.epsilon_high", 1 + t.number(high), high, assumed="as the largest ratio")
         t.leave(f"{ACTOR}.clip_ratio_low", "cispo has no lower clip here.")
     elif mode != "sapo" and (t.spelling(low) or t.spelling(high)):
         for ours, name in {"algorithm.epsilon": low, "algorithm.epsilon_high": high}.items():
-            t.put(ours, t.get(name) if t.spelling(name) else 0.2, name)
+            t.put(ours, t.get(name), name)
     if t.algorithm != "grpo":
         t.leave(dual, VERL.by_name[dual].note)
         if t.algorithm == "rloo":
@@ -161,16 +173,16 @@ def _loss(t: Translation) -> None:
             t.leave(mean_key, "ppo averages over tokens, and rloo over completions.")
     elif mode in ("cispo", "sapo"):
         t.put("algorithm.loss_type", mode, mode_key)
-        if mean != {"cispo": "dapo", "sapo": "grpo"}[mode]:
-            t.leave(mean_key, f"{mode} has one way to average (docs/algorithms.md).")
+        if mode == "cispo" and mean != "dapo":
+            t.leave(mean_key, "cispo averages over tokens.")
+    elif mode == "gspo":
+        t.put("algorithm.loss_type", mean, mode_key)
+        t.put("algorithm.importance_sampling_level", "sequence", mode_key)
     else:
         if mean is None:
             t.leave(mean_key, f"No loss averages so. {VERL.by_name[mean_key].note}")
         t.put("algorithm.loss_type", mean or "dapo", mean_key)
-        if mode == "gspo":
-            t.put("algorithm.importance_sampling_level", "sequence", mode_key)
-        else:
-            t.put("algorithm.delta", t.get(dual), dual)
+        t.put("algorithm.delta", t.get(dual), dual)
 
 
 def _kl(t: Translation, *, is_whole: bool) -> None:
@@ -267,6 +279,10 @@ def _in_steps(t: Translation, ours: str, name: str) -> bool:
 def _steps(t: Translation) -> None:
     if not _in_steps(t, "max_steps", "trainer.total_training_steps"):
         t.put("epochs", t.get("trainer.total_epochs"), "trainer.total_epochs")
+    else:
+        t.leave(
+            "trainer.total_epochs", "verl stops at whichever comes first. This run makes all of max_steps."
+        )
     _in_steps(t, "algorithm.critic_warmup", "trainer.critic_warmup")
     for ours, name in {"checkpoint.every": "trainer.save_freq", "eval.every": "trainer.test_freq"}.items():
         if ours == "eval.every" and "data.eval" not in t.settings:

@@ -16,16 +16,20 @@ class Row:
     note: str
     """How our key's meaning differs, or why there is none. Both a hint and `syncline migrate` show it."""
     default: Any = None
-    """Theirs, where we need it. A dict gives it by algorithm, with "" for the rest."""
+    """Theirs, where we need it. A dict gives it by trainer or algorithm, with "" for the rest."""
     values: Mapping[Any, Any] = field(default_factory=dict)
     """Their values that we spell otherwise."""
     off: tuple[Any, ...] = ()
     only: tuple[str, ...] = ()
     """The algorithms that read it, if not all."""
 
-    def default_for(self, algorithm: str) -> Any:
-        default = self.default
-        return default.get(algorithm, default.get("")) if isinstance(default, dict) else default
+    def default_for(self, *trainers: str) -> Any:
+        """That of the first of these which has one of its own."""
+        if not isinstance(self.default, dict):
+            return self.default
+        return next(
+            (self.default[name] for name in (*filter(None, trainers), "") if name in self.default), None
+        )
 
 
 def copied(names: str, ours: str, note: str = "", **more: Any) -> Row:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property, reduce
 from typing import Any
 
-from syncline.config.foreign.rows import Row, copied
+from syncline.config.foreign.rows import MICRO_BATCH, Row, copied, moot
 from syncline.config.foreign.trl import TRL as _TRL
 from syncline.config.foreign.verl import VERL as _VERL
 from syncline.config.keys import child
@@ -51,6 +51,10 @@ OTHERS = Framework(
         copied("dataset train_dataset train_file", "data.train"),
         copied("eval_dataset validation test", "data.eval"),
         copied("apply_chat_template", "data.chat"),
+        copied("enable_thinking", "data.chat_template_kwargs", "Write {enable_thinking: false}."),
+        copied("split subset", "data.train", "Write owner/name:subset@split."),
+        copied("fraction", "data.train.0.weight", "It is a source's share of the rows drawn."),
+        moot("eval_batch_size", MICRO_BATCH),
         copied("max_model_len", "data.max_length", "It counts prompt and completion together."),
         copied("max_tokens", "rollout.max_completion_length"),
         copied("custom_reward_function", "rewards", "Write FILE.py:FUNCTION."),
@@ -63,10 +67,21 @@ OTHERS = Framework(
     ],
 )
 TABLE = (TRL, VERL, OTHERS)
+# These share many keys with TRL, and hold the batch, the adapters and the method in others.
+_STRANGERS = {
+    "accelerate": ("compute_environment",),
+    "axolotl": ("base_model", "sequence_len"),
+    "LLaMA-Factory": ("stage", "finetuning_type"),
+}
 
 
 def is_ours(key: str) -> bool:
     return reduce(child, key.split(".", 32), Config) is not None
+
+
+def stranger(values: Mapping[str, Any]) -> str | None:
+    """The tool that a file is for, if it only looks like TRL's."""
+    return next((name for name, keys in _STRANGERS.items() if all(key in values for key in keys)), None)
 
 
 def whose(values: Mapping[str, Any]) -> tuple[Framework, int, int]:

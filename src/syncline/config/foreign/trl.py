@@ -21,7 +21,8 @@ _MODEL = [
     ),
     copied("eos_token", "model.eos_token"),
     copied("additional_special_tokens", "model.add_tokens"),
-    copied("sft_model_path ref_model_name_or_path", "roles.reference.model.path"),
+    derived("sft_model_path", "model.path", "The reference starts from it too."),
+    copied("ref_model_name_or_path", "roles.reference.model.path"),
     copied("teacher_model_name_or_path", "roles.teacher.model.path"),
     copied(
         "teacher_model_revision", "roles.teacher.model.revision", values={"main": OMIT}, only=("distill",)
@@ -34,7 +35,7 @@ _MODEL = [
     derived("lora_alpha", "lora.alpha", default=32),
     derived("lora_target_modules", "lora.target_modules", default=["q_proj", "v_proj"]),
     derived("lora_modules_to_save", "lora.modules_to_save"),
-    derived("lora_task_type", "algorithm.name", "reward_model adds a head for scores."),
+    derived("lora_task_type", "algorithm.name", "It follows from that: reward_model adds a head for scores."),
     lacking("fp16", "There is no float16: dtype is bfloat16 or float32.", ours="dtype"),
     lacking("lora_dropout", "There is no dropout."),
     lacking("disable_dropout", "There is no dropout.", True),
@@ -63,6 +64,7 @@ _DATA = [
     derived(
         "dataset_mixer", "data.train", "It takes a list. For a part of a set, write owner/name@train[:50%]."
     ),
+    derived("dataset_configs", "data.train", "Write owner/name:subset."),
     derived("dataset_splits", "data.train", "Write owner/name@split.", default=["train", "test"]),
     derived(
         "test_split_size dataset_mixture.test_split_size",
@@ -88,12 +90,13 @@ _DATA = [
     ),
     lacking("assistant_only_loss", "Of a conversation, only the assistant's tokens are learnt.", True),
     lacking("completion_only_loss", "Of a prompt and its completion, only the completion is learnt.", True),
-    lacking("truncation_mode", "What doesn't fit loses its end (docs/tokens.md).", "keep_start"),
+    lacking(
+        "truncation_mode", "No row is cut: a long one is split or skipped (docs/tokens.md).", "keep_start"
+    ),
     lacking("auto_insert_empty_system_msg", "Only data.system_prompt adds a system message."),
     lacking("dataset_kwargs.*", "Rows are prepared by their form (docs/rows.md)."),
     lacking("dataloader_drop_last", "No row is dropped to fill a batch."),
     lacking("train_sampling_strategy", "Rows are shuffled, or in order with data.shuffle=false.", "random"),
-    moot("dataset_configs", "TRL doesn't read it. For a subset, write owner/name:subset.", "data.train"),
     moot("data_seed dataset_mixture.seed", "One seed orders the rows and all else.", "seed"),
     moot("dataset_streaming streaming", "Rows are always read as a stream, to disk, before the first step."),
     moot(
@@ -124,14 +127,22 @@ _OPTIMIZER = [
     copied(
         "learning_rate",
         "optimizer.learning_rate",
-        default={"sft": 2e-5, "reward_model": 1e-4, "ppo": 3e-6, "online_dpo": 5e-7, "gkd": 2e-5, "": 1e-6},
+        default={
+            "sft": 2e-5,
+            "reward_model": 1e-4,
+            "ppo": 3e-6,
+            "early_rloo": 3e-6,
+            "online_dpo": 5e-7,
+            "gkd": 2e-5,
+            "": 1e-6,
+        },
     ),
     derived("optim", "optimizer.name", "It takes adamw or sgd."),
     derived("adam_beta1", "optimizer.betas", "It is a list of both.", default=0.9),
     derived("adam_beta2", "optimizer.betas", "It is a list of both.", default=0.999),
     copied("adam_epsilon", "optimizer.eps"),
     copied("weight_decay", "optimizer.weight_decay"),
-    copied("max_grad_norm", "optimizer.max_grad_norm", values={0: None, -1: None}),
+    copied("max_grad_norm", "optimizer.max_grad_norm", values={0: None, -1: None, None: None}),
     copied(
         "lr_scheduler_type",
         "optimizer.schedule",
@@ -172,10 +183,10 @@ _ALGORITHM = [
     copied(
         "num_generations rloo_k",
         "algorithm.num_generations",
-        default={"grpo": 8, "rloo": 2, "online_dpo": 2, "ppo": 1, "distill": 1, "gkd": 1},
+        default={"grpo": 8, "rloo": 2, "online_dpo": 2, "ppo": 1, "distill": 1},
     ),
-    copied("num_iterations num_ppo_epochs", "algorithm.num_iterations", default={"ppo": 4}),
-    copied("num_mini_batches", "algorithm.num_minibatches"),
+    copied("num_iterations num_ppo_epochs", "algorithm.num_iterations", default={"ppo": 4, "early_rloo": 4}),
+    copied("num_mini_batches", "algorithm.num_minibatches", "They are parts of batch_size."),
     copied("epsilon cliprange", "algorithm.epsilon"),
     *same(
         "algorithm",
@@ -214,11 +225,14 @@ _SAMPLING = [
     copied(
         "max_completion_length max_new_tokens response_length",
         "rollout.max_completion_length",
-        default={"grpo": 512, "rloo": 512, "distill": 512, "ppo": 53, "online_dpo": 64, "gkd": 128},
+        default={"ppo": 53, "early_rloo": 53, "online_dpo": 64, "gkd": 128, "": 512},
         only=ONLINE,
     ),
     copied(
-        "temperature", "rollout.temperature", default={"ppo": 0.7, "online_dpo": 0.9, "gkd": 0.9}, only=ONLINE
+        "temperature",
+        "rollout.temperature",
+        default={"ppo": 0.7, "early_rloo": 0.7, "online_dpo": 0.9, "gkd": 0.9},
+        only=ONLINE,
     ),
     copied("top_p", "rollout.top_p", only=ONLINE),
     copied("top_k", "rollout.top_k", values={-1: 0}, only=ONLINE),
@@ -276,6 +290,8 @@ _OUTPUTS = [
     ),
     derived("metric_for_best_model", "checkpoint.keep_best.metric", default="loss"),
     derived("greater_is_better", "checkpoint.keep_best.mode", "It takes max or min."),
+    derived("early_stopping_patience", "eval.early_stopping.patience"),
+    derived("early_stopping_threshold", "eval.early_stopping.threshold"),
     derived("report_to", "log.to", "It takes tensorboard and wandb."),
     copied("num_completions_to_print", "log.samples_per_step", only=ONLINE),
     moot("log_completions log_unique_prompts", "Some always go to samples.jsonl.", "log.samples_per_step"),

@@ -30,21 +30,23 @@ def _optimizer(owner: str, ours: str, rate: dict[str, float], only: tuple[str, .
     return [
         copied(spelt("lr"), f"{ours}.learning_rate", default=rate, only=only),
         copied(spelt("weight_decay"), f"{ours}.weight_decay", default=0.01, only=only),
-        copied(spelt("betas"), f"{ours}.betas", default={"sft": [0.9, 0.95]}, only=only),
+        copied(spelt("betas"), f"{ours}.betas", default={"sft": [0.9, 0.95], "sft_engine": None}, only=only),
         copied(spelt("eps"), f"{ours}.eps", only=only),
         copied(
             spelt("optimizer"), f"{ours}.name", values={"AdamW": OMIT, "adam": OMIT, "SGD": "sgd"}, only=only
         ),
         copied(f"{owner}.grad_clip {spelt('clip_grad')}", f"{ours}.max_grad_norm", only=only),
         copied(
-            spelt("warmup_style", "lr_scheduler_type", "lr_scheduler", "lr_decay_style"),
+            spelt("lr_scheduler", "warmup_style", "lr_scheduler_type", "lr_decay_style"),
             f"{ours}.schedule",
-            default={"sft": "cosine"},
+            default={"sft": "cosine", "sft_engine": None},
             only=only,
         ),
         derived(spelt("lr_warmup_steps"), f"{ours}.warmup_steps", _STEPS),
         derived(
-            spelt("lr_warmup_steps_ratio", "warmup_steps_ratio"), f"{ours}.warmup_ratio", default={"sft": 0.1}
+            spelt("lr_warmup_steps_ratio", "warmup_steps_ratio"),
+            f"{ours}.warmup_ratio",
+            default={"sft": 0.1, "sft_engine": None},
         ),
         derived(spelt("min_lr_ratio"), f"{ours}.min_learning_rate", "It is a rate, not a share of one."),
         lacking(spelt("num_cycles"), "A cosine falls once.", 0.5),
@@ -112,7 +114,7 @@ _DATA = [
         "data.train_max_samples data.val_max_samples", "Every row is used. Cut the file, or the split.", -1
     ),
     lacking("data.truncation", "A row that is too long is skipped in RL, and cut or split in SFT.", "error"),
-    moot("data.filter_overlong_prompts*", "A prompt that leaves no room in data.max_length is skipped."),
+    lacking("data.filter_overlong_prompts", "A long prompt is skipped only if it fills data.max_length."),
     moot("data.video_key", "A row with a video is refused."),
 ]
 
@@ -135,7 +137,7 @@ _BUDGET = [
         "critic.ppo_mini_batch_size", "algorithm.num_minibatches", "The critic takes the policy's steps."
     ),
     derived("critic.ppo_epochs", "algorithm.num_iterations", "The critic takes the policy's steps."),
-    *_optimizer(ACTOR, "optimizer", {"sft": 1e-5, "": 1e-6}),
+    *_optimizer(ACTOR, "optimizer", {"sft": 1e-5, "sft_engine": 1e-3, "": 1e-6}),
     *_optimizer("critic", "roles.critic.optimizer", {"": 1e-5}, ("ppo",)),
 ]
 
@@ -156,9 +158,9 @@ _ALGORITHM = [
     copied("algorithm.gamma", "algorithm.gamma"),
     copied("algorithm.lam", "algorithm.lam", default=1.0),
     copied("critic.cliprange_value", "algorithm.cliprange_value", default=0.5),
-    derived(f"{ACTOR}.clip_ratio", "algorithm.epsilon"),
-    derived(f"{ACTOR}.clip_ratio_low", "algorithm.epsilon"),
-    derived(f"{ACTOR}.clip_ratio_high", "algorithm.epsilon_high"),
+    derived(f"{ACTOR}.clip_ratio", "algorithm.epsilon", default=0.2),
+    derived(f"{ACTOR}.clip_ratio_low", "algorithm.epsilon", default=0.2),
+    derived(f"{ACTOR}.clip_ratio_high", "algorithm.epsilon_high", default=0.2),
     derived(f"{ACTOR}.clip_ratio_c", "algorithm.delta", "Only grpo has this second clip.", default=3.0),
     derived(
         f"{ACTOR}.loss_agg_mode",
@@ -353,6 +355,7 @@ _MACHINE = [
         "*nccl_timeout *use_remove_padding *.use_shm *.use_liger *fused_kernel* *.use_torch_compile *.rollout_n "
         "*.enable_activation_offload *.entropy_from_logits_with_chunking *.entropy_checkpointing *.calculate_entropy "
         "*.data_loader_seed *custom_cls.name data.sampler.class_name data.datagen.name data.return_* "
+        "data.filter_overlong_prompts_workers "
         "data.dataloader_num_workers data.validation_shuffle data.image_patch_size data.pad_mode data.balance_dp_token "
         "data.trust_remote_code critic.enable critic.model.tokenizer_path critic.model.trust_remote_code "
         "critic.model.enable_gradient_checkpointing trainer.balance_batch trainer.esi_redundant_time "
