@@ -344,6 +344,7 @@ def test_verl_s_meaning_is_carried(text, expected):
         (TRL_BASE + "beta: 0.1\nlabel_smoothing: 0.1\nsystem_prompt: x", "label_smoothing system_prompt"),
         (TRL_BASE + "num_generations: 2\nmax_completion_length: null", "max_completion_length"),
         (TRL_BASE + "datasets: [{path: json, data_files: a.json, split: 'train[:9]'}]", "datasets.0.split"),
+        (TRL_BASE + "eval_strategy: Steps", "eval_strategy"),
         (GRPO + "data.filter_overlong_prompts: true", "data.filter_overlong_prompts"),
         (
             TRL_BASE + "lr_scheduler_type: polynomial\noptim: adamw_8bit\nseed: x",
@@ -377,6 +378,17 @@ def test_any_value_at_every_key_gives_a_config_that_loads(value):
 def test_a_guess_among_trainers_is_a_warning():
     assert "For kto or" in "".join(warnings(translated(TRL_BASE + "beta: 0.1")))
     assert "--algorithm" not in "".join(warnings(translated(TRL_BASE + "packing: true")))
+
+
+def test_gkd_s_rows_are_not_made_prompts_with_their_answers(tiny_model):
+    text = TRL_BASE + "teacher_model_name_or_path: a/big\nlmbda: 1"
+    assert "last answer" in "".join(translated(text).to_do)
+    turns = [{"role": role, "content": "a"} for role in ("user", "assistant")]
+    Path("rows.jsonl").write_text(json.dumps({"messages": turns}))
+    model = tiny_model(num_hidden_layers=1)
+    config = migrated(text, f"model={model}", f"roles.teacher.model={model}", "data.train=rows.jsonl")
+    with pytest.raises(InputError, match="They end with an answer"):
+        syncline.train(config)
 
 
 def test_hydra_s_defaults_are_merged_in_order_and_interpolated():

@@ -61,6 +61,9 @@ def translate(name: str, given: dict[str, Any], algorithm: str | None, gpus: int
             f"The file doesn't say which trainer it is for, and {chosen} is assumed. For {' or '.join(others)}, "
             "add --algorithm."
         )
+    for strategy in ("eval_strategy", "save_strategy"):
+        while t.get(strategy) not in (None, False, "no", "steps", "epoch", "best"):
+            t.leave(strategy, "It isn't no, steps or epoch.")
     t.copy_rows()
     for rule in (_model, _lora, _loss, _optimizer, _lengths, datasets, rewards):
         rule(t)
@@ -186,10 +189,12 @@ def _distillation(t: Translation) -> None:
         t.put("algorithm.on_policy", sampled > 0, "lmbda")
         if 0 < sampled < 1:
             t.notes.append(f"lmbda={sampled} mixes sampled and given completions. Here all are sampled.")
-    if t.variant == "gkd" and sampled and t.number("temperature") != 1:
-        t.notes.append(
-            "GKD only samples at its temperature. Here student and teacher are also compared at rollout.temperature."
-        )
+    if t.variant == "gkd" and sampled:
+        t.to_do.append("GKD samples in place of a conversation's last answer. Remove that from each row.")
+        if t.number("temperature") != 1:
+            t.notes.append(
+                "GKD compares the models at a temperature of 1, and this run at rollout.temperature."
+            )
 
 
 def _optimizer(t: Translation) -> None:
