@@ -154,14 +154,27 @@ def test_a_value_that_is_not_finite_is_no_improvement_and_an_unknown_metric_is_r
     assert watched.verdict(rule) == "eval/loss has not improved in 2 evaluations (its best was 2, at step 0)"
 
 
+def test_a_mistyped_metric_gets_a_guess_and_each_set_is_named_once():
+    given = [
+        f"eval/{of}{name}" for of in ("", "sources/a/", "sources/sums/") for name in ("reward", "pass@1")
+    ]
+    assert EarlyStopping(metric="eval/sums/reward").alternatives(given) == (
+        "Did you mean eval/sources/sums/reward? "
+        "Use one of eval/pass@1, eval/reward, or one under eval/sources/NAME/ for a or sums."
+    )
+
+
 @pytest.mark.parametrize("driver", ["colocated", exhaustive("one_step_off"), exhaustive("async")])
-def test_early_stopping_counts_on_across_a_resume(project, tmp_path, driver, capsys):
+def test_early_stopping_counts_on_across_a_resume(project, tmp_path, driver, capsys, monkeypatch):
+    endings = []
+    monkeypatch.setattr("syncline.report.monitor.write_report", lambda _, __, ending: endings.append(ending))
     rule = "eval.early_stopping={metric: eval/reward, patience: 2, threshold: 10}"
     keys = (rule, f"driver.mode={driver}", "optimizer.schedule=constant")
     project.train(tmp_path, *keys, "max_steps=3")  # its closing evaluation mustn't count
     config = project.train(tmp_path, *keys)
     assert [line["step"] for line in evaluations(config)] == [0, 2, 4] and saved_steps(config)[-1] == 4
     assert "Stopping early at step 4: eval/reward has not improved by more than 10" in capsys.readouterr().out
+    assert endings[0] is None and endings[1].startswith("The run stopped early at step 4: eval/reward has")
     assert syncline.train(project.config(tmp_path, *keys, "max_steps=9")) == {}
     assert "Raise eval.early_stopping.patience to go on" in capsys.readouterr().out
     longer = project.train(tmp_path, *keys, "max_steps=9", "eval.early_stopping.patience=3")

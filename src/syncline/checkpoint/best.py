@@ -65,7 +65,7 @@ class Ranking:
         if best is None or not evaluated:
             return None
         if best.metric not in metrics:
-            fix = f"Use one of {', '.join(evaluated)}."
+            fix = best.alternatives(evaluated)
             of, is_accuracy, _ = best.metric.partition("/pass@")
             if (
                 is_accuracy

@@ -76,7 +76,7 @@ app.command()(migrate)
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Changes to the config, as YAML.")
+    list[str] | None, typer.Argument(metavar="KEY.PATH=VALUE", help="Changes to the config, as YAML.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="End with the figures as one line of JSON.")]
 
@@ -308,7 +308,7 @@ def plan(
 
 @app.command()
 def report(
-    run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="Each run's output_dir.")],
+    run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR", help="Each run's output_dir.")],
     output: Annotated[
         Path | None,
         typer.Option(help="By default report.html: in the run's folder or, for several, in the current one."),

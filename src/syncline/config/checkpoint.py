@@ -1,6 +1,8 @@
 """The `checkpoint` section, and the rules that remap tensors as they are loaded."""
 
 import re
+from collections.abc import Collection
+from difflib import get_close_matches
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
@@ -138,6 +140,16 @@ class KeepBest(Section):
         if not metric.startswith("eval/"):
             raise ValueError(f"must be an evaluation metric, such as eval/reward or eval/loss, not {metric}")
         return metric
+
+    def alternatives(self, given: Collection[str]) -> str:
+        """The fix for a metric that evaluations don't give. Each held-out set has much the same ones."""
+        sets = dict.fromkeys(name.split("/")[2] for name in given if name.startswith("eval/sources/"))
+        whole = sorted(name for name in given if not name.startswith("eval/sources/"))
+        short = {name.replace("/sources/", "/"): name for name in given}  # that part is easily left out
+        near = get_close_matches(self.metric.replace("/sources/", "/"), short, n=1, cutoff=0.8)
+        guess = f"Did you mean {short[near[0]]}? " if near else ""
+        apart = f", or one under eval/sources/NAME/ for {' or '.join(sets)}" if sets else ""
+        return f"{guess}Use one of {', '.join(whole)}{apart}."
 
 
 def _formats(value: Any) -> Any:

@@ -76,7 +76,7 @@ def find_best(run: History, saved: SavedEvaluations) -> Best | None:
         if step != best and step in values
     ]
     rank = f"the {'highest' if sign > 0 else 'lowest'} of the {len(steps)} evaluated"
-    reason = f"{metric} is {values[best]:.4g}, {rank if steps[1:] else 'and no other was evaluated'}"
+    reason = f"{metric} is {values[best]:.4g}, {rank if steps[1:] else 'the only one evaluated'}"
     place = f"It is in {places[best]}" if best in places else "It is not on disk."
     if best not in places and kept is not None:
         place += f" The best that is, with {values[kept]:.4g}, is step {kept} in {places[kept]}"

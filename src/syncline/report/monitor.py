@@ -22,6 +22,7 @@ class Monitor(AbstractContextManager["Monitor"]):
         self._trackers: dict[str, Tracker] = {}
         self._diagnosis = Diagnosis(config)
         self._has_begun = False
+        self._early_end: str | None = None
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """A run that was refused, or already finished, leaves the folder's report as it was."""
@@ -34,7 +35,7 @@ class Monitor(AbstractContextManager["Monitor"]):
     def begin(self, resumes: bool) -> None:
         """Starts the trackers, and replays metrics.jsonl to them. Call it after each rewind of the logs."""
         self._close_trackers(failed=True)
-        self._has_begun, self._diagnosis = True, Diagnosis(self._config)
+        self._has_begun, self._early_end, self._diagnosis = True, None, Diagnosis(self._config)
         for name in self._config.log.to:
             with self._dropped_on_fault(name):
                 self._trackers[name] = TRACKERS[name](self._run_dir, self._config, resumes)
@@ -55,12 +56,16 @@ class Monitor(AbstractContextManager["Monitor"]):
         if self._diagnosis.note(record):
             self._warn()
 
+    def stop_early(self, step: int, reason: str) -> None:
+        self._progress.say(f"Stopping early at step {step}: {reason}.")
+        self._early_end = f"The run stopped early at step {step}: {reason}."
+
     def _warn(self, has_ended: bool = False) -> None:
         for warning in self._diagnosis.warnings(has_ended):
             logger.warning("%s", warning)
 
     def _report(self, error: BaseException | None) -> None:
-        ending = None if error is None else "The run was stopped before its end."
+        ending = self._early_end if error is None else "The run was stopped before its end."
         if isinstance(error, Exception):
             ending = f"The run failed: {str(error) or type(error).__name__}"
         path = self._run_dir / REPORT

@@ -22,7 +22,7 @@ class Watched(BaseModel):
         if rule.metric not in metrics and not values:
             raise InputError(
                 f"eval.early_stopping.metric is {rule.metric}, which evaluations don't give. "
-                f"Use one of {', '.join(sorted(metrics))}."
+                + rule.alternatives(metrics)
             )
         value = metrics.get(rule.metric, math.nan)
         return Watched(metric=rule.metric, values=[*values, (step, value if math.isfinite(value) else None)])

@@ -137,7 +137,7 @@ class Run:
         if budget.left and (reason or self.state.stopped_by):
             budget.is_stopped = True
             reason = reason or f'the callback "{self.state.stopped_by}" asked for it'
-            self.outputs.progress.say(f"Stopping early at step {self.state.step}: {reason}.")
+            self.outputs.monitor.stop_early(self.state.step, reason)
 
     def _raise_if_a_callback_did(self, evaluation: Mapping[str, float]) -> None:
         if fault := self.callbacks.fault:
