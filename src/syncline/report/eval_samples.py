@@ -13,7 +13,7 @@ from syncline.errors import InputError
 from syncline.processes.values import scrubbed
 from syncline.report.folder import EVAL_SAMPLES, Record, as_line
 from syncline.report.history import is_figure, records_at
-from syncline.report.metrics import sample_records
+from syncline.report.metrics import bounded, sample_records
 from syncline.report.thumbnails import thumbnail_records
 from syncline.samples import Group, by_source
 
@@ -26,7 +26,6 @@ RowKey = tuple[str, str, int]
 _LEFT_OUT = {"group", "advantage", "prompt_ids", "completion_ids", "logprobs", "versions", "tool_mask"}
 _ADDED = {"completion_tokens", "verdict", "thumbnails"}
 _ROWS_WITH_THUMBNAILS = 32  # of a set
-_LARGEST = 1e100  # so that a square can't overflow
 
 
 def eval_records(step: int, groups: Sequence[Group], most: int | Literal["all"]) -> Iterator[Record]:
@@ -125,4 +124,4 @@ def _key(line: Record) -> RowKey:
 
 
 def _figure(value: Any) -> list[float]:
-    return [value] if is_figure(value) and abs(value) < _LARGEST else []
+    return [value] if is_figure(value) and bounded(value) == value else []

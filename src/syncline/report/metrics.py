@@ -14,6 +14,11 @@ from syncline.samples import Completion, EpisodeRecord, Group, Messages, Prompt
 UNFILTERED = "unfiltered/"
 
 
+def bounded(value: float) -> float:
+    """So that no sum or square of a file's figures can overflow."""
+    return max(-1e100, min(value, 1e100))
+
+
 def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
     """A figure that no completion has a value for is left out."""
     completions = [completion for group in groups for completion in group.completions]

@@ -23,14 +23,13 @@ from syncline.report.example import read_example, shortened
 from syncline.report.excerpts import as_text, clipped, sample_excerpts, thumbnails_at
 from syncline.report.folder import EXAMPLE, THUMBNAILS, start_of
 from syncline.report.history import History, read_history
-from syncline.report.metrics import UNFILTERED
+from syncline.report.metrics import UNFILTERED, bounded
 from syncline.report.scrubbing import inert, one_line
 from syncline.report.sections import MOST_METRICS, ends, main_curve, main_metrics, section_titles
 from syncline.report.seeds import SeedGroup, comparison_lines, differing, over_seeds, seed_groups
 from syncline.report.thumbnails import Thumbnails
 
 _PHASES = ("time/sample", "time/score", "time/update", "time/sync")
-_LARGEST = 1e100  # so that a sum can't overflow
 _PAGE_START = re.compile(
     rb'\s*<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
     rb'<meta http-equiv="Content-Security-Policy" [^>]*>\n<meta name="viewport" [^>]*>\n'
@@ -164,7 +163,7 @@ def _last_step(run: History) -> int:
 
 
 def _summary(run: History, label: str) -> dict[str, Any]:
-    seconds = {name: sum(min(value, _LARGEST) for _, value in curve) for name, curve in run.curves.items()}
+    seconds = {name: sum(bounded(value) for _, value in curve) for name, curve in run.curves.items()}
     others = [name for name in seconds if name.startswith("time/") and name not in _PHASES]
     phases = [*_PHASES, *others][:MOST_METRICS]
     run, settings, saved = run.comparable(), run.settings, SavedEvaluations(run.path)

@@ -9,10 +9,10 @@ from typing import Any
 from syncline.report.charts import figure
 from syncline.report.excerpts import as_text
 from syncline.report.history import Curve, History
+from syncline.report.metrics import bounded
 from syncline.report.scrubbing import one_line
 from syncline.report.sections import ends, main_curve, main_metrics
 
-_LARGEST = 1e100  # so that a square can't overflow
 _MISSING = object()
 
 
@@ -105,7 +105,7 @@ def _shared(runs: Sequence[History], metric: str) -> list[Curve]:
 
 
 def _spread(values: Sequence[float], step: int) -> Spread:
-    values = [max(-_LARGEST, min(value, _LARGEST)) for value in values]
+    values = [bounded(value) for value in values]
     mean = values[0] + fmean(value - values[0] for value in values)  # exact, if all are equal
     if len(values) == 1:
         return Spread(mean, None, step)

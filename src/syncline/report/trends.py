@@ -9,6 +9,7 @@ from statistics import fmean
 
 from syncline.config.schema import Config
 from syncline.report.folder import Record
+from syncline.report.metrics import bounded
 
 # Metrics don't say what a reward is for, so its name has to.
 _OF_FORM = re.compile(r"(?<!in)format|regex|xml|think|style|(^|_)tags?(_|$)", re.IGNORECASE)
@@ -23,7 +24,6 @@ _FIRST_LOOK = 128
 _CLEAR_CHANGE, _NO_CHANGE = 4.0, 1.0  # in standard errors
 _MASTERED, _HARDLY_EVER = 0.8, 0.05
 _LOW_ENTROPY, _NO_ENTROPY, _MOSTLY_UNIFORM = 0.1, 0.02, 0.75  # the first two as shares of the run's first
-_LARGEST = 1e100  # so that a square can't overflow
 _MOST_REWARDS = 100
 
 
@@ -66,7 +66,7 @@ class Trends:
                 curves[key] = self._rewards.setdefault(name, _Curve())
         for key, curve in curves.items():
             if (value := batch.get(key)) is not None:
-                curve.means.append(max(-_LARGEST, min(value, _LARGEST)))
+                curve.means.append(bounded(value))
                 spread = batch.get(key.removesuffix("/mean") + "/std")
                 curve.has_varied |= bool(spread) or curve.means[-1] != curve.means[0]
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from syncline.checkpoint.store import CheckpointStore
+from syncline.checkpoint.upkeep import StepFolders
 from syncline.cluster.start import Cluster, open_cluster
 from syncline.config.document import to_yaml
 from syncline.config.schema import Config
@@ -129,10 +130,8 @@ class _Attempts:
         """`asked` is the run that the config describes, before its first step."""
         inputs, config, data, outputs = self.inputs, self.inputs.config, self.task.train, self.outputs
         files = checkpoint_files(inputs, outputs.model_files, outputs.form) | {ROWS: row_digests(data)}
-        folder, spared = outputs.folder, [path for _, path in self.read]
-        store = CheckpointStore(
-            folder.path / "checkpoints", config.checkpoint, files, spared=spared, carried=outputs.form.carried
-        )
+        folders = StepFolders(outputs.folder.path / "checkpoints", [path for _, path in self.read])
+        store = CheckpointStore(folders, config.checkpoint, files, carried=outputs.form.carried)
         while True:
             try:
                 return self._from_newest(store, asked)

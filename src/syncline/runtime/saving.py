@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from syncline.checkpoint.store import CheckpointStore, SingleCheckpoint
+from syncline.checkpoint.store import CheckpointStore
+from syncline.checkpoint.upkeep import OneFolder
 from syncline.errors import InputError, RunError
 from syncline.packed import PackedBatch
 from syncline.runtime.export import export_folder, write_export
@@ -90,7 +91,7 @@ class Saver:
         sampled_prompts: int,
         files: Mapping[str, bytes],
     ) -> None:
-        config = self._inputs.config.checkpoint
+        config = self._inputs.config.checkpoint.model_copy(update={"keep_best": None})
         if "flex" not in config.save_formats:
             raise InputError(
                 "checkpoint.save_formats lacks flex, so a save couldn't be resumed. Add it, or export."
@@ -98,7 +99,8 @@ class Saver:
         folder = self._folder(workers, path)
         require_sound_weights(workers, models["policy"], "")
         state = self._record.model_copy(update={**steps_of(models), "sampled_prompts": sampled_prompts})
-        with closing(SingleCheckpoint(folder, config, self._checkpoint_files, self._form.carried)) as store:
+        store = CheckpointStore(OneFolder(folder), config, self._checkpoint_files, carried=self._form.carried)
+        with closing(store):
             begin_save(workers, store, state, files, is_awaited=True)
             finish_save(workers, store)
 
