@@ -71,6 +71,8 @@ def test_a_failed_push_is_tried_again_and_what_is_the_users_stays(hub, project, 
     assert pushed == written | {"demo/config.json": b"mine", "README.md": card.encode()}
     first, last = (f"{line['eval/reward']:.4g}" for line in evaluations(config))
     assert f"| `eval/reward` | {first} | {last} |" in card and "| `lora.rank` | `2` |" in card
+    assert "| `eval.max_completion_length` | `4` |" in card and "| `algorithm.beta` | `0.05` |" in card
+    assert "sapo" not in card and "reward_std" not in card
     assert "GRPO with LoRA" in card and "`train.jsonl` (local)" in card and "Rewards: `letters`" in card
     assert str(tmp_path.parent) not in card and str(Path(__file__).parents[1]) not in card
 

@@ -158,8 +158,8 @@ def test_saves_can_go_by_the_clock(quick_config, slow_steps):
 
 
 def test_a_save_is_timed_until_it_is_whole(quick_config, monkeypatch):
-    noted, name = [], store.CheckpointStore._name
-    monkeypatch.setattr(store.CheckpointStore, "_name", lambda *given: time.sleep(0.2) or name(*given))
+    noted, name = [], store.StepFolders.name
+    monkeypatch.setattr(store.StepFolders, "name", lambda *given: time.sleep(0.2) or name(*given))
     monkeypatch.setattr(TimeLimit, "note_save", lambda _, save_s: noted.append(save_s))
     syncline.train(quick_config("run", "max_steps=2", "checkpoint.every=1"))
     assert noted[0] == 0 and noted[-1] >= 0.2

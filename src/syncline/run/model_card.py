@@ -27,8 +27,13 @@ _SETTINGS = {
         *("weight_decay", "max_grad_norm"),
     ),
     "rollout": ("temperature", "top_p", "top_k", "max_completion_length"),
+    "eval": ("temperature", "top_p", "top_k", "max_completion_length", "num_generations"),
     "lora": ("adapter", "rank", "alpha", "target_modules", "modules_to_save"),
 }
+_OF_ALGORITHM = ("name", "loss_type", "num_generations", "beta")  # and any other that isn't at its default
+_HELD_OUT_FIGURES = re.compile(
+    r"(?s)eval/(?!.*(std|failed|entropy|clipped_ratio|m(in|ax)_length|split_rows)$).*"
+)
 _STEP_FIGURES = ("loss", "reward", "kl", "accuracy", "rewards/accuracies", "completions/mean_length")
 
 
@@ -54,16 +59,17 @@ def model_card(config: Config, log: Iterable[Record], from_python: Collection[st
         "Held-out data": _listed(held_out),
         "Rewards": ", ".join(map(_literal, rewards)),
     }
+    settings = _settings(config, has_evaluated=bool(evaluations))
     parts = [
         f"---\n{yaml.safe_dump({key: value for key, value in metadata.items() if value})}---",
         f"# {_literal(repository)}",
         "\n".join(f"- {name}: {value}" for name, value in facts.items() if value),
         *['The weights are merged. `adapter/` has the adapter alone: give PEFT `subfolder="adapter"`.']
         * bool(config.lora),
-        *_figures("Held-out figures", evaluations, lambda name: name.startswith("eval/")),
+        *_figures("Held-out figures", evaluations, _HELD_OUT_FIGURES.fullmatch),
         *_figures("Training figures", steps, _STEP_FIGURES.__contains__),
         "## Settings",
-        _table(["Key", "Value"], ([_literal(key), _literal(value)] for key, value in _settings(config))),
+        _table(["Key", "Value"], ([_literal(key), _literal(value)] for key, value in settings)),
     ]
     return _sealed("\n\n".join(parts) + "\n")
 
@@ -97,10 +103,15 @@ def _paths(config: Config, key: str, from_python: Collection[str]) -> list[str] 
     )
 
 
-def _settings(config: Config) -> Iterator[tuple[str, str]]:
+def _settings(config: Config, has_evaluated: bool) -> Iterator[tuple[str, str]]:
     values = config.stored()
     values["optimizer"] = config.optimizer.resolved(config.algorithm.learning_rate).model_dump()
-    sections = {"algorithm": ALGORITHMS[config.algorithm.name].read, **_SETTINGS}
+    values["eval"] |= config.eval_rollout.model_dump(include=set(_SETTINGS["eval"]))
+    read = ALGORITHMS[config.algorithm.name].read
+    shown = {*_OF_ALGORITHM, *config.algorithm.changed(*read)}
+    sections = {"algorithm": tuple(filter(shown.__contains__, read)), **_SETTINGS}
+    if not (config.algorithm.is_online and has_evaluated):
+        del sections["eval"]
     if not config.algorithm.is_online:
         del sections["rollout"]
     found = {key: values[key] for key in ("max_steps", "epochs", "batch_size", "seed")}
@@ -113,7 +124,7 @@ def _settings(config: Config) -> Iterator[tuple[str, str]]:
             yield key, ", ".join(_without_folder(str(each)) for each in items)
 
 
-def _figures(title: str, lines: list[Record], is_shown: Callable[[str], bool]) -> list[str]:
+def _figures(title: str, lines: list[Record], is_shown: Callable[[str], object]) -> list[str]:
     columns = [figures(line) for line in lines]
     names = dict.fromkeys(name for column in columns for name in column if is_shown(name))
     rows = (
