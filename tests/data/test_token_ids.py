@@ -47,7 +47,7 @@ def ends(*lengths):
     ("row", "expected"),
     [
         ({}, ends(2, 3, 4, 5)),
-        ({"labels": IDS, "text": "a"}, ends(2, 3, 4, 5)),
+        ({"labels": [-100, *IDS[1:]], "text": "a"}, ends(2, 3, 4, 5)),
         ({"labels": [5, -100, 7, -100, 9]}, ends(3, 5)),
         (
             {"completion_mask": [0, 0, 1, 1, 1], "assistant_masks": [True, True, True, False, True]},
@@ -125,7 +125,7 @@ def test_every_spelling_of_a_pair(row, read):
             [([5, 6], [7, 8])],
             [([5, 6], [9])],
         ]
-    ranked = read([row | {"margin": 2, "chosen": "a", "rejected": "b"}], Rankings)[0]
+    ranked = read([row | {"margin": 2}], Rankings)[0]
     assert ([each.prompt_ids for each in ranked.sequences], ranked.margin) == ([[5, 6, 7, 8], [5, 6, 9]], 2)
 
 
@@ -139,12 +139,28 @@ def test_kto_takes_an_answer_with_its_label(read):
 
 def test_ids_that_another_tokenizer_left_beside_a_text_are_refused(read):
     own, foreign = list(SENTENCE.encode()), [byte + 1 for byte in SENTENCE.encode()]
-    assert read([{"text": SENTENCE, "input_ids": own[9:]}])[0].sequences[0].completion_ids == own[10:]
-    rows = [{"text": SENTENCE, "input_ids": foreign}]
+    row = {"text": SENTENCE, "input_ids": own, "labels": [-100] * 10 + own[10:]}
+    assert read([row])[0].sequences[0].completion_ids == own[10:]
+    rows = [{"text": SENTENCE, "input_ids": foreign, "labels": [-100, *foreign[1:]]}]
     with pytest.raises(InputError, match="not the text beside it.*data.columns.row_input_ids=input_ids"):
         read(rows)
-    for as_text in (read(rows, columns={"row_input_ids": "input_ids"}), read(rows, keeps_every_row=True)):
+    renamed = {"row_input_ids": "input_ids", "row_labels": "labels"}
+    for as_text in (read(rows, columns=renamed), read(rows, keeps_every_row=True)):
         assert as_text[0].sequences[0].completion_ids[: len(own)] == own
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "ids"),
+    [
+        (Demonstrations, {"prompt": "ab", "completion": "c"}, {"input_ids": [97, 98]}),
+        (Demonstrations, {"text": "abc"}, {"input_ids": [97, 98], "labels": [97, 98]}),
+        (LabelledAnswers, {"prompt": "ab", "completion": "c", "label": True}, {"input_ids": [97, 98, 99]}),
+        (Rankings, {"chosen": "ab", "rejected": "ac"}, {"chosen_ids": [5, 6], "rejected_ids": [5, 7]}),
+    ],
+)
+def test_text_is_learnt_over_ids_that_mask_nothing(kind, text, ids, read, caplog):
+    assert read([text | ids], kind)[0].sequences == read([text], kind)[0].sequences
+    assert caplog.text.count("is not read. For the ids, set data.columns.row_") == 1
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from syncline.data.forms.offline import (
     margin_of,
     pair_of,
 )
-from syncline.data.forms.token_ids import Ids, check_source, may_have_ids
+from syncline.data.forms.token_ids import Ids, check_source, may_have_ids, which_is_learnt
 from syncline.data.mixture import Mixture
 from syncline.data.placing import with_pictures
 from syncline.data.rows import Rows
@@ -50,6 +50,7 @@ class OfflineExamples(Tokenised[OfflineExample]):
 
     unwanted = 'says not to learn it, with "label": false, "weight": 0 on every answer, or labels or a mask'
     _compared_with_text = 0
+    _choice: str | None = None  # between the text and the ids of the first row that has both
 
     def __init__(
         self,
@@ -63,6 +64,8 @@ class OfflineExamples(Tokenised[OfflineExample]):
     ) -> None:
         super().__init__(rows, tokenizer, max_length, vocab_size, processor, defaults)
         self._end_token_ids = end_token_ids
+        if self._choice and rows.reads_ids:
+            logger.warning("%s has both text and token ids: %s", rows.key, self._choice)
         for index in self._trials:
             self._tried(index)
         if not any(map(self.is_wanted, rows)):
@@ -133,7 +136,10 @@ class OfflineExamples(Tokenised[OfflineExample]):
     def _example(self, row: Row, chat: Chat, prompt: Any, *wholes: Any) -> OfflineExample | None: ...
 
     def _contents(self, row: Row) -> tuple[Any, ...]:
-        if (given := self.ids(row)) is None:
+        given = self.ids(row)
+        if not self._choice and may_have_ids(row):
+            self._choice = which_is_learnt(row, reads_ids=given is not None)
+        if given is None:
             return (self._shown(row) or ())[1:]
         for each in given:
             self._check_ids(row, each.token_ids)
@@ -363,7 +369,7 @@ class Rankings(_Pairs):
 
     def _read_ids(self, row: Row) -> list[Ids] | None:
         margin_of(row)
-        return compared_ids(row, over_text=True)
+        return compared_ids(row, is_scored_whole=True)
 
     def _of_ids(self, row: Row, given: list[Ids]) -> OfflineExample | None:
         return self._scored(row, [each.token_ids for each in given], lambda _: ())

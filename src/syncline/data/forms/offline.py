@@ -102,9 +102,9 @@ def demonstrated_ids(row: Row, label_is_class: bool) -> list[Ids] | None:
     return [each for each in found if _has_targets(each)] if _is_wanted(row, label_is_class) else []
 
 
-def compared_ids(row: Row, *, over_text: bool = False) -> list[Ids] | None:
+def compared_ids(row: Row, *, is_scored_whole: bool = False) -> list[Ids] | None:
     """A pair's two sequences. None if the row is to be read as text."""
-    if (pair := pair_ids(row, over_text=over_text)) is not None:
+    if (pair := pair_ids(row, is_scored_whole=is_scored_whole)) is not None:
         _refuse_weight(row.get("weight", 1), (1,), "every pair counts alike")
     return pair
 

@@ -63,10 +63,38 @@ def check_source(row: Row, decoded: str) -> None:
         and len(written & read) < min(len(written), len(read)) / 4
     ):
         column = column_of(row, "input") or column_of(row, "chosen") or column_of(row, "completion")
+        fix = " ".join(f"data.columns.row_{name}={name}" for name in (column, *_masking(row)))
         raise RowError(
             f'"{column}" is not the text beside it: to this model\'s tokenizer it says {excerpt(decoded)}. Remove '
-            f"the one that is wrong, or to learn the text, set data.columns.row_{column}={column}."
+            f"the one that is wrong, or to learn the text, set {fix}."
         )
+
+
+def which_is_learnt(row: Row, *, reads_ids: bool) -> str | None:
+    """For a row that has both text and ids: which counts, and how to have the other."""
+    texts = _learnable_texts(row)
+    if not texts or not (column := column_of(row, "input") or column_of(row, "chosen")):
+        return None
+    names = (column, *_masking(row)) if reads_ids else texts
+    fix = " ".join(f"data.columns.row_{name}={name}" for name in names)
+    if reads_ids:
+        return (
+            f'"{column}" is learnt by its labels or mask, and not {quoted(texts)}. For the text, set {fix}.'
+        )
+    return f'{quoted(texts)} is learnt, and "{column}" is not read. For the ids, set {fix}.'
+
+
+def _learnable_texts(row: Row) -> list[str]:
+    """The columns that would be learnt if the row had no ids."""
+    columns = ("completion",) * has_text(row, "prompt") + ("messages", "text", "chosen", "rejected")
+    return [name for name in columns if has_text(row, name)]
+
+
+def _masking(row: Row) -> list[str]:
+    """The columns that keep some token from being learnt."""
+    masked = dict.fromkeys(MASK_COLUMNS, 0) | {"labels": IGNORED}
+    found = {name: maybe_json(row[name]) for name in masked if name in row}
+    return [name for name, mask in found.items() if isinstance(mask, list | tuple) and masked[name] in mask]
 
 
 def _texts_in(value: Any) -> Iterator[str]:
@@ -106,28 +134,27 @@ def prompt_ids_of(row: Row) -> list[int] | None:
 def demonstration_ids(row: Row) -> list[Ids] | None:
     """For SFT and KTO: each sequence that is packed in the row. None if it is to be read as text."""
     if column_of(row, "input"):
-        return _inputs(row)
+        # Bare ids don't say where the answer starts, and may be cut short, or only the prompt's.
+        return _inputs(row) if not _learnable_texts(row) or _masking(row) else None
     if column_of(row, "completion") and not any(has_text(row, each) for each in ("completion", "messages")):
         return [_answer(row, "completion", needs_prompt=True)]
-    for column, masked in (dict.fromkeys(MASK_COLUMNS, 0) | {"labels": IGNORED}).items():
-        if column in row and isinstance(mask := maybe_json(row[column]), list) and masked in mask:
-            if not column_of(row, "completion"):
-                raise RowError(f'the row has "{column}", but no "input_ids". Add those, or remove it.')
-            raise RowError(
-                f'"{column}" masks ids, but the row also has text, which would be learnt. Keep one.'
-            )
+    if masks := _masking(row):
+        if not column_of(row, "completion"):
+            raise RowError(f'the row has "{masks[0]}", but no "input_ids". Add those, or remove it.')
+        raise RowError(f'"{masks[0]}" masks ids, but the row also has text, which would be learnt. Keep one.')
     return None
 
 
-def pair_ids(row: Row, *, over_text: bool) -> list[Ids] | None:
+def pair_ids(row: Row, *, is_scored_whole: bool) -> list[Ids] | None:
     """The whole chosen and rejected sequences. None if the row is to be read as text."""
     sides = "chosen", "rejected"
     found = [side for side in sides if column_of(row, side)]
-    if not found or (all(has_text(row, side) for side in sides) and not (over_text and len(found) == 2)):
+    if not found or all(has_text(row, side) for side in sides):
         return None
     if len(found) == 1:
         raise RowError(f'only "{found[0]}" is token ids. Give "chosen_ids" and "rejected_ids", or neither.')
-    pair = [_answer(row, side, needs_prompt=not over_text and has_text(row, "prompt")) for side in sides]
+    needs_prompt = not is_scored_whole and has_text(row, "prompt")
+    pair = [_answer(row, side, needs_prompt=needs_prompt) for side in sides]
     if (pair[0].learnt is None) != (pair[1].learnt is None):
         raise RowError(
             'the row has only one of "chosen_labels" and "rejected_labels". Give both, or neither.'
