@@ -1,3 +1,5 @@
+from datetime import datetime
+
 import pytest
 
 from syncline.errors import InputError
@@ -18,6 +20,7 @@ def test_exact_match(scoring):
         {"texts": ["caf\xe9", "cafe"], "answer": "cafe\u0301"},
         {"texts": ["007", "7"], "answer": "007"},
     ) == [[1, 0, 0], [1, 0], [1, 1, 0], [1, 0], [1, 0], [0, 1], [None], [None, None], [1, 0], [1, 0]]
+    assert score({"texts": ["2020-01-02", "2020-01-01"], "answer": datetime(2020, 1, 2)}) == [[1, 0]]
     with pytest.raises(InputError, match=r"exact_match.*line 1.*one text or number"):
         score({"texts": ["a"], "answer": ["a", "b"]})
 

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from datetime import datetime, time
 from decimal import Decimal
 from typing import Any
 
@@ -22,6 +23,8 @@ def _spellings(answer: Any) -> list[str]:
         raise InputError(f"the answer is {shown(answer)}. Make it one text or number.")
     if isinstance(answer, float | Decimal):  # a column that holds 7 and 7.5 is read as 7.0 and 7.5
         return [format(Decimal(str(answer)).normalize(), "f"), str(answer)]
+    if isinstance(answer, datetime):  # as Arrow reads a JSON text that looks like a date
+        return [str(answer.date())] * (answer.time() == time()) + [str(answer), answer.isoformat()]
     return [text] if (text := _composed(str(answer))) else []  # in CSV, a missing answer is an empty cell
 
 

@@ -78,7 +78,8 @@ class Scorer(AbstractContextManager["Scorer"]):
         self.reward_models: dict[str, Callable[[Sequence[Group]], list[Outcome]]] = {}
         # With a list here, failures go to it in place of warnings, and a function's exception is one more of them.
         self.faults: list[Fault] | None = None
-        self._columns: set[str] = set()
+        # Those that any row has: of each source in a list by its key, and under None of the others together.
+        self._columns: dict[str | None, set[str]] = {None: set()}
         self._call_ids = itertools.count()
         self._lock = threading.Lock()
 
@@ -92,12 +93,13 @@ class Scorer(AbstractContextManager["Scorer"]):
         """Those that score the rows of the source with that key."""
         return self._by_source.get(key, self._rewards)
 
-    def check_columns(self, columns: set[str], key: str) -> None:
+    def check_columns(self, columns: set[str], key: str, *, is_listed: bool = False) -> None:
         """Refuses data that lacks a column some function needs. `key` names the data, as in the config."""
         for reward in self.rewards_of(key):
             if not reward.is_model:
                 check_columns(reward, self._signatures[reward.name], columns, key)
-        self._columns |= columns  # so that a batch whose rows all lack a column still passes it, as None
+        # So that a batch whose rows all lack a column still passes it, as None.
+        self._columns.setdefault(key if is_listed else None, set()).update(columns)
 
     def score(self, groups: Sequence[Group], state: TrainerState) -> dict[str, float]:
         """Fills in each completion's `reward`, `scores`, `extras` and `failed`, whatever they held before.
@@ -146,7 +148,10 @@ class Scorer(AbstractContextManager["Scorer"]):
 
     def _ask_functions(self, whole: list[_Request], state: TrainerState) -> list[_Answer]:
         """All the calls together, and then a call for each sample of those that gave no answer."""
-        columns = self._columns.union(*(request.group.prompt.columns for request in whole))
+        columns: dict[str, set[str]] = {}
+        for prompt in (request.group.prompt for request in whole):
+            known = self._columns.get(prompt.source_key, self._columns[None])
+            columns.setdefault(prompt.source_key, set(known)).update(prompt.columns)
         requests = []
         for request in whole:
             per_sample = self._signatures[request.reward.name].per_sample
@@ -165,8 +170,10 @@ class Scorer(AbstractContextManager["Scorer"]):
             found += itertools.islice(last, len(request.completions)) if is_lost else [(request, result)]
         return found
 
-    def _run(self, requests: list[_Request], columns: set[str], state: TrainerState) -> list[Outcome | Lost]:
-        calls = [self._call(request, columns, state) for request in requests]
+    def _run(
+        self, requests: list[_Request], columns: Mapping[str, set[str]], state: TrainerState
+    ) -> list[Outcome | Lost]:
+        calls = [self._call(each, columns[each.group.prompt.source_key], state) for each in requests]
         by_runner: dict[Runner, list[RewardCall]] = defaultdict(list)
         for request, call in zip(requests, calls, strict=True):
             by_runner[self._places[request.reward.position][0]].append(call)

@@ -169,7 +169,7 @@ def read_sources(
             keeps_every_row=pins_of(state).first_release,
         )
         if scorer is not None and PROMPT_COLUMNS & rows.column_names:  # a missing prompt gets its own message
-            scorer.check_columns(rows.column_names, source.key)
+            scorer.check_columns(rows.column_names, source.key, is_listed=source.is_listed)
         if scorer is not None:
             rows.scored_by = {reward.name for reward in scorer.rewards_of(source.key)}
         found.append(rows)
