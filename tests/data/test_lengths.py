@@ -7,6 +7,7 @@ import pytest
 import transformers
 from tokenizers import AddedToken, Tokenizer, processors
 
+from syncline.data.mixture import Mixture
 from syncline.data.offline_examples import Demonstrations, Preferences, Rankings
 from syncline.data.prompts import Prompts
 from syncline.data.stream import PromptStream
@@ -155,7 +156,7 @@ def test_each_reason_to_skip_or_split_is_said_once_and_counted_across_a_resume(c
         {"text": "a"},
     ]
     data = read("llama3", *rows, max_length=9)
-    first, second = (PromptStream(data, shuffle=False, seed=0, epochs=2) for _ in range(2))
+    first, second = (PromptStream(Mixture([data]), shuffle=False, seed=0, epochs=2) for _ in range(2))
     first.take(3)
     assert ['"label": false' in text for text in caplog.messages] == [True, False, False]
     assert ["max_length" in text for text in caplog.messages] == [False, True, True]
@@ -174,5 +175,5 @@ def test_rows_of_which_most_or_all_are_skipped(caplog):
         InputError, match="most rows of dataset would be skipped: 12 of 13 .*data.max_length=9"
     ):
         data.check_most_fit()
-    PromptStream(data, shuffle=False, seed=0, epochs=1).take(2)
+    PromptStream(Mixture([data]), shuffle=False, seed=0, epochs=1).take(2)
     assert "most rows are skipped, 10 of the 11 drawn so far" in caplog.text

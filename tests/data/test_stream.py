@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from syncline.data.mixture import Mixture
 from syncline.data.prompts import Prompts
 from syncline.data.rows import load_rows
 from syncline.data.stream import PromptStream
@@ -13,7 +14,7 @@ def stream(ascii_tokenizer):
     def build(size, too_long=(), shuffle=True, seed=0, epochs=None):
         rows = [{"prompt": "x" * (20 if index in too_long else 1)} for index in range(size)]
         prompts = Prompts(load_rows(rows, {}, "dataset"), ascii_tokenizer, 10, 4)
-        return PromptStream(prompts, shuffle=shuffle, seed=seed, epochs=epochs)
+        return PromptStream(Mixture([prompts]), shuffle=shuffle, seed=seed, epochs=epochs)
 
     return build
 

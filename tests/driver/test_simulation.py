@@ -18,11 +18,12 @@ from syncline.driver.producer import RolloutProducer
 from syncline.driver.rollout import RolloutDriver
 from syncline.samples import Completion, Prompt
 from syncline.sampling import SamplerLost
+from tests.rows import Alone
 
 MODES = ["colocated", "disaggregated", "one_step_off", "async"]
 
 
-class Prompts(list):
+class Prompts(Alone):
     def __init__(self, count):
         super().__init__(Prompt(row, f"rows, line {row + 1}", "", {}, [row], 40) for row in range(count))
 

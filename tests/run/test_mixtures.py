@@ -162,9 +162,10 @@ def test_a_resume_refuses_other_rows_and_takes_other_weights(configure, unbroken
         f"data.train.1.path={edited}": "the rows of data.train have changed: code.jsonl, line 3",
         f"data.train.0.path={fewer}": "data.train.0 had 7 rows and now has 6",
         "data.train.1.system_prompt=Other": "data.system_prompt of each source was",
+        "data.chat=null data.max_length=99": "data.chat=false beside a system prompt was",
     }.items():
         with pytest.raises(syncline.InputError, match=message):
-            syncline.train(configure("changed", override))
+            syncline.train(configure("changed", *override.split()))
     syncline.train(config := configure("changed", "data.train.1.weight=6"))
     assert "Resuming with a change: the weight of each source was [3.0, 1]" in caplog.text
     assert drawn(config)[:12] == drawn(unbroken)[:12]
@@ -188,6 +189,21 @@ def test_a_resume_refuses_other_rows_and_takes_other_weights(configure, unbroken
 def test_refusals(configure, overrides, message):
     with pytest.raises(syncline.InputError, match=message):
         syncline.train(configure("refused", *overrides))
+
+
+def test_rewards_and_flows_see_each_row_as_its_source_has_it(configure):
+    def answered(completions, answer=None, **_):
+        return [float(answer is not None)] * len(completions)
+
+    def flow(groups, context):
+        seen.update((each.source, each.reward) for group in groups for each in group)
+        context.step(groups[0], lambda logprobs, sample: -logprobs)
+
+    seen, keys = set(), ["data.eval=null", "checkpoint={}", "max_steps=1", "data.train.1.rewards=null"]
+    syncline.train(
+        configure("seen", *keys, "algorithm.name=flow", "rewards=[]"), rewards=[answered], flow=flow
+    )
+    assert seen == {("math", 1), ("code", 0)}
 
 
 def test_sample_writes_each_row_of_each_source_once(configure, tmp_path):

@@ -17,6 +17,7 @@ from syncline.data.stream import PromptStream
 from syncline.driver.rollout import RolloutDriver
 from tests import tiny
 from tests.recipes import runs
+from tests.rows import Alone
 
 pytestmark = pytest.mark.usefixtures("no_report", "reused_ranks")
 RIGHT = f"{Path(__file__).parents[1] / 'recipes/right_reward.py'}:right"
@@ -47,7 +48,7 @@ def stored(config, step):
 
 def test_a_row_out_of_range_rests_for_some_epochs_and_an_unseen_one_is_drawn():
     stream = PromptStream(
-        range(4), shuffle=False, seed=0, epochs=8, pass_rate=PassRateConfig(min=0.1, max=0.9)
+        Alone(range(4)), shuffle=False, seed=0, epochs=8, pass_rate=PassRateConfig(min=0.1, max=0.9)
     )
     rates, epochs = [0.0, 0.1, 1.0, None], [[], [], [], []]
     while draws := stream.take(1):
@@ -60,7 +61,7 @@ def test_a_row_out_of_range_rests_for_some_epochs_and_an_unseen_one_is_drawn():
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_the_draws_that_are_left_are_counted_from_any_position(shuffle):
     wanted = PassRateConfig(min=0.1, max=0.9)
-    stream = PromptStream(range(9), shuffle=shuffle, seed=0, epochs=5.5, pass_rate=wanted)
+    stream = PromptStream(Alone(range(9)), shuffle=shuffle, seed=0, epochs=5.5, pass_rate=wanted)
     for row, rate in enumerate([0, 1, 0.5, None, 0, 0.9, 1, 0, 0.1]):
         stream.rates.note(row, rate, -1)
     counts = [stream.most_draws(0)]
@@ -70,7 +71,9 @@ def test_the_draws_that_are_left_are_counted_from_any_position(shuffle):
 
 
 def test_with_no_row_in_range_each_is_tried_in_turn(caplog):
-    stream = PromptStream(range(8), shuffle=True, seed=0, epochs=None, pass_rate=PassRateConfig(min=0.1))
+    stream = PromptStream(
+        Alone(range(8)), shuffle=True, seed=0, epochs=None, pass_rate=PassRateConfig(min=0.1)
+    )
     counts = Counter()
     for _ in range(200):
         [(_, row)] = stream.take(1)

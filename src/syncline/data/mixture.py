@@ -53,13 +53,21 @@ class Mixture(Generic[T]):
         return [weight or 1 for weight in given] if any(given) else None
 
     @property
+    def keep_text_after_system(self) -> list[bool]:
+        """Of each source. There data.chat decides what the model is shown, though no row's digest says so."""
+        return [bool(part.defaults.system_prompt) and part.defaults.keeps_text for part in self.parts]
+
+    @property
     def digests(self) -> np.ndarray:
         own = [part.rows.digests for part in self.parts]
         return own[0] if len(own) == 1 else np.concatenate(own)
 
+    def source_of(self, index: int) -> int:
+        return bisect_right(self._starts, index, hi=len(self.parts)) - 1
+
     def locate(self, index: int) -> tuple[Tokenised[T], int]:
         """The source that has the row, and its index there."""
-        number = bisect_right(self._starts, index, hi=len(self.parts)) - 1
+        number = self.source_of(index)
         return self.parts[number], index - self._starts[number]
 
     def place(self, index: int) -> str:

@@ -2,12 +2,11 @@
 
 import logging
 import math
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from itertools import accumulate, count, takewhile
+from itertools import count, takewhile
 from typing import Generic
 
 import numpy as np
@@ -17,8 +16,7 @@ from syncline.data.mapped import shuffled
 from syncline.data.mixture import Mixture
 from syncline.data.pass_rates import PassRates
 from syncline.data.shares import Shares
-from syncline.data.table import whole_key
-from syncline.data.tokenised import T, Tokenised
+from syncline.data.tokenised import T
 from syncline.errors import InputError
 from syncline.samples import OfflineExample, of_source
 
@@ -72,22 +70,17 @@ class PromptStream(Generic[T]):
 
     def __init__(
         self,
-        prompts: Mixture[T] | Tokenised[T],
+        prompts: Mixture[T],
         *,
         shuffle: bool,
         seed: int,
         epochs: float | None,
         pass_rate: PassRateConfig | None = None,
     ) -> None:
-        self.prompts = prompts
-        self._mixture = mixture = prompts if isinstance(prompts, Mixture) else None
-        self.parts: list[Tokenised[T]] = prompts.parts if isinstance(prompts, Mixture) else [prompts]
-        self._starts = [0, *accumulate(map(len, self.parts))]
+        self.prompts, self.parts, weights = prompts, prompts.parts, prompts.weights
         self._cursors = [
-            _Cursor(number, range(*self._starts[number : number + 2]), seed if shuffle else None)
-            for number in range(len(self.parts))
+            _Cursor(at, rows, seed if shuffle else None) for at, rows in enumerate(prompts.spans)
         ]
-        weights = mixture.weights if mixture else None
         self._is_weighted, self._shares = bool(weights), Shares(weights or [*map(len, self.parts)])
         self._turns = [0] * len(self.parts)  # that each source has had, since the shares became what they are
         self.rates = PassRates(len(prompts), pass_rate)
@@ -95,6 +88,7 @@ class PromptStream(Generic[T]):
         self.skipped = 0  # times that a row could not be used
         self.split = 0  # times that a row was drawn which is too long for one sequence
         self._position = 0  # rows drawn, skipped or passed over, in all epochs
+        self.gaps = Counter[int]()  # by draw of the last `take`: the rows that were left out just before it
         # In floating point, 1.1 epochs of 100 rows would be 111 rows.
         self.end = math.inf if epochs is None else math.ceil(Fraction(str(epochs)) * len(prompts))
 
@@ -112,21 +106,24 @@ class PromptStream(Generic[T]):
 
     @property
     def listed(self) -> list[str]:
-        return self._mixture.listed if self._mixture else []
+        return self.prompts.listed
 
     def take(self, count: int) -> list[tuple[int, T]]:
         """The next (draw, prompt) pairs. There are fewer than `count` only once the last epoch ends."""
         if min(count, self.end - self._position) > (most := len(self.prompts) + MOST_REPEATS):
-            key = whole_key(self.parts[0].rows.key)
             raise InputError(
-                f"batch_size asks for {count:,} rows at once, and {key} has {len(self.prompts):,}. "
+                f"batch_size asks for {count:,} rows at once, and {self.prompts.key} has {len(self.prompts):,}. "
                 f"The limit is {MOST_REPEATS:,} repeats in a batch. Use {most:,} or less."
             )
         taken: list[tuple[int, T]] = []
+        self.gaps.clear()
         while len(taken) < count and self._position < self.end:
             cursor = self._cursors[self._shares.next(self._turns)]
-            if (prompt := self._read(cursor)) is not None:
-                taken.append((self._position - self.skipped - self.passed_over, prompt))
+            draw = self._position - self.skipped - self.passed_over
+            if (prompt := self._read(cursor)) is None:
+                self.gaps[draw] += 1
+            else:
+                taken.append((draw, prompt))
             self._turns[cursor.number] += prompt is not None or not self._is_weighted
             self._position, cursor.position = self._position + 1, cursor.position + 1
         return taken
@@ -146,11 +143,8 @@ class PromptStream(Generic[T]):
             most, cursor.position = most - rests, cursor.position + 1
         return most
 
-    def source_of(self, row: int) -> int:
-        return bisect_right(self._starts, row) - 1
-
     def note_pass_rate(self, row: int, rate: float | None) -> None:
-        cursor = self._cursors[self.source_of(row)]
+        cursor = self._cursors[self.prompts.source_of(row)]
         self.rates.note(row, rate, (cursor.position - 1) // len(cursor.rows))
 
     def forget_pass_rates(self, source: int) -> None:
@@ -158,13 +152,13 @@ class PromptStream(Generic[T]):
 
     def read_pass_rates(self) -> None:
         """Those that the rows have in a column."""
-        for part, start in zip(self.parts, self._starts, strict=False):
-            self.rates.read_column(part.rows, start)
+        for part, cursor in zip(self.parts, self._cursors, strict=True):
+            self.rates.read_column(part.rows, cursor.rows.start)
 
     def require_some_in_range(self) -> None:
         """Of each source that must keep its share."""
-        if self._mixture and not self._is_weighted:
-            return self.rates.require_some_in_range(range(len(self.prompts)), self._mixture.key)
+        if not self._is_weighted:
+            return self.rates.require_some_in_range(range(len(self.prompts)), self.prompts.key)
         for part, cursor in zip(self.parts, self._cursors, strict=True):
             self.rates.require_some_in_range(cursor.rows, part.rows.key)
 

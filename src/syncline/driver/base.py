@@ -22,6 +22,7 @@ class Pending(BaseModel):
     version: int
     step: int | None = None  # with `epoch`, where the run stood when it was drawn, as rewards are told
     epoch: float | None = None
+    gap: int = 0  # the rows that were skipped or passed over just before it
 
 
 class DriverState(BaseModel):
@@ -34,6 +35,11 @@ class DriverState(BaseModel):
     off_policy_consumed: int = 0
     dropped_stale: int = 0
     graders: dict[int, str | None] = {}  # for each source, the reward by which its pass rates were found
+
+    @property
+    def rows_done(self) -> int:
+        """The stream's position, less all that the driver has gone through to draw ahead."""
+        return self.stream["position"] - sum(1 + each.gap for each in self.pending)
 
 
 class Driver:

@@ -38,6 +38,7 @@ class RolloutDriver(Driver):
         )
         self._draws: list[Draw] = []  # in draw order
         self._owed: deque[tuple[int, Prompt]] = deque()  # drawn before a resume, and waiting for room
+        self._gaps: dict[int, int] = {}  # the stream's, of the draws that may be in flight
         self.version = 0
         self._off_policy_consumed = self._dropped_stale = 0
         self._graders: dict[int, str | None] = {}
@@ -62,7 +63,7 @@ class RolloutDriver(Driver):
         If `state.unpublished`, the trainer must have loaded the checkpoint's published weights as its copy.
         """
         self._off_policy_consumed, self._dropped_stale = state.off_policy_consumed, state.dropped_stale
-        self._graders = dict(state.graders)
+        self._graders, self._gaps = dict(state.graders), {each.draw: each.gap for each in state.pending}
         lags = bool(state.unpublished) and self._keeps_published
         self.version = state.version + bool(state.unpublished and not lags)
 
@@ -179,6 +180,9 @@ class RolloutDriver(Driver):
         pending += [
             Pending(draw=number, row=prompt.index, version=self.version) for number, prompt in self._owed
         ]
+        for each in pending:
+            each.gap = self._gaps.get(each.draw, 0)
+        self._gaps = {each.draw: each.gap for each in pending}
         unpublished = self.unpublished * self._keeps_published
         first_sync_publishes = self.unpublished > unpublished  # on a resume
         return DriverState(
@@ -240,7 +244,7 @@ class RolloutDriver(Driver):
         """Of one source. Here, and not as they are scored, so that the next rows never depend on timing."""
         if not any(each.reward is not None for group in groups for each in group.completions):
             return
-        source = self.stream.source_of(groups[0].prompt.index)
+        source = self.stream.prompts.source_of(groups[0].prompt.index)
         grader = self._producer.grader(groups, earlier := self._graders.get(source))
         if grader is None and self._config.data.pass_rate:
             where = f"of {groups[0].prompt.source_key}" if self.stream.listed else "here"
@@ -264,6 +268,7 @@ class RolloutDriver(Driver):
             self._new_draw(number, prompt) for number, prompt in owed + self.stream.take(room - len(owed))
         ]
         self._draws += draws
+        self._gaps |= self.stream.gaps
         self._submit(draws)
 
     def _restored(self, pending: Pending, prompt: Prompt, group: Group | None) -> Draw:

@@ -28,6 +28,7 @@ from syncline.report.metrics import sample_records
 from syncline.report.progress import Progress
 from syncline.rewards.scorer import TrainerState
 from syncline.rewards.verdicts import pass_rate, verdicts_of
+from syncline.run.changes import TEXT_AFTER_SYSTEM
 from syncline.run.ownership import files_to_read
 from syncline.run.provenance import Provenance, recall
 from syncline.run.results import for_evaluation
@@ -129,6 +130,7 @@ def _job(inputs: Inputs, rows: Mixture[Prompt], n: int, provenance: Provenance) 
         "rollout.dtype": dtype_name(sampler.dtype),
         "data.max_length": inputs.max_length,
         **{f"data.{key}": stored["data"][key] for key in ("system_prompt", "chat_template_kwargs")},
+        TEXT_AFTER_SYSTEM: rows.keep_text_after_system,
         "episodes.max_tool_calling_iterations": stored["episodes"]["max_tool_calling_iterations"],
         "the number of rewards": len(stored["rewards"]),
     }

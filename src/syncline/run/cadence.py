@@ -21,6 +21,6 @@ class Cadence:
         return self._periods(state, steps, int(steps * rows_per_step)) > self._periods(state)
 
     def _periods(self, state: RunState, more_steps: int = 0, more_rows: int = 0) -> int:
-        if self.every == "epoch":  # of the rows trained on, whatever the driver has drawn ahead
-            return (state.stream["position"] - len(state.pending) + more_rows) // self.stream.epoch_size
+        if self.every == "epoch":
+            return (state.rows_done + more_rows) // self.stream.epoch_size
         return (state.step + more_steps) // self.every if isinstance(self.every, int) else 0

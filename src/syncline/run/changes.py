@@ -13,10 +13,12 @@ from syncline.run.first_release import BEGAN_WITHOUT
 from syncline.runtime.identity import changed_models, flattened, model_changes
 from syncline.runtime.saved_state import Identity, ModelIdentity
 
+TEXT_AFTER_SYSTEM = "data.chat=false beside a system prompt"
 # A change to these makes it another run.
 _FIXED = re.compile(
     r"algorithm\.(?!loss$).*|seed|(roles\.critic\.)?lora|model\.(add_tokens|eos_token)"
     r"|data\.(shuffle|max_length|system_prompt|chat_template_kwargs)( of each source)?|optimizer\.name"
+    f"|{re.escape(TEXT_AFTER_SYSTEM)}"
 )
 # These leave the updates as they are, or count by the contents that they lead to. Any other key steers the run.
 _FREE = re.compile(
@@ -30,6 +32,8 @@ _FREE = re.compile(
 _ONCE_ABSENT: dict[str, Any] = {
     "data.system_prompt": None,
     "data.chat_template_kwargs": {},
+    "data.system_prompt of each source": None,
+    "data.chat_template_kwargs of each source": None,
     "optimizer.warmup_ratio": 0.0,
     "optimizer.min_learning_rate": 0.0,
 }
@@ -52,7 +56,8 @@ def config_changes(
     before = _ONCE_ABSENT | (
         flattened({**saved, "algorithm": defaults | with_defaults(saved.get("algorithm", {}))}) | resolved
     )
-    after = flattened(asked) | {key: now.resolved[key] for key in resolved if key in now.resolved}
+    known = resolved | _ONCE_ABSENT
+    after = flattened(asked) | {key: now.resolved[key] for key in known if key in now.resolved}
     changes = Changes()
     for key, value in after.items():
         if key not in before or before[key] == value:  # a key that a checkpoint lacks is newer than it

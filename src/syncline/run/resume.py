@@ -20,7 +20,7 @@ from syncline.data.stream import PromptStream, source_sizes
 from syncline.driver.base import DriverState
 from syncline.errors import InputError
 from syncline.report.folder import Record, RunFolder
-from syncline.run.changes import Changes, add_content_changes, config_changes
+from syncline.run.changes import TEXT_AFTER_SYSTEM, Changes, add_content_changes, config_changes
 from syncline.run.early_stopping import Watched
 from syncline.run.provenance import Provenance
 from syncline.runtime.identity import changed_fingerprints, changed_roles, flattened, identify_models
@@ -97,6 +97,7 @@ def _of_each_source(rows: Mixture[Any], stored: Any) -> dict[str, Any]:
         "rewards of each source": [each["rewards"] for each in stored] if isinstance(stored, list) else [],
         "data.system_prompt of each source": [each.system_prompt for each in rows.sources],
         "data.chat_template_kwargs of each source": [each.chat_template_kwargs for each in rows.sources],
+        TEXT_AFTER_SYSTEM: rows.keep_text_after_system,
     }
     return {key: redacted(values) if any(values) else None for key, values in found.items()}
 
