@@ -12,18 +12,15 @@ from syncline.checkpoint.model_files import read_model_files
 from syncline.checkpoint.source import open_source
 from syncline.errors import InputError
 from syncline.shards.files import INDEX, SINGLE
+from tests import stock
 from tests.checkpoint.states import Run, assert_same, lay_out, load
-
-
-def parameters(model):
-    return {name: parameter.detach() for name, parameter in model.named_parameters()}
 
 
 def assert_loads_as(folder, model):
     loaded, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
-    assert_same(parameters(loaded), parameters(model))
+    assert_same(stock.weights(loaded), stock.weights(model))
 
 
 @pytest.mark.parametrize("max_shard_size", ["1GB", "20KB"])
@@ -32,7 +29,7 @@ def test_reads_what_save_pretrained_wrote(tmp_path, llama, max_shard_size):
     (tmp_path / "manifest.json").write_text('{"from": "another tool"}')
     source = open_source(tmp_path)
     assert (source.format, source.run_state) == ("hf", None)
-    assert_same(load(source, dp=2, tp=5), parameters(llama.float()))
+    assert_same(load(source, dp=2, tp=5), stock.weights(llama.float()))
     if psutil.LINUX:
         assert not [m.path for m in psutil.Process().memory_maps() if m.path.startswith(str(tmp_path))]
 
@@ -52,7 +49,7 @@ def test_a_step_folder_gives_from_pretrained_the_master_weights(tmp_path, llama,
     llama.config.dtype = torch.bfloat16  # as a hub model's config says, though training is in float32
     llama.config.save_pretrained(tmp_path / "model")
     run = Run(tmp_path / "run", {"tp": 2}, read_model_files(tmp_path / "model"), save_formats=formats)
-    folder = run.save(1, parameters(llama))
+    folder = run.save(1, stock.weights(llama))
     if "hf" not in formats:
         convert(folder, folder := tmp_path / "converted", "hf")
     assert_loads_as(folder, llama)

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from syncline.cluster.group import Rank
 from syncline.errors import InputError, RunError, WorkerLost
+from tests.cluster.sides import sum_of_ranks
 from tests.groups import start_group
 
 
@@ -54,12 +55,6 @@ def test_one_rank_is_this_process_and_pickles_nothing():
         assert group.call(lambda _, x: (os.getpid(), dist.is_initialized(), x), lock) == [
             (os.getpid(), False, lock)
         ]
-
-
-def sum_of_ranks(worker):
-    total = torch.tensor(worker.rank.index + 1)
-    dist.all_reduce(total)
-    return int(total)
 
 
 def test_two_groups_have_a_process_group_each_from_one_server_and_only_on_loopback():

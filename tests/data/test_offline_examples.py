@@ -8,6 +8,7 @@ from syncline.data.offline_examples import Demonstrations, Preferences, Rankings
 from syncline.data.rows import load_rows
 from syncline.errors import InputError
 from tests import tiny
+from tests.data.talks import learnt
 from tests.recipes.lessons import turn
 
 TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
@@ -37,17 +38,13 @@ def read(tiny_model):
     return read
 
 
-def scored_text(data, row=0):
-    return [data.tokenizer.decode(example.scored_ids) for example in data[row].sequences]
-
-
 def test_tool_turns_are_context_and_no_token_is_lost(read):
     talk = turn("user", "q") + turn("assistant", "call") + turn("tool", "42") + turn("assistant", "It is 42.")
     data = read([{"messages": talk}])
     (example,) = data[0].sequences
     whole = data.tokenizer.apply_chat_template(talk)["input_ids"]
     assert example.prompt_ids + example.completion_ids == whole[:-1]  # less the newline after the last end
-    assert scored_text(data) == ["call<|im_end|>It is 42.<|im_end|>"]
+    assert learnt(data) == ["call<|im_end|>It is 42.<|im_end|>"]
 
 
 def test_each_answer_is_trained_once_if_the_template_strips_earlier_reasoning(read):
@@ -55,7 +52,7 @@ def test_each_answer_is_trained_once_if_the_template_strips_earlier_reasoning(re
         "m.content", "m.content if loop.last else m.content.split('</t>')[-1]"
     )
     data = read([{"messages": TALK}], template=template)
-    assert scored_text(data) == ["<t>hm</t>b<|im_end|>", "<t>so</t>d<|im_end|>"]
+    assert learnt(data) == ["<t>hm</t>b<|im_end|>", "<t>so</t>d<|im_end|>"]
     assert (
         data[0].sequences[1].prompt_ids
         == data.tokenizer.apply_chat_template(TALK[:3], add_generation_prompt=True)["input_ids"]
@@ -66,7 +63,7 @@ def test_a_template_that_rewrites_the_last_question_scores_only_answers(read):
     template = tiny.CHAT_TEMPLATE.replace(
         "{{ m.content }}", "{{ 'Now: ' if loop.last and m.role == 'user' }}{{ m.content }}"
     )
-    assert scored_text(read([{"messages": TALK}], template=template)) == [
+    assert learnt(read([{"messages": TALK}], template=template)) == [
         "<t>hm</t>b<|im_end|>",
         "<t>so</t>d<|im_end|>",
     ]
@@ -89,7 +86,7 @@ def test_published_templates_score_each_answer_once(name, end, answers, read):
     template = distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
     talk = [*turn("system", "s"), TALK[0], *turn("assistant", "b"), TALK[2], *turn("assistant", "d")]
     data = read([{"messages": talk}], template=template, end=end)
-    assert scored_text(data) == [answer.format(end) for answer in answers]
+    assert learnt(data) == [answer.format(end) for answer in answers]
 
 
 @pytest.mark.parametrize(
@@ -108,19 +105,19 @@ def test_a_system_message_that_the_template_drops_before_an_answer_is_kept(reade
     )
     data = read([row], reader, template)
     assert data.tokenizer.decode(data[0].sequences[0].prompt_ids) == "[INST] Be brief. Why?[/INST]"
-    assert scored_text(data)[0] == " yes<|im_end|>"
+    assert learnt(data)[0] == " yes<|im_end|>"
 
 
 def test_a_header_that_the_template_always_adds_is_not_scored(read):
     template = tiny.CHAT_TEMPLATE.replace("if add_generation_prompt", "if true")
-    assert scored_text(read([{"messages": TALK}], template=template)) == [
+    assert learnt(read([{"messages": TALK}], template=template)) == [
         "<t>hm</t>b<|im_end|><t>so</t>d<|im_end|>"
     ]
 
 
 def test_an_answer_that_the_template_does_not_close_gets_the_end_token(read):
     data = read([{"messages": TALK}], template=tiny.CHAT_TEMPLATE.replace("<|im_end|>", ""))
-    assert scored_text(data) == ["<t>hm</t>b\n<|im_end|>", "<t>so</t>d\n<|im_end|>"]
+    assert learnt(data) == ["<t>hm</t>b\n<|im_end|>", "<t>so</t>d\n<|im_end|>"]
 
 
 @pytest.mark.parametrize(
@@ -136,11 +133,11 @@ def test_marks_give_the_same_example_with_its_end_token(marked, after, read):
 
 def test_the_end_token_is_a_label_though_it_is_the_padding(read):
     data = read([{"text": "ab"}, {"text": "abcd<|im_end|>"}])
-    assert [scored_text(data, row) for row in (0, 1)] == [["b<|im_end|>"], ["bcd<|im_end|>"]]
+    assert [learnt(data, row) for row in (0, 1)] == [["b<|im_end|>"], ["bcd<|im_end|>"]]
 
 
 @pytest.mark.parametrize(
-    ("marked", "learnt"),
+    ("marked", "expected"),
     [
         ("{{ m.content[:-1] }}{% generation %}{{ m.content[-1] }}{% endgeneration %}", "b{0}d{0}"),
         (
@@ -155,10 +152,10 @@ def test_the_end_token_is_a_label_though_it_is_the_padding(read):
     ],
     ids=["a part", "the last", "the first"],
 )
-def test_what_a_marking_template_leaves_unmarked_is_not_learnt(marked, learnt, read):
+def test_what_a_marking_template_leaves_unmarked_is_not_learnt(marked, expected, read):
     answer = "{% if m.role == 'assistant' %}" + marked + "{% else %}{{ m.content }}{% endif %}"
     data = read([{"messages": TALK}], template=tiny.CHAT_TEMPLATE.replace("{{ m.content }}", answer))
-    assert scored_text(data) == [learnt.format("<|im_end|>")]
+    assert learnt(data) == [expected.format("<|im_end|>")]
 
 
 def test_every_way_to_write_a_pair_reads_alike(read):
@@ -171,7 +168,7 @@ def test_every_way_to_write_a_pair_reads_alike(read):
         {"prompt": "q", "chosen": asked + good, "rejected": asked + bad},
     ]
     data = read(rows, Preferences)
-    assert scored_text(data) == ["yes<|im_end|>\n", "no<|im_end|>\n"]
+    assert learnt(data) == ["yes<|im_end|>\n", "no<|im_end|>\n"]
     assert all(data[row] == data[0] for row in range(len(rows)))
 
 

@@ -92,6 +92,19 @@ class Project:
         return self.config(output_dir, *overrides)
 
 
+def keys(text):
+    return [f"algorithm.{key}" for key in text.split()]
+
+
+def column(config, name):
+    return [line[name] for line in tiny.step_metrics(config)]
+
+
+def train(config, **arguments):
+    syncline.train(config, **arguments)
+    return config
+
+
 def checkpoint(config, step):
     return Path(config.output_dir, "checkpoints", f"step-{step:06}")
 

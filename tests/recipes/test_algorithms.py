@@ -13,6 +13,7 @@ import syncline
 from syncline.config.load import load_config
 from tests import stock, tiny
 from tests.recipes import plain, runs
+from tests.recipes.runs import column, keys, train
 from tests.recipes.trl_runs import trained_on_samples
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("reused_ranks", "no_report")]
@@ -27,19 +28,6 @@ CLIP_RATIOS = ["clip_ratio/low_mean", "clip_ratio/high_mean"]
 @pytest.fixture(scope="module")
 def tiny_model(tiny_model):
     return partial(tiny_model, num_hidden_layers=2)
-
-
-def keys(text):
-    return [f"algorithm.{key}" for key in text.split()]
-
-
-def column(config, name):
-    return [line[name] for line in tiny.step_metrics(config)]
-
-
-def train(config, **arguments):
-    syncline.train(config, **arguments)
-    return config
 
 
 def relay(run_config, *overrides):

@@ -15,6 +15,7 @@ from syncline.recipes.commands import evaluate
 from tests import stock, tiny
 from tests.episodes.agents import kit
 from tests.recipes.lessons import ROWS, offline_config
+from tests.recipes.runs import train
 from tests.recipes.trl_runs import PLAIN
 
 pytestmark = pytest.mark.usefixtures("reused_ranks", "no_report")
@@ -35,11 +36,6 @@ def config(run_config, student, teacher):
     keys = [f"model={student}", f"roles.teacher.model={teacher}", "algorithm.name=distill", "rewards=[]"]
     keys += ["max_steps=2", "algorithm.num_generations=2", "rollout.max_completion_length=6"]
     return lambda *overrides, name="run": run_config(name, *keys, *overrides)
-
-
-def train(config, **arguments):
-    syncline.train(config, **arguments)
-    return config
 
 
 def mean_divergence(model, teacher, samples, *settings):

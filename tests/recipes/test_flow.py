@@ -24,6 +24,7 @@ from syncline.runtime.state import NAME, dump_state, read_state
 from syncline.stopping import stop_requests, stop_signal
 from tests import stock, tiny
 from tests.recipes import plain, runs
+from tests.recipes.runs import column
 
 pytestmark = pytest.mark.usefixtures("no_report", "reused_ranks")
 FLOW = "algorithm.name=flow"
@@ -33,10 +34,6 @@ EXAMPLE = Path(__file__).parents[2] / "examples/flow.py"
 def train(config, flow, **arguments):
     syncline.train(config, flow=flow, **arguments)
     return config
-
-
-def column(config, name):
-    return [line[name] for line in tiny.step_metrics(config)]
 
 
 def assert_same_policy(config, expected):

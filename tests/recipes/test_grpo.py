@@ -13,6 +13,7 @@ import transformers
 import syncline
 from syncline.config.load import load_config
 from tests import stock, tiny
+from tests.recipes.runs import column, train
 from tests.recipes.trl_runs import trained_on_samples
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -23,15 +24,6 @@ ADAMW = "optimizer.name=adamw optimizer.learning_rate=0.003 optimizer.eps=1e-4"
 @pytest.fixture(scope="module")
 def tiny_model(tiny_model):
     return partial(tiny_model, num_hidden_layers=2)
-
-
-def train(config, **arguments):
-    syncline.train(config, **arguments)
-    return config
-
-
-def column(config, name):
-    return [line[name] for line in tiny.step_metrics(config)]
 
 
 def assert_replays(config):

@@ -13,6 +13,7 @@ from syncline.config.load import load_config
 from tests import stock, tiny
 from tests.episodes.agents import kit
 from tests.recipes.patchy_reward import patchy, sparse
+from tests.recipes.runs import column, keys
 from tests.recipes.trl_runs import trained_on_samples
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("reused_ranks", "no_report")]
@@ -26,14 +27,6 @@ MASKS = (
     f"loss_type=vespo top_entropy_quantile=0.6 off_policy_mask_threshold=0.1 {ADAPTIVE} entropy_target=5.13"
 )
 TRL_METRICS = "loss grad_norm kl cispo_clip_ratio clip_ratio/low_mean clip_ratio/high_mean"
-
-
-def keys(text):
-    return [f"algorithm.{key}" for key in text.split()]
-
-
-def column(config, name):
-    return [line[name] for line in tiny.step_metrics(config)]
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from syncline.models.variants import with_score_head
 from syncline.runtime.adapters import stack_on_named_base
 from syncline.runtime.inputs import read_model
 from syncline.runtime.loading import starting_weights
-from tests import stock, tiny
+from tests import stock, tiny, vision
 from tests.matrix import case
 from tests.models import every_type
 from tests.models.folders import (
@@ -71,14 +71,6 @@ def save_whole(folder, family, **text):
     return folder
 
 
-def load_whole(folder):
-    model, report = transformers.AutoModelForImageTextToText.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-    )
-    assert not any(report.values())
-    return model
-
-
 @pytest.fixture(scope="module")
 def gemma(tmp_path_factory):
     """Its files have other names than transformers' model, and its tower has the text model's module names."""
@@ -111,7 +103,7 @@ def tower_of(folder):
 )
 def test_a_step_is_the_whole_models_and_every_writer_keeps_the_sources_form(tmp_path, caplog, family, layout):
     source = save_whole(tmp_path / "source", family)
-    model = load_whole(source)
+    model = vision.load(source)
     token_ids = transformers.AutoTokenizer.from_pretrained(source)(TEXT + "<|im_end|>")["input_ids"]
     (-stock.logprobs(model, token_ids[:1], token_ids[1:]).mean()).backward()
     torch.optim.SGD(model.parameters(), 0.02).step()
@@ -121,7 +113,7 @@ def test_a_step_is_the_whole_models_and_every_writer_keeps_the_sources_form(tmp_
     convert(saved := tmp_path / "run/checkpoints/step-000001", tmp_path / "converted", "hf")
     final = weights_in(tmp_path / "run/final")
     assert {n: t.shape for n, t in final.items()} == {n: t.shape for n, t in weights_in(source).items()}
-    torch.testing.assert_close(load_whole(tmp_path / "run/final").state_dict(), model.state_dict())
+    torch.testing.assert_close(vision.load(tmp_path / "run/final").state_dict(), model.state_dict())
     for folder in (saved, tmp_path / "converted", tmp_path / "run/final"):
         torch.testing.assert_close(weights_in(folder), final, rtol=0, atol=0)
         for name in ("config.json", "preprocessor_config.json"):
@@ -164,7 +156,7 @@ def test_experts_that_are_stored_transposed_leave_so(tmp_path):
     with syncline.Runtime({"model": str(source), "device": "cpu"}) as runtime:
         found = runtime.forward([syncline.Sample(prompt_ids=[1], completion_ids=TOKENS[0, 1:].tolist())])
         runtime.export(tmp_path / "export")
-    expected = stock.logprobs(load_whole(source), [1], TOKENS[0, 1:])
+    expected = stock.logprobs(vision.load(source), [1], TOKENS[0, 1:])
     torch.testing.assert_close(torch.as_tensor(found[0]), expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(weights_in(tmp_path / "export"), weights_in(source), rtol=0, atol=0)
 
@@ -202,7 +194,7 @@ def test_load_from_takes_an_export_unless_its_tower_would_be_lost(gemma, tmp_pat
 @pytest.mark.parametrize("start", ["plain", "adapter"])
 def test_lora(gemma, tmp_path, recwarn, start):
     """The adapter that it starts from changes the tower too."""
-    before, model = load_whole(gemma), gemma
+    before, model = vision.load(gemma), gemma
     if start == "adapter":
         before = peft.get_peft_model(
             before, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
@@ -212,10 +204,10 @@ def test_lora(gemma, tmp_path, recwarn, start):
     syncline.train(one_step(model, tmp_path / "run", LORA))
     saved = tmp_path / "run/checkpoints/step-000001"
     convert(saved, tmp_path / "converted", "hf", stack=stack_on_named_base)
-    final = load_whole(tmp_path / "run/final")
+    final = vision.load(tmp_path / "run/final")
     assert not torch.allclose(final(TOKENS).logits, before(TOKENS).logits, atol=1e-3)
     for adapter in (tmp_path / "run/final/adapter", tmp_path / "converted"):
-        merged = peft.PeftModel.from_pretrained(load_whole(gemma), adapter).merge_and_unload()
+        merged = peft.PeftModel.from_pretrained(vision.load(gemma), adapter).merge_and_unload()
         torch.testing.assert_close(merged.state_dict(), final.state_dict(), rtol=1e-3, atol=1e-4)
     assert not [each for each in recwarn if "missing" in str(each.message)]
     for adapter in (tmp_path / "run/final/adapter", saved):
@@ -225,7 +217,7 @@ def test_lora(gemma, tmp_path, recwarn, start):
 def test_an_adapter_loads_whole_or_raises_where_the_causal_class_is_the_text_model(tmp_path):
     source, adapter = save_whole(tmp_path / "source", "qwen3_5"), tmp_path / "run/final/adapter"
     syncline.train(one_step(source, tmp_path / "run", LORA))
-    assert_same_logits(peft.AutoPeftModelForCausalLM.from_pretrained(adapter), load_whole(adapter.parent))
+    assert_same_logits(peft.AutoPeftModelForCausalLM.from_pretrained(adapter), vision.load(adapter.parent))
     with pytest.raises(ValueError, match="Target modules .* not found"):
         peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(source), adapter)
 
