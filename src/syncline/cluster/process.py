@@ -1,7 +1,6 @@
 """One rank's process, seen from the host that it runs on. Nothing here waits for the rank's cooperation."""
 
 import os
-import signal
 import socket
 import threading
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from typing import NamedTuple
 
 from syncline.processes.forkserver import ForkRequest
 from syncline.processes.supervisor import Supervisor, shared_supervisor
-from syncline.processes.tree import EXIT_TIMEOUT_S, is_stopped
+from syncline.processes.tree import EXIT_TIMEOUT_S, how_it_ended, is_stopped
 
 
 def rank_supervisor() -> Supervisor:
@@ -85,7 +84,4 @@ class RankProcess:
             return "stopped answering"
         if (code := self._child.exit_code) is None:
             return "was lost, along with the process that started it,"
-        if code >= 0:
-            return f"exited with status {code}"
-        hint = ", which the system sends when memory runs out" if -code == signal.SIGKILL else ""
-        return f"was ended by signal {-code} ({signal.strsignal(-code)}{hint})"
+        return how_it_ended(code)

@@ -293,6 +293,7 @@ def crashed(error: BaseException) -> Answer:
 
 
 def _describe_exit(code: int | None) -> str:
+    """Shorter than `how_it_ended`, since a model reads it as a tool's result."""
     if code is None:
         return "killed from outside"
     return (code < 0 and signal.strsignal(-code)) or f"exit status {code}"

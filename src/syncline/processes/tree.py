@@ -1,6 +1,7 @@
 """Finds and kills a process's descendants. Only Linux can keep a daemon among them."""
 
 import os
+import signal
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -55,6 +56,14 @@ def is_stopped(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
     return False
+
+
+def how_it_ended(code: int) -> str:
+    """To follow the process's name. `code` is negative for a signal."""
+    if code >= 0:
+        return f"exited with status {code}"
+    hint = ", which the system sends when memory runs out" if -code == signal.SIGKILL else ""
+    return f"was ended by signal {-code} ({signal.strsignal(-code)}{hint})"
 
 
 def runs(process: psutil.Process, module: str) -> bool:

@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import re
-import signal
 import ssl
 import threading
 import time
@@ -23,6 +22,7 @@ import httpx
 from syncline.config.secrets import scrub
 from syncline.errors import InputError, RunError
 from syncline.processes.command import Command
+from syncline.processes.tree import how_it_ended
 from syncline.sampling import SamplerLost
 
 logger = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ class Server:
             if self._process is None:
                 self._give_up_if_due(status, is_restart, time.monotonic() - started)
             elif (exit_status := self._process.exit_status()) is not None:
-                text = f"{self.name} {_death(exit_status)} while starting.{self._last_words()}"
+                text = f"{self.name} {how_it_ended(exit_status)} while starting.{self._last_words()}"
                 if is_restart or exit_status < 0:
                     raise SamplerLost(text)
                 raise InputError(f"{text}\nCheck rollout.vllm.executable and rollout.vllm.args.")
@@ -216,7 +216,7 @@ class Server:
     def _trouble(self) -> str | None:
         """What is wrong and may pass. What can't pass loses the server."""
         if self._process and (exit_status := self._process.exit_status()) is not None:
-            self.lose(_death(exit_status))
+            self.lose(how_it_ended(exit_status))
         elif self._process and self._process.is_stopped():  # /health doesn't ask the engine's process
             return "has been stopped"
         elif (status := self._await_health()) == HTTPStatus.SERVICE_UNAVAILABLE:
@@ -235,12 +235,6 @@ class Server:
         errors = [found[0] for line in lines if "WARNING" not in line and (found := _ERROR.search(line))]
         shown = list(dict.fromkeys(errors or ([] if only_errors else lines)))[-_SHOWN_LINES:]
         return scrub("\n  ".join([" It said:", *shown])) if shown else ""
-
-
-def _death(exit_status: int) -> str:
-    if exit_status >= 0:
-        return f"exited with status {exit_status}"
-    return f"was ended by signal {-exit_status} ({signal.strsignal(-exit_status)})"
 
 
 def _reason(answer: bytes) -> str:
