@@ -16,6 +16,7 @@ from syncline.config.load import load_config
 from syncline.episodes.toolbox import Toolbox
 from syncline.errors import InputError
 from syncline.recipes.commands import evaluate
+from syncline.recipes.score import Trial, score
 from syncline.rewards.entries import read_entries
 from syncline.run.task import tokenised
 from syncline.runtime.inputs import read_model
@@ -84,6 +85,28 @@ def templated(folder, config):
 
 def assert_rewards(config, expected):
     found = torch.tensor([line["reward"] for line in tiny.read_log(config, "samples")])
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("is_encoder", [False, True])
+def test_given_completions_are_scored_without_the_policys_weights(
+    is_encoder, trained, quick_config, tmp_path
+):
+    model, texts = save_bert(tmp_path / "bert") if is_encoder else trained, ["a", "no", "yes 2"]
+    bare = tmp_path / "bare"
+    shutil.copytree(quick_config("run").model.path, bare, ignore=shutil.ignore_patterns("*.safetensors"))
+    (rows := tmp_path / "one.jsonl").write_text(json.dumps(tiny.ROWS[0]))
+    config = quick_config(
+        "run", f"model={bare}", f"data.train={rows}", f"rewards=[{model}]", "rollout.engine=vllm"
+    )
+    (group,) = score(config, Trial("train", 1, 0, texts, [])).groups
+    chats = [[*tiny.ROWS[0]["prompt"], {"role": "assistant", "content": text}] for text in texts]
+    if is_encoder:
+        expected = stock(model, ["\n".join(each["content"] for each in chat) for chat in chats])
+    else:
+        written = transformers.AutoTokenizer.from_pretrained(model).apply_chat_template(chats, tokenize=False)
+        expected = stock(model, written, add_special_tokens=False)
+    found = torch.tensor([each.reward for each in group.completions])
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-5)
 
 

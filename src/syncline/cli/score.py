@@ -38,8 +38,8 @@ def as_json(scored: Scored) -> dict[str, Any]:
             "completion": each.text,
             "reward": each.reward,
         }
-        | {"scores": each.scores, "failures": reasons.get(each, {})}
         | each.extras
+        | {"scores": each.scores, "failures": reasons.get(each, {})}
         for group in scored.groups
         for each in group.completions
     ]

@@ -19,7 +19,7 @@ from syncline.run.sources import read_sources
 from syncline.run.task import Task, mixed
 from syncline.runtime.hardware import find_hardware
 from syncline.runtime.inputs import Inputs, read_model
-from syncline.runtime.loading import starting_weights
+from syncline.runtime.loading import reward_weights, starting_weights
 from syncline.runtime.runtime import Runtime
 from syncline.samples import Completion, Group, Prompt
 
@@ -47,7 +47,7 @@ class Scored:
 
 
 def score(config: Config, trial: Trial) -> Scored:
-    """Loads weights only to sample, or for a reward model."""
+    """Loads the policy's weights only to sample."""
     if not config.algorithm.is_online:
         raise InputError(f"A config with {config.algorithm.setting} has no rewards. Give one for RL.")
     try:
@@ -62,10 +62,18 @@ def score(config: Config, trial: Trial) -> Scored:
         scorer.faults, needs_weights = [], bool(trial.sampled or task.reward_models)
         rows = read_sources(config, trial.split, scorer, first=max(trial.rows, _ROWS_READ), state={})
         hardware = None if needs_weights else find_hardware(config, needs_device=False)
-        inputs = read_model(config, task.reward_models, trains=False, planned_for=hardware, rows=rows)
+        inputs = read_model(
+            config,
+            task.reward_models,
+            trains=False,
+            planned_for=hardware,
+            rows=rows,
+            only_rewards=not trial.sampled,
+        )
         draws = _first_rows(mixed(inputs, rows, task.toolbox), trial.rows)
         groups = [] if trial.sampled else _given(inputs, draws, trial)
-        with Runtime.open(inputs, starting_weights(inputs)) if needs_weights else nullcontext() as runtime:
+        weights = starting_weights if trial.sampled else reward_weights
+        with Runtime.open(inputs, weights(inputs)) if needs_weights else nullcontext() as runtime:
             if runtime is not None:
                 task.use(runtime)
                 groups = groups or _sampled(runtime, task, draws, trial.sampled)

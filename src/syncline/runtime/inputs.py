@@ -155,10 +155,11 @@ def read_model(
     must_fit: Literal["step", "weights"] | None = "step",
     rows: Sequence[Rows] = (),
     is_text_only: bool = False,
+    only_rewards: bool = False,
 ) -> Inputs:
     """With `planned_for`, no device is looked for, and no weights are fetched or looked at.
     `must_fit` is what the caller is certain to hold, and `rows` what it will read. `is_text_only` says that no
-    picture will come from elsewhere either."""
+    picture will come from elsewhere either. With `only_rewards`, only the reward models' weights are wanted."""
     needs_device = planned_for is None
     started, hardware = started or datetime.now(), planned_for or find_hardware(config, needs_device)
     models = find_models(config, reward_models, trains, started)
@@ -170,7 +171,7 @@ def read_model(
             models, specs={n: text_scorer(each, n == "policy") for n, each in models.specs.items()}
         )
     # Before any weights are downloaded.
-    topology = resolve_topology(config, models, hardware, trains=trains)
+    topology = resolve_topology(config, models, hardware, trains=trains, only_rewards=only_rewards)
     if needs_device and must_fit:
         _check_memory(topology, makes_steps=must_fit == "step")
     tokenizer = models.specs["policy"].load_tokenizer()
@@ -185,10 +186,12 @@ def read_model(
         for classifier in models.classifiers.values():
             classifier.load_tokenizer()
             classifier.fetch_weights()
-        models = models.changed(with_head_as_stored).changed(partial(with_tower_checked, digests={}))
+        held = {n: spec for n, spec in models.specs.items() if n in topology.roles or not only_rewards}
+        read = Models(held).changed(with_head_as_stored).changed(partial(with_tower_checked, digests={}))
+        models = replace(models, specs={**models.specs, **read.specs})
         check_towers(models, topology)
         if any(spec.untied or spec.vision for spec in models.specs.values()):
-            topology = resolve_topology(config, models, hardware, trains=trains)
+            topology = resolve_topology(config, models, hardware, trains=trains, only_rewards=only_rewards)
     return Inputs(config, models, hardware, topology, tokenizer, correction, started)
 
 

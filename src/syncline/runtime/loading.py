@@ -61,15 +61,22 @@ def resumed_weights(inputs: Inputs, checkpoint: Source) -> Weights:
     return _weights(inputs, [policy], checkpoint, goes_on=True)
 
 
+def reward_weights(inputs: Inputs) -> Weights:
+    """Of the reward models that our own decoder runs."""
+    sources = {}
+    for name, classifier in inputs.topology.classifiers.items():
+        if role := inputs.topology.roles.get(reward_role(name)):
+            sources[reward_role(name)] = [source := model_weights(role.spec)]
+            if SCORE not in source.tensors:
+                raise InputError(f"{classifier.place}: its files lack {SCORE}. Use a trained classifier.")
+    return Weights(sources)
+
+
 def _weights(inputs: Inputs, policy: list[Source], saved: Source | None, goes_on: bool) -> Weights:
     topology, sources = inputs.topology, {"policy": policy}
     for name, companion in topology.companions.items():
         sources[name] = _role_weights(name, companion, inputs.config.seed, saved, goes_on)
-    for name, classifier in topology.classifiers.items():
-        if role := topology.roles.get(reward_role(name)):
-            sources[reward_role(name)] = [source := model_weights(role.spec)]
-            if SCORE not in source.tensors:
-                raise InputError(f"{classifier.place}: its files lack {SCORE}. Use a trained classifier.")
+    sources |= reward_weights(inputs).sources
     if saved is None or not goes_on:
         return Weights(sources)
     state = SavedState.of(saved)

@@ -65,18 +65,22 @@ def companions(config: Config, trains: bool) -> dict[str, Companion]:
     return found
 
 
-def resolve_topology(config: Config, models: Models, hardware: Hardware, *, trains: bool = True) -> Topology:
-    """Refuses a layout that its model can't take."""
+def resolve_topology(
+    config: Config, models: Models, hardware: Hardware, *, trains: bool = True, only_rewards: bool = False
+) -> Topology:
+    """Refuses a layout that its model can't take. With `only_rewards`, the ranks hold just the reward models."""
     on_gpu, policy = hardware.gpu_bytes is not None, models.specs["policy"]
     dtype = resolve_dtype(config.dtype, torch.bfloat16 if on_gpu else torch.float32)
     roles = _roles(config, models, dtype, trains)
+    if only_rewards:
+        roles = {name: roles[name] for name in map(reward_role, models.classifiers) if name in roles}
     if config.algorithm.router_aux_loss_coef:
         _require_balance_loss(policy)
     is_any_whole = any(each.decoder is None for each in models.classifiers.values())
     replicas = (config.roles.reward_model.trainer or config.trainer).dp * is_any_whole
     workload = find_workload(config, policy.context_length)
     topology = Topology(policy, hardware, workload, dtype, roles, None, models.classifiers, replicas)
-    if config.algorithm.is_online:
+    if config.algorithm.is_online and not only_rewards:
         topology = replace(topology, sampler=_sampler(config, topology, models.end_token_ids, trains))
     return sized(topology) if roles else topology
 
