@@ -15,9 +15,11 @@ import transformers
 
 import syncline
 from syncline.cli.main import main
+from syncline.cli.served import config_of
 from syncline.config.load import load_config
 from syncline.errors import InputError
 from syncline.report.scrubbing import inert
+from syncline.runtime.export_folder import MARKER
 from tests import stock, tiny
 from tests.recipes import runs
 
@@ -90,6 +92,14 @@ def test_all_that_a_run_wrote_talks_as_it_was_trained(run, chat, tmp_path):
     assert "has not finished, so this is its checkpoint of step 1" in err
     other = chat("Hi", folder, *GREEDY, "--system", "Say: no # 1", "data.chat_template_kwargs={}")[1]
     assert other == generated(folder / "final", ["Hi"], "Say: no # 1")
+
+
+def test_an_old_final_and_another_trainers_checkpoints_are_passed_over(run, tmp_path):
+    longer = shutil.copytree(run.output_dir, tmp_path / "longer")
+    (longer / "final" / MARKER).write_text('{"step": 0}')
+    assert Path(config_of(str(longer))["checkpoint"]["load_from"]).parent == longer / "checkpoints"
+    (model := shutil.copytree(run.model.path, tmp_path / "model")).joinpath("checkpoints").mkdir()
+    assert config_of(str(model)) == {"model": str(model)}
 
 
 def test_training_and_a_runtime_show_them_and_a_resume_keeps_them(run):

@@ -6,6 +6,7 @@ from typing import Any
 
 from syncline.cli.output import note
 from syncline.errors import InputError
+from syncline.shards.files import ADAPTER_CONFIG, CONFIG
 
 _DATA_KEYS = ("system_prompt", "chat_template_kwargs")
 
@@ -15,10 +16,7 @@ def config_of(source: str) -> Path | dict[str, Any]:
     path = Path(os.path.abspath(os.path.expanduser(source)))
     if os.path.isfile(path) or path.suffix.lower() in (".yaml", ".yml"):
         return Path(os.path.expanduser(source))
-    if os.path.isdir(path / "final"):
-        path = path / "final"
-    elif os.path.isdir(path / "checkpoints"):
-        path = _newest_checkpoint(source, path / "checkpoints")
+    path = _latest_weights(source, path)
     if os.path.isfile(path / "manifest.json") and (found := _of_checkpoint(path)):
         return found
     final = path.parent if path.name == "adapter" else path
@@ -29,10 +27,20 @@ def config_of(source: str) -> Path | dict[str, Any]:
     return {"model": source}
 
 
-def _newest_checkpoint(source: str, folder: Path) -> Path:
+def _latest_weights(source: str, path: Path) -> Path:
+    """Of a run's folder. One that was made longer still has the `final/` of its first end."""
+    folder, final = path / "checkpoints", path / "final"
+    if not os.path.isdir(folder):
+        return final if os.path.isdir(final) else path
     from syncline.checkpoint.folders import step_folder, steps_in
+    from syncline.runtime.export_folder import read_marker
 
-    if not (steps := steps_in(folder)):
+    steps = steps_in(folder)
+    if os.path.isdir(final) and (not steps or read_marker(final).get("step", steps[-1]) >= steps[-1]):
+        return final
+    if not steps and any(os.path.isfile(path / name) for name in (CONFIG, ADAPTER_CONFIG)):
+        return path  # a model, with another trainer's checkpoints beside it
+    if not steps:
         raise InputError(f"{source} is a run that has not finished, and has no checkpoint yet. Wait for one.")
     note(f"{source} has not finished, so this is its checkpoint of step {steps[-1]}.")
     return step_folder(folder, steps[-1])
