@@ -16,7 +16,23 @@ def named(name, function):
     return function
 
 
+def cosine(min_value_wrong=-10, max_value_wrong=0, min_value_correct=0.5, max_value_correct=0.9):
+    def scaled(completions, answer):
+        bounds = (min_value_wrong, max_value_wrong), (min_value_correct, max_value_correct)
+        return [bounds[c != answer[0]][len(c) == 1] for c in completions]
+
+    return scaled
+
+
 CASES = {
+    "right answers under 1, by known bounds": ([cosine()], [0, 1, 1]),
+    "those bounds after a plain grader": ([cosine(), "exact_match"], [1, 0, 0]),
+    "right answers under 1": ([lambda completions, answer: [0.9, 0.8, len(answer[0]) - 1]], None),
+    "a length that reads the answer and gives 0 to all": (
+        [named("len_reward", lambda completions, answer: [0 for _ in answer]), "exact_match"],
+        [1, 0, 0],
+    ),
+    "a penalty that none has earned": ([named("repetition_penalty", lambda completions: [0, 0, 0])], None),
     "acc, and not the score": (
         [lambda solution_str: {"score": 5, "acc": solution_str == "b"}, "exact_match"],
         [0, 1, 0],

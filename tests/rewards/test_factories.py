@@ -38,6 +38,14 @@ def from_kwargs(**kwargs):
         return len(solution_str)
     return [one(each) for each in kwargs["completions"]]
 
+def handing_on(**kwargs):
+    def inner(completions, **_):
+        return [4] * len(completions)
+    return inner(**kwargs)
+
+def all_optional(prompts=None, scale=None):
+    return [5] * len(prompts)
+
 def hidden(**options):
     return Counter(0)
 
@@ -63,12 +71,12 @@ def test_factories_and_classes_get_args_and_name_their_metrics(scoring):
     score = scoring(
         *(entry("get_scaled"), entry("get_scaled", scale=2, negate="yes"), entry("get_over", limit=2)),
         *(entry("get_open", score=7), entry("Counter", start=10), entry("get_counter", start=20)),
-        entry("from_kwargs"),
+        *(entry("from_kwargs"), entry("handing_on"), entry("all_optional")),
     )
     score({"texts": ["a", "bcd"], "scale": 0.5})  # a column, which the factory's argument doesn't hide
     assert score.completions[1].scores == {
         **{"scaled_length": 30.5, "scaled_length_2": -59.5, "get_over": 1, "judged": 7},
-        **{"Counter": 12, "Counter_2": 22, "from_kwargs": 3},
+        **{"Counter": 12, "Counter_2": 22, "from_kwargs": 3, "handing_on": 4, "all_optional": 5},
     }
     assert score.metrics["rewards/judged/sure"] == 1
 

@@ -1,8 +1,10 @@
 """A call's time in a queue is no part of its deadline."""
 
 import asyncio
+import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -48,6 +50,30 @@ def test_a_queue_that_never_moves_ends_in_failures(scoring):
 
     score = scoring({"name": stuck, "timeout_s": 0.15})
     assert score(["a", "b"]) == [[0, 0]] and score.metrics == {"rewards/stuck/failed": 2}
+
+
+def test_calls_behind_a_rate_limiter_share_the_time_in_which_all_wait():
+    clocks = Clocks([RewardCall(n, 0, "judge", 1, b"") for n in range(10)], [5], [])
+    clocks._time = SimpleNamespace(advance=lambda: 1)
+    for call_id in (*range(10), None):
+        clocks.switch_to(call_id)
+
+    def second(served=None):
+        clocks.queued = frozenset(range(10)) - {served}
+        clocks.advance()
+        return clocks.take_overdue()
+
+    assert not any(second() or second() or second(turn % 10) for turn in range(10))
+    assert [len(second()) for _ in range(5)] == [0, 0, 0, 0, 10]
+
+
+def test_a_function_that_closes_the_loop_leaves_it_to_the_others(scoring, caplog):
+    def closing(completions):
+        with contextlib.closing(asyncio.get_event_loop()) as loop:
+            return loop.run_until_complete(asyncio.sleep(0, [1]))
+
+    score = scoring(closing, lambda completions: asyncio.sleep(0, [2]))
+    assert score(["a"], ["b"]) == [[3], [3]] and not caplog.messages
 
 
 @pytest.mark.parametrize(("answered", "overdue"), [(0, []), (2, [1]), (3, [])])

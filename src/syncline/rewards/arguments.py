@@ -9,19 +9,17 @@ import cloudpickle
 
 from syncline.errors import InputError
 from syncline.pictures import Picture, lazy_image
-from syncline.rewards.loading import LOGGERS, Reward, Signature, TrainerState
+from syncline.rewards.loading import LOGGERS, TRL_GIVEN, VERL_GIVEN, Reward, Signature, TrainerState
 from syncline.samples import Completion, EpisodeRecord, Prompt
 
-_TRL_GIVEN = {"prompts", "completions", "completion_ids", "trainer_state", "environments", *LOGGERS}
-_VERL_GIVEN = {"data_source", "solution_str", "ground_truth", "extra_info"}
-_VERL_BATCH_GIVEN = {f"{name}s" for name in _VERL_GIVEN}
+_VERL_BATCH_GIVEN = {f"{name}s" for name in VERL_GIVEN}
 # A scorer of verl's gets these only if it names them. `response_ids` is verl's word, and `completion_ids` TRL's.
 _VERL_IDS = {"completion_ids", "response_ids", "prompt_ids"}
 _GROUND_TRUTH_COLUMNS = {"reward_model", "ground_truth", "answer"}
 
 
 def check_columns(reward: Reward, signature: Signature, columns: set[str], key: str) -> None:
-    given = _VERL_GIVEN if signature.per_sample else _VERL_BATCH_GIVEN if signature.is_verl else _TRL_GIVEN
+    given = VERL_GIVEN if signature.per_sample else _VERL_BATCH_GIVEN if signature.is_verl else TRL_GIVEN
     missing = set(signature.required - columns - given - (_VERL_IDS if signature.is_verl else set()))
     if signature.required & given & {"ground_truth", "ground_truths"} and not columns & _GROUND_TRUTH_COLUMNS:
         missing.add("answer")
@@ -60,7 +58,7 @@ def call_arguments(
         offered = {name: [value] * len(completions) for name, value in offered.items()}
         if signature.is_verl:
             samples = [_verl_sample(reward, prompt, completion) for completion in completions]
-            offered |= {f"{name}s": [each[name] for each in samples] for name in _VERL_GIVEN}
+            offered |= {f"{name}s": [each[name] for each in samples] for name in VERL_GIVEN}
         else:
             offered |= _trl_lists(prompt, completions) | {"trainer_state": state} | dict.fromkeys(LOGGERS)
     for name in _VERL_IDS & signature.named if signature.is_verl else ():

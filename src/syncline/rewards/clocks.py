@@ -46,8 +46,12 @@ class Clocks:
         elapsed_s, under_way = self._time.advance(), self.under_way()
         served = [each for each in under_way if each == self.running or each not in self.queued]
         self._held_s += elapsed_s
-        self._stalled_s = 0.0 if served else self._stalled_s + elapsed_s
-        for call_id in served or under_way:  # a queue in which nobody is served may never move
+        if not served:
+            self._stalled_s += elapsed_s
+            elapsed_s /= max(1, len(under_way))  # as behind a rate limiter, where each pays for its own turns
+        elif not self.queued.issuperset(served):
+            self._stalled_s = 0.0
+        for call_id in served or under_way:
             self.left_s[call_id] -= elapsed_s
 
     def switch_to(self, call_id: int | None) -> None:
@@ -59,6 +63,7 @@ class Clocks:
 
     def note_answer(self, call_id: int) -> None:
         self._answered.append(self.calls[call_id])
+        self._stalled_s = 0.0
         self._remove(call_id)
 
     def take_overdue(self) -> list[int]:
@@ -66,7 +71,11 @@ class Clocks:
         if self.any_overdue and self._stalled_s > _STALL_S:  # they wait for what a hung call holds
             overdue = list(self._begun)
         else:
-            overdue = [each for each in self._begun.union(self.under_way()) if self.left_s[each] <= 0]
+            overdue = [
+                each
+                for each in self._begun.union(self.under_way())
+                if self.left_s[each] <= 0 or self._stalled_s >= self.timeouts_s[each]
+            ]
         for call_id in overdue:
             self._remove(call_id)
         self.any_overdue |= bool(overdue)

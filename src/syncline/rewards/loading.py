@@ -5,7 +5,9 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from types import CodeType
 from typing import Any
 
@@ -17,6 +19,8 @@ from syncline.processes.values import shown
 from syncline.rewards.builtin import BUILT_IN
 
 LOGGERS = ("log_metric", "log_extra")  # the worker fills these in
+TRL_GIVEN = {"prompts", "completions", "completion_ids", "trainer_state", "environments", *LOGGERS}
+VERL_GIVEN = {"data_source", "solution_str", "ground_truth", "extra_info"}
 _ANSWER_NAMES = frozenset(
     name + plural
     for name in ("ground_truth", "reward_model", "answer", "solution", "label", "environment")
@@ -63,6 +67,7 @@ class Signature:
     reads_answer: bool = False
     is_async: bool = False
     made_name: str | None = None  # that of the function, if a factory made it
+    right_above: float | None = None  # a score between those of wrong and right answers, if its settings tell
 
     @property
     def reads_completions(self) -> bool:
@@ -109,6 +114,7 @@ def load(reward: Reward) -> tuple[Callable[..., Any], Signature]:
         reads_answer=_reads_answer(function, signature),
         is_async=_is_async(function),
         made_name=made_name,
+        right_above=_right_above(function),
     )
     return functools.partial(function, **_with_switches(function, args)), signature
 
@@ -118,16 +124,35 @@ def _is_factory(function: Callable[..., Any], args: dict[str, Any]) -> bool:
     if isinstance(_innermost(function), type):
         return any("__call__" in vars(each) for each in _innermost(function).__mro__)
     signature = _signature(function, {})
-    if signature.reads_completions or _is_async(function):
+    takes_a_row = (signature.named - args.keys()) & (TRL_GIVEN | VERL_GIVEN)
+    if signature.reads_completions or takes_a_row or _is_async(function):
         return False
     if not signature.takes_any and signature.required <= args.keys():  # no call could tell it anything
         return True
     # It may get the completions through **kwargs, or be a factory that lacks an argument.
     if "Callable" in str(inspect.signature(function).return_annotation):
         return True
-    constants = getattr(getattr(_innermost(function), "__code__", None), "co_consts", ())
-    inner = [each.co_varnames[: each.co_argcount] for each in constants if isinstance(each, CodeType)]
-    return any(_COMPLETION_NAMES & {*names} for names in inner) and not _COMPLETION_NAMES & {*constants}
+    return (code := _code(function)) is not None and _returns_a_reward(code)
+
+
+def _returns_a_reward(code: CodeType) -> bool:
+    """Whether it returns a function of its own that reads completions, and doesn't just call one."""
+    inner = {
+        each.co_name
+        for each in code.co_consts
+        if isinstance(each, CodeType)
+        and _COMPLETION_NAMES.intersection(each.co_varnames[: each.co_argcount + each.co_kwonlyargcount])
+    }
+    return any(
+        last.opname == "RETURN_VALUE"
+        and (
+            step.argval in inner
+            if "LOAD_" in step.opname
+            else "FUNCTION" in step.opname and "<lambda>" in inner
+        )
+        for step, last in pairwise(dis.get_instructions(code))
+        if not step.opname.startswith(("CALL", "LOAD_CONST"))
+    )
 
 
 def _made_by(factory: Callable[..., Any], args: dict[str, Any]) -> Callable[..., Any]:
@@ -154,10 +179,32 @@ def _innermost(function: Callable[..., Any]) -> Any:
     return function
 
 
+def _code(function: Callable[..., Any]) -> CodeType | None:
+    """Of a function, or of an object's `__call__`."""
+    function = _innermost(function)
+    return getattr(function, "__code__", None) or getattr(
+        inspect.unwrap(type(function).__call__), "__code__", None
+    )
+
+
+def _right_above(function: Callable[..., Any]) -> float | None:
+    """The cosine-scaled rewards of open-r1 and TRL give a right answer less than 1, and hold their bounds."""
+    function = _innermost(function)
+    held = getattr(function, "__dict__", {})
+    if inspect.isfunction(function):
+        with suppress(ValueError):  # a variable that isn't set yet
+            held = inspect.getclosurevars(function).nonlocals
+    bounds = [held.get(f"{end}_value_{kind}") for kind in ("wrong", "correct") for end in ("min", "max")]
+    known = [each for each in bounds if isinstance(each, int | float)]
+    if len(known) < len(bounds) or (wrong := max(known[:2])) >= (right := min(known[2:])):
+        return None
+    return (wrong + right) / 2
+
+
 def _reads_answer(function: Callable[..., Any], signature: Signature) -> bool:
     """As a parameter or from **kwargs. To name it says little: in verl's form, a length names it too."""
     named = signature.named & _ANSWER_NAMES
-    if (code := getattr(_innermost(function), "__code__", None)) is None:
+    if (code := _code(function)) is None:
         return bool(named)
     steps = list(_loads(code))
     variables = {word for kind, word in steps if kind != "LOAD_CONST"}

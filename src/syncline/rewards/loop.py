@@ -41,6 +41,9 @@ class ReportingLoop(asyncio.SelectorEventLoop):
         self._call_id: int | None = None
         self._work = weakref.WeakKeyDictionary[asyncio.Future[Any], _Work]()
 
+    def close(self) -> None:
+        """A plain function may close what `get_event_loop` gave it, and later calls still need the loop."""
+
     def run_calls(self, tasks: Sequence[asyncio.Task[Any]]) -> None:
         """Each task awaits one call, which may have started its work before there was a task."""
         by_call = {self._work[task].call_id: task for task in tasks}

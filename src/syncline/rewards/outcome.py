@@ -89,6 +89,14 @@ class Collector:
         for attached in self.outcome.extras.values():
             attached += [None] * (self._size - len(attached))
 
+    def add_verdicts(self, right_above: float, name: str) -> None:
+        """As if the function had returned `acc`."""
+        verdicts = [None if score is None else score > right_above for score in self.outcome.scores]
+        self.outcome.extras["acc"] = verdicts
+        self.outcome.metrics += [
+            (f"rewards/{name}/acc", float(each)) for each in verdicts if each is not None
+        ]
+
     def _one_each(self, returned: Any, fix: str) -> list[Any]:
         if callable(returned):
             fix = "If it is a factory, name its parameters in place of **kwargs, and give each in `args`."

@@ -7,7 +7,7 @@ from statistics import fmean
 from syncline.rewards.loading import Reward, Signature
 from syncline.samples import Completion, Group
 
-_A_LENGTH = re.compile(r"(?:^|_)len(?:_|$)|length", re.IGNORECASE)
+_A_SHAPING = re.compile(r"(?:^|_)len(?:_|$)|length|penal|punish", re.IGNORECASE)
 
 
 def find_grader(
@@ -28,14 +28,19 @@ def find_grader(
         reward for reward in functions if signatures[reward.name].reads_answer or reward.source == "code"
     ]
     others = [
-        reward for reward in functions if reward.source != "regex" and not _A_LENGTH.search(reward.name)
+        reward for reward in functions if reward.source != "regex" and not _A_SHAPING.search(reward.name)
     ]
-    candidates = sorted(graders or others, key=lambda reward: "format" in reward.name.lower())
+    candidates = sorted(
+        graders or others,
+        key=lambda reward: ("format" in reward.name.lower(), bool(_A_SHAPING.search(reward.name))),
+    )
+    scaled = [reward for reward in functions if signatures[reward.name].right_above is not None]
     found = [
         *(reward for reward in allowed if reward.accuracy),
         *(reward for reward in allowed if reward.name == earlier),
-        *(reward for reward in allowed if _gives_acc(groups, reward.name)),
-        *(reward for reward in candidates if _gives_verdicts(groups, reward, bool(graders))),
+        *(reward for reward in allowed if reward not in scaled and _gives_acc(groups, reward.name)),
+        *(r for r in candidates if r not in scaled and _gives_verdicts(groups, r, bool(graders))),
+        *scaled,
         *(candidates + functions if is_asked_for else ()),
     ]
     return found[0].name if found else None
@@ -66,9 +71,14 @@ def _gives_verdicts(groups: Sequence[Group], reward: Reward, reads_answer: bool)
     """One that reads the answer may also give partial credit, and any one score from 1 up for a right answer."""
     sound = (each for group in groups for each in group.completions if not each.failed)
     scores = {score for each in sound if (score := each.scores[reward.name]) is not None}
-    if reads_answer and not _A_LENGTH.search(reward.name):
-        return sum(score >= 1 for score in scores) <= 1 and all(score >= -1 for score in scores)
-    return scores <= {-1, 0, 1}
+    if _A_SHAPING.search(reward.name):  # it may give 0 to all, right or wrong
+        return {1} <= scores <= {-1, 0, 1}
+    if not reads_answer:
+        return scores <= {-1, 0, 1}
+    full = sum(score >= 1 for score in scores)
+    # Several scores that only come near 1 may be those of right answers, scaled by their length.
+    is_scaled = not full and not reward.is_built_in and sum(score > 0.5 for score in scores) > 1
+    return full <= 1 and not is_scaled and all(score >= -1 for score in scores)
 
 
 def _verdict(completion: Completion, name: str, gives_acc: bool) -> float | None:

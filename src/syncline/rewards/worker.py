@@ -101,6 +101,8 @@ class RewardHost:
             collector.read_verl(results, call.name)
         else:
             collector.read_trl(returned)
+        if signature.right_above is not None and "acc" not in collector.outcome.extras:
+            collector.add_verdicts(signature.right_above, call.name)
         report(self._parent, ("done", call.id, collector.outcome))
 
     @contextlib.contextmanager
