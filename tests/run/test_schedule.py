@@ -103,7 +103,7 @@ def test_an_epoch_ends_with_the_batch_that_trains_on_its_last_row(project, tmp_p
 
 @pytest.mark.parametrize("mode", ["one_step_off", pytest.param("colocated", marks=pytest.mark.exhaustive)])
 def test_rows_that_are_skipped_ahead_end_no_epoch(project, tmp_path, mode):
-    rows = [{"prompt": "Hi" * (99 if 3 < row < 8 else 1), "answer": "a"} for row in range(9)]
+    rows = [{"prompt": "Hi" * (99 if row < 4 else 1), "answer": "a"} for row in range(9)]
     keys = ["data={shuffle: false, max_length: 30}", "eval={}", "checkpoint.every=epoch", "batch_size=2"]
     config = project.config(tmp_path, *keys, "max_steps=4", f"driver.mode={mode}")
     syncline.train(config, dataset=rows)
