@@ -157,7 +157,7 @@ def test_keep_best_keeps_the_best_across_a_resume(project, tmp_path, mode):
 
 def test_an_unknown_keep_best_metric_is_refused_before_training(project, tmp_path):
     config = project.config(tmp_path / "run", "checkpoint.keep_best=eval/rewrad", "eval.every=null")
-    with pytest.raises(syncline.InputError, match="eval/rewrad. Use one of .*eval/reward"):
+    with pytest.raises(syncline.InputError, match=r"eval/rewrad. Did you mean eval/reward\? Use one of"):
         syncline.train(config)
     assert tiny.step_metrics(config) == []
 
