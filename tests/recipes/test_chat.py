@@ -90,8 +90,8 @@ def test_all_that_a_run_wrote_talks_as_it_was_trained(run, chat, tmp_path):
         status, out, err = chat("Hi", source, *GREEDY)
         assert (status, out) == (0, expected), (source, err)
     assert "has not finished, so this is its checkpoint of step 1" in err
-    other = chat("Hi", folder, *GREEDY, "--system", "Say: no # 1", "data.chat_template_kwargs={}")[1]
-    assert other == generated(folder / "final", ["Hi"], "Say: no # 1")
+    other = chat("Hi", folder, *GREEDY, "--system", "Say: no\x7f\x85 # 1", "data.chat_template_kwargs={}")[1]
+    assert other == generated(folder / "final", ["Hi"], "Say: no\x7f\x85 # 1")
 
 
 def test_an_old_final_and_another_trainers_checkpoints_are_passed_over(run, tmp_path):

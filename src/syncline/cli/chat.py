@@ -1,6 +1,7 @@
 """The terminal's side of `syncline chat`. Only the model's answers go to standard output."""
 
 import io
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -91,11 +92,9 @@ def _typed() -> Iterator[str]:
 
 
 def _piped() -> Iterator[str]:
-    # Windows' tools write UTF-16, or start UTF-8 with a mark.
-    start = sys.stdin.buffer.peek(2)[:2] if isinstance(sys.stdin.buffer, io.BufferedReader) else b""
-    file = io.TextIOWrapper(
-        sys.stdin.buffer, "utf-16" if start in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    )
+    stream = sys.stdin.buffer
+    start = stream.peek(4)[:4] if isinstance(stream, io.BufferedReader) else b""
+    file = io.TextIOWrapper(stream, json.detect_encoding(start))
     try:
         while line := file.readline(MAX_TEXT_BYTES + 2):
             yield line.removesuffix("\n")

@@ -2,7 +2,6 @@
 
 import errno
 import gc
-import json
 import math
 import os
 import re
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+import yaml
 from typer.core import TyperGroup
 
 from syncline.cli import checkpoint
@@ -242,9 +242,8 @@ def chat(
         raise InputError(f"--top-p {top_p:g} is not a share. Use one above 0, and at most 1.")
     if temperature is not None and math.isnan(temperature):
         raise InputError("--temperature nan is not a number. Use one, such as 0.7.")
-    changes = (
-        [] if system is None else [f"data.system_prompt={json.dumps(system or None, ensure_ascii=False)}"]
-    )
+    quoted = yaml.safe_dump(system, default_style='"').strip() if system else "null"
+    changes = [] if system is None else [f"data.system_prompt={quoted}"]
     loaded = load_config(config_of(source), [*(overrides or ()), *changes], runs_algorithm=False)
     _refuse_idle(overrides, _SERVING_KEY, "a chat", "--help lists the options for it")
     require_room(loaded)

@@ -101,9 +101,8 @@ def prompt_of(row: Row, column_names: Collection[str]) -> str | Messages:
         if "prompt" not in column_names:
             likely = next((name for name in (*QUESTION_COLUMNS, "messages", "text") if name in row), "NAME")
             fix = f"Set data.columns.prompt={likely}."
-            if likely == "messages" and isinstance(
-                row[likely], list
-            ):  # the model would go on from the answer
+            # The model would go on from the answer.
+            if likely == "messages" and isinstance(row[likely], list):
                 fix = 'They end with an answer. Remove it, or add a "prompt" with the messages before it.'
         raise RowError(f'no "prompt" column; found {quoted(row)}. {fix}')
     check_content(row["prompt"], "prompt")
