@@ -29,10 +29,11 @@ class RankProcess:
     """Threads do the reading and the writing, since a rank can be stopped halfway through a message."""
 
     place = ""  # for messages
+    entry = "syncline.cluster.worker:serve"  # a subclass may run another
 
     def __init__(self, preload: Sequence[str]) -> None:
         self._supervisor = rank_supervisor()
-        self._child = self._supervisor.fork(ForkRequest.here("syncline.cluster.worker:serve", *preload))
+        self._child = self._supervisor.fork(ForkRequest.here(self.entry, *preload))
         self._inbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._threads = [threading.Thread(target=job, daemon=True) for job in (self._read, self._write)]
