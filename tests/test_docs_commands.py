@@ -17,7 +17,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
-from contextlib import ExitStack, chdir
+from contextlib import ExitStack, chdir, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
@@ -41,6 +41,12 @@ ONLY_PARSED = {
     r"^python (benchmarks/|examples/sync_)": "takes minutes on a real model",
 }
 GSM8K = [{"question": f"What is {n} + 1?", "answer": f"{n} + 1 = {n + 1}\n#### {n + 1}"} for n in range(2)]
+TRL_RECIPE = """
+model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+dataset_name: examples/offline/chats-train.jsonl
+assistant_only_loss: true
+output_dir: runs/migrated
+"""
 
 # What a page's Python takes as given, and a use of what it only defines.
 ROWS = [{"prompt": "Hi", "answer": "a", "data_source": "own"}] * 2
@@ -126,6 +132,7 @@ def checkout(tmp_path_factory, shrunk):
         for path in Path().rglob("*.jsonl"):
             path.write_text("".join(path.read_text().splitlines(keepends=True)[:2]))
         shutil.copy("config.yaml", "run.yaml")
+        Path("recipe.yaml").write_text(TRL_RECIPE)
         Path("rules.yaml").write_text('- {rename: "model.*", to: "module.*"}')
         run(["syncline", "train", "config.yaml", "output_dir=runs/demo"])
         run(["syncline", "train", "examples/lora.yaml"])
@@ -142,7 +149,10 @@ def in_a_copy(checkout, tmp_path):
 
 def run(words):
     program, *arguments = (re.sub(r"step-\d{6}", "step-000001", word) for word in words)
-    if program == "syncline":
+    if words[-2:-1] == [">"]:
+        with open(words[-1], "w") as file, redirect_stdout(file):
+            run(words[:-2])
+    elif program == "syncline":
         with mock.patch.object(sys, "argv", [program, *arguments]), pytest.raises(SystemExit) as ending:
             cli.main()
         assert ending.value.code == 0, shlex.join(words)

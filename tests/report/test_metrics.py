@@ -51,7 +51,7 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
 
 def test_a_models_text_is_shown_literally_and_cut_short(capsys):
     with Progress() as progress:
-        progress.samples([group(1, text="[red]\x1b[2J" + "a" * 1000)])
+        progress.samples([group(1, text="[red]\x1b[2J" + "a" * 1000)], 1)
     shown = capsys.readouterr().out
     assert "[red]\\x1b[2J" in shown
     assert len(shown) < 500
