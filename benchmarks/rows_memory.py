@@ -70,6 +70,7 @@ def anonymous_bytes(pid: int | str) -> int:
 def load(name: str, path: str) -> None:
     from types import SimpleNamespace
 
+    from syncline.data.mixture import Mixture
     from syncline.data.rows import load_rows
     from syncline.data.stream import PromptStream
 
@@ -88,7 +89,8 @@ def load(name: str, path: str) -> None:
     rows = load_rows(source, {}, "data.train")
     seconds = time.process_time() - started
     assert sum(1 for _ in rows) == len(rows) and rows.digests.max()
-    stream: Any = PromptStream(Drawn(rows=rows), shuffle=True, seed=0, epochs=1)
+    drawn: Any = Drawn(rows=rows)
+    stream = PromptStream(Mixture([drawn]), shuffle=True, seed=0, epochs=1)
     assert rows.place(next(stream.rows_ahead(stream.state(), [0])))
     print(json.dumps([seconds, anonymous_bytes("self")]))
 

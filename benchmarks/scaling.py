@@ -25,9 +25,10 @@ LONG_LIMIT_BYTES = 2**30
 
 
 def save_endless_model(folder: Path) -> None:
-    """With no end token, every completion has the full length."""
+    """With no end token, nor one that closes a turn, every completion has the full length."""
     tiny.save_model(folder, "llama", eos_token_id=None)
     (folder / "generation_config.json").unlink()
+    (folder / "chat_template.jinja").write_text("{% for each in messages %}{{ each.content }}\n{% endfor %}")
     path = folder / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"eos_token": None}))
 
